@@ -1,0 +1,1 @@
+//! Placement of GPU allocations behind guard pages.

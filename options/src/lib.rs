@@ -1,0 +1,1 @@
+//! The options of gpusafe, as flags and in GPUSAFE_OPTIONS.

@@ -1,0 +1,190 @@
+//! What instrumentation takes and gives: the contract with the runtime and the tools.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+/// How to instrument one PTX module.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Address of [`gpusafe_uapi::device::Metadata`].
+    pub metadata_address: u64,
+    /// Names the module in records, and makes its added symbols unique among linked modules.
+    pub tag: u64,
+    /// The module will be linked with others, which may call its visible functions.
+    pub relocatable: bool,
+    /// Kernels to leave unchecked, by mangled name.
+    pub skip: BTreeSet<String>,
+    /// Registers per thread of the original kernels, by mangled name. No variant may fit fewer
+    /// threads in a block, or fewer blocks of a cooperative grid, than the original.
+    pub registers: BTreeMap<String, u32>,
+}
+
+/// An instrumented module.
+#[derive(Clone, Debug)]
+pub struct Instrumented {
+    /// The new PTX. Every kernel keeps its name and signature, and may gain variants.
+    pub ptx: String,
+    /// What the runtime needs to launch it and to read its records.
+    pub plan: ModulePlan,
+}
+
+/// The host's view of an instrumented module.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ModulePlan {
+    /// [`Options::tag`].
+    pub tag: u64,
+    /// One for each kernel of the original.
+    pub kernels: Vec<KernelPlan>,
+    /// Indexed by [`gpusafe_uapi::device::Record::site`].
+    pub sites: Vec<Site>,
+    /// The module's own `__device__` and `__managed__` variables, by mangled name.
+    pub globals: Vec<String>,
+    /// The constant [`gpusafe_uapi::device::Env`] to fill in for each context, if there is one.
+    pub env_symbol: Option<String>,
+    /// The global array that counts failures, a `u32` for each site, if there is one.
+    pub hits_symbol: Option<String>,
+    /// The module calls in-kernel `malloc` or `free`, so its `Env` needs a heap.
+    pub uses_heap: bool,
+}
+
+/// One kernel and its variants.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct KernelPlan {
+    /// Mangled name. The entry of this name looks all bounds up on the device.
+    pub name: String,
+    /// Where each original parameter lies in the packed parameter buffer.
+    pub params: Vec<Param>,
+    /// Entries that take the original parameters and, if `extra` has a size, one more.
+    pub variants: Vec<Variant>,
+    /// The entry named `name` reads [`gpusafe_uapi::device::Env::tables`].
+    pub uses_table: bool,
+    /// How its accesses, and those of the functions it can call, are checked.
+    pub counts: Counts,
+    /// Why the kernel has no checks at all, if so.
+    pub unchecked_reason: Option<String>,
+}
+
+/// A place in a packed parameter buffer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Param {
+    /// Bytes from the start of the buffer.
+    pub offset: u32,
+    /// Size in bytes.
+    pub size: u32,
+}
+
+/// A faster entry for launches that the runtime sees.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Variant {
+    /// Name of the entry.
+    pub name: String,
+    /// The appended parameter, which [`KernelPlan::prepare`] fills.
+    pub extra: Param,
+    /// It relies on a proof made at launch.
+    pub proved: bool,
+    /// It reads [`gpusafe_uapi::device::Env::tables`].
+    pub uses_table: bool,
+}
+
+/// Memory instructions by how they are checked. Each counts once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    /// In bounds for every launch, so without a check.
+    pub safe: u32,
+    /// Checked where they stand.
+    pub checked: u32,
+    /// Covered by one test before their loop.
+    pub hoisted: u32,
+    /// Not understood, and run as they are.
+    pub unchecked: u32,
+    /// Those of `checked` and `hoisted` that a proof at launch can remove.
+    pub provable: u32,
+}
+
+/// A checked instruction.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Site {
+    /// Mangled name of the kernel or device function that holds it.
+    pub function: String,
+    /// Indexes into [`ModulePlan::kernels`] of the kernels that can reach it.
+    pub kernels: Vec<u32>,
+    /// What it does to memory.
+    pub operation: Operation,
+    /// Its source line, then the lines it was inlined at. Empty without line information.
+    pub lines: Vec<SourceLine>,
+    /// Mangled name of the variable that its pointer comes from, if that is known statically.
+    pub object: Option<String>,
+}
+
+/// What an instruction does to memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Operation {
+    /// Loads.
+    #[default]
+    Read,
+    /// Stores.
+    Write,
+    /// Loads and stores in one step.
+    Atomic,
+    /// Calls in-kernel `free`.
+    Free,
+}
+
+/// A line of the program's source.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SourceLine {
+    /// Path as the compiler recorded it.
+    pub file: String,
+    /// Line number, from 1.
+    pub line: u32,
+}
+
+/// One launch, as the program asked for it.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch<'a> {
+    /// Blocks in the grid.
+    pub grid: [u32; 3],
+    /// Threads in a block.
+    pub block: [u32; 3],
+    /// Bytes of dynamic shared memory.
+    pub dynamic_shared: u32,
+    /// The original parameters, packed as [`KernelPlan::params`] says.
+    pub params: &'a [u8],
+}
+
+/// The object that a pointer argument belongs to. The pointer may lie outside it, as a 1-based
+/// or end pointer does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resolved {
+    /// A live object.
+    Live {
+        /// Its first byte.
+        base: u64,
+        /// Its size.
+        size: u64,
+    },
+    /// A freed object, or (with base zero) no object at all: null, or gpusafe's unmapped space.
+    Dead {
+        /// Its first byte.
+        base: u64,
+    },
+    /// Memory that the host does not know, perhaps the device heap; or not a pointer.
+    Unknown,
+}
+
+impl KernelPlan {
+    /// Picks the entry for `launch` and writes its appended parameter to `extra`.
+    ///
+    /// Gives an index into [`KernelPlan::variants`], or `None` for the entry named
+    /// [`KernelPlan::name`]. The result depends only on `launch` and on what `resolve` answers.
+    pub fn prepare(
+        &self,
+        _launch: &Launch<'_>,
+        _resolve: &mut dyn FnMut(u64) -> Resolved,
+        extra: &mut Vec<u8>,
+    ) -> Option<usize> {
+        extra.clear();
+        None
+    }
+}

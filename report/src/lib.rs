@@ -1,0 +1,1 @@
+//! Findings and summaries of gpusafe, as text, JSON and SARIF.

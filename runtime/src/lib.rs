@@ -1,0 +1,1 @@
+//! libgpusafe.so, the preloaded runtime of gpusafe.

@@ -1,0 +1,1 @@
+//! Cheap capture and later symbolisation of host call stacks.

@@ -1,0 +1,3 @@
+//! Runs the test programs of gpusafe on a GPU.
+
+fn main() {}

@@ -1,0 +1,3 @@
+//! Runs CUDA programs under gpusafe.
+
+fn main() {}

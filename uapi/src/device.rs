@@ -1,0 +1,170 @@
+//! The memory that instrumented kernels share with the runtime.
+//!
+//! The runtime maps one [`Metadata`] block of host memory into every context, at an address that
+//! is compiled into the checks. Its [`Tables`] are read-only to kernels and always current, but
+//! each read crosses the PCIe bus, so only the cold path uses them. The hot path reads a copy in
+//! GPU memory ([`Env::tables`]). That copy may lag, so it may pass an access but never condemn one.
+
+use crate::address::{CLASS_SHIFT, SLOT_ENTRIES, WINDOW_BYTES};
+
+/// Where [`Metadata`] lives, unless the program already uses that address.
+pub const DEFAULT_METADATA_ADDRESS: u64 = 37 << CLASS_SHIFT;
+
+/// All that kernels and the runtime share through host memory.
+#[repr(C)]
+pub struct Metadata {
+    /// Written by the runtime, read by kernels.
+    pub tables: Tables,
+    /// Written by kernels, read by the runtime.
+    pub log: Log,
+}
+
+/// The bounds of one object. All zero in an unused entry.
+#[repr(C, align(16))]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Entry {
+    /// Address of the first byte.
+    pub base: u64,
+    /// Size in bytes, with [`Entry::DEAD`] set if no access is legal.
+    pub size: u64,
+}
+
+impl Entry {
+    /// Marks a freed object or a redzone. Read as signed, such a size is negative.
+    pub const DEAD: u64 = 1 << 63;
+}
+
+/// Entries in [`Tables::foreign`].
+pub const FOREIGN_ENTRIES: usize =
+    (WINDOW_BYTES as usize - size_of::<TablesHeader>()) / size_of::<Entry>();
+
+/// The bounds of every object in global memory that the host knows.
+#[repr(C)]
+pub struct Tables {
+    /// Settings, and the state of `foreign`.
+    pub header: TablesHeader,
+    /// Objects that gpusafe did not place (managed, pinned, symbols, ranges that the program maps),
+    /// sorted by base and disjoint.
+    pub foreign: [Entry; FOREIGN_ENTRIES],
+    /// Placed objects, by [`crate::address::table_index`].
+    pub slots: [Entry; SLOT_ENTRIES as usize],
+}
+
+/// The first bytes of [`Tables`].
+#[repr(C, align(64))]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TablesHeader {
+    /// Bit `c` is set if gpusafe owns the region of class `c`. There, an address in no live
+    /// object is a finding. Other regions hold foreign or untracked memory.
+    pub owned_classes: u64,
+    /// Non-zero if leaving the root's object for any other live object is a finding.
+    pub strict: u32,
+    /// Odd while the runtime changes `foreign`. A search counts if this was even and unchanged.
+    pub foreign_version: u32,
+    /// Entries of `foreign` in use.
+    pub foreign_count: u32,
+}
+
+/// What differs between contexts: a constant variable of each module that needs it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Env {
+    /// The [`Tables`] for hot lookups. Starts as the host's; the runtime points it at the GPU's copy.
+    pub tables: u64,
+    /// The context's device heap, or zero.
+    pub heap: u64,
+}
+
+/// Records in [`Log::records`].
+pub const LOG_RECORDS: usize = 1024;
+
+/// A ring of findings. Each site of a module writes one record, at its first failure.
+#[repr(C, align(4096))]
+pub struct Log {
+    /// Tickets handed out. Ticket `t` owns `records[t % LOG_RECORDS]`.
+    pub tickets: u32,
+    /// The ring.
+    pub records: [Record; LOG_RECORDS],
+}
+
+/// One failed check.
+#[repr(C, align(16))]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Record {
+    /// The ticket plus one, stored last and after a system-wide fence.
+    pub sequence: u32,
+    /// Index of the site in its module's plan.
+    pub site: u32,
+    /// The tag that the module was instrumented with.
+    pub module: u64,
+    /// First byte of the access, in the address space that `space` names.
+    pub address: u64,
+    /// Bytes accessed.
+    pub length: u64,
+    /// First byte of the object that the pointer came from, in the same space; zero with
+    /// `object_size` if unknown.
+    pub object_base: u64,
+    /// Size of that object. Zero for a freed global object, which the host knows by its base.
+    pub object_size: u64,
+    /// `threadIdx`.
+    pub thread: [u32; 3],
+    /// `blockIdx`.
+    pub block: [u32; 3],
+    /// A [`Cause`].
+    pub cause: u32,
+    /// A [`Space`].
+    pub space: u32,
+}
+
+/// Defines an enum that crosses the bus as a `u32`, and its checked way back.
+macro_rules! wire_enum {
+    ($(#[$doc:meta])* $name:ident { $($(#[$vdoc:meta])* $variant:ident = $value:literal,)* }) => {
+        $(#[$doc])*
+        #[repr(u32)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum $name { $($(#[$vdoc])* $variant = $value,)* }
+
+        impl $name {
+            /// The variant with this value.
+            pub const fn from_wire(value: u32) -> Option<Self> {
+                match value { $($value => Some(Self::$variant),)* _ => None }
+            }
+        }
+    };
+}
+
+wire_enum! {
+    /// Why a check failed.
+    Cause {
+        /// Not inside a live object. In global memory the host tells overflow from use after free.
+        Bounds = 0,
+        /// The address is not a multiple of the access size.
+        Misaligned = 1,
+        /// The pointer's stack frame has returned.
+        UseAfterReturn = 2,
+        /// The device-heap object was freed.
+        UseAfterFree = 3,
+        /// In-kernel `free` of a freed object.
+        DoubleFree = 4,
+        /// In-kernel `free` of something that `malloc` did not return.
+        InvalidFree = 5,
+        /// A device-heap header no longer matches its key.
+        CorruptHeader = 6,
+    }
+}
+
+wire_enum! {
+    /// The memory that an access went to.
+    Space {
+        /// Memory that the host allocated, and `__device__` variables.
+        Global = 0,
+        /// A block's shared memory.
+        Shared = 1,
+        /// A thread's stack.
+        Local = 2,
+        /// `__constant__` variables.
+        Constant = 3,
+        /// Memory from in-kernel `malloc`.
+        Heap = 4,
+    }
+}

@@ -1,0 +1,4 @@
+//! Binary contracts: what gpusafe shares with the GPU and with NVIDIA's kernel driver.
+
+pub mod address;
+pub mod device;
