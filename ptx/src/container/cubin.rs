@@ -1,0 +1,164 @@
+//! Cubins: ELF files of machine code, with notes on how they were built and sometimes their PTX.
+
+use std::collections::BTreeMap;
+
+use object::LittleEndian as Le;
+use object::elf::{FileHeader64, SHT_SYMTAB, STT_FUNC};
+use object::read::elf::{FileHeader, NoteIterator, SectionHeader, SectionTable, Sym};
+
+use super::{CompileOptions, Error, Fields, Scope, Target, c_text};
+
+pub(super) const EM_CUDA: u16 = 190;
+/// From this ABI version on, the header's flags have another layout and notes hold the rest.
+const NOTES_ABI: u8 = 8;
+/// Marks an `a` target in the flags of older cubins.
+const OLD_EXACT_FLAG: u32 = 0x800;
+/// Marks a kernel in a symbol's `st_other`.
+const ENTRY_SYMBOL: u8 = 0x10;
+/// In `.nv.info`: a symbol's index and its register count.
+const REGISTER_COUNT: u8 = 0x2f;
+/// In `.nv.compat`: non-zero for an `a` target.
+const EXACT_TARGET: u8 = 0x09;
+
+/// A kernel in a cubin.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Kernel {
+    /// Mangled name.
+    pub name: String,
+    /// Registers per thread.
+    pub registers: u32,
+}
+
+/// A view of a cubin.
+#[derive(Clone, Copy, Debug)]
+pub struct Cubin<'a> {
+    bytes: &'a [u8],
+    header: &'a FileHeader64<Le>,
+    sections: SectionTable<'a, FileHeader64<Le>>,
+}
+
+impl<'a> Cubin<'a> {
+    /// Reads the headers of a cubin.
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
+        let header = FileHeader64::<Le>::parse(bytes)?;
+        if header.e_machine(Le) != EM_CUDA {
+            return Err(Error::malformed("an ELF file that is not GPU code"));
+        }
+        let sections = header.sections(Le, bytes)?;
+        Ok(Self {
+            bytes,
+            header,
+            sections,
+        })
+    }
+
+    /// The target of the machine code.
+    pub fn target(&self) -> Target {
+        let flags = self.header.e_flags(Le);
+        let (sm, exact) = if self.has_notes() {
+            let exact = attributes(self.section(".nv.compat"))
+                .any(|(name, value)| name == EXACT_TARGET && value.first() == Some(&1));
+            (flags >> 8 & 0xff, exact)
+        } else {
+            (flags & 0xff, flags & OLD_EXACT_FLAG != 0)
+        };
+        let scope = if exact { Scope::Exact } else { Scope::Portable };
+        Target { sm, scope }
+    }
+
+    /// The `NN` of the `compute_NN` that it was compiled from, if recorded.
+    pub fn virtual_sm(&self) -> Option<u32> {
+        let sm = if self.has_notes() {
+            let note = self
+                .note(".note.nv.cuinfo")
+                .or(self.note(".note.nv.cuver"))?;
+            note.u16(2).ok()?.into()
+        } else {
+            self.header.e_flags(Le) >> 16 & 0xff
+        };
+        (sm != 0).then_some(sm)
+    }
+
+    /// The options that ptxas ran with. Older toolkits record none.
+    pub fn options(&self) -> CompileOptions {
+        const STRINGS: usize = 24;
+        let line = || {
+            let note = self.note(".note.nv.tkinfo")?;
+            let string = |field| {
+                Some(c_text(
+                    note.0.get(STRINGS + note.u32(field).ok()? as usize..)?,
+                ))
+            };
+            (string(8)? == "ptxas").then(|| string(20))?
+        };
+        CompileOptions::parse(&line().unwrap_or_default())
+    }
+
+    /// The PTX that `-lineinfo` and `-G` leave in a cubin. Its `.loc` and `.file` lines and its
+    /// debug sections are blank.
+    pub fn ptx(&self) -> Option<String> {
+        let text = String::from_utf8_lossy(self.section(".nv_debug_ptx_txt")).replace('\0', "\n");
+        // The linker joins the text of several units, which is no module.
+        let modules = text
+            .lines()
+            .filter(|line| line.trim_start().starts_with(".version"));
+        (modules.count() == 1).then_some(text)
+    }
+
+    /// The kernels that it defines.
+    pub fn kernels(&self) -> Result<Vec<Kernel>, Error> {
+        let counts: BTreeMap<u32, u32> = attributes(self.section(".nv.info"))
+            .filter(|&(name, _)| name == REGISTER_COUNT)
+            .filter_map(|(_, value)| Fields(value).u32(0).ok().zip(Fields(value).u32(4).ok()))
+            .collect();
+        let symbols = self.sections.symbols(Le, self.bytes, SHT_SYMTAB)?;
+        let mut kernels = Vec::new();
+        for (number, (index, symbol)) in (0..).zip(symbols.enumerate()) {
+            if symbol.st_type() != STT_FUNC || symbol.st_other() & ENTRY_SYMBOL == 0 {
+                continue;
+            }
+            let Some(code) = symbols.symbol_section(Le, symbol, index)? else {
+                continue;
+            };
+            let in_section = self.sections.section(code)?.sh_info(Le) >> 24;
+            kernels.push(Kernel {
+                name: c_text(symbols.symbol_name(Le, symbol)?).into_owned(),
+                registers: counts.get(&number).copied().unwrap_or(in_section),
+            });
+        }
+        Ok(kernels)
+    }
+
+    fn has_notes(&self) -> bool {
+        self.header.e_ident.abi_version >= NOTES_ABI
+    }
+
+    /// The contents of a section; empty if there is none.
+    fn section(&self, name: &str) -> &'a [u8] {
+        let section = self.sections.section_by_name(Le, name.as_bytes());
+        section
+            .and_then(|(_, section)| section.data(Le, self.bytes).ok())
+            .unwrap_or_default()
+    }
+
+    /// The body of the first note in a section.
+    fn note(&self, name: &str) -> Option<Fields<'a>> {
+        let mut notes = NoteIterator::<FileHeader64<Le>>::new(Le, 4, self.section(name)).ok()?;
+        Some(Fields(notes.next().ok()??.desc()))
+    }
+}
+
+/// The names and values in an attribute section. A record is a format byte, a name byte, and
+/// two bytes that are the value or the length of the value that follows.
+fn attributes(mut section: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
+    const SIZED: u8 = 4;
+    std::iter::from_fn(move || {
+        let (head @ &[format, name, low, high], rest) = section.split_first_chunk()?;
+        let (value, rest) = match format {
+            SIZED => rest.split_at_checked(u16::from_le_bytes([low, high]).into())?,
+            _ => (&head[2..], rest),
+        };
+        section = rest;
+        Some((name, value))
+    })
+}
