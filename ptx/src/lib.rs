@@ -1,6 +1,10 @@
 //! Reads CUDA binaries and adds exact bounds checks to their PTX. Pure: no GPU and no I/O.
 
+pub mod access;
 mod api;
 pub mod container;
+pub mod flow;
+mod id;
+pub mod syntax;
 
 pub use api::*;

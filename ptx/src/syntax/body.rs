@@ -1,0 +1,387 @@
+//! Parses a function's body and resolves its names through nested scopes.
+
+use rustc_hash::FxHashMap;
+
+use super::lexer::{Lexer, Result, quoted};
+use super::module::Symbols;
+use super::{
+    Body, Function, Guard, InstId, Instruction, Label, LabelId, LabelKind, Linkage, LocId,
+    Location, MAX_NESTING, Operand, RegId, Register, StateSpace, Statement, Symbol, SymbolKind,
+};
+
+/// What one pair of braces declares.
+#[derive(Default)]
+struct Scope<'a> {
+    parent: Option<usize>,
+    depth: usize,
+    /// Registers get an id at first use, so that a declaration of a billion costs nothing.
+    registers: FxHashMap<&'a str, RegId>,
+    /// Declarations such as `%r<9>`, by their stem.
+    numbered: FxHashMap<&'a str, (u64, Register<'a>)>,
+    variables: FxHashMap<&'a str, SymbolKind>,
+    labels: FxHashMap<&'a str, LabelId>,
+}
+
+pub(super) struct BodyParser<'p, 'a> {
+    pub lexer: &'p mut Lexer<'a>,
+    symbols: &'p Symbols<'a>,
+    body: Body<'a>,
+    scopes: Vec<Scope<'a>>,
+    scope: usize,
+    location: Option<LocId>,
+    /// The latest `.loc` of each file, line and column, which `inlined_at` refers to.
+    positions: FxHashMap<[u32; 3], LocId>,
+    /// Branches, calls and tables with their scopes. Their labels may be declared later.
+    jumps: Vec<(InstId, usize)>,
+    tables: Vec<(LabelId, Vec<&'a str>, usize)>,
+}
+
+/// Parses from the opening brace to the closing one.
+pub(super) fn parse<'a>(
+    lexer: &mut Lexer<'a>,
+    symbols: &Symbols<'a>,
+    function: &mut Function<'a>,
+) -> Result<Body<'a>> {
+    lexer.expect("{")?;
+    let mut parser = BodyParser {
+        lexer,
+        symbols,
+        body: Body::default(),
+        scopes: vec![Scope::default()],
+        scope: 0,
+        location: None,
+        positions: FxHashMap::default(),
+        jumps: Vec::new(),
+        tables: Vec::new(),
+    };
+    let returns = function
+        .returns
+        .iter_mut()
+        .enumerate()
+        .map(|(i, v)| (SymbolKind::Return(i), v));
+    let params = function
+        .params
+        .iter_mut()
+        .enumerate()
+        .map(|(i, v)| (SymbolKind::Param(i), v));
+    for (kind, variable) in returns.chain(params) {
+        match variable.ty {
+            Some(ty) if variable.space == StateSpace::Reg => {
+                let register = Register {
+                    name: variable.name,
+                    ty,
+                    type_text: "",
+                    is_vector: false,
+                    nested: false,
+                };
+                variable.register = Some(parser.add_register(0, register));
+            }
+            _ => drop(parser.scopes[0].variables.insert(variable.name, kind)),
+        }
+    }
+    while parser.scope != 0 || !parser.lexer.eat("}") {
+        parser.statement()?;
+    }
+    parser.resolve_labels()?;
+    Ok(parser.body)
+}
+
+impl<'a> BodyParser<'_, 'a> {
+    fn statement(&mut self) -> Result<()> {
+        let start = self.lexer.start;
+        let linkage = self.lexer.linkage();
+        let statement = match self.lexer.token {
+            "{" => {
+                let depth = self.scopes[self.scope].depth + 1;
+                if depth > MAX_NESTING {
+                    return Err(self
+                        .lexer
+                        .error(format!("scopes nest more than {MAX_NESTING} deep")));
+                }
+                self.lexer.bump();
+                self.scopes.push(Scope {
+                    parent: Some(self.scope),
+                    depth,
+                    ..Scope::default()
+                });
+                self.scope = self.scopes.len() - 1;
+                Statement::Open
+            }
+            "}" => {
+                self.lexer.bump();
+                self.scope = self.scopes[self.scope].parent.unwrap_or(0);
+                Statement::Close
+            }
+            ";" => {
+                self.lexer.bump();
+                return Ok(());
+            }
+            ".reg" => {
+                self.registers()?;
+                Statement::Registers(self.lexer.since(start))
+            }
+            ".loc" => self.location()?,
+            _ if self.lexer.state_space().is_some() => self.variables(start, linkage)?,
+            token if token.starts_with('.') => {
+                self.lexer.skip_past(";")?;
+                Statement::Directive(self.lexer.since(start))
+            }
+            _ => self.label_or_instruction()?,
+        };
+        self.body.statements.push(statement);
+        Ok(())
+    }
+
+    fn variables(&mut self, start: usize, linkage: Linkage) -> Result<Statement<'a>> {
+        let first = self.body.variables.len();
+        self.lexer.variables(linkage, &mut self.body.variables)?;
+        let indexes = first..self.body.variables.len();
+        for index in indexes.clone() {
+            let name = self.body.variables[index].name;
+            self.scopes[self.scope]
+                .variables
+                .insert(name, SymbolKind::Body(index));
+        }
+        Ok(Statement::Variables(self.lexer.since(start), indexes))
+    }
+
+    fn registers(&mut self) -> Result<()> {
+        let prefix = self.lexer.prefix()?;
+        let ty = prefix
+            .ty
+            .ok_or_else(|| self.lexer.expected("a register type"))?;
+        loop {
+            let name = self.lexer.word()?;
+            let register = Register {
+                name,
+                ty,
+                type_text: prefix.type_text,
+                is_vector: prefix.lanes > 1,
+                nested: self.scope != 0,
+            };
+            if self.lexer.eat("<") {
+                let count = self.lexer.number()?;
+                self.lexer.expect(">")?;
+                self.scopes[self.scope]
+                    .numbered
+                    .insert(name, (count, register));
+            } else {
+                self.add_register(self.scope, register);
+            }
+            if !self.lexer.eat(",") {
+                return self.lexer.expect(";");
+            }
+        }
+    }
+
+    fn add_register(&mut self, scope: usize, register: Register<'a>) -> RegId {
+        let id = RegId::new(self.body.registers.len());
+        self.scopes[scope].registers.insert(register.name, id);
+        self.body.registers.push(register);
+        id
+    }
+
+    fn location(&mut self) -> Result<Statement<'a>> {
+        let lexer = &mut *self.lexer;
+        let start = lexer.start;
+        lexer.bump();
+        let position = [lexer.number()?, lexer.number()?, lexer.number()?];
+        let mut inlined_at = None;
+        while lexer.eat(",") {
+            if lexer.eat("inlined_at") {
+                let call = [lexer.number()?, lexer.number()?, lexer.number()?];
+                inlined_at = Some(*self.positions.entry(call).or_insert_with(|| {
+                    self.body.locations.push(Location {
+                        file: call[0],
+                        line: call[1],
+                        inlined_at: None,
+                        text: "",
+                    });
+                    LocId::new(self.body.locations.len() - 1)
+                }));
+            } else {
+                lexer.expect("function_name")?;
+                lexer.bump();
+                if lexer.eat("+") {
+                    lexer.bump();
+                }
+            }
+        }
+        let id = LocId::new(self.body.locations.len());
+        self.body.locations.push(Location {
+            file: position[0],
+            line: position[1],
+            inlined_at,
+            text: lexer.since(start),
+        });
+        self.positions.insert(position, id);
+        self.location = Some(id);
+        Ok(Statement::Location(id))
+    }
+
+    fn label_or_instruction(&mut self) -> Result<Statement<'a>> {
+        let mut guard = None;
+        if self.lexer.eat("@") {
+            let negated = self.lexer.eat("!");
+            let name = self.lexer.word()?;
+            let Operand::Register(register) = self.resolve(name) else {
+                return Err(self
+                    .lexer
+                    .error(format!("{} is not a register", quoted(name))));
+            };
+            guard = Some(Guard { register, negated });
+        }
+        let start = self.lexer.start;
+        let first = self.lexer.word()?;
+        if guard.is_none() && self.lexer.eat(":") {
+            return self.label(first);
+        }
+        let mut mnemonic = first;
+        if self.lexer.token.starts_with('.') {
+            // ptxas allows blanks between modifiers.
+            while self.lexer.token.starts_with('.') {
+                self.lexer.bump();
+            }
+            mnemonic = self.lexer.since(start);
+        }
+        let opcode = first.split('.').next().unwrap_or(first);
+        let operands = self.operands(";", 0)?;
+        let id = InstId::new(self.body.instructions.len());
+        if matches!(opcode, "bra" | "brx" | "call") {
+            self.jumps.push((id, self.scope));
+        }
+        self.body.instructions.push(Instruction {
+            guard,
+            mnemonic,
+            opcode,
+            operands,
+            location: self.location,
+        });
+        Ok(Statement::Instruction(id))
+    }
+
+    fn label(&mut self, name: &'a str) -> Result<Statement<'a>> {
+        let id = LabelId::new(self.body.labels.len());
+        let start = self.lexer.start;
+        let kind = match self.lexer.token {
+            ".callprototype" | ".calltargets" => {
+                self.lexer.skip_past(";")?;
+                LabelKind::Call(self.lexer.since(start))
+            }
+            ".branchtargets" => {
+                self.lexer.bump();
+                let mut names = vec![self.lexer.word()?];
+                while self.lexer.eat(",") {
+                    names.push(self.lexer.word()?);
+                }
+                self.lexer.expect(";")?;
+                self.tables.push((id, names, self.scope));
+                LabelKind::BranchTargets(Vec::new())
+            }
+            _ => LabelKind::Code(InstId::new(self.body.instructions.len())),
+        };
+        self.scopes[self.scope].labels.insert(name, id);
+        self.body.labels.push(Label {
+            name,
+            kind,
+            nested: self.scope != 0,
+        });
+        Ok(Statement::Label(id))
+    }
+
+    /// What `name` means here, unless it is a label.
+    pub fn resolve(&mut self, name: &'a str) -> Operand<'a> {
+        if let Some((stem, _)) = name.split_once('.') {
+            return match self.resolve(stem) {
+                Operand::Register(register) => Operand::Part(register, &name[stem.len()..]),
+                _ => Operand::Special(name),
+            };
+        }
+        let mut next = Some(self.scope);
+        while let Some(index) = next {
+            let scope = &self.scopes[index];
+            if let Some(&register) = scope.registers.get(name) {
+                return Operand::Register(register);
+            }
+            if let Some(&kind) = scope.variables.get(name) {
+                return Operand::Symbol(Symbol { name, kind }, 0);
+            }
+            if let Some(declared) = scope.numbered_register(name) {
+                let register = Register {
+                    name,
+                    ..declared.clone()
+                };
+                return Operand::Register(self.add_register(index, register));
+            }
+            next = scope.parent;
+        }
+        match self.symbols.get(name) {
+            Some(&kind) => Operand::Symbol(Symbol { name, kind }, 0),
+            None if name == "_" => Operand::Sink,
+            None if name == "WARP_SZ" => Operand::Int(32),
+            None if name.starts_with('%') => Operand::Special(name),
+            None => Operand::Symbol(
+                Symbol {
+                    name,
+                    kind: SymbolKind::Unknown,
+                },
+                0,
+            ),
+        }
+    }
+
+    fn resolve_labels(&mut self) -> Result<()> {
+        let Self {
+            scopes,
+            body,
+            lexer,
+            ..
+        } = self;
+        let find = |name: &str, scope: usize| {
+            std::iter::successors(Some(&scopes[scope]), |scope| {
+                scope.parent.map(|parent| &scopes[parent])
+            })
+            .find_map(|scope| scope.labels.get(name).copied())
+        };
+        let missing =
+            |name: &str| lexer.error(format!("the function above has no label {}", quoted(name)));
+        for (id, names, scope) in &self.tables {
+            let targets = names
+                .iter()
+                .map(|name| find(name, *scope).ok_or_else(|| missing(name)))
+                .collect::<Result<_>>()?;
+            body.labels[id.index()].kind = LabelKind::BranchTargets(targets);
+        }
+        for &(id, scope) in &self.jumps {
+            let instruction = &mut body.instructions[id.index()];
+            let Some(last) = instruction.operands.last_mut() else {
+                return Err(
+                    lexer.error("the function above has a jump without a target".to_owned())
+                );
+            };
+            if let Operand::Symbol(Symbol { name, .. }, _) | Operand::Special(name) = *last {
+                match find(name, scope) {
+                    Some(label) => *last = Operand::Label(label),
+                    None if instruction.opcode == "call" => {}
+                    None => return Err(missing(name)),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Scope<'a> {
+    fn numbered_register(&self, name: &str) -> Option<&Register<'a>> {
+        let digits = name
+            .bytes()
+            .rev()
+            .take_while(u8::is_ascii_digit)
+            .count()
+            .min(20);
+        (name.len() - digits..name.len()).find_map(|split| {
+            let (count, register) = self.numbered.get(&name[..split])?;
+            (name[split..].parse::<u64>().ok()? < *count).then_some(register)
+        })
+    }
+}

@@ -1,0 +1,311 @@
+//! Modules, functions, variables and statements.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::{Instruction, StateSpace, SymbolKind, Type};
+use crate::SourceLine;
+use crate::id::index_type;
+
+index_type! {
+    /// An index into [`Module::functions`].
+    FuncId;
+    /// An index into [`Body::instructions`].
+    InstId;
+    /// An index into [`Body::registers`]. Registers that shadow each other have different ids.
+    RegId;
+    /// An index into [`Body::labels`].
+    LabelId;
+    /// An index into [`Body::locations`].
+    LocId;
+}
+
+/// A byte range of [`Module::text`].
+pub type Span = Range<usize>;
+
+/// A parsed PTX file.
+#[derive(Clone, Debug, Default)]
+pub struct Module<'a> {
+    /// All of the source.
+    pub text: &'a str,
+    /// `.version`, as major and minor.
+    pub version: (u32, u32),
+    /// The architecture of `.target`, such as `sm_90a`.
+    pub target: &'a str,
+    /// `.target` has the `debug` option, as in a `-G` build.
+    pub debug: bool,
+    /// `.address_size`.
+    pub address_bits: u32,
+    /// Where the three directives above end, and declarations may be added.
+    pub header_end: usize,
+    /// Variables at module scope.
+    pub variables: Vec<Variable<'a>>,
+    /// One for each name: its definition, or else its first prototype.
+    pub functions: Vec<Function<'a>>,
+    /// Paths of the `.file` directives, by number.
+    pub files: FxHashMap<u32, &'a str>,
+    /// Functions that an `.alias` directive names, on either side.
+    pub aliased: Vec<FuncId>,
+}
+
+impl<'a> Module<'a> {
+    /// The number in the target's name: 90 for `sm_90a`.
+    pub fn sm(&self) -> u32 {
+        let digits = self.target.trim_matches(|c: char| !c.is_ascii_digit());
+        digits.parse().unwrap_or(0)
+    }
+
+    /// The function with this name.
+    pub fn function(&self, name: &str) -> Option<&Function<'a>> {
+        self.functions.iter().find(|function| function.name == name)
+    }
+
+    /// The variable that a symbol inside `function` stands for.
+    pub fn variable<'m>(
+        &'m self,
+        function: &'m Function<'a>,
+        symbol: SymbolKind,
+    ) -> Option<&'m Variable<'a>> {
+        match symbol {
+            SymbolKind::Module(index) => self.variables.get(index),
+            SymbolKind::Body(index) => function.body.as_ref()?.variables.get(index),
+            SymbolKind::Param(index) => function.params.get(index),
+            SymbolKind::Return(index) => function.returns.get(index),
+            SymbolKind::Function(_) | SymbolKind::Unknown => None,
+        }
+    }
+
+    /// The source line of an instruction, then the lines that it was inlined at.
+    pub fn source_lines(&self, body: &Body<'_>, instruction: InstId) -> Vec<SourceLine> {
+        let at = |id: LocId| &body.locations[id.index()];
+        std::iter::successors(body[instruction].location.map(at), |loc| {
+            loc.inlined_at.map(at)
+        })
+        .take(super::MAX_NESTING)
+        .filter(|loc| loc.line != 0)
+        .filter_map(|loc| {
+            let file = (*self.files.get(&loc.file)?).to_owned();
+            Some(SourceLine {
+                file,
+                line: loc.line,
+            })
+        })
+        .collect()
+    }
+}
+
+/// Who else can see a symbol.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Linkage {
+    /// Only this module.
+    #[default]
+    Internal,
+    /// `.visible`.
+    Visible,
+    /// `.extern`: defined elsewhere, or dynamic shared memory.
+    Extern,
+    /// `.weak`: another module's definition may win.
+    Weak,
+    /// `.common`: the largest definition wins.
+    Common,
+}
+
+/// A variable or parameter.
+#[derive(Clone, Debug)]
+pub struct Variable<'a> {
+    /// Its name.
+    pub name: &'a str,
+    /// Where it lives.
+    pub space: StateSpace,
+    /// Who can see it.
+    pub linkage: Linkage,
+    /// Its element type; `None` for textures, surfaces and samplers.
+    pub ty: Option<Type>,
+    /// Its alignment, as declared or else natural.
+    pub align: u64,
+    /// Its size in bytes; `None` for an array of unstated length.
+    pub size: Option<u64>,
+    /// It is declared with brackets.
+    pub is_array: bool,
+    /// It is a kernel parameter with the `.ptr` attribute.
+    pub is_pointer: bool,
+    /// The text after `=`.
+    pub initializer: Option<&'a str>,
+    /// The register that stands for it in the body, if its space is [`StateSpace::Reg`].
+    pub register: Option<RegId>,
+}
+
+/// A kernel or device function.
+#[derive(Clone, Debug, Default)]
+pub struct Function<'a> {
+    /// Its mangled name.
+    pub name: &'a str,
+    /// It is an `.entry`.
+    pub is_kernel: bool,
+    /// Who can see it.
+    pub linkage: Linkage,
+    /// Its results.
+    pub returns: Vec<Variable<'a>>,
+    /// Its parameters.
+    pub params: Vec<Variable<'a>>,
+    /// What stands between the parameters and the body, such as `.maxntid`.
+    pub directives: Vec<Directive<'a>>,
+    /// Its code, if it is defined here.
+    pub body: Option<Body<'a>>,
+    /// Where its parts lie in the text.
+    pub header: Header,
+    /// Its other declarations, which have no body.
+    pub prototypes: Vec<Header>,
+}
+
+impl Function<'_> {
+    /// The numbers after a directive, such as `maxntid`, if the function has it.
+    pub fn directive(&self, name: &str) -> Option<&[u64]> {
+        let found = self
+            .directives
+            .iter()
+            .find(|directive| directive.name == name);
+        found.map(|directive| &directive.values[..])
+    }
+}
+
+/// Where one declaration of a function lies in the text.
+#[derive(Clone, Debug, Default)]
+pub struct Header {
+    /// All of it, with the body or the closing semicolon.
+    pub span: Span,
+    /// Its name.
+    pub name: Span,
+    /// What is between the parentheses of its parameter list, if it has one.
+    pub params: Option<Span>,
+}
+
+/// A directive of a function's header.
+#[derive(Clone, Debug)]
+pub struct Directive<'a> {
+    /// Its name, without the dot.
+    pub name: &'a str,
+    /// Its numeric arguments.
+    pub values: Vec<u64>,
+    /// All of its text.
+    pub text: &'a str,
+}
+
+/// The code of a function. Names are resolved, so analyses need not know about scopes.
+#[derive(Clone, Debug, Default)]
+pub struct Body<'a> {
+    /// Everything between the outer braces, in order.
+    pub statements: Vec<Statement<'a>>,
+    /// The instructions, in order.
+    pub instructions: Vec<Instruction<'a>>,
+    /// The registers that are used.
+    pub registers: Vec<Register<'a>>,
+    /// The labels.
+    pub labels: Vec<Label<'a>>,
+    /// Variables of any scope inside the function.
+    pub variables: Vec<Variable<'a>>,
+    /// Source positions.
+    pub locations: Vec<Location<'a>>,
+}
+
+impl<'a> Body<'a> {
+    /// The instructions with their ids.
+    pub fn iter(&self) -> impl Iterator<Item = (InstId, &Instruction<'a>)> {
+        self.instructions
+            .iter()
+            .enumerate()
+            .map(|(index, inst)| (InstId::new(index), inst))
+    }
+}
+
+/// Lets a body be indexed by the id of one of its tables.
+macro_rules! body_index {
+    ($($id:ty => $table:ident: $element:ident,)*) => {$(
+        impl<'a> std::ops::Index<$id> for Body<'a> {
+            type Output = $element<'a>;
+
+            fn index(&self, id: $id) -> &Self::Output {
+                &self.$table[id.index()]
+            }
+        }
+    )*};
+}
+
+body_index! {
+    InstId => instructions: Instruction,
+    RegId => registers: Register,
+    LabelId => labels: Label,
+    LocId => locations: Location,
+}
+
+/// One element of a body.
+#[derive(Clone, Debug)]
+pub enum Statement<'a> {
+    /// An instruction.
+    Instruction(InstId),
+    /// A label, with its table or prototype if it names one.
+    Label(LabelId),
+    /// `{`.
+    Open,
+    /// `}`.
+    Close,
+    /// A `.reg` declaration.
+    Registers(&'a str),
+    /// A declaration of variables, and their indexes in [`Body::variables`].
+    Variables(&'a str, Range<usize>),
+    /// A `.loc`.
+    Location(LocId),
+    /// Any other directive, such as `.pragma`.
+    Directive(&'a str),
+}
+
+/// A virtual register.
+#[derive(Clone, Debug)]
+pub struct Register<'a> {
+    /// Its name, which registers of other scopes may share.
+    pub name: &'a str,
+    /// Its type, or that of its elements.
+    pub ty: Type,
+    /// Its type as declared, such as `.v2 .b32`.
+    pub type_text: &'a str,
+    /// It is a vector.
+    pub is_vector: bool,
+    /// It is declared in an inner scope.
+    pub nested: bool,
+}
+
+/// A name for a place in the code, or for a table.
+#[derive(Clone, Debug)]
+pub struct Label<'a> {
+    /// Its name, which labels of other scopes may share.
+    pub name: &'a str,
+    /// What it names.
+    pub kind: LabelKind<'a>,
+    /// It is declared in an inner scope.
+    pub nested: bool,
+}
+
+/// What a [`Label`] names.
+#[derive(Clone, Debug)]
+pub enum LabelKind<'a> {
+    /// The place before this instruction, which is one past the last at the end of the body.
+    Code(InstId),
+    /// A `.branchtargets` list.
+    BranchTargets(Vec<LabelId>),
+    /// A `.callprototype` or `.calltargets` directive, as text.
+    Call(&'a str),
+}
+
+/// A position in the program's source.
+#[derive(Clone, Debug)]
+pub struct Location<'a> {
+    /// A key of [`Module::files`].
+    pub file: u32,
+    /// The line, or zero for none.
+    pub line: u32,
+    /// The call that this code was inlined at.
+    pub inlined_at: Option<LocId>,
+    /// The directive's text.
+    pub text: &'a str,
+}
