@@ -6,5 +6,6 @@ pub mod container;
 pub mod flow;
 mod id;
 pub mod syntax;
+pub mod device;
 
 pub use api::*;

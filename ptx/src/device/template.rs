@@ -1,0 +1,177 @@
+//! Expands the PTX templates, and holds the constants that they name.
+//!
+//! A template is PTX with `${NAME}` for a value and `#include FILE` for a shared fragment.
+
+use std::fmt::Write;
+use std::mem::offset_of;
+
+use gpusafe_uapi::address;
+use gpusafe_uapi::device::{self, Cause, Entry, Env, Log, Record, Space, Tables};
+use gpusafe_uapi::heap::{self, Block, Heap, Page};
+
+/// What lies at an address. Templates rely on the order: placed memory first, the heap last.
+enum Kind {
+    /// Null, no valid address, or a class region outside every object's slot.
+    Nothing,
+    Placed,
+    Foreign,
+    Untracked,
+    Shared,
+    Local,
+    Heap,
+    /// A live heap block whose header was overwritten.
+    Corrupt,
+}
+
+/// Which tables to read.
+enum Source {
+    /// The copy in GPU memory.
+    Copy,
+    /// The host's, through the cache.
+    Cached,
+    /// The host's, as they are now.
+    Host,
+}
+
+/// The fields of the word that describes a site to `verdict` and `record`.
+pub(super) struct Flag;
+
+impl Flag {
+    /// A [`Space`]. Generic addresses count as global.
+    const SPACE: u32 = 7;
+    pub const EXACT: u32 = 8;
+    pub const AMBIGUOUS: u32 = 16;
+    pub const FATAL: u32 = 32;
+    /// Above this lie the address bits that must be zero.
+    pub const ALIGN_SHIFT: u32 = 8;
+}
+
+/// Size and alignment of the generic windows onto local memory and a block's shared memory.
+const SPACE_BYTES: u64 = 1 << 24;
+
+macro_rules! constants {
+    (
+        offsets { $($type:ident $(. $field:ident)+,)* }
+        sizes { $($sized:ident,)* }
+        members { $($owner:ident :: $member:ident,)* }
+        $($name:literal = $value:expr,)*
+    ) => {
+        fn constant(name: &str) -> Option<u64> {
+            Some(match name {
+                $(concat!(stringify!($type) $(, ".", stringify!($field))+) =>
+                    offset_of!($type, $($field).+) as u64,)*
+                $(concat!(stringify!($sized), "::BYTES") => size_of::<$sized>() as u64,)*
+                $(concat!(stringify!($owner), "::", stringify!($member)) =>
+                    $owner::$member as u64,)*
+                $($name => $value,)*
+                _ => return None,
+            })
+        }
+    };
+}
+
+constants! {
+    offsets {
+        Env.tables, Env.heap,
+        Tables.slots, Tables.foreign, Tables.header.owned_classes, Tables.header.strict,
+        Tables.header.foreign_version, Tables.header.foreign_count,
+        Log.tickets, Log.records,
+        Record.sequence, Record.site, Record.module, Record.address, Record.length,
+        Record.object_base, Record.object_size, Record.thread, Record.block, Record.cause,
+        Record.space,
+        Heap.arena, Heap.limit, Heap.key, Heap.granules, Heap.cursor, Heap.asked, Heap.granted,
+        Page.used, Page.starts, Page.held, Page.owner,
+        Block.size,
+    }
+    sizes { Entry, Record, Page, Block, }
+    members {
+        Cause::Bounds, Cause::Misaligned, Cause::UseAfterReturn, Cause::UseAfterFree,
+        Cause::DoubleFree, Cause::InvalidFree, Cause::CorruptHeader,
+        Space::Global, Space::Shared, Space::Local, Space::Heap,
+        Kind::Nothing, Kind::Placed, Kind::Foreign, Kind::Untracked, Kind::Shared, Kind::Local,
+        Kind::Heap, Kind::Corrupt,
+        Source::Copy, Source::Cached, Source::Host,
+        Flag::SPACE, Flag::EXACT, Flag::AMBIGUOUS, Flag::FATAL, Flag::ALIGN_SHIFT,
+    }
+    "Entry::DEAD" = Entry::DEAD,
+    "Entry::SIZE" = !Entry::DEAD,
+    "CLASS_SHIFT" = address::CLASS_SHIFT.into(),
+    "CLASS_SPREAD" = address::CLASS_SPREAD,
+    "SLOT_SHIFT_BIAS" = address::SLOT_SHIFT_BIAS,
+    "SLOT_MASK" = address::SLOT_ENTRIES - 1,
+    "REGION_BYTES" = address::REGION_BYTES,
+    "REGION_MASK" = !(address::REGION_BYTES - 1),
+    "WINDOW_BYTES" = address::WINDOW_BYTES,
+    "FOREIGN_ENTRIES" = device::FOREIGN_ENTRIES as u64,
+    "LOG_RECORDS" = device::LOG_RECORDS as u64,
+    "SPACE_BYTES" = SPACE_BYTES,
+    "SPACE_MASK" = !(SPACE_BYTES - 1),
+    // Nothing is ever mapped below the first or above the second.
+    "NULL_BYTES" = 64 << 10,
+    "ADDRESS_LIMIT" = 1 << 57,
+    // Untracked memory this close to a root is an overflow, whatever the offset was made of.
+    "NEAR_BYTES" = 1 << 20,
+    // From sm_80 the system's share comes first, and `%total_smem_size` leaves it out.
+    "RESERVED_SHARED_BYTES" = 1 << 10,
+    // About 10 ms.
+    "LINGER_CYCLES" = 1 << 24,
+    "Heap.pages" = size_of::<Heap>() as u64,
+    "GRANULE_BYTES" = heap::GRANULE_BYTES,
+    "GRANULE_SHIFT" = heap::GRANULE_BYTES.ilog2().into(),
+    "PAGE_GRANULES_SHIFT" = heap::PAGE_GRANULES.ilog2().into(),
+    "PAGE_GRANULES_MASK" = heap::PAGE_GRANULES - 1,
+    "MIN_CHARGE" = heap::MIN_CHARGE,
+    // A block freed within a quarter of the ring ahead of the cursor waits for the next lap.
+    "HOLD_SHIFT" = 2,
+    // After this many failures `malloc` takes held pages too, and after the most it gives up.
+    "PATIENT_ATTEMPTS" = 32,
+    "MAX_ATTEMPTS" = 4096,
+    // An odd multiplier that spreads every bit upwards: 2^64 over the golden ratio.
+    "MIX" = 0x9e37_79b9_7f4a_7c15,
+}
+
+macro_rules! fragments {
+    ($($file:literal),*) => { &[$(($file, include_str!($file))),*] };
+}
+
+const FRAGMENTS: &[(&str, &str)] = fragments![
+    "heap_charge.ptx",
+    "heap_find.ptx",
+    "heap_seal.ptx",
+    "heap_step.ptx",
+    "inside.ptx"
+];
+
+/// Appends `template` without its comments. A name is sought in `values`, then the constants.
+///
+/// # Panics
+///
+/// If the template names something unknown, which no input can cause.
+pub(super) fn expand(out: &mut String, template: &str, values: &[&[(&str, &str)]]) {
+    for line in template.lines().map(str::trim) {
+        if line.is_empty() || line.starts_with("//") {
+            continue;
+        }
+        if let Some(file) = line.strip_prefix("#include ") {
+            let fragment = FRAGMENTS.iter().find(|(name, _)| *name == file);
+            expand(out, fragment.expect("a listed fragment").1, values);
+            continue;
+        }
+        out.push('\t');
+        let mut rest = line;
+        while let Some((before, after)) = rest.split_once("${") {
+            let (name, after) = after.split_once('}').expect("a closed placeholder");
+            out.push_str(before);
+            match values.iter().copied().flatten().find(|(n, _)| *n == name) {
+                Some((_, value)) => out.push_str(value),
+                None => {
+                    let value = constant(name).unwrap_or_else(|| panic!("no constant {name}"));
+                    let _ = write!(out, "{value:#x}");
+                }
+            }
+            rest = after;
+        }
+        out.push_str(rest);
+        out.push('\n');
+    }
+}
