@@ -1,1 +1,36 @@
-//! Findings and summaries of gpusafe, as text, JSON and SARIF.
+//! What gpusafe tells its user: findings and summaries, as text, JSON and SARIF.
+//!
+//! The runtime feeds a [`Reporter`]. `gpusafectl run` gathers the reporters of a whole process
+//! tree with a [`Collector`].
+
+mod collector;
+mod config;
+mod finding;
+mod json;
+mod name;
+mod output;
+mod pattern;
+mod reporter;
+mod sarif;
+mod spool;
+mod summary;
+mod suppressions;
+mod text;
+mod words;
+
+pub use collector::Collector;
+pub use config::{Config, Error, Format, exit};
+pub use finding::{
+    Detector, Finding, Frame, KernelSite, Kind, Launch, Object, Operation, Origin, SourceLine,
+    Space,
+};
+pub use json::Record;
+pub use name::{Name, demangle};
+pub use output::complain;
+pub use pattern::Pattern;
+pub use reporter::{FindingId, Reporter, Verdict};
+pub use spool::SPOOL_VARIABLE;
+pub use summary::{Accesses, Activity, KernelCoverage, MemoryStats, Summary};
+pub use suppressions::{SuppressionError, Suppressions};
+pub use text::{counted, escape};
+pub use words::{Keyword, nearest};

@@ -1,0 +1,143 @@
+//! Writing to standard error or the log file, in the chosen format.
+//!
+//! No file stays open between writes, since the host program may close or reuse any descriptor.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use crate::text::{self, Paragraph};
+use crate::{Config, Error, Finding, Format, Record, Summary, exit, sarif};
+
+/// Tells the user, on standard error, of a problem that is not a finding.
+pub fn complain(message: impl std::fmt::Display) {
+    to_stderr(&Paragraph::new(message.to_string()).render(std::process::id(), "WARNING"));
+}
+
+fn to_stderr(text: &str) {
+    // With standard error closed there is nobody left to tell.
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+/// Adds `text` to a file in one write, so that the lines of concurrent processes do not mix.
+pub(crate) fn append(path: &Path, text: &str) -> io::Result<()> {
+    let mut file = File::options().create(true).append(true).open(path)?;
+    file.write_all(text.as_bytes())
+}
+
+/// The output of one process.
+pub(crate) struct Output {
+    pub config: Config,
+}
+
+impl Output {
+    /// The log file of this process.
+    fn path(&self) -> Option<PathBuf> {
+        let mut rest = self.config.log_file.as_ref()?.as_os_str().as_bytes();
+        let mut path = Vec::new();
+        while let Some((&byte, tail)) = rest.split_first() {
+            rest = match (byte, tail) {
+                (b'%', [b'p', tail @ ..]) => {
+                    path.extend(std::process::id().to_string().bytes());
+                    tail
+                }
+                (b'%', [b'%', tail @ ..]) | (_, tail) => {
+                    path.push(byte);
+                    tail
+                }
+            };
+        }
+        Some(OsString::from_vec(path).into())
+    }
+
+    /// Makes sure that the log file can be written; if `fresh`, empties it.
+    pub fn prepare(&self, fresh: bool) -> Result<(), Error> {
+        let Some(path) = self.path() else {
+            return Ok(());
+        };
+        // Emptying `/dev/stdout` would empty the file that it is redirected to.
+        let fresh = fresh && fs::symlink_metadata(&path).is_ok_and(|file| file.is_file());
+        let open = || {
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            if fresh {
+                fs::write(&path, "")
+            } else {
+                append(&path, "")
+            }
+        };
+        open().map_err(Error::io("write the log file", &path))
+    }
+
+    fn write(&self, text: &str) {
+        // A SARIF file holds one document, so each replaces the last.
+        let written = self
+            .prepare(self.config.format == Format::Sarif)
+            .and_then(|()| match self.path() {
+                Some(path) => append(&path, text).map_err(Error::io("write the log file", path)),
+                None => {
+                    to_stderr(text);
+                    Ok(())
+                }
+            });
+        if let Err(error) = written {
+            complain(error);
+            to_stderr(text);
+        }
+    }
+
+    /// Prints `finding`, unless the format holds all findings in one document.
+    pub fn finding(&self, finding: &Finding) {
+        match self.config.format {
+            Format::Text => self.write(&text::finding(finding)),
+            Format::Json => self.write(&Record::Finding(finding.clone().into()).to_line()),
+            Format::Sarif => {}
+        }
+    }
+
+    pub fn warning(&self, message: String) {
+        match self.config.format {
+            Format::Text => {
+                self.write(&Paragraph::new(message).render(std::process::id(), "WARNING"))
+            }
+            Format::Json => self.write(&Record::Warning { message }.to_line()),
+            Format::Sarif => complain(message),
+        }
+    }
+
+    /// Keeps a SARIF file current, in case the process is killed.
+    pub fn progress(&self, findings: &[Finding], summary: &Summary) {
+        let is_file = |path| fs::symlink_metadata(path).is_ok_and(|file| file.is_file());
+        if self.config.format == Format::Sarif && self.path().is_some_and(is_file) {
+            self.write(&sarif::document(findings, summary));
+        }
+    }
+
+    /// Prints the end of a run, and gives the status that the run must exit with, if any.
+    pub fn conclude(&self, findings: &[Finding], mut summary: Summary) -> Option<u8> {
+        let required = self.config.require_checked;
+        let shortfall = required.and_then(|percent| summary.shortfall(percent));
+        let status = self.status(&summary);
+        let status = status.or(shortfall.is_some().then_some(exit::UNCHECKED));
+        summary.activity.notes.extend(shortfall);
+
+        let as_text = |stats| text::summary(&summary, stats).render(std::process::id(), "SUMMARY");
+        self.write(&match self.config.format {
+            Format::Text => as_text(self.config.stats),
+            Format::Json => Record::Summary(summary.clone()).to_line(),
+            Format::Sarif => sarif::document(findings, &summary),
+        });
+        // A run must not fail without a word on the terminal.
+        if let Some(path) = self.config.log_file.as_ref().filter(|_| status.is_some()) {
+            let path = text::escape(&path.to_string_lossy());
+            to_stderr(&format!("{}    the report is in {path}\n", as_text(false)));
+        }
+        status
+    }
+
+    /// The status that the findings in `summary` call for, if any.
+    pub fn status(&self, summary: &Summary) -> Option<u8> {
+        Some(self.config.error_exitcode).filter(|status| *status != 0 && summary.findings > 0)
+    }
+}
