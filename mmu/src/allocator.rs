@@ -1,0 +1,366 @@
+//! The allocator: keeps objects, windows and physical memory in step.
+
+use crate::mapper::{Block, Mapper};
+use crate::pool::{Pool, Room};
+use crate::request::{BIG_PAGE_BYTES, HUGE_PAGE_BYTES};
+use crate::slab::{Choice, Shape, Slab};
+use crate::space::Space;
+use crate::{
+    Backing, Driver, DriverError, Error, Gpu, Granularity, PagePolicy, PageTables, Placement,
+    Policy, Request, Statistics, Vmm,
+};
+use gpusafe_uapi::address::{CLASS_SHIFT, CLASSES, PAGE_BYTES, REGION_BYTES};
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+
+/// Empty slabs kept per device, since a new one costs an export and an import.
+const SPARE_BYTES: u64 = 8 << 20;
+
+const NO_SLOT: Error = Error::Unplaceable("no slot is free");
+
+struct Object {
+    size: u64,
+    mapped: Range<u64>,
+    window: u64,
+    exclusive: bool,
+}
+
+struct Window {
+    block: Block,
+    /// Its live objects, and one more while its slab may add others.
+    users: u32,
+}
+
+/// Places the objects of one process, on all of its devices.
+///
+/// Dropping it calls neither CUDA nor the driver, and in a forked child no method does.
+pub struct Allocator<V> {
+    mapper: Mapper<V>,
+    policy: Policy,
+    space: Space,
+    pools: FxHashMap<i32, Pool>,
+    windows: FxHashMap<u64, Window>,
+    objects: FxHashMap<u64, Object>,
+    requested_bytes: u64,
+    process: u32,
+}
+
+impl<V: Vmm> Allocator<V> {
+    /// An allocator that programs this process's page tables itself. CUDA must be initialised.
+    pub fn new(vmm: V, policy: Policy) -> Self {
+        let tables = Driver::for_this_process().map(|driver| Box::new(driver) as _);
+        Self::with_page_tables(vmm, policy, tables, StdRng::from_rng(&mut rand::rng()))
+    }
+
+    /// An allocator that uses `tables`, or coarse guards for the reason given in their place.
+    pub fn with_page_tables(
+        vmm: V,
+        mut policy: Policy,
+        tables: Result<Box<dyn PageTables>, DriverError>,
+        rng: StdRng,
+    ) -> Self {
+        policy.slab_bytes = policy.slab_bytes.max(HUGE_PAGE_BYTES).next_power_of_two();
+        policy.largest_shared = policy.largest_shared.min(policy.slab_bytes / 2);
+        let owned =
+            CLASSES.filter(|class| vmm.reserve(class << CLASS_SHIFT, REGION_BYTES) == Ok(true));
+        let space = Space::new(owned, policy.slab_bytes, rng);
+        Self {
+            mapper: Mapper::new(vmm, tables),
+            policy,
+            space,
+            pools: FxHashMap::default(),
+            windows: FxHashMap::default(),
+            objects: FxHashMap::default(),
+            requested_bytes: 0,
+            process: std::process::id(),
+        }
+    }
+
+    /// Places and maps an object, in a slot whose table entry no live object has.
+    pub fn allocate(&mut self, gpu: Gpu, request: Request) -> Result<Placement, Error> {
+        self.check_process()?;
+        let extent = request.extent()?;
+        if self.space.is_full() {
+            return Err(Error::Unplaceable("the slot table is full"));
+        }
+        let object = match self.place(gpu, request, extent, self.policy.slab_bytes / 4) {
+            Err(error @ (Error::OutOfMemory | Error::Driver(_))) => {
+                if matches!(error, Error::Driver(_)) {
+                    self.mapper.fall_back(&error);
+                }
+                self.trim(gpu.ordinal);
+                self.place(gpu, request, extent, 0)
+            }
+            placed => placed,
+        }?;
+        let placement = Placement {
+            base: request.guarded_part(&object.mapped, extent).start,
+            size: object.size,
+            mapped: object.mapped.clone(),
+        };
+        self.space.claim_entry(placement.base);
+        self.requested_bytes += object.size;
+        self.objects.insert(placement.base, object);
+        Ok(placement)
+    }
+
+    /// Unmaps an object at once, so no queued work may still use it. It is gone even on an error.
+    pub fn free(&mut self, base: u64) -> Result<(), Error> {
+        self.check_process()?;
+        let object = self.objects.remove(&base).ok_or(Error::UnknownObject)?;
+        self.space.release_entry(base);
+        self.requested_bytes -= object.size;
+        let Window { block, users } = self.windows[&object.window];
+        let offsets = object.mapped.start - object.window..object.mapped.end - object.window;
+        // Closing a window unmaps all of it.
+        let hidden = if users > 1 {
+            self.mapper.hide(block, object.mapped)
+        } else {
+            Ok(())
+        };
+        self.leave_window(object.window);
+        if object.exclusive {
+            self.mapper.release(block);
+        } else if hidden.is_ok() {
+            // Pages that a dangling pointer can still reach go to no other object.
+            self.with_slab(block, |_, slab| slab.give_back(&offsets));
+            self.release_empty_slabs(block.gpu.ordinal, SPARE_BYTES);
+        }
+        hidden
+    }
+
+    /// Gives back all memory of a device that no live object needs.
+    pub fn trim(&mut self, ordinal: i32) {
+        if self.check_process().is_ok() {
+            self.release_empty_slabs(ordinal, 0);
+        }
+    }
+
+    /// Lets `peer` reach the present and future objects of `owner`, or stops that.
+    ///
+    /// A peer sees whole windows, so it meets no guard between small objects.
+    pub fn set_peer_access(&mut self, owner: i32, peer: i32, allow: bool) -> Result<(), Error> {
+        self.check_process()?;
+        if owner == peer {
+            return Ok(());
+        }
+        for (&start, window) in &self.windows {
+            if window.block.gpu.ordinal == owner {
+                self.mapper.set_access(window.block, start, peer, allow)?;
+            }
+        }
+        self.mapper.set_peer(owner, peer, allow);
+        Ok(())
+    }
+
+    /// The physical memory behind the live object at `base`.
+    pub fn backing(&self, base: u64) -> Option<Backing> {
+        let object = self.objects.get(&base)?;
+        let block = self.windows.get(&object.window)?.block;
+        Some(Backing {
+            handle: block.handle,
+            window: object.window..object.window + block.bytes,
+            exclusive: object.exclusive,
+        })
+    }
+
+    /// The regions that hold nothing but placed objects: bit `c` stands for class `c`.
+    pub fn owned_classes(&self) -> u64 {
+        CLASSES
+            .filter(|&class| self.space.owns(class))
+            .map(|class| 1 << class)
+            .sum()
+    }
+
+    /// How fine the guards are. They turn coarse when the driver first refuses a call.
+    pub fn granularity(&self) -> Granularity {
+        self.mapper.granularity().clone()
+    }
+
+    /// What is held now.
+    pub fn statistics(&self) -> Statistics {
+        Statistics {
+            objects: self.objects.len() as u64,
+            requested_bytes: self.requested_bytes,
+            physical_bytes: self.mapper.physical_bytes(),
+            windows: self.windows.len() as u64,
+        }
+    }
+
+    /// A forked child inherits descriptors that would edit its parent's page tables.
+    fn check_process(&self) -> Result<(), Error> {
+        if self.process == std::process::id() {
+            Ok(())
+        } else {
+            Err(Error::Unplaceable(
+                "the GPU belongs to the process that forked this one",
+            ))
+        }
+    }
+
+    fn place(
+        &mut self,
+        gpu: Gpu,
+        request: Request,
+        extent: u64,
+        worth_a_lap: u64,
+    ) -> Result<Object, Error> {
+        let exclusive = request.exclusive || extent > self.policy.largest_shared;
+        let (window, mapped) = if exclusive {
+            self.place_alone(gpu, request, extent.next_multiple_of(PAGE_BYTES))?
+        } else {
+            self.place_in_slab(gpu, self.shape(extent, request.alignment), worth_a_lap)?
+        };
+        Ok(Object {
+            size: request.size,
+            mapped,
+            window,
+            exclusive,
+        })
+    }
+
+    fn shape(&self, extent: u64, alignment: u64) -> Shape {
+        let padded = self.policy.pages == PagePolicy::Padded && extent > BIG_PAGE_BYTES;
+        let bytes = extent.next_multiple_of(if padded { BIG_PAGE_BYTES } else { PAGE_BYTES });
+        let page = if bytes.is_multiple_of(BIG_PAGE_BYTES) {
+            BIG_PAGE_BYTES
+        } else {
+            PAGE_BYTES
+        };
+        Shape {
+            bytes,
+            alignment: alignment.max(page),
+        }
+    }
+
+    fn place_alone(
+        &mut self,
+        gpu: Gpu,
+        request: Request,
+        bytes: u64,
+    ) -> Result<(u64, Range<u64>), Error> {
+        let block_bytes = bytes.next_multiple_of(HUGE_PAGE_BYTES);
+        let paged = self.policy.trim_large && bytes < block_bytes;
+        let block = self.mapper.create(gpu, block_bytes, paged)?;
+        let shown_bytes = if block.imported.is_some() {
+            bytes
+        } else {
+            block_bytes
+        };
+        let offsets = request.guarded_part(&(0..block_bytes), shown_bytes);
+        let choice = self.space.lone_window(block_bytes).map(Choice::Lone);
+        self.show(block, choice, &offsets)
+            .inspect_err(|_| self.mapper.release(block))
+    }
+
+    fn place_in_slab(
+        &mut self,
+        gpu: Gpu,
+        shape: Shape,
+        worth_a_lap: u64,
+    ) -> Result<(u64, Range<u64>), Error> {
+        let pool = self.pools.entry(gpu.ordinal).or_default();
+        let room = match pool.find(shape, worth_a_lap) {
+            Some(room) => room,
+            None => {
+                let block = self.mapper.create(gpu, self.policy.slab_bytes, true)?;
+                pool.insert(block, Slab::new(block.bytes));
+                Room {
+                    block,
+                    offsets: 0..shape.bytes,
+                    needs_rewind: false,
+                }
+            }
+        };
+        let placed = self.with_slab(room.block, |this, slab| {
+            if room.needs_rewind {
+                this.rewind(slab);
+            }
+            let choice = slab.choose_window(&room.offsets, &mut this.space);
+            let is_lone = matches!(choice, Some(Choice::Lone(_)));
+            let (window, mapped) = this.show(room.block, choice, &room.offsets)?;
+            slab.take(&room.offsets);
+            if !is_lone {
+                slab.use_window(window, &room.offsets);
+            }
+            Ok((window, mapped))
+        });
+        placed.unwrap_or(Err(NO_SLOT))
+    }
+
+    /// Maps `offsets` of `block` in the chosen window. Returns the window and the pages.
+    fn show(
+        &mut self,
+        block: Block,
+        choice: Option<Choice>,
+        offsets: &Range<u64>,
+    ) -> Result<(u64, Range<u64>), Error> {
+        let choice = choice.ok_or(NO_SLOT)?;
+        let (Choice::Open(start) | Choice::Shared(start) | Choice::Lone(start)) = choice;
+        if !matches!(choice, Choice::Open(_)) {
+            self.mapper
+                .open_window(block, start)
+                .inspect_err(|_| self.space.release_window(start))?;
+        }
+        let pages = start + offsets.start..start + offsets.end;
+        let shown = self.mapper.show(
+            block,
+            start,
+            &pages,
+            self.policy.pages != PagePolicy::Single,
+        );
+        let window = self
+            .windows
+            .entry(start)
+            .or_insert(Window { block, users: 0 });
+        window.users += 1;
+        if let Err(error) = shown {
+            self.leave_window(start);
+            return Err(error);
+        }
+        window.users += u32::from(matches!(choice, Choice::Shared(_)));
+        Ok((start, pages))
+    }
+
+    fn leave_window(&mut self, start: u64) {
+        let Some(window) = self.windows.get_mut(&start) else {
+            return;
+        };
+        window.users -= 1;
+        if window.users == 0 {
+            self.mapper.close_window(window.block, start);
+            self.space.release_window(start);
+            self.windows.remove(&start);
+        }
+    }
+
+    fn rewind(&mut self, slab: &mut Slab) {
+        for window in slab.rewind() {
+            self.leave_window(window);
+        }
+    }
+
+    fn with_slab<T>(
+        &mut self,
+        block: Block,
+        change: impl FnOnce(&mut Self, &mut Slab) -> T,
+    ) -> Option<T> {
+        let mut slab = self.pools.get_mut(&block.gpu.ordinal)?.remove(block)?;
+        let result = change(self, &mut slab);
+        self.pools.get_mut(&block.gpu.ordinal)?.insert(block, slab);
+        Some(result)
+    }
+
+    fn release_empty_slabs(&mut self, ordinal: i32, keep_bytes: u64) {
+        let keep = usize::try_from(keep_bytes / self.policy.slab_bytes).unwrap_or(usize::MAX);
+        while let Some(pool) = self.pools.get_mut(&ordinal)
+            && let Some(block) = { pool.empty_slabs().nth(keep) }
+            && let Some(mut slab) = pool.remove(block)
+        {
+            self.rewind(&mut slab);
+            self.mapper.release(block);
+        }
+    }
+}

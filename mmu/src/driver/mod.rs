@@ -1,0 +1,89 @@
+//! Page-table programming and fault events, through the ioctls of NVIDIA's kernel driver.
+
+mod device;
+mod faults;
+mod rm;
+
+pub use faults::{Access, Fault, FaultKind, FaultListener};
+
+use crate::{DriverError, Gpu, MemoryId, PageTables};
+use device::Device;
+use gpusafe_uapi::nvidia::{
+    NvProcessorUuid, UVM_MAP_EXTERNAL_ALLOCATION_PARAMS, UVM_UNMAP_EXTERNAL_PARAMS,
+    UvmGpuMappingTypeReadWriteAtomic,
+};
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+/// The real [`PageTables`].
+pub struct Driver {
+    uvm: Device,
+    client: rm::Client,
+}
+
+impl Driver {
+    /// Edits the address space that CUDA has made for this process.
+    pub fn for_this_process() -> Result<Self, DriverError> {
+        let client = rm::Client::open()?;
+        Ok(Self {
+            uvm: Device::own_address_space()?,
+            client,
+        })
+    }
+
+    /// Edits the address space behind `uvm`, which may be another process's.
+    ///
+    /// # Safety
+    /// `uvm` must be an open `/dev/nvidia-uvm`: another device would misread the ioctls.
+    pub unsafe fn attach(uvm: OwnedFd) -> Result<Self, DriverError> {
+        Ok(Self {
+            uvm: Device::from(uvm),
+            client: rm::Client::open()?,
+        })
+    }
+}
+
+impl PageTables for Driver {
+    fn import(&mut self, gpu: Gpu, exported: BorrowedFd<'_>) -> Result<MemoryId, DriverError> {
+        self.client.import(gpu.uuid, exported).map(MemoryId)
+    }
+
+    fn forget(&mut self, memory: MemoryId) -> Result<(), DriverError> {
+        self.client.free(memory.0)
+    }
+
+    fn map(
+        &mut self,
+        gpu: Gpu,
+        pages: Range<u64>,
+        memory: MemoryId,
+        offset: u64,
+    ) -> Result<(), DriverError> {
+        let mut parameters = UVM_MAP_EXTERNAL_ALLOCATION_PARAMS {
+            base: pages.start,
+            length: pages.end - pages.start,
+            offset,
+            gpuAttributesCount: 1,
+            rmCtrlFd: self.client.control_fd(),
+            hClient: self.client.handle(),
+            hMemory: memory.0,
+            ..Default::default()
+        };
+        let attributes = &mut parameters.perGpuAttributes[0];
+        attributes.gpuUuid.uuid = gpu.uuid;
+        attributes.gpuMappingType = UvmGpuMappingTypeReadWriteAtomic;
+        // SAFETY: the parameters hold no pointer into this process.
+        unsafe { self.uvm.call(&mut parameters) }
+    }
+
+    fn unmap(&mut self, gpu: Gpu, pages: Range<u64>) -> Result<(), DriverError> {
+        let mut parameters = UVM_UNMAP_EXTERNAL_PARAMS {
+            base: pages.start,
+            length: pages.end - pages.start,
+            gpuUuid: NvProcessorUuid { uuid: gpu.uuid },
+            rmStatus: 0,
+        };
+        // SAFETY: the parameters hold no pointer into this process.
+        unsafe { self.uvm.call(&mut parameters) }
+    }
+}

@@ -1,0 +1,66 @@
+//! The two ways in which the allocator acts on a GPU: CUDA's mapping calls, and page tables.
+
+use crate::{CudaError, DriverError};
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+/// A device, as CUDA and the kernel driver each name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    /// CUDA's device number.
+    pub ordinal: i32,
+    /// From `cuDeviceGetUuid_v2`.
+    pub uuid: [u8; 16],
+}
+
+/// A `CUmemGenericAllocationHandle`: physical memory that CUDA can map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handle(pub u64);
+
+/// Physical memory that [`PageTables`] has taken in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MemoryId(pub u32);
+
+/// CUDA's virtual memory management calls, which work in steps of 2 MiB.
+pub trait Vmm {
+    /// Reserves exactly this range. False, with nothing reserved, if it is taken.
+    fn reserve(&self, address: u64, bytes: u64) -> Result<bool, CudaError>;
+    /// `cuMemCreate`, of memory that can be exported to a file descriptor.
+    fn create(&self, ordinal: i32, bytes: u64) -> Result<Handle, CudaError>;
+    /// `cuMemRelease`.
+    fn release(&self, handle: Handle) -> Result<(), CudaError>;
+    /// `cuMemMap`, of the whole handle.
+    fn map(&self, address: u64, bytes: u64, handle: Handle) -> Result<(), CudaError>;
+    /// `cuMemSetAccess`: read and write, or none.
+    fn set_access(
+        &self,
+        address: u64,
+        bytes: u64,
+        ordinal: i32,
+        allow: bool,
+    ) -> Result<(), CudaError>;
+    /// `cuMemUnmap`.
+    fn unmap(&self, address: u64, bytes: u64) -> Result<(), CudaError>;
+    /// `cuMemExportToShareableHandle`.
+    fn export(&self, handle: Handle) -> Result<OwnedFd, CudaError>;
+}
+
+/// Edits one process's GPU page tables in steps of 4 KiB, inside ranges that CUDA has mapped.
+///
+/// Only plain numbers and file descriptors cross it, so another process can serve it.
+pub trait PageTables: Send {
+    /// Takes in memory that [`Vmm::export`] gave.
+    fn import(&mut self, gpu: Gpu, exported: BorrowedFd<'_>) -> Result<MemoryId, DriverError>;
+    /// Lets go of imported memory.
+    fn forget(&mut self, memory: MemoryId) -> Result<(), DriverError>;
+    /// Maps `memory` from `offset` at `pages`, with the largest page size that all three allow.
+    fn map(
+        &mut self,
+        gpu: Gpu,
+        pages: Range<u64>,
+        memory: MemoryId,
+        offset: u64,
+    ) -> Result<(), DriverError>;
+    /// Unmaps `pages`, which must not cut through a page in use.
+    fn unmap(&mut self, gpu: Gpu, pages: Range<u64>) -> Result<(), DriverError>;
+}

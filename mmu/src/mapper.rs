@@ -1,0 +1,193 @@
+//! Carries out the allocator's decisions: makes physical memory, windows and pages.
+
+use crate::request::{BIG_PAGE_BYTES, HUGE_PAGE_BYTES};
+use crate::{DriverError, Error, Gpu, Granularity, Handle, MemoryId, PageTables, Vmm};
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::os::fd::AsFd;
+
+/// One piece of physical memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Block {
+    pub gpu: Gpu,
+    pub handle: Handle,
+    pub bytes: u64,
+    /// Set if its windows show single pages. Otherwise each window shows all of it.
+    pub imported: Option<MemoryId>,
+}
+
+pub(crate) struct Mapper<V> {
+    vmm: V,
+    tables: Option<Box<dyn PageTables>>,
+    granularity: Granularity,
+    /// Pairs of a device and a peer that may reach its memory.
+    peers: BTreeSet<(i32, i32)>,
+    physical_bytes: u64,
+}
+
+impl<V: Vmm> Mapper<V> {
+    pub fn new(vmm: V, tables: Result<Box<dyn PageTables>, DriverError>) -> Self {
+        let granularity = match &tables {
+            Ok(_) => Granularity::Page,
+            Err(error) => Granularity::Coarse(error.to_string()),
+        };
+        Self {
+            vmm,
+            tables: tables.ok(),
+            granularity,
+            peers: BTreeSet::new(),
+            physical_bytes: 0,
+        }
+    }
+
+    pub fn granularity(&self) -> &Granularity {
+        &self.granularity
+    }
+
+    pub fn physical_bytes(&self) -> u64 {
+        self.physical_bytes
+    }
+
+    /// Makes all further blocks without page-table programming.
+    pub fn fall_back(&mut self, cause: &Error) {
+        if self.granularity == Granularity::Page {
+            self.granularity = Granularity::Coarse(cause.to_string());
+        }
+    }
+
+    /// New memory. If `paged`, and the driver allows it, its windows start with nothing mapped.
+    pub fn create(&mut self, gpu: Gpu, bytes: u64, paged: bool) -> Result<Block, Error> {
+        let handle = self.vmm.create(gpu.ordinal, bytes)?;
+        self.physical_bytes += bytes;
+        let mut block = Block {
+            gpu,
+            handle,
+            bytes,
+            imported: None,
+        };
+        if paged && self.granularity == Granularity::Page {
+            match self.import(block) {
+                Ok(memory) => block.imported = memory,
+                Err(Error::OutOfMemory) => {
+                    self.release(block);
+                    return Err(Error::OutOfMemory);
+                }
+                Err(cause) => self.fall_back(&cause),
+            }
+        }
+        Ok(block)
+    }
+
+    fn import(&mut self, block: Block) -> Result<Option<MemoryId>, Error> {
+        let Some(tables) = &mut self.tables else {
+            return Ok(None);
+        };
+        let exported = self.vmm.export(block.handle)?;
+        Ok(Some(tables.import(block.gpu, exported.as_fd())?))
+    }
+
+    pub fn release(&mut self, block: Block) {
+        if let (Some(tables), Some(memory)) = (&mut self.tables, block.imported) {
+            log_failure("forget memory", tables.forget(memory));
+        }
+        log_failure("release memory", self.vmm.release(block.handle));
+        self.physical_bytes -= block.bytes;
+    }
+
+    pub fn open_window(&mut self, block: Block, window: u64) -> Result<(), Error> {
+        self.vmm.map(window, block.bytes, block.handle)?;
+        self.grant_access(block, window)
+            .and_then(|()| self.hide(block, window..window + block.bytes))
+            .inspect_err(|_| self.close_window(block, window))
+    }
+
+    fn grant_access(&self, block: Block, window: u64) -> Result<(), Error> {
+        let owner = block.gpu.ordinal;
+        let peers = self
+            .peers
+            .iter()
+            .filter(|pair| pair.0 == owner)
+            .map(|pair| pair.1);
+        std::iter::once(owner)
+            .chain(peers)
+            .try_for_each(|ordinal| self.set_access(block, window, ordinal, true))
+    }
+
+    pub fn set_access(
+        &self,
+        block: Block,
+        window: u64,
+        ordinal: i32,
+        allow: bool,
+    ) -> Result<(), Error> {
+        Ok(self.vmm.set_access(window, block.bytes, ordinal, allow)?)
+    }
+
+    /// Sets whether windows of `owner` that are opened from now on let `peer` in.
+    pub fn set_peer(&mut self, owner: i32, peer: i32, allow: bool) {
+        if allow {
+            self.peers.insert((owner, peer));
+        } else {
+            self.peers.remove(&(owner, peer));
+        }
+    }
+
+    pub fn close_window(&self, block: Block, window: u64) {
+        log_failure("close a window", self.vmm.unmap(window, block.bytes));
+    }
+
+    /// Maps `pages` to the very memory that CUDA believes is there.
+    pub fn show(
+        &mut self,
+        block: Block,
+        window: u64,
+        pages: &Range<u64>,
+        split: bool,
+    ) -> Result<(), Error> {
+        let (Some(tables), Some(memory)) = (&mut self.tables, block.imported) else {
+            return Ok(());
+        };
+        let mut start = pages.start;
+        while start < pages.end {
+            let end = if split {
+                end_of_run(start, pages.end)
+            } else {
+                pages.end
+            };
+            if let Err(error) = tables.map(block.gpu, start..end, memory, start - window) {
+                log_failure("undo a mapping", tables.unmap(block.gpu, pages.clone()));
+                return Err(error.into());
+            }
+            start = end;
+        }
+        Ok(())
+    }
+
+    pub fn hide(&mut self, block: Block, pages: Range<u64>) -> Result<(), Error> {
+        match (&mut self.tables, block.imported) {
+            (Some(tables), Some(_)) => Ok(tables.unmap(block.gpu, pages)?),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Where the page size changes next, if `start..end` is mapped with the largest pages that fit.
+fn end_of_run(start: u64, end: u64) -> u64 {
+    for page in [HUGE_PAGE_BYTES, BIG_PAGE_BYTES] {
+        let whole_pages = start.next_multiple_of(page)..end - end % page;
+        if whole_pages.contains(&start) {
+            return whole_pages.end;
+        }
+        if !whole_pages.is_empty() {
+            return end_of_run(start, whole_pages.start);
+        }
+    }
+    end
+}
+
+/// Clean-up fails once a fault has ended the context, and nothing more can be done about it.
+fn log_failure(action: &str, result: Result<(), impl std::fmt::Display>) {
+    if let Err(error) = result {
+        tracing::debug!("could not {action}: {error}");
+    }
+}
