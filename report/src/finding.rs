@@ -242,6 +242,28 @@ impl Finding {
         hasher.finish()
     }
 
+    /// Starts launch stacks at the launch. nvcc routes it through a host function named like the kernel.
+    pub(crate) fn drop_host_stubs(&mut self) {
+        let drop_stub = |kernel: &Name, stack: &mut Vec<Frame>| {
+            let function = stack.first().and_then(|frame| frame.function.as_deref());
+            // Debug information may have the name without its parameters.
+            let rest = function.and_then(|function| kernel.name.strip_prefix(function));
+            if stack.len() > 1 && rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('('))
+            {
+                stack.remove(0);
+            }
+        };
+        match &mut self.origin {
+            Origin::Kernel(site) => drop_stub(&site.kernel, &mut self.stack),
+            Origin::Candidates { launches } => {
+                for launch in launches {
+                    drop_stub(&launch.kernel, &mut launch.stack);
+                }
+            }
+            Origin::Call { .. } | Origin::Unknown => {}
+        }
+    }
+
     /// The launches that may be behind it, if the very one is not known.
     pub(crate) fn candidates(&self) -> &[Launch] {
         match &self.origin {

@@ -90,6 +90,7 @@ impl Reporter {
     /// Takes in a finding. When this returns, the finding survives the death of the process.
     pub fn report(&mut self, mut finding: Finding) -> Verdict {
         self.follow_fork();
+        finding.drop_host_stubs();
         let state = &mut self.state;
         let fresh = FindingId(state.seen.len());
         if self.suppressions.matches(&finding) {
