@@ -3,6 +3,8 @@
 pub mod access;
 mod api;
 pub mod container;
+#[cfg(any(test, feature = "eval"))]
+pub mod eval;
 pub mod flow;
 mod id;
 pub mod syntax;

@@ -59,11 +59,11 @@ impl CompileOptions {
     }
 
     /// The options as ptxas takes them, without a target or files.
-    pub fn command_line(&self) -> String {
+    pub fn arguments(&self) -> Vec<String> {
         let switches = [
             (self.debug, "-g"),
             (self.line_info, "--generate-line-info"),
-            (self.unfused, "--fmad false"),
+            (self.unfused, "--fmad=false"),
             (self.relocatable, "--compile-only"),
         ];
         let mut words = self.other.clone();
@@ -78,6 +78,11 @@ impl CompileOptions {
                 .filter(|(on, _)| *on)
                 .map(|(_, word)| (*word).to_owned()),
         );
-        words.join(" ")
+        words
+    }
+
+    /// [`Self::arguments`] as one line.
+    pub fn command_line(&self) -> String {
+        self.arguments().join(" ")
     }
 }

@@ -175,7 +175,7 @@ fn options_survive_packing() {
         CompileOptions::parse("-maxrregcount 40 -v -arch sm_90a -dlcm cg -fmad false -O1 -c k.ptx");
     assert_eq!(
         options.command_line(),
-        "-dlcm cg -maxrregcount=40 -O1 --fmad false --compile-only"
+        "-dlcm cg -maxrregcount=40 -O1 --fmad=false --compile-only"
     );
     assert_eq!(
         select(&pack(&ptx("sm_90a"), &options).unwrap(), 90)

@@ -1,0 +1,238 @@
+//! An instrumented module under test, launched as the runtime would and held against the oracle.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem::offset_of;
+
+use gpusafe_uapi::device::{Env, Metadata, Record};
+
+use super::{Call, Error, Gpu, Program, Result, Trace, fail};
+use crate::{Instrumented, Launch, Resolved};
+
+/// The ways in which a launch can reach an instrumented kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// The entry that `prepare` picks.
+    Prepared,
+    /// The entry of the original name, as when the runtime does not see the launch.
+    Named,
+    /// The entry that `prepare` picks when the host knows none of the pointers.
+    Unresolved,
+    /// The entry of the original name, while the GPU's copy of the tables lists nothing yet.
+    Lagging,
+}
+
+impl Route {
+    /// Each of them.
+    pub const ALL: [Self; 4] = [Self::Prepared, Self::Named, Self::Unresolved, Self::Lagging];
+}
+
+/// What a launch of an instrumented kernel did.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// The entry that ran.
+    pub entry: String,
+    /// That entry relies on a proof.
+    pub proved: bool,
+    /// The log, with what earlier launches left.
+    pub records: Vec<Record>,
+    /// Failures so far by source line; line 0 for sites without a `.loc`.
+    pub hits: BTreeMap<u32, u32>,
+    /// The work that it took.
+    pub trace: Trace,
+}
+
+/// A module and its instrumented form.
+pub struct Subject<'a> {
+    original: &'a str,
+    /// What `instrument` gave.
+    pub instrumented: Instrumented,
+}
+
+impl<'a> Subject<'a> {
+    /// Takes a module that is instrumented already.
+    pub fn from_parts(original: &'a str, instrumented: Instrumented) -> Self {
+        Self {
+            original,
+            instrumented,
+        }
+    }
+
+    /// Loads both forms, and enters the module's variables in the tables.
+    fn load(&self, gpu: &mut Gpu) -> Result<(Program<'_>, Program<'_>)> {
+        let programs = (
+            Program::load(gpu, self.original)?,
+            Program::load(gpu, &self.instrumented.ptx)?,
+        );
+        for name in &self.instrumented.plan.globals {
+            let range = gpu
+                .symbols
+                .get(name)
+                .ok_or_else(|| Error(format!("no variable {name}")))?;
+            gpu.alloc_at(range.start, range.end - range.start);
+        }
+        Ok(programs)
+    }
+
+    /// Launches an instrumented kernel.
+    pub fn run(&self, gpu: &mut Gpu, call: &Call, route: Route) -> Result<Outcome> {
+        let (_, program) = self.load(gpu)?;
+        self.launch(&program, gpu, call, route)
+    }
+
+    fn launch(
+        &self,
+        program: &Program<'_>,
+        gpu: &mut Gpu,
+        call: &Call,
+        route: Route,
+    ) -> Result<Outcome> {
+        let plan = &self.instrumented.plan;
+        let symbol = |gpu: &Gpu, name: &Option<String>| gpu.symbol(name.as_ref()?);
+        let Some(kernel) = plan
+            .kernels
+            .iter()
+            .find(|kernel| kernel.name == call.kernel)
+        else {
+            return fail(format!("the plan has no kernel {}", call.kernel));
+        };
+        if let Some(env) = symbol(gpu, &plan.env_symbol) {
+            let current = Gpu::METADATA + offset_of!(Metadata, tables) as u64;
+            let tables = if route == Route::Lagging {
+                gpu.empty_tables()
+            } else {
+                current
+            };
+            gpu.write(env + offset_of!(Env, tables) as u64, &tables.to_le_bytes());
+            gpu.write(env + offset_of!(Env, heap) as u64, &gpu.heap.to_le_bytes());
+        }
+        let params = &program.pack(call)?;
+        let launch = Launch {
+            grid: call.grid,
+            block: call.block,
+            dynamic_shared: call.dynamic_shared,
+            params,
+        };
+        let mut extra = Vec::new();
+        let variant = match route {
+            Route::Prepared => {
+                kernel.prepare(&launch, &mut |pointer| gpu.resolve(pointer), &mut extra)
+            }
+            Route::Unresolved => kernel.prepare(&launch, &mut |_| Resolved::Unknown, &mut extra),
+            Route::Named | Route::Lagging => None,
+        };
+        let variant = variant.map(|index| &kernel.variants[index]);
+        let mut call = call.clone();
+        if let Some(variant) = variant {
+            call.kernel.clone_from(&variant.name);
+            call.args.extend((variant.extra.size != 0).then_some(extra));
+        }
+        let trace = program.run(gpu, &call)?;
+
+        let mut hits = BTreeMap::new();
+        let counts = symbol(gpu, &plan.hits_symbol).map(|at| gpu.read_words(at, plan.sites.len()));
+        for (site, count) in plan
+            .sites
+            .iter()
+            .zip(counts.unwrap_or_default())
+            .filter(|&(_, count)| count != 0)
+        {
+            *hits
+                .entry(site.lines.first().map_or(0, |at| at.line))
+                .or_default() += count;
+        }
+        let proved = variant.is_some_and(|variant| variant.proved);
+        Ok(Outcome {
+            entry: call.kernel,
+            proved,
+            records: gpu.records(),
+            hits,
+            trace,
+        })
+    }
+
+    /// Launches by every route on a copy of `gpu`. Each must flag the lines that the oracle
+    /// flags, as often, and leave the same memory. Gives the outcome of [`Route::Prepared`].
+    pub fn compare(&self, gpu: &Gpu, call: &Call) -> Result<Outcome> {
+        self.compare_routes(gpu, call, &Route::ALL)
+    }
+
+    /// Like [`Self::compare`] for some routes. Gives the outcome of the first.
+    pub fn compare_routes(&self, gpu: &Gpu, call: &Call, routes: &[Route]) -> Result<Outcome> {
+        let mut start = gpu.clone();
+        let (original, program) = self.load(&mut start)?;
+        let mut expected = start.clone();
+        let oracle = original
+            .run_oracle(&mut expected, call)
+            .map_err(|error| Error(format!("oracle: {error}")))?;
+        let own: BTreeSet<_> = original
+            .module
+            .variables
+            .iter()
+            .map(|variable| variable.name)
+            .collect();
+        let added = start
+            .symbols
+            .iter()
+            .filter(|(name, _)| !own.contains(name.as_str()));
+        let mut ignored: Vec<_> = added.map(|(_, range)| range.clone()).collect();
+        ignored.push(Gpu::METADATA..Gpu::METADATA + size_of::<Metadata>() as u64);
+
+        let mut first = None;
+        for &route in routes {
+            let mut actual = start.clone();
+            let outcome = self
+                .launch(&program, &mut actual, call, route)
+                .map_err(|error| Error(format!("{route:?}: {error}")))?;
+            let private = |at| {
+                ignored.iter().any(|range| range.contains(&at)) || !expected.allows(at, 1, false)
+            };
+            let complaint = self.disagreement(&oracle, &outcome).or_else(|| {
+                let at = expected.bytes.first_difference(&actual.bytes, private)?;
+                let [wanted, found] = [&expected, &actual].map(|gpu| gpu.read_u32(at & !3));
+                Some(format!(
+                    "changed memory: {found:#x} for {wanted:#x} at {at:#x}, {:x?}",
+                    expected.resolve(at)
+                ))
+            });
+            if let Some(complaint) = complaint {
+                return fail(format!("{route:?} ({}): {complaint}", outcome.entry));
+            }
+            first.get_or_insert(outcome);
+        }
+        first.ok_or(Error("no route".into()))
+    }
+
+    fn disagreement(&self, oracle: &Trace, outcome: &Outcome) -> Option<String> {
+        let sites = &self.instrumented.plan.sites;
+        let line_of = |record: &Record| {
+            Some(
+                sites
+                    .get(record.site as usize)?
+                    .lines
+                    .first()
+                    .map_or(0, |at| at.line),
+            )
+        };
+        let lines: BTreeSet<_> = oracle
+            .flagged
+            .iter()
+            .map(|bad| bad.line)
+            .chain(outcome.hits.keys().copied())
+            .collect();
+        lines.into_iter().find_map(|line| {
+            let bad: Vec<_> = oracle.flagged.iter().filter(|bad| bad.line == line).collect();
+            let records: Vec<_> = outcome.records.iter().filter(|record| line_of(record) == Some(line)).collect();
+            let hits = outcome.hits.get(&line).copied().unwrap_or(0) as usize;
+            // Records hold addresses of their own space, and layouts differ, so those of shared and
+            // local memory cannot be compared.
+            let invented = |record: &&Record| !bad.iter().any(|bad| (bad.thread, bad.block, bad.length) == (record.thread, record.block, record.length));
+            let fault = match hits.cmp(&bad.len()) {
+                std::cmp::Ordering::Less => "missed bug",
+                std::cmp::Ordering::Greater => "false alarm",
+                _ if records.is_empty() || records.iter().any(invented) => "wrong record",
+                _ => return None,
+            };
+            Some(format!("{fault} at line {line}: {hits} hits for {} bad accesses\n  oracle: {:x?}\n  record: {:x?}", bad.len(), bad.first(), records.first()))
+        })
+    }
+}
