@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use crate::output::Output;
 use crate::spool::Member;
-use crate::{Config, Error, Summary, Suppressions};
+use crate::{Config, Error, Finding, Summary, Suppressions};
 
 /// Owns a spool, and sums up what the processes of a run leave in it.
 pub struct Collector {
@@ -23,7 +23,8 @@ impl Collector {
     pub fn new(config: Config) -> Result<Self, Error> {
         Suppressions::load(&config.suppressions)?;
         let output = Output { config };
-        output.prepare(true)?;
+        // Inside another run, the log may be that run's.
+        output.prepare(output.config.spool.is_none())?;
         let temporary = std::env::temp_dir();
         let (spool, _parent) =
             make_spool(&temporary).map_err(Error::io("make a folder in", temporary))?;
@@ -67,7 +68,22 @@ impl Collector {
             summary.merge(&outcome);
         }
         findings.sort_by_key(|finding| (finding.time_ms, finding.pid));
+        if let Err(cause) = self.pass_on(&findings, &summary) {
+            self.warn(format_args!("cannot report to the enclosing run: {cause}"));
+        }
         self.output.conclude(&findings, summary)
+    }
+
+    /// Hands the outcome to the run that this one is part of, if there is one.
+    fn pass_on(&self, findings: &[Finding], summary: &Summary) -> io::Result<()> {
+        let Some(outer) = &self.output.config.spool else {
+            return Ok(());
+        };
+        let member = Member::join(outer)?;
+        findings
+            .iter()
+            .try_for_each(|finding| member.add(finding))?;
+        member.publish(summary, findings)
     }
 }
 

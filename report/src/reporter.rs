@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use crate::output::Output;
-use crate::spool::{Member, Snapshot};
+use crate::spool::Member;
 use crate::{Activity, Config, Error, Finding, Kind, Summary, Suppressions};
 
 /// Where the launchers of distributed jobs put the rank of a process.
@@ -183,21 +183,13 @@ impl Reporter {
 
     fn publish(&mut self) {
         let State {
-            pid,
             spool,
             printed,
             summary,
             concluded,
             ..
         } = &mut self.state;
-        spool.take_if(|spool| {
-            let snapshot = Snapshot {
-                pid: *pid,
-                summary: summary.clone(),
-                counts: printed.iter().map(|finding| finding.count).collect(),
-            };
-            spool.publish(&snapshot).is_err()
-        });
+        spool.take_if(|spool| spool.publish(summary, printed).is_err());
         if spool.is_none() && concluded.is_none() {
             self.output.progress(printed, summary);
         }

@@ -62,9 +62,15 @@ impl Member {
         append(&self.stem.with_extension(FINDINGS), &json::line(finding))
     }
 
-    pub fn publish(&self, snapshot: &Snapshot) -> io::Result<()> {
+    /// Replaces the snapshot. `findings` are those added so far.
+    pub fn publish(&self, summary: &Summary, findings: &[Finding]) -> io::Result<()> {
+        let snapshot = Snapshot {
+            pid: std::process::id(),
+            summary: summary.clone(),
+            counts: findings.iter().map(|finding| finding.count).collect(),
+        };
         let draft = self.stem.with_extension("draft");
-        fs::write(&draft, json::line(snapshot))?;
+        fs::write(&draft, json::line(&snapshot))?;
         fs::rename(draft, self.stem.with_extension(SNAPSHOT))
     }
 
