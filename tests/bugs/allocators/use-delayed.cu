@@ -1,0 +1,23 @@
+// A copy of a pointer is used after its buffer was given back and 50 like it were made.
+//
+// each: async pool graph pinned registered managed
+// finding: use-after-free write of 1 byte
+// at: bug
+// says: 1000-byte allocation
+
+#include "../allocators.cuh"
+
+__global__ void set_flag_through(char **slot) {
+    **slot = 1; // <- bug
+}
+
+void run(bool bug) {
+    const Allocator &allocator = chosen(ALLOCATORS);
+    char *stale = allocator.make(1000), *fresh;
+    CHECK(allocator.release(stale));
+    for (int i = 0; i < 25; i++) {
+        CHECK(allocator.release(allocator.make(1000)));
+        fresh = allocator.make(1000);
+    }
+    set_flag_through<<<1, 1>>>(device_copy(bug ? &stale : &fresh, 1));
+}

@@ -1,0 +1,32 @@
+// A store lands in the page after a buffer.
+//
+// nvcc: -g
+// finding: out-of-bounds write of 4 bytes in global memory
+// at: bug
+//
+// case: guard
+// flags: --mode guard
+// finding: out-of-bounds write
+// at: made
+// says: after an 8192-byte allocation
+// checked: none
+//
+// case: no-ptx
+// nvcc: -gencode arch=compute_90,code=sm_90
+// finding: out-of-bounds write
+// at: made
+// says: after an 8192-byte allocation
+// says: PTX
+// checked: none
+
+#include "../bug.cuh"
+
+__global__ void store_at(int *buffer, int index) {
+    buffer[index] = 1; // <- bug
+}
+
+void run(bool bug) {
+    int *buffer;
+    CHECK(cudaMalloc(&buffer, 8192)); // <- made
+    store_at<<<1, 1>>>(buffer, bug ? 2058 : 2047);
+}

@@ -1,0 +1,133 @@
+//! Runs one test and gives its verdict.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt::Write;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+use gpusafe_suite::process::{self, End, Outcome};
+use tempfile::TempDir;
+
+use crate::catalog::{Role, Test};
+use crate::judge;
+
+/// A program exits so when the machine lacks something that it needs.
+const SKIP: End = End::Exit(77);
+/// Lines of each stream that a failure shows.
+const SHOWN_LINES: usize = 60;
+
+/// How a test went.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// It showed what its case expects.
+    Passed,
+    /// What differed, and the output.
+    Failed(String),
+    /// Why it did not run.
+    Skipped(String),
+}
+
+/// What all tests of one run of the suite share.
+pub struct Runner {
+    /// The tool under test.
+    pub gpusafectl: PathBuf,
+    /// `LD_LIBRARY_PATH` for the programs, if the toolkit's libraries were found.
+    pub library_path: Option<OsString>,
+    /// The limit for each process.
+    pub timeout: Duration,
+    /// Holds the tests' own folders, and a kernel cache that starts empty.
+    pub scratch: TempDir,
+}
+
+impl Runner {
+    /// Runs `test` under gpusafe.
+    pub fn protected(&self, test: &Test) -> Result<Verdict> {
+        let native = (test.role == Role::Legal)
+            .then(|| self.run_native(test))
+            .transpose()?;
+        if let Some(verdict) = native.as_ref().and_then(native_trouble) {
+            return Ok(verdict);
+        }
+        let run = self.run(&mut self.protected_command(test))?;
+        if run.end == SKIP {
+            return Ok(skipped(&run));
+        }
+        let mut differences = judge::differences(&test.case.expect, &run);
+        if let Some(native) = native {
+            differences.extend(judge::output_difference(&native.stdout, &run.stdout));
+        }
+        Ok(if differences.is_empty() {
+            Verdict::Passed
+        } else {
+            failed(&differences, &run)
+        })
+    }
+
+    /// Runs a correct program without gpusafe, to test the test.
+    pub fn native(&self, test: &Test) -> Result<Verdict> {
+        Ok(native_trouble(&self.run_native(test)?).unwrap_or(Verdict::Passed))
+    }
+
+    /// Runs `command` in a folder of its own, clear of the user's settings.
+    pub fn run(&self, command: &mut Command) -> Result<Outcome> {
+        let folder = TempDir::new_in(&self.scratch)?;
+        command
+            .current_dir(&folder)
+            .env("XDG_CACHE_HOME", self.scratch.path())
+            .env_remove("GPUSAFE")
+            .env_remove("GPUSAFE_OPTIONS");
+        if let Some(path) = &self.library_path {
+            command.env("LD_LIBRARY_PATH", path);
+        }
+        process::run(command, self.timeout)
+    }
+
+    fn run_native(&self, test: &Test) -> Result<Outcome> {
+        self.run(Command::new(&test.build.output).args(&test.case.args))
+    }
+
+    fn protected_command(&self, test: &Test) -> Command {
+        let case = &test.case;
+        let mut command;
+        if case.shell.is_empty() {
+            command = Command::new(&self.gpusafectl);
+            command.arg("run").args(&case.flags);
+            command.args([OsStr::new("--"), test.build.output.as_os_str()]);
+        } else {
+            command = Command::new("sh");
+            command.args(["-ec", &case.shell.join("\n"), "sh"]);
+            command.env("CTL", &self.gpusafectl);
+            command.env("APP", &test.build.output);
+        }
+        command.args(&case.args);
+        command
+    }
+}
+
+fn native_trouble(run: &Outcome) -> Option<Verdict> {
+    match run.end {
+        End::Exit(0) => None,
+        SKIP => Some(skipped(run)),
+        end => Some(failed(&[format!("without gpusafe: {end}")], run)),
+    }
+}
+
+fn skipped(run: &Outcome) -> Verdict {
+    Verdict::Skipped(run.stdout.lines().last().unwrap_or_default().to_owned())
+}
+
+fn failed(differences: &[String], run: &Outcome) -> Verdict {
+    let mut text = differences.join("\n");
+    for (stream, output) in [("out", &run.stdout), ("err", &run.stderr)] {
+        let mut lines = output.lines();
+        for line in lines.by_ref().take(SHOWN_LINES) {
+            let _ = write!(text, "\n{stream}| {line}");
+        }
+        if let more @ 1.. = lines.count() {
+            let _ = write!(text, "\n{stream}| ({more} more lines)");
+        }
+    }
+    Verdict::Failed(text)
+}
