@@ -66,6 +66,9 @@ pub struct Library {
     tag: u64,
     metadata: u64,
     sm: u32,
+    /// Functions are compiled apart from their callers, and can be given a register limit.
+    lean: bool,
+    tags: bool,
     env_space: &'static str,
     env: String,
     lookups: bool,
@@ -75,12 +78,14 @@ pub struct Library {
 }
 
 impl Library {
-    /// A library for a module whose `.target` is `sm`.
-    pub fn new(options: &Options, sm: u32) -> Self {
+    /// A library for a module whose `.target` is `sm`, and whose `.version` is `version`.
+    pub fn new(options: &Options, sm: u32, version: (u32, u32)) -> Self {
         Self {
             tag: options.tag,
             metadata: options.metadata_address,
             sm,
+            lean: options.relocatable && version >= (8, 8),
+            tags: false,
             env_space: "const",
             env: symbol(options.tag, "env"),
             lookups: false,
@@ -96,8 +101,15 @@ impl Library {
     }
 
     /// Sets the registers `base` and `size` to the generic bounds of `pointer`, which may hold
-    /// any value. The code has a branch in it.
-    pub fn lookup(&mut self, out: &mut String, pointer: &str, base: &str, size: &str) {
+    /// any value. The code branches around a call, which stands between the two texts of `around`.
+    pub fn lookup(
+        &mut self,
+        out: &mut String,
+        pointer: &str,
+        base: &str,
+        size: &str,
+        around: [&str; 2],
+    ) {
         self.lookups = true;
         let values = [
             ("pointer", pointer),
@@ -105,7 +117,9 @@ impl Library {
             ("size", size),
             ("env", &self.env),
             ("env_space", self.env_space),
-            ("lookup", &symbol(self.tag, "lookup")),
+            ("resolve", &symbol(self.tag, "resolve")),
+            ("before", around[0]),
+            ("after", around[1]),
         ];
         template::expand(out, include_str!("slot.ptx"), &[&values]);
     }
@@ -164,7 +178,15 @@ impl Library {
         let tag = format!("{:#x}", self.tag);
         let hit_count = sites.max(1).to_string();
         let clusters = self.sm >= 90;
+        let cold = [("resolve", self.lookups), ("verdict", self.verdicts)];
+        let cold = cold.iter().filter(|(_, used)| *used);
+        let cold: Vec<_> = cold.map(|(name, _)| symbol(self.tag, name)).collect();
+        // Left alone, a function takes many more registers than its kernels may have.
+        let lean = if self.lean { ".local_maxnreg 32" } else { "" };
         let settings = [
+            ("lean", lean),
+            ("tags", if self.tags { "yes" } else { "" }),
+            ("cold_functions", &cold.join(", ")),
             ("env_space", self.env_space),
             ("host_tables", &tables),
             ("host_log", &log),
@@ -184,11 +206,11 @@ impl Library {
             ("env", resolves || uses_heap, include_str!("env.ptx")),
             ("hits", records, include_str!("hits.ptx")),
             ("resolve", resolves, include_str!("resolve.ptx")),
-            ("lookup", self.lookups, include_str!("lookup.ptx")),
             ("record", records, include_str!("record.ptx")),
             ("verdict", self.verdicts, include_str!("verdict.ptx")),
             ("malloc", self.mallocs, include_str!("malloc.ptx")),
             ("free", self.frees, include_str!("free.ptx")),
+            ("abi", !cold.is_empty(), include_str!("abi.ptx")),
         ];
         let symbols = parts.map(|(name, ..)| (name, symbol(self.tag, name)));
         let symbols = symbols.each_ref().map(|(name, symbol)| (*name, &**symbol));

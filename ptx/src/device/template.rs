@@ -1,6 +1,7 @@
 //! Expands the PTX templates, and holds the constants that they name.
 //!
-//! A template is PTX with `${NAME}` for a value and `#include FILE` for a shared fragment.
+//! A template is PTX with `${NAME}` for a value, `#include FILE` for a shared fragment, and
+//! `#if NAME` ... `#end` around lines that count only if that value is not empty.
 
 use std::fmt::Write;
 use std::mem::offset_of;
@@ -45,6 +46,32 @@ impl Flag {
     /// Above this lie the address bits that must be zero.
     pub const ALIGN_SHIFT: u32 = 8;
 }
+
+/// A pointer to a local array that may outlive its frame. The low word is the local address plus
+/// `BIAS`. The high word holds, from the top: `MARK`, where the [`Descriptor`] is, and the epoch.
+struct Tag;
+
+impl Tag {
+    /// No valid address has these top bits.
+    const MARK: u32 = 0b101;
+    const MARK_SHIFT: u32 = 29;
+    const EPOCH_BITS: u32 = 14;
+    /// Keeps pointer arithmetic from carrying into the high word.
+    const BIAS: u32 = 1 << 31;
+    /// The largest stack that a thread can have.
+    const STACK_BYTES: u32 = 1 << (Self::MARK_SHIFT - Self::EPOCH_BITS + Descriptor::ALIGN_BITS);
+}
+
+/// Four words in the frame of a tagged array: the complement of its tag (so that no stray copy of
+/// the pointer passes for one) or zero after return, its local address, its size, and padding.
+pub(super) struct Descriptor;
+
+impl Descriptor {
+    const ALIGN_BITS: u32 = 4;
+    pub const BYTES: u32 = 1 << Self::ALIGN_BITS;
+}
+
+const _: () = assert!(device::LOG_RECORDS.is_power_of_two());
 
 /// Size and alignment of the generic windows onto local memory and a block's shared memory.
 const SPACE_BYTES: u64 = 1 << 24;
@@ -92,6 +119,8 @@ constants! {
         Kind::Heap, Kind::Corrupt,
         Source::Copy, Source::Cached, Source::Host,
         Flag::SPACE, Flag::EXACT, Flag::AMBIGUOUS, Flag::FATAL, Flag::ALIGN_SHIFT,
+        Tag::MARK, Tag::MARK_SHIFT, Tag::EPOCH_BITS, Tag::BIAS, Tag::STACK_BYTES,
+        Descriptor::BYTES, Descriptor::ALIGN_BITS,
     }
     "Entry::DEAD" = Entry::DEAD,
     "Entry::SIZE" = !Entry::DEAD,
@@ -135,6 +164,8 @@ macro_rules! fragments {
 }
 
 const FRAGMENTS: &[(&str, &str)] = fragments![
+    "frame_find.ptx",
+    "untag.ptx",
     "heap_charge.ptx",
     "heap_find.ptx",
     "heap_seal.ptx",
@@ -148,8 +179,19 @@ const FRAGMENTS: &[(&str, &str)] = fragments![
 ///
 /// If the template names something unknown, which no input can cause.
 pub(super) fn expand(out: &mut String, template: &str, values: &[&[(&str, &str)]]) {
-    for line in template.lines().map(str::trim) {
-        if line.is_empty() || line.starts_with("//") {
+    let given = |name: &str| {
+        let mut all = values.iter().copied().flatten();
+        all.find(|(own, _)| *own == name).map(|(_, value)| *value)
+    };
+    let mut lines = template.lines().map(str::trim);
+    while let Some(line) = lines.next() {
+        if let Some(name) = line.strip_prefix("#if ") {
+            if given(name).is_none_or(str::is_empty) {
+                lines.find(|line| *line == "#end");
+            }
+            continue;
+        }
+        if line.is_empty() || line.starts_with("//") || line == "#end" {
             continue;
         }
         if let Some(file) = line.strip_prefix("#include ") {
@@ -162,8 +204,8 @@ pub(super) fn expand(out: &mut String, template: &str, values: &[&[(&str, &str)]
         while let Some((before, after)) = rest.split_once("${") {
             let (name, after) = after.split_once('}').expect("a closed placeholder");
             out.push_str(before);
-            match values.iter().copied().flatten().find(|(n, _)| *n == name) {
-                Some((_, value)) => out.push_str(value),
+            match given(name) {
+                Some(value) => out.push_str(value),
                 None => {
                     let value = constant(name).unwrap_or_else(|| panic!("no constant {name}"));
                     let _ = write!(out, "{value:#x}");
