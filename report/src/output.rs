@@ -27,6 +27,12 @@ pub(crate) fn append(path: &Path, text: &str) -> io::Result<()> {
     file.write_all(text.as_bytes())
 }
 
+/// Whether `path` is a file of the log's own, and not one that a descriptor was redirected to.
+fn is_replaceable(path: &Path) -> bool {
+    let descriptors = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"];
+    path.is_file() && !descriptors.iter().any(|prefix| path.starts_with(prefix))
+}
+
 /// The output of one process.
 pub(crate) struct Output {
     pub config: Config,
@@ -57,8 +63,7 @@ impl Output {
         let Some(path) = self.path() else {
             return Ok(());
         };
-        // Emptying `/dev/stdout` would empty the file that it is redirected to.
-        let fresh = fresh && fs::symlink_metadata(&path).is_ok_and(|file| file.is_file());
+        let fresh = fresh && is_replaceable(&path);
         let open = || {
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
             if fresh {
@@ -108,8 +113,9 @@ impl Output {
 
     /// Keeps a SARIF file current, in case the process is killed.
     pub fn progress(&self, findings: &[Finding], summary: &Summary) {
-        let is_file = |path| fs::symlink_metadata(path).is_ok_and(|file| file.is_file());
-        if self.config.format == Format::Sarif && self.path().is_some_and(is_file) {
+        if self.config.format == Format::Sarif
+            && self.path().is_some_and(|path| is_replaceable(&path))
+        {
             self.write(&sarif::document(findings, summary));
         }
     }

@@ -63,6 +63,8 @@ pub struct Accesses {
     pub hoisted: u32,
     /// Run as they are.
     pub unchecked: u32,
+    /// Those of `checked` and `hoisted` that a proof at launch can remove.
+    pub provable: u32,
 }
 
 /// Totals over the allocations of a process.

@@ -1,0 +1,209 @@
+//! The exact text, JSON and SARIF.
+
+use serde_json::{Value, json};
+
+use super::*;
+
+fn printed(format: Format, finding: Finding) -> String {
+    log_of(in_format(format), |reporter| {
+        reporter.report(finding);
+    })
+}
+
+#[test]
+fn an_exact_finding() {
+    let mut finding = overflow(14);
+    finding.stack.splice(0..0, stack("scale(float*, int)", 12));
+    assert_eq!(
+        printed(Format::Text, finding),
+        "\
+==PID== ERROR: gpusafe: out-of-bounds write of 4 bytes in global memory
+    at scale(float*, int) scale.cu:14, thread (232,0,0) of block (3,0,0)
+    0x0a060729afa0 is 0 bytes after a 4000-byte allocation, made at:
+      #0 prepare() scale.cu:31
+    launched at:
+      #0 main scale.cu:35
+"
+    );
+}
+
+#[test]
+fn a_fault_is_known_to_the_page() {
+    assert_eq!(
+        printed(Format::Text, fault(&["_Z5scalePfi", "f"])),
+        "\
+==PID== ERROR: gpusafe: out-of-bounds write in global memory
+    the faulting page 0x0a060729b000 is 96 to 4191 bytes after a 4000-byte allocation, made at:
+      #0 prepare() scale.cu:31
+    by one of these launches, the latest first:
+      scale(float*, int)
+        #0 main scale.cu:35
+      f
+        #0 main scale.cu:35
+    note: --blocking-launches names the very kernel
+"
+    );
+}
+
+#[test]
+fn a_double_free_shows_all_three_stacks() {
+    let bare = Frame {
+        file: None,
+        ..stack("main", 0).remove(0)
+    };
+    let finding = Finding {
+        address: Some(BASE),
+        origin: Origin::Call {
+            name: "cuMemFree".into(),
+        },
+        object: overflow(0).object.map(|object| Object {
+            freed: stack("drop()", 40),
+            ..object
+        }),
+        stack: vec![bare],
+        ..Finding::new(Kind::DoubleFree, Detector::HostCall)
+    };
+    assert_eq!(
+        printed(Format::Text, finding),
+        "\
+==PID== ERROR: gpusafe: double-free
+    in cuMemFree
+    0x0a060729a000 is 0 bytes inside a freed 4000-byte allocation, made at:
+      #0 prepare() scale.cu:31
+    freed at:
+      #0 drop() scale.cu:40
+    called at:
+      #0 main (/bin/app+0x1234)
+"
+    );
+}
+
+#[test]
+fn positions_around_an_object() {
+    for (address, words) in [
+        (BASE - 1, "is 1 byte before a 4000-byte"),
+        (
+            BASE + 3998,
+            "is 3998 bytes inside, and the access ends 2 bytes after, a 4000-byte",
+        ),
+        (u64::MAX, "bytes after a 4000-byte"),
+    ] {
+        let text = printed(
+            Format::Text,
+            Finding {
+                address: Some(address),
+                ..overflow(14)
+            },
+        );
+        assert!(text.contains(words), "{text}");
+    }
+}
+
+#[test]
+fn a_summary_says_what_was_not_checked() {
+    let kernels = [
+        ("a", [2, 1, 0, 0]),
+        ("b", [0, 1, 0, 1]),
+        ("_Z1cv", [0, 0, 0, 4]),
+    ];
+    let mut activity = activity(&kernels);
+    activity.notes.insert("guards are coarse".into());
+    let text = log_of(Config::default(), |reporter| {
+        assert_eq!(reporter.finish(&activity), None)
+    });
+    assert_eq!(
+        text,
+        "\
+==PID== SUMMARY: gpusafe: 0 findings; 1 of 3 kernels checked exactly, 1 partly, 1 by guard pages only
+    1 kernel by guard pages only: no PTX
+      c()
+    1 kernel partly checked: no PTX
+      b
+    note: guards are coarse
+"
+    );
+}
+
+#[test]
+fn stats_list_memory_and_every_kernel() {
+    let mut activity = activity(&[("a", [2, 1, 0, 0])]);
+    activity.memory = MemoryStats {
+        allocations: 2,
+        frees: 1,
+        bytes: 3 << 20,
+        largest: 2 << 20,
+        peak_bytes: 3 << 20,
+        peak_overhead: 96,
+    };
+    let config = Config {
+        stats: true,
+        ..Config::default()
+    };
+    assert_eq!(
+        log_of(config, |reporter| assert_eq!(
+            reporter.finish(&activity),
+            None
+        )),
+        "\
+==PID== SUMMARY: gpusafe: 0 findings; 1 of 1 kernels checked exactly, 0 by guard pages only
+    2 allocations of 3.0 MiB in all, the largest 2.0 MiB; 1 freed
+    at the peak: 3.0 MiB live, 96 bytes of overhead
+     launches    proved     exact    partly   guarded  kernel
+            3         2         1         0         0  a
+            3         2         1         0         0  in all
+"
+    );
+}
+
+#[test]
+fn json_has_a_version_and_hex_addresses_and_reads_back() {
+    let line = printed(Format::Json, overflow(14));
+    let value: Value = serde_json::from_str(&line).unwrap();
+    assert_eq!(
+        [&value["version"], &value["type"]],
+        [&json!(1), &json!("finding")]
+    );
+    assert_eq!(value["address"], "0xa060729afa0");
+    assert_eq!(value["origin"]["kernel"]["name"], "scale(float*, int)");
+    let record: Record = serde_json::from_str(&line).unwrap();
+    assert_eq!(record.to_line(), line);
+}
+
+#[test]
+fn a_sarif_file_is_one_document_even_without_a_finish() {
+    let text = log_of(in_format(Format::Sarif), |reporter| {
+        reporter.report(overflow(14));
+        reporter.report(fault(&["f", "f"]));
+    });
+    let document: Value = serde_json::from_str(&text).unwrap();
+    let results = &document["runs"][0]["results"];
+    assert_eq!(results[0]["ruleId"], "out-of-bounds");
+    assert_eq!(
+        results[0]["locations"][0]["physicalLocation"],
+        json!({ "artifactLocation": { "uri": "scale.cu" }, "region": { "startLine": 14 } })
+    );
+    assert_eq!(results[1]["stacks"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn names_cannot_forge_a_finding_or_drive_the_terminal() {
+    let name = "\n==1== ERROR: gpusafe: \u{1b}[2J\u{9b}\u{202e}";
+    for (format, genuine) in [(Format::Text, 1), (Format::Json, 0), (Format::Sarif, 0)] {
+        let text = log_of(
+            Config {
+                stats: true,
+                ..in_format(format)
+            },
+            |reporter| {
+                reporter.report(Finding {
+                    origin: Origin::Kernel(site(name, 1)),
+                    ..overflow(1)
+                });
+                reporter.warn(name);
+                reporter.finish(&activity(&[(name, [0, 0, 0, 1])]));
+            },
+        );
+        assert_eq!(text.matches("ERROR: gpusafe: ").count(), genuine, "{text}");
+        assert!(!text.contains(['\u{1b}', '\u{9b}', '\u{202e}']), "{text}");
+    }
+}
