@@ -1,3 +1,56 @@
 //! Development tasks of gpusafe.
 
-fn main() {}
+mod test;
+mod toolkit;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+/// Development tasks of gpusafe
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Check formatting and lints, and run every test that this machine can
+    Test,
+    /// Print the folder of nvcc and ptxas, fetching them if they are missing
+    Toolkit,
+}
+
+fn main() -> Result<()> {
+    let task = Task::parse();
+    std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."))?;
+    match task {
+        Task::Test => test::run(),
+        Task::Toolkit => toolkit::provide().map(|folder| println!("{}", folder.display())),
+    }
+}
+
+/// Cargo's build folder, which this program lies two levels below.
+fn target_folder() -> Result<PathBuf> {
+    let executable = std::env::current_exe()?;
+    Ok(executable
+        .ancestors()
+        .nth(2)
+        .context("xtask is not in a build folder")?
+        .into())
+}
+
+/// Cargo with `arguments`, which are split at blanks.
+fn cargo(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO"));
+    command.args(arguments.split(' '));
+    command
+}
+
+/// Shows `command` and runs it.
+fn succeed(command: &mut Command) -> Result<()> {
+    eprintln!("+ {command:?}");
+    let status = command
+        .status()
+        .with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(status.success(), "{command:?} ended with {status}");
+    Ok(())
+}
