@@ -54,10 +54,14 @@ pub fn svg(trials: &[Trial]) -> Option<String> {
         let trial = trials.iter().find(|trial| trial.experiment.program == name);
         rows.extend(trial.map(|trial| (name, dots(&|column| trial.slowdown(column)))));
     }
-    let means = dots(&|column| Some(Overall::of(trials, column)?.geometric_mean));
-    if means.is_empty() {
+    if rows.iter().all(|(_, dots)| dots.is_empty()) {
         return None;
     }
+    // A mean that leaves out failed runs would flatter its column.
+    let means = dots(&|column| {
+        let overall = Overall::of(trials, column)?;
+        (overall.programs == trials.len()).then_some(overall.geometric_mean)
+    });
     rows.push(("geometric mean", means));
 
     let axis = Axis::around(rows.iter().flat_map(|row| &row.1).map(|dot| dot.1));
@@ -154,7 +158,7 @@ mod tests {
     }
 
     #[test]
-    fn each_measured_ratio_has_a_dot() {
+    fn each_ratio_and_each_complete_mean_has_a_dot() {
         let trials = [
             trial(
                 "saxpy",
@@ -164,7 +168,7 @@ mod tests {
             trial("spmv", KERNEL_MS, &[(Native, 1.0), (Full, 1.1)]),
         ];
         let chart = svg(&trials).unwrap();
-        let (legend, programs, means) = (2, 3, 2);
+        let (legend, programs, means) = (2, 3, 1);
         assert_eq!(chart.matches("<circle").count(), legend + programs + means);
         assert!(chart.contains(">1.020x<") && chart.contains(">1.059x<"));
         assert_eq!(svg(&[trial("saxpy", KERNEL_MS, &[(Native, 1.0)])]), None);
