@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use crate::text::{self, Paragraph};
@@ -27,10 +28,14 @@ pub(crate) fn append(path: &Path, text: &str) -> io::Result<()> {
     file.write_all(text.as_bytes())
 }
 
-/// Whether `path` is a file of the log's own, and not one that a descriptor was redirected to.
-fn is_replaceable(path: &Path) -> bool {
+/// Whether `path` stands for a descriptor, and so for whatever that was redirected to.
+fn is_descriptor(path: &Path) -> bool {
     let descriptors = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"];
-    path.is_file() && !descriptors.iter().any(|prefix| path.starts_with(prefix))
+    descriptors.iter().any(|prefix| path.starts_with(prefix))
+}
+
+fn is_replaceable(path: &Path) -> bool {
+    path.is_file() && !is_descriptor(path)
 }
 
 /// The output of one process.
@@ -65,6 +70,12 @@ impl Output {
         };
         let fresh = fresh && is_replaceable(&path);
         let open = || {
+            // Its reader would leave after the first write, and the next would block for good.
+            if !is_descriptor(&path)
+                && fs::metadata(&path).is_ok_and(|file| file.file_type().is_fifo())
+            {
+                return Err(io::Error::other("it is a named pipe"));
+            }
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
             if fresh {
                 fs::write(&path, "")

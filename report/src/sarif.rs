@@ -71,7 +71,7 @@ fn result(finding: &Finding) -> Value {
     json!({
         "ruleId": finding.kind,
         "level": "error",
-        "message": { "text": text::describe(finding).render_bare().trim_end() },
+        "message": message(text::describe(finding).render_bare().trim_end()),
         "locations": [location(source, kernel)],
         "stacks": stacks,
         "occurrenceCount": finding.count,
@@ -79,12 +79,17 @@ fn result(finding: &Finding) -> Value {
     })
 }
 
+/// Single braces, which the names of lambdas have, would mark a placeholder.
+fn message(text: &str) -> Value {
+    json!({ "text": text.replace('{', "{{").replace('}', "}}") })
+}
+
 fn stack(verb: &str, frames: &[Frame]) -> Value {
     let frames: Vec<_> = frames
         .iter()
         .map(|frame| json!({ "location": location(frame.source(), frame.function.as_deref()) }))
         .collect();
-    json!({ "message": { "text": verb }, "frames": frames })
+    json!({ "message": message(verb), "frames": frames })
 }
 
 fn location(source: Option<SourceLine>, function: Option<&str>) -> Value {

@@ -112,7 +112,7 @@ impl Memory {
 
     #[inline]
     fn read(&mut self, address: u64) -> Option<u64> {
-        if address % WORD != 0 {
+        if !address.is_multiple_of(WORD) {
             return None;
         }
         if !self.readable.contains(&address) {
