@@ -39,7 +39,8 @@ struct OneNode {
 inline void launch_extended(const Job &job, unsigned cluster_blocks) {
     cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
     cluster.val.clusterDim = {cluster_blocks, 1, 1};
-    cudaLaunchConfig_t config = {dim3(cluster_blocks), dim3(32), 0, 0, &cluster, cluster_blocks > 1};
+    cudaLaunchConfig_t config = {dim3(cluster_blocks), dim3(32), 0, 0, &cluster};
+    config.numAttrs = cluster_blocks > 1;
     CHECK(cudaLaunchKernelEx(&config, job.kernel, job.buffer));
 }
 

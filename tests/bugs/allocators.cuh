@@ -37,6 +37,10 @@ inline cudaError_t allocate_in_graph(void **buffer, size_t size) {
     return cudaGraphLaunch(instantiate(capture(work)), 0);
 }
 
+inline cudaError_t allocate_managed(void **buffer, size_t size) {
+    return cudaMallocManaged(buffer, size);
+}
+
 // Registers the middle of a larger block, so that the host's own heap is never at risk.
 inline cudaError_t register_new(void **buffer, size_t size) {
     *buffer = (char *)aligned_alloc(4096, 3 * 4096) + 4096 + 512;
@@ -47,7 +51,7 @@ inline const Allocator ALLOCATORS[] = {
     {"async", allocate_in_stream, free_in_stream},
     {"pool", allocate_in_own_pool, free_in_stream},
     {"graph", allocate_in_graph, free_in_stream},
-    {"pinned", [](void **buffer, size_t size) { return cudaMallocHost(buffer, size); }, cudaFreeHost},
+    {"pinned", cudaMallocHost, cudaFreeHost},
     {"registered", register_new, cudaHostUnregister},
-    {"managed", [](void **buffer, size_t size) { return cudaMallocManaged(buffer, size); }, cudaFree},
+    {"managed", allocate_managed, cudaFree},
 };

@@ -4,6 +4,13 @@
 // finding: use-after-free write of 1 byte
 // at: bug
 // says: 1000-byte allocation
+//
+// case: guard
+// each: async
+// flags: --mode guard
+// finding: use-after-free
+// says: 1000-byte allocation
+// checked: none
 
 #include "../allocators.cuh"
 

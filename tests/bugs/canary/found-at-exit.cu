@@ -7,6 +7,12 @@
 // says: before a 1000-byte allocation
 // says: prepend(long*, int)
 // checked: none
+//
+// case: guard-at-start
+// flags: --mode guard --guard-side start
+// finding: out-of-bounds write
+// says: before a 1000-byte allocation
+// checked: none
 
 #include "../bug.cuh"
 

@@ -15,4 +15,6 @@ __global__ void total(const float *in, float *out, int count) {
     *out = sum;
 }
 
-void run(bool bug) { total<<<1, 1>>>(device_array<float>(1003), device_array<float>(1), 1003 + bug); }
+void run(bool bug) {
+    total<<<1, 1>>>(device_array<float>(1003), device_array<float>(1), 1003 + bug);
+}

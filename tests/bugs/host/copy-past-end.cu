@@ -32,7 +32,9 @@ cudaError_t set_volume(char *buffer, size_t extra) {
 }
 
 cudaError_t set_in_graph(char *buffer, size_t extra) {
-    auto work = [&](cudaStream_t stream) { CHECK(cudaMemsetAsync(buffer, 0, 1000 + extra, stream)); };
+    auto work = [&](cudaStream_t stream) {
+        CHECK(cudaMemsetAsync(buffer, 0, 1000 + extra, stream));
+    };
     return cudaGraphLaunch(instantiate(capture(work)), 0);
 }
 

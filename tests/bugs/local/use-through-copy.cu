@@ -14,11 +14,13 @@ __device__ __noinline__ void open_cursor(Cursor *cursor, const int *lasting) {
     cursor->place = lasting ? lasting : defaults;
 }
 
-__device__ __noinline__ void advance(Cursor *to, const Cursor *from) { to->place = from->place + 1; }
+__device__ __noinline__ void advance(Cursor *to, const Cursor *from) {
+    to->place = from->place + 1;
+}
 
 __device__ __noinline__ int peek(const Cursor *cursor, int pick) {
     int scale[4] = {1, 10, 100, pick};
-    int value = *cursor->place; // <- bug
+    int value = cursor->place[pick]; // <- bug
     return value * scale[pick];
 }
 

@@ -20,7 +20,8 @@ __global__ void stamp_ends(const Span *spans, int step) {
 
 __global__ void count_intact(const Span *spans, int *intact) {
     Span span = spans[blockIdx.x];
-    atomicAdd(intact, span.bytes[0] == blockIdx.x % 251 && span.bytes[span.size - 1] == *span.bytes);
+    int stamp = blockIdx.x % 251;
+    atomicAdd(intact, span.bytes[0] == stamp && span.bytes[span.size - 1] == stamp);
 }
 
 int main() {

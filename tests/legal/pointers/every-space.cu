@@ -1,4 +1,4 @@
-// One function reads through pointers to global, shared, local, constant, parameter and heap memory.
+// One function reads global, shared, local, constant, parameter and heap memory.
 //
 // case: debug
 // nvcc: -G

@@ -12,7 +12,7 @@ const MARK: &str = "// <- ";
 pub enum Checked {
     /// At least one ran, and all were.
     All,
-    /// At least one.
+    /// At least one, if only in part.
     Some,
     /// Not one.
     None,

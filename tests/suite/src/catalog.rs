@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::{fs, iter};
 
 use anyhow::{Context, Result, ensure};
-use gpusafe_suite::nvcc::Build;
 
 use crate::case::{Case, Expectation, Header};
+use crate::nvcc::Build;
 
 /// The argument that makes a bug program correct.
 const FIXED: &str = "fixed";
@@ -156,6 +156,13 @@ mod tests {
             assert_eq!(twin.case.args.last().unwrap(), FIXED);
             assert!(twin.case.expect.findings.is_empty());
         }
+    }
+
+    #[test]
+    fn names_are_unique() {
+        let tests = committed();
+        let names = std::collections::BTreeSet::from_iter(tests.iter().map(|test| &test.name));
+        assert_eq!(names.len(), tests.len());
     }
 
     #[test]

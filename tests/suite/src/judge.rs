@@ -1,8 +1,7 @@
 //! Compares what a run showed with what its case expects.
 
+use gpusafe_suite::case::{Checked, Expectation};
 use gpusafe_suite::process::{End, Outcome};
-
-use crate::case::{Checked, Expectation};
 
 const FINDING: &str = "== ERROR: gpusafe: ";
 const SUMMARY: &str = "== SUMMARY: gpusafe: ";
@@ -78,10 +77,11 @@ fn coverage_difference(wanted: Checked, stderr: &str) -> Option<String> {
         return Some(format!("{} summaries, not one", summaries.len()));
     };
     let (exact, all) = kernel_counts(summary).unwrap_or((0, 0));
+    let some = exact > 0 || summary.contains(" partly");
     let (met, amount) = match wanted {
         Checked::All => (exact > 0 && exact == all, "all"),
-        Checked::Some => (exact > 0, "some"),
-        Checked::None | Checked::Any => (exact == 0, "no"),
+        Checked::Some => (some, "some"),
+        Checked::None | Checked::Any => (!some, "none"),
     };
     (!met).then(|| format!("{exact} of {all} kernels were checked exactly; expected {amount}"))
 }

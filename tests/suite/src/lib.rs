@@ -1,5 +1,7 @@
-//! Building and running CUDA test programs: what the GPU suite and the benchmark have in common.
+//! Finding, building and running CUDA test programs, for the GPU suite and other test tools.
 
+pub mod case;
+pub mod catalog;
 pub mod gpu;
 pub mod nvcc;
 pub mod parallel;

@@ -1,7 +1,5 @@
 //! `gpusafe-suite`: builds the CUDA test programs and runs them under gpusafe.
 
-mod case;
-mod catalog;
 mod judge;
 mod runner;
 mod sanitizer;
@@ -15,10 +13,10 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use gpusafe_suite::catalog::{self, Role, Test};
 use gpusafe_suite::nvcc::{self, Build, Nvcc};
 use gpusafe_suite::{gpu, parallel};
 
-use crate::catalog::{Role, Test};
 use crate::runner::{Runner, Verdict};
 use crate::sanitizer::Answer;
 

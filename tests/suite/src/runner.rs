@@ -7,10 +7,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
+use gpusafe_suite::catalog::{Role, Test};
 use gpusafe_suite::process::{self, End, Outcome};
 use tempfile::TempDir;
 
-use crate::catalog::{Role, Test};
 use crate::judge;
 
 /// A program exits so when the machine lacks something that it needs.

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
+use gpusafe_suite::catalog::Test;
 
-use crate::catalog::Test;
 use crate::runner::{Runner, Verdict};
 
 /// What a checker made of a bug.
