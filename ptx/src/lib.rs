@@ -1,13 +1,15 @@
 //! Reads CUDA binaries and adds exact bounds checks to their PTX. Pure: no GPU and no I/O.
 
 pub mod access;
+pub mod analysis;
 mod api;
 pub mod container;
+pub mod device;
 #[cfg(any(test, feature = "eval"))]
 pub mod eval;
 pub mod flow;
 mod id;
+pub mod roots;
 pub mod syntax;
-pub mod device;
 
 pub use api::*;

@@ -137,6 +137,7 @@ impl<'a> BodyParser<'_, 'a> {
         self.lexer.variables(linkage, &mut self.body.variables)?;
         let indexes = first..self.body.variables.len();
         for index in indexes.clone() {
+            self.body.variables[index].nested = self.scope != 0;
             let name = self.body.variables[index].name;
             self.scopes[self.scope]
                 .variables

@@ -117,6 +117,7 @@ impl<'a> Lexer<'a> {
             size,
             is_array,
             is_pointer: prefix.is_pointer,
+            nested: false,
             initializer: None,
             register: None,
         })

@@ -5,8 +5,8 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::{Instruction, StateSpace, SymbolKind, Type};
-use crate::SourceLine;
 use crate::id::index_type;
+use crate::{Param, SourceLine};
 
 index_type! {
     /// An index into [`Module::functions`].
@@ -130,6 +130,8 @@ pub struct Variable<'a> {
     pub is_array: bool,
     /// It is a kernel parameter with the `.ptr` attribute.
     pub is_pointer: bool,
+    /// It is declared in an inner scope of a function.
+    pub nested: bool,
     /// The text after `=`.
     pub initializer: Option<&'a str>,
     /// The register that stands for it in the body, if its space is [`StateSpace::Reg`].
@@ -160,6 +162,21 @@ pub struct Function<'a> {
 }
 
 impl Function<'_> {
+    /// Where each parameter of a kernel lies in its packed parameter buffer.
+    pub fn param_layout(&self) -> Vec<Param> {
+        let narrow = |bytes: u64| u32::try_from(bytes).unwrap_or(u32::MAX);
+        let mut end = 0_u32;
+        let place = |param: &Variable<'_>| {
+            let offset = end
+                .checked_next_multiple_of(narrow(param.align))
+                .unwrap_or(u32::MAX);
+            let size = narrow(param.size.unwrap_or(8));
+            end = offset.saturating_add(size);
+            Param { offset, size }
+        };
+        self.params.iter().map(place).collect()
+    }
+
     /// The numbers after a directive, such as `maxntid`, if the function has it.
     pub fn directive(&self, name: &str) -> Option<&[u64]> {
         let found = self

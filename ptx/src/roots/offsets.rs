@@ -1,0 +1,189 @@
+//! What is known about the distance of a pointer from its root, and about plain numbers.
+
+use super::Root;
+use super::trace::Tracer;
+use crate::flow::{Definition, ValueId};
+use crate::syntax::{InstId, Operand};
+
+/// More low zero bits than any access needs.
+const MAX_ZEROS: u32 = 8;
+
+/// Facts about a number, or about a pointer less its root.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Offset {
+    /// This many low bits are zero.
+    pub zeros: u32,
+    /// It depends on 64 bits from a parameter or from memory.
+    pub wide: bool,
+    /// It depends on the address of an object other than the root.
+    pub difference: bool,
+}
+
+impl Offset {
+    /// The distance of a root from itself.
+    pub const NONE: Self = Self {
+        zeros: MAX_ZEROS,
+        wide: false,
+        difference: false,
+    };
+    const ANY_NUMBER: Self = Self {
+        zeros: 0,
+        ..Self::NONE
+    };
+
+    fn join(self, other: Self) -> Self {
+        Self {
+            zeros: self.zeros.min(other.zeros),
+            wide: self.wide | other.wide,
+            difference: self.difference | other.difference,
+        }
+    }
+
+    fn constant(value: i64) -> Self {
+        Self {
+            zeros: value.trailing_zeros().min(MAX_ZEROS),
+            ..Self::NONE
+        }
+    }
+}
+
+/// Finds the facts of every value, by weakening the strongest ones until they hold.
+pub(super) fn measure(tracer: &Tracer<'_, '_>) -> Vec<Offset> {
+    let ssa = &tracer.flow.ssa;
+    let mut measure = Measure {
+        tracer,
+        offsets: vec![Offset::NONE; ssa.values.len()],
+    };
+    let mut pending: Vec<_> = (0..ssa.values.len()).rev().map(ValueId::new).collect();
+    while let Some(value) = pending.pop() {
+        let known = measure.offsets[value.index()];
+        let weaker = known.join(measure.of(value));
+        if weaker != known {
+            measure.offsets[value.index()] = weaker;
+            pending.extend(ssa.merged_into(value));
+            pending.extend(ssa.users(value).iter().flat_map(|&user| ssa.results(user)));
+        }
+    }
+    measure.offsets
+}
+
+struct Measure<'m, 't, 'a> {
+    tracer: &'m Tracer<'t, 'a>,
+    offsets: Vec<Offset>,
+}
+
+impl Measure<'_, '_, '_> {
+    fn of(&self, value: ValueId) -> Offset {
+        let root = self.tracer.origins[value.index()].root();
+        let defined = &self.tracer.flow.ssa[value];
+        let own = match defined.definition {
+            _ if self.tracer.bits(value) == 0 => return Offset::ANY_NUMBER,
+            _ if root == Some(Root::Value(value)) => return Offset::NONE,
+            Definition::Entry => Offset::ANY_NUMBER,
+            Definition::Phi { .. } => Offset::NONE,
+            Definition::Instruction { inst, .. } => self.result(value, inst),
+        };
+        defined
+            .merges()
+            .map(|input| self.input(value, input))
+            .fold(own, Offset::join)
+    }
+
+    /// What `input` adds to `value`: its offset if its root carries over, and else all of it.
+    fn input(&self, value: ValueId, input: ValueId) -> Offset {
+        let offset = self.offsets[input.index()];
+        match self.tracer.origins[input.index()].pointer() {
+            Some(pointer) if !self.carries(value, pointer.root) => Offset {
+                zeros: 0,
+                wide: true,
+                difference: offset.difference || pointer.sure,
+            },
+            _ => offset,
+        }
+    }
+
+    fn carries(&self, value: ValueId, root: Root) -> bool {
+        let own = self.tracer.origins[value.index()].root();
+        own == Some(root) || matches!(own, Some(Root::Merge { value: merge, .. }) if merge == value)
+    }
+
+    fn operand(&self, value: ValueId, inst: InstId, operand: &Operand<'_>) -> Offset {
+        match *operand {
+            Operand::Int(constant) => Offset::constant(constant),
+            Operand::Symbol(_, offset) => match self.tracer.operand(inst, operand).root() {
+                Some(root) if self.carries(value, root) => Offset::constant(offset),
+                _ => Offset {
+                    difference: true,
+                    ..Offset::ANY_NUMBER
+                },
+            },
+            _ => self
+                .tracer
+                .flow
+                .ssa
+                .operand(inst, operand)
+                .map_or(Offset::ANY_NUMBER, |input| self.input(value, input)),
+        }
+    }
+
+    fn result(&self, value: ValueId, inst: InstId) -> Offset {
+        let instruction = &self.tracer.body[inst];
+        let of = |operand| self.operand(value, inst, operand);
+        let with_zeros = |offset: Offset, zeros: u32| Offset {
+            zeros: zeros.min(MAX_ZEROS),
+            ..offset
+        };
+        let product = |a, b| with_zeros(of(a).join(of(b)), of(a).zeros + of(b).zeros);
+        let rooted = self.tracer.origins[value.index()].root().is_some();
+        let exact = instruction.types().all(|ty| ty.is_integer())
+            && !instruction.has("hi")
+            && !instruction.has("sat");
+        let offset = match (instruction.opcode, &instruction.operands[..]) {
+            ("ld" | "ldu" | "atom", _) => {
+                return if rooted {
+                    Offset::NONE
+                } else {
+                    Offset::ANY_NUMBER
+                };
+            }
+            (_, [Operand::Vector(_), ..]) => Offset::ANY_NUMBER,
+            ("mov" | "cvta" | "cvt" | "neg", [_, from]) if exact => of(from),
+            ("add" | "sub" | "or" | "xor" | "min" | "max", [_, a, b]) | ("selp", [_, a, b, _])
+                if exact =>
+            {
+                of(a).join(of(b))
+            }
+            ("and", [_, a, b]) => {
+                let small = [a, b]
+                    .iter()
+                    .any(|mask| mask.int().is_some_and(|mask| (0..1 << 16).contains(&mask)));
+                with_zeros(
+                    if small {
+                        Offset::NONE
+                    } else {
+                        of(a).join(of(b))
+                    },
+                    of(a).zeros.max(of(b).zeros),
+                )
+            }
+            ("mul", [_, a, b]) if exact => product(a, b),
+            ("mad", [_, a, b, c]) if exact => product(a, b).join(of(c)),
+            ("shl", [_, a, by]) => with_zeros(
+                of(a),
+                of(a).zeros
+                    + by.int()
+                        .and_then(|by| u8::try_from(by).ok())
+                        .map_or(0, u32::from),
+            ),
+            (_, operands) => operands
+                .iter()
+                .skip(1)
+                .map(of)
+                .fold(Offset::ANY_NUMBER, Offset::join),
+        };
+        Offset {
+            wide: offset.wide && self.tracer.bits(value) == 64,
+            ..offset
+        }
+    }
+}
