@@ -1,5 +1,7 @@
 //! Development tasks of gpusafe.
 
+#[cfg(feature = "bindgen")]
+mod bindings;
 mod test;
 mod toolkit;
 
@@ -13,6 +15,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Regenerate the bindings to NVIDIA's kernel driver
+    Bindings,
     /// Check formatting and lints, and run every test that this machine can
     Test,
     /// Print the folder of nvcc and ptxas, fetching them if they are missing
@@ -23,6 +27,13 @@ fn main() -> Result<()> {
     let task = Task::parse();
     std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."))?;
     match task {
+        #[cfg(feature = "bindgen")]
+        Task::Bindings => bindings::run(),
+        // bindgen is too slow to build for every task.
+        #[cfg(not(feature = "bindgen"))]
+        Task::Bindings => succeed(&mut cargo(
+            "run --package xtask --features bindgen -- bindings",
+        )),
         Task::Test => test::run(),
         Task::Toolkit => toolkit::provide().map(|folder| println!("{}", folder.display())),
     }
