@@ -1,6 +1,14 @@
 // A vector that grows on the heap, in one module, is read and freed by a kernel of another.
 //
 // with: across-modules.part.cu
+//
+// case: freed-unchecked
+// flags: --kernel-exclude consume
+// checked: some
+//
+// case: made-unchecked
+// flags: --kernel-exclude grow
+// checked: some
 
 #include "../../harness.cuh"
 
