@@ -9,6 +9,7 @@ pub mod device;
 pub mod eval;
 pub mod flow;
 mod id;
+pub mod range;
 pub mod roots;
 pub mod syntax;
 

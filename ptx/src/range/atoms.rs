@@ -1,0 +1,356 @@
+//! What each atom stands for, and the operations that polynomials alone cannot express.
+//!
+//! An atom is *known* if the test has its value: the host at a launch, or a thread before a loop.
+//! All others *vary*, and are described by facts or by cases.
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::facts::Fact;
+use super::interval::Interval;
+use super::poly::{Atom, Monomial, Poly};
+use super::program::{Function, LaunchValue};
+use crate::syntax::{InstId, RegId};
+
+/// What a test can read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Input {
+    /// A part of the launch.
+    Launch(LaunchValue),
+    /// What a register holds when the loop is entered, read as signed.
+    Register(RegId),
+    /// The result of an instruction that reads no register and always gives the same, read as signed.
+    Repeat(InstId),
+}
+
+/// How an atom gets its value.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Definition {
+    /// The test reads it.
+    Input(Input),
+    /// A function of other atoms. Unused arguments are zero.
+    Apply(Function, [Poly; 3]),
+    /// Anything that agrees with the atom's facts and cases.
+    Free,
+    /// Like [`Self::Free`], but loaded, or computed in a way that is not followed.
+    Data,
+}
+
+/// One of the values that an atom may have, and what holds if it does.
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub value: Poly,
+    pub facts: Vec<Fact>,
+}
+
+/// Values on a small and on a large made-up launch. They guide guesses, and prove nothing.
+pub type Samples = [i64; 2];
+
+/// All about one atom.
+#[derive(Clone, Debug)]
+pub struct Info {
+    pub definition: Definition,
+    pub known: bool,
+    pub range: Interval,
+    samples: Samples,
+    /// Polynomials that are not negative wherever the atom is defined.
+    pub facts: Vec<Poly>,
+    /// Empty, or all that the atom can be.
+    pub cases: Rc<[Case]>,
+}
+
+/// How deep [`Atoms::is_natural`] looks into minima.
+const MINIMUM_DEPTH: u32 = 3;
+
+/// The atoms of one analysis.
+#[derive(Default)]
+pub struct Atoms {
+    infos: Vec<Info>,
+    by_definition: FxHashMap<Definition, Atom>,
+}
+
+impl std::ops::Index<Atom> for Atoms {
+    type Output = Info;
+
+    fn index(&self, atom: Atom) -> &Info {
+        &self.infos[usize::from(atom.0) - 1]
+    }
+}
+
+impl Atoms {
+    fn add(
+        &mut self,
+        definition: Definition,
+        known: bool,
+        range: Interval,
+        samples: Samples,
+    ) -> Poly {
+        let Ok(atom) = u16::try_from(self.infos.len() + 1).map(Atom) else {
+            return Poly::LOST;
+        };
+        if !matches!(definition, Definition::Free | Definition::Data) {
+            self.by_definition.insert(definition.clone(), atom);
+        }
+        let (facts, cases) = Default::default();
+        self.infos.push(Info {
+            definition,
+            known,
+            range,
+            samples,
+            facts,
+            cases,
+        });
+        atom.into()
+    }
+
+    fn info_mut(&mut self, atom: &Poly) -> Option<&mut Info> {
+        self.infos.get_mut(usize::from(atom.as_atom()?.0) - 1)
+    }
+
+    /// A value that the test reads.
+    pub fn input(&mut self, input: Input, range: Interval, samples: Samples) -> Poly {
+        let definition = Definition::Input(input);
+        let clamp = |sample: i64| i128::from(sample).max(range.low).min(range.high).try_into();
+        match self.by_definition.get(&definition) {
+            Some(&atom) => atom.into(),
+            None => self.add(
+                definition,
+                true,
+                range,
+                samples.map(|s| clamp(s).unwrap_or(s)),
+            ),
+        }
+    }
+
+    /// A new varying value in `range`, of which facts will say more.
+    pub fn free(&mut self, range: Interval) -> Poly {
+        self.add(Definition::Free, false, range, [0; 2])
+    }
+
+    /// A new varying value, of which nothing is known but `range`.
+    pub fn data(&mut self, range: Interval) -> Poly {
+        let atom = self.add(Definition::Data, false, range, [0; 2]);
+        let small = |bound: i128| {
+            i64::try_from(bound)
+                .ok()
+                .filter(|b| b.unsigned_abs() <= 1 << 32)
+        };
+        let above = small(range.low).map(|low| &atom - low);
+        let below = small(range.high).map(|high| -&atom + high);
+        if let Some(info) = self.info_mut(&atom) {
+            info.facts.extend(above.into_iter().chain(below));
+        }
+        atom
+    }
+
+    /// A new varying value from zero to `high`.
+    pub fn up_to(&mut self, high: &Poly) -> Poly {
+        let atom = self.free(Interval::new(0, self.range(high).high.max(0)));
+        self.constrain(&atom, atom.clone());
+        self.constrain(&atom, high - &atom);
+        atom
+    }
+
+    /// Records that `fact` is not negative wherever `atom` is defined.
+    pub fn constrain(&mut self, atom: &Poly, fact: Poly) {
+        if let Some(info) = self.info_mut(atom) {
+            info.facts.push(fact);
+        }
+    }
+
+    /// A new varying value that is one of `cases`.
+    pub fn one_of(&mut self, cases: Vec<Case>) -> Poly {
+        let range = cases
+            .iter()
+            .map(|case| self.range(&case.value))
+            .reduce(Interval::hull);
+        let atom = self.free(range.unwrap_or(Interval::ANY));
+        if let Some(info) = self.info_mut(&atom) {
+            info.cases = cases.into();
+        }
+        atom
+    }
+
+    pub fn is_known(&self, poly: &Poly) -> bool {
+        !poly.is_lost() && poly.atoms().all(|atom| self[atom].known)
+    }
+
+    /// The varying terms, and the known ones.
+    pub fn split(&self, poly: &Poly) -> (Poly, Poly) {
+        poly.partition(|monomial, _| monomial.atoms().any(|atom| !self[atom].known))
+    }
+
+    /// The varying atoms, each once.
+    pub fn varying(&self, poly: &Poly) -> Vec<Atom> {
+        let mut atoms: Vec<_> = poly.atoms().filter(|&atom| !self[atom].known).collect();
+        atoms.sort_unstable();
+        atoms.dedup();
+        atoms
+    }
+
+    /// Whether no term multiplies two varying atoms.
+    pub fn is_linear(&self, poly: &Poly) -> bool {
+        let degree = |monomial: Monomial| monomial.atoms().filter(|&a| !self[a].known).count();
+        !poly.is_lost() && poly.terms().iter().all(|term| degree(term.0) <= 1)
+    }
+
+    /// A range that holds for every launch.
+    pub fn range(&self, poly: &Poly) -> Interval {
+        if poly.is_lost() {
+            return Interval::ANY;
+        }
+        let term = |&(monomial, factor): &(Monomial, i64)| {
+            monomial
+                .atoms()
+                .fold(Interval::point(factor), |product, a| {
+                    product.times(self[a].range)
+                })
+        };
+        poly.terms()
+            .iter()
+            .map(term)
+            .fold(Interval::point(0), Interval::plus)
+    }
+
+    pub fn samples(&self, poly: &Poly) -> Samples {
+        [0, 1].map(|sample| {
+            let term = |&(monomial, factor): &(Monomial, i64)| {
+                monomial
+                    .atoms()
+                    .map(|a| self[a].samples[sample])
+                    .fold(factor, i64::saturating_mul)
+            };
+            poly.terms().iter().map(term).fold(0, i64::saturating_add)
+        })
+    }
+
+    /// Whether `poly` is plainly never negative.
+    pub fn is_natural(&self, poly: &Poly) -> bool {
+        self.is_natural_within(poly, MINIMUM_DEPTH)
+    }
+
+    fn is_natural_within(&self, poly: &Poly, depth: u32) -> bool {
+        if self.range(poly).low >= 0 {
+            return true;
+        }
+        let minimum = poly.atoms().find_map(|atom| match &self[atom].definition {
+            Definition::Apply(Function::Min, [a, b, _]) if depth > 0 => Some((atom, [a, b])),
+            _ => None,
+        });
+        minimum.is_some_and(|(atom, arguments)| {
+            let (factor, rest) = poly.around(atom);
+            let natural = |a: &Poly| self.is_natural_within(&(&factor * a + &rest), depth - 1);
+            if self.range(&factor).high <= 0 {
+                arguments.into_iter().any(natural)
+            } else {
+                arguments.into_iter().all(natural)
+            }
+        })
+    }
+
+    /// `function` of `arguments`, without simplifying. Only minima and quotients may vary.
+    pub fn apply(&mut self, function: Function, arguments: [Poly; 3]) -> Poly {
+        if arguments.iter().any(Poly::is_lost) {
+            return Poly::LOST;
+        }
+        if let [Some(a), Some(b), Some(c)] = arguments.each_ref().map(Poly::as_constant) {
+            return function.evaluate(a, b, c).map_or(Poly::LOST, Poly::from);
+        }
+        let definition = Definition::Apply(function, arguments.clone());
+        if let Some(&atom) = self.by_definition.get(&definition) {
+            return atom.into();
+        }
+        let known = arguments.iter().all(|argument| self.is_known(argument));
+        let range = function.range(arguments.each_ref().map(|argument| self.range(argument)));
+        let [a, b, c] = arguments.each_ref().map(|argument| self.samples(argument));
+        let samples = [0, 1].map(|s| function.evaluate(a[s], b[s], c[s]).unwrap_or(0));
+        let atom = self.add(definition, known, range, samples);
+        let [a, b, _] = &arguments;
+        if let Some(info) = self.info_mut(&atom).filter(|_| !known) {
+            let case = |value: &Poly, fact: Poly| Case {
+                value: value.clone(),
+                facts: vec![fact.into()],
+            };
+            match function {
+                Function::Min => info.cases = [case(a, b - a), case(b, a - b - 1)].into(),
+                Function::Div => info.facts = vec![a - b * &atom, b * &atom + b - a - 1],
+                _ => {}
+            }
+        }
+        atom
+    }
+
+    pub fn min(&mut self, a: &Poly, b: &Poly) -> Poly {
+        if self.is_natural(&(b - a)) {
+            return a.clone();
+        } else if self.is_natural(&(a - b)) {
+            return b.clone();
+        }
+        // One atom serves all minima that differ only by a constant offset and factor.
+        let mut pair = [a, b];
+        pair.sort_by_cached_key(|&poly| poly - poly.constant_term());
+        let offset = pair[1].constant_term();
+        let pair = pair.map(|poly| poly - offset);
+        let factor = Poly::from(Poly::content(&pair).leading());
+        let [a, b] = pair.map(|poly| poly.over(&factor).unwrap_or(Poly::LOST));
+        self.apply(Function::Min, [a, b, Poly::ZERO]) * factor + offset
+    }
+
+    pub fn max(&mut self, a: &Poly, b: &Poly) -> Poly {
+        -self.min(&-a, &-b)
+    }
+
+    /// The quotient, rounded down. `divisor` is known, and the caller sees to it that it is positive.
+    pub fn div(&mut self, dividend: &Poly, divisor: &Poly) -> Poly {
+        if let Some(quotient) = dividend.over(divisor) {
+            return quotient;
+        }
+        let divisible = |monomial, factor| Poly::term(monomial, factor).over(divisor).is_some();
+        let (whole, rest) = dividend.partition(divisible);
+        let whole = whole.over(divisor).unwrap_or(Poly::LOST);
+        let positive = Interval::new(self.range(divisor).low.max(1), self.range(divisor).high);
+        let range = self.range(&rest).over(positive);
+        if range.low == range.high {
+            return whole + i64::try_from(range.low).map_or(Poly::LOST, Poly::from);
+        }
+        let variable = &rest - rest.constant_term();
+        let factor = Poly::content([&variable, divisor]).leading();
+        let [variable, divisor] =
+            [&variable, divisor].map(|poly| poly.over(&factor.into()).unwrap_or(Poly::LOST));
+        let rest = variable + rest.constant_term().div_euclid(factor);
+        whole + self.apply(Function::Div, [rest, divisor, Poly::ZERO])
+    }
+
+    /// `then` if the known `test` is not negative, and else `otherwise`.
+    pub fn when(&mut self, test: &Poly, then: &Poly, otherwise: &Poly) -> Poly {
+        if then == otherwise || self.is_natural(test) {
+            then.clone()
+        } else if self.is_natural(&(-test - 1)) {
+            otherwise.clone()
+        } else {
+            self.apply(Function::When, [test, then, otherwise].map(Poly::clone))
+        }
+    }
+
+    /// A polynomial that is negative just if one of the known `conditions` is.
+    pub fn all(&mut self, conditions: impl IntoIterator<Item = Poly>) -> Poly {
+        let mut conditions: Vec<_> = conditions
+            .into_iter()
+            .filter(|condition| !self.is_natural(condition))
+            .map(|condition| {
+                (
+                    &condition - condition.constant_term(),
+                    condition.constant_term(),
+                )
+            })
+            .collect();
+        conditions.sort_unstable();
+        conditions.dedup_by(|weaker, stronger| weaker.0 == stronger.0);
+        let conditions = conditions
+            .into_iter()
+            .map(|(variable, constant)| variable + constant);
+        let both = |a, b| self.apply(Function::Min, [a, b, Poly::ZERO]);
+        conditions.reduce(both).unwrap_or(Poly::ZERO)
+    }
+}

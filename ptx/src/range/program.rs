@@ -1,0 +1,326 @@
+//! The straight-line program that the host runs at a launch, and its compiler.
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::atoms::{Atoms, Definition, Input};
+use super::interval::Interval;
+use super::poly::{Atom, Monomial, Poly};
+use crate::{Launch, Resolved};
+
+/// The most values in a program, which all fit on the stack.
+const MAX_SLOTS: usize = 1024;
+
+/// An operation on up to three exact integers `a`, `b` and `c`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Function {
+    /// `a * b + c`.
+    MulAdd,
+    /// The lesser of `a` and `b`.
+    Min,
+    /// `a / max(b, 1)`, rounded down.
+    Div,
+    /// `b` if `a` is not negative, and else `c`.
+    When,
+    /// The bits that are set in both `a` and `b`.
+    And,
+    /// Two to the power `a`, with `a` clamped to `0..=62`.
+    Power,
+    /// The least `2^n - 1` that is not below `a`.
+    Fill,
+}
+
+impl Function {
+    /// The result, unless it overflows.
+    #[inline]
+    pub fn evaluate(self, a: i64, b: i64, c: i64) -> Option<i64> {
+        Some(match self {
+            Self::MulAdd => a.checked_mul(b)?.checked_add(c)?,
+            Self::Min => a.min(b),
+            Self::Div if b.max(1).count_ones() == 1 => a >> b.max(1).trailing_zeros(),
+            Self::Div => a.div_euclid(b),
+            Self::When => {
+                if a >= 0 {
+                    b
+                } else {
+                    c
+                }
+            }
+            Self::And => a & b,
+            Self::Power => 1 << a.clamp(0, 62),
+            Self::Fill => i64::MAX >> (a.max(0).leading_zeros() - 1),
+        })
+    }
+
+    /// The range of the result, given those of the arguments.
+    pub fn range(self, [a, b, c]: [Interval; 3]) -> Interval {
+        let rising =
+            |bound: i128| self.evaluate(i64::try_from(bound.max(0)).unwrap_or(i64::MAX), 0, 0);
+        match self {
+            Self::MulAdd => a.times(b).plus(c),
+            Self::Min => a.min(b),
+            Self::Div => a.over(b),
+            Self::When => b.hull(c),
+            Self::And if b.low >= 0 => Interval::new(0, b.high),
+            Self::And => Interval::ANY,
+            Self::Power | Self::Fill => Interval::new(
+                rising(a.low).unwrap_or(0),
+                rising(a.high).unwrap_or(i64::MAX),
+            ),
+        }
+    }
+}
+
+/// A number that the host knows at a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum LaunchValue {
+    /// An integer in the packed parameters.
+    Param {
+        offset: u32,
+        bytes: u8,
+        signed: bool,
+    },
+    /// Threads in a block, along an axis.
+    Block(u8),
+    /// Blocks in the grid, along an axis.
+    Grid(u8),
+    /// Bytes of dynamic shared memory.
+    DynamicShared,
+    /// The first byte of the live object of the pointer at this offset of the parameters.
+    Start(u32),
+    /// The end of that object. Without one, it lies before the start.
+    End(u32),
+}
+
+/// The position of a value among a program's constants, inputs and results, in this order.
+type Slot = u16;
+
+/// Computes known polynomials from a launch.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Program {
+    constants: Vec<i64>,
+    inputs: Vec<LaunchValue>,
+    steps: Vec<(Function, [Slot; 3])>,
+    outputs: Vec<Slot>,
+}
+
+impl Program {
+    /// A program with `outputs` as its outputs, unless it would be too long.
+    pub fn compile(atoms: &Atoms, outputs: &[Poly]) -> Option<Self> {
+        let mut compiler = Compiler {
+            atoms,
+            program: Self::default(),
+            places: FxHashMap::default(),
+            steps: Vec::new(),
+            numbered: FxHashMap::default(),
+        };
+        let outputs: Vec<_> = outputs
+            .iter()
+            .map(|poly| compiler.poly(poly, 0))
+            .collect::<Option<_>>()?;
+        let Compiler {
+            mut program, steps, ..
+        } = compiler;
+        let (constants, inputs) = (program.constants.len(), program.inputs.len());
+        let slot = |place| {
+            let index = match place {
+                Place::Constant(index) => index,
+                Place::Input(index) => constants + index,
+                Place::Step(index) => constants + inputs + index,
+            };
+            Slot::try_from(index).unwrap_or(Slot::MAX)
+        };
+        program.steps = steps
+            .into_iter()
+            .map(|(function, places)| (function, places.map(slot)))
+            .collect();
+        program.outputs = outputs.into_iter().map(slot).collect();
+        (program.len() <= MAX_SLOTS).then_some(program)
+    }
+
+    /// How many values a run loads or computes.
+    pub fn len(&self) -> usize {
+        self.constants.len() + self.inputs.len() + self.steps.len()
+    }
+
+    /// How many of the outputs, from the first, are not negative. An overflow makes that none.
+    pub fn run(&self, launch: &Launch<'_>, resolve: &mut dyn FnMut(u64) -> Resolved) -> usize {
+        let mut slots = SmallVec::<[i64; MAX_SLOTS]>::new();
+        slots.extend_from_slice(&self.constants);
+        let mut object = (None, [0; 2]);
+        let mut bounds = |offset| {
+            if object.0 != Some(offset) {
+                let pointer = param(launch, offset, 8, false)?.cast_unsigned();
+                let bounds = match resolve(pointer) {
+                    Resolved::Live { base, size } => [
+                        base.try_into().ok()?,
+                        base.checked_add(size)?.try_into().ok()?,
+                    ],
+                    _ => [0, -1],
+                };
+                object = (Some(offset), bounds);
+            }
+            Some(object.1)
+        };
+        for &input in &self.inputs {
+            let along =
+                |sizes: &[u32; 3], axis: u8| sizes.get(usize::from(axis)).map(|&size| size.into());
+            let value = match input {
+                LaunchValue::Param {
+                    offset,
+                    bytes,
+                    signed,
+                } => param(launch, offset, bytes, signed),
+                LaunchValue::Block(axis) => along(&launch.block, axis),
+                LaunchValue::Grid(axis) => along(&launch.grid, axis),
+                LaunchValue::DynamicShared => Some(launch.dynamic_shared.into()),
+                LaunchValue::Start(offset) => bounds(offset).map(|bounds| bounds[0]),
+                LaunchValue::End(offset) => bounds(offset).map(|bounds| bounds[1]),
+            };
+            let Some(value) = value else { return 0 };
+            slots.push(value);
+        }
+        let loaded = slots.len();
+        slots.resize(self.len(), 0);
+        let slots = &mut slots[..];
+        for (index, &(function, [a, b, c])) in self.steps.iter().enumerate() {
+            let at = |slot: Slot| slots.get(usize::from(slot)).copied();
+            let Some(value) = (|| function.evaluate(at(a)?, at(b)?, at(c)?))() else {
+                return 0;
+            };
+            slots[loaded + index] = value;
+        }
+        let holds = |&&slot: &&Slot| {
+            slots
+                .get(usize::from(slot))
+                .is_some_and(|&value| value >= 0)
+        };
+        self.outputs.iter().take_while(holds).count()
+    }
+}
+
+fn param(launch: &Launch<'_>, offset: u32, bytes: u8, signed: bool) -> Option<i64> {
+    let rest = launch.params.get(offset as usize..)?;
+    Some(match (bytes, signed) {
+        (8, _) => i64::from_le_bytes(*rest.first_chunk()?),
+        (4, _) => i32::from_le_bytes(*rest.first_chunk()?).into(),
+        (2, true) => i16::from_le_bytes(*rest.first_chunk()?).into(),
+        (2, false) => u16::from_le_bytes(*rest.first_chunk()?).into(),
+        (_, true) => rest.first()?.cast_signed().into(),
+        (_, false) => (*rest.first()?).into(),
+    })
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Place {
+    Constant(usize),
+    Input(usize),
+    Step(usize),
+}
+
+/// How deep atoms may be nested in a program.
+const MAX_DEPTH: u32 = 256;
+
+struct Compiler<'a> {
+    atoms: &'a Atoms,
+    program: Program,
+    steps: Vec<(Function, [Place; 3])>,
+    places: FxHashMap<Atom, Place>,
+    numbered: FxHashMap<(Function, [Place; 3]), Place>,
+}
+
+impl Compiler<'_> {
+    fn constant(&mut self, value: i64) -> Place {
+        Place::Constant(position(&mut self.program.constants, value))
+    }
+
+    fn step(&mut self, function: Function, places: [Place; 3]) -> Place {
+        *self.numbered.entry((function, places)).or_insert_with(|| {
+            self.steps.push((function, places));
+            Place::Step(self.steps.len() - 1)
+        })
+    }
+
+    fn atom(&mut self, atom: Atom, depth: u32) -> Option<Place> {
+        if let Some(&place) = self.places.get(&atom) {
+            return Some(place);
+        } else if depth == MAX_DEPTH || self.steps.len() > MAX_SLOTS {
+            return None;
+        }
+        let place = match &self.atoms[atom].definition {
+            &Definition::Input(Input::Launch(value)) => {
+                // Both ends of an object stand together, so that it is looked up once.
+                if let LaunchValue::Start(offset) | LaunchValue::End(offset) = value {
+                    position(&mut self.program.inputs, LaunchValue::Start(offset));
+                    position(&mut self.program.inputs, LaunchValue::End(offset));
+                }
+                Place::Input(position(&mut self.program.inputs, value))
+            }
+            Definition::Apply(function, [a, b, c]) => {
+                let places = [
+                    self.poly(a, depth + 1)?,
+                    self.poly(b, depth + 1)?,
+                    self.poly(c, depth + 1)?,
+                ];
+                self.step(*function, places)
+            }
+            _ => return None,
+        };
+        self.places.insert(atom, place);
+        Some(place)
+    }
+
+    fn product(&mut self, monomial: Monomial, depth: u32) -> Option<Place> {
+        let Some(first) = monomial.atoms().next() else {
+            return Some(self.constant(1));
+        };
+        let (first, rest) = (self.atom(first, depth)?, monomial.without(first)?);
+        if rest == Monomial::ONE {
+            return Some(first);
+        }
+        let places = [first, self.product(rest, depth)?, self.constant(0)];
+        Some(self.step(Function::MulAdd, places))
+    }
+
+    fn poly(&mut self, poly: &Poly, depth: u32) -> Option<Place> {
+        if poly.is_lost() {
+            return None;
+        }
+        let mut sum = Some(poly.constant_term())
+            .filter(|&c| c != 0)
+            .map(|c| self.constant(c));
+        // A lone atom makes a start that costs no step.
+        let mut terms: Vec<_> = poly
+            .terms()
+            .iter()
+            .filter(|term| term.0 != Monomial::ONE)
+            .collect();
+        terms.sort_by_key(|term| (term.1 != 1, term.0.atoms().count()));
+        for &(monomial, factor) in terms {
+            let first = monomial.atoms().next()?;
+            let rest = monomial.without(first)?;
+            let [a, b] = match factor {
+                1 => [self.atom(first, depth)?, self.product(rest, depth)?],
+                _ => [self.product(monomial, depth)?, self.constant(factor)],
+            };
+            if sum.is_none() && factor == 1 && rest == Monomial::ONE {
+                sum = Some(a);
+            } else {
+                let before = sum.unwrap_or_else(|| self.constant(0));
+                sum = Some(self.step(Function::MulAdd, [a, b, before]));
+            }
+        }
+        Some(sum.unwrap_or_else(|| self.constant(0)))
+    }
+}
+
+/// The index of `item` in `list`, where it is added if need be.
+fn position<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter()
+        .position(|other| *other == item)
+        .unwrap_or_else(|| {
+            list.push(item);
+            list.len() - 1
+        })
+}

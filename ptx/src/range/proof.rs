@@ -1,0 +1,321 @@
+//! Finds the accesses that are legal at every launch, and those that the host can show to be.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::atoms::Definition;
+use super::extent::Extent;
+use super::facts::Needs;
+use super::poly::Poly;
+use super::program::{LaunchValue, Program};
+use super::symbolic::{Scope, Symbolic, Unique};
+use crate::access::{AccessId, Condition, Length};
+use crate::analysis::Analysis;
+use crate::roots::Root;
+use crate::syntax::StateSpace;
+use crate::{Launch, Resolved};
+
+/// No buffer has a bound this far from its pointer on the small made-up launch, unless its index
+/// comes from data.
+const IMPLAUSIBLE_BYTES: i64 = 1 << 30;
+
+/// How sure it is that a correct program passes the proof for an access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Tier {
+    /// The proof sees all that restricts the address.
+    Firm,
+    /// The program may rely on more: on its data, or on a guard that the proof does not follow.
+    Hopeful,
+}
+
+/// The test that the host makes at each launch of one kernel.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Proof {
+    tiers: Vec<Tier>,
+    program: Program,
+}
+
+impl Proof {
+    /// The tiers that have accesses, in order.
+    pub fn tiers(&self) -> &[Tier] {
+        &self.tiers
+    }
+
+    /// The last tier such that its accesses, and those of the tiers before it, are all legal.
+    pub fn best(
+        &self,
+        launch: &Launch<'_>,
+        resolve: &mut dyn FnMut(u64) -> Resolved,
+    ) -> Option<Tier> {
+        self.tiers
+            .get(self.program.run(launch, resolve).checked_sub(1)?)
+            .copied()
+    }
+
+    /// The steps that a test takes.
+    pub fn cost(&self) -> usize {
+        self.program.len()
+    }
+}
+
+/// When an access needs no check.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Verdict {
+    /// It always needs one.
+    #[default]
+    Unproved,
+    /// It is in bounds and aligned at every launch.
+    Safe,
+    /// It is at a launch that passes this tier.
+    Provable(Tier),
+}
+
+/// What is known about the accesses of one function.
+#[derive(Clone, Debug, Default)]
+pub struct Ranges {
+    verdicts: Vec<Verdict>,
+    /// The test for the provable ones, if there are any.
+    pub proof: Option<Proof>,
+}
+
+/// What the proof asks for one access.
+struct Claim {
+    access: AccessId,
+    tier: Tier,
+    /// Negative only if the access never happens.
+    live: Poly,
+    conditions: Vec<Poly>,
+}
+
+impl Ranges {
+    /// Analyses a function.
+    pub fn new(analysis: &Analysis<'_, '_>) -> Self {
+        let params = analysis.function.param_layout();
+        let mut verdicts = vec![Verdict::Unproved; analysis.accesses.list.len()];
+        if !super::is_reducible(&analysis.flow) {
+            return Self {
+                verdicts,
+                proof: None,
+            };
+        }
+        let mut symbolic = Symbolic::new(
+            analysis,
+            Scope::Launch(&params),
+            super::fuel(analysis.body.instructions.len()),
+        );
+        let mut claims = Vec::new();
+        for access in analysis
+            .flow
+            .cfg
+            .instructions()
+            .flat_map(|inst| analysis.accesses.of(inst))
+        {
+            match symbolic.claim(access) {
+                Some(claim) if claim.conditions.is_empty() => {
+                    verdicts[access.index()] = Verdict::Safe
+                }
+                Some(claim) if analysis.function.is_kernel => claims.push(claim),
+                _ => {}
+            }
+        }
+        // If the test would be too long, it keeps the accesses that run most often.
+        let depth = |claim: &Claim| {
+            let block = analysis
+                .flow
+                .cfg
+                .block_of(analysis.accesses[claim.access].inst);
+            analysis.flow.loops.around(block).count()
+        };
+        claims.sort_by_cached_key(|claim| (claim.tier, std::cmp::Reverse(depth(claim))));
+        let mut proof = None;
+        while proof.is_none() && !claims.is_empty() {
+            proof = symbolic.proof(&claims);
+            if proof.is_none() {
+                claims.truncate(claims.len() * 2 / 3);
+            }
+        }
+        for claim in claims {
+            verdicts[claim.access.index()] = Verdict::Provable(claim.tier);
+        }
+        Self { verdicts, proof }
+    }
+
+    /// When an access needs no check.
+    pub fn of(&self, access: AccessId) -> Verdict {
+        self.verdicts[access.index()]
+    }
+
+    /// Whether an access needs a check in the variant for launches that pass `tier`, or for any.
+    pub fn needs_check(&self, access: AccessId, tier: Option<Tier>) -> bool {
+        match self.of(access) {
+            Verdict::Unproved => true,
+            Verdict::Safe => false,
+            Verdict::Provable(own) => Some(own) > tier,
+        }
+    }
+}
+
+/// An access's object, relative to a point that its address is measured from.
+struct Object {
+    /// The address of that point.
+    origin: Poly,
+    start: Poly,
+    end: Poly,
+    /// The size is the same at every launch.
+    is_fixed: bool,
+    /// Congruent to `origin` modulo the access's alignment.
+    phase: Poly,
+}
+
+impl Symbolic<'_> {
+    fn object(&mut self, id: AccessId) -> Option<Object> {
+        let Analysis {
+            module,
+            function,
+            body,
+            accesses,
+            roots,
+            ..
+        } = self.analysis;
+        let access = &accesses[id];
+        let is_wide = access
+            .base
+            .register()
+            .is_none_or(|register| body[register].ty.bits == 64);
+        match roots.of(id)?.root {
+            Root::Param { offset, .. }
+                if is_wide && matches!(access.space, StateSpace::Global | StateSpace::Generic) =>
+            {
+                let origin = self.launch_value(LaunchValue::Param {
+                    offset,
+                    bytes: 8,
+                    signed: true,
+                });
+                let [start, end] = [LaunchValue::Start(offset), LaunchValue::End(offset)]
+                    .map(|edge| self.launch_value(edge) - &origin);
+                Some(Object {
+                    phase: origin.clone(),
+                    origin,
+                    start,
+                    end,
+                    is_fixed: false,
+                })
+            }
+            Root::Variable {
+                symbol,
+                space,
+                offset,
+                size,
+            } => {
+                module
+                    .variable(function, symbol)
+                    .filter(|variable| variable.align >= access.align.into())?;
+                let mut origin = self.unique(Unique::Symbol(symbol));
+                match (access.space, space) {
+                    (StateSpace::Generic | StateSpace::Global, _) if !is_wide => return None,
+                    (StateSpace::Generic, StateSpace::Global)
+                    | (StateSpace::SharedCluster, StateSpace::Shared) => {}
+                    (StateSpace::Generic, _) if access.base.register().is_some() => {
+                        origin = origin + self.unique(Unique::Window(space))
+                    }
+                    (StateSpace::Generic, _) => {}
+                    (named, _) if named == space => {}
+                    _ => return None,
+                }
+                let start = Poly::from(i64::try_from(offset).ok()?);
+                let end = match size {
+                    Some(size) => &start + i64::try_from(size).ok()?,
+                    None => self.launch_value(LaunchValue::DynamicShared),
+                };
+                Some(Object {
+                    origin,
+                    start,
+                    end,
+                    is_fixed: size.is_some(),
+                    phase: Poly::ZERO,
+                })
+            }
+            _ => None,
+        }
+    }
+
+    fn claim(&mut self, id: AccessId) -> Option<Claim> {
+        let access = &self.analysis.accesses[id];
+        let object = self.object(id)?;
+        let Extent {
+            address,
+            length,
+            context,
+        } = self.extent(id)?;
+        let offset = &address.poly - &object.origin;
+        let mut conditions = self.alignment(&(&offset + &object.phase), access.align)?;
+        let first = self.solver.lower(&offset, &context.facts)?;
+        let end = self
+            .solver
+            .upper(&(&offset + &length.poly), &context.facts)?;
+        let needs = [&length, &first, &end]
+            .iter()
+            .fold(address.needs, |all: Needs, value| all.and(&value.needs));
+        let atoms = self.atoms();
+        let is_far = |bound: &Poly| atoms.samples(bound)[0].saturating_abs() >= IMPLAUSIBLE_BYTES;
+        let is_never = atoms.range(&(&end.poly - &first.poly)).high < 0;
+        if !is_never && (is_far(&first.poly) || is_far(&end.poly)) {
+            return None;
+        }
+        conditions.extend([&first.poly - &object.start, &object.end - &end.poly]);
+        conditions.extend_from_slice(needs.conditions());
+        conditions.retain(|condition| !atoms.is_natural(condition));
+        if conditions
+            .iter()
+            .any(|condition| !atoms.is_known(condition) || atoms.range(condition).high < 0)
+        {
+            return None;
+        }
+        let sources = self.solver.sources(&offset);
+        let is_data = |atom| self.solver.atoms[atom].definition == Definition::Data;
+        let is_loose =
+            |&atom| context.doubts.contains(&atom) || (is_data(atom) && !object.is_fixed);
+        let is_partial = matches!(access.length, Length::AtMost(..))
+            || matches!(access.condition, Condition::LaneBelow(_));
+        let tier = if is_partial || sources.iter().any(is_loose) {
+            Tier::Hopeful
+        } else {
+            Tier::Firm
+        };
+        Some(Claim {
+            access: id,
+            tier,
+            live: self.solver.liveness(&context.facts),
+            conditions,
+        })
+    }
+
+    /// The test for `claims`, unless it would be too long.
+    fn proof(&mut self, claims: &[Claim]) -> Option<Proof> {
+        let mut groups = BTreeMap::<Tier, BTreeMap<&Poly, Vec<Poly>>>::new();
+        for claim in claims {
+            groups
+                .entry(claim.tier)
+                .or_default()
+                .entry(&claim.live)
+                .or_default()
+                .extend_from_slice(&claim.conditions);
+        }
+        let tiers = groups.keys().copied().collect();
+        let atoms = self.atoms();
+        let mut outputs = Vec::new();
+        for group in groups.into_values() {
+            let mut parts = Vec::new();
+            for (live, conditions) in group {
+                let met = atoms.all(conditions);
+                parts.push(atoms.when(live, &met, &Poly::ZERO));
+            }
+            outputs.push(atoms.all(parts));
+        }
+        Some(Proof {
+            tiers,
+            program: Program::compile(atoms, &outputs)?,
+        })
+    }
+}

@@ -1,0 +1,305 @@
+//! Bounds a polynomial by a known one: picks the facts that bear on it, and splits its cases.
+
+use rustc_hash::FxHashMap;
+
+use super::atoms::{Atoms, Definition};
+use super::eliminate::{Limit, Row};
+use super::facts::{Fact, Needs, Value};
+use super::poly::{Atom, Poly};
+
+/// The most varying atoms in one problem.
+const MAX_ATOMS: usize = 24;
+/// The most steps spent on one bound.
+const STEPS_PER_BOUND: u32 = 400;
+/// Stands for the bound of a case that cannot occur. Any number would be sound.
+const NEVER: i64 = -1 << 40;
+
+/// Finds bounds, within a budget.
+#[derive(Default)]
+pub struct Solver {
+    pub atoms: Atoms,
+    /// Steps left for all bounds. Without any, nothing is bounded.
+    fuel: usize,
+    steps: u32,
+    /// What the bound under way relies on.
+    pub(super) needs: Needs,
+    pub(super) solved: FxHashMap<(Poly, Vec<Row>), (Limit, Needs)>,
+}
+
+/// The case chosen for an atom, by index.
+type Choice = (Atom, usize);
+
+impl Solver {
+    pub fn new(fuel: usize) -> Self {
+        Self {
+            fuel,
+            ..Self::default()
+        }
+    }
+
+    /// A known value that `poly` never exceeds while the facts of `context` hold.
+    pub fn upper(&mut self, poly: &Poly, context: &[Fact]) -> Option<Value> {
+        if !self.atoms.is_linear(poly) {
+            return None;
+        }
+        self.steps = STEPS_PER_BOUND;
+        self.needs = Needs::default();
+        let poly = match self.maximize(poly, context, &[]) {
+            Limit::Never => NEVER.into(),
+            Limit::At(limit) if !limit.is_lost() => limit,
+            _ => return None,
+        };
+        Some(Value {
+            poly,
+            needs: std::mem::take(&mut self.needs),
+        })
+    }
+
+    pub fn lower(&mut self, poly: &Poly, context: &[Fact]) -> Option<Value> {
+        self.upper(&-poly, context)
+            .map(|bound| bound.with(-&bound.poly))
+    }
+
+    /// What makes `poly` not negative, unless that is unlikely to be met.
+    pub fn prove(&mut self, poly: &Poly, context: &[Fact]) -> Option<Needs> {
+        if self.atoms.is_natural(poly) {
+            return Some(Needs::default());
+        }
+        let least = self.lower(poly, context)?;
+        if self.atoms.is_natural(&least.poly) {
+            return Some(least.needs);
+        }
+        let likely = self
+            .atoms
+            .samples(&least.poly)
+            .iter()
+            .any(|&sample| sample >= 0);
+        likely.then(|| least.needs.and(&Needs::one(least.poly)))
+    }
+
+    /// Like [`Self::prove`], but for a claim that does not hang on the sizes in the launch.
+    pub fn prove_always(&mut self, poly: &Poly, context: &[Fact]) -> Option<Needs> {
+        let least = self.lower(poly, context)?;
+        self.atoms.is_natural(&least.poly).then_some(least.needs)
+    }
+
+    /// A known polynomial that is negative only if the facts cannot all hold.
+    pub fn liveness(&mut self, facts: &[Fact]) -> Poly {
+        let mut tests = Vec::new();
+        for fact in facts {
+            if self.atoms.is_known(&fact.poly) {
+                let valid = self.atoms.all(fact.needs.conditions().iter().cloned());
+                tests.push(self.atoms.when(&valid, &fact.poly, &Poly::ZERO));
+            }
+        }
+        self.atoms.all(tests)
+    }
+
+    /// Takes one step from the budgets, if there is one.
+    pub(super) fn step(&mut self) -> bool {
+        let left = self.has_steps();
+        if left {
+            self.steps -= 1;
+            self.fuel -= 1;
+        }
+        left
+    }
+
+    pub(super) fn has_steps(&self) -> bool {
+        self.steps > 0 && self.fuel > 0
+    }
+
+    fn maximize(&mut self, objective: &Poly, context: &[Fact], chosen: &[Choice]) -> Limit {
+        let (mut rest, known) = self.atoms.split(objective);
+        let mut total = Limit::At(known);
+        // Atoms that no fact ties together are bounded apart, so their cases do not multiply.
+        while let Some(&seed) = self.atoms.varying(&rest).last() {
+            let Some((atoms, facts)) = self.gather(&rest, context, chosen) else {
+                return Limit::Unbounded;
+            };
+            let (tied, facts) = self.tied_to(seed, &atoms, facts, chosen);
+            let (part, others) = rest.partition(|term, _| term.atoms().any(|a| tied.contains(&a)));
+            let open = |&&atom: &&Atom| {
+                !self.atoms[atom].cases.is_empty() && chosen.iter().all(|choice| choice.0 != atom)
+            };
+            total = total.plus(match tied.iter().filter(open).max() {
+                Some(&atom) => self.over_cases(atom, &part, context, chosen),
+                None => {
+                    facts.iter().for_each(|fact| self.needs.add(&fact.needs));
+                    let rows = facts
+                        .iter()
+                        .map(|fact| Row::new(&self.atoms, &fact.poly))
+                        .collect();
+                    self.eliminate(&part, rows)
+                }
+            });
+            rest = others;
+        }
+        total
+    }
+
+    fn over_cases(
+        &mut self,
+        atom: Atom,
+        objective: &Poly,
+        context: &[Fact],
+        chosen: &[Choice],
+    ) -> Limit {
+        let mut greatest = Limit::Never;
+        for (index, case) in self.atoms[atom].cases.clone().iter().enumerate() {
+            let live = self.liveness(&case.facts);
+            let facts: Vec<_> = case.facts.iter().chain(context).cloned().collect();
+            let chosen = [chosen, &[(atom, index)]].concat();
+            let objective = self.settle(objective, &chosen);
+            let limit = match self.step() && self.atoms.is_linear(&objective) {
+                true => self.maximize(&objective, &facts, &chosen),
+                false => Limit::Unbounded,
+            };
+            greatest = match (greatest, limit) {
+                (Limit::Unbounded, _) | (_, Limit::Unbounded) => return Limit::Unbounded,
+                (before, Limit::Never) => before,
+                (Limit::Never, Limit::At(limit)) => {
+                    Limit::At(self.atoms.when(&live, &limit, &NEVER.into()))
+                }
+                (Limit::At(before), Limit::At(limit)) => {
+                    let either = self.atoms.max(&before, &limit);
+                    Limit::At(self.atoms.when(&live, &either, &before))
+                }
+            };
+        }
+        greatest
+    }
+
+    /// `poly` with the chosen cases in place of their atoms.
+    fn settle(&self, poly: &Poly, chosen: &[Choice]) -> Poly {
+        // A case mentions only older atoms, so the newest goes first.
+        let mut poly = poly.clone();
+        while let Some(&(atom, index)) = chosen
+            .iter()
+            .filter(|choice| poly.atoms().any(|atom| atom == choice.0))
+            .max()
+        {
+            poly = poly.substitute(atom, &self.atoms[atom].cases[index].value);
+        }
+        poly
+    }
+
+    /// The atoms that `objective` is made from, and the facts that speak of nothing else.
+    fn gather(
+        &self,
+        objective: &Poly,
+        context: &[Fact],
+        chosen: &[Choice],
+    ) -> Option<(Vec<Atom>, Vec<Fact>)> {
+        let mut waiting: Vec<_> = context
+            .iter()
+            .map(|f| f.with(self.settle(&f.poly, chosen)))
+            .collect();
+        let (mut atoms, mut facts) = (Vec::new(), Vec::<Fact>::new());
+        let mut found = self.atoms.varying(objective);
+        while !found.is_empty() {
+            while let Some(atom) = found.pop() {
+                if atoms.contains(&atom) {
+                    continue;
+                } else if atoms.len() == MAX_ATOMS {
+                    return None;
+                }
+                atoms.push(atom);
+                let info = &self.atoms[atom];
+                for fact in &info.facts {
+                    let fact = self.settle(fact, chosen);
+                    found.extend(self.atoms.varying(&fact));
+                    facts.push(fact.into());
+                }
+            }
+            let bears = |fact: &mut Fact| {
+                fact.poly
+                    .atoms()
+                    .all(|a| self.follows_from(a, &atoms, chosen, 0))
+            };
+            for fact in waiting.extract_if(.., bears) {
+                found.extend(self.atoms.varying(&fact.poly));
+                facts.push(fact);
+            }
+        }
+        facts.retain(|fact| self.atoms.is_linear(&fact.poly));
+        Some((atoms, facts))
+    }
+
+    /// Whether `atom` is known, one of `atoms`, or a function of such.
+    fn follows_from(&self, atom: Atom, atoms: &[Atom], chosen: &[Choice], depth: u32) -> bool {
+        let info = &self.atoms[atom];
+        match &info.definition {
+            _ if info.known || atoms.contains(&atom) => true,
+            Definition::Apply(_, arguments) if depth < 3 => arguments.iter().all(|argument| {
+                let argument = self.settle(argument, chosen);
+                argument
+                    .atoms()
+                    .all(|inner| self.follows_from(inner, atoms, chosen, depth + 1))
+            }),
+            _ => false,
+        }
+    }
+
+    /// Those of `atoms` and `facts` that a chain of facts or cases leads to from `seed`.
+    fn tied_to(
+        &self,
+        seed: Atom,
+        atoms: &[Atom],
+        mut facts: Vec<Fact>,
+        chosen: &[Choice],
+    ) -> (Vec<Atom>, Vec<Fact>) {
+        let mut links: Vec<_> = facts
+            .iter()
+            .map(|fact| self.atoms.varying(&fact.poly))
+            .collect();
+        for &atom in atoms {
+            links.push(if self.atoms[atom].cases.is_empty() {
+                vec![atom]
+            } else {
+                self.sources_within(&atom.into(), chosen)
+            });
+        }
+        let tied = connected(seed, links);
+        facts.retain(|fact| fact.poly.atoms().any(|atom| tied.contains(&atom)));
+        let is_tied = |atom: &Atom| tied.contains(atom);
+        (atoms.iter().copied().filter(is_tied).collect(), facts)
+    }
+
+    /// The varying atoms of `poly`, and those that they are made from.
+    pub fn sources(&self, poly: &Poly) -> Vec<Atom> {
+        self.sources_within(poly, &[])
+    }
+
+    fn sources_within(&self, poly: &Poly, chosen: &[Choice]) -> Vec<Atom> {
+        let mut sources = self.atoms.varying(poly);
+        let mut next = 0;
+        while let Some(&source) = sources.get(next).filter(|_| next < MAX_ATOMS) {
+            let info = &self.atoms[source];
+            let cases = info.cases.iter().map(|case| &case.value);
+            for poly in cases.chain(&info.facts) {
+                for atom in self.atoms.varying(&self.settle(poly, chosen)) {
+                    if !sources.contains(&atom) {
+                        sources.push(atom);
+                    }
+                }
+            }
+            next += 1;
+        }
+        sources
+    }
+}
+
+/// The atoms that can be reached from `seed` through groups that overlap.
+pub fn connected(seed: Atom, mut groups: Vec<Vec<Atom>>) -> Vec<Atom> {
+    let mut reached = vec![seed];
+    while let Some(index) = groups
+        .iter()
+        .position(|group| group.iter().any(|a| reached.contains(a)))
+    {
+        reached.extend(groups.swap_remove(index));
+        reached.sort_unstable();
+        reached.dedup();
+    }
+    reached
+}
