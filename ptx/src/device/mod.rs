@@ -2,6 +2,7 @@
 //!
 //! It is kept as PTX templates beside this file, so building needs no CUDA toolkit.
 
+pub mod frames;
 mod template;
 
 use std::fmt::Write;
@@ -75,6 +76,7 @@ pub struct Library {
     verdicts: bool,
     mallocs: bool,
     frees: bool,
+    prints: bool,
 }
 
 impl Library {
@@ -92,6 +94,7 @@ impl Library {
             verdicts: false,
             mallocs: false,
             frees: false,
+            prints: false,
         }
     }
 
@@ -168,10 +171,36 @@ impl Library {
         };
     }
 
+    /// Completes the instrumented `text` of a module that [`frames::rewrite`] changed. Call this
+    /// before [`Library::finish`].
+    pub fn lower(&mut self, text: &str) -> String {
+        self.tags = true;
+        let mut out = String::with_capacity(text.len());
+        for line in text.split_inclusive('\n') {
+            let operands = line.trim().strip_prefix("mov.b64 ");
+            match operands.and_then(|operands| operands.strip_suffix(';')?.split_once(", ")) {
+                Some((plain, tagged)) if plain.starts_with(frames::PLAIN) => {
+                    let values = [("plain", plain), ("tagged", tagged)];
+                    template::expand(&mut out, include_str!("untag.ptx"), &[&values]);
+                }
+                Some((to @ frames::TAGGED, from)) => {
+                    let _ = writeln!(out, "\tadd.s64 {to}, {from}, %gs_delta;");
+                }
+                Some((frames::PRINTED, buffer)) => {
+                    self.prints = true;
+                    let print = symbol(self.tag, "print");
+                    let _ = writeln!(out, "\tcall {print}, ({buffer}, %gs_delta);");
+                }
+                _ => out.push_str(line),
+            }
+        }
+        out
+    }
+
     /// The text that the calls written so far need, for a module with this many sites.
     pub fn finish(&self, sites: usize) -> Linked {
         let records = self.verdicts || self.frees;
-        let resolves = records || self.lookups;
+        let resolves = records || self.lookups || self.prints;
         let uses_heap = self.mallocs || self.frees;
         let tables = (self.metadata + offset_of!(Metadata, tables) as u64).to_string();
         let log = (self.metadata + offset_of!(Metadata, log) as u64).to_string();
@@ -185,6 +214,9 @@ impl Library {
         let lean = if self.lean { ".local_maxnreg 32" } else { "" };
         let settings = [
             ("lean", lean),
+            // The operands of `untag.ptx` where the library itself includes it.
+            ("tagged", "address"),
+            ("plain", "word"),
             ("tags", if self.tags { "yes" } else { "" }),
             ("cold_functions", &cold.join(", ")),
             ("env_space", self.env_space),
@@ -210,6 +242,7 @@ impl Library {
             ("verdict", self.verdicts, include_str!("verdict.ptx")),
             ("malloc", self.mallocs, include_str!("malloc.ptx")),
             ("free", self.frees, include_str!("free.ptx")),
+            ("print", self.prints, include_str!("print.ptx")),
             ("abi", !cold.is_empty(), include_str!("abi.ptx")),
         ];
         let symbols = parts.map(|(name, ..)| (name, symbol(self.tag, name)));

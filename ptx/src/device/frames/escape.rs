@@ -1,0 +1,164 @@
+//! Finds the arrays whose address goes where static bounds cannot follow it.
+//!
+//! Neither kind of mistake harms a program: a tag too many costs time, and one too few leaves a
+//! pointer that is checked against the whole stack. So the order of instructions is ignored.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Array, Frame};
+use crate::Options;
+use crate::flow::CallGraph;
+use crate::syntax::{
+    Body, InstId, Instruction, Linkage, Module, Operand, RegId, StateSpace, SymbolKind,
+};
+
+/// What in one function needs a tag.
+#[derive(Debug, Default)]
+pub(super) struct Escaping {
+    pub arrays: BTreeSet<Array>,
+    pub allocas: BTreeSet<InstId>,
+}
+
+impl Escaping {
+    pub fn is_empty(&self) -> bool {
+        self.arrays.is_empty() && self.allocas.is_empty()
+    }
+}
+
+/// Something that can hold a pointer. The numbers are indexes of functions.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Holder {
+    Register(usize, RegId),
+    /// A parameter, a result, or an argument of a call.
+    Param(usize, SymbolKind),
+    /// Memory, or a function that has to look its parameters up.
+    Outside,
+}
+
+/// Opcodes whose result may be one of their operands, moved.
+const CARRIERS: [&str; 10] = ["mov", "cvta", "add", "sub", "mad", "selp", "and", "or", "min", "max"];
+
+/// For each function, what escapes from it.
+pub(super) fn escaping(
+    module: &Module<'_>,
+    frames: &[Frame],
+    calls: &CallGraph,
+    options: &Options,
+) -> Vec<Escaping> {
+    let mut graph = Graph { module, calls, options, sources: FxHashMap::default() };
+    for (index, function) in module.functions.iter().enumerate() {
+        if let Some(body) = &function.body {
+            for inst in &body.instructions {
+                graph.add(index, body, inst);
+            }
+        }
+    }
+    let escaped = upstream(&graph.sources, [Holder::Outside]);
+
+    let of_function = |(index, frame): (usize, &Frame)| {
+        let mut escaping = Escaping::default();
+        for (id, inst) in module.functions[index].body.iter().flat_map(Body::iter) {
+            let to = inst.operands.first().and_then(Operand::register);
+            if to.is_some_and(|to| escaped.contains(&Holder::Register(index, to))) {
+                escaping.arrays.extend(frame.array_at(id));
+                escaping.allocas.extend((inst.opcode == "alloca").then_some(id));
+            }
+        }
+        escaping
+    };
+    frames.iter().enumerate().map(of_function).collect()
+}
+
+/// `ends`, and all that flows into them.
+pub(super) fn upstream<T: Copy + Eq + std::hash::Hash>(
+    sources: &FxHashMap<T, Vec<T>>,
+    ends: impl IntoIterator<Item = T>,
+) -> FxHashSet<T> {
+    let mut found = FxHashSet::default();
+    let mut pending: Vec<_> = ends.into_iter().collect();
+    while let Some(next) = pending.pop() {
+        if found.insert(next) {
+            pending.extend(sources.get(&next).into_iter().flatten());
+        }
+    }
+    found
+}
+
+struct Graph<'g, 'a> {
+    module: &'g Module<'a>,
+    calls: &'g CallGraph,
+    options: &'g Options,
+    /// What flows into each holder.
+    sources: FxHashMap<Holder, Vec<Holder>>,
+}
+
+impl Graph<'_, '_> {
+    fn add(&mut self, function: usize, body: &Body<'_>, inst: &Instruction<'_>) {
+        let holder = |operand: &Operand<'_>| match operand {
+            Operand::Register(id) if body[*id].ty.bits == 64 && body[*id].ty.is_integer() => {
+                Some(Holder::Register(function, *id))
+            }
+            Operand::Symbol(symbol, _) => Some(Holder::Param(function, symbol.kind)),
+            _ => None,
+        };
+        let holders = |operands: &[Operand<'_>]| -> Vec<Holder> {
+            operands.iter().flat_map(Operand::elements).filter_map(holder).collect()
+        };
+        let in_params = inst.space() == StateSpace::Param;
+        if let Some(call) = inst.call() {
+            for (position, argument) in call.arguments.iter().enumerate() {
+                let to = match call.callee() {
+                    Some(callee) => self.parameter(callee.index(), position),
+                    None => Some(Holder::Outside),
+                };
+                self.flow(to, holder(argument));
+            }
+            return;
+        }
+        match (inst.opcode, &inst.operands[..]) {
+            ("ld", [to, Operand::Address(from, _), ..]) if in_params => {
+                for to in to.elements() {
+                    self.flow(holder(to), holder(from));
+                }
+            }
+            ("st", [Operand::Address(to, _), values @ ..]) if in_params => {
+                let to = match holder(to) {
+                    argument @ Some(Holder::Param(_, SymbolKind::Body(_))) => argument,
+                    _ => Some(Holder::Outside),
+                };
+                self.flow(to, holders(values));
+            }
+            ("st", [_, values @ ..]) | ("atom", [_, _, values @ ..]) => {
+                self.flow(Some(Holder::Outside), holders(values));
+            }
+            // A difference is no pointer, but the minuend may be one.
+            ("sub", [to, from, _]) => self.flow(holder(to), holder(from)),
+            (opcode, [to, from @ ..]) if CARRIERS.contains(&opcode) => {
+                self.flow(holder(to), holders(from));
+            }
+            _ => {}
+        }
+    }
+
+    /// Where an argument of a direct call goes. The known external functions keep no pointer.
+    fn parameter(&self, callee: usize, position: usize) -> Option<Holder> {
+        let function = &self.module.functions[callee];
+        function.body.as_ref()?;
+        let shared = self.options.relocatable && function.linkage != Linkage::Internal;
+        let gets_bounds = !shared && !self.calls.address_taken[callee];
+        Some(match function.params.get(position) {
+            Some(param) if gets_bounds && param.register.is_none() => {
+                Holder::Param(callee, SymbolKind::Param(position))
+            }
+            _ => Holder::Outside,
+        })
+    }
+
+    fn flow(&mut self, to: Option<Holder>, from: impl IntoIterator<Item = Holder>) {
+        if let Some(to) = to {
+            self.sources.entry(to).or_default().extend(from);
+        }
+    }
+}
