@@ -4,6 +4,8 @@
 
 pub mod frames;
 mod template;
+#[cfg(test)]
+mod tests;
 
 use std::fmt::Write;
 use std::mem::offset_of;

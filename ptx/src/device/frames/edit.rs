@@ -107,7 +107,7 @@ impl Editor<'_, '_, '_> {
         );
         let deltas = self.escaping.arrays.iter().map(delta_of);
         for name in deltas.chain(self.shadows.names()) {
-            let _ = writeln!(text, "\t.reg .b64 {name};");
+            let _ = writeln!(text, "\t.reg .b64 {name};\n\tmov.b64 {name}, 0;");
         }
         let bytes = self.escaping.arrays.len() * Descriptor::BYTES as usize;
         if bytes != 0 {

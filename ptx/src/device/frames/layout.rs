@@ -53,7 +53,6 @@ impl Frame {
         let depot = body.variables.iter().position(|variable| {
             variable.space == StateSpace::Local
                 && variable.name.starts_with("__local_depot")
-                && !variable.nested
         })?;
         let bytes = body.variables[depot].size?;
         let (mut local, mut generic) = (None, None);

@@ -71,6 +71,7 @@ pub(super) fn is_from_local(inst: &Instruction<'_>) -> bool {
 /// The operands that may be the pointer which an instruction's result is made from.
 fn carried<'i, 'a>(inst: &'i Instruction<'a>) -> &'i [Operand<'a>] {
     match (inst.opcode, &inst.operands[..]) {
+        ("and", [_, _, Operand::Int(0..)]) => &[],
         ("mov" | "add" | "sub" | "and" | "or" | "xor" | "min" | "max", [_, from @ ..])
         | ("selp", [_, from @ .., _])
         | ("mad", [_, _, _, from @ ..]) => from,
