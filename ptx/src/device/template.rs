@@ -55,11 +55,15 @@ impl Tag {
     /// No valid address has these top bits.
     const MARK: u32 = 0b101;
     const MARK_SHIFT: u32 = 29;
+    const MARK_BITS: u32 = Self::MARK << Self::MARK_SHIFT;
     const EPOCH_BITS: u32 = 14;
+    const EPOCH_MASK: u32 = (1 << Self::EPOCH_BITS) - 1;
     /// Keeps pointer arithmetic from carrying into the high word.
     const BIAS: u32 = 1 << 31;
     /// The largest stack that a thread can have.
     const STACK_BYTES: u32 = 1 << (Self::MARK_SHIFT - Self::EPOCH_BITS + Descriptor::ALIGN_BITS);
+    /// How far from the stack pointer a tagged pointer may point and still be taken for one.
+    const REACH: u32 = 2 * Self::STACK_BYTES;
 }
 
 /// Four words in the frame of a tagged array: the complement of its tag (so that no stray copy of
@@ -120,6 +124,7 @@ constants! {
         Source::Copy, Source::Cached, Source::Host,
         Flag::SPACE, Flag::EXACT, Flag::AMBIGUOUS, Flag::FATAL, Flag::ALIGN_SHIFT,
         Tag::MARK, Tag::MARK_SHIFT, Tag::EPOCH_BITS, Tag::BIAS, Tag::STACK_BYTES,
+        Tag::MARK_BITS, Tag::EPOCH_MASK, Tag::REACH,
         Descriptor::BYTES, Descriptor::ALIGN_BITS,
     }
     "Entry::DEAD" = Entry::DEAD,
@@ -152,8 +157,10 @@ constants! {
     "MIN_CHARGE" = heap::MIN_CHARGE,
     // A block freed within a quarter of the ring ahead of the cursor waits for the next lap.
     "HOLD_SHIFT" = 2,
-    // After this many failures `malloc` takes held pages too, and after the most it gives up.
+    // After this many failures `malloc` takes held pages too.
     "PATIENT_ATTEMPTS" = 32,
+    // It gives up after a lap of the ring, within these limits.
+    "MIN_ATTEMPTS" = 64,
     "MAX_ATTEMPTS" = 4096,
     // An odd multiplier that spreads every bit upwards: 2^64 over the golden ratio.
     "MIX" = 0x9e37_79b9_7f4a_7c15,

@@ -50,7 +50,7 @@ pub struct Gpu {
     /// instrumented module finds its original's.
     pub(super) symbols: BTreeMap<String, Range<u64>>,
     /// The device heap, or zero.
-    pub(super) heap: u64,
+    pub heap: u64,
     next_driver: u64,
     next_constant: u64,
 }

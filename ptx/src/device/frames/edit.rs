@@ -23,18 +23,31 @@ pub(super) struct Edits<'e, 'a> {
 
 impl<'e, 'a> Edits<'e, 'a> {
     pub fn new(module: &'e Module<'a>) -> Self {
-        Self { module, changes: Vec::new() }
+        Self {
+            module,
+            changes: Vec::new(),
+        }
     }
 
     /// Edits a function that makes or may meet tags.
-    pub fn function(&mut self, function: &Function<'a>, body: &Body<'a>, frame: &Frame, escaping: &Escaping) {
+    pub fn function(
+        &mut self,
+        function: &Function<'a>,
+        body: &Body<'a>,
+        frame: &Frame,
+        escaping: &Escaping,
+    ) {
         let mut editor = Editor {
             edits: self,
             body,
             frame,
             escaping,
             // All threads of a grid agree on a kernel's epoch, as they do on its frame's address.
-            epoch: if function.is_kernel { "%gridid" } else { "%clock64" },
+            epoch: if function.is_kernel {
+                "%gridid"
+            } else {
+                "%clock64"
+            },
             shadows: Shadows::new(body, frame),
             plains: 0,
             arrays: FxHashMap::default(),
@@ -72,13 +85,17 @@ impl<'e, 'a> Edits<'e, 'a> {
 
     /// The place after the first `mark` from `from` on.
     fn past(&self, from: usize, mark: char) -> usize {
-        self.module.text[from..].find(mark).map_or(from, |at| from + at + 1)
+        self.module.text[from..]
+            .find(mark)
+            .map_or(from, |at| from + at + 1)
     }
 
     /// An instruction, from its guard to its semicolon.
     fn span(&self, inst: &Instruction<'_>) -> Span {
         let mnemonic = self.position(inst.mnemonic);
-        let guard = inst.guard.and_then(|_| self.module.text[..mnemonic].rfind('@'));
+        let guard = inst
+            .guard
+            .and_then(|_| self.module.text[..mnemonic].rfind('@'));
         guard.unwrap_or(mnemonic)..self.past(mnemonic, ';')
     }
 }
@@ -111,28 +128,46 @@ impl Editor<'_, '_, '_> {
         }
         let bytes = self.escaping.arrays.len() * Descriptor::BYTES as usize;
         if bytes != 0 {
-            let _ = writeln!(text, "\t.local .align {} .b8 gs_descriptors[{bytes}];", Descriptor::BYTES);
+            let _ = writeln!(
+                text,
+                "\t.local .align {} .b8 gs_descriptors[{bytes}];",
+                Descriptor::BYTES
+            );
         }
         text
     }
 
     /// Fills in a descriptor for each escaping array, right after the depot is declared.
     fn enter(&mut self) {
-        let Some(depot) = self.frame.depot.map(|index| self.body.variables[index].name) else {
+        let Some(depot) = self
+            .frame
+            .depot
+            .map(|index| self.body.variables[index].name)
+        else {
             return;
         };
         let mut text = String::from("\n");
         for (array, at) in self.escaping.arrays.iter().zip(descriptor_offsets()) {
             let _ = writeln!(text, "\tmov.u64 %gs_array, {depot}+{};", array.offset);
             let _ = writeln!(text, "\tmov.u64 %gs_descriptor, gs_descriptors+{at};");
-            self.describe(&mut text, "%gs_array", &array.size.to_string(), &delta_of(array));
+            self.describe(
+                &mut text,
+                "%gs_array",
+                &array.size.to_string(),
+                &delta_of(array),
+            );
         }
         let declared = self.edits.past(self.edits.position(depot), ';');
         self.edits.insert(declared, text);
     }
 
     fn describe(&self, text: &mut String, array: &str, size: &str, delta: &str) {
-        let values = [("array", array), ("size", size), ("delta", delta), ("epoch", self.epoch)];
+        let values = [
+            ("array", array),
+            ("size", size),
+            ("delta", delta),
+            ("epoch", self.epoch),
+        ];
         template::expand(text, include_str!("describe.ptx"), &[&values]);
     }
 
@@ -146,7 +181,11 @@ impl Editor<'_, '_, '_> {
         match (inst.opcode, &inst.operands[..], self.frame.array_at(id)) {
             (_, [Operand::Register(to), base, _], Some(array)) => {
                 self.arrays.insert(*to, array);
-                let own = self.escaping.arrays.contains(&array).then(|| delta_of(&array));
+                let own = self
+                    .escaping
+                    .arrays
+                    .contains(&array)
+                    .then(|| delta_of(&array));
                 if base.register() != self.frame.generic {
                     delta = own;
                 } else if let Some(own) = own {
@@ -154,7 +193,9 @@ impl Editor<'_, '_, '_> {
                 }
                 delta.get_or_insert_with(|| "0".into());
             }
-            ("cvta", [Operand::Register(to), Operand::Register(from)], _) if is_from_local(inst) => {
+            ("cvta", [Operand::Register(to), Operand::Register(from)], _)
+                if is_from_local(inst) =>
+            {
                 if let Some(&array) = self.arrays.get(from) {
                     self.arrays.insert(*to, array);
                 }
@@ -169,17 +210,24 @@ impl Editor<'_, '_, '_> {
                 let plain = self.untag(inst, ',', *from);
                 if let Some((plain, shadow)) = plain.zip(to.and_then(|to| self.shadows.of(to))) {
                     let from = self.body[*from].name;
-                    self.edits.insert(span.start, format!("{guard}sub.s64 {shadow}, {from}, {plain};\n\t"));
+                    self.edits.insert(
+                        span.start,
+                        format!("{guard}sub.s64 {shadow}, {from}, {plain};\n\t"),
+                    );
                     return;
                 }
             }
-            ("alloca", [Operand::Register(to), size, ..], _) if self.escaping.allocas.contains(&id) && guard.is_empty() => {
+            ("alloca", [Operand::Register(to), size, ..], _)
+                if self.escaping.allocas.contains(&id) && guard.is_empty() =>
+            {
                 // The size is read first, as the result may take its register.
                 let size = size.register().map(|id| self.body[id].name.to_owned());
                 let size = size.or_else(|| Some(inst.operands[1].int()?.to_string()));
                 if let Some(size) = size {
                     let bytes = Descriptor::BYTES;
-                    let before = format!("mov.b64 %gs_array, {size};\n\talloca.u64 %gs_descriptor, {bytes}, {bytes};\n\t");
+                    let before = format!(
+                        "mov.b64 %gs_array, {size};\n\talloca.u64 %gs_descriptor, {bytes}, {bytes};\n\t"
+                    );
                     self.edits.insert(span.start, before);
                     self.describe(&mut after, self.body[*to].name, "%gs_array", "%gs_delta");
                     delta = Some("%gs_delta".into());
@@ -187,7 +235,9 @@ impl Editor<'_, '_, '_> {
             }
             ("ret" | "exit", ..) => self.leave(span.start, guard),
             ("call", ..) => self.call(inst),
-            ("st", [Operand::Address(base, 0), Operand::Register(value)], _) if inst.space() == StateSpace::Param => {
+            ("st", [Operand::Address(base, 0), Operand::Register(value)], _)
+                if inst.space() == StateSpace::Param =>
+            {
                 if let Operand::Symbol(symbol, _) = **base {
                     self.arguments.insert(symbol.kind, (id, *value));
                 }
@@ -203,7 +253,11 @@ impl Editor<'_, '_, '_> {
             }
             _ => {}
         }
-        for shadow in inst.writes().into_iter().filter_map(|id| self.shadows.of(id)) {
+        for shadow in inst
+            .writes()
+            .into_iter()
+            .filter_map(|id| self.shadows.of(id))
+        {
             let update = match &delta {
                 Some(delta) => format!("mov.b64 {shadow}, {delta};"),
                 None => self.shadows.follow(self.body, inst, &shadow),
@@ -218,7 +272,10 @@ impl Editor<'_, '_, '_> {
     /// Adds `delta` to the generic pointer in a register.
     fn tag(&self, text: &mut String, guard: &str, register: RegId, delta: &str) {
         let name = self.body[register].name;
-        let _ = writeln!(text, "\tmov.b64 %gs_delta, {delta};\n\tmov.b64 {TAGGED}, {name};\n\t{guard}mov.b64 {name}, {TAGGED};");
+        let _ = writeln!(
+            text,
+            "\tmov.b64 %gs_delta, {delta};\n\tmov.b64 {TAGGED}, {name};\n\t{guard}mov.b64 {name}, {TAGGED};"
+        );
     }
 
     /// Makes an instruction use a copy without a tag for the register that follows `mark` in it.
@@ -228,11 +285,22 @@ impl Editor<'_, '_, '_> {
             return None;
         }
         let from = self.edits.past(span.start, mark);
-        let at = from + self.edits.module.text.get(from..span.end)?.find(register.name)?;
+        let at = from
+            + self
+                .edits
+                .module
+                .text
+                .get(from..span.end)?
+                .find(register.name)?;
         let plain = format!("{PLAIN}{}", self.plains);
         self.plains += 1;
-        self.edits.insert(span.start, format!("\n\tmov.b64 {plain}, {};\n\t", register.name));
-        self.edits.changes.push((at..at + register.name.len(), plain.clone()));
+        self.edits.insert(
+            span.start,
+            format!("\n\tmov.b64 {plain}, {};\n\t", register.name),
+        );
+        self.edits
+            .changes
+            .push((at..at + register.name.len(), plain.clone()));
         Some(plain)
     }
 
@@ -250,18 +318,34 @@ impl Editor<'_, '_, '_> {
     fn call(&mut self, inst: &Instruction<'_>) {
         let stores = std::mem::take(&mut self.arguments);
         let functions = &self.edits.module.functions;
-        let Some((call, callee)) = inst.call().and_then(|call| Some((call, &functions[call.callee()?.index()]))) else {
+        let Some((call, callee)) = inst
+            .call()
+            .and_then(|call| Some((call, &functions[call.callee()?.index()])))
+        else {
             return;
         };
-        for (position, argument) in call.arguments.iter().enumerate().filter(|_| callee.body.is_none()) {
-            let Operand::Symbol(symbol, _) = argument else { continue };
-            let Some(&(store, register)) = stores.get(&symbol.kind) else { continue };
+        for (position, argument) in call
+            .arguments
+            .iter()
+            .enumerate()
+            .filter(|_| callee.body.is_none())
+        {
+            let Operand::Symbol(symbol, _) = argument else {
+                continue;
+            };
+            let Some(&(store, register)) = stores.get(&symbol.kind) else {
+                continue;
+            };
             let store = &self.body[store];
             let plain = self.untag(store, ',', register);
-            let buffer = self.arrays.get(&register).filter(|_| (callee.name, position) == ("vprintf", 1));
+            let buffer = self
+                .arrays
+                .get(&register)
+                .filter(|_| (callee.name, position) == ("vprintf", 1));
             if let Some((plain, buffer)) = plain.zip(buffer) {
                 let bytes = buffer.size.min(MAX_PRINTED_BYTES);
-                let text = format!("mov.b64 %gs_delta, {bytes};\n\tmov.b64 {PRINTED}, {plain};\n\t");
+                let text =
+                    format!("mov.b64 %gs_delta, {bytes};\n\tmov.b64 {PRINTED}, {plain};\n\t");
                 self.edits.insert(self.edits.span(store).start, text);
             }
         }

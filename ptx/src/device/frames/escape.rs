@@ -38,7 +38,9 @@ enum Holder {
 }
 
 /// Opcodes whose result may be one of their operands, moved.
-const CARRIERS: [&str; 10] = ["mov", "cvta", "add", "sub", "mad", "selp", "and", "or", "min", "max"];
+const CARRIERS: [&str; 10] = [
+    "mov", "cvta", "add", "sub", "mad", "selp", "and", "or", "min", "max",
+];
 
 /// For each function, what escapes from it.
 pub(super) fn escaping(
@@ -47,7 +49,12 @@ pub(super) fn escaping(
     calls: &CallGraph,
     options: &Options,
 ) -> Vec<Escaping> {
-    let mut graph = Graph { module, calls, options, sources: FxHashMap::default() };
+    let mut graph = Graph {
+        module,
+        calls,
+        options,
+        sources: FxHashMap::default(),
+    };
     for (index, function) in module.functions.iter().enumerate() {
         if let Some(body) = &function.body {
             for inst in &body.instructions {
@@ -63,7 +70,9 @@ pub(super) fn escaping(
             let to = inst.operands.first().and_then(Operand::register);
             if to.is_some_and(|to| escaped.contains(&Holder::Register(index, to))) {
                 escaping.arrays.extend(frame.array_at(id));
-                escaping.allocas.extend((inst.opcode == "alloca").then_some(id));
+                escaping
+                    .allocas
+                    .extend((inst.opcode == "alloca").then_some(id));
             }
         }
         escaping
@@ -104,7 +113,11 @@ impl Graph<'_, '_> {
             _ => None,
         };
         let holders = |operands: &[Operand<'_>]| -> Vec<Holder> {
-            operands.iter().flat_map(Operand::elements).filter_map(holder).collect()
+            operands
+                .iter()
+                .flat_map(Operand::elements)
+                .filter_map(holder)
+                .collect()
         };
         let in_params = inst.space() == StateSpace::Param;
         if let Some(call) = inst.call() {

@@ -37,7 +37,10 @@ impl Frame {
     /// Finds the arrays. A depot that is used in any unfamiliar way has none.
     pub fn new(body: &Body<'_>) -> Self {
         let dynamic = body.instructions.iter().any(|inst| inst.opcode == "alloca");
-        Self { dynamic, ..Self::split(body).unwrap_or_default() }
+        Self {
+            dynamic,
+            ..Self::split(body).unwrap_or_default()
+        }
     }
 
     /// The array whose address, local or generic, an instruction computes.
@@ -51,8 +54,7 @@ impl Frame {
 
     fn split(body: &Body<'_>) -> Option<Self> {
         let depot = body.variables.iter().position(|variable| {
-            variable.space == StateSpace::Local
-                && variable.name.starts_with("__local_depot")
+            variable.space == StateSpace::Local && variable.name.starts_with("__local_depot")
         })?;
         let bytes = body.variables[depot].size?;
         let (mut local, mut generic) = (None, None);
@@ -60,13 +62,21 @@ impl Frame {
         for (id, inst) in body.iter() {
             let is_base = |operand: &Operand<'_>| match operand {
                 Operand::Symbol(symbol, _) => symbol.kind == SymbolKind::Body(depot),
-                other => other.register().is_some_and(|own| [local, generic].contains(&Some(own))),
+                other => other
+                    .register()
+                    .is_some_and(|own| [local, generic].contains(&Some(own))),
             };
             match (inst.mnemonic, &inst.operands[..]) {
                 ("mov.u64" | "mov.b64", [Operand::Register(to), from @ Operand::Symbol(_, 0)])
-                    if local.is_none() && is_base(from) => local = Some(*to),
+                    if local.is_none() && is_base(from) =>
+                {
+                    local = Some(*to)
+                }
                 ("cvta.local.u64", [Operand::Register(to), from])
-                    if generic.is_none() && is_base(from) => generic = Some(*to),
+                    if generic.is_none() && is_base(from) =>
+                {
+                    generic = Some(*to)
+                }
                 ("add.u64", [to @ Operand::Register(_), from, Operand::Int(offset)])
                     if is_base(from) && !is_base(to) =>
                 {
@@ -79,10 +89,21 @@ impl Frame {
         let bounds: BTreeSet<u64> = offsets.iter().map(|&(_, offset)| offset).collect();
         let array = |offset: u64| {
             let end = bounds.range(offset + 1..).next().unwrap_or(&bytes);
-            Array { offset, size: end - offset }
+            Array {
+                offset,
+                size: end - offset,
+            }
         };
-        let starts = offsets.into_iter().map(|(id, offset)| (id, array(offset))).collect();
-        Some(Self { depot: Some(depot), generic, starts, dynamic: false })
+        let starts = offsets
+            .into_iter()
+            .map(|(id, offset)| (id, array(offset)))
+            .collect();
+        Some(Self {
+            depot: Some(depot),
+            generic,
+            starts,
+            dynamic: false,
+        })
     }
 }
 

@@ -34,24 +34,36 @@ impl Shadows {
 
     /// The name of a register's shadow, if it has one.
     pub fn of(&self, register: RegId) -> Option<String> {
-        self.0.contains(&register).then(|| format!("%gs_shadow{}", register.0))
+        self.0
+            .contains(&register)
+            .then(|| format!("%gs_shadow{}", register.0))
     }
 
     /// The names of all shadows.
     pub fn names(&self) -> impl Iterator<Item = String> {
         let mut registers: Vec<_> = self.0.iter().copied().collect();
         registers.sort_unstable();
-        registers.into_iter().filter_map(|register| self.of(register))
+        registers
+            .into_iter()
+            .filter_map(|register| self.of(register))
     }
 
     /// What does to the shadow `to` as `inst` does to its register, without a guard.
     pub fn follow(&self, body: &Body<'_>, inst: &Instruction<'_>, to: &str) -> String {
         let delta = |operand: &Operand<'_>| {
-            operand.register().and_then(|id| self.of(id)).unwrap_or_else(|| "0".into())
+            operand
+                .register()
+                .and_then(|id| self.of(id))
+                .unwrap_or_else(|| "0".into())
         };
         match (inst.opcode, carried(inst), inst.operands.last()) {
             ("selp", [yes, no], Some(Operand::Register(which))) => {
-                format!("selp.b64 {to}, {}, {}, {};", delta(yes), delta(no), body[*which].name)
+                format!(
+                    "selp.b64 {to}, {}, {}, {};",
+                    delta(yes),
+                    delta(no),
+                    body[*which].name
+                )
             }
             ("sub", [a, b], _) => format!("sub.s64 {to}, {}, {};", delta(a), delta(b)),
             // Both lie in one array, or one is an offset and has no delta.
@@ -65,7 +77,10 @@ impl Shadows {
 
 /// Whether it is a `cvta.local`.
 pub(super) fn is_from_local(inst: &Instruction<'_>) -> bool {
-    inst.opcode == "cvta" && inst.space() == StateSpace::Local && !inst.has("to") && inst.operands.len() == 2
+    inst.opcode == "cvta"
+        && inst.space() == StateSpace::Local
+        && !inst.has("to")
+        && inst.operands.len() == 2
 }
 
 /// The operands that may be the pointer which an instruction's result is made from.

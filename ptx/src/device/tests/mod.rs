@@ -12,7 +12,11 @@ use crate::Options;
 use crate::eval::Gpu;
 
 fn options() -> Options {
-    Options { metadata_address: Gpu::METADATA, tag: 7, ..Options::default() }
+    Options {
+        metadata_address: Gpu::METADATA,
+        tag: 7,
+        ..Options::default()
+    }
 }
 
 /// A module whose kernel `k` runs what `body` writes, with its parameters in `%a0` to `%a3`.

@@ -7,11 +7,26 @@ use crate::device::{Failed, Root};
 use crate::eval::{Call, Program};
 
 fn failed<'a>(root: Root) -> Failed<'a> {
-    Failed { site: 0, address: "%a0", length: "4", align: 4, space: None, base: "%a1", size: "%a2", root, fatal: false }
+    Failed {
+        site: 0,
+        address: "%a0",
+        length: "4",
+        align: 4,
+        space: None,
+        base: "%a1",
+        size: "%a2",
+        root,
+        fatal: false,
+    }
 }
 
 /// Runs `setup`, then asks about a 4-byte access at `%a0` from the root `%a1`, `%a2`.
-fn ask(gpu: &Gpu, failed: Failed<'_>, args: [u64; 3], setup: impl FnOnce(&mut Library, &mut String)) -> Option<Finding> {
+fn ask(
+    gpu: &Gpu,
+    failed: Failed<'_>,
+    args: [u64; 3],
+    setup: impl FnOnce(&mut Library, &mut String),
+) -> Option<Finding> {
     let ptx = module(|library, out| {
         setup(library, out);
         library.verdict(out, &failed, "%p0");
@@ -21,7 +36,12 @@ fn ask(gpu: &Gpu, failed: Failed<'_>, args: [u64; 3], setup: impl FnOnce(&mut Li
     let legal = gpu.alloc(4);
     let program = Program::load(&mut gpu, &ptx).unwrap();
     point_at_heap(&mut gpu);
-    program.run(&mut gpu, &Call::new("k", 1, 1, &[args[0], args[1], args[2], legal])).unwrap();
+    program
+        .run(
+            &mut gpu,
+            &Call::new("k", 1, 1, &[args[0], args[1], args[2], legal]),
+        )
+        .unwrap();
     let found = only_finding(&gpu);
     assert_eq!(gpu.read_u32(legal) == 1, found.is_none());
     found
@@ -34,9 +54,14 @@ fn given(gpu: &Gpu, root: Root, (base, size): (u64, u64), address: u64) -> Optio
 
 /// The verdict on `address`, with the bounds that a lookup of `pointer` gives.
 pub(super) fn looked_up(gpu: &Gpu, pointer: u64, address: u64) -> Option<Finding> {
-    ask(gpu, failed(Root::Pointer), [address, pointer, 0], |library, out| {
-        library.lookup(out, "%a1", "%a1", "%a2", ["", ""]);
-    })
+    ask(
+        gpu,
+        failed(Root::Pointer),
+        [address, pointer, 0],
+        |library, out| {
+            library.lookup(out, "%a1", "%a1", "%a2", ["", ""]);
+        },
+    )
 }
 
 fn overflow(base: u64, size: u64) -> Option<Finding> {
@@ -54,7 +79,10 @@ fn an_object_ends_at_its_last_byte() {
                 assert_eq!(looked_up(&gpu, pointer, bad), overflow(base, 402));
             }
         }
-        assert_eq!(given(&gpu, Root::Pointer, (0, 0), base + 400), overflow(base, 402));
+        assert_eq!(
+            given(&gpu, Root::Pointer, (0, 0), base + 400),
+            overflow(base, 402)
+        );
         let misaligned = Some((Cause::Misaligned, Space::Global, base, 402));
         assert_eq!(looked_up(&gpu, base, base + 2), misaligned);
     }
@@ -63,7 +91,12 @@ fn an_object_ends_at_its_last_byte() {
 #[test]
 fn biased_and_end_pointers_reach_their_object() {
     let mut gpu = Gpu::default();
-    let objects = [gpu.alloc(512), gpu.alloc_foreign(512), gpu.alloc_foreign(512), gpu.alloc_foreign(512)];
+    let objects = [
+        gpu.alloc(512),
+        gpu.alloc_foreign(512),
+        gpu.alloc_foreign(512),
+        gpu.alloc_foreign(512),
+    ];
     for base in objects {
         assert_eq!(looked_up(&gpu, base - 4, base), None);
         assert_eq!(looked_up(&gpu, base + 512, base + 508), None);
@@ -77,10 +110,16 @@ fn freed_objects_are_named_by_their_base() {
     let mut gpu = Gpu::default();
     for base in [gpu.alloc(64), gpu.alloc_foreign(64)] {
         // A stream-ordered free is known to the host before the table has it.
-        assert_eq!(given(&gpu, Root::Pointer, (base, 0), base + 8), overflow(base, 0));
+        assert_eq!(
+            given(&gpu, Root::Pointer, (base, 0), base + 8),
+            overflow(base, 0)
+        );
         gpu.free(base);
         assert_eq!(looked_up(&gpu, base + 8, base + 8), overflow(base, 0));
-        assert_eq!(given(&gpu, Root::Pointer, (0, 0), base + 8), overflow(base, 0));
+        assert_eq!(
+            given(&gpu, Root::Pointer, (0, 0), base + 8),
+            overflow(base, 0)
+        );
     }
 }
 
@@ -108,11 +147,20 @@ fn untracked_memory_is_legal_unless_a_known_root_ran_into_it() {
     assert_eq!(looked_up(&gpu, untracked, foreign), None);
     assert_eq!(given(&gpu, Root::Pointer, (0, 0), untracked), None);
     assert_eq!(given(&gpu, Root::Ambiguous, (placed, 64), untracked), None);
-    assert_eq!(given(&gpu, Root::Pointer, (placed, 64), untracked), overflow(placed, 64));
-    assert_eq!(given(&gpu, Root::Ambiguous, (foreign, 64), untracked), overflow(foreign, 64));
+    assert_eq!(
+        given(&gpu, Root::Pointer, (placed, 64), untracked),
+        overflow(placed, 64)
+    );
+    assert_eq!(
+        given(&gpu, Root::Ambiguous, (foreign, 64), untracked),
+        overflow(foreign, 64)
+    );
     // An object that only the host knows.
     for size in [64, 0] {
-        assert_eq!(given(&gpu, Root::Pointer, (untracked, size), untracked + 64), overflow(untracked, size));
+        assert_eq!(
+            given(&gpu, Root::Pointer, (untracked, size), untracked + 64),
+            overflow(untracked, size)
+        );
     }
 }
 
@@ -122,16 +170,38 @@ fn stale_bounds_never_condemn() {
     let (earlier, base) = (gpu.alloc_foreign(1024), gpu.alloc_foreign(1024));
     gpu.alloc_untracked(512);
     let later = gpu.alloc_foreign(64);
-    assert_eq!(given(&gpu, Root::Pointer, (base, 64), base + 128), None, "grown");
-    assert_eq!(given(&gpu, Root::Pointer, (base + 9, 0), base + 8), None, "dead in the copy");
-    assert_eq!(given(&gpu, Root::Pointer, (earlier + 512, 64), later), None, "replaced");
+    assert_eq!(
+        given(&gpu, Root::Pointer, (base, 64), base + 128),
+        None,
+        "grown"
+    );
+    assert_eq!(
+        given(&gpu, Root::Pointer, (base + 9, 0), base + 8),
+        None,
+        "dead in the copy"
+    );
+    assert_eq!(
+        given(&gpu, Root::Pointer, (earlier + 512, 64), later),
+        None,
+        "replaced"
+    );
 }
 
 #[test]
 fn null_and_wild_addresses_are_findings() {
     let gpu = Gpu::default();
-    for address in [0, 0xfffc, 3 << CLASS_SHIFT, 0xdead_beef_dead_beec, u64::MAX - 3] {
-        assert_eq!(looked_up(&gpu, address, address), overflow(0, 0), "{address:#x}");
+    for address in [
+        0,
+        0xfffc,
+        3 << CLASS_SHIFT,
+        0xdead_beef_dead_beec,
+        u64::MAX - 3,
+    ] {
+        assert_eq!(
+            looked_up(&gpu, address, address),
+            overflow(0, 0),
+            "{address:#x}"
+        );
     }
 }
 
@@ -139,12 +209,19 @@ fn null_and_wild_addresses_are_findings() {
 fn a_shared_array_is_exact_behind_a_generic_pointer() {
     let gpu = Gpu::default();
     let at = |offset: u64, size: u64| {
-        ask(&gpu, failed(Root::Ambiguous), [offset, 0, size], |library, out| {
-            out.push_str(".shared .align 4 .b8 s[64]; cvta.shared.u64 %a1, s; add.s64 %a0, %a0, %a1;");
-            if size == 0 {
-                library.lookup(out, "%a1", "%a1", "%a2", ["", ""]);
-            }
-        })
+        ask(
+            &gpu,
+            failed(Root::Ambiguous),
+            [offset, 0, size],
+            |library, out| {
+                out.push_str(
+                    ".shared .align 4 .b8 s[64]; cvta.shared.u64 %a1, s; add.s64 %a0, %a0, %a1;",
+                );
+                if size == 0 {
+                    library.lookup(out, "%a1", "%a1", "%a2", ["", ""]);
+                }
+            },
+        )
         .map(|(cause, space, ..)| (cause, space))
     };
     assert_eq!(at(28, 32), None);
@@ -158,9 +235,20 @@ fn many_failures_are_counted_and_recorded_once() {
     let ptx = module(|library, out| library.verdict(out, &failed(Root::Pointer), "%p0"));
     let mut gpu = Gpu::default();
     let base = gpu.alloc(64);
-    let call = Call { quantum: 1, ..Call::new("k", 2, 40, &[base + 64, base, 64, 0]) };
-    Program::load(&mut gpu, &ptx).unwrap().run(&mut gpu, &call).unwrap();
+    let call = Call {
+        quantum: 1,
+        ..Call::new("k", 2, 40, &[base + 64, base, 64, 0])
+    };
+    Program::load(&mut gpu, &ptx)
+        .unwrap()
+        .run(&mut gpu, &call)
+        .unwrap();
     assert_eq!(gpu.read_u32(gpu.symbol("__gpusafe_hits_7").unwrap()), 80);
-    let [record] = gpu.records()[..] else { panic!("{:?}", gpu.records()) };
-    assert_eq!((record.module, record.address, record.length), (7, base + 64, 4));
+    let [record] = gpu.records()[..] else {
+        panic!("{:?}", gpu.records())
+    };
+    assert_eq!(
+        (record.module, record.address, record.length),
+        (7, base + 64, 4)
+    );
 }
