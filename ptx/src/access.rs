@@ -202,7 +202,7 @@ impl<'a> Decoder<'_, 'a> {
 
     fn is_scalar(&self, register: RegId) -> bool {
         let register = &self.body[register];
-        register.ty.is_integer() && !register.is_vector && matches!(register.ty.bits, 32 | 64)
+        register.ty.is_integer() && register.lanes == 1 && matches!(register.ty.bits, 32 | 64)
     }
 
     /// The length that an operand gives.

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Layout;
+
 /// How to instrument one PTX module.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -85,6 +87,8 @@ pub struct Variant {
     pub proved: bool,
     /// It reads [`gpusafe_uapi::device::Env::tables`].
     pub uses_table: bool,
+    /// What the appended parameter holds.
+    pub layout: Layout,
 }
 
 /// Memory instructions by how they are checked. Each counts once.
@@ -100,6 +104,18 @@ pub struct Counts {
     pub unchecked: u32,
     /// Those of `checked` and `hoisted` that a proof at launch can remove.
     pub provable: u32,
+}
+
+impl std::iter::Sum for Counts {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            safe: sum.safe + part.safe,
+            checked: sum.checked + part.checked,
+            hoisted: sum.hoisted + part.hoisted,
+            unchecked: sum.unchecked + part.unchecked,
+            provable: sum.provable + part.provable,
+        })
+    }
 }
 
 /// A checked instruction.
@@ -171,20 +187,4 @@ pub enum Resolved {
     },
     /// Memory that the host does not know, perhaps the device heap; or not a pointer.
     Unknown,
-}
-
-impl KernelPlan {
-    /// Picks the entry for `launch` and writes its appended parameter to `extra`.
-    ///
-    /// Gives an index into [`KernelPlan::variants`], or `None` for the entry named
-    /// [`KernelPlan::name`]. The result depends only on `launch` and on what `resolve` answers.
-    pub fn prepare(
-        &self,
-        _launch: &Launch<'_>,
-        _resolve: &mut dyn FnMut(u64) -> Resolved,
-        extra: &mut Vec<u8>,
-    ) -> Option<usize> {
-        extra.clear();
-        None
-    }
 }

@@ -5,12 +5,18 @@ pub mod analysis;
 mod api;
 pub mod container;
 pub mod device;
+mod emit;
 #[cfg(any(test, feature = "eval"))]
 pub mod eval;
 pub mod flow;
 mod id;
 pub mod range;
+mod instrument;
+mod launch;
+mod plan;
 pub mod roots;
 pub mod syntax;
 
 pub use api::*;
+pub use instrument::{Error, instrument};
+pub use launch::Layout;

@@ -206,7 +206,7 @@ impl<'t, 'a> Tracer<'t, 'a> {
     /// The width of a value, or zero if it cannot be an address.
     pub fn bits(&self, value: ValueId) -> u32 {
         let register = &self.body[self.flow.ssa[value].register];
-        if register.ty.is_integer() && !register.is_vector && register.ty.bits <= 64 {
+        if register.ty.is_integer() && register.lanes == 1 && register.ty.bits <= 64 {
             register.ty.bits
         } else {
             0

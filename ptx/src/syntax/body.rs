@@ -71,7 +71,7 @@ pub(super) fn parse<'a>(
                     name: variable.name,
                     ty,
                     type_text: "",
-                    is_vector: false,
+                    lanes: 1,
                     nested: false,
                 };
                 variable.register = Some(parser.add_register(0, register));
@@ -157,7 +157,7 @@ impl<'a> BodyParser<'_, 'a> {
                 name,
                 ty,
                 type_text: prefix.type_text,
-                is_vector: prefix.lanes > 1,
+                lanes: prefix.lanes,
                 nested: self.scope != 0,
             };
             if self.lexer.eat("<") {

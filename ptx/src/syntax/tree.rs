@@ -286,8 +286,8 @@ pub struct Register<'a> {
     pub ty: Type,
     /// Its type as declared, such as `.v2 .b32`.
     pub type_text: &'a str,
-    /// It is a vector.
-    pub is_vector: bool,
+    /// How many elements it has; more than one in a vector.
+    pub lanes: u32,
     /// It is declared in an inner scope.
     pub nested: bool,
 }

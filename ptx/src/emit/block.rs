@@ -1,0 +1,222 @@
+//! Writes one block: its own statements, with waves of checks in between.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Writer;
+use super::code::{emit, move_type};
+use super::cold::Lost;
+use crate::device::Library;
+use crate::flow::{BlockId, Cfg, ValueId};
+use crate::plan::{Placement, Segment, schedule, sunk_products};
+use crate::syntax::{InstId, Instruction, Linkage, Operand, Statement};
+
+/// What becomes of the instructions of one block.
+#[derive(Default)]
+struct Fates {
+    /// Written in a wave.
+    moved: FxHashSet<InstId>,
+    lost: Lost,
+    /// Products that are written where they are used, and the cut after which they last were.
+    sunk: FxHashMap<InstId, Option<usize>>,
+    /// The instructions before which a branch may be inserted, sorted.
+    cuts: Vec<InstId>,
+}
+
+impl Writer<'_, '_, '_> {
+    pub(super) fn block(&mut self, block: BlockId) {
+        let analysis = self.analysis;
+        let range = &analysis.flow.cfg[block];
+        self.block = block;
+        self.fetched.clear();
+        if block == Cfg::ENTRY {
+            self.code
+                .defined((0..analysis.body.registers.len()).map(ValueId::new));
+            self.leave_block();
+        }
+        let segments = schedule(analysis, block, &|access| self.check(access));
+        let mut fates = self.fates(&segments);
+        let mut segments = segments.iter().peekable();
+        for statement in &self.outline.blocks[block.index()] {
+            let &Statement::Instruction(inst) = statement else {
+                self.directive(statement);
+                continue;
+            };
+            if inst.index() == range.range.start {
+                self.enter_block();
+            }
+            if let Some(segment) = segments.next_if(|segment| segment.start == inst) {
+                self.segment(segment, &mut fates.lost);
+            }
+            let jumps = analysis.body[inst].is_terminator();
+            if jumps {
+                self.leave_block();
+            }
+            if !fates.moved.contains(&inst) && !fates.sunk.contains_key(&inst) {
+                self.raise_products(inst, &mut fates);
+                self.instruction(inst, fates.lost.get(&inst).map(String::as_str));
+            }
+            if !jumps && range.last() == Some(inst) {
+                self.leave_block();
+            }
+        }
+    }
+
+    fn fates(&self, segments: &[Segment]) -> Fates {
+        let mut fates = Fates::default();
+        for wave in segments.iter().flat_map(|segment| &segment.waves) {
+            fates.moved.extend(&wave.slice);
+            fates.moved.extend(
+                wave.checked
+                    .iter()
+                    .filter(|(_, how)| *how == Placement::Moved)
+                    .map(|(inst, _)| inst),
+            );
+        }
+        let merges = self.analysis.flow.cfg[self.block]
+            .instructions()
+            .filter(|&inst| self.merge_at(inst).is_some());
+        fates.cuts = segments
+            .iter()
+            .map(|segment| segment.start)
+            .chain(merges)
+            .collect();
+        fates.cuts.sort_unstable();
+        fates.sunk = sunk_products(self.analysis, self.block, &fates.cuts)
+            .into_iter()
+            .map(|inst| (inst, None))
+            .collect();
+        fates
+    }
+
+    fn directive(&mut self, statement: &Statement<'_>) {
+        match *statement {
+            Statement::Label(label) => self
+                .code
+                .text
+                .extend([&self.names.label_statement(label), "\n"]),
+            Statement::Location(location) => {
+                emit!(self.code, "{}", self.analysis.body[location].text)
+            }
+            Statement::Variables(text, _) | Statement::Directive(text) => {
+                emit!(self.code, "{text}")
+            }
+            Statement::Open => {
+                emit!(self.code, "{{");
+                self.cold.push(String::new());
+            }
+            Statement::Close => {
+                self.flush_cold();
+                emit!(self.code, "}}");
+            }
+            Statement::Instruction(_) | Statement::Registers(_) => {}
+        }
+    }
+
+    fn segment(&mut self, segment: &Segment, lost: &mut Lost) {
+        for wave in &segment.waves {
+            for &inst in &wave.slice {
+                self.instruction(inst, None);
+            }
+            if !wave.checked.is_empty() {
+                self.wave(&wave.checked, lost);
+            }
+        }
+    }
+
+    /// Writes an instruction of the program. It does not run if the predicate `lost` is set.
+    fn instruction(&mut self, inst: InstId, lost: Option<&str>) {
+        let instruction = &self.analysis.body[inst];
+        match lost {
+            Some(lost) => self.suppressible(instruction, lost),
+            None if instruction.opcode == "call" => self.call(inst),
+            None => emit!(self.code, "{}", self.names.instruction(instruction)),
+        }
+        self.code.defined(self.analysis.flow.ssa.results(inst));
+        self.follow_choice(inst);
+    }
+
+    fn call(&mut self, inst: InstId) {
+        let instruction = &self.analysis.body[inst];
+        if let Some((result, argument)) = self.analysis.heap_call(inst) {
+            if let Some(guard) = instruction.guard {
+                self.code
+                    .text
+                    .push_str(&format!("\t@{}", self.names.guard(guard)));
+            }
+            let result = result.map(|result| self.names.operand(result));
+            let site = self.subject.frees.get(&inst).copied().unwrap_or(0);
+            return self.library.heap_call(
+                &mut self.code.text,
+                result.as_deref(),
+                &self.names.operand(argument),
+                site,
+            );
+        }
+        let hidden = self.hidden_arguments(inst);
+        let mut instruction: Instruction<'_> = instruction.clone();
+        if let Some(Operand::List(arguments)) = instruction.operands.last_mut() {
+            arguments.extend(hidden.iter().map(|name| Operand::Special(name)));
+        }
+        emit!(self.code, "{}", self.names.instruction(&instruction));
+    }
+
+    /// Computes the sunk products that `user` reads, on its side of every branch.
+    fn raise_products(&mut self, user: InstId, fates: &mut Fates) {
+        let ssa = &self.analysis.flow.ssa;
+        let cut = fates.cuts.partition_point(|&cut| cut <= user);
+        for &value in ssa.reads(user) {
+            if self.raise(value, cut, fates) {
+                let (register, copy) = (
+                    self.names.register(ssa[value].register),
+                    self.code.value(value),
+                );
+                emit!(
+                    self.code,
+                    "mov.{} {register}, {copy};",
+                    move_type(self.analysis, value)
+                );
+            }
+        }
+    }
+
+    /// Computes `value` into its copy if it is sunk, and says whether it is.
+    fn raise(&mut self, value: ValueId, cut: usize, fates: &mut Fates) -> bool {
+        let ssa = &self.analysis.flow.ssa;
+        let Some((inst, written)) = ssa
+            .defining(value)
+            .and_then(|inst| Some((inst, fates.sunk.get_mut(&inst)?)))
+        else {
+            return false;
+        };
+        if written.replace(cut) != Some(cut) {
+            let instruction = &self.analysis.body[inst];
+            let mut operands = vec![self.code.computed(value)];
+            for operand in &instruction.operands[1..] {
+                operands.push(match ssa.operand(inst, operand) {
+                    Some(input) => {
+                        self.raise(input, cut, fates);
+                        self.code.value(input)
+                    }
+                    None => self.names.operand(operand),
+                });
+            }
+            emit!(
+                self.code,
+                "{} {};",
+                instruction.mnemonic,
+                operands.join(", ")
+            );
+        }
+        true
+    }
+}
+
+impl<'m, 'a> crate::analysis::Analysis<'m, 'a> {
+    /// The result, if any, and the argument of a call of the heap's `malloc` or `free`.
+    pub fn heap_call(&self, inst: InstId) -> Option<(Option<&'m Operand<'a>>, &'m Operand<'a>)> {
+        let call = self.body[inst].call()?;
+        let callee = &self.module.functions[call.callee()?.index()];
+        let replaced = callee.linkage == Linkage::Extern && Library::replaces(callee.name);
+        replaced.then_some((call.results.first(), call.arguments.first()?))
+    }
+}

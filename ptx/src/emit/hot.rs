@@ -1,0 +1,431 @@
+//! The hot path of a wave: compares that clear one flag, and one branch.
+
+use super::Writer;
+use super::bounds::{Bounds, SHARED_OFFSET_MASK, address_bits};
+use super::code::emit;
+use super::cold::Lost;
+use super::header::EXTRA;
+use crate::access::{Access, AccessId, Condition, Length};
+use crate::flow::ValueId;
+use crate::launch::{Limit, Subject};
+use crate::plan::{Check, Placement};
+use crate::roots::Root;
+use crate::syntax::{InstId, StateSpace};
+
+/// When an access happens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Activity {
+    /// Predicates, each with the value that it must have.
+    predicates: [Option<(ValueId, bool)>; 2],
+    /// A length that must not be zero.
+    length: Option<ValueId>,
+    lanes: Option<u32>,
+}
+
+/// Accesses that happen together at constant distances from one register. An object has no
+/// holes, so they are all inside it if the first and the last byte are.
+struct Group<'w> {
+    /// The first of them, which stands for all.
+    access: AccessId,
+    check: &'w Check,
+    activity: Activity,
+    /// The bytes that they span, from the address in `check.base`.
+    start: i64,
+    end: i64,
+    /// Each distance from the base with what the address there must be a multiple of, and whether
+    /// that follows from the root's alignment.
+    alignments: Vec<(i64, u32, bool)>,
+}
+
+/// The space in which an access is compared with its bounds.
+pub(super) fn compared_space(access: &Access<'_>, root: Root) -> StateSpace {
+    match access.space {
+        StateSpace::Generic | StateSpace::Global => StateSpace::Generic,
+        _ => root.space(),
+    }
+}
+
+impl<'w> Writer<'w, '_, '_> {
+    /// Writes the checks of a wave and its loads. Notes the predicates of the other accesses.
+    pub(super) fn wave(&mut self, checked: &[(InstId, Placement)], lost: &mut Lost) {
+        let groups = self.groups(checked);
+        for (index, group) in groups.iter().enumerate() {
+            if groups[..index]
+                .iter()
+                .all(|earlier| earlier.check.root != group.check.root)
+            {
+                self.fetch(group.check.root);
+                self.refresh(group.check.root);
+            }
+        }
+        let ok = self.code.predicate();
+        emit!(self.code, "mov.pred {ok}, 1;");
+        for group in &groups {
+            self.test(group, &ok);
+        }
+        let (cold, join) = (self.code.label("cold"), self.code.label("join"));
+        emit!(self.code, "@!{ok} bra {cold};");
+        for &(inst, placement) in checked {
+            match placement {
+                Placement::Moved => emit!(
+                    self.code,
+                    "{}",
+                    self.names.instruction(&self.analysis.body[inst])
+                ),
+                Placement::Predicated => {
+                    let flag = self.code.predicate();
+                    emit!(self.code, "mov.pred {flag}, 0;");
+                    lost.insert(inst, flag);
+                }
+                Placement::Fatal => {}
+            }
+        }
+        self.code.place(&join);
+        self.cold_path(checked, lost, [&cold, &join]);
+        for &(inst, _) in checked
+            .iter()
+            .filter(|(_, placement)| *placement == Placement::Moved)
+        {
+            self.code.defined(self.analysis.flow.ssa.results(inst));
+        }
+    }
+
+    fn groups(&self, checked: &[(InstId, Placement)]) -> Vec<Group<'w>> {
+        let accesses = &self.analysis.accesses;
+        let mut groups: Vec<Group<'w>> = Vec::new();
+        for (id, check) in checked.iter().flat_map(|&(inst, _)| self.checks(inst)) {
+            let access = &accesses[id];
+            let activity = self.activity(access);
+            let joins = |group: &Group<'_>| {
+                let first = &accesses[group.access];
+                let same_base = check.base.is_some()
+                    && (group.check.base, group.check.root) == (check.base, check.root);
+                same_base
+                    && group.activity == activity
+                    && first.space == access.space
+                    && first.length.limit().and(access.length.limit()).is_some()
+            };
+            let (start, end) = (
+                check.offset,
+                check.offset + i64::from(access.length.limit().unwrap_or(0)),
+            );
+            let index = groups.iter().position(joins).unwrap_or_else(|| {
+                groups.push(Group {
+                    access: id,
+                    check,
+                    activity,
+                    start,
+                    end,
+                    alignments: Vec::new(),
+                });
+                groups.len() - 1
+            });
+            let group = &mut groups[index];
+            (group.start, group.end) = (group.start.min(start), group.end.max(end));
+            let alignment = (
+                start.rem_euclid(access.align.into()),
+                access.align,
+                check.follows_alignment,
+            );
+            if access.align > 1 && !group.alignments.contains(&alignment) {
+                group.alignments.push(alignment);
+            }
+        }
+        groups
+    }
+
+    pub(super) fn activity(&self, access: &Access<'_>) -> Activity {
+        let read = |register| self.analysis.flow.ssa.read(access.inst, register);
+        let guard = self.analysis.body[access.inst]
+            .guard
+            .and_then(|guard| Some((read(guard.register)?, !guard.negated)));
+        let mut activity = Activity {
+            predicates: [guard, None],
+            length: None,
+            lanes: None,
+        };
+        match access.condition {
+            Condition::Always => {}
+            Condition::LaneBelow(lanes) => activity.lanes = Some(lanes),
+            Condition::Predicate(register, wanted) => {
+                activity.predicates[1] = read(register).map(|value| (value, wanted))
+            }
+        }
+        if let Length::AtMost(register, _) = access.length {
+            activity.length = read(register);
+        }
+        activity
+    }
+
+    /// A predicate that is true if the access does not happen; `None` if it always does.
+    pub(super) fn idle(&mut self, activity: Activity) -> Option<String> {
+        let mut reasons = Vec::new();
+        for (value, wanted) in activity.predicates.into_iter().flatten() {
+            reasons.push((
+                if wanted { "not.pred" } else { "mov.pred" },
+                self.code.value(value),
+            ));
+        }
+        if let Some(length) = activity.length {
+            reasons.push(("setp.eq.u32", format!("{}, 0", self.value_as(length, 32))));
+        }
+        if let Some(lanes) = activity.lanes {
+            let lane = self.code.compute(32, "mov.u32", format_args!("%laneid"));
+            reasons.push(("setp.ge.u32", format!("{lane}, {lanes}")));
+        }
+        let mut idle: Option<String> = None;
+        for (mnemonic, operands) in reasons {
+            let reason = self.code.predicate();
+            emit!(self.code, "{mnemonic} {reason}, {operands};");
+            if let Some(earlier) = idle {
+                emit!(self.code, "or.pred {reason}, {reason}, {earlier};");
+            }
+            idle = Some(reason);
+        }
+        idle
+    }
+
+    /// Clears `ok` unless the accesses of a group are surely legal.
+    fn test(&mut self, group: &Group<'_>, ok: &str) {
+        let Some(idle) = self.idle(group.activity) else {
+            return self.compare(group, ok);
+        };
+        let own = self.code.predicate();
+        emit!(self.code, "mov.pred {own}, 1;");
+        self.compare(group, &own);
+        emit!(self.code, "or.pred {own}, {own}, {idle};");
+        emit!(self.code, "and.pred {ok}, {ok}, {own};");
+    }
+
+    fn compare(&mut self, group: &Group<'_>, ok: &str) {
+        let access = &self.analysis.accesses[group.access];
+        let root = group.check.root;
+        let known_alignment = if self.compare_with_limit(group, ok).is_some() {
+            u64::MAX
+        } else {
+            let space = compared_space(access, root);
+            let first = self.address(access, group.check, group.start, space);
+            let bounds = self.bounds(root, space);
+            let length = match access.length {
+                Length::Scaled { .. } => self.length(access, address_bits(space)),
+                _ => (group.end - group.start).min(u32::MAX.into()).to_string(),
+            };
+            self.compare_with_bounds(&first, &length, &bounds, address_bits(space), ok);
+            self.analysis.root_alignment(root)
+        };
+        let doubtful = group
+            .alignments
+            .iter()
+            .filter(|&&(_, align, follows)| !follows || u64::from(align) > known_alignment);
+        for &(offset, align, _) in doubtful {
+            let base = self.base_as(access, group.check, 32);
+            let address = self.plus(base, offset, 32);
+            let low = self
+                .code
+                .compute(32, "and.b32", format_args!("{address}, {}", align - 1));
+            emit!(self.code, "setp.eq.and.u32 {ok}, {low}, 0, {ok};");
+        }
+    }
+
+    /// Compares with what the host worked out, if the root is a parameter and there is room.
+    fn compare_with_limit(&mut self, group: &Group<'_>, ok: &str) -> Option<()> {
+        let access = &self.analysis.accesses[group.access];
+        let Root::Param { offset: param, .. } = group.check.root else {
+            return None;
+        };
+        access
+            .length
+            .limit()
+            .filter(|_| matches!(access.space, StateSpace::Generic | StateSpace::Global))?;
+        let (subject, value, shift) = match group.check.index {
+            Some(index) => (
+                Subject::Index {
+                    signed: index.signed,
+                    scale: index.scale,
+                },
+                index.value,
+                index.offset - group.check.offset,
+            ),
+            None => (Subject::Address, group.check.base?, 0),
+        };
+        let align = group
+            .alignments
+            .iter()
+            .filter(|(.., follows)| *follows)
+            .map(|&(_, align, _)| align)
+            .max();
+        let limit = Limit {
+            subject,
+            start: group.start + shift,
+            end: group.end + shift,
+            align: align.unwrap_or(1),
+        };
+        let at = self.layout.limit(param, limit)?;
+        let bits = 8 * subject.bytes();
+        let kind = if matches!(subject, Subject::Index { signed: true, .. }) {
+            's'
+        } else {
+            'u'
+        };
+        let value = self.code.value(value);
+        for (relation, at) in [("ge", at), ("le", at + subject.bytes())] {
+            let bound = self.code.compute(
+                bits,
+                &format!("ld.param.b{bits}"),
+                format_args!("[{EXTRA}+{at}]"),
+            );
+            emit!(
+                self.code,
+                "setp.{relation}.and.{kind}{bits} {ok}, {value}, {bound}, {ok};"
+            );
+        }
+        Some(())
+    }
+
+    /// Clears `ok` unless `length` bytes from `first` lie within `bounds`.
+    pub(super) fn compare_with_bounds(
+        &mut self,
+        first: &str,
+        length: &str,
+        bounds: &Bounds,
+        bits: u32,
+        ok: &str,
+    ) {
+        let Bounds { base, size } = bounds;
+        let distance = self.code.compute(
+            bits,
+            &format!("sub.s{bits}"),
+            format_args!("{first}, {base}"),
+        );
+        // How many places there are for the first byte.
+        let places = match (size.parse::<u64>(), length.parse::<u64>()) {
+            (Ok(size), Ok(length)) => (size + 1).saturating_sub(length).to_string(),
+            (_, constant) => {
+                let beyond = match constant {
+                    Ok(length) => (length - 1).to_string(),
+                    Err(_) => self.code.compute(
+                        bits,
+                        &format!("sub.s{bits}"),
+                        format_args!("{length}, 1"),
+                    ),
+                };
+                let enough = self.code.compute(
+                    bits,
+                    &format!("max.u{bits}"),
+                    format_args!("{size}, {beyond}"),
+                );
+                self.code.compute(
+                    bits,
+                    &format!("sub.s{bits}"),
+                    format_args!("{enough}, {beyond}"),
+                )
+            }
+        };
+        emit!(
+            self.code,
+            "setp.lt.and.u{bits} {ok}, {distance}, {places}, {ok};"
+        );
+    }
+
+    /// A value, cut or zero-extended to `bits`.
+    fn value_as(&mut self, value: ValueId, bits: u32) -> String {
+        let own = self.analysis.body[self.analysis.flow.ssa[value].register]
+            .ty
+            .bits;
+        let copy = self.code.value(value);
+        if own == bits {
+            copy
+        } else {
+            self.code
+                .compute(bits, &format!("cvt.u{bits}.u{own}"), format_args!("{copy}"))
+        }
+    }
+
+    fn base_as(&mut self, access: &Access<'_>, check: &Check, bits: u32) -> String {
+        if let Some(base) = check.base {
+            return self.value_as(base, bits);
+        }
+        let base = self.code.compute(
+            64,
+            "mov.u64",
+            format_args!("{}", self.names.operand(&access.base)),
+        );
+        if bits == 64 {
+            base
+        } else {
+            self.code.compute(32, "cvt.u32.u64", format_args!("{base}"))
+        }
+    }
+
+    fn plus(&mut self, operand: String, constant: i64, bits: u32) -> String {
+        if constant == 0 {
+            operand
+        } else {
+            self.code.compute(
+                bits,
+                &format!("add.s{bits}"),
+                format_args!("{operand}, {constant}"),
+            )
+        }
+    }
+
+    /// The address at `offset` from the base of a check, in `space`.
+    pub(super) fn address(
+        &mut self,
+        access: &Access<'_>,
+        check: &Check,
+        offset: i64,
+        space: StateSpace,
+    ) -> String {
+        let bits = address_bits(space);
+        let base = self.base_as(access, check, bits);
+        let address = self.plus(base, offset, bits);
+        // A variable that an instruction names stands for its address in its own space.
+        let own = match check.root {
+            Root::Variable { space, .. } if check.base.is_none() => space,
+            _ => access.space,
+        };
+        match own {
+            _ if check.root == Root::SharedWindow => self.code.compute(
+                32,
+                "and.b32",
+                format_args!("{address}, {SHARED_OFFSET_MASK}"),
+            ),
+            StateSpace::Generic | StateSpace::Global => address,
+            _ if space == StateSpace::Generic => self.code.compute(
+                64,
+                &format!("cvta{}.u64", own.modifier()),
+                format_args!("{address}"),
+            ),
+            _ => address,
+        }
+    }
+
+    /// The bytes of an access, as an operand of `bits`. Too many for that stay too many.
+    pub(super) fn length(&mut self, access: &Access<'_>, bits: u32) -> String {
+        let (register, scale, constant) = match access.length {
+            Length::Fixed(bytes) => return bytes.to_string(),
+            Length::AtMost(register, _) => (register, 1, 0),
+            Length::Scaled {
+                register,
+                scale,
+                constant,
+            } => (register, scale, constant),
+        };
+        let Some(value) = self.analysis.flow.ssa.read(access.inst, register) else {
+            return constant.to_string();
+        };
+        let units = self.value_as(value, 32);
+        let bytes = self.code.compute(
+            64,
+            "mad.wide.u32",
+            format_args!("{units}, {scale}, {constant}"),
+        );
+        if bits == 64 {
+            bytes
+        } else {
+            self.code
+                .compute(32, "cvt.sat.u32.u64", format_args!("{bytes}"))
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! Writes a function again, with its checks.
+
+mod block;
+mod bounds;
+mod code;
+mod cold;
+mod header;
+mod hot;
+mod outline;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::access::AccessId;
+use crate::analysis::Analysis;
+use crate::device::Library;
+use crate::flow::{BlockId, Cfg};
+use crate::launch::Layout;
+use crate::plan::{Arguments, Check, Homes, Verdict};
+use crate::roots::Root;
+use crate::syntax::{FuncId, InstId, Names};
+use code::Code;
+pub use header::{Signature, prototype};
+use outline::Outline;
+
+/// What is the same for every copy of a function.
+#[derive(Debug)]
+pub struct Subject<'m, 'a> {
+    /// The function's place in its module.
+    pub id: FuncId,
+    /// Its analyses.
+    pub analysis: Analysis<'m, 'a>,
+    /// What is done about each access.
+    pub verdicts: Vec<Verdict>,
+    /// The site of each checked access.
+    pub sites: FxHashMap<AccessId, u32>,
+    /// The site of each call of the heap's `free`.
+    pub frees: FxHashMap<InstId, u32>,
+    /// For each block, whether a heap object may have been freed on the way to or in it.
+    pub after_free: Vec<bool>,
+}
+
+/// One copy of a function.
+#[derive(Debug)]
+pub struct Version<'v> {
+    /// For each access, whether it keeps its check.
+    pub checked: &'v [bool],
+    /// Appended to its labels. Empty for the copy that debug sections describe.
+    pub label_suffix: &'v str,
+    /// The appended parameter to take bounds from; one without room if there is none.
+    pub layout: Layout,
+    /// Whether it may call other functions with bounds of its own.
+    pub passes_bounds: bool,
+}
+
+/// The body of one copy, and what it needs.
+#[derive(Debug)]
+pub struct Written {
+    /// Everything between the braces.
+    pub body: String,
+    /// What its appended parameter must hold.
+    pub layout: Layout,
+    /// It looks bounds up on the device.
+    pub uses_table: bool,
+}
+
+impl Subject<'_, '_> {
+    /// The root of each access that is `checked`, with the access's block.
+    pub fn needs(&self, checked: &[bool]) -> Vec<(Root, BlockId)> {
+        let Analysis { accesses, flow, .. } = &self.analysis;
+        let need = |(id, access): (AccessId, &crate::access::Access<'_>)| {
+            let check = self.verdicts[id.index()]
+                .check()
+                .filter(|_| checked[id.index()])?;
+            Some((check.root, flow.cfg.block_of(access.inst)))
+        };
+        accesses.iter().filter_map(need).collect()
+    }
+
+    /// Writes the body of one copy.
+    pub fn write(
+        &self,
+        version: Version<'_>,
+        arguments: &Arguments,
+        library: &mut Library,
+    ) -> Written {
+        let Version {
+            checked,
+            label_suffix,
+            mut layout,
+            passes_bounds,
+        } = version;
+        let analysis = &self.analysis;
+        let passed = if passes_bounds {
+            arguments.needs(analysis)
+        } else {
+            Vec::new()
+        };
+        let homes = Homes::new(analysis, self.needs(checked).into_iter().chain(passed));
+        for root in &homes.roots {
+            if let Root::Param { offset, .. } = *root {
+                layout.add_pointer(offset);
+            }
+        }
+        let outline = Outline::new(analysis);
+        let mut writer = Writer {
+            subject: self,
+            analysis,
+            arguments,
+            library,
+            outline: &outline,
+            homes: &homes,
+            names: Names {
+                body: analysis.body,
+                label_suffix,
+            },
+            checked,
+            passes_bounds,
+            layout,
+            code: Code::default(),
+            cold: vec![String::new()],
+            block: Cfg::ENTRY,
+            fetched: FxHashSet::default(),
+            uses_table: false,
+        };
+        for block in (0..analysis.flow.cfg.blocks.len()).map(BlockId::new) {
+            writer.block(block);
+        }
+        writer.finish()
+    }
+}
+
+/// The state of writing one copy.
+struct Writer<'w, 'm, 'a> {
+    subject: &'w Subject<'m, 'a>,
+    analysis: &'w Analysis<'m, 'a>,
+    arguments: &'w Arguments,
+    library: &'w mut Library,
+    outline: &'w Outline<'a>,
+    homes: &'w Homes,
+    names: Names<'w, 'a>,
+    checked: &'w [bool],
+    passes_bounds: bool,
+    layout: Layout,
+    code: Code,
+    /// The cold code of each open scope, which must stay inside it to see its labels.
+    cold: Vec<String>,
+    /// The block being written, and those of its roots whose bounds it has fetched.
+    block: BlockId,
+    fetched: FxHashSet<Root>,
+    uses_table: bool,
+}
+
+impl<'w> Writer<'w, '_, '_> {
+    /// The check that an access has in this copy.
+    fn check(&self, access: AccessId) -> Option<&'w Check> {
+        self.subject.verdicts[access.index()]
+            .check()
+            .filter(|_| self.checked[access.index()])
+    }
+
+    /// The accesses of an instruction that have a check in this copy.
+    fn checks(&self, inst: InstId) -> Vec<(AccessId, &'w Check)> {
+        self.analysis
+            .accesses
+            .of(inst)
+            .filter_map(|id| Some((id, self.check(id)?)))
+            .collect()
+    }
+
+    /// Writes the cold code of the innermost scope, where control cannot fall into it.
+    fn flush_cold(&mut self) {
+        let cold = self.cold.pop().unwrap_or_default();
+        if !cold.is_empty() {
+            let past = self.code.label("past");
+            code::emit!(self.code, "bra.uni {past};");
+            self.code.text.push_str(&cold);
+            self.code.place(&past);
+        }
+    }
+
+    fn finish(mut self) -> Written {
+        self.flush_cold();
+        let mut body = String::new();
+        let declared = self
+            .outline
+            .declarations
+            .iter()
+            .map(|&text| text.to_owned());
+        for declaration in declared
+            .chain(self.names.inner_declarations())
+            .chain(self.bounds_declarations())
+        {
+            body.extend(["\t", &declaration, "\n"]);
+        }
+        self.code.finish(self.analysis, &mut body);
+        Written {
+            body,
+            layout: self.layout,
+            uses_table: self.uses_table,
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! The appended parameter: its layout, and how the host fills it at each launch.
+//!
+//! The host does all the arithmetic that does not depend on the thread, so that a hot check only
+//! compares a register with constants.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{KernelPlan, Launch, Resolved};
+
+/// Bytes beyond which no further [`Limit`] is added, as every launch pays for each.
+const MAX_LIMIT_BYTES: u32 = 768;
+
+/// What the appended parameter of one variant holds.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Layout {
+    pointers: Vec<Pointer>,
+    size: u32,
+    room: u32,
+}
+
+/// A pointer among the original parameters.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Pointer {
+    /// Where it lies in the packed parameters.
+    param: u32,
+    /// Where its object's base and size go.
+    at: u32,
+    limits: Vec<(Limit, u32)>,
+}
+
+/// The least and the greatest value of a register for which some accesses are legal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Limit {
+    pub subject: Subject,
+    /// The accesses lie between these distances from the address that the register stands for.
+    pub start: i64,
+    pub end: i64,
+    /// What the pointer must be a multiple of.
+    pub align: u32,
+}
+
+/// The register that a [`Limit`] is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Subject {
+    /// A 64-bit address.
+    Address,
+    /// A 32-bit count of `scale` bytes from the pointer.
+    Index { signed: bool, scale: i64 },
+}
+
+impl Subject {
+    /// The size of each of the two bounds.
+    pub fn bytes(self) -> u32 {
+        if self == Self::Address { 8 } else { 4 }
+    }
+}
+
+impl Layout {
+    /// An empty parameter that may grow to `room` bytes.
+    pub(crate) fn new(room: u32) -> Self {
+        Self {
+            room,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn size(&self) -> u32 {
+        self.size
+    }
+
+    fn reserve(&mut self, bytes: u32, room: u32) -> Option<u32> {
+        let at = self.size;
+        self.size = Some(at + bytes).filter(|&size| size <= room)?;
+        Some(at)
+    }
+
+    /// Makes room for the base and size of the pointer at `param`, if there is any.
+    pub(crate) fn add_pointer(&mut self, param: u32) {
+        if let Some(at) = self.reserve(16, self.room) {
+            self.pointers.push(Pointer {
+                param,
+                at,
+                limits: Vec::new(),
+            });
+        }
+    }
+
+    /// Where the base and size of the pointer at `param` lie.
+    pub(crate) fn bounds(&self, param: u32) -> Option<u32> {
+        self.pointers
+            .iter()
+            .find(|pointer| pointer.param == param)
+            .map(|pointer| pointer.at)
+    }
+
+    /// Where a limit for the pointer at `param` lies, if there is room for it.
+    pub(crate) fn limit(&mut self, param: u32, limit: Limit) -> Option<u32> {
+        let index = self
+            .pointers
+            .iter()
+            .position(|pointer| pointer.param == param)?;
+        if let Some(&(_, at)) = self.pointers[index]
+            .limits
+            .iter()
+            .find(|(known, _)| *known == limit)
+        {
+            return Some(at);
+        }
+        let at = self.reserve(2 * limit.subject.bytes(), self.room.min(MAX_LIMIT_BYTES))?;
+        self.pointers[index].limits.push((limit, at));
+        Some(at)
+    }
+
+    /// Writes the parameter. Fails if only the device can tell a pointer's bounds.
+    fn fill(
+        &self,
+        params: &[u8],
+        resolve: &mut dyn FnMut(u64) -> Resolved,
+        extra: &mut Vec<u8>,
+    ) -> Option<()> {
+        extra.resize(self.size as usize, 0);
+        let mut put = |at: u32, bytes: u32, pair: [u64; 2]| {
+            let slots = extra.get_mut(at as usize..(at + 2 * bytes) as usize)?;
+            for (slot, value) in slots.chunks_exact_mut(bytes as usize).zip(pair) {
+                slot.copy_from_slice(&value.to_le_bytes()[..bytes as usize]);
+            }
+            Some(())
+        };
+        for pointer in &self.pointers {
+            let value = u64::from_le_bytes(*params.get(pointer.param as usize..)?.first_chunk()?);
+            let (base, size) = match resolve(value) {
+                Resolved::Live { base, size } => (base, size),
+                Resolved::Dead { base } => (base, 0),
+                Resolved::Unknown => return None,
+            };
+            put(pointer.at, 8, [base, size])?;
+            for (limit, at) in &pointer.limits {
+                let range = limit.range(value, base, size).unwrap_or([1, 0]);
+                put(*at, limit.subject.bytes(), range.map(i64::cast_unsigned))?;
+            }
+        }
+        Some(())
+    }
+}
+
+impl Limit {
+    /// The legal values of the register, if there are any.
+    fn range(&self, pointer: u64, base: u64, size: u64) -> Option<[i64; 2]> {
+        if pointer & (u64::from(self.align) - 1) != 0 {
+            return None;
+        }
+        let first = i64::try_from(base).ok()?.checked_sub(self.start)?;
+        let last = i64::try_from(base.checked_add(size)?)
+            .ok()?
+            .checked_sub(self.end)?;
+        let [least, greatest] = match self.subject {
+            Subject::Address => [first.max(0), last],
+            Subject::Index { signed, scale } => {
+                let pointer = i64::try_from(pointer).ok()?;
+                let [min, max]: [i64; 2] = if signed {
+                    [i32::MIN.into(), i32::MAX.into()]
+                } else {
+                    [0, u32::MAX.into()]
+                };
+                let least = pointer
+                    .checked_sub(first)?
+                    .div_euclid(scale)
+                    .checked_neg()?;
+                [
+                    least.max(min),
+                    last.checked_sub(pointer)?.div_euclid(scale).min(max),
+                ]
+            }
+        };
+        (least <= greatest).then_some([least, greatest])
+    }
+}
+
+impl KernelPlan {
+    /// Picks the entry for `launch` and writes its appended parameter to `extra`.
+    ///
+    /// Gives an index into [`KernelPlan::variants`], or `None` for the entry named
+    /// [`KernelPlan::name`]. The result depends only on `launch` and on what `resolve` answers.
+    pub fn prepare(
+        &self,
+        launch: &Launch<'_>,
+        resolve: &mut dyn FnMut(u64) -> Resolved,
+        extra: &mut Vec<u8>,
+    ) -> Option<usize> {
+        let chosen = self.variants.iter().position(|variant| !variant.proved);
+        let filled = chosen.filter(|&index| {
+            self.variants[index]
+                .layout
+                .fill(launch.params, resolve, extra)
+                .is_some()
+        });
+        if filled.is_none() {
+            extra.clear();
+        }
+        filled
+    }
+}

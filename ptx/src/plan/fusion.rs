@@ -1,0 +1,87 @@
+//! Keeps floating-point results the same to the bit.
+//!
+//! ptxas fuses a product that has no rounding modifier into the sums that use it, if all its uses
+//! are such sums in its own block. A branch in between would change the rounding, so the product
+//! is then computed after the branch instead.
+
+use super::effect::splits_block;
+use crate::analysis::Analysis;
+use crate::flow::{BlockId, ValueId};
+use crate::syntax::{InstId, Instruction, TypeKind};
+
+/// The most copies and negations that are followed from one product.
+const MAX_COPIES: usize = 16;
+
+/// The products of a block, with their copies and negations, that must be computed where they are
+/// used because a branch goes before one of `cuts`, which are sorted.
+pub fn sunk_products(analysis: &Analysis<'_, '_>, block: BlockId, cuts: &[InstId]) -> Vec<InstId> {
+    if cuts.is_empty() {
+        return Vec::new();
+    }
+    let Analysis { body, flow, .. } = analysis;
+    let instructions = || flow.cfg[block].instructions();
+    let splits: Vec<_> = instructions()
+        .filter(|&inst| splits_block(&body[inst]))
+        .collect();
+    let mut sunk = Vec::new();
+    for product in instructions().filter(|&inst| is_product(&body[inst])) {
+        if let Some((chain, last)) = fused_chain(analysis, block, product) {
+            let crosses = |places: &[InstId]| {
+                places
+                    .get(places.partition_point(|&at| at <= product))
+                    .is_some_and(|&at| at <= last)
+            };
+            if crosses(cuts) && !crosses(&splits) {
+                sunk.extend(chain);
+            }
+        }
+    }
+    sunk
+}
+
+fn may_fuse(instruction: &Instruction<'_>) -> bool {
+    instruction
+        .ty()
+        .is_some_and(|ty| ty.kind == TypeKind::Float)
+        && !instruction
+            .modifiers()
+            .any(|modifier| matches!(modifier, "rn" | "rz" | "rm" | "rp"))
+}
+
+/// An approximate division ends in a product.
+fn is_product(instruction: &Instruction<'_>) -> bool {
+    matches!(instruction.opcode, "mul" | "div") && may_fuse(instruction)
+}
+
+/// A product and its copies, and the last sum that uses one, if nothing but sums does.
+fn fused_chain(
+    analysis: &Analysis<'_, '_>,
+    block: BlockId,
+    product: InstId,
+) -> Option<(Vec<InstId>, InstId)> {
+    let Analysis { body, flow, .. } = analysis;
+    let mut chain = vec![product];
+    let mut last = product;
+    let mut next = 0;
+    while let Some(&inst) = chain.get(next) {
+        next += 1;
+        let value: ValueId = flow.ssa.results(inst).next()?;
+        let plain = body[inst].guard.is_none()
+            && body[inst]
+                .operands
+                .iter()
+                .all(|operand| operand.elements().len() == 1);
+        if !plain || next > MAX_COPIES || !flow.ssa.merged_into(value).is_empty() {
+            return None;
+        }
+        for &user in flow.ssa.users(value) {
+            match body[user].opcode {
+                _ if flow.cfg.block_of(user) != block => return None,
+                "mov" | "neg" => chain.push(user),
+                "add" | "sub" if may_fuse(&body[user]) => last = last.max(user),
+                _ => return None,
+            }
+        }
+    }
+    Some((chain, last))
+}

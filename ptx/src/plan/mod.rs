@@ -1,0 +1,16 @@
+//! Decisions: what each check compares, and where it goes. Nothing here writes PTX.
+
+mod arguments;
+mod check;
+mod effect;
+mod fusion;
+mod homes;
+mod registers;
+mod schedule;
+
+pub use arguments::Arguments;
+pub use check::{Check, Verdict};
+pub use fusion::sunk_products;
+pub use homes::Homes;
+pub use registers::register_cap;
+pub use schedule::{Placement, Segment, schedule};
