@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::Layout;
+use crate::range::{Proof, Tier};
 
 /// How to instrument one PTX module.
 #[derive(Clone, Debug, Default)]
@@ -63,6 +64,8 @@ pub struct KernelPlan {
     pub uses_table: bool,
     /// How its accesses, and those of the functions it can call, are checked.
     pub counts: Counts,
+    /// The test that lets a launch use a proved variant.
+    pub proof: Option<Proof>,
     /// Why the kernel has no checks at all, if so.
     pub unchecked_reason: Option<String>,
 }
@@ -87,6 +90,8 @@ pub struct Variant {
     pub proved: bool,
     /// It reads [`gpusafe_uapi::device::Env::tables`].
     pub uses_table: bool,
+    /// How much of [`KernelPlan::proof`] a launch must pass, if it is `proved`.
+    pub tier: Option<Tier>,
     /// What the appended parameter holds.
     pub layout: Layout,
 }

@@ -9,6 +9,7 @@ use crate::emit::{Signature, Subject, Version, prototype};
 use crate::flow::CallGraph;
 use crate::launch::Layout;
 use crate::plan::{Arguments, Verdict, register_cap};
+use crate::range::{self, Ranges, Tier};
 use crate::roots::Root;
 use crate::syntax::{self, FuncId, InstId, Linkage, Module, Span, StateSpace, SyntaxError};
 use crate::{
@@ -60,7 +61,7 @@ pub fn instrument(ptx: &str, options: &Options) -> Result<Instrumented, Error> {
             (
                 subject.id,
                 &subject.analysis,
-                subject.needs(&survey.checked(subject)),
+                subject.needs(&subject.checked(None)),
             )
         })
         .collect();
@@ -194,12 +195,16 @@ impl<'m, 'a> Survey<'m, 'a> {
     fn subject(&self, id: FuncId, sites: &mut Vec<Site>) -> Option<Subject<'m, 'a>> {
         let (module, function) = (self.module, &self.module.functions[id.index()]);
         let analysis = Analysis::new(module, function)?;
-        let verdict = |(access, _): (AccessId, _)| {
-            if self.wanted[id.index()] {
-                Verdict::new(&analysis, access)
-            } else {
-                Verdict::Unchecked
-            }
+        let wanted = self.wanted[id.index()];
+        let ranges = if wanted {
+            Ranges::new(&analysis)
+        } else {
+            Ranges::default()
+        };
+        let verdict = |(access, _): (AccessId, _)| match wanted.then(|| ranges.of(access)) {
+            None => Verdict::Unchecked,
+            Some(range::Verdict::Safe) => Verdict::Safe,
+            Some(_) => Verdict::new(&analysis, access),
         };
         let verdicts: Vec<_> = analysis.accesses.iter().map(verdict).collect();
         let mut add_site = |inst: InstId, operation, root| {
@@ -243,6 +248,7 @@ impl<'m, 'a> Survey<'m, 'a> {
             after_free: self.after_free(&analysis),
             analysis,
             verdicts,
+            ranges,
             sites: access_sites,
             frees,
         })
@@ -270,14 +276,6 @@ impl<'m, 'a> Survey<'m, 'a> {
         }
         after
     }
-
-    fn checked(&self, subject: &Subject<'_, '_>) -> Vec<bool> {
-        subject
-            .verdicts
-            .iter()
-            .map(|verdict| verdict.check().is_some())
-            .collect()
-    }
 }
 
 /// What a kernel's plan needs to know about a function that it can reach.
@@ -299,7 +297,7 @@ impl Rewriter<'_, '_, '_> {
     /// Rewrites a function under its own name, if anything in it changes.
     fn function(&mut self, subject: &Subject<'_, '_>) {
         let Subject { id, analysis, .. } = subject;
-        let (function, checked) = (analysis.function, self.survey.checked(subject));
+        let (function, checked) = (analysis.function, subject.checked(None));
         let hidden = self.arguments.of(*id).len();
         self.summaries[id.index()].counts = counts(subject);
         let gains_arguments = self.survey.calls.callees[id.index()]
@@ -383,12 +381,17 @@ impl Rewriter<'_, '_, '_> {
         };
         if self.survey.wanted[subject.id.index()] {
             let callees_use_table = reached[1..].iter().any(|summary| summary.uses_table);
-            plan.variants.extend(self.variant(
-                subject,
-                &plan,
-                "bounded",
-                &self.survey.checked(subject),
-            ));
+            plan.proof = subject.ranges.proof.clone();
+            let tiers = subject
+                .ranges
+                .proof
+                .iter()
+                .flat_map(|proof| proof.tiers())
+                .copied()
+                .map(Some);
+            for tier in std::iter::once(None).chain(tiers) {
+                plan.variants.extend(self.variant(subject, &plan, tier));
+            }
             for variant in &mut plan.variants {
                 variant.uses_table |= callees_use_table;
             }
@@ -403,8 +406,7 @@ impl Rewriter<'_, '_, '_> {
         &mut self,
         subject: &Subject<'_, '_>,
         plan: &KernelPlan,
-        kind: &str,
-        checked: &[bool],
+        tier: Option<Tier>,
     ) -> Option<Variant> {
         let Analysis {
             module,
@@ -426,6 +428,12 @@ impl Rewriter<'_, '_, '_> {
             .map_or(0, |last| last.offset.saturating_add(last.size))
             .checked_next_multiple_of(8)?;
         let room = PARAM_BYTES.into_iter().find(|&bytes| bytes >= offset)? - offset;
+        let kind = match tier {
+            None => "bounded",
+            Some(Tier::Firm) => "proved",
+            Some(Tier::Hopeful) => "hopeful",
+        };
+        let checked = &subject.checked(tier);
         let label_suffix = format!("_{kind}");
         let version = Version {
             checked,
@@ -434,7 +442,7 @@ impl Rewriter<'_, '_, '_> {
             passes_bounds: true,
         };
         let written = subject.write(version, &self.arguments, &mut self.library);
-        let size = Some(written.layout.size()).filter(|&size| size > 0)?;
+        let size = Some(written.layout.size()).filter(|&size| size > 0 || tier.is_some())?;
         let name = format!(
             "{}__gpusafe_{kind}_{:x}",
             function.name, self.survey.options.tag
@@ -456,7 +464,8 @@ impl Rewriter<'_, '_, '_> {
         Some(Variant {
             name,
             extra: Param { offset, size },
-            proved: false,
+            proved: tier.is_some(),
+            tier,
             uses_table: written.uses_table,
             layout: written.layout,
         })
@@ -478,6 +487,11 @@ fn counts(subject: &Subject<'_, '_>) -> Counts {
             counts.unchecked += 1;
         } else if own.iter().any(|verdict| verdict.check().is_some()) {
             counts.checked += 1;
+            counts.provable += u32::from(
+                accesses
+                    .of(instruction[0].inst)
+                    .all(|id| subject.ranges.of(id) != range::Verdict::Unproved),
+            );
         } else {
             counts.safe += 1;
         }

@@ -187,7 +187,14 @@ impl KernelPlan {
         resolve: &mut dyn FnMut(u64) -> Resolved,
         extra: &mut Vec<u8>,
     ) -> Option<usize> {
-        let chosen = self.variants.iter().position(|variant| !variant.proved);
+        let tier = self
+            .proof
+            .as_ref()
+            .and_then(|proof| proof.best(launch, resolve));
+        let chosen = self
+            .variants
+            .iter()
+            .rposition(|variant| variant.tier <= tier);
         let filled = chosen.filter(|&index| {
             self.variants[index]
                 .layout

@@ -10,10 +10,10 @@ mod emit;
 pub mod eval;
 pub mod flow;
 mod id;
-pub mod range;
 mod instrument;
 mod launch;
 mod plan;
+pub mod range;
 pub mod roots;
 pub mod syntax;
 

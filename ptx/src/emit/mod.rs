@@ -16,6 +16,7 @@ use crate::device::Library;
 use crate::flow::{BlockId, Cfg};
 use crate::launch::Layout;
 use crate::plan::{Arguments, Check, Homes, Verdict};
+use crate::range::{Ranges, Tier};
 use crate::roots::Root;
 use crate::syntax::{FuncId, InstId, Names};
 use code::Code;
@@ -31,6 +32,8 @@ pub struct Subject<'m, 'a> {
     pub analysis: Analysis<'m, 'a>,
     /// What is done about each access.
     pub verdicts: Vec<Verdict>,
+    /// Which checks a proof can remove.
+    pub ranges: Ranges,
     /// The site of each checked access.
     pub sites: FxHashMap<AccessId, u32>,
     /// The site of each call of the heap's `free`.
@@ -64,6 +67,15 @@ pub struct Written {
 }
 
 impl Subject<'_, '_> {
+    /// For each access, whether it needs a check in launches that pass `tier`, or in any.
+    pub fn checked(&self, tier: Option<Tier>) -> Vec<bool> {
+        let ids = self.analysis.accesses.iter().map(|(id, _)| id);
+        ids.map(|id| {
+            self.verdicts[id.index()].check().is_some() && self.ranges.needs_check(id, tier)
+        })
+        .collect()
+    }
+
     /// The root of each access that is `checked`, with the access's block.
     pub fn needs(&self, checked: &[bool]) -> Vec<(Root, BlockId)> {
         let Analysis { accesses, flow, .. } = &self.analysis;
