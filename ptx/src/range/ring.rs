@@ -69,7 +69,7 @@ impl Ring {
             _ => return None,
         };
         let bits = instruction.types().next()?.bits << u32::from(instruction.has("wide"));
-        let fits = !target.is_vector
+        let fits = target.lanes == 1
             && target.ty.bits == bits
             && instruction.operands.len() == operands + 1;
         fits.then_some(Self {

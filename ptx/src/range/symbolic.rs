@@ -138,7 +138,7 @@ impl<'s> Symbolic<'s> {
     fn evaluate(&mut self, id: ValueId) -> Option<Value> {
         let Analysis { flow, body, .. } = self.analysis;
         let register = &body[flow.ssa[id].register];
-        if !register.ty.is_integer() || register.is_vector || register.ty.bits > 64 {
+        if !register.ty.is_integer() || register.lanes > 1 || register.ty.bits > 64 {
             return None;
         } else if self.is_outside(flow.block_of_value(id)) {
             return Some(self.at_entry(id));

@@ -15,7 +15,7 @@ pub(super) struct Shadows(FxHashSet<RegId>);
 
 impl Shadows {
     pub fn new(body: &Body<'_>, frame: &Frame) -> Self {
-        let is_wide = |id: &RegId| body[*id].ty.bits == 64 && !body[*id].is_vector;
+        let is_wide = |id: &RegId| body[*id].ty.bits == 64 && body[*id].lanes == 1;
         let mut sources = FxHashMap::<RegId, Vec<RegId>>::default();
         let mut converted = Vec::new();
         for (id, inst) in body.iter() {
