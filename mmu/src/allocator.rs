@@ -2,21 +2,21 @@
 
 use crate::mapper::{Block, Mapper};
 use crate::pool::{Pool, Room};
-use crate::request::{BIG_PAGE_BYTES, HUGE_PAGE_BYTES};
+use crate::request::{HUGE_PAGE_BYTES, SLAB_BYTES};
 use crate::slab::{Choice, Shape, Slab};
 use crate::space::Space;
 use crate::{
     Backing, Driver, DriverError, Error, Gpu, Granularity, PagePolicy, PageTables, Placement,
     Policy, Request, Statistics, Vmm,
 };
-use gpusafe_uapi::address::{CLASS_SHIFT, CLASSES, PAGE_BYTES, REGION_BYTES};
+use gpusafe_uapi::address::{CLASS_SHIFT, CLASSES, REGION_BYTES};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
 /// Empty slabs kept per device, since a new one costs an export and an import.
-const SPARE_BYTES: u64 = 8 << 20;
+const SPARE_SLABS: usize = 4;
 
 const NO_SLOT: Error = Error::Unplaceable("no slot is free");
 
@@ -61,11 +61,10 @@ impl<V: Vmm> Allocator<V> {
         tables: Result<Box<dyn PageTables>, DriverError>,
         rng: StdRng,
     ) -> Self {
-        policy.slab_bytes = policy.slab_bytes.max(HUGE_PAGE_BYTES).next_power_of_two();
-        policy.largest_shared = policy.largest_shared.min(policy.slab_bytes / 2);
+        policy.largest_shared = policy.largest_shared.min(SLAB_BYTES / 2);
         let owned =
             CLASSES.filter(|class| vmm.reserve(class << CLASS_SHIFT, REGION_BYTES) == Ok(true));
-        let space = Space::new(owned, policy.slab_bytes, rng);
+        let space = Space::new(owned, rng);
         Self {
             mapper: Mapper::new(vmm, tables),
             policy,
@@ -85,7 +84,7 @@ impl<V: Vmm> Allocator<V> {
         if self.space.is_full() {
             return Err(Error::Unplaceable("the slot table is full"));
         }
-        let object = match self.place(gpu, request, extent, self.policy.slab_bytes / 4) {
+        let object = match self.place(gpu, request, extent, SLAB_BYTES / 4) {
             Err(error @ (Error::OutOfMemory | Error::Driver(_))) => {
                 if matches!(error, Error::Driver(_)) {
                     self.mapper.fall_back(&error);
@@ -112,23 +111,15 @@ impl<V: Vmm> Allocator<V> {
         let object = self.objects.remove(&base).ok_or(Error::UnknownObject)?;
         self.space.release_entry(base);
         self.requested_bytes -= object.size;
-        let Window { block, users } = self.windows[&object.window];
-        let offsets = object.mapped.start - object.window..object.mapped.end - object.window;
-        // Closing a window unmaps all of it.
-        let hidden = if users > 1 {
-            self.mapper.hide(block, object.mapped)
-        } else {
-            Ok(())
-        };
-        self.leave_window(object.window);
+        let block = self.windows[&object.window].block;
         if object.exclusive {
+            self.leave_window(object.window);
             self.mapper.release(block);
-        } else if hidden.is_ok() {
-            // Pages that a dangling pointer can still reach go to no other object.
-            self.with_slab(block, |_, slab| slab.give_back(&offsets));
-            self.release_empty_slabs(block.gpu.ordinal, SPARE_BYTES);
+            return Ok(());
         }
-        hidden
+        let freed = self.with_slab(block, |this, slab| this.free_in_slab(slab, &object));
+        self.release_empty_slabs(block.gpu.ordinal, SPARE_SLABS);
+        freed.unwrap_or(Err(Error::UnknownObject))
     }
 
     /// Gives back all memory of a device that no live object needs.
@@ -209,9 +200,9 @@ impl<V: Vmm> Allocator<V> {
     ) -> Result<Object, Error> {
         let exclusive = request.exclusive || extent > self.policy.largest_shared;
         let (window, mapped) = if exclusive {
-            self.place_alone(gpu, request, extent.next_multiple_of(PAGE_BYTES))?
+            self.place_alone(gpu, extent.next_multiple_of(HUGE_PAGE_BYTES))?
         } else {
-            self.place_in_slab(gpu, self.shape(extent, request.alignment), worth_a_lap)?
+            self.place_in_slab(gpu, Shape::new(extent, request.alignment), worth_a_lap)?
         };
         Ok(Object {
             size: request.size,
@@ -221,37 +212,11 @@ impl<V: Vmm> Allocator<V> {
         })
     }
 
-    fn shape(&self, extent: u64, alignment: u64) -> Shape {
-        let padded = self.policy.pages == PagePolicy::Padded && extent > BIG_PAGE_BYTES;
-        let bytes = extent.next_multiple_of(if padded { BIG_PAGE_BYTES } else { PAGE_BYTES });
-        let page = if bytes.is_multiple_of(BIG_PAGE_BYTES) {
-            BIG_PAGE_BYTES
-        } else {
-            PAGE_BYTES
-        };
-        Shape {
-            bytes,
-            alignment: alignment.max(page),
-        }
-    }
-
-    fn place_alone(
-        &mut self,
-        gpu: Gpu,
-        request: Request,
-        bytes: u64,
-    ) -> Result<(u64, Range<u64>), Error> {
-        let block_bytes = bytes.next_multiple_of(HUGE_PAGE_BYTES);
-        let paged = self.policy.trim_large && bytes < block_bytes;
-        let block = self.mapper.create(gpu, block_bytes, paged)?;
-        let shown_bytes = if block.imported.is_some() {
-            bytes
-        } else {
-            block_bytes
-        };
-        let offsets = request.guarded_part(&(0..block_bytes), shown_bytes);
-        let choice = self.space.lone_window(block_bytes).map(Choice::Lone);
-        self.show(block, choice, &offsets)
+    /// The spare pages stay mapped. Taking them away needs an export, at ten times the cost.
+    fn place_alone(&mut self, gpu: Gpu, bytes: u64) -> Result<(u64, Range<u64>), Error> {
+        let block = self.mapper.create(gpu, bytes)?;
+        let choice = self.space.lone_window(bytes).map(Choice::Lone);
+        self.show(block, choice, &(0..bytes))
             .inspect_err(|_| self.mapper.release(block))
     }
 
@@ -265,8 +230,8 @@ impl<V: Vmm> Allocator<V> {
         let room = match pool.find(shape, worth_a_lap) {
             Some(room) => room,
             None => {
-                let block = self.mapper.create(gpu, self.policy.slab_bytes, true)?;
-                pool.insert(block, Slab::new(block.bytes));
+                let block = self.mapper.create_paged(gpu, SLAB_BYTES)?;
+                pool.insert(block, Slab::new());
                 Room {
                     block,
                     offsets: 0..shape.bytes,
@@ -305,12 +270,9 @@ impl<V: Vmm> Allocator<V> {
                 .inspect_err(|_| self.space.release_window(start))?;
         }
         let pages = start + offsets.start..start + offsets.end;
-        let shown = self.mapper.show(
-            block,
-            start,
-            &pages,
-            self.policy.pages != PagePolicy::Single,
-        );
+        let shown = self
+            .mapper
+            .show(block, start, &pages, self.policy.pages == PagePolicy::Split);
         let window = self
             .windows
             .entry(start)
@@ -322,6 +284,25 @@ impl<V: Vmm> Allocator<V> {
         }
         window.users += u32::from(matches!(choice, Choice::Shared(_)));
         Ok((start, pages))
+    }
+
+    fn free_in_slab(&mut self, slab: &mut Slab, object: &Object) -> Result<(), Error> {
+        let Object {
+            window, ref mapped, ..
+        } = *object;
+        let Window { block, users } = self.windows[&window];
+        if users == 2 && slab.claim_anchor(window) {
+            self.mapper.anchor(block, window);
+        }
+        // The last user closes the window, which unmaps all of it.
+        let hidden = if users > 1 {
+            self.mapper.hide(block, mapped.clone())
+        } else {
+            Ok(())
+        };
+        self.leave_window(window);
+        // Pages that a dangling pointer can still reach go to no other object.
+        hidden.map(|()| slab.give_back(&(mapped.start - window..mapped.end - window)))
     }
 
     fn leave_window(&mut self, start: u64) {
@@ -353,8 +334,7 @@ impl<V: Vmm> Allocator<V> {
         Some(result)
     }
 
-    fn release_empty_slabs(&mut self, ordinal: i32, keep_bytes: u64) {
-        let keep = usize::try_from(keep_bytes / self.policy.slab_bytes).unwrap_or(usize::MAX);
+    fn release_empty_slabs(&mut self, ordinal: i32, keep: usize) {
         while let Some(pool) = self.pools.get_mut(&ordinal)
             && let Some(block) = { pool.empty_slabs().nth(keep) }
             && let Some(mut slab) = pool.remove(block)

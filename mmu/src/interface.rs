@@ -21,6 +21,19 @@ pub struct Handle(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MemoryId(pub u32);
 
+/// Pages to map.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    /// Their addresses.
+    pub pages: Range<u64>,
+    /// The memory behind them.
+    pub memory: MemoryId,
+    /// Where the first page lies in that memory.
+    pub offset: u64,
+    /// Whether kernels may write to them.
+    pub writable: bool,
+}
+
 /// CUDA's virtual memory management calls, which work in steps of 2 MiB.
 pub trait Vmm {
     /// Reserves exactly this range. False, with nothing reserved, if it is taken.
@@ -53,14 +66,8 @@ pub trait PageTables: Send {
     fn import(&mut self, gpu: Gpu, exported: BorrowedFd<'_>) -> Result<MemoryId, DriverError>;
     /// Lets go of imported memory.
     fn forget(&mut self, memory: MemoryId) -> Result<(), DriverError>;
-    /// Maps `memory` from `offset` at `pages`, with the largest page size that all three allow.
-    fn map(
-        &mut self,
-        gpu: Gpu,
-        pages: Range<u64>,
-        memory: MemoryId,
-        offset: u64,
-    ) -> Result<(), DriverError>;
+    /// Maps pages, of the largest size that their range and offset allow.
+    fn map(&mut self, gpu: Gpu, mapping: Mapping) -> Result<(), DriverError>;
     /// Unmaps `pages`, which must not cut through a page in use.
     fn unmap(&mut self, gpu: Gpu, pages: Range<u64>) -> Result<(), DriverError>;
 }

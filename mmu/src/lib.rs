@@ -18,7 +18,7 @@ mod space;
 pub use allocator::Allocator;
 pub use driver::{Access, Driver, Fault, FaultKind, FaultListener};
 pub use error::{CudaError, DriverError, Error};
-pub use interface::{Gpu, Handle, MemoryId, PageTables, Vmm};
+pub use interface::{Gpu, Handle, Mapping, MemoryId, PageTables, Vmm};
 pub use request::{
     Backing, Granularity, Guard, PagePolicy, Placement, Policy, Request, Statistics,
 };

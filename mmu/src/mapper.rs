@@ -1,7 +1,8 @@
 //! Carries out the allocator's decisions: makes physical memory, windows and pages.
 
-use crate::request::{BIG_PAGE_BYTES, HUGE_PAGE_BYTES};
-use crate::{DriverError, Error, Gpu, Granularity, Handle, MemoryId, PageTables, Vmm};
+use crate::request::BIG_PAGE_BYTES;
+use crate::{DriverError, Error, Gpu, Granularity, Handle, Mapping, MemoryId, PageTables, Vmm};
+use gpusafe_uapi::address::PAGE_BYTES;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -55,31 +56,34 @@ impl<V: Vmm> Mapper<V> {
         }
     }
 
-    /// New memory. If `paged`, and the driver allows it, its windows start with nothing mapped.
-    pub fn create(&mut self, gpu: Gpu, bytes: u64, paged: bool) -> Result<Block, Error> {
+    /// New memory whose windows show all of it.
+    pub fn create(&mut self, gpu: Gpu, bytes: u64) -> Result<Block, Error> {
         let handle = self.vmm.create(gpu.ordinal, bytes)?;
         self.physical_bytes += bytes;
-        let mut block = Block {
+        Ok(Block {
             gpu,
             handle,
             bytes,
             imported: None,
-        };
-        if paged && self.granularity == Granularity::Page {
-            match self.import(block) {
-                Ok(memory) => block.imported = memory,
-                Err(Error::OutOfMemory) => {
-                    self.release(block);
-                    return Err(Error::OutOfMemory);
-                }
-                Err(cause) => self.fall_back(&cause),
+        })
+    }
+
+    /// New memory whose windows start with nothing mapped, if the driver allows that.
+    pub fn create_paged(&mut self, gpu: Gpu, bytes: u64) -> Result<Block, Error> {
+        let mut block = self.create(gpu, bytes)?;
+        match self.import(block) {
+            Ok(memory) => block.imported = memory,
+            Err(Error::OutOfMemory) => {
+                self.release(block);
+                return Err(Error::OutOfMemory);
             }
+            Err(cause) => self.fall_back(&cause),
         }
         Ok(block)
     }
 
     fn import(&mut self, block: Block) -> Result<Option<MemoryId>, Error> {
-        let Some(tables) = &mut self.tables else {
+        let (Some(tables), Granularity::Page) = (&mut self.tables, &self.granularity) else {
             return Ok(None);
         };
         let exported = self.vmm.export(block.handle)?;
@@ -154,13 +158,35 @@ impl<V: Vmm> Mapper<V> {
             } else {
                 pages.end
             };
-            if let Err(error) = tables.map(block.gpu, start..end, memory, start - window) {
+            let mapping = Mapping {
+                pages: start..end,
+                memory,
+                offset: start - window,
+                writable: true,
+            };
+            if let Err(error) = tables.map(block.gpu, mapping) {
                 log_failure("undo a mapping", tables.unmap(block.gpu, pages.clone()));
                 return Err(error.into());
             }
             start = end;
         }
         Ok(())
+    }
+
+    /// Maps a window's first page, which is never an object's, for reading.
+    ///
+    /// The driver frees a page table with its last page, and making it anew doubles the time that
+    /// the next mapping takes.
+    pub fn anchor(&mut self, block: Block, window: u64) {
+        if let (Some(tables), Some(memory)) = (&mut self.tables, block.imported) {
+            let mapping = Mapping {
+                pages: window..window + PAGE_BYTES,
+                memory,
+                offset: 0,
+                writable: false,
+            };
+            log_failure("anchor a window", tables.map(block.gpu, mapping));
+        }
     }
 
     pub fn hide(&mut self, block: Block, pages: Range<u64>) -> Result<(), Error> {
@@ -173,16 +199,14 @@ impl<V: Vmm> Mapper<V> {
 
 /// Where the page size changes next, if `start..end` is mapped with the largest pages that fit.
 fn end_of_run(start: u64, end: u64) -> u64 {
-    for page in [HUGE_PAGE_BYTES, BIG_PAGE_BYTES] {
-        let whole_pages = start.next_multiple_of(page)..end - end % page;
-        if whole_pages.contains(&start) {
-            return whole_pages.end;
-        }
-        if !whole_pages.is_empty() {
-            return end_of_run(start, whole_pages.start);
-        }
+    let big_pages = start.next_multiple_of(BIG_PAGE_BYTES)..end - end % BIG_PAGE_BYTES;
+    if big_pages.is_empty() {
+        end
+    } else if start < big_pages.start {
+        big_pages.start
+    } else {
+        big_pages.end
     }
-    end
 }
 
 /// Clean-up fails once a fault has ended the context, and nothing more can be done about it.

@@ -9,6 +9,9 @@ pub(crate) const BIG_PAGE_BYTES: u64 = 64 << 10;
 /// The MMU's large page size, and the step of CUDA's mapping calls.
 pub(crate) const HUGE_PAGE_BYTES: u64 = 2 << 20;
 
+/// Small objects share physical memory in pieces of this size.
+pub(crate) const SLAB_BYTES: u64 = WINDOW_BYTES;
+
 /// The side of an object that touches unmapped memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Guard {
@@ -95,8 +98,6 @@ pub enum PagePolicy {
     Single,
     /// 64 KiB pages where they fit, and 4 KiB pages at the edges.
     Split,
-    /// Objects over 64 KiB are padded to whole 64 KiB pages.
-    Padded,
 }
 
 /// The trade between memory, the time to allocate and the speed of kernels.
@@ -104,21 +105,15 @@ pub enum PagePolicy {
 pub struct Policy {
     /// How objects in slabs are paged.
     pub pages: PagePolicy,
-    /// Larger objects get memory of their own, in 2 MiB pages. At most half a slab counts.
+    /// Larger objects get memory of their own, in 2 MiB pages. At most 1 MiB counts.
     pub largest_shared: u64,
-    /// Bytes in a slab: a power of two from 2 MiB.
-    pub slab_bytes: u64,
-    /// Whether an object with memory of its own also loses the spare pages on its unguarded side.
-    pub trim_large: bool,
 }
 
 impl Default for Policy {
     fn default() -> Self {
         Self {
             pages: PagePolicy::Split,
-            largest_shared: 1 << 20,
-            slab_bytes: WINDOW_BYTES,
-            trim_large: false,
+            largest_shared: SLAB_BYTES / 2,
         }
     }
 }

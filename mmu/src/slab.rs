@@ -4,12 +4,16 @@
 //! leaving neighbours in different ones. A cursor only moves forward, so no address of a window is
 //! used twice; to go back to freed pages, the slab starts a new lap with new windows.
 
+use crate::request::{BIG_PAGE_BYTES, SLAB_BYTES};
 use crate::space::Space;
-use gpusafe_uapi::address::{CLASSES, class_of, slot_bytes};
+use gpusafe_uapi::address::{CLASSES, PAGE_BYTES, class_of, slot_bytes};
 use std::ops::Range;
 
 /// With smaller slots, a stray index would too often find a live neighbour.
 const SMALLEST_SLOT_BYTES: u64 = 64 << 10;
+
+/// An anchor costs about what it saves on this many objects.
+const SLOTS_WORTH_AN_ANCHOR: u64 = 3;
 
 /// The bytes and the alignment that an object needs in a slab, both in whole pages.
 #[derive(Clone, Copy)]
@@ -18,11 +22,28 @@ pub(crate) struct Shape {
     pub alignment: u64,
 }
 
+impl Shape {
+    /// An object that fills whole 64 KiB pages is aligned to them, so that it needs no others.
+    pub fn new(extent: u64, alignment: u64) -> Self {
+        let bytes = extent.next_multiple_of(PAGE_BYTES);
+        let page = if bytes.is_multiple_of(BIG_PAGE_BYTES) {
+            BIG_PAGE_BYTES
+        } else {
+            PAGE_BYTES
+        };
+        Self {
+            bytes,
+            alignment: alignment.max(page),
+        }
+    }
+}
+
 /// A window that still takes objects.
 struct OpenWindow {
     start: u64,
     /// The offset of the first slot that has had no object.
     fresh_from: u64,
+    anchored: bool,
 }
 
 /// The window that is to show some pages of a slab.
@@ -36,7 +57,6 @@ pub(crate) enum Choice {
 }
 
 pub(crate) struct Slab {
-    bytes: u64,
     /// Free offsets: sorted, and no two runs touch.
     free: Vec<Range<u64>>,
     cursor: u64,
@@ -44,10 +64,9 @@ pub(crate) struct Slab {
 }
 
 impl Slab {
-    pub fn new(bytes: u64) -> Self {
+    pub fn new() -> Self {
         Self {
-            bytes,
-            free: std::iter::once(0..bytes).collect(),
+            free: std::iter::once(0..SLAB_BYTES).collect(),
             cursor: 0,
             open: Vec::new(),
         }
@@ -62,7 +81,7 @@ impl Slab {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.free.first() == Some(&(0..self.bytes))
+        self.free.first() == Some(&(0..SLAB_BYTES))
     }
 
     /// The longest free run at or after the offset `from`.
@@ -119,10 +138,10 @@ impl Slab {
         let class = CLASSES.into_iter().find(|&class| {
             let slot = slot_bytes(class);
             let inside = offsets.start % slot != 0 && offsets.start / slot == offsets.end / slot;
-            inside && (smallest_slot..=self.bytes).contains(&slot) && space.owns(class)
+            inside && (smallest_slot..=SLAB_BYTES).contains(&slot) && space.owns(class)
         });
         let Some(class) = class else {
-            return space.lone_window(self.bytes).map(Choice::Lone);
+            return space.lone_window(SLAB_BYTES).map(Choice::Lone);
         };
         let usable: Vec<u64> = self
             .open
@@ -133,7 +152,7 @@ impl Slab {
             .map(|window| window.start)
             .filter(|start| space.entry_is_free(start + offsets.start))
             .collect();
-        match space.pick(usable.into_iter()) {
+        match space.pick(&usable) {
             Some(start) => Some(Choice::Open(start)),
             None => space
                 .shared_window(class, offsets.start)
@@ -141,13 +160,28 @@ impl Slab {
         }
     }
 
+    /// Whether the window at `start`, about to lose its last object, should get an anchor.
+    /// Says yes at most once for each window.
+    pub fn claim_anchor(&mut self, start: u64) -> bool {
+        let slot = class_of(start).map_or(SLAB_BYTES, slot_bytes);
+        let window = self.open.iter_mut().find(|window| window.start == start);
+        window.is_some_and(|window| {
+            let fresh_slots = (SLAB_BYTES - window.fresh_from) / slot;
+            fresh_slots > SLOTS_WORTH_AN_ANCHOR && !std::mem::replace(&mut window.anchored, true)
+        })
+    }
+
     /// Notes that the shared window at `start` now has an object at `offsets`.
     pub fn use_window(&mut self, start: u64, offsets: &Range<u64>) {
-        let slot = class_of(start).map_or(self.bytes, slot_bytes);
+        let slot = class_of(start).map_or(SLAB_BYTES, slot_bytes);
         let fresh_from = offsets.end.next_multiple_of(slot);
         match self.open.iter_mut().find(|window| window.start == start) {
             Some(window) => window.fresh_from = fresh_from,
-            None => self.open.push(OpenWindow { start, fresh_from }),
+            None => self.open.push(OpenWindow {
+                start,
+                fresh_from,
+                anchored: false,
+            }),
         }
     }
 }

@@ -6,11 +6,11 @@ mod rm;
 
 pub use faults::{Access, Fault, FaultKind, FaultListener};
 
-use crate::{DriverError, Gpu, MemoryId, PageTables};
+use crate::{DriverError, Gpu, Mapping, MemoryId, PageTables};
 use device::Device;
 use gpusafe_uapi::nvidia::{
     NvProcessorUuid, UVM_MAP_EXTERNAL_ALLOCATION_PARAMS, UVM_UNMAP_EXTERNAL_PARAMS,
-    UvmGpuMappingTypeReadWriteAtomic,
+    UvmGpuMappingTypeReadOnly, UvmGpuMappingTypeReadWriteAtomic,
 };
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -52,13 +52,13 @@ impl PageTables for Driver {
         self.client.free(memory.0)
     }
 
-    fn map(
-        &mut self,
-        gpu: Gpu,
-        pages: Range<u64>,
-        memory: MemoryId,
-        offset: u64,
-    ) -> Result<(), DriverError> {
+    fn map(&mut self, gpu: Gpu, mapping: Mapping) -> Result<(), DriverError> {
+        let Mapping {
+            pages,
+            memory,
+            offset,
+            writable,
+        } = mapping;
         let mut parameters = UVM_MAP_EXTERNAL_ALLOCATION_PARAMS {
             base: pages.start,
             length: pages.end - pages.start,
@@ -71,7 +71,11 @@ impl PageTables for Driver {
         };
         let attributes = &mut parameters.perGpuAttributes[0];
         attributes.gpuUuid.uuid = gpu.uuid;
-        attributes.gpuMappingType = UvmGpuMappingTypeReadWriteAtomic;
+        attributes.gpuMappingType = if writable {
+            UvmGpuMappingTypeReadWriteAtomic
+        } else {
+            UvmGpuMappingTypeReadOnly
+        };
         // SAFETY: the parameters hold no pointer into this process.
         unsafe { self.uvm.call(&mut parameters) }
     }
