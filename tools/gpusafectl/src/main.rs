@@ -1,8 +1,11 @@
 //! The command line of gpusafe.
 
+mod demo;
 mod flags;
+mod instrument;
 mod run;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -20,16 +23,35 @@ struct Cli {
 enum Command {
     /// Run a program, and all that it starts, under gpusafe
     Run(run::Arguments),
+    /// Add the checks to a file's kernels and count them; needs no GPU
+    Instrument(instrument::Arguments),
+    /// Catch the bug in a built-in kernel; with no GPU, show its checks
+    Demo(demo::Arguments),
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
-        Command::Run(arguments) => run::main(&arguments),
+    // `run` passes on the statuses of programs, of which 1 is the most common.
+    let (outcome, failure) = match Cli::parse().command {
+        Command::Run(arguments) => (run::main(&arguments), exit::USAGE),
+        Command::Instrument(arguments) => (instrument::main(&arguments).map(|()| 0), 1),
+        Command::Demo(arguments) => (demo::main(&arguments).map(|()| 0), 1),
     };
-    outcome.unwrap_or_else(|error| {
+    ExitCode::from(outcome.unwrap_or_else(|error| {
         print_error(format_args!("{error:#}"));
-        exit::USAGE.into()
-    })
+        failure
+    }))
+}
+
+/// Writes to standard output. A reader that has seen enough, like `head`, is no error.
+fn print(text: &str) -> anyhow::Result<()> {
+    let mut stdout = io::stdout();
+    match stdout
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout.flush())
+    {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
 }
 
 fn print_error(message: impl std::fmt::Display) {

@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Command, ExitCode, ExitStatus};
+use std::process::{Command, ExitStatus};
 
 use anyhow::Result;
 use gpusafe_options::{OPTIONS_VARIABLE, SWITCH_VARIABLE, Settings};
@@ -33,7 +33,7 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-pub fn main(arguments: &Arguments) -> Result<ExitCode> {
+pub fn main(arguments: &Arguments) -> Result<u8> {
     let mut command = Command::new(&arguments.command[0]);
     command.args(&arguments.command[1..]);
     let status = protect(command, &arguments.flags.over_environment()?)?;
@@ -43,7 +43,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     Ok(code
         .and_then(|code| u8::try_from(code).ok())
-        .map_or(ExitCode::FAILURE, Into::into))
+        .unwrap_or(u8::MAX))
 }
 
 /// Runs `command` under gpusafe, prints the summary, and gives the status of the run.

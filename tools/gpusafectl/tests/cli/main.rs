@@ -1,5 +1,7 @@
 //! gpusafectl from the outside. Nothing here needs a GPU.
 
+mod demo;
+mod instrument;
 mod run;
 
 use std::fs;
@@ -21,11 +23,15 @@ impl Installation {
         fs::hard_link(env!("CARGO_BIN_EXE_gpusafectl"), this.path("gpusafectl")).unwrap();
         let source = r#"int putenv(char *);
             __attribute__((constructor)) static void mark(void) { putenv("PRELOADED=yes"); }"#;
-        fs::write(this.path("runtime.c"), source).unwrap();
-        let mut cc = Command::new("cc");
-        cc.args(["-shared", "-fPIC", "-o", "libgpusafe.so", "runtime.c"]);
-        assert!(cc.current_dir(&this.0).status().unwrap().success());
+        this.build_library("libgpusafe.so", source);
         this
+    }
+
+    fn build_library(&self, name: &str, source: &str) {
+        fs::write(self.path("library.c"), source).unwrap();
+        let mut cc = Command::new("cc");
+        cc.args(["-shared", "-fPIC", "-o", name, "library.c"]);
+        assert!(cc.current_dir(&self.0).status().unwrap().success());
     }
 
     fn path(&self, name: impl AsRef<Path>) -> PathBuf {

@@ -73,6 +73,7 @@ fn findings_of_orphans_and_of_inner_runs_count() {
 #[test]
 fn exit_statuses() {
     let installation = Installation::new();
+    installation.run(&[], "mkfifo pipe").expect(0, "0 findings");
     for (flags, script, code, words) in [
         (&[][..], "cuda clean; exit 7", 7, "0 findings"),
         (&[], "true", 0, "nothing was checked"),
@@ -91,15 +92,16 @@ fn exit_statuses() {
         ),
         (&["--leak-chek"], "true", 2, "--leak-check"),
         (&["--mode", "fast"], "true", 2, "expected full or guard"),
-        (&["--suppressions", "runtime.c"], "true", 2, "runtime.c:1: "),
+        (&["--suppressions", "library.c"], "true", 2, "library.c:1: "),
         (
-            &["--log-file", "runtime.c/log"],
+            &["--log-file", "library.c/log"],
             "true",
             2,
             "cannot write the log file",
         ),
+        (&["--log-file", "pipe"], "true", 2, "it is a named pipe"),
         (&["./absent"], "", 127, "cannot run ./absent"),
-        (&["./runtime.c"], "", 126, "cannot run ./runtime.c"),
+        (&["./library.c"], "", 126, "cannot run ./library.c"),
     ] {
         installation.run(flags, script).expect(code, words);
     }
@@ -127,14 +129,12 @@ fn it_dies_as_the_program_did() {
 fn signals_reach_the_program() {
     let installation = Installation::new();
     for (signal, last_words) in [(Signal::SIGTERM, "caught\n"), (Signal::SIGKILL, "")] {
-        let script = "trap 'echo caught; exit 9' TERM; echo ready; read line; echo missed";
+        let script = "trap 'echo caught; exit 9' TERM; echo ready
+            for _ in $(seq 600); do sleep 0.1; done; echo missed";
         let mut command = installation.script(&[], script);
         // A killed run cannot remove its temporary files.
         command.env("TMPDIR", installation.path(""));
-        let pipes = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null());
+        let pipes = command.stdout(Stdio::piped()).stderr(Stdio::null());
         let mut run = pipes.spawn().unwrap();
         let mut stdout = BufReader::new(run.stdout.take().unwrap());
         stdout.read_line(&mut String::new()).unwrap();

@@ -1,0 +1,157 @@
+//! `gpusafectl instrument`: adds the checks offline, and tells how each kernel fares.
+
+use std::fmt::Write as _;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use gpusafe_ptx::container::{self, Cubin, Embedded, Fatbin, Kind, MAX_IMAGE_BYTES};
+use gpusafe_ptx::{Instrumented, KernelPlan, Options};
+use gpusafe_report::{counted, demangle, escape};
+use gpusafe_uapi::device::DEFAULT_METADATA_ADDRESS;
+
+/// What the columns of [`table`] count.
+pub const LEGEND: &str = "\
+Memory instructions are checked where they stand, hoisted (tested once before their loop), safe
+for every launch, or unchecked. Provable ones need no check if the arguments of a launch allow.
+";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// PTX, a fatbin, a cubin, or an executable, library or object file built by nvcc
+    file: PathBuf,
+    /// Write the instrumented PTX here; further modules go to OUT.2.ptx and so on
+    #[arg(short, long, value_name = "OUT.ptx")]
+    output: Option<PathBuf>,
+    /// Take the code that this GPU would run, such as sm_90 [default: the newest PTX]
+    #[arg(long, value_name = "sm_XX", value_parser = parse_arch)]
+    arch: Option<u32>,
+}
+
+fn parse_arch(text: &str) -> Result<u32, &'static str> {
+    let number = text.trim_start_matches("sm_").trim_end_matches(['a', 'f']);
+    number.parse().map_err(|_| "expected a name such as sm_90")
+}
+
+pub fn main(arguments: &Arguments) -> Result<()> {
+    let name = arguments.file.display();
+    let bytes = read(&arguments.file).with_context(|| format!("cannot read {name}"))?;
+    let mut images = container::embedded(&bytes).with_context(|| name.to_string())?;
+    if images.len() > 1 {
+        images.retain(|embedded| !is_empty(embedded));
+    }
+
+    let (mut done, mut first_failure) = (0, None);
+    for (number, embedded) in (1..).zip(&images) {
+        let module = match instrument(embedded, number, arguments.arch) {
+            Ok(module) => module,
+            Err(error) => {
+                if images.len() > 1 {
+                    let reason = escape(&format!("{error:#}"));
+                    crate::print(&format!(
+                        "module {number} is not instrumented: {reason}\n\n"
+                    ))?;
+                }
+                first_failure.get_or_insert(error);
+                continue;
+            }
+        };
+        done += 1;
+        let kernels = &module.plan.kernels;
+        let mut title = format!(
+            "module {number}: {}",
+            counted(kernels.len() as u64, "kernel")
+        );
+        if let Some(output) = &arguments.output {
+            let path = numbered(output, done);
+            fs::write(&path, &module.ptx)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+            write!(title, ", written to {}", path.display())?;
+        }
+        crate::print(&format!("{}\n{}\n", escape(&title), table(kernels)))?;
+    }
+    if done == 0 {
+        let cause = first_failure.unwrap_or_else(|| anyhow!("it holds no CUDA code"));
+        return Err(cause.context(name.to_string()));
+    }
+    crate::print(LEGEND)
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    let file = File::open(path)?;
+    let (metadata, limit) = (file.metadata()?, MAX_IMAGE_BYTES as u64);
+    let too_large = || format!("it is larger than the limit of {} GiB", limit >> 30);
+    ensure!(metadata.len() <= limit, too_large());
+    ensure!(!metadata.file_type().is_char_device(), "it is a device");
+    let mut bytes = Vec::new();
+    ensure!(
+        file.take(limit + 1).read_to_end(&mut bytes)? as u64 <= limit,
+        too_large()
+    );
+    Ok(bytes)
+}
+
+/// nvcc links an image with no code at all into every program.
+fn is_empty(embedded: &Embedded<'_>) -> bool {
+    let has_no_kernel = |entry: &container::Entry<'_>| {
+        let kernels = entry
+            .contents()
+            .and_then(|bytes| Cubin::parse(&bytes)?.kernels());
+        entry.kind == Kind::Cubin && kernels.is_ok_and(|kernels| kernels.is_empty())
+    };
+    Fatbin::parse(embedded.image).is_ok_and(|fatbin| fatbin.entries.iter().all(has_no_kernel))
+}
+
+/// The checked form of an image. `number` keeps apart the symbols added to modules of one file.
+pub fn instrument(embedded: &Embedded<'_>, number: u64, arch: Option<u32>) -> Result<Instrumented> {
+    let selected = container::select(embedded.image, arch)?;
+    let options = Options {
+        metadata_address: DEFAULT_METADATA_ADDRESS,
+        tag: number,
+        relocatable: embedded.unit || selected.options.relocatable,
+        registers: selected.registers,
+        ..Options::default()
+    };
+    Ok(gpusafe_ptx::instrument(&selected.ptx, &options)?)
+}
+
+/// `out.ptx` for the first module, `out.2.ptx` for the second.
+fn numbered(output: &Path, number: u64) -> PathBuf {
+    match number {
+        1 => output.to_owned(),
+        _ => output.with_extension(format!("{number}.ptx")),
+    }
+}
+
+/// A row of counts for each kernel.
+pub fn table(kernels: &[KernelPlan]) -> String {
+    let header =
+        ["checked", "hoisted", "safe", "unchecked", "provable"].map(|name| format!("{name:>10}"));
+    let mut table = header.concat() + "  kernel\n";
+    for KernelPlan {
+        name,
+        counts,
+        unchecked_reason,
+        ..
+    } in kernels
+    {
+        let cells = [
+            counts.checked,
+            counts.hoisted,
+            counts.safe,
+            counts.unchecked,
+            counts.provable,
+        ];
+        let remark = unchecked_reason
+            .as_ref()
+            .map(|reason| format!(" (no checks: {reason})"));
+        table += &cells.map(|count| format!("{count:10}")).concat();
+        table += &format!(
+            "  {}\n",
+            escape(&(demangle(name) + &remark.unwrap_or_default()))
+        );
+    }
+    table
+}

@@ -1,0 +1,90 @@
+//! `gpusafectl instrument`, on files that the real toolkit makes and reads.
+
+use super::*;
+
+const PTX: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/demo/scale.ptx");
+const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/demo/scale.cu");
+
+impl Installation {
+    fn instrument(&self, arguments: &[&str]) -> Outcome {
+        Outcome::of(self.gpusafectl(&["instrument"]).args(arguments))
+    }
+
+    fn toolkit(&self, tool: &str, arguments: &[&str]) {
+        let folder = PathBuf::from(std::env::var_os("GPUSAFE_CUDA_BIN").unwrap_or_default());
+        let mut command = Command::new(folder.join(tool));
+        let status = command.args(arguments).current_dir(&self.0).status();
+        assert!(
+            status
+                .expect("`cargo xtask test` provides the toolkit")
+                .success()
+        );
+    }
+}
+
+/// The checked and unchecked accesses in the row of `kernel`.
+fn counts(outcome: &Outcome, kernel: &str) -> [u32; 2] {
+    let row = outcome.stdout.lines().find(|line| line.ends_with(kernel));
+    let cells: Vec<_> = row.expect(&outcome.stdout).split_whitespace().collect();
+    [0, 3].map(|column| cells[column].parse().unwrap())
+}
+
+#[test]
+fn ptx_is_counted_and_the_output_assembles() {
+    let installation = Installation::new();
+    let outcome = installation
+        .instrument(&[PTX, "-o", "out.ptx"])
+        .expect(0, "written to out.ptx");
+    assert_eq!(counts(&outcome, "scale(float*, int)"), [1, 0]);
+    installation.toolkit("ptxas", &["-arch=sm_90", "out.ptx"]);
+}
+
+#[test]
+fn machine_code_is_refused_with_the_flag_that_adds_ptx() {
+    let installation = Installation::new();
+    installation.toolkit("nvcc", &["-ccbin", "g++", "-arch=sm_90", "-cubin", SOURCE]);
+    installation
+        .instrument(&["scale.cubin"])
+        .expect(1, "code=compute_90");
+}
+
+#[test]
+fn each_module_of_an_executable_is_listed() {
+    let installation = Installation::new();
+    let main = "__global__ void other(int *p) { p[1] = p[0]; } int main() {}";
+    fs::write(installation.path("main.cu"), main).unwrap();
+    installation.toolkit(
+        "nvcc",
+        &[
+            "-ccbin",
+            "g++",
+            "-arch=sm_90",
+            SOURCE,
+            "main.cu",
+            "-o",
+            "app",
+        ],
+    );
+    let outcome = installation
+        .instrument(&["app", "-o", "out.ptx"])
+        .expect(0, "written to out.2.ptx");
+    assert_eq!(counts(&outcome, "scale(float*, int)"), [1, 0]);
+    assert_eq!(counts(&outcome, "other(int*)"), [2, 0]);
+    assert!(!outcome.stdout.contains("not instrumented"), "{outcome:#?}");
+    installation
+        .instrument(&["app", "--arch", "sm_80"])
+        .expect(1, "no code for sm_80");
+}
+
+#[test]
+fn other_files_are_refused_with_the_reason() {
+    let installation = Installation::new();
+    for (file, reason) in [
+        ("absent", "cannot read absent"),
+        ("/dev/zero", "it is a device"),
+        ("libgpusafe.so", "it holds no CUDA code"),
+        ("library.c", "nor PTX"),
+    ] {
+        installation.instrument(&[file]).expect(1, reason);
+    }
+}
