@@ -54,14 +54,15 @@ pub struct Info {
     pub known: bool,
     pub range: Interval,
     samples: Samples,
+    weight: u32,
     /// Polynomials that are not negative wherever the atom is defined.
     pub facts: Vec<Poly>,
     /// Empty, or all that the atom can be.
     pub cases: Rc<[Case]>,
 }
 
-/// How deep [`Atoms::is_natural`] looks into minima.
-const MINIMUM_DEPTH: u32 = 3;
+/// How deep [`Atoms::is_natural`] looks into minima, and [`Atoms::range`] into quotients.
+const LOOK_DEPTH: u32 = 3;
 
 /// The atoms of one analysis.
 #[derive(Default)]
@@ -92,12 +93,20 @@ impl Atoms {
         if !matches!(definition, Definition::Free | Definition::Data) {
             self.by_definition.insert(definition.clone(), atom);
         }
+        let weight = match &definition {
+            Definition::Apply(_, arguments) => arguments
+                .iter()
+                .map(|a| self.weight(a))
+                .fold(1, u32::saturating_add),
+            _ => 1,
+        };
         let (facts, cases) = Default::default();
         self.infos.push(Info {
             definition,
             known,
             range,
             samples,
+            weight,
             facts,
             cases,
         });
@@ -197,6 +206,10 @@ impl Atoms {
 
     /// A range that holds for every launch.
     pub fn range(&self, poly: &Poly) -> Interval {
+        self.range_within(poly, LOOK_DEPTH)
+    }
+
+    fn range_within(&self, poly: &Poly, depth: u32) -> Interval {
         if poly.is_lost() {
             return Interval::ANY;
         }
@@ -207,10 +220,46 @@ impl Atoms {
                     product.times(self[a].range)
                 })
         };
-        poly.terms()
+        let plain = poly
+            .terms()
             .iter()
             .map(term)
-            .fold(Interval::point(0), Interval::plus)
+            .fold(Interval::point(0), Interval::plus);
+        // A remainder is far smaller than the dividend and the product whose difference it is.
+        let folded = poly
+            .terms()
+            .iter()
+            .filter(|_| depth > 0)
+            .find_map(|&(monomial, factor)| {
+                let atom = monomial
+                    .atoms()
+                    .next()
+                    .filter(|&atom| monomial.without(atom) == Some(Monomial::ONE))?;
+                let Definition::Apply(Function::Div, [dividend, divisor, _]) =
+                    &self[atom].definition
+                else {
+                    return None;
+                };
+                let divisor = divisor
+                    .as_constant()
+                    .filter(|&divisor| divisor > 0 && factor % divisor == 0)?;
+                let lead = dividend.terms().first()?.0;
+                poly.terms().iter().find(|term| term.0 == lead)?;
+                let rest = poly - Poly::term(monomial, factor) + dividend * (factor / divisor);
+                let remainder =
+                    Interval::new(0, divisor - 1).times(Interval::point(-factor / divisor));
+                Some(self.range_within(&rest, depth - 1).plus(remainder))
+            });
+        folded.map_or(plain, |folded| {
+            Interval::new(plain.low.max(folded.low), plain.high.min(folded.high))
+        })
+    }
+
+    /// About how many steps the test takes to compute `poly`.
+    pub fn weight(&self, poly: &Poly) -> u32 {
+        poly.atoms()
+            .map(|atom| self[atom].weight)
+            .fold(0, u32::saturating_add)
     }
 
     pub fn samples(&self, poly: &Poly) -> Samples {
@@ -227,7 +276,7 @@ impl Atoms {
 
     /// Whether `poly` is plainly never negative.
     pub fn is_natural(&self, poly: &Poly) -> bool {
-        self.is_natural_within(poly, MINIMUM_DEPTH)
+        self.is_natural_within(poly, LOOK_DEPTH)
     }
 
     fn is_natural_within(&self, poly: &Poly, depth: u32) -> bool {
@@ -310,10 +359,19 @@ impl Atoms {
         let (whole, rest) = dividend.partition(divisible);
         let whole = whole.over(divisor).unwrap_or(Poly::LOST);
         let positive = Interval::new(self.range(divisor).low.max(1), self.range(divisor).high);
-        let range = self.range(&rest).over(positive);
-        if range.low == range.high {
-            return whole + i64::try_from(range.low).map_or(Poly::LOST, Poly::from);
+        for (whole, rest) in [(&Poly::ZERO, dividend), (&whole, &rest)] {
+            let range = self.range(rest).over(positive);
+            if range.low == range.high {
+                return whole + i64::try_from(range.low).map_or(Poly::LOST, Poly::from);
+            }
         }
+        // A remainder inside the dividend stays in one piece, for the solver to recognise.
+        let is_quotient = |atom| {
+            !self[atom].known
+                && matches!(self[atom].definition, Definition::Apply(Function::Div, _))
+        };
+        let (inside, whole) = whole.partition(|monomial, _| monomial.atoms().any(is_quotient));
+        let rest = rest + inside * divisor;
         let variable = &rest - rest.constant_term();
         let factor = Poly::content([&variable, divisor]).leading();
         let [variable, divisor] =

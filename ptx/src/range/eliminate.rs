@@ -11,6 +11,9 @@ use super::solver::{Solver, connected};
 /// Rows beyond this number are dropped, which only loosens the bound.
 const MAX_ROWS: usize = 40;
 
+/// Programs stay in bounds for simple reasons, so a heavier minimum is tighter than it need be.
+const MAX_WEIGHT: u32 = 20;
+
 /// An upper bound.
 #[derive(Clone, Debug)]
 pub enum Limit {
@@ -115,6 +118,22 @@ impl Solver {
         limit
     }
 
+    /// The lesser of two bounds; or, if that is much work for the test, the one that is likely less.
+    fn tighter(&mut self, a: &Poly, b: &Poly) -> Poly {
+        let least = self.atoms.min(a, b);
+        if self.atoms.weight(&least) <= MAX_WEIGHT {
+            return least;
+        }
+        let rank = |poly: &&Poly| {
+            (
+                poly.is_lost(),
+                self.atoms.samples(poly)[1],
+                self.atoms.weight(poly),
+            )
+        };
+        std::cmp::min_by_key(a, b, rank).clone()
+    }
+
     fn require(&mut self, condition: Poly) {
         if !self.atoms.is_natural(&condition) {
             self.needs.add(&Needs::one(condition));
@@ -157,7 +176,7 @@ impl Solver {
             let mut known = self.atoms.div(&row.known, &factor);
             let parallel = kept.iter().position(|other| other.varying == varying);
             if let Some(index) = parallel {
-                known = self.atoms.min(&kept[index].known, &known);
+                known = self.tighter(&kept[index].known, &known);
             }
             match parallel {
                 _ if known.is_lost() => {}
@@ -296,7 +315,7 @@ impl Solver {
             match (&least, limit) {
                 (_, Limit::Never) => return Limit::Never,
                 (Limit::At(other), Limit::At(limit)) if !limit.is_lost() => {
-                    least = Limit::At(self.atoms.min(other, &limit));
+                    least = Limit::At(self.tighter(other, &limit));
                 }
                 (_, Limit::At(limit)) if !limit.is_lost() => least = Limit::At(limit),
                 _ => self.needs = before,

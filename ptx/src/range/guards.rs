@@ -348,14 +348,11 @@ impl Symbolic<'_> {
             };
             if self.atoms().is_natural(&least.poly) {
                 return vec![gap.join(&least, side - 1)];
-            } else if !is_known
-                && least.poly.as_constant().is_none()
-                && least.needs.conditions().is_empty()
-            {
+            } else if !is_known && least.poly.as_constant().is_none() {
                 // If this launch makes zero the least value, then one is.
                 let size = self.atoms().min(&least.poly, &-&least.poly);
-                let least = self.atoms().when(&size, &1.into(), &least.poly);
-                facts.push(gap.with(side - least));
+                let sharper = self.atoms().when(&size, &1.into(), &least.poly);
+                facts.push(gap.join(&least, side - sharper));
             }
         }
         if is_known {
@@ -427,7 +424,14 @@ impl Symbolic<'_> {
                     value = value.join(zero, value.poly.substitute(counter, &end));
                 }
             }
-            needs.add(&value.needs);
+            // What one way needs does not matter to a launch that never takes it.
+            let live = self.solver.liveness(&facts);
+            if live.is_zero() || value.needs.conditions().is_empty() {
+                needs.add(&value.needs);
+            } else {
+                let met = self.atoms().all(value.needs.conditions().iter().cloned());
+                needs.add(&Needs::one(self.atoms().when(&live, &met, &Poly::ZERO)));
+            }
             cases.push(Case {
                 value: value.poly,
                 facts,

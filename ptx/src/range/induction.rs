@@ -8,7 +8,7 @@
 use super::facts::{Fact, Needs, Value};
 use super::guards::{Clause, Comparison, Relation};
 use super::interval::Interval;
-use super::poly::{Atom, Poly};
+use super::poly::{Atom, Monomial, Poly};
 use super::ring::{Ring, integer_type, is_signed};
 use super::symbolic::{Scope, Symbolic};
 use crate::analysis::Analysis;
@@ -66,7 +66,7 @@ impl Symbolic<'_> {
             .innermost(*block)
             .filter(|&id| flow.loops[id].header == *block && !self.pending.contains(&id))?;
         self.pending.push(id);
-        let value = match self.progression(id, phi) {
+        let value = match self.progression(id, phi).or_else(|| self.lagging(id, phi)) {
             Some((start, step)) if step.poly.is_zero() => Some(start.plus(&step)),
             Some((start, step)) => {
                 let counter = self.counter(id);
@@ -113,6 +113,26 @@ impl Symbolic<'_> {
         let step = self.walk_all(&returning, &mut walk)?.minus(&symbol.into());
         let is_steady = self.atoms().is_known(&step.poly) && walk.fitting.is_empty();
         is_steady.then(|| self.start(id, phi).map(|start| (start, step)))?
+    }
+
+    /// The same for a phi that holds what a progression was on the trip before.
+    fn lagging(&mut self, id: LoopId, phi: ValueId) -> Option<(Value, Value)> {
+        let symbol = self.atoms().free(Interval::ANY);
+        let mut walk = Walk::new(id, &symbol, None);
+        let [_, returning] = self.inputs(id, phi);
+        let next = self
+            .walk_all(&returning, &mut walk)
+            .filter(|_| walk.fitting.is_empty())?;
+        let (step, second) = next.poly.around(symbol.as_atom()?);
+        let start = self
+            .start(id, phi)
+            .filter(|_| self.solver.atoms.is_known(&step))?;
+        let error = second - &step - &start.poly;
+        let needs = self
+            .solver
+            .prove(&error, &[])?
+            .and(&self.solver.prove(&-error, &[])?);
+        Some((start, next.with(step).needing(&needs)))
     }
 
     fn walk_all(&mut self, inputs: &[(BlockId, ValueId)], walk: &mut Walk) -> Option<Value> {
@@ -274,8 +294,13 @@ impl Symbolic<'_> {
             Relation::Unequal => Some(b?.minus(&a?)),
             Relation::Below(least) => {
                 let [a, b] = [a?, b?].map(|value| self.walk_read(value, test.ty.bits, true, walk));
+                let is_high = !is_signed(test.ty) && a.poly.as_constant().is_some_and(|a| a < 0);
+                if is_high && b.poly.around(walk.symbol.as_atom()?).0.leading() > 0 {
+                    // Only negative numbers lie above one that is negative itself.
+                    return Some(a.join(&b, -&b.poly - 1));
+                }
                 walk.natural
-                    .extend((!is_signed(test.ty)).then(|| b.poly.clone()));
+                    .extend((!is_signed(test.ty) && !is_high).then(|| b.poly.clone()));
                 Some(a.join(&b, &b.poly - &a.poly - least))
             }
         }
@@ -336,14 +361,23 @@ impl Symbolic<'_> {
             let natural = self.solver.prove(&last.poly, entry)?;
             (1.into(), last.needing(&natural))
         } else {
-            let (step, room) = (-&slope, first - slope);
-            // The first trip runs whatever the test would have said.
-            let room = match self.solver.prove_always(&room, entry) {
-                Some(needs) => Value { poly: room, needs },
-                None => self.atoms().max(&room, &Poly::ZERO).into(),
+            let positive = self.solver.prove(&(-&slope - 1), &[])?;
+            let (step, room) = (
+                -&slope,
+                Value {
+                    poly: first - &slope,
+                    needs: positive,
+                },
+            );
+            let (step, room) = match self.whole_steps(&room.poly, &step) {
+                Some(steps) => (1.into(), steps.needing(&room.needs)),
+                None => (step, room),
             };
-            let positive = self.solver.prove(&(&step - 1), &[])?;
-            (step, room.needing(&positive))
+            // The first trip runs whatever the test would have said.
+            match self.solver.prove_always(&room.poly, entry) {
+                Some(needs) => (step, room.needing(&needs)),
+                None => (step, room.with(self.atoms().max(&room.poly, &Poly::ZERO))),
+            }
         };
         let before = counter.poly.as_atom()?;
         let atoms = self.atoms();
@@ -364,6 +398,28 @@ impl Symbolic<'_> {
                 .needing(&gap.needs)
                 .needing(&needs),
         )
+    }
+
+    /// `room / step`, rounded down, if the code has computed that already, as it does to unroll a loop.
+    fn whole_steps(&mut self, room: &Poly, step: &Poly) -> Option<Value> {
+        let is_multiple = |monomial, factor| {
+            monomial != Monomial::ONE && Poly::term(monomial, factor).over(step).is_some()
+        };
+        let (whole, rest) = room.partition(is_multiple);
+        let whole = whole
+            .over(step)
+            .filter(|whole| !whole.is_zero() && !rest.is_zero())?;
+        (-1..=0).find_map(|steps| {
+            let left = &rest - step * steps;
+            let needs = self
+                .solver
+                .prove_always(&left, &[])?
+                .and(&self.solver.prove_always(&(step - left - 1), &[])?);
+            Some(Value {
+                poly: &whole + steps,
+                needs,
+            })
+        })
     }
 
     /// `dividend / divisor`, with the need that nothing remains.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::atoms::Definition;
+use super::atoms::{Atoms, Definition, Input};
 use super::extent::Extent;
 use super::facts::Needs;
 use super::poly::Poly;
@@ -19,6 +19,11 @@ use crate::{Launch, Resolved};
 /// No buffer has a bound this far from its pointer on the small made-up launch, unless its index
 /// comes from data.
 const IMPLAUSIBLE_BYTES: i64 = 1 << 30;
+
+/// A list of more conditions than this is worth shortening, at the price of failing a negative stride.
+const FEW_CONDITIONS: usize = 24;
+/// How many of the conditions kept so far each further one is compared with.
+const MAX_RIVALS: usize = 48;
 
 /// How sure it is that a correct program passes the proof for an access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -308,6 +313,7 @@ impl Symbolic<'_> {
         for group in groups.into_values() {
             let mut parts = Vec::new();
             for (live, conditions) in group {
+                let conditions = strongest(atoms, conditions);
                 let met = atoms.all(conditions);
                 parts.push(atoms.when(live, &met, &Poly::ZERO));
             }
@@ -318,4 +324,51 @@ impl Symbolic<'_> {
             program: Program::compile(atoms, &outputs)?,
         })
     }
+}
+
+/// Conditions that imply all of `conditions`. Of the rows of an unrolled loop, only the outermost remain.
+fn strongest(atoms: &Atoms, mut conditions: Vec<Poly>) -> Vec<Poly> {
+    conditions.sort_unstable();
+    conditions.dedup();
+    if conditions.len() <= FEW_CONDITIONS {
+        return conditions;
+    }
+    let (mut kept, mut strides) = (Vec::<Poly>::new(), Vec::new());
+    // Whether `excess` is not negative, given that one argument is not.
+    let mut is_slack = |excess: Poly| {
+        let mut signed: Vec<_> = excess
+            .atoms()
+            .filter(|&atom| atoms[atom].range.low < 0)
+            .collect();
+        signed.dedup();
+        let is_stride = |&atom| {
+            matches!(
+                atoms[atom].definition,
+                Definition::Input(Input::Launch(LaunchValue::Param { .. }))
+            )
+        };
+        let slack = !excess.is_lost()
+            && signed.len() <= 1
+            && signed.iter().all(is_stride)
+            && excess.terms().iter().all(|term| term.1 > 0);
+        if slack {
+            strides.extend(signed.into_iter().map(Poly::from));
+        }
+        slack
+    };
+    for condition in conditions {
+        // Conditions that are alike in all but a multiple of a stride have the same atoms, and sort together.
+        let mut rivals = kept.split_off(kept.len().saturating_sub(MAX_RIVALS));
+        let is_alike = |other: &Poly| other.terms().first() == condition.terms().first();
+        if !rivals
+            .iter()
+            .any(|other| is_alike(other) && is_slack(&condition - other))
+        {
+            rivals.retain(|other| !(is_alike(other) && is_slack(other - &condition)));
+            rivals.push(condition);
+        }
+        kept.append(&mut rivals);
+    }
+    kept.append(&mut strides);
+    kept
 }

@@ -6,6 +6,7 @@ use super::atoms::{Atoms, Definition};
 use super::eliminate::{Limit, Row};
 use super::facts::{Fact, Needs, Value};
 use super::poly::{Atom, Poly};
+use super::program::Function;
 
 /// The most varying atoms in one problem.
 const MAX_ATOMS: usize = 24;
@@ -66,8 +67,8 @@ impl Solver {
             return Some(Needs::default());
         }
         let least = self.lower(poly, context)?;
-        if self.atoms.is_natural(&least.poly) {
-            return Some(least.needs);
+        if let Some(needs) = self.implied(&least, context) {
+            return Some(needs);
         }
         let likely = self
             .atoms
@@ -80,7 +81,21 @@ impl Solver {
     /// Like [`Self::prove`], but for a claim that does not hang on the sizes in the launch.
     pub fn prove_always(&mut self, poly: &Poly, context: &[Fact]) -> Option<Needs> {
         let least = self.lower(poly, context)?;
-        self.atoms.is_natural(&least.poly).then_some(least.needs)
+        self.implied(&least, context)
+    }
+
+    /// What makes a known value not negative, if that is plain or one of the facts says so.
+    fn implied(&self, value: &Value, context: &[Fact]) -> Option<Needs> {
+        if self.atoms.is_natural(&value.poly) {
+            return Some(value.needs.clone());
+        }
+        let implies = |fact: &&Fact| {
+            self.atoms.is_known(&fact.poly) && self.atoms.is_natural(&(&value.poly - &fact.poly))
+        };
+        context
+            .iter()
+            .find(implies)
+            .map(|fact| fact.needs.and(&value.needs))
     }
 
     /// A known polynomial that is negative only if the facts cannot all hold.
@@ -117,14 +132,18 @@ impl Solver {
             let Some((atoms, facts)) = self.gather(&rest, context, chosen) else {
                 return Limit::Unbounded;
             };
-            let (tied, facts) = self.tied_to(seed, &atoms, facts, chosen);
-            let (part, others) = rest.partition(|term, _| term.atoms().any(|a| tied.contains(&a)));
+            let (tied, mut facts) = self.tied_to(seed, &atoms, facts, chosen);
+            let (mut part, others) =
+                rest.partition(|term, _| term.atoms().any(|a| tied.contains(&a)));
             let open = |&&atom: &&Atom| {
                 !self.atoms[atom].cases.is_empty() && chosen.iter().all(|choice| choice.0 != atom)
             };
             total = total.plus(match tied.iter().filter(open).max() {
                 Some(&atom) => self.over_cases(atom, &part, context, chosen),
                 None => {
+                    for &atom in &tied {
+                        self.detach_remainder(atom, &mut part, &mut facts, context, chosen);
+                    }
                     facts.iter().for_each(|fact| self.needs.add(&fact.needs));
                     let rows = facts
                         .iter()
@@ -136,6 +155,60 @@ impl Solver {
             rest = others;
         }
         total
+    }
+
+    /// If the quotient `atom` only serves to form a remainder, such as a lane, lets it stand for that
+    /// remainder and cuts its tie to the dividend. The problem then falls into small parts.
+    fn detach_remainder(
+        &mut self,
+        atom: Atom,
+        objective: &mut Poly,
+        facts: &mut Vec<Fact>,
+        context: &[Fact],
+        chosen: &[Choice],
+    ) -> Option<()> {
+        let Definition::Apply(Function::Div, [dividend, divisor, _]) =
+            self.atoms[atom].definition.clone()
+        else {
+            return None;
+        };
+        let parts = self.atoms.varying(&dividend);
+        if !self.atoms.is_natural(&dividend)
+            || parts.iter().any(|&part| {
+                self.atoms[part].definition != Definition::Free
+                    || !self.atoms[part].cases.is_empty()
+            })
+        {
+            return None;
+        }
+        let fold = |poly: &Poly| {
+            let (factor, rest) = poly.around(atom);
+            let times = (-factor).over(&divisor)?;
+            let folded = rest + (Poly::from(atom) - &dividend) * &times;
+            (times.is_zero() || folded.atoms().all(|other| !parts.contains(&other)))
+                .then_some(folded)
+        };
+        let folded =
+            fold(objective).filter(|folded| folded.atoms().all(|other| !parts.contains(&other)))?;
+        let rows: Vec<_> = facts
+            .iter()
+            .map(|fact| Some(fact.with(fold(&fact.poly)?)))
+            .collect::<Option<_>>()?;
+        (*objective, *facts) = (folded, rows);
+        let plain: Vec<_> = context
+            .iter()
+            .filter(|fact| {
+                self.atoms
+                    .varying(&fact.poly)
+                    .iter()
+                    .all(|other| parts.contains(other))
+            })
+            .cloned()
+            .collect();
+        if let Limit::At(most) = self.maximize(&dividend, &plain, chosen) {
+            facts.push((most - Poly::from(atom)).into());
+        }
+        Some(())
     }
 
     fn over_cases(
@@ -276,7 +349,12 @@ impl Solver {
         let mut next = 0;
         while let Some(&source) = sources.get(next).filter(|_| next < MAX_ATOMS) {
             let info = &self.atoms[source];
-            let cases = info.cases.iter().map(|case| &case.value);
+            let cases = info.cases.iter().flat_map(|case| {
+                case.facts
+                    .iter()
+                    .map(|fact| &fact.poly)
+                    .chain([&case.value])
+            });
             for poly in cases.chain(&info.facts) {
                 for atom in self.atoms.varying(&self.settle(poly, chosen)) {
                     if !sources.contains(&atom) {

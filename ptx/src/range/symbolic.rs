@@ -27,9 +27,9 @@ const MAX_DEPTH: u32 = 64;
 const MAX_THREADS: u64 = 1024;
 const MAX_GRID: [i64; 3] = [i32::MAX as i64, 65535, 65535];
 /// A typical argument. On the large launch the grid has more threads than that.
-const ARGUMENT: Samples = [4, 4096];
+const ARGUMENT: Samples = [7, 4099];
 const BLOCK: Samples = [4, 32];
-const GRID: Samples = [2, 256];
+const GRID: Samples = [3, 256];
 
 /// Where the test runs, and so what it knows.
 #[derive(Clone, Copy, Debug)]
