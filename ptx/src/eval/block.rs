@@ -38,9 +38,7 @@ fn mask_of(lanes: impl Iterator<Item = usize>) -> u64 {
 impl<'r, 'a> Block<'r, 'a> {
     /// The shared addresses of the dynamic array.
     pub fn dynamic_shared(&self) -> Range<u64> {
-        let start = self.program.functions[self.kernel]
-            .shared_end
-            .next_multiple_of(16);
+        let start = self.program.functions[self.kernel].dynamic_shared_start();
         start..start + u64::from(self.call.dynamic_shared)
     }
 
@@ -211,6 +209,7 @@ impl<'r, 'a> Block<'r, 'a> {
             members
                 .iter_mut()
                 .try_for_each(|thread| thread.resume([result, 0]))?;
+members.iter_mut().for_each(|thread| thread.phase += 1);
             *arrived = 0;
             progress = true;
         }

@@ -10,13 +10,14 @@ mod decode;
 mod gpu;
 mod memory;
 mod program;
+pub mod random;
 mod subject;
 #[cfg(test)]
 mod tests;
 mod thread;
 
 pub use gpu::{Gpu, Object};
-pub use program::{Call, Flagged, Program, Trace};
+pub use program::{Access, Call, Program, Trace};
 pub use subject::{Outcome, Route, Subject};
 
 /// What stopped a run: a fault, a trap, a deadlock, or PTX that the interpreter does not know.

@@ -6,6 +6,7 @@ use super::block::Block;
 use super::decode::{Decoded, decode};
 use super::memory::{Bytes, GARBAGE, SHARED_START, from_generic};
 use super::{Error, Gpu, Result, alu, fail};
+use crate::Operation;
 use crate::syntax::{self, Body, Function, Module, Operand, StateSpace, TypeKind, Variable};
 
 /// The address of the first function; the others follow a byte apart.
@@ -45,9 +46,13 @@ impl Call {
     }
 }
 
-/// A bad access, as the oracle saw it.
+/// An access, as the oracle saw it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Flagged {
+pub struct Access {
+/// What it does.
+pub operation: Operation,
+/// How many barriers its thread had passed.
+pub phase: u32,
     /// The line of the instruction's `.loc`, or zero.
     pub line: u32,
     /// Its generic address.
@@ -68,7 +73,9 @@ pub struct Trace {
     /// Calls made, by all threads.
     pub calls: u64,
     /// What the oracle suppressed, in order.
-    pub flagged: Vec<Flagged>,
+    pub flagged: Vec<Access>,
+/// What the oracle allowed, in order.
+pub accesses: Vec<Access>,
 }
 
 /// Where a variable lies.
@@ -95,6 +102,12 @@ pub(super) struct Loaded {
     pub param_bytes: u64,
     /// The offsets at which the local arrays of an nvcc frame begin, in order.
     pub array_starts: Vec<u64>,
+}
+
+impl Loaded {
+    pub fn dynamic_shared_start(&self) -> u64 {
+        self.shared_end.next_multiple_of(16)
+    }
 }
 
 /// A module that is loaded into a [`Gpu`], and so into its clones.
@@ -328,6 +341,11 @@ impl<'a> Program<'a> {
             .iter()
             .position(|function| function.name == name);
         index.ok_or_else(|| Error(format!("the module has no function {name}")))
+    }
+
+    /// The shared address of the dynamic array in `kernel`.
+    pub(super) fn dynamic_shared_start(&self, kernel: &str) -> Result<u64> {
+        Ok(self.functions[self.function_index(kernel)?].dynamic_shared_start())
     }
 
     /// Where each parameter of `kernel` lies in the packed buffer.

@@ -1,11 +1,12 @@
 //! Loads, stores and atomics, each judged by the hardware's rules or by the oracle.
 
 use super::{Thread, Value};
+use crate::Operation;
 use crate::eval::alu::{Compute, number};
 use crate::eval::block::Block;
 use crate::eval::decode::Decoded;
 use crate::eval::memory::{STACK, from_generic, holds, space_of, to_generic};
-use crate::eval::{Flagged, Result, fail};
+use crate::eval::{Access, Result, fail};
 use crate::syntax::{Instruction, Operand, StateSpace};
 
 /// The widest access.
@@ -21,7 +22,7 @@ impl<'r, 'a> Thread<'r, 'a> {
         let (parts, width) = (inst.operands[0].elements(), decoded.ty.bytes() as usize);
         let bytes = &mut [0; MAX_BYTES][..parts.len() * width];
         if let Some(address) =
-            self.admit(block, &inst.operands[1], decoded.space, bytes.len(), false)?
+            self.admit(block, &inst.operands[1], decoded.space, bytes.len(), Operation::Read)?
         {
             self.read(block, address, bytes);
         }
@@ -43,7 +44,7 @@ impl<'r, 'a> Thread<'r, 'a> {
             bytes.copy_from_slice(&self.get(block, part)?.bits.to_le_bytes()[..width]);
         }
         if let Some(address) =
-            self.admit(block, &inst.operands[0], decoded.space, bytes.len(), true)?
+            self.admit(block, &inst.operands[0], decoded.space, bytes.len(), Operation::Write)?
         {
             self.write(block, address, bytes);
         }
@@ -59,7 +60,7 @@ impl<'r, 'a> Thread<'r, 'a> {
     ) -> Result<()> {
         let (result, operands) = inst.operands.split_at(usize::from(inst.opcode == "atom"));
         let bytes = &mut [0; 8][..decoded.ty.bytes() as usize];
-        if let Some(address) = self.admit(block, &operands[0], decoded.space, bytes.len(), true)? {
+        if let Some(address) = self.admit(block, &operands[0], decoded.space, bytes.len(), Operation::Atomic)? {
             self.read(block, address, bytes);
             let mut sources = [extend(bytes, decoded).bits, 0, 0, 0];
             for (source, operand) in sources[1..].iter_mut().zip(&operands[1..]) {
@@ -94,11 +95,11 @@ impl<'r, 'a> Thread<'r, 'a> {
         let bytes = &mut [0; MAX_BYTES][..size];
         if wanted > 0
             && let Some(from) =
-                self.admit(block, &inst.operands[1], StateSpace::Global, wanted, false)?
+                self.admit(block, &inst.operands[1], StateSpace::Global, wanted, Operation::Read)?
         {
             self.read(block, from, &mut bytes[..wanted]);
         }
-        if let Some(to) = self.admit(block, &inst.operands[0], StateSpace::Shared, size, true)? {
+        if let Some(to) = self.admit(block, &inst.operands[0], StateSpace::Shared, size, Operation::Write)? {
             self.write(block, to, bytes);
         }
         Ok(())
@@ -111,11 +112,12 @@ impl<'r, 'a> Thread<'r, 'a> {
         operand: &Operand<'_>,
         mut space: StateSpace,
         length: usize,
-        write: bool,
+        operation: Operation,
     ) -> Result<Option<u64>> {
         let Operand::Address(base, offset) = operand else {
             return fail("not an address");
         };
+let write = operation != Operation::Read;
         let pointer = self.get(block, base)?;
         let is_param = space == StateSpace::Param;
         if let Operand::Symbol(symbol, _) = &**base {
@@ -158,19 +160,15 @@ impl<'r, 'a> Thread<'r, 'a> {
                 (None, StateSpace::Local) => inner >= self.stack,
                 (None, _) => true,
             };
-            if !(legal && aligned && reachable) {
-                let location = self.frame.body.instructions[self.frame.pc].location;
-                let line = location.map_or(0, |location| self.frame.body[location].line);
-                block.trace.flagged.push(Flagged {
-                    line,
-                    address,
-                    length,
-                    thread: self.index,
-                    block: block.index,
-                });
-                return Ok(None);
-            }
-        }
+let location = self.frame.body.instructions[self.frame.pc].location;
+let line = location.map_or(0, |location| self.frame.body[location].line);
+let access = Access { operation, phase: self.phase, line, address, length, thread: self.index, block: block.index };
+if !(legal && aligned && reachable) {
+block.trace.flagged.push(access);
+return Ok(None);
+}
+block.trace.accesses.push(access);
+}
         let verb = if write { "write" } else { "read" };
         match (reachable, aligned) {
             (true, true) => Ok(Some(address)),

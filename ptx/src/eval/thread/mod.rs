@@ -49,6 +49,8 @@ struct Frame<'r, 'a> {
 
 pub struct Thread<'r, 'a> {
     pub state: State,
+/// Barriers passed.
+pub phase: u32,
     /// Its place in the block, counted along `x` first.
     rank: u32,
     index: [u32; 3],
@@ -64,7 +66,7 @@ impl<'r, 'a> Thread<'r, 'a> {
         let frame = Frame::new(block.program, block.kernel, STACK.end)?;
         let (stack, local) = (frame.base, Bytes::filled(GARBAGE));
         Ok(Self {
-            state: State::Ready,
+            state: State::Ready, phase: 0,
             rank,
             index,
             frame,
