@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::block::Block;
 use super::decode::{Decoded, decode};
-use super::memory::{Bytes, GARBAGE, SHARED_START, from_generic};
+use super::memory::{Bytes, GARBAGE, SHARED_START, from_generic, space_of};
 use super::{Error, Gpu, Result, alu, fail};
 use crate::Operation;
 use crate::syntax::{self, Body, Function, Module, Operand, StateSpace, TypeKind, Variable};
@@ -63,6 +63,17 @@ pub phase: u32,
     pub thread: [u32; 3],
     /// `blockIdx`.
     pub block: [u32; 3],
+}
+
+impl Access {
+    /// The block and the thread that the memory is private to, where it is.
+    pub fn owner(&self) -> (Option<[u32; 3]>, Option<[u32; 3]>) {
+        match space_of(self.address) {
+            StateSpace::Shared => (Some(self.block), None),
+            StateSpace::Local => (Some(self.block), Some(self.thread)),
+            _ => (None, None),
+        }
+    }
 }
 
 /// What a launch did.
@@ -395,7 +406,7 @@ impl<'a> Program<'a> {
     /// Runs a kernel with a check at every access. A bad one is suppressed, and loads zero.
     ///
     /// A pointer that comes from a variable or a local array is held to it while it stays in
-    /// registers. Any other may reach any live object.
+    /// registers and parameters. Any other may reach any live object.
     pub fn run_oracle(&self, gpu: &mut Gpu, call: &Call) -> Result<Trace> {
         self.launch(gpu, call, true)
     }

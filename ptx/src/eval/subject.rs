@@ -43,7 +43,7 @@ pub struct Outcome {
 
 /// A module and its instrumented form.
 pub struct Subject<'a> {
-    original: &'a str,
+    pub(super) original: &'a str,
     /// What `instrument` gave.
     pub instrumented: Instrumented,
 }

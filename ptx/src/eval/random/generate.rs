@@ -65,13 +65,23 @@ struct Generator<'t> {
     recent: Vec<(u32, Number)>,
     /// Keep to affine addresses of arguments, which a launch can prove.
     plain: bool,
+floats: bool,
 }
 
 impl Kernel {
     /// Draws a kernel.
     pub fn generate(tape: &mut Tape) -> Self {
+        Self::draw(tape, false)
+    }
+
+    /// Draws a kernel with products and sums of floats among its accesses.
+    pub fn generate_with_floats(tape: &mut Tape) -> Self {
+        Self::draw(tape, true)
+    }
+
+    fn draw(tape: &mut Tape, floats: bool) -> Self {
         let plain = !tape.one_in(2);
-        let mut generator = Generator { tape, recent: Vec::new(), plain };
+        let mut generator = Generator { tape, recent: Vec::new(), plain, floats };
         let context = Context { loops: 0, nesting: 0, converged: true, lockstep: false, uniform: false };
         Self { body: generator.statements(context) }
     }
@@ -96,7 +106,14 @@ impl Generator<'_> {
             let odds = if statements.is_empty() { 50 } else { 5 - context.nesting.min(3) };
             let next = self.spanned(|this| (this.tape.below(odds) != 0).then(|| this.statement(context)));
             let Some(next) = next else { break };
-            statements.extend(next);
+            if self.floats && !self.tape.one_in(3) {
+                let [product, a, b] = [(); 3].map(|()| self.tape.below(VARIABLES));
+                statements.push(Statement::Multiply(product, [a, b]));
+                statements.extend(next);
+                statements.push(Statement::Accumulate(product));
+            } else {
+                statements.extend(next);
+            }
         }
         statements
     }

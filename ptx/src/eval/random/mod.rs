@@ -11,7 +11,9 @@ mod setup;
 mod tape;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 pub use kernel::Kernel;
 pub use setup::{Buffer, Setup};
 pub use tape::{Tape, shrink};
+pub use trial::{SEEDS_VARIABLE, Tally, seeds};

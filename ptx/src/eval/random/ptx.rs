@@ -66,6 +66,7 @@ impl Kernel {
              \t.shared .align 16 .b8 shared0[{shared0}];\n\t.shared .align 16 .b8 shared1[{shared1}];\n\
              \t.reg .pred %p<{registers}>;\n\
              \t.reg .b32 %r<{registers}>, %n<4>, %v<{VARIABLES}>, %i<{MAX_LOOPS}>, %hash, %q2;\n\
+             \t.reg .b32 %f<{VARIABLES}>, %sum;\n\
              \t.reg .b64 %rd<{registers}>, %w<{MAX_LOOPS}>, %q0, %q1, %q3, %SP, %SPL;\n{text}}}\n"
         )
     }
@@ -124,6 +125,7 @@ impl Printer {
 
     fn prologue(&mut self) {
         emit!(self, "mov.u64 %SPL, __local_depot0;\n\tcvta.local.u64 %SP, %SPL;\n\tmov.u32 %hash, 0;");
+emit!(self, "mov.u32 %sum, 0;");
         for (index, place) in ["n0", "n1", "n2", "pair+8"].iter().enumerate() {
             emit!(self, "ld.param.u32 %n{index}, [{place}];");
         }
@@ -136,6 +138,7 @@ impl Printer {
     }
 
     fn epilogue(&mut self) {
+self.hash("%sum");
         let mut rank = "0".to_owned();
         for (index, size) in [("ctaid.y", "nctaid.y"), ("ctaid.x", "nctaid.x"), ("tid.y", "ntid.y"), ("tid.x", "ntid.x")] {
             let [index, size] = [index, size].map(|name| self.compute("%r", "mov.u32", &format!("%{name}")));
@@ -264,7 +267,9 @@ impl Printer {
                 let holds = self.condition(condition);
                 emit!(self, "@{holds} bra $exit0;");
             }
-            Statement::Barrier => emit!(self, "bar.sync 0;"),
+Statement::Multiply(product, [a, b]) => emit!(self, "mul.f32 %f{product}, %v{a}, %v{b};"),
+Statement::Accumulate(product) => emit!(self, "add.f32 %sum, %sum, %f{product};"),
+Statement::Barrier => emit!(self, "bar.sync 0;"),
             Statement::Vote(condition) => {
                 let (holds, ballot) = (self.condition(condition), self.fresh("%r"));
                 emit!(self, "vote.sync.ballot.b32 {ballot}, {holds}, -1;");

@@ -83,7 +83,7 @@ impl Setup {
         };
 
         let victim = tape.below(8) as usize;
-        for (index, (buffer, base)) in setup.buffers.iter_mut().zip(bases).enumerate() {
+        for (index, (buffer, base)) in setup.buffers.iter_mut().zip(&bases[2..]).enumerate() {
             let Range { start, end } = touched(base.wrapping_add_signed(REACH), -REACH..REACH).unwrap_or(0..4);
             // A pointer that lies before its buffer is rare but legal.
             let start = if tape.one_in(4) && start <= 256 { start } else { start.min(0) };
@@ -126,8 +126,8 @@ impl Setup {
         (Call { grid: self.grid, block: self.block, dynamic_shared: self.dynamic_shared, ..call }, table)
     }
 
-    /// Makes the objects in `gpu`. Gives the launch, and where `a`, `b` and `c` are.
-    pub fn place(&self, gpu: &mut Gpu, kernel: &str) -> (Call, [u64; 3]) {
+    /// Makes the objects in `gpu`. Gives the launch, and where the objects are.
+    pub fn place(&self, gpu: &mut Gpu, kernel: &str) -> (Call, [u64; 5]) {
         let bases @ [_, table_base, a, b, c] = self.sizes().map(|size| gpu.alloc(size));
         let (call, table) = self.call(kernel, bases);
         gpu.write(table_base, &table);
@@ -138,6 +138,6 @@ impl Setup {
                 gpu.free(base);
             }
         }
-        (call, [a, b, c])
+        (call, bases)
     }
 }

@@ -1,58 +1,19 @@
 //! The property: every entry flags what the oracle flags, and leaves the same memory.
 
 use super::*;
-use crate::eval::{Gpu, Program, Subject};
-
-/// Names the kernels to try, as `100..5000`.
-const SEEDS_VARIABLE: &str = "GPUSAFE_SEEDS";
-const LAUNCHES: u64 = 4;
-
-fn seeds() -> std::ops::Range<u64> {
-    let Ok(text) = std::env::var(SEEDS_VARIABLE) else {
-        return 0..300;
-    };
-    let (start, end) = text.split_once("..").expect("a range such as 0..1000");
-    start.parse().unwrap()..end.parse().unwrap()
-}
-
-/// How many launches were of each kind.
-#[derive(Debug, Default)]
-struct Tally {
-    clean: u32,
-    buggy: u32,
-    proved: u32,
-}
+use crate::eval::Subject;
 
 /// Draws a kernel and tries it on launches. A failure is a full description.
 fn try_kernel(tape: &mut Tape, seed: u64, tally: &mut Tally) -> Option<String> {
     let ptx = Kernel::generate(tape).to_ptx("k");
-    let subject = match Subject::new(&ptx) {
-        Ok(subject) => subject,
-        Err(error) => return Some(format!("{error}\n{ptx}")),
-    };
-    (0..LAUNCHES).find_map(|launch| {
-        let mut gpu = Gpu::default();
-        let program = Program::load(&mut gpu, &ptx).unwrap();
-        let setup = Setup::generate(&mut Tape::seeded(!(seed * LAUNCHES + launch)), &gpu, &program, "k")?;
-        let (call, _) = setup.place(&mut gpu, "k");
-        if !Setup::is_quick(&gpu, &program, &call) {
-            return None;
-        }
-        match subject.compare(&gpu, &call) {
-            Ok(outcome) => {
-                *if outcome.hits.is_empty() { &mut tally.clean } else { &mut tally.buggy } += 1;
-                tally.proved += u32::from(outcome.proved);
-                None
-            }
-            Err(error) => Some(format!("{error}\n{setup:?}\n{ptx}")),
-        }
-    })
+    let result = Subject::new(&ptx).and_then(|subject| tally.try_launches(&subject, "k", seed));
+    result.err().map(|error| format!("{error}\n{ptx}"))
 }
 
 #[test]
 fn every_entry_flags_what_the_oracle_flags() {
     let mut tally = Tally::default();
-    for seed in seeds() {
+    for seed in seeds(300) {
         let mut tape = Tape::seeded(seed);
         if let Some(failure) = try_kernel(&mut tape, seed, &mut tally) {
             let smallest = shrink(tape, failure, 500, |tape| try_kernel(tape, seed, &mut Tally::default()));
@@ -60,9 +21,7 @@ fn every_entry_flags_what_the_oracle_flags() {
         }
     }
     println!("{tally:?}");
-    // The test says little unless all kinds of launch are common.
-    let total = tally.clean + tally.buggy;
-    assert!(total < 100 || tally.clean.min(tally.buggy) > total / 5, "{tally:?}");
+    assert!(tally.is_varied(), "{tally:?}");
 }
 
 #[test]

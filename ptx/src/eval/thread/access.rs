@@ -26,10 +26,12 @@ impl<'r, 'a> Thread<'r, 'a> {
         {
             self.read(block, address, bytes);
         }
-        parts
-            .iter()
-            .zip(bytes.chunks(width))
-            .try_for_each(|(part, bytes)| self.set(part, extend(bytes, decoded)))
+for (part, bytes) in parts.iter().zip(bytes.chunks(width)) {
+let value = extend(bytes, decoded);
+let mut passed = self.passed.iter().rev().filter(|_| decoded.space == StateSpace::Param);
+self.set(part, passed.find(|pointer| pointer.bits == value.bits).copied().unwrap_or(value))?;
+}
+Ok(())
     }
 
     pub(super) fn store(
@@ -41,7 +43,11 @@ impl<'r, 'a> Thread<'r, 'a> {
         let (parts, width) = (inst.operands[1].elements(), decoded.ty.bytes() as usize);
         let bytes = &mut [0; MAX_BYTES][..parts.len() * width];
         for (part, bytes) in parts.iter().zip(bytes.chunks_mut(width)) {
-            bytes.copy_from_slice(&self.get(block, part)?.bits.to_le_bytes()[..width]);
+            let value = self.get(block, part)?;
+bytes.copy_from_slice(&value.bits.to_le_bytes()[..width]);
+if block.oracle && decoded.space == StateSpace::Param && width == 8 {
+self.passed.push(value);
+}
         }
         if let Some(address) =
             self.admit(block, &inst.operands[0], decoded.space, bytes.len(), Operation::Write)?

@@ -59,6 +59,8 @@ pub phase: u32,
     local: Bytes,
     stack: u64,
     carry: bool,
+/// Pointers that it has passed to calls, so that the oracle can follow them.
+passed: Vec<Value>,
 }
 
 impl<'r, 'a> Thread<'r, 'a> {
@@ -73,7 +75,7 @@ impl<'r, 'a> Thread<'r, 'a> {
             callers: Vec::new(),
             local,
             stack,
-            carry: false,
+            carry: false, passed: Vec::new(),
         })
     }
 

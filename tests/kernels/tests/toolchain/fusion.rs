@@ -1,0 +1,95 @@
+//! Checks leave ptxas to fuse the very same products and sums, so results stay the same to the bit.
+//!
+//! Counting instructions would not show it, as checks copy code. So each product and sum gets a
+//! source line of its own, and the cubin's line table tells what ptxas made of each.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, ensure};
+use gimli::{DebugLine, DebugLineOffset, LittleEndian};
+use gpusafe_ptx::container::CompileOptions;
+use gpusafe_ptx::eval::random::{Kernel, Tape, seeds};
+use gpusafe_ptx::instrument;
+use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget};
+
+use crate::tools::{assemble, options_for, test_each};
+
+const INSTRUCTION_BYTES: usize = 16;
+/// The low nine bits of an instruction, from sm_70 on.
+const OPCODES: [(u16, &str); 3] = [(0x20, "FMUL"), (0x21, "FADD"), (0x23, "FFMA")];
+/// Added to the PTX line of a product or sum, to give a source line that nothing else has.
+const FIRST_LINE: u64 = 100_000;
+
+/// Source lines with the kind of a machine instruction that came from them.
+type Arithmetic = BTreeSet<(u64, &'static str)>;
+
+fn with_own_lines(ptx: &str) -> String {
+    let mark = |(number, line): (u64, &str)| match line.contains(".f32") {
+        true => format!(".loc 1 {number} 0\n{line}\n.loc 1 1 0\n"),
+        false => format!("{line}\n"),
+    };
+    (FIRST_LINE + 1..).zip(ptx.lines()).map(mark).collect()
+}
+
+/// The arithmetic of each kernel in a cubin.
+fn arithmetic(cubin: &[u8]) -> Result<BTreeMap<String, Arithmetic>> {
+    let file = object::File::parse(cubin)?;
+    let table = file.section_by_name(".debug_line").context("no line table")?;
+    let starts: BTreeMap<_, _> = table.relocations().map(|(at, relocation)| (at, relocation.target())).collect();
+    let mut starts = starts.into_values();
+    let program = DebugLine::new(table.data()?, LittleEndian).program(DebugLineOffset(0), 8, None, None)?;
+    let (mut rows, mut sequence) = (program.rows(), BTreeMap::new());
+    let mut kernels = BTreeMap::new();
+    while let Some((_, row)) = rows.next_row()? {
+        if !row.end_sequence() {
+            sequence.insert(row.address(), row.line().map_or(0, u64::from));
+            continue;
+        }
+        let Some(RelocationTarget::Symbol(symbol)) = starts.next() else {
+            anyhow::bail!("a sequence of lines has no function");
+        };
+        let symbol = file.symbol_by_index(symbol)?;
+        let code = file.section_by_index(symbol.section_index().context("no code")?)?.data()?;
+        let found: &mut Arithmetic = kernels.entry(symbol.name()?.to_owned()).or_default();
+        for (at, bits) in (0..).step_by(INSTRUCTION_BYTES).zip(code.chunks(INSTRUCTION_BYTES)) {
+            let opcode = u16::from_le_bytes([bits[0], bits[1] & 1]);
+            let line = sequence.range(..=at).next_back().map_or(0, |(_, &line)| line);
+            found.extend(OPCODES.iter().filter(|known| known.0 == opcode).map(|known| (line.saturating_sub(FIRST_LINE), known.1)));
+        }
+        sequence.clear();
+    }
+    Ok(kernels)
+}
+
+/// Compares the entries of a module, and tells whether the original has a fused pair.
+fn check(ptx: &str) -> Result<bool> {
+    let (ptx, compiled) = (with_own_lines(ptx), CompileOptions { line_info: true, ..CompileOptions::default() });
+    let cubin = assemble(&ptx, &compiled)?;
+    let instrumented = instrument(&ptx, &options_for(&cubin, &compiled)?)?;
+    let (before, after) = (arithmetic(&cubin)?, arithmetic(&assemble(&instrumented.ptx, &compiled)?)?);
+    // Dead code may go in one form and stay in the other, so only sums that both have count.
+    let sums = |all: &Arithmetic, line| -> Vec<_> { ["FADD", "FFMA"].into_iter().filter(|&kind| all.contains(&(line, kind))).collect() };
+    for kernel in &instrumented.plan.kernels {
+        for entry in kernel.variants.iter().map(|variant| &variant.name).chain([&kernel.name]) {
+            for &(line, _) in &after[entry] {
+                let (wanted, found) = (sums(&before[&kernel.name], line), sums(&after[entry], line));
+                ensure!(line != 0, "{entry} has arithmetic without its source line");
+                ensure!(wanted.is_empty() || wanted == found, "{entry} has {found:?} for {wanted:?} at PTX line {line}");
+            }
+        }
+    }
+    Ok(before.values().flatten().any(|&(_, kind)| kind == "FFMA"))
+}
+
+#[test]
+fn the_same_pairs_are_fused() {
+    let fused = std::sync::atomic::AtomicBool::new(false);
+    test_each(&Vec::from_iter(seeds(40)), |&seed| {
+        let ptx = Kernel::generate_with_floats(&mut Tape::seeded(seed)).to_ptx("k");
+        let numbered = || (1..).zip(ptx.lines()).map(|(number, line)| format!("\n{number:4} {line}")).collect::<String>();
+        let has_pair = check(&ptx).with_context(|| format!("{}\nseed {seed}", numbered()))?;
+        fused.fetch_or(has_pair, std::sync::atomic::Ordering::Relaxed);
+        Ok(())
+    });
+    assert!(fused.into_inner(), "no kernel had a pair to fuse");
+}
