@@ -209,7 +209,7 @@ impl<'r, 'a> Block<'r, 'a> {
             members
                 .iter_mut()
                 .try_for_each(|thread| thread.resume([result, 0]))?;
-members.iter_mut().for_each(|thread| thread.phase += 1);
+            members.iter_mut().for_each(|thread| thread.phase += 1);
             *arrived = 0;
             progress = true;
         }

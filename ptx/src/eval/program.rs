@@ -49,10 +49,10 @@ impl Call {
 /// An access, as the oracle saw it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access {
-/// What it does.
-pub operation: Operation,
-/// How many barriers its thread had passed.
-pub phase: u32,
+    /// What it does.
+    pub operation: Operation,
+    /// How many barriers its thread had passed.
+    pub phase: u32,
     /// The line of the instruction's `.loc`, or zero.
     pub line: u32,
     /// Its generic address.
@@ -85,8 +85,8 @@ pub struct Trace {
     pub calls: u64,
     /// What the oracle suppressed, in order.
     pub flagged: Vec<Access>,
-/// What the oracle allowed, in order.
-pub accesses: Vec<Access>,
+    /// What the oracle allowed, in order.
+    pub accesses: Vec<Access>,
 }
 
 /// Where a variable lies.

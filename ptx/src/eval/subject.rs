@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use gpusafe_uapi::device::{Env, Metadata, Record};
 
 use super::{Call, Error, Gpu, Program, Result, Trace, fail};
-use crate::{Instrumented, Launch, Resolved};
+use crate::{Instrumented, Launch, Options, Resolved};
 
 /// The ways in which a launch can reach an instrumented kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +49,18 @@ pub struct Subject<'a> {
 }
 
 impl<'a> Subject<'a> {
+    /// Instruments `ptx` for [`Gpu::METADATA`].
+    pub fn new(ptx: &'a str) -> Result<Self> {
+        let options = Options {
+            metadata_address: Gpu::METADATA,
+            tag: 0x7e57,
+            ..Options::default()
+        };
+        let instrumented =
+            crate::instrument(ptx, &options).map_err(|error| Error(error.to_string()))?;
+        Ok(Self::from_parts(ptx, instrumented))
+    }
+
     /// Takes a module that is instrumented already.
     pub fn from_parts(original: &'a str, instrumented: Instrumented) -> Self {
         Self {

@@ -28,7 +28,9 @@ macro_rules! cuda {
 impl Driver {
     pub fn open() -> Result<Self> {
         // SAFETY: the driver's initialisers have no preconditions. It starts threads, so it stays loaded.
-        let driver = Self(Box::leak(Box::new(unsafe { Library::new("libcuda.so.1") }?)));
+        let driver = Self(Box::leak(Box::new(unsafe {
+            Library::new("libcuda.so.1")
+        }?)));
         let mut context = null_mut();
         cuda!(driver, cuInit(0 => c_uint));
         cuda!(driver, cuDevicePrimaryCtxRetain(&mut context => *mut Handle, 0 => c_int));

@@ -42,7 +42,9 @@ struct Arguments {
 
 fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
-    let samples = (arguments.seed..).filter_map(Sample::draw).take(arguments.count);
+    let samples = (arguments.seed..)
+        .filter_map(Sample::draw)
+        .take(arguments.count);
     if arguments.launch {
         let driver = Driver::open()?;
         for sample in samples {
@@ -57,40 +59,70 @@ fn main() -> Result<ExitCode> {
     }
 
     let this = env::current_exe()?;
-    let mut command = Command::new(arguments.gpusafectl.unwrap_or(this.with_file_name("gpusafectl")));
+    let mut command = Command::new(
+        arguments
+            .gpusafectl
+            .unwrap_or(this.with_file_name("gpusafectl")),
+    );
     command.args("run --on-error continue --format json --print-limit 100000 --".split(' '));
     command.arg(this).arg("--launch");
-    command.args([format!("--seed={}", arguments.seed), format!("--count={}", arguments.count)]);
+    command.args([
+        format!("--seed={}", arguments.seed),
+        format!("--count={}", arguments.count),
+    ]);
     let run = process::run(&mut command, TIME_LIMIT)?;
 
     let (mut wrong, mut buggy) = (0, 0);
     for sample in samples {
         let found = flagged_lines(&run.stderr, &sample.name);
         let prefix = format!("{}: ", sample.name);
-        let memory = run.stdout.lines().find_map(|line| line.strip_prefix(&prefix));
-        let memory = memory.with_context(|| format!("{} did not finish ({}):\n{}{}", sample.name, run.end, sample.ptx, run.stderr))?;
+        let memory = run
+            .stdout
+            .lines()
+            .find_map(|line| line.strip_prefix(&prefix));
+        let memory = memory.with_context(|| {
+            format!(
+                "{} did not finish ({}):\n{}{}",
+                sample.name, run.end, sample.ptx, run.stderr
+            )
+        })?;
         buggy += usize::from(!sample.lines.is_empty());
         if found != sample.lines || memory != SAME {
             wrong += 1;
-            println!("{prefix}flagged lines {found:?} for {:?}; {memory}\n{:?}\n{}", sample.lines, sample.setup, sample.ptx);
+            println!(
+                "{prefix}flagged lines {found:?} for {:?}; {memory}\n{:?}\n{}",
+                sample.lines, sample.setup, sample.ptx
+            );
         }
     }
-    ensure!(wrong == 0, "{wrong} of {} kernels differ from the oracle", arguments.count);
-    println!("{} kernels, {buggy} of them with bugs, agree with the oracle", arguments.count);
+    ensure!(
+        wrong == 0,
+        "{wrong} of {} kernels differ from the oracle",
+        arguments.count
+    );
+    println!(
+        "{} kernels, {buggy} of them with bugs, agree with the oracle",
+        arguments.count
+    );
     Ok(ExitCode::SUCCESS)
 }
 
 /// The source lines of the findings in `kernel`.
 fn flagged_lines(json: &str, kernel: &str) -> BTreeSet<u32> {
     let file = format!("{kernel}.cu");
-    let places = json.lines().filter_map(|line| match serde_json::from_str(line).ok()? {
-        Record::Finding(finding) => match finding.origin {
-            Origin::Kernel(site) => site.lines.into_iter().next(),
+    let places = json
+        .lines()
+        .filter_map(|line| match serde_json::from_str(line).ok()? {
+            Record::Finding(finding) => match finding.origin {
+                Origin::Kernel(site) => site.lines.into_iter().next(),
+                _ => None,
+            },
             _ => None,
-        },
-        _ => None,
-    });
-    places.filter(|place| place.file == file).map(|place| place.line).collect()
+        });
+    places
+        .filter(|place| place.file == file)
+        .map(|place| place.line)
+        .collect()
 }
 
 /// Runs a sample, and tells how its memory differs from the oracle's.
@@ -101,18 +133,33 @@ fn launch(driver: &Driver, sample: &Sample) -> Result<Option<String>> {
     }
     let (call, table) = sample.setup.call(&sample.name, bases);
     driver.write(bases[Sample::TABLE], &table)?;
-    for (&base, _) in bases.iter().zip(&sample.objects).filter(|(_, object)| object.freed) {
+    for (&base, _) in bases
+        .iter()
+        .zip(&sample.objects)
+        .filter(|(_, object)| object.freed)
+    {
         driver.free(base)?;
     }
     driver.launch(&sample.ptx, &call)?;
 
     let mut difference = None;
-    for (index, (base, object)) in bases.into_iter().zip(&sample.objects).enumerate().filter(|(_, (_, object))| !object.freed) {
+    for (index, (base, object)) in bases
+        .into_iter()
+        .zip(&sample.objects)
+        .enumerate()
+        .filter(|(_, (_, object))| !object.freed)
+    {
         let found = driver.read(base, object.after.len())?;
         driver.free(base)?;
-        let wrong = found.iter().zip(&object.after).position(|(found, wanted)| found != wanted);
+        let wrong = found
+            .iter()
+            .zip(&object.after)
+            .position(|(found, wanted)| found != wanted);
         if let Some(at) = wrong.filter(|_| index != Sample::TABLE) {
-            difference = Some(format!("byte {at} of object {index} is {:#x}, not {:#x}", found[at], object.after[at]));
+            difference = Some(format!(
+                "byte {at} of object {index} is {:#x}, not {:#x}",
+                found[at], object.after[at]
+            ));
         }
     }
     Ok(difference)

@@ -45,7 +45,9 @@ impl Sample {
         let program = Program::load(&mut before, ptx).ok()?;
         let setup = Setup::generate(tape, &before, &program, name)?;
         let (call, bases) = setup.place(&mut before, name);
-        if setup.sizes().iter().any(|&size| size > MAX_OBJECT_BYTES) || !Setup::is_quick(&before, &program, &call) {
+        if setup.sizes().iter().any(|&size| size > MAX_OBJECT_BYTES)
+            || !Setup::is_quick(&before, &program, &call)
+        {
             return None;
         }
         let mut after = before.clone();
@@ -53,7 +55,11 @@ impl Sample {
         let object = |base| {
             let object = before.objects().find(|object| object.base == base)?;
             let size = usize::try_from(object.size).ok()?;
-            Some(Object { before: before.read(base, size), after: after.read(base, size), freed: !object.live })
+            Some(Object {
+                before: before.read(base, size),
+                after: after.read(base, size),
+                freed: !object.live,
+            })
         };
         (trace.accesses.len() >= MIN_ACCESSES && is_determined(&trace.accesses)).then_some(Self {
             name: name.to_owned(),
@@ -73,11 +79,14 @@ fn is_determined(accesses: &[Access]) -> bool {
         (access.address..access.address + access.length).all(|byte| {
             let earlier = history.entry((owner, byte)).or_default();
             let races = |other: &&Access| {
-                let ordered = other.block == access.block && (other.thread == access.thread || other.phase != access.phase);
+                let ordered = other.block == access.block
+                    && (other.thread == access.thread || other.phase != access.phase);
                 // Atomics only add, and their results are dropped, so their order does not matter.
-                !ordered && (other.operation != access.operation || access.operation == Operation::Write)
+                !ordered
+                    && (other.operation != access.operation || access.operation == Operation::Write)
             };
-            let blank = owner != (None, None) && earlier.is_empty() && access.operation != Operation::Write;
+            let blank =
+                owner != (None, None) && earlier.is_empty() && access.operation != Operation::Write;
             let fine = !blank && !earlier.iter().any(races);
             earlier.push(access);
             fine
@@ -92,13 +101,28 @@ mod tests {
     #[test]
     fn samples_have_both_correct_and_buggy_launches() {
         let samples: Vec<_> = (0..60).filter_map(Sample::draw).collect();
-        let buggy = samples.iter().filter(|sample| !sample.lines.is_empty()).count();
-        assert!(buggy >= 5 && samples.len() - buggy >= 5, "{buggy} of {}", samples.len());
+        let buggy = samples
+            .iter()
+            .filter(|sample| !sample.lines.is_empty())
+            .count();
+        assert!(
+            buggy >= 5 && samples.len() - buggy >= 5,
+            "{buggy} of {}",
+            samples.len()
+        );
     }
 
     #[test]
     fn only_a_barrier_orders_the_threads_of_a_block() {
-        let access = |operation, thread, phase| Access { operation, phase, line: 1, address: 1 << 44, length: 4, thread: [thread, 0, 0], block: [0; 3] };
+        let access = |operation, thread, phase| Access {
+            operation,
+            phase,
+            line: 1,
+            address: 1 << 44,
+            length: 4,
+            thread: [thread, 0, 0],
+            block: [0; 3],
+        };
         let write = access(Operation::Write, 0, 0);
         assert!(is_determined(&[write, access(Operation::Read, 0, 0)]));
         assert!(!is_determined(&[write, access(Operation::Read, 1, 0)]));

@@ -10,7 +10,8 @@ __device__ int fold(int2 value) { return value.x ^ value.y; }
 __device__ int fold(int4 value) { return value.x ^ value.y ^ value.z ^ value.w; }
 ";
 
-const RANK: &str = "((blockIdx.y * gridDim.x + blockIdx.x) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x";
+const RANK: &str =
+    "((blockIdx.y * gridDim.x + blockIdx.x) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x";
 
 impl Kernel {
     /// A translation unit with these kernels, each under its name.
@@ -20,8 +21,13 @@ impl Kernel {
              __constant__ __align__(16) int constant_array[{MODULE_WORDS}] = {{1, 5, 9}};\n"
         );
         let ([shared0, shared1], [local0, local1]) = (SHARED_WORDS, LOCAL_WORDS);
-        let pointers: String = (0..).zip(POINTERS).map(|(index, (_, start))| format!("char *q{index} = {}; ", array(start))).collect();
-        let variables: String = (0..VARIABLES).map(|index| format!("int v{index} = {index}; float f{index} = 0; ")).collect();
+        let pointers: String = (0..)
+            .zip(POINTERS)
+            .map(|(index, (_, start))| format!("char *q{index} = {}; ", array(start)))
+            .collect();
+        let variables: String = (0..VARIABLES)
+            .map(|index| format!("int v{index} = {index}; float f{index} = 0; "))
+            .collect();
         for (name, kernel) in kernels {
             text += &format!(
                 "extern \"C\" __global__ void {name}(int *out, char *a, char *b, char **table, Pair pair, int n0, int n1, int n2) {{\n\
@@ -41,25 +47,60 @@ fn statements(all: &[Statement], loops: u32) -> String {
 }
 
 fn statement(statement: &Statement, loops: u32) -> String {
-    let guard = |test: &Option<Condition>| test.as_ref().map_or(String::new(), |test| format!("if {} ", condition(test)));
+    let guard = |test: &Option<Condition>| {
+        test.as_ref()
+            .map_or(String::new(), |test| format!("if {} ", condition(test)))
+    };
     match statement {
         Statement::Let(variable, value) => format!("v{variable} = {};", number(value)),
         Statement::Point(variable, value) => format!("q{variable} = {};", pointer(value)),
         Statement::Fetch(variable, index) => format!("q{variable} = table[{}];", number(index)),
         Statement::Load(variable, access, test) => {
-            format!("{}hash = hash * 31 + (v{variable} = fold({}));", guard(test), place(access))
+            format!(
+                "{}hash = hash * 31 + (v{variable} = fold({}));",
+                guard(test),
+                place(access)
+            )
         }
-        Statement::Store(access, value, test) => format!("{}{}", guard(test), assignment(access, &number(value))),
-        Statement::Update(access, value) => assignment(access, &format!("fold({}) + {}", place(access), number(value))),
-        Statement::AtomicAdd(at, value) => format!("atomicAdd((int *){}, {});", pointer(at), number(value)),
-        Statement::Call(at, index) => format!("hash = hash * 31 + peek({}, {});", pointer(at), number(index)),
+        Statement::Store(access, value, test) => {
+            format!("{}{}", guard(test), assignment(access, &number(value)))
+        }
+        Statement::Update(access, value) => assignment(
+            access,
+            &format!("fold({}) + {}", place(access), number(value)),
+        ),
+        Statement::AtomicAdd(at, value) => {
+            format!("atomicAdd((int *){}, {});", pointer(at), number(value))
+        }
+        Statement::Call(at, index) => format!(
+            "hash = hash * 31 + peek({}, {});",
+            pointer(at),
+            number(index)
+        ),
         Statement::If(test, then, otherwise) => {
-            format!("if {} {{\n{}}} else {{\n{}}}", condition(test), statements(then, loops), statements(otherwise, loops))
+            format!(
+                "if {} {{\n{}}} else {{\n{}}}",
+                condition(test),
+                statements(then, loops),
+                statements(otherwise, loops)
+            )
         }
         Statement::For(repetition) => {
-            let Loop { start, test, limit, step, wide, body, .. } = &**repetition;
+            let Loop {
+                start,
+                test,
+                limit,
+                step,
+                wide,
+                body,
+                ..
+            } = &**repetition;
             let narrow = if test.signed { "int" } else { "unsigned" };
-            let ty = if *wide { format!("long {narrow}") } else { narrow.to_owned() };
+            let ty = if *wide {
+                format!("long {narrow}")
+            } else {
+                narrow.to_owned()
+            };
             let [start, limit, step] = [start, limit, step].map(number);
             format!(
                 "for ({ty} i{loops} = {narrow}({start}), end = {narrow}({limit}), step = {step}; i{loops} {} end; i{loops} += step) {{\n{}}}",
@@ -70,10 +111,15 @@ fn statement(statement: &Statement, loops: u32) -> String {
         Statement::Break(test) => format!("if {} break;", condition(test)),
         Statement::Continue(test) => format!("if {} continue;", condition(test)),
         Statement::Return(test) => format!("if {} return;", condition(test)),
-Statement::Multiply(product, [a, b]) => format!("f{product} = __int_as_float(v{a}) * __int_as_float(v{b});"),
-Statement::Accumulate(product) => format!("sum += f{product};"),
-Statement::Barrier => "__syncthreads();".to_owned(),
-        Statement::Vote(test) => format!("hash = hash * 31 + __ballot_sync(~0u, {});", condition(test)),
+        Statement::Multiply(product, [a, b]) => {
+            format!("f{product} = __int_as_float(v{a}) * __int_as_float(v{b});")
+        }
+        Statement::Accumulate(product) => format!("sum += f{product};"),
+        Statement::Barrier => "__syncthreads();".to_owned(),
+        Statement::Vote(test) => format!(
+            "hash = hash * 31 + __ballot_sync(~0u, {});",
+            condition(test)
+        ),
     }
 }
 
@@ -98,18 +144,36 @@ fn number(value: &Number) -> String {
         Number::Special(_, name) => format!("int({name})"),
         Number::Variable(index) => format!("v{index}"),
         Number::Counter(depth) => format!("int(i{depth})"),
-        Number::Binary((_, form), operands) => form.replace('A', &number(&operands[0])).replace('B', &number(&operands[1])),
-        Number::Select(parts) => format!("({} ? {} : {})", condition(&parts.0), number(&parts.1), number(&parts.2)),
+        Number::Binary((_, form), operands) => form
+            .replace('A', &number(&operands[0]))
+            .replace('B', &number(&operands[1])),
+        Number::Select(parts) => format!(
+            "({} ? {} : {})",
+            condition(&parts.0),
+            number(&parts.1),
+            number(&parts.2)
+        ),
     }
 }
 
 fn condition(test: &Condition) -> String {
     match test {
         Condition::Compare(Comparison { name, signed }, a, b) => {
-            format!("({}({}) {} {})", if *signed { "int" } else { "unsigned" }, number(a), name.1, number(b))
+            format!(
+                "({}({}) {} {})",
+                if *signed { "int" } else { "unsigned" },
+                number(a),
+                name.1,
+                number(b)
+            )
         }
         Condition::Join(both, parts) => {
-            format!("({} {} {})", condition(&parts[0]), if *both { "&&" } else { "||" }, condition(&parts[1]))
+            format!(
+                "({} {} {})",
+                condition(&parts[0]),
+                if *both { "&&" } else { "||" },
+                condition(&parts[1])
+            )
         }
     }
 }
@@ -139,6 +203,11 @@ fn pointer(value: &Pointer) -> String {
             };
             format!("(char *)((char (*)[{stride}]){} + {index})", pointer(base))
         }
-        Pointer::Select(parts) => format!("({} ? {} : {})", condition(&parts.0), pointer(&parts.1), pointer(&parts.2)),
+        Pointer::Select(parts) => format!(
+            "({} ? {} : {})",
+            condition(&parts.0),
+            pointer(&parts.1),
+            pointer(&parts.2)
+        ),
     }
 }

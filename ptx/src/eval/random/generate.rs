@@ -65,7 +65,7 @@ struct Generator<'t> {
     recent: Vec<(u32, Number)>,
     /// Keep to affine addresses of arguments, which a launch can prove.
     plain: bool,
-floats: bool,
+    floats: bool,
 }
 
 impl Kernel {
@@ -81,9 +81,22 @@ impl Kernel {
 
     fn draw(tape: &mut Tape, floats: bool) -> Self {
         let plain = !tape.one_in(2);
-        let mut generator = Generator { tape, recent: Vec::new(), plain, floats };
-        let context = Context { loops: 0, nesting: 0, converged: true, lockstep: false, uniform: false };
-        Self { body: generator.statements(context) }
+        let mut generator = Generator {
+            tape,
+            recent: Vec::new(),
+            plain,
+            floats,
+        };
+        let context = Context {
+            loops: 0,
+            nesting: 0,
+            converged: true,
+            lockstep: false,
+            uniform: false,
+        };
+        Self {
+            body: generator.statements(context),
+        }
     }
 }
 
@@ -103,8 +116,13 @@ impl Generator<'_> {
     fn statements(&mut self, context: Context) -> Vec<Statement> {
         let mut statements = Vec::new();
         while statements.len() < 8 {
-            let odds = if statements.is_empty() { 50 } else { 5 - context.nesting.min(3) };
-            let next = self.spanned(|this| (this.tape.below(odds) != 0).then(|| this.statement(context)));
+            let odds = if statements.is_empty() {
+                50
+            } else {
+                5 - context.nesting.min(3)
+            };
+            let next =
+                self.spanned(|this| (this.tape.below(odds) != 0).then(|| this.statement(context)));
             let Some(next) = next else { break };
             if self.floats && !self.tape.one_in(3) {
                 let [product, a, b] = [(); 3].map(|()| self.tape.below(VARIABLES));
@@ -119,7 +137,10 @@ impl Generator<'_> {
     }
 
     fn statement(&mut self, context: Context) -> Vec<Statement> {
-        let inner = Context { nesting: context.nesting + 1, ..context };
+        let inner = Context {
+            nesting: context.nesting + 1,
+            ..context
+        };
         let variable = self.tape.below(VARIABLES);
         let leaves = context.loops > 0 && !context.lockstep;
         vec![match self.tape.below(26) {
@@ -129,24 +150,46 @@ impl Generator<'_> {
             }
             7 => Statement::Update(self.access(context, true), self.number(context, 1)),
             8 => {
-                let space = self.tape.pick(&[StateSpace::Global, StateSpace::Global, StateSpace::Shared]);
-                Statement::AtomicAdd(self.element(context, Some(space), true, 4), self.number(context, 0))
+                let space =
+                    self.tape
+                        .pick(&[StateSpace::Global, StateSpace::Global, StateSpace::Shared]);
+                Statement::AtomicAdd(
+                    self.element(context, Some(space), true, 4),
+                    self.number(context, 0),
+                )
             }
             9..=11 if context.nesting < 4 => {
-                let inner = Context { converged: false, ..inner };
+                let inner = Context {
+                    converged: false,
+                    ..inner
+                };
                 let (condition, then) = (self.condition(context), self.statements(inner));
-                Statement::If(condition, then, if self.tape.one_in(4) { self.statements(inner) } else { Vec::new() })
+                Statement::If(
+                    condition,
+                    then,
+                    if self.tape.one_in(4) {
+                        self.statements(inner)
+                    } else {
+                        Vec::new()
+                    },
+                )
             }
             12..=16 if context.loops < MAX_LOOPS && context.nesting < 4 => self.repetition(inner),
             17 => Statement::Let(variable, self.number(context, 2)),
             18 => return self.walk(context, variable),
             19 if self.odd(1) => {
                 let target = self.tape.below(4);
-                let space = Some(POINTERS[target as usize].0).filter(|&space| space != StateSpace::Generic);
+                let space =
+                    Some(POINTERS[target as usize].0).filter(|&space| space != StateSpace::Generic);
                 Statement::Point(target, self.element(context, space, true, 4))
             }
-            20 if self.odd(1) => Statement::Fetch(self.tape.below(2), binary(AND, self.number(context, 1), Number::Constant(3))),
-            21 if self.odd(1) => Statement::Call(self.base(context, None, false), self.index_number(context)),
+            20 if self.odd(1) => Statement::Fetch(
+                self.tape.below(2),
+                binary(AND, self.number(context, 1), Number::Constant(3)),
+            ),
+            21 if self.odd(1) => {
+                Statement::Call(self.base(context, None, false), self.index_number(context))
+            }
             22 if leaves && self.tape.one_in(2) => Statement::Continue(self.condition(context)),
             22 if leaves => Statement::Break(self.condition(context)),
             23 => Statement::Return(self.condition(context)),
@@ -162,12 +205,26 @@ impl Generator<'_> {
     /// Loads through a pointer or an index, and moves that on.
     fn walk(&mut self, context: Context, variable: u32) -> Vec<Statement> {
         let (target, step) = (self.tape.below(4), self.step(context));
-        let element = |index| Pointer::Element(Box::new(Pointer::Variable(target)), Index::Signed(index), 4);
+        let element =
+            |index| Pointer::Element(Box::new(Pointer::Variable(target)), Index::Signed(index), 4);
         let (pointer, advance) = match self.tape.one_in(2) {
-            true => (element(Number::Variable(variable)), Statement::Let(variable, binary(ADD, Number::Variable(variable), step))),
-            false => (Pointer::Variable(target), Statement::Point(target, element(step))),
+            true => (
+                element(Number::Variable(variable)),
+                Statement::Let(variable, binary(ADD, Number::Variable(variable), step)),
+            ),
+            false => (
+                Pointer::Variable(target),
+                Statement::Point(target, element(step)),
+            ),
         };
-        vec![Statement::Load((variable + 1) % VARIABLES, Access { pointer, bytes: 4 }, None), advance]
+        vec![
+            Statement::Load(
+                (variable + 1) % VARIABLES,
+                Access { pointer, bytes: 4 },
+                None,
+            ),
+            advance,
+        ]
     }
 
     fn step(&mut self, context: Context) -> Number {
@@ -179,7 +236,10 @@ impl Generator<'_> {
 
     fn repetition(&mut self, context: Context) -> Statement {
         let lockstep = context.converged && self.tape.one_in(3);
-        let header = Context { uniform: lockstep, ..context };
+        let header = Context {
+            uniform: lockstep,
+            ..context
+        };
         let (zero, one) = (Number::Constant(0), Number::Constant(1));
         let size = match self.tape.one_in(4) {
             true => Number::Constant(self.tape.pick(&[4, 8, 9, 12, 33])),
@@ -188,23 +248,59 @@ impl Generator<'_> {
         let (start, name, limit, step) = match self.tape.below(10) {
             2 if !lockstep => (global_index(), LT, size, binary(MUL, BLOCK_SIZE, GRID_SIZE)),
             3 if !lockstep => (THREAD, LT, size, BLOCK_SIZE),
-            4 => (binary(SUB, size, one), self.tape.pick(&[GE, GT]), zero, Number::Constant(self.tape.pick(&[-1, -2, -4]))),
+            4 => (
+                binary(SUB, size, one),
+                self.tape.pick(&[GE, GT]),
+                zero,
+                Number::Constant(self.tape.pick(&[-1, -2, -4])),
+            ),
             5 => (size, NE, zero, Number::Constant(-1)),
             6 => {
                 let start = self.number(header, 1);
                 let end = binary(ADD, start.clone(), size);
-                (start, self.tape.pick(&[LT, LE, NE]), end, Number::Constant(self.tape.pick(&[1, 1, 2, 3])))
+                (
+                    start,
+                    self.tape.pick(&[LT, LE, NE]),
+                    end,
+                    Number::Constant(self.tape.pick(&[1, 1, 2, 3])),
+                )
             }
-            7 => (self.number(header, 1), self.tape.pick(&[LT, LE, GT, GE]), self.number(header, 1), self.step(header)),
-            _ => (zero, self.tape.pick(&[LT, LT, LE]), size, Number::Constant(self.tape.pick(&[1, 1, 2, 4]))),
+            7 => (
+                self.number(header, 1),
+                self.tape.pick(&[LT, LE, GT, GE]),
+                self.number(header, 1),
+                self.step(header),
+            ),
+            _ => (
+                zero,
+                self.tape.pick(&[LT, LT, LE]),
+                size,
+                Number::Constant(self.tape.pick(&[1, 1, 2, 4])),
+            ),
         };
-        let test = Comparison { name, signed: !self.tape.one_in(4) };
+        let test = Comparison {
+            name,
+            signed: !self.tape.one_in(4),
+        };
         let (wide, rotated) = (self.tape.one_in(5), !self.tape.one_in(4));
         let loops = context.loops + 1;
         self.recent.push((loops, Number::Counter(context.loops)));
-        let body = self.statements(Context { loops, converged: lockstep, lockstep, ..context });
+        let body = self.statements(Context {
+            loops,
+            converged: lockstep,
+            lockstep,
+            ..context
+        });
         self.recent.retain(|&(needed, _)| needed < loops);
-        Statement::For(Box::new(Loop { start, test, limit, step, wide, rotated, body }))
+        Statement::For(Box::new(Loop {
+            start,
+            test,
+            limit,
+            step,
+            wide,
+            rotated,
+            body,
+        }))
     }
 
     fn guard(&mut self, context: Context) -> Option<Condition> {
@@ -213,20 +309,42 @@ impl Generator<'_> {
 
     fn condition(&mut self, context: Context) -> Condition {
         if self.tape.one_in(6) {
-            return Condition::Join(!self.tape.one_in(3), Box::new([self.condition(context), self.condition(context)]));
+            return Condition::Join(
+                !self.tape.one_in(3),
+                Box::new([self.condition(context), self.condition(context)]),
+            );
         }
         let name = self.tape.pick(&[LT, LT, LT, GE, GE, LE, GT, NE, EQ]);
-        let (comparison, left) = (Comparison { name, signed: !self.tape.one_in(3) }, self.index_number(context));
-        let right = if self.tape.one_in(2) { self.number(context, 1) } else { Number::Argument(self.tape.below(4)) };
+        let (comparison, left) = (
+            Comparison {
+                name,
+                signed: !self.tape.one_in(3),
+            },
+            self.index_number(context),
+        );
+        let right = if self.tape.one_in(2) {
+            self.number(context, 1)
+        } else {
+            Number::Argument(self.tape.below(4))
+        };
         Condition::Compare(comparison, left, right)
     }
 
     fn access(&mut self, context: Context, writes: bool) -> Access {
         let bytes = self.tape.pick(&[4, 4, 4, 4, 4, 1, 2, 8, 16]);
-        Access { pointer: self.element(context, None, writes, bytes), bytes }
+        Access {
+            pointer: self.element(context, None, writes, bytes),
+            bytes,
+        }
     }
 
-    fn element(&mut self, context: Context, space: Option<StateSpace>, writes: bool, bytes: u32) -> Pointer {
+    fn element(
+        &mut self,
+        context: Context,
+        space: Option<StateSpace>,
+        writes: bool,
+        bytes: u32,
+    ) -> Pointer {
         let mut pointer = self.base(context, space, writes);
         for _ in 0..self.tape.pick(&[1, 1, 1, 1, 2, 0]) {
             let index = self.spanned(|this| match this.tape.below(8) {
@@ -235,7 +353,11 @@ impl Generator<'_> {
                 7 if context.loops > 0 => Index::Counter(this.tape.below(context.loops)),
                 _ => Index::Signed(this.index_number(context)),
             });
-            let stride = if self.tape.one_in(30) { 6 } else { bytes * self.tape.pick(&[1, 1, 1, 1, 1, 3]) };
+            let stride = if self.tape.one_in(30) {
+                6
+            } else {
+                bytes * self.tape.pick(&[1, 1, 1, 1, 1, 3])
+            };
             pointer = Pointer::Element(Box::new(pointer), index, stride);
         }
         match self.tape.pick(&[0, 0, 0, 0, 1, -1, 2, 7]) {
@@ -247,7 +369,11 @@ impl Generator<'_> {
     fn base(&mut self, context: Context, space: Option<StateSpace>, writes: bool) -> Pointer {
         if self.odd(8) {
             let (condition, first) = (self.condition(context), self.base(context, space, writes));
-            return Pointer::Select(Box::new((condition, first, self.base(context, space, writes))));
+            return Pointer::Select(Box::new((
+                condition,
+                first,
+                self.base(context, space, writes),
+            )));
         }
         let array = match self.tape.below(if self.plain { 9 } else { 18 }) {
             choice @ 0..=6 => Array::Argument(choice % 3),
@@ -274,7 +400,11 @@ impl Generator<'_> {
             let known = self.recent[self.recent.len() - 1 - back].1.clone();
             return match self.tape.below(6) {
                 3 => binary(ADD, known, self.number(context, 0)),
-                4 => binary(ADD, binary(MUL, known, self.number(context, 0)), self.number(context, 0)),
+                4 => binary(
+                    ADD,
+                    binary(MUL, known, self.number(context, 0)),
+                    self.number(context, 0),
+                ),
                 _ => known,
             };
         }
@@ -288,20 +418,49 @@ impl Generator<'_> {
         self.spanned(|this| {
             let choice = if depth == 0 { 0 } else { this.tape.below(13) };
             let operand = |this: &mut Self| this.number(context, depth.saturating_sub(1));
-            let constant = |this: &mut Self, values: &[i32]| Number::Constant(this.tape.pick(values));
+            let constant =
+                |this: &mut Self, values: &[i32]| Number::Constant(this.tape.pick(values));
             match choice {
-                2..=4 => binary(this.tape.pick(&[ADD, ADD, SUB]), operand(this), operand(this)),
+                2..=4 => binary(
+                    this.tape.pick(&[ADD, ADD, SUB]),
+                    operand(this),
+                    operand(this),
+                ),
                 5 => binary(MUL, operand(this), operand(this)),
-                6 => binary(ADD, binary(MUL, operand(this), Number::Argument(this.tape.below(4))), operand(this)),
-                7 => binary(AND, operand(this), constant(this, &[7, 15, 31, 32, 63, 127, -4])),
-                8 => binary(this.tape.pick(&SHIFTS), operand(this), constant(this, &[1, 2, 5, 30, 31])),
-                9 => binary(this.tape.pick(&DIVISIONS), operand(this), constant(this, &[3, 8, 13, 33])),
+                6 => binary(
+                    ADD,
+                    binary(MUL, operand(this), Number::Argument(this.tape.below(4))),
+                    operand(this),
+                ),
+                7 => binary(
+                    AND,
+                    operand(this),
+                    constant(this, &[7, 15, 31, 32, 63, 127, -4]),
+                ),
+                8 => binary(
+                    this.tape.pick(&SHIFTS),
+                    operand(this),
+                    constant(this, &[1, 2, 5, 30, 31]),
+                ),
+                9 => binary(
+                    this.tape.pick(&DIVISIONS),
+                    operand(this),
+                    constant(this, &[3, 8, 13, 33]),
+                ),
                 10 => {
-                    let divisor = binary(ANY_OPERANDS[1], Number::Argument(this.tape.below(4)), Number::Constant(1));
+                    let divisor = binary(
+                        ANY_OPERANDS[1],
+                        Number::Argument(this.tape.below(4)),
+                        Number::Constant(1),
+                    );
                     binary(this.tape.pick(&DIVISIONS), operand(this), divisor)
                 }
                 11 => binary(this.tape.pick(&ANY_OPERANDS), operand(this), operand(this)),
-                12 if this.tape.one_in(2) => Number::Select(Box::new((this.condition(context), operand(this), operand(this)))),
+                12 if this.tape.one_in(2) => Number::Select(Box::new((
+                    this.condition(context),
+                    operand(this),
+                    operand(this),
+                ))),
                 _ => this.leaf(context),
             }
         })
@@ -310,13 +469,27 @@ impl Generator<'_> {
     fn leaf(&mut self, context: Context) -> Number {
         match self.tape.below(16) {
             0 | 1 => Number::Constant(self.tape.pick(&[0, 1, 2, 3, 8, -1, 31, 64])),
-            2 if self.tape.one_in(4) => Number::Constant(self.tape.pick(&[i32::MAX, i32::MIN, 1 << 30, 1 << 16])),
+            2 if self.tape.one_in(4) => {
+                Number::Constant(self.tape.pick(&[i32::MAX, i32::MIN, 1 << 30, 1 << 16]))
+            }
             3..=6 if context.loops > 0 => Number::Counter(self.tape.below(context.loops)),
             3 | 7 | 8 if !context.uniform => THREAD,
             4 | 9 | 10 if !context.uniform => global_index(),
-            11 if !context.uniform && self.tape.one_in(3) => Number::Special("%tid.y", "threadIdx.y"),
-            11 => self.tape.pick(&[&BLOCK, &BLOCK_SIZE, &GRID_SIZE, &Number::Special("%ctaid.y", "blockIdx.y")]).clone(),
-            12 | 13 if !context.uniform && self.odd(1) => Number::Variable(self.tape.below(VARIABLES)),
+            11 if !context.uniform && self.tape.one_in(3) => {
+                Number::Special("%tid.y", "threadIdx.y")
+            }
+            11 => self
+                .tape
+                .pick(&[
+                    &BLOCK,
+                    &BLOCK_SIZE,
+                    &GRID_SIZE,
+                    &Number::Special("%ctaid.y", "blockIdx.y"),
+                ])
+                .clone(),
+            12 | 13 if !context.uniform && self.odd(1) => {
+                Number::Variable(self.tape.below(VARIABLES))
+            }
             _ => Number::Argument(self.tape.below(4)),
         }
     }

@@ -47,10 +47,10 @@ pub enum Statement {
     Continue(Condition),
     Return(Condition),
     Barrier,
-/// Sets a product to that of two variables, read as floats. ptxas may fuse it with a sum.
-Multiply(u32, [u32; 2]),
-/// Adds a product to a sum that is hashed at the end.
-Accumulate(u32),
+    /// Sets a product to that of two variables, read as floats. ptxas may fuse it with a sum.
+    Multiply(u32, [u32; 2]),
+    /// Adds a product to a sum that is hashed at the end.
+    Accumulate(u32),
     /// Hashes a ballot of the warp.
     Vote(Condition),
 }

@@ -35,7 +35,11 @@ struct Printer {
 
 /// The type of an address in `space`, and the stem of its registers.
 fn address_type(space: StateSpace) -> (u32, &'static str) {
-    if space == Shared { (32, "%r") } else { (64, "%rd") }
+    if space == Shared {
+        (32, "%r")
+    } else {
+        (64, "%rd")
+    }
 }
 
 impl Kernel {
@@ -45,19 +49,37 @@ impl Kernel {
         printer.prologue();
         printer.statements(&self.body);
         printer.epilogue();
-        let Printer { text, registers, .. } = printer;
+        let Printer {
+            text, registers, ..
+        } = printer;
         let registers = registers + 1;
-        let ([shared0, shared1], local) = (SHARED_WORDS.map(|words| 4 * words), 4 * LOCAL_WORDS.iter().sum::<u32>());
-        let words: Vec<_> = (0..MODULE_WORDS).map(|word| (word * 5 % 13).to_string()).collect();
+        let ([shared0, shared1], local) = (
+            SHARED_WORDS.map(|words| 4 * words),
+            4 * LOCAL_WORDS.iter().sum::<u32>(),
+        );
+        let words: Vec<_> = (0..MODULE_WORDS)
+            .map(|word| (word * 5 % 13).to_string())
+            .collect();
         let words = format!("[{MODULE_WORDS}] = {{{}}}", words.join(", "));
         let declarations = [
-            ("global_array", format!(".global .align 16 .u32 global_array{words};")),
-            ("constant_array", format!(".const .align 16 .u32 constant_array{words};")),
-            ("dynamic", ".extern .shared .align 16 .b8 dynamic[];".to_owned()),
+            (
+                "global_array",
+                format!(".global .align 16 .u32 global_array{words};"),
+            ),
+            (
+                "constant_array",
+                format!(".const .align 16 .u32 constant_array{words};"),
+            ),
+            (
+                "dynamic",
+                ".extern .shared .align 16 .b8 dynamic[];".to_owned(),
+            ),
             ("peek", PEEK.to_owned()),
         ];
         let used = declarations.iter().filter(|(name, _)| text.contains(name));
-        let declarations: String = used.map(|(_, declaration)| format!("{declaration}\n")).collect();
+        let declarations: String = used
+            .map(|(_, declaration)| format!("{declaration}\n"))
+            .collect();
         format!(
             ".version 8.0\n.target sm_90\n.address_size 64\n.file 1 \"{name}.cu\"\n{declarations}\
              .visible .entry {name}(.param .u64 out, .param .u64 a, .param .u64 b, .param .u64 table,\n\
@@ -106,7 +128,8 @@ impl Printer {
 
     /// Forgets what was computed from registers whose names start so, as they are about to change.
     fn forget(&mut self, stems: &[&str]) {
-        self.known.retain(|key, _| !stems.iter().any(|stem| key.contains(stem)));
+        self.known
+            .retain(|key, _| !stems.iter().any(|stem| key.contains(stem)));
     }
 
     fn locate(&mut self) {
@@ -124,8 +147,11 @@ impl Printer {
     }
 
     fn prologue(&mut self) {
-        emit!(self, "mov.u64 %SPL, __local_depot0;\n\tcvta.local.u64 %SP, %SPL;\n\tmov.u32 %hash, 0;");
-emit!(self, "mov.u32 %sum, 0;");
+        emit!(
+            self,
+            "mov.u64 %SPL, __local_depot0;\n\tcvta.local.u64 %SP, %SPL;\n\tmov.u32 %hash, 0;"
+        );
+        emit!(self, "mov.u32 %sum, 0;");
         for (index, place) in ["n0", "n1", "n2", "pair+8"].iter().enumerate() {
             emit!(self, "ld.param.u32 %n{index}, [{place}];");
         }
@@ -138,10 +164,16 @@ emit!(self, "mov.u32 %sum, 0;");
     }
 
     fn epilogue(&mut self) {
-self.hash("%sum");
+        self.hash("%sum");
         let mut rank = "0".to_owned();
-        for (index, size) in [("ctaid.y", "nctaid.y"), ("ctaid.x", "nctaid.x"), ("tid.y", "ntid.y"), ("tid.x", "ntid.x")] {
-            let [index, size] = [index, size].map(|name| self.compute("%r", "mov.u32", &format!("%{name}")));
+        for (index, size) in [
+            ("ctaid.y", "nctaid.y"),
+            ("ctaid.x", "nctaid.x"),
+            ("tid.y", "ntid.y"),
+            ("tid.x", "ntid.x"),
+        ] {
+            let [index, size] =
+                [index, size].map(|name| self.compute("%r", "mov.u32", &format!("%{name}")));
             rank = self.compute("%r", "mad.lo.s32", &format!("{rank}, {size}, {index}"));
         }
         let out = self.parameter("out");
@@ -158,14 +190,17 @@ self.hash("%sum");
     }
 
     fn statements(&mut self, statements: &[Statement]) {
-        statements.iter().for_each(|statement| self.statement(statement));
+        statements
+            .iter()
+            .for_each(|statement| self.statement(statement));
     }
 
     /// Prints statements that may not run, and so leave nothing known.
     fn branch(&mut self, statements: &[Statement]) {
         let before = self.known.clone();
         self.statements(statements);
-        self.known.retain(|key, register| before.get(key) == Some(register));
+        self.known
+            .retain(|key, register| before.get(key) == Some(register));
     }
 
     fn hash(&mut self, register: &str) {
@@ -173,7 +208,9 @@ self.hash("%sum");
     }
 
     fn guard(&mut self, condition: Option<&Condition>) -> String {
-        condition.map_or(String::new(), |condition| format!("@{} ", self.condition(condition)))
+        condition.map_or(String::new(), |condition| {
+            format!("@{} ", self.condition(condition))
+        })
     }
 
     fn load(&mut self, guard: &str, address: &Address, bytes: u32, first: &str) {
@@ -181,7 +218,9 @@ self.hash("%sum");
         for register in rest.iter().filter(|_| !guard.is_empty()) {
             emit!(self, "mov.u32 {register}, 0;");
         }
-        let all: Vec<_> = std::iter::once(first).chain(rest.iter().map(String::as_str)).collect();
+        let all: Vec<_> = std::iter::once(first)
+            .chain(rest.iter().map(String::as_str))
+            .collect();
         let (mnemonic, place, value) = access_parts(address, bytes, &all);
         self.locate();
         emit!(self, "{guard}ld{mnemonic} {value}, {place};");
@@ -190,7 +229,8 @@ self.hash("%sum");
 
     fn store(&mut self, guard: &str, address: &Address, bytes: u32, value: &str) {
         let value = self.compute("%r", "mov.u32", value);
-        let (mnemonic, place, value) = access_parts(address, bytes, &vec![&*value; bytes.div_ceil(4) as usize]);
+        let (mnemonic, place, value) =
+            access_parts(address, bytes, &vec![&*value; bytes.div_ceil(4) as usize]);
         self.locate();
         emit!(self, "{guard}st{mnemonic} {place}, {value};");
     }
@@ -205,23 +245,41 @@ self.hash("%sum");
             Statement::Point(variable, pointer) => {
                 let space = POINTERS[*variable as usize].0;
                 let value = self.pointer_in(pointer, space);
-                emit!(self, "mov.u{} %q{variable}, {value};", address_type(space).0);
+                emit!(
+                    self,
+                    "mov.u{} %q{variable}, {value};",
+                    address_type(space).0
+                );
                 self.forget(&["%q"]);
             }
             Statement::Fetch(variable, index) => {
-                let (table, index, loaded) = (self.parameter("table"), self.number(index), self.fresh("%rd"));
+                let (table, index, loaded) = (
+                    self.parameter("table"),
+                    self.number(index),
+                    self.fresh("%rd"),
+                );
                 let at = self.compute("%rd", "mad.wide.s32", &format!("{index}, 8, {table}"));
                 self.locate();
-                emit!(self, "ld.global.u64 {loaded}, [{at}];\n\tcvta.to.global.u64 %q{variable}, {loaded};");
+                emit!(
+                    self,
+                    "ld.global.u64 {loaded}, [{at}];\n\tcvta.to.global.u64 %q{variable}, {loaded};"
+                );
                 self.forget(&["%q"]);
             }
             Statement::Load(variable, access, condition) => {
-                let (guard, address) = (self.guard(condition.as_ref()), self.pointer(&access.pointer));
+                let (guard, address) = (
+                    self.guard(condition.as_ref()),
+                    self.pointer(&access.pointer),
+                );
                 self.load(&guard, &address, access.bytes, &format!("%v{variable}"));
                 self.forget(&["%v"]);
             }
             Statement::Store(access, number, condition) => {
-                let (guard, address, value) = (self.guard(condition.as_ref()), self.pointer(&access.pointer), self.number(number));
+                let (guard, address, value) = (
+                    self.guard(condition.as_ref()),
+                    self.pointer(&access.pointer),
+                    self.number(number),
+                );
                 self.store(&guard, &address, access.bytes, &value);
             }
             Statement::Update(access, number) => {
@@ -232,16 +290,38 @@ self.hash("%sum");
                 self.store("", &address, access.bytes, &sum);
             }
             Statement::AtomicAdd(pointer, number) => {
-                let (address, value, old) = (self.pointer(pointer), self.number(number), self.fresh("%r"));
+                let (address, value, old) =
+                    (self.pointer(pointer), self.number(number), self.fresh("%r"));
                 self.locate();
-                let Address { register, offset, space } = address;
-                emit!(self, "atom{}.add.u32 {old}, [{register}+{offset}], {value};", space.modifier());
+                let Address {
+                    register,
+                    offset,
+                    space,
+                } = address;
+                emit!(
+                    self,
+                    "atom{}.add.u32 {old}, [{register}+{offset}], {value};",
+                    space.modifier()
+                );
             }
             Statement::Call(pointer, index) => {
-                let (pointer, index, result) = (self.pointer_in(pointer, Generic), self.number(index), self.fresh("%r"));
-                emit!(self, "{{\n\t.param .b64 param0;\n\tst.param.b64 [param0], {pointer};");
-                emit!(self, ".param .b32 param1;\n\tst.param.b32 [param1], {index};\n\t.param .b32 retval0;");
-                emit!(self, "call.uni (retval0), peek, (param0, param1);\n\tld.param.b32 {result}, [retval0];\n\t}}");
+                let (pointer, index, result) = (
+                    self.pointer_in(pointer, Generic),
+                    self.number(index),
+                    self.fresh("%r"),
+                );
+                emit!(
+                    self,
+                    "{{\n\t.param .b64 param0;\n\tst.param.b64 [param0], {pointer};"
+                );
+                emit!(
+                    self,
+                    ".param .b32 param1;\n\tst.param.b32 [param1], {index};\n\t.param .b32 retval0;"
+                );
+                emit!(
+                    self,
+                    "call.uni (retval0), peek, (param0, param1);\n\tld.param.b32 {result}, [retval0];\n\t}}"
+                );
                 self.hash(&result);
             }
             Statement::If(condition, then, otherwise) => {
@@ -259,17 +339,26 @@ self.hash("%sum");
             }
             Statement::For(repetition) => self.repetition(repetition),
             Statement::Break(condition) | Statement::Continue(condition) => {
-                let (holds, label) = (self.condition(condition), self.loops.last().map_or(0, |inner| inner.0));
-                let name = if matches!(statement, Statement::Break(_)) { "done" } else { "next" };
+                let (holds, label) = (
+                    self.condition(condition),
+                    self.loops.last().map_or(0, |inner| inner.0),
+                );
+                let name = if matches!(statement, Statement::Break(_)) {
+                    "done"
+                } else {
+                    "next"
+                };
                 emit!(self, "@{holds} bra ${name}{label};");
             }
             Statement::Return(condition) => {
                 let holds = self.condition(condition);
                 emit!(self, "@{holds} bra $exit0;");
             }
-Statement::Multiply(product, [a, b]) => emit!(self, "mul.f32 %f{product}, %v{a}, %v{b};"),
-Statement::Accumulate(product) => emit!(self, "add.f32 %sum, %sum, %f{product};"),
-Statement::Barrier => emit!(self, "bar.sync 0;"),
+            Statement::Multiply(product, [a, b]) => {
+                emit!(self, "mul.f32 %f{product}, %v{a}, %v{b};")
+            }
+            Statement::Accumulate(product) => emit!(self, "add.f32 %sum, %sum, %f{product};"),
+            Statement::Barrier => emit!(self, "bar.sync 0;"),
             Statement::Vote(condition) => {
                 let (holds, ballot) = (self.condition(condition), self.fresh("%r"));
                 emit!(self, "vote.sync.ballot.b32 {ballot}, {holds}, -1;");
@@ -279,18 +368,36 @@ Statement::Barrier => emit!(self, "bar.sync 0;"),
     }
 
     fn repetition(&mut self, repetition: &Loop) {
-        let &Loop { test, wide, rotated, .. } = repetition;
+        let &Loop {
+            test,
+            wide,
+            rotated,
+            ..
+        } = repetition;
         let (label, depth) = (self.label(), self.loops.len());
-        let (bits, stem, counter) = if wide { (64, "%rd", format!("%w{depth}")) } else { (32, "%r", format!("%i{depth}")) };
-        let parts = [(&repetition.start, test.signed), (&repetition.limit, test.signed), (&repetition.step, true)];
-        let [start, limit, step] = parts.map(|(number, signed)| match (self.number(number), wide) {
-            (value, true) => self.widen(&value, signed),
-            (value, false) if value.starts_with("%v") => self.compute(stem, "mov.u32", &value),
-            (value, false) => value,
-        });
+        let (bits, stem, counter) = if wide {
+            (64, "%rd", format!("%w{depth}"))
+        } else {
+            (32, "%r", format!("%i{depth}"))
+        };
+        let parts = [
+            (&repetition.start, test.signed),
+            (&repetition.limit, test.signed),
+            (&repetition.step, true),
+        ];
+        let [start, limit, step] =
+            parts.map(|(number, signed)| match (self.number(number), wide) {
+                (value, true) => self.widen(&value, signed),
+                (value, false) if value.starts_with("%v") => self.compute(stem, "mov.u32", &value),
+                (value, false) => value,
+            });
         let jump = |printer: &mut Self, sense: &str, name: &str| {
             let holds = printer.fresh("%p");
-            emit!(printer, "{} {holds}, {counter}, {limit};\n\t@{sense}{holds} bra ${name}{label};", setp(test, bits));
+            emit!(
+                printer,
+                "{} {holds}, {counter}, {limit};\n\t@{sense}{holds} bra ${name}{label};",
+                setp(test, bits)
+            );
         };
         emit!(self, "mov.u{bits} {counter}, {start};");
         self.forget(&["%v", "%q", &counter]);
@@ -315,7 +422,11 @@ Statement::Barrier => emit!(self, "bar.sync 0;"),
     }
 
     fn widen(&mut self, value: &str, signed: bool) -> String {
-        self.compute("%rd", if signed { "cvt.s64.s32" } else { "cvt.u64.u32" }, value)
+        self.compute(
+            "%rd",
+            if signed { "cvt.s64.s32" } else { "cvt.u64.u32" },
+            value,
+        )
     }
 
     fn number(&mut self, number: &Number) -> String {
@@ -324,18 +435,29 @@ Statement::Barrier => emit!(self, "bar.sync 0;"),
             Number::Argument(index) => format!("%n{index}"),
             Number::Variable(index) => format!("%v{index}"),
             Number::Special(name, _) => self.compute("%r", "mov.u32", name),
-            Number::Counter(depth) if self.loops[*depth as usize].1 => self.compute("%r", "cvt.u32.u64", &format!("%w{depth}")),
+            Number::Counter(depth) if self.loops[*depth as usize].1 => {
+                self.compute("%r", "cvt.u32.u64", &format!("%w{depth}"))
+            }
             Number::Counter(depth) => format!("%i{depth}"),
             Number::Binary(operator, operands) => {
                 let (mnemonic, operands) = match (*operator, &**operands) {
-                    (ADD, [Number::Binary(MUL, factors), addend]) => ("mad.lo.s32", vec![&factors[0], &factors[1], addend]),
+                    (ADD, [Number::Binary(MUL, factors), addend]) => {
+                        ("mad.lo.s32", vec![&factors[0], &factors[1], addend])
+                    }
                     (_, [a, b]) => (operator.0, vec![a, b]),
                 };
-                let sources: Vec<_> = operands.into_iter().map(|operand| self.number(operand)).collect();
+                let sources: Vec<_> = operands
+                    .into_iter()
+                    .map(|operand| self.number(operand))
+                    .collect();
                 self.compute("%r", mnemonic, &sources.join(", "))
             }
             Number::Select(parts) => {
-                let sources = [self.number(&parts.1), self.number(&parts.2), self.condition(&parts.0)];
+                let sources = [
+                    self.number(&parts.1),
+                    self.number(&parts.2),
+                    self.condition(&parts.0),
+                ];
                 self.compute("%r", "selp.b32", &sources.join(", "))
             }
         }
@@ -346,7 +468,10 @@ Statement::Barrier => emit!(self, "bar.sync 0;"),
             Condition::Compare(test, a, b) => (setp(*test, 32), [self.number(a), self.number(b)]),
             Condition::Join(both, parts) => {
                 let mnemonic = if *both { "and.pred" } else { "or.pred" };
-                (mnemonic.to_owned(), parts.each_ref().map(|part| self.condition(part)))
+                (
+                    mnemonic.to_owned(),
+                    parts.each_ref().map(|part| self.condition(part)),
+                )
             }
         };
         self.compute("%p", &mnemonic, &sources.join(", "))
@@ -358,10 +483,22 @@ Statement::Barrier => emit!(self, "bar.sync 0;"),
         self.flatten(address, wanted)
     }
 
-    fn flatten(&mut self, Address { mut register, offset, space }: Address, wanted: StateSpace) -> String {
+    fn flatten(
+        &mut self,
+        Address {
+            mut register,
+            offset,
+            space,
+        }: Address,
+        wanted: StateSpace,
+    ) -> String {
         let (bits, stem) = address_type(space);
         if offset != 0 {
-            register = self.compute(stem, &format!("add.s{bits}"), &format!("{register}, {offset}"));
+            register = self.compute(
+                stem,
+                &format!("add.s{bits}"),
+                &format!("{register}, {offset}"),
+            );
         }
         if space == wanted {
             return register;
@@ -378,23 +515,40 @@ Statement::Barrier => emit!(self, "bar.sync 0;"),
             Pointer::Variable(index) => (format!("%q{index}"), POINTERS[*index as usize].0),
             Pointer::Bytes(base, bytes) => {
                 let base = self.pointer(base);
-                return Address { offset: base.offset + bytes, ..base };
+                return Address {
+                    offset: base.offset + bytes,
+                    ..base
+                };
             }
             Pointer::Element(base, index, stride) => {
                 let base = self.pointer(base);
                 let (bits, stem) = address_type(base.space);
                 let sources = format!("{}, {}", base.register, self.offset(index, *stride, bits));
-                return Address { register: self.compute(stem, &format!("add.s{bits}"), &sources), ..base };
+                return Address {
+                    register: self.compute(stem, &format!("add.s{bits}"), &sources),
+                    ..base
+                };
             }
             Pointer::Select(parts) => {
-                let (holds, a, b) = (self.condition(&parts.0), self.pointer(&parts.1), self.pointer(&parts.2));
+                let (holds, a, b) = (
+                    self.condition(&parts.0),
+                    self.pointer(&parts.1),
+                    self.pointer(&parts.2),
+                );
                 let space = if a.space == b.space { a.space } else { Generic };
                 let (bits, stem) = address_type(space);
                 let sources = [self.flatten(a, space), self.flatten(b, space), holds];
-                (self.compute(stem, &format!("selp.b{bits}"), &sources.join(", ")), space)
+                (
+                    self.compute(stem, &format!("selp.b{bits}"), &sources.join(", ")),
+                    space,
+                )
             }
         };
-        Address { register, offset: 0, space }
+        Address {
+            register,
+            offset: 0,
+            space,
+        }
     }
 
     fn array(&mut self, array: Array) -> String {
@@ -415,12 +569,22 @@ Statement::Barrier => emit!(self, "bar.sync 0;"),
     fn offset(&mut self, index: &Index, stride: u32, bits: u32) -> String {
         let unscaled = match (index, bits) {
             (Index::Signed(number) | Index::Unsigned(number), 32) => self.number(number),
-            (Index::Product(a, b), 32) => self.number(&Number::Binary(MUL, Box::new([a.clone(), b.clone()]))),
+            (Index::Product(a, b), 32) => {
+                self.number(&Number::Binary(MUL, Box::new([a.clone(), b.clone()])))
+            }
             (Index::Counter(depth), 32) => self.number(&Number::Counter(*depth)),
             (Index::Signed(number) | Index::Unsigned(number), _) => {
                 let (value, signed) = (self.number(number), matches!(index, Index::Signed(_)));
                 if stride != 1 {
-                    return self.compute("%rd", if signed { "mul.wide.s32" } else { "mul.wide.u32" }, &format!("{value}, {stride}"));
+                    return self.compute(
+                        "%rd",
+                        if signed {
+                            "mul.wide.s32"
+                        } else {
+                            "mul.wide.u32"
+                        },
+                        &format!("{value}, {stride}"),
+                    );
                 }
                 self.widen(&value, signed)
             }
@@ -434,22 +598,45 @@ Statement::Barrier => emit!(self, "bar.sync 0;"),
         let stem = if bits == 32 { "%r" } else { "%rd" };
         match stride {
             1 => unscaled,
-            _ if stride.is_power_of_two() => self.compute(stem, &format!("shl.b{bits}"), &format!("{unscaled}, {}", stride.ilog2())),
-            _ => self.compute(stem, &format!("mul.lo.s{bits}"), &format!("{unscaled}, {stride}")),
+            _ if stride.is_power_of_two() => self.compute(
+                stem,
+                &format!("shl.b{bits}"),
+                &format!("{unscaled}, {}", stride.ilog2()),
+            ),
+            _ => self.compute(
+                stem,
+                &format!("mul.lo.s{bits}"),
+                &format!("{unscaled}, {stride}"),
+            ),
         }
     }
 }
 
 fn setp(test: Comparison, bits: u32) -> String {
-    format!("setp.{}.{}{bits}", test.name.0, if test.signed { 's' } else { 'u' })
+    format!(
+        "setp.{}.{}{bits}",
+        test.name.0,
+        if test.signed { 's' } else { 'u' }
+    )
 }
 
 /// The modifiers, the address operand and the data operand of a load or store.
 fn access_parts(address: &Address, bytes: u32, registers: &[&str]) -> (String, String, String) {
-    let Address { register, offset, space } = address;
+    let Address {
+        register,
+        offset,
+        space,
+    } = address;
     let (ty, value) = match registers {
         [only] => (format!("u{}", 8 * bytes), (*only).to_owned()),
-        _ => (format!("v{}.u32", registers.len()), format!("{{{}}}", registers.join(", "))),
+        _ => (
+            format!("v{}.u32", registers.len()),
+            format!("{{{}}}", registers.join(", ")),
+        ),
     };
-    (format!("{}.{ty}", space.modifier()), format!("[{register}+{offset}]"), value)
+    (
+        format!("{}.{ty}", space.modifier()),
+        format!("[{register}+{offset}]"),
+        value,
+    )
 }

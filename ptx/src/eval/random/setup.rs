@@ -39,7 +39,12 @@ impl Buffer {
         let mut tape = Tape::seeded(self.seed.into());
         let bytes = DATA.step_by(4).flat_map(|_| tape.below(40).to_le_bytes());
         let kept = DATA.zip(bytes).filter(|(at, _)| self.extent.contains(at));
-        (DATA.start.max(self.extent.start).abs_diff(self.extent.start), kept.map(|(_, byte)| byte).collect())
+        (
+            DATA.start
+                .max(self.extent.start)
+                .abs_diff(self.extent.start),
+            kept.map(|(_, byte)| byte).collect(),
+        )
     }
 }
 
@@ -60,35 +65,86 @@ pub struct Setup {
 
 impl Setup {
     /// Draws a launch of `kernel`, which was loaded into `gpu`. Gives none if it would run long.
-    pub fn generate(tape: &mut Tape, gpu: &Gpu, program: &Program<'_>, kernel: &str) -> Option<Self> {
+    pub fn generate(
+        tape: &mut Tape,
+        gpu: &Gpu,
+        program: &Program<'_>,
+        kernel: &str,
+    ) -> Option<Self> {
         let wild = tape.one_in(4);
         let mut number = || match wild && tape.one_in(2) {
-            true => tape.pick(&[-1, -3, i32::MAX, i32::MAX - 2, i32::MIN, i32::MIN + 2, 1 << 30, 1 << 16, 46_341]),
+            true => tape.pick(&[
+                -1,
+                -3,
+                i32::MAX,
+                i32::MAX - 2,
+                i32::MIN,
+                i32::MIN + 2,
+                1 << 30,
+                1 << 16,
+                46_341,
+            ]),
             false => tape.pick(&[1, 0, 2, 3, 4, 5, 7, 8, 9, 13, 32, 33]),
         };
         let mut setup = Self {
             numbers: std::array::from_fn(|_| number()),
             grid: [tape.pick(&[1, 1, 2, 3]), tape.pick(&[1, 1, 1, 2]), 1],
-            block: [tape.pick(&[1, 2, 3, 4, 8, 9, 34]), tape.pick(&[1, 1, 1, 2]), 1],
+            block: [
+                tape.pick(&[1, 2, 3, 4, 8, 9, 34]),
+                tape.pick(&[1, 1, 1, 2]),
+                1,
+            ],
             dynamic_shared: TRIAL_SHARED_BYTES,
-            buffers: std::array::from_fn(|_| Buffer { extent: -REACH..REACH, freed: false, seed: tape.below(1000) }),
+            buffers: std::array::from_fn(|_| Buffer {
+                extent: -REACH..REACH,
+                freed: false,
+                seed: tape.below(1000),
+            }),
         };
         let mut trial = gpu.clone();
         let (call, bases) = setup.place(&mut trial, kernel);
-        let accesses = program.run_oracle(&mut trial, &Call { fuel: TRIAL_FUEL, ..call }).ok()?.accesses;
+        let accesses = program
+            .run_oracle(
+                &mut trial,
+                &Call {
+                    fuel: TRIAL_FUEL,
+                    ..call
+                },
+            )
+            .ok()?
+            .accesses;
         let touched = |origin: u64, reach: Range<i64>| {
-            let offsets = accesses.iter().map(|access| (access.address.wrapping_sub(origin).cast_signed(), access.length.cast_signed()));
-            let near = offsets.filter(|(offset, _)| reach.contains(offset)).map(|(offset, length)| offset..offset + length);
+            let offsets = accesses.iter().map(|access| {
+                (
+                    access.address.wrapping_sub(origin).cast_signed(),
+                    access.length.cast_signed(),
+                )
+            });
+            let near = offsets
+                .filter(|(offset, _)| reach.contains(offset))
+                .map(|(offset, length)| offset..offset + length);
             near.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
         };
 
         let victim = tape.below(8) as usize;
         for (index, (buffer, base)) in setup.buffers.iter_mut().zip(&bases[2..]).enumerate() {
-            let Range { start, end } = touched(base.wrapping_add_signed(REACH), -REACH..REACH).unwrap_or(0..4);
+            let Range { start, end } =
+                touched(base.wrapping_add_signed(REACH), -REACH..REACH).unwrap_or(0..4);
             // A pointer that lies before its buffer is rare but legal.
-            let start = if tape.one_in(4) && start <= 256 { start } else { start.min(0) };
-            buffer.extent = if wild && tape.one_in(4) { HUGE } else { start - start.rem_euclid(16)..end.max(start + 1).max(-256) };
-            let Range { start: low, end: high } = &mut buffer.extent;
+            let start = if tape.one_in(4) && start <= 256 {
+                start
+            } else {
+                start.min(0)
+            };
+            buffer.extent = if wild && tape.one_in(4) {
+                HUGE
+            } else {
+                start - start.rem_euclid(16)..end.max(start + 1).max(-256)
+            };
+            let Range {
+                start: low,
+                end: high,
+            } = &mut buffer.extent;
             match tape.below(8) {
                 _ if index != victim => {}
                 0..=3 => *high = (*high - tape.pick(&[1, 4, 16])).max(*low + 1),
@@ -97,7 +153,10 @@ impl Setup {
                 _ => buffer.freed = true,
             }
         }
-        let dynamic = to_generic(StateSpace::Shared, program.dynamic_shared_start(kernel).ok()?);
+        let dynamic = to_generic(
+            StateSpace::Shared,
+            program.dynamic_shared_start(kernel).ok()?,
+        );
         let needed = touched(dynamic, 0..TRIAL_SHARED_BYTES.into()).map_or(0, |range| range.end);
         setup.dynamic_shared = u32::try_from(needed - i64::from(victim == 3)).unwrap_or(0);
         Some(setup)
@@ -105,8 +164,13 @@ impl Setup {
 
     /// Whether a launch ends soon. Zeroes from suppressed loads can make it differ from its trial.
     pub fn is_quick(gpu: &Gpu, program: &Program<'_>, call: &Call) -> bool {
-        let brief = Call { fuel: TRIAL_FUEL, ..call.clone() };
-        program.run_oracle(&mut gpu.clone(), &brief).is_ok_and(|trace| trace.flagged.len() <= MAX_FLAGGED)
+        let brief = Call {
+            fuel: TRIAL_FUEL,
+            ..call.clone()
+        };
+        program
+            .run_oracle(&mut gpu.clone(), &brief)
+            .is_ok_and(|trace| trace.flagged.len() <= MAX_FLAGGED)
     }
 
     /// The size of each object: `out`, the table of pointers, `a`, `b` and `c`.
@@ -118,12 +182,21 @@ impl Setup {
 
     /// The launch, and the contents of the table, when the objects are at `bases`.
     pub fn call(&self, kernel: &str, bases: [u64; 5]) -> (Call, Vec<u8>) {
-        let [a, b, c] = [0, 1, 2].map(|index| bases[index + 2].wrapping_add_signed(-self.buffers[index].extent.start));
+        let [a, b, c] = [0, 1, 2]
+            .map(|index| bases[index + 2].wrapping_add_signed(-self.buffers[index].extent.start));
         let [n0, n1, n2, n3] = self.numbers.map(|number| number.cast_unsigned().into());
         let mut call = Call::new(kernel, 1, 1, &[bases[0], a, b, bases[1], c, n0, n1, n2]);
         call.args[4].extend(u64::to_le_bytes(n3));
         let table = [a, b, c, a + 16].map(u64::to_le_bytes).concat();
-        (Call { grid: self.grid, block: self.block, dynamic_shared: self.dynamic_shared, ..call }, table)
+        (
+            Call {
+                grid: self.grid,
+                block: self.block,
+                dynamic_shared: self.dynamic_shared,
+                ..call
+            },
+            table,
+        )
     }
 
     /// Makes the objects in `gpu`. Gives the launch, and where the objects are.

@@ -16,7 +16,10 @@ pub struct Tape {
 impl Tape {
     /// A tape that makes its choices up.
     pub fn seeded(seed: u64) -> Self {
-        Self { state: Some(seed), ..Self::default() }
+        Self {
+            state: Some(seed),
+            ..Self::default()
+        }
     }
 
     /// A number below `bound`.
@@ -59,7 +62,12 @@ fn split_mix(state: &mut u64) -> u64 {
 
 /// Simplifies `tape`, on which `fails` has failed, for as long as it goes on failing, and gives
 /// the last failure. `attempts` bounds the work.
-pub fn shrink<E>(mut tape: Tape, mut failure: E, mut attempts: u32, fails: impl Fn(&mut Tape) -> Option<E>) -> E {
+pub fn shrink<E>(
+    mut tape: Tape,
+    mut failure: E,
+    mut attempts: u32,
+    fails: impl Fn(&mut Tape) -> Option<E>,
+) -> E {
     let mut step = 0;
     let mut progress = false;
     while attempts > 0 {
@@ -77,12 +85,22 @@ pub fn shrink<E>(mut tape: Tape, mut failure: E, mut attempts: u32, fails: impl 
                 None => break,
             },
         }
-        let size = |choices: &[u64]| (choices.iter().filter(|&&choice| choice != 0).count(), choices.len());
+        let size = |choices: &[u64]| {
+            (
+                choices.iter().filter(|&&choice| choice != 0).count(),
+                choices.len(),
+            )
+        };
         let old = size(&tape.choices[..tape.next]);
-        let mut simpler = Tape { choices, ..Tape::default() };
+        let mut simpler = Tape {
+            choices,
+            ..Tape::default()
+        };
         if size(&simpler.choices) < old {
             attempts -= 1;
-            if let Some(found) = fails(&mut simpler).filter(|_| size(&simpler.choices[..simpler.next]) < old) {
+            if let Some(found) =
+                fails(&mut simpler).filter(|_| size(&simpler.choices[..simpler.next]) < old)
+            {
                 (tape, failure, progress) = (simpler, found, true);
                 continue;
             }

@@ -16,7 +16,9 @@ fn every_entry_flags_what_the_oracle_flags() {
     for seed in seeds(300) {
         let mut tape = Tape::seeded(seed);
         if let Some(failure) = try_kernel(&mut tape, seed, &mut tally) {
-            let smallest = shrink(tape, failure, 500, |tape| try_kernel(tape, seed, &mut Tally::default()));
+            let smallest = shrink(tape, failure, 500, |tape| {
+                try_kernel(tape, seed, &mut Tally::default())
+            });
             panic!("{SEEDS_VARIABLE}={seed}..{}: {smallest}", seed + 1);
         }
     }
@@ -26,10 +28,16 @@ fn every_entry_flags_what_the_oracle_flags() {
 
 #[test]
 fn shrinking_keeps_only_the_cause() {
-    let has_barrier = |tape: &mut Tape| Some(Kernel::generate(tape)).filter(|kernel| kernel.to_ptx("k").contains("bar.sync"));
+    let has_barrier = |tape: &mut Tape| {
+        Some(Kernel::generate(tape)).filter(|kernel| kernel.to_ptx("k").contains("bar.sync"))
+    };
     let (tape, kernel) = (0..)
         .map(Tape::seeded)
-        .find_map(|mut tape| has_barrier(&mut tape).filter(|kernel| kernel.body.len() > 3).map(|kernel| (tape, kernel)))
+        .find_map(|mut tape| {
+            has_barrier(&mut tape)
+                .filter(|kernel| kernel.body.len() > 3)
+                .map(|kernel| (tape, kernel))
+        })
         .unwrap();
     assert_eq!(shrink(tape, kernel, 500, has_barrier).body.len(), 1);
 }

@@ -18,7 +18,9 @@ pub fn seeds(count: u64) -> Range<u64> {
         let (start, end) = text.split_once("..")?;
         Some(start.parse().ok()?..end.parse().ok()?)
     };
-    std::env::var(SEEDS_VARIABLE).map_or(0..count, |text| parse(&text).expect("a range such as 0..1000"))
+    std::env::var(SEEDS_VARIABLE).map_or(0..count, |text| {
+        parse(&text).expect("a range such as 0..1000")
+    })
 }
 
 /// How many launches were of each kind.
@@ -42,7 +44,9 @@ impl Tally {
             let mut gpu = loaded.clone();
             let (call, _) = setup.place(&mut gpu, kernel);
             if Setup::is_quick(&gpu, &program, &call) {
-                let outcome = subject.compare(&gpu, &call).map_err(|error| Error(format!("{error}\n{setup:?}")))?;
+                let outcome = subject
+                    .compare(&gpu, &call)
+                    .map_err(|error| Error(format!("{error}\n{setup:?}")))?;
                 self.clean += u32::from(outcome.hits.is_empty());
                 self.buggy += u32::from(!outcome.hits.is_empty());
                 self.proved += u32::from(outcome.proved);

@@ -21,17 +21,31 @@ impl<'r, 'a> Thread<'r, 'a> {
     ) -> Result<()> {
         let (parts, width) = (inst.operands[0].elements(), decoded.ty.bytes() as usize);
         let bytes = &mut [0; MAX_BYTES][..parts.len() * width];
-        if let Some(address) =
-            self.admit(block, &inst.operands[1], decoded.space, bytes.len(), Operation::Read)?
-        {
+        if let Some(address) = self.admit(
+            block,
+            &inst.operands[1],
+            decoded.space,
+            bytes.len(),
+            Operation::Read,
+        )? {
             self.read(block, address, bytes);
         }
-for (part, bytes) in parts.iter().zip(bytes.chunks(width)) {
-let value = extend(bytes, decoded);
-let mut passed = self.passed.iter().rev().filter(|_| decoded.space == StateSpace::Param);
-self.set(part, passed.find(|pointer| pointer.bits == value.bits).copied().unwrap_or(value))?;
-}
-Ok(())
+        for (part, bytes) in parts.iter().zip(bytes.chunks(width)) {
+            let value = extend(bytes, decoded);
+            let mut passed = self
+                .passed
+                .iter()
+                .rev()
+                .filter(|_| decoded.space == StateSpace::Param);
+            self.set(
+                part,
+                passed
+                    .find(|pointer| pointer.bits == value.bits)
+                    .copied()
+                    .unwrap_or(value),
+            )?;
+        }
+        Ok(())
     }
 
     pub(super) fn store(
@@ -44,14 +58,18 @@ Ok(())
         let bytes = &mut [0; MAX_BYTES][..parts.len() * width];
         for (part, bytes) in parts.iter().zip(bytes.chunks_mut(width)) {
             let value = self.get(block, part)?;
-bytes.copy_from_slice(&value.bits.to_le_bytes()[..width]);
-if block.oracle && decoded.space == StateSpace::Param && width == 8 {
-self.passed.push(value);
-}
+            bytes.copy_from_slice(&value.bits.to_le_bytes()[..width]);
+            if block.oracle && decoded.space == StateSpace::Param && width == 8 {
+                self.passed.push(value);
+            }
         }
-        if let Some(address) =
-            self.admit(block, &inst.operands[0], decoded.space, bytes.len(), Operation::Write)?
-        {
+        if let Some(address) = self.admit(
+            block,
+            &inst.operands[0],
+            decoded.space,
+            bytes.len(),
+            Operation::Write,
+        )? {
             self.write(block, address, bytes);
         }
         Ok(())
@@ -66,7 +84,13 @@ self.passed.push(value);
     ) -> Result<()> {
         let (result, operands) = inst.operands.split_at(usize::from(inst.opcode == "atom"));
         let bytes = &mut [0; 8][..decoded.ty.bytes() as usize];
-        if let Some(address) = self.admit(block, &operands[0], decoded.space, bytes.len(), Operation::Atomic)? {
+        if let Some(address) = self.admit(
+            block,
+            &operands[0],
+            decoded.space,
+            bytes.len(),
+            Operation::Atomic,
+        )? {
             self.read(block, address, bytes);
             let mut sources = [extend(bytes, decoded).bits, 0, 0, 0];
             for (source, operand) in sources[1..].iter_mut().zip(&operands[1..]) {
@@ -100,12 +124,23 @@ self.passed.push(value);
         };
         let bytes = &mut [0; MAX_BYTES][..size];
         if wanted > 0
-            && let Some(from) =
-                self.admit(block, &inst.operands[1], StateSpace::Global, wanted, Operation::Read)?
+            && let Some(from) = self.admit(
+                block,
+                &inst.operands[1],
+                StateSpace::Global,
+                wanted,
+                Operation::Read,
+            )?
         {
             self.read(block, from, &mut bytes[..wanted]);
         }
-        if let Some(to) = self.admit(block, &inst.operands[0], StateSpace::Shared, size, Operation::Write)? {
+        if let Some(to) = self.admit(
+            block,
+            &inst.operands[0],
+            StateSpace::Shared,
+            size,
+            Operation::Write,
+        )? {
             self.write(block, to, bytes);
         }
         Ok(())
@@ -123,7 +158,7 @@ self.passed.push(value);
         let Operand::Address(base, offset) = operand else {
             return fail("not an address");
         };
-let write = operation != Operation::Read;
+        let write = operation != Operation::Read;
         let pointer = self.get(block, base)?;
         let is_param = space == StateSpace::Param;
         if let Operand::Symbol(symbol, _) = &**base {
@@ -166,15 +201,23 @@ let write = operation != Operation::Read;
                 (None, StateSpace::Local) => inner >= self.stack,
                 (None, _) => true,
             };
-let location = self.frame.body.instructions[self.frame.pc].location;
-let line = location.map_or(0, |location| self.frame.body[location].line);
-let access = Access { operation, phase: self.phase, line, address, length, thread: self.index, block: block.index };
-if !(legal && aligned && reachable) {
-block.trace.flagged.push(access);
-return Ok(None);
-}
-block.trace.accesses.push(access);
-}
+            let location = self.frame.body.instructions[self.frame.pc].location;
+            let line = location.map_or(0, |location| self.frame.body[location].line);
+            let access = Access {
+                operation,
+                phase: self.phase,
+                line,
+                address,
+                length,
+                thread: self.index,
+                block: block.index,
+            };
+            if !(legal && aligned && reachable) {
+                block.trace.flagged.push(access);
+                return Ok(None);
+            }
+            block.trace.accesses.push(access);
+        }
         let verb = if write { "write" } else { "read" };
         match (reachable, aligned) {
             (true, true) => Ok(Some(address)),

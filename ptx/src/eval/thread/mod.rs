@@ -49,8 +49,8 @@ struct Frame<'r, 'a> {
 
 pub struct Thread<'r, 'a> {
     pub state: State,
-/// Barriers passed.
-pub phase: u32,
+    /// Barriers passed.
+    pub phase: u32,
     /// Its place in the block, counted along `x` first.
     rank: u32,
     index: [u32; 3],
@@ -59,8 +59,8 @@ pub phase: u32,
     local: Bytes,
     stack: u64,
     carry: bool,
-/// Pointers that it has passed to calls, so that the oracle can follow them.
-passed: Vec<Value>,
+    /// Pointers that it has passed to calls, so that the oracle can follow them.
+    passed: Vec<Value>,
 }
 
 impl<'r, 'a> Thread<'r, 'a> {
@@ -68,14 +68,16 @@ impl<'r, 'a> Thread<'r, 'a> {
         let frame = Frame::new(block.program, block.kernel, STACK.end)?;
         let (stack, local) = (frame.base, Bytes::filled(GARBAGE));
         Ok(Self {
-            state: State::Ready, phase: 0,
+            state: State::Ready,
+            phase: 0,
             rank,
             index,
             frame,
             callers: Vec::new(),
             local,
             stack,
-            carry: false, passed: Vec::new(),
+            carry: false,
+            passed: Vec::new(),
         })
     }
 

@@ -29,27 +29,56 @@ fn check(ptx: &str, compiled: &CompileOptions, cubin: &[u8]) -> Result<()> {
     let entries = Cubin::parse(&assemble(&instrumented.ptx, compiled)?)?.kernels()?;
     let module = syntax::parse(ptx)?;
     for (name, &before) in &options.registers {
-        let kernel = instrumented.plan.kernels.iter().find(|kernel| kernel.name == *name);
+        let kernel = instrumented
+            .plan
+            .kernels
+            .iter()
+            .find(|kernel| kernel.name == *name);
         // The relocatable cubin renames static kernels.
         let (Some(kernel), Some(function)) = (kernel, module.function(name)) else {
             ensure!(compiled.relocatable, "{name} is not in the plan");
             continue;
         };
-        ensure!(kernel.unchecked_reason.is_none(), "{name}: {:?}", kernel.unchecked_reason);
-        let stated = function.directive("maxntid").or(function.directive("reqntid"));
-        let needed = largest_block(before).min(stated.map_or(u64::MAX, |sides| sides.iter().product()));
-        for entry in kernel.variants.iter().map(|variant| &variant.name).chain([name]) {
+        ensure!(
+            kernel.unchecked_reason.is_none(),
+            "{name}: {:?}",
+            kernel.unchecked_reason
+        );
+        let stated = function
+            .directive("maxntid")
+            .or(function.directive("reqntid"));
+        let needed =
+            largest_block(before).min(stated.map_or(u64::MAX, |sides| sides.iter().product()));
+        for entry in kernel
+            .variants
+            .iter()
+            .map(|variant| &variant.name)
+            .chain([name])
+        {
             let found = entries.iter().find(|found| found.name == *entry);
-            let after = found.with_context(|| format!("{entry} is missing"))?.registers;
-            ensure!(largest_block(after) >= needed, "{entry} has {after} registers for {before}, so a block of {needed} no longer fits");
+            let after = found
+                .with_context(|| format!("{entry} is missing"))?
+                .registers;
+            ensure!(
+                largest_block(after) >= needed,
+                "{entry} has {after} registers for {before}, so a block of {needed} no longer fits"
+            );
         }
     }
     Ok(())
 }
 
 fn check_source(root: &Path, source: &Path, flags: &[String]) -> Result<()> {
-    let name = format!("{}{}.fatbin", source.strip_prefix(root)?.display(), flags.concat());
-    let fatbin = compile_file(source, cached(name), [flags, &["-fatbin".to_owned()]].concat())?;
+    let name = format!(
+        "{}{}.fatbin",
+        source.strip_prefix(root)?.display(),
+        flags.concat()
+    );
+    let fatbin = compile_file(
+        source,
+        cached(name),
+        [flags, &["-fatbin".to_owned()]].concat(),
+    )?;
     let selected = match container::select(&fatbin, DEVICE_SM) {
         // Some programs are built without PTX on purpose.
         Err(container::Error::MachineCodeOnly(_)) if !flags.is_empty() => return Ok(()),
@@ -79,16 +108,26 @@ fn the_suite_assembles() {
     for test in catalog::load(tests_folder(), &cached("unused")).unwrap() {
         let mut flags = test.build.flags;
         flags.retain(|flag| !HOST_FLAGS.contains(&flag.as_str()));
-        sources.extend(test.build.sources.into_iter().map(|source| (source, flags.clone())));
+        sources.extend(
+            test.build
+                .sources
+                .into_iter()
+                .map(|source| (source, flags.clone())),
+        );
     }
     check_sources(tests_folder(), sources);
 }
 
 #[test]
 fn the_benchmark_assembles() {
-    let files = fs::read_dir(tests_folder().join("bench/programs")).unwrap().map(|entry| entry.unwrap().path());
+    let files = fs::read_dir(tests_folder().join("bench/programs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     let sources = files.filter(|file| file.extension().is_some_and(|extension| extension == "cu"));
-    check_sources(tests_folder(), sources.map(|source| (source, Vec::new())).collect());
+    check_sources(
+        tests_folder(),
+        sources.map(|source| (source, Vec::new())).collect(),
+    );
 }
 
 #[test]
@@ -101,7 +140,9 @@ fn random_kernels_assemble_for_old_and_new_targets() {
     ];
     let cases: Vec<_> = seeds(24).zip(HEADERS.iter().cycle()).collect();
     test_each(&cases, |&(seed, header)| {
-        let ptx = Kernel::generate(&mut Tape::seeded(seed)).to_ptx("k").replace(".version 8.0\n.target sm_90", header);
+        let ptx = Kernel::generate(&mut Tape::seeded(seed))
+            .to_ptx("k")
+            .replace(".version 8.0\n.target sm_90", header);
         let compiled = CompileOptions::default();
         check(&ptx, &compiled, &assemble(&ptx, &compiled)?).with_context(|| format!("seed {seed}"))
     });

@@ -14,11 +14,16 @@ fn target(name: &str) -> Target {
 #[test]
 fn every_compression_gives_the_ptx_its_options_and_registers() {
     for mode in ["none", "speed", "size"] {
-        let flags = format!("-fatbin --compress-mode={mode} -arch=sm_90a -maxrregcount=40 --fmad=false -Xptxas=-dlcm=cg");
+        let flags = format!(
+            "-fatbin --compress-mode={mode} -arch=sm_90a -maxrregcount=40 --fmad=false -Xptxas=-dlcm=cg"
+        );
         let selected = container::select(&compile(mode, SOURCE, &flags).unwrap(), 90).unwrap();
         assert_eq!(selected.target, target("sm_90a"));
         assert!(selected.ptx.contains(".entry scale") && selected.ptx.contains(".loc"));
-        assert_eq!(selected.options.command_line(), "-dlcm=cg -maxrregcount=40 --generate-line-info --fmad=false");
+        assert_eq!(
+            selected.options.command_line(),
+            "-dlcm=cg -maxrregcount=40 --generate-line-info --fmad=false"
+        );
         assert!((4..=40).contains(&selected.registers["scale"]));
     }
 }
@@ -27,9 +32,18 @@ fn every_compression_gives_the_ptx_its_options_and_registers() {
 fn machine_code_is_matched_with_the_ptx_that_it_came_from() {
     let flags = "-fatbin -gencode=arch=compute_80,code=[sm_90,compute_80] -gencode=arch=compute_90,code=compute_90";
     let fatbin = compile("older", SOURCE, flags).unwrap();
-    assert_eq!(container::select(&fatbin, 90).unwrap().target, target("sm_80"));
-    assert_eq!(container::select(&fatbin, 100).unwrap().target, target("sm_90"));
-    assert_eq!(container::select(&fatbin, 75).unwrap_err(), Error::NoCode(75));
+    assert_eq!(
+        container::select(&fatbin, 90).unwrap().target,
+        target("sm_80")
+    );
+    assert_eq!(
+        container::select(&fatbin, 100).unwrap().target,
+        target("sm_90")
+    );
+    assert_eq!(
+        container::select(&fatbin, 75).unwrap_err(),
+        Error::NoCode(75)
+    );
 }
 
 #[test]
@@ -38,7 +52,10 @@ fn a_cubin_with_line_information_holds_its_ptx() {
     assert_eq!(container::extent(&cubin), Ok(Extent::Total(cubin.len())));
     assert_eq!(Cubin::parse(&cubin).unwrap().target(), target("sm_90a"));
     let selected = container::select(&cubin, 90).unwrap();
-    assert_eq!(selected.options.command_line(), "-maxrregcount=40 --generate-line-info");
+    assert_eq!(
+        selected.options.command_line(),
+        "-maxrregcount=40 --generate-line-info"
+    );
     crate::tools::assemble(&selected.ptx, &selected.options).unwrap();
 }
 
@@ -46,8 +63,18 @@ fn a_cubin_with_line_information_holds_its_ptx() {
 fn a_linked_program_keeps_its_ptx_in_its_units() {
     let program = compile("linked", SOURCE, "-rdc=true").unwrap();
     let images = container::embedded(&program).unwrap();
-    let [linked, unit] = images[..] else { panic!("{} images", images.len()) };
+    let [linked, unit] = images[..] else {
+        panic!("{} images", images.len())
+    };
     assert!(!linked.unit && unit.unit);
-    assert_eq!(container::select(linked.image, 90).unwrap_err(), Error::MachineCodeOnly(target("sm_90")));
-    assert!(container::select(unit.image, 90).unwrap().options.relocatable);
+    assert_eq!(
+        container::select(linked.image, 90).unwrap_err(),
+        Error::MachineCodeOnly(target("sm_90"))
+    );
+    assert!(
+        container::select(unit.image, 90)
+            .unwrap()
+            .options
+            .relocatable
+    );
 }

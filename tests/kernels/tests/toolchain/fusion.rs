@@ -34,10 +34,16 @@ fn with_own_lines(ptx: &str) -> String {
 /// The arithmetic of each kernel in a cubin.
 fn arithmetic(cubin: &[u8]) -> Result<BTreeMap<String, Arithmetic>> {
     let file = object::File::parse(cubin)?;
-    let table = file.section_by_name(".debug_line").context("no line table")?;
-    let starts: BTreeMap<_, _> = table.relocations().map(|(at, relocation)| (at, relocation.target())).collect();
+    let table = file
+        .section_by_name(".debug_line")
+        .context("no line table")?;
+    let starts: BTreeMap<_, _> = table
+        .relocations()
+        .map(|(at, relocation)| (at, relocation.target()))
+        .collect();
     let mut starts = starts.into_values();
-    let program = DebugLine::new(table.data()?, LittleEndian).program(DebugLineOffset(0), 8, None, None)?;
+    let program =
+        DebugLine::new(table.data()?, LittleEndian).program(DebugLineOffset(0), 8, None, None)?;
     let (mut rows, mut sequence) = (program.rows(), BTreeMap::new());
     let mut kernels = BTreeMap::new();
     while let Some((_, row)) = rows.next_row()? {
@@ -49,12 +55,25 @@ fn arithmetic(cubin: &[u8]) -> Result<BTreeMap<String, Arithmetic>> {
             anyhow::bail!("a sequence of lines has no function");
         };
         let symbol = file.symbol_by_index(symbol)?;
-        let code = file.section_by_index(symbol.section_index().context("no code")?)?.data()?;
+        let code = file
+            .section_by_index(symbol.section_index().context("no code")?)?
+            .data()?;
         let found: &mut Arithmetic = kernels.entry(symbol.name()?.to_owned()).or_default();
-        for (at, bits) in (0..).step_by(INSTRUCTION_BYTES).zip(code.chunks(INSTRUCTION_BYTES)) {
+        for (at, bits) in (0..)
+            .step_by(INSTRUCTION_BYTES)
+            .zip(code.chunks(INSTRUCTION_BYTES))
+        {
             let opcode = u16::from_le_bytes([bits[0], bits[1] & 1]);
-            let line = sequence.range(..=at).next_back().map_or(0, |(_, &line)| line);
-            found.extend(OPCODES.iter().filter(|known| known.0 == opcode).map(|known| (line.saturating_sub(FIRST_LINE), known.1)));
+            let line = sequence
+                .range(..=at)
+                .next_back()
+                .map_or(0, |(_, &line)| line);
+            found.extend(
+                OPCODES
+                    .iter()
+                    .filter(|known| known.0 == opcode)
+                    .map(|known| (line.saturating_sub(FIRST_LINE), known.1)),
+            );
         }
         sequence.clear();
     }
@@ -63,18 +82,41 @@ fn arithmetic(cubin: &[u8]) -> Result<BTreeMap<String, Arithmetic>> {
 
 /// Compares the entries of a module, and tells whether the original has a fused pair.
 fn check(ptx: &str) -> Result<bool> {
-    let (ptx, compiled) = (with_own_lines(ptx), CompileOptions { line_info: true, ..CompileOptions::default() });
+    let (ptx, compiled) = (
+        with_own_lines(ptx),
+        CompileOptions {
+            line_info: true,
+            ..CompileOptions::default()
+        },
+    );
     let cubin = assemble(&ptx, &compiled)?;
     let instrumented = instrument(&ptx, &options_for(&cubin, &compiled)?)?;
-    let (before, after) = (arithmetic(&cubin)?, arithmetic(&assemble(&instrumented.ptx, &compiled)?)?);
+    let (before, after) = (
+        arithmetic(&cubin)?,
+        arithmetic(&assemble(&instrumented.ptx, &compiled)?)?,
+    );
     // Dead code may go in one form and stay in the other, so only sums that both have count.
-    let sums = |all: &Arithmetic, line| -> Vec<_> { ["FADD", "FFMA"].into_iter().filter(|&kind| all.contains(&(line, kind))).collect() };
+    let sums = |all: &Arithmetic, line| -> Vec<_> {
+        ["FADD", "FFMA"]
+            .into_iter()
+            .filter(|&kind| all.contains(&(line, kind)))
+            .collect()
+    };
     for kernel in &instrumented.plan.kernels {
-        for entry in kernel.variants.iter().map(|variant| &variant.name).chain([&kernel.name]) {
+        for entry in kernel
+            .variants
+            .iter()
+            .map(|variant| &variant.name)
+            .chain([&kernel.name])
+        {
             for &(line, _) in &after[entry] {
-                let (wanted, found) = (sums(&before[&kernel.name], line), sums(&after[entry], line));
+                let (wanted, found) =
+                    (sums(&before[&kernel.name], line), sums(&after[entry], line));
                 ensure!(line != 0, "{entry} has arithmetic without its source line");
-                ensure!(wanted.is_empty() || wanted == found, "{entry} has {found:?} for {wanted:?} at PTX line {line}");
+                ensure!(
+                    wanted.is_empty() || wanted == found,
+                    "{entry} has {found:?} for {wanted:?} at PTX line {line}"
+                );
             }
         }
     }
@@ -86,7 +128,12 @@ fn the_same_pairs_are_fused() {
     let fused = std::sync::atomic::AtomicBool::new(false);
     test_each(&Vec::from_iter(seeds(40)), |&seed| {
         let ptx = Kernel::generate_with_floats(&mut Tape::seeded(seed)).to_ptx("k");
-        let numbered = || (1..).zip(ptx.lines()).map(|(number, line)| format!("\n{number:4} {line}")).collect::<String>();
+        let numbered = || {
+            (1..)
+                .zip(ptx.lines())
+                .map(|(number, line)| format!("\n{number:4} {line}"))
+                .collect::<String>()
+        };
         let has_pair = check(&ptx).with_context(|| format!("{}\nseed {seed}", numbered()))?;
         fused.fetch_or(has_pair, std::sync::atomic::Ordering::Relaxed);
         Ok(())

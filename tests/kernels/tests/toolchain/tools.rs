@@ -19,7 +19,11 @@ pub fn cached(name: impl AsRef<Path>) -> PathBuf {
 
 /// What nvcc makes of a file.
 pub fn compile_file(source: &Path, output: PathBuf, flags: Vec<String>) -> Result<Vec<u8>> {
-    let build = Build { output, sources: vec![source.to_owned()], flags };
+    let build = Build {
+        output,
+        sources: vec![source.to_owned()],
+        flags,
+    };
     Nvcc::find()?.build(&build)?;
     Ok(fs::read(build.output)?)
 }
@@ -28,7 +32,11 @@ pub fn compile_file(source: &Path, output: PathBuf, flags: Vec<String>) -> Resul
 pub fn compile(name: &str, source: &str, flags: &str) -> Result<Vec<u8>> {
     let file = cached(format!("{name}.cu"));
     fs::write(&file, source)?;
-    compile_file(&file, cached(name), flags.split(' ').map(str::to_owned).collect())
+    compile_file(
+        &file,
+        cached(name),
+        flags.split(' ').map(str::to_owned).collect(),
+    )
 }
 
 /// The cubin that ptxas makes for the module's own target.
@@ -38,7 +46,10 @@ pub fn assemble(ptx: &str, options: &CompileOptions) -> Result<Vec<u8>> {
     let folder = tempfile::tempdir()?;
     fs::write(folder.path().join("in.ptx"), ptx)?;
     let mut command = Command::new(ptxas);
-    command.current_dir(&folder).arg(format!("-arch=sm_{target}")).args(options.arguments());
+    command
+        .current_dir(&folder)
+        .arg(format!("-arch=sm_{target}"))
+        .args(options.arguments());
     let run = command.args(["in.ptx", "-o", "out.cubin"]).output()?;
     ensure!(
         run.status.success(),
@@ -55,7 +66,9 @@ pub fn options_for(cubin: &[u8], compiled: &CompileOptions) -> Result<Options> {
     Ok(Options {
         metadata_address: Gpu::METADATA,
         relocatable: compiled.relocatable,
-        registers: kernels.map(|kernel| (kernel.name, kernel.registers)).collect(),
+        registers: kernels
+            .map(|kernel| (kernel.name, kernel.registers))
+            .collect(),
         ..Options::default()
     })
 }
@@ -63,8 +76,16 @@ pub fn options_for(cubin: &[u8], compiled: &CompileOptions) -> Result<Options> {
 /// Tests each item, on all cores, and fails with every complaint.
 pub fn test_each<T: Sync>(items: &[T], test: impl Fn(&T) -> Result<()> + Sync) {
     let jobs = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-    let errors = parallel::map(items, jobs, |item| test(item).err().map(|error| format!("{error:#}")));
+    let errors = parallel::map(items, jobs, |item| {
+        test(item).err().map(|error| format!("{error:#}"))
+    });
     let errors: Vec<_> = errors.into_iter().flatten().collect();
     assert!(!items.is_empty(), "nothing to test");
-    assert!(errors.is_empty(), "{} of {} failed:\n{}", errors.len(), items.len(), errors.join("\n"));
+    assert!(
+        errors.is_empty(),
+        "{} of {} failed:\n{}",
+        errors.len(),
+        items.len(),
+        errors.join("\n")
+    );
 }
