@@ -20,6 +20,8 @@ pub use gpu::{Gpu, Object};
 pub use program::{Access, Call, Program, Trace};
 pub use subject::{Outcome, Route, Subject};
 
+const OUT_OF_FUEL: &str = "out of fuel";
+
 /// What stopped a run: a fault, a trap, a deadlock, or PTX that the interpreter does not know.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]

@@ -43,10 +43,10 @@ impl Sample {
     fn try_launch(name: &str, ptx: &str, tape: &mut Tape) -> Option<Self> {
         let mut before = Gpu::default();
         let program = Program::load(&mut before, ptx).ok()?;
-        let setup = Setup::generate(tape, &before, &program, name)?;
+        let setup = Setup::generate(tape, &before, &program, name).ok()??;
         let (call, bases) = setup.place(&mut before, name);
         if setup.sizes().iter().any(|&size| size > MAX_OBJECT_BYTES)
-            || !Setup::is_quick(&before, &program, &call)
+            || !Setup::is_quick(&before, &program, &call).ok()?
         {
             return None;
         }

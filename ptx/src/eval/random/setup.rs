@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Tape;
 use crate::eval::memory::to_generic;
-use crate::eval::{Call, Gpu, Program};
+use crate::eval::{Call, Gpu, OUT_OF_FUEL, Program, Result, Trace};
 use crate::syntax::StateSpace;
 
 /// How far from its pointer a trial run lets a kernel go.
@@ -70,7 +70,7 @@ impl Setup {
         gpu: &Gpu,
         program: &Program<'_>,
         kernel: &str,
-    ) -> Option<Self> {
+    ) -> Result<Option<Self>> {
         let wild = tape.one_in(4);
         let mut number = || match wild && tape.one_in(2) {
             true => tape.pick(&[
@@ -103,16 +103,9 @@ impl Setup {
         };
         let mut trial = gpu.clone();
         let (call, bases) = setup.place(&mut trial, kernel);
-        let accesses = program
-            .run_oracle(
-                &mut trial,
-                &Call {
-                    fuel: TRIAL_FUEL,
-                    ..call
-                },
-            )
-            .ok()?
-            .accesses;
+        let Some(Trace { accesses, .. }) = run_briefly(&mut trial, program, &call)? else {
+            return Ok(None);
+        };
         let touched = |origin: u64, reach: Range<i64>| {
             let offsets = accesses.iter().map(|access| {
                 (
@@ -153,24 +146,16 @@ impl Setup {
                 _ => buffer.freed = true,
             }
         }
-        let dynamic = to_generic(
-            StateSpace::Shared,
-            program.dynamic_shared_start(kernel).ok()?,
-        );
+        let dynamic = to_generic(StateSpace::Shared, program.dynamic_shared_start(kernel)?);
         let needed = touched(dynamic, 0..TRIAL_SHARED_BYTES.into()).map_or(0, |range| range.end);
         setup.dynamic_shared = u32::try_from(needed - i64::from(victim == 3)).unwrap_or(0);
-        Some(setup)
+        Ok(Some(setup))
     }
 
     /// Whether a launch ends soon. Zeroes from suppressed loads can make it differ from its trial.
-    pub fn is_quick(gpu: &Gpu, program: &Program<'_>, call: &Call) -> bool {
-        let brief = Call {
-            fuel: TRIAL_FUEL,
-            ..call.clone()
-        };
-        program
-            .run_oracle(&mut gpu.clone(), &brief)
-            .is_ok_and(|trace| trace.flagged.len() <= MAX_FLAGGED)
+    pub fn is_quick(gpu: &Gpu, program: &Program<'_>, call: &Call) -> Result<bool> {
+        let trace = run_briefly(&mut gpu.clone(), program, call)?;
+        Ok(trace.is_some_and(|trace| trace.flagged.len() <= MAX_FLAGGED))
     }
 
     /// The size of each object: `out`, the table of pointers, `a`, `b` and `c`.
@@ -212,5 +197,17 @@ impl Setup {
             }
         }
         (call, bases)
+    }
+}
+
+/// What the oracle says of a launch, unless that runs long.
+fn run_briefly(gpu: &mut Gpu, program: &Program<'_>, call: &Call) -> Result<Option<Trace>> {
+    let brief = Call {
+        fuel: TRIAL_FUEL,
+        ..call.clone()
+    };
+    match program.run_oracle(gpu, &brief) {
+        Err(error) if error.0.starts_with(OUT_OF_FUEL) => Ok(None),
+        result => result.map(Some),
     }
 }

@@ -38,12 +38,12 @@ impl Tally {
         let program = Program::load(&mut loaded, subject.original)?;
         for launch in 0..LAUNCHES {
             let mut tape = Tape::seeded(!(seed * LAUNCHES + launch));
-            let Some(setup) = Setup::generate(&mut tape, &loaded, &program, kernel) else {
+            let Some(setup) = Setup::generate(&mut tape, &loaded, &program, kernel)? else {
                 continue;
             };
             let mut gpu = loaded.clone();
             let (call, _) = setup.place(&mut gpu, kernel);
-            if Setup::is_quick(&gpu, &program, &call) {
+            if Setup::is_quick(&gpu, &program, &call)? {
                 let outcome = subject
                     .compare(&gpu, &call)
                     .map_err(|error| Error(format!("{error}\n{setup:?}")))?;

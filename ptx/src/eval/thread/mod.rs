@@ -152,7 +152,7 @@ impl<'r, 'a> Thread<'r, 'a> {
     fn step(&mut self, block: &mut Block<'r, 'a>) -> Result<bool> {
         block.trace.instructions += 1;
         if block.trace.instructions > block.call.fuel {
-            return fail("out of fuel");
+            return fail(super::OUT_OF_FUEL);
         }
         let Frame {
             body, loaded, pc, ..
