@@ -158,6 +158,10 @@ impl Printer {
         for variable in 0..VARIABLES {
             emit!(self, "mov.u32 %v{variable}, {variable};");
         }
+        // A frame holds only arrays whose address is taken.
+        for index in 0..LOCAL_WORDS.len() {
+            self.array(Array::Local(index));
+        }
         for (variable, (_, array)) in (0..).zip(POINTERS) {
             self.statement(&Statement::Point(variable, Pointer::Array(array)));
         }
