@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::io::Read;
 use std::ops::Range;
 
-use super::target::directive;
+use super::target::ptx_version;
 use super::{CompileOptions, Error, Fields, MAX_IMAGE_BYTES, MAX_PLAIN_BYTES};
 use super::{Scope, Target, c_text, limited};
 
@@ -201,7 +201,7 @@ fn unzstd(packed: &[u8], size: usize) -> Result<Vec<u8>, Error> {
 /// has no name for. CUDA wants the result aligned to 8 bytes.
 pub fn pack(ptx: &str, options: &CompileOptions) -> Result<Vec<u8>, Error> {
     let target = Target::of_ptx(ptx).ok_or_else(|| Error::malformed("PTX without .target"))?;
-    let (major, minor) =
+    let (_, (major, minor)) =
         ptx_version(ptx).ok_or_else(|| Error::malformed("PTX without .version"))?;
     let line = options.command_line();
     let line_at = field::END + 8;
@@ -245,10 +245,4 @@ pub fn pack(ptx: &str, options: &CompileOptions) -> Result<Vec<u8>, Error> {
 
 pub(super) fn put(bytes: &mut [u8], offset: usize, width: usize, value: u64) {
     bytes[offset..][..width].copy_from_slice(&value.to_le_bytes()[..width]);
-}
-
-fn ptx_version(ptx: &str) -> Option<(u16, u16)> {
-    let version = directive(ptx, ".version")?.split_whitespace().next()?;
-    let (major, minor) = version.split_once('.')?;
-    Some((major.parse().ok()?, minor.parse().ok()?))
 }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use super::target::ptx_version;
 use super::{CompileOptions, Cubin, Entry, Error, Fatbin, Format, Kind, Target, c_text, sniff};
 
 /// The PTX of the code that a device would run.
@@ -16,6 +17,19 @@ pub struct Selected {
     pub options: CompileOptions,
     /// Registers per thread of each kernel. Empty if CUDA would have compiled the PTX itself.
     pub registers: BTreeMap<String, u32>,
+}
+
+impl Selected {
+    /// Lowers the `.version` to the newest that a compiler knows. Machine code from a newer toolkit
+    /// runs on an older driver, though that would refuse its PTX for the version alone. PTX that
+    /// really uses something newer still fails to compile.
+    pub fn limit_version(&mut self, (major, minor): (u16, u16)) {
+        if let Some((text, _)) = ptx_version(&self.ptx).filter(|found| found.1 > (major, minor)) {
+            let start = text.as_ptr().addr() - self.ptx.as_ptr().addr();
+            self.ptx
+                .replace_range(start..start + text.len(), &format!("{major}.{minor}"));
+        }
+    }
 }
 
 /// The code that CUDA takes from an image.

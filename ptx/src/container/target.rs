@@ -71,8 +71,15 @@ impl fmt::Display for Target {
     }
 }
 
+/// The `.version` of a PTX module, as written and as numbers.
+pub(super) fn ptx_version(ptx: &str) -> Option<(&str, (u16, u16))> {
+    let text = directive(ptx, ".version")?.split_whitespace().next()?;
+    let (major, minor) = text.split_once('.')?;
+    Some((text, (major.parse().ok()?, minor.parse().ok()?)))
+}
+
 /// What follows the first directive called `name` on its line, outside comments.
-pub(super) fn directive<'a>(mut ptx: &'a str, name: &str) -> Option<&'a str> {
+fn directive<'a>(mut ptx: &'a str, name: &str) -> Option<&'a str> {
     loop {
         ptx = &ptx[ptx.find(['/', '.'])?..];
         ptx = if let Some(rest) = ptx.strip_prefix(name) {

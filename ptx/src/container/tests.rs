@@ -184,3 +184,12 @@ fn options_survive_packing() {
         options
     );
 }
+
+#[test]
+fn a_version_is_lowered_but_never_raised() {
+    let mut selected = select(ptx("sm_90").as_bytes(), 90).unwrap();
+    selected.limit_version((9, 0));
+    assert_eq!(selected.ptx, ptx("sm_90"));
+    selected.limit_version((7, 8));
+    assert_eq!(selected.ptx, ptx("sm_90").replace("8.0", "7.8"));
+}
