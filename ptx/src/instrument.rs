@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use crate::access::AccessId;
 use crate::analysis::Analysis;
-use crate::device::Library;
+use crate::device::{Library, frames};
 use crate::emit::{Signature, Subject, Version, prototype};
 use crate::flow::CallGraph;
 use crate::launch::Layout;
@@ -50,6 +50,11 @@ pub fn instrument(ptx: &str, options: &Options) -> Result<Instrumented, Error> {
     {
         return Err(Error::AlreadyInstrumented);
     }
+    let with_epochs = frames::rewrite(&module, options);
+    let module = match &with_epochs {
+        Some(text) => syntax::parse(text)?,
+        None => module,
+    };
     let survey = Survey::new(&module, options);
     let mut sites = Vec::new();
     let subjects: Vec<_> = (0..module.functions.len())
@@ -83,13 +88,13 @@ pub fn instrument(ptx: &str, options: &Options) -> Result<Instrumented, Error> {
         .map(|subject| rewriter.kernel(subject))
         .collect();
 
+    let mut ptx = splice(module.text, rewriter.edits);
+    if with_epochs.is_some() {
+        ptx = rewriter.library.lower(&ptx);
+    }
     let linked = rewriter.library.finish(sites.len());
-    let mut edits = rewriter.edits;
     if !linked.text.is_empty() {
-        edits.push((
-            module.header_end..module.header_end,
-            format!("\n\n{}", linked.text),
-        ));
+        ptx.insert_str(module.header_end, &format!("\n\n{}", linked.text));
     }
     let globals = module.variables.iter().filter(|variable| {
         variable.space == StateSpace::Global
@@ -105,10 +110,7 @@ pub fn instrument(ptx: &str, options: &Options) -> Result<Instrumented, Error> {
         hits_symbol: linked.hits_symbol,
         uses_heap: linked.uses_heap,
     };
-    Ok(Instrumented {
-        ptx: splice(ptx, edits),
-        plan,
-    })
+    Ok(Instrumented { ptx, plan })
 }
 
 fn library(module: &Module<'_>, options: &Options) -> Library {
@@ -128,7 +130,8 @@ fn library(module: &Module<'_>, options: &Options) -> Library {
     library
 }
 
-fn splice(text: &str, mut edits: Vec<(Span, String)>) -> String {
+/// Replaces spans of `text` that do not overlap. Insertions at one place keep their order.
+pub(crate) fn splice(text: &str, mut edits: Vec<(Span, String)>) -> String {
     edits.sort_by_key(|(span, _)| span.start);
     let mut out =
         String::with_capacity(text.len() + edits.iter().map(|(_, new)| new.len()).sum::<usize>());

@@ -62,8 +62,6 @@ impl Tag {
     const BIAS: u32 = 1 << 31;
     /// The largest stack that a thread can have.
     const STACK_BYTES: u32 = 1 << (Self::MARK_SHIFT - Self::EPOCH_BITS + Descriptor::ALIGN_BITS);
-    /// How far from the stack pointer a tagged pointer may point and still be taken for one.
-    const REACH: u32 = 2 * Self::STACK_BYTES;
 }
 
 /// Four words in the frame of a tagged array: the complement of its tag (so that no stray copy of
@@ -124,7 +122,7 @@ constants! {
         Source::Copy, Source::Cached, Source::Host,
         Flag::SPACE, Flag::EXACT, Flag::AMBIGUOUS, Flag::FATAL, Flag::ALIGN_SHIFT,
         Tag::MARK, Tag::MARK_SHIFT, Tag::EPOCH_BITS, Tag::BIAS, Tag::STACK_BYTES,
-        Tag::MARK_BITS, Tag::EPOCH_MASK, Tag::REACH,
+        Tag::MARK_BITS, Tag::EPOCH_MASK,
         Descriptor::BYTES, Descriptor::ALIGN_BITS,
     }
     "Entry::DEAD" = Entry::DEAD,

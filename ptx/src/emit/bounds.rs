@@ -229,9 +229,27 @@ impl Writer<'_, '_, '_> {
             }
             Root::Value(value) => {
                 let pointer = self.code.value(value);
-                self.look_up(&pointer, &to);
+                match self.alloca_size(value) {
+                    Some(size) => {
+                        let base = self.code.compute(64, "cvta.local.u64", format_args!("{pointer}"));
+                        self.assign(&to, &Bounds { base, size }, 64);
+                    }
+                    None => self.look_up(&pointer, &to),
+                }
             }
             Root::Variable { .. } | Root::SharedWindow | Root::Merge { .. } => {}
+        }
+    }
+
+    /// The bytes that were asked for, if `value` comes from an `alloca`.
+    fn alloca_size(&mut self, value: ValueId) -> Option<String> {
+        let ssa = &self.analysis.flow.ssa;
+        let inst = ssa.defining(value)?;
+        let instruction = &self.analysis.body[inst];
+        let size = instruction.operands.get(1).filter(|_| instruction.opcode == "alloca")?;
+        match ssa.operand(inst, size) {
+            Some(size) => Some(self.code.value(size)),
+            None => size.int().map(|bytes| bytes.to_string()),
         }
     }
 

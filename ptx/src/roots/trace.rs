@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 
 use super::Root;
 use crate::Param;
+use crate::device::frames::Frame;
 use crate::flow::{Definition, Flow, ValueId};
 use crate::syntax::{
     Body, Function, InstId, Linkage, Module, Operand, StateSpace, Symbol, SymbolKind,
@@ -83,6 +84,7 @@ pub(super) struct Tracer<'t, 'a> {
     pub body: &'t Body<'a>,
     pub flow: &'t Flow,
     layout: Vec<Param>,
+    frame: Frame,
     pub origins: Vec<Origin>,
     /// Phis whose root differs on an edge that closes a cycle, and what arrived there.
     changing: FxHashMap<ValueId, SmallVec<[Origin; 2]>>,
@@ -102,6 +104,7 @@ impl<'t, 'a> Tracer<'t, 'a> {
             body,
             flow,
             layout,
+            frame: Frame::new(body),
             origins: Vec::new(),
             changing: FxHashMap::default(),
         };
@@ -378,6 +381,9 @@ impl<'t, 'a> Tracer<'t, 'a> {
         let instruction = &self.body[inst];
         let origin = |operand| self.operand(inst, operand);
         let integer = instruction.types().all(|ty| ty.is_integer());
+        if let Some(array) = self.local_array(value, inst) {
+            return Origin::Pointer(array);
+        }
         match (instruction.opcode, &instruction.operands[..]) {
             ("ld", [to, Operand::Address(base, offset), ..])
                 if instruction.space() == StateSpace::Param =>
@@ -441,6 +447,22 @@ impl<'t, 'a> Tracer<'t, 'a> {
             ("ld", _) if instruction.ty().is_some_and(|ty| ty.bits < 64) => Origin::Number,
             _ => self.opaque(value),
         }
+    }
+
+    /// The start of an array of the frame, or of an `alloca`.
+    fn local_array(&self, value: ValueId, inst: InstId) -> Option<Pointer> {
+        let instruction = &self.body[inst];
+        if instruction.opcode == "alloca" && instruction.guard.is_none() {
+            let own = self.opaque(value).pointer()?;
+            return Some(Pointer { space: StateSpace::Local, sure: true, ..own });
+        }
+        let array = self.frame.array_at(inst)?;
+        let depot = self.operand(inst, &instruction.operands[1]).pointer()?;
+        let Root::Variable { symbol, space, .. } = depot.root else {
+            return None;
+        };
+        let root = Root::Variable { symbol, space, offset: array.offset, size: Some(array.size) };
+        Some(Pointer { root, ..depot })
     }
 
     /// Eight bytes read from the function's own parameters at a fixed place.

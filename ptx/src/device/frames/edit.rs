@@ -8,6 +8,7 @@ use super::escape::Escaping;
 use super::shadow::{Shadows, is_from_local};
 use super::{Array, Frame, PLAIN, PRINTED, TAGGED};
 use crate::device::template::{self, Descriptor};
+use crate::instrument::splice;
 use crate::syntax::{
     Body, Function, InstId, Instruction, Module, Operand, RegId, Span, StateSpace, SymbolKind,
 };
@@ -63,15 +64,8 @@ impl<'e, 'a> Edits<'e, 'a> {
         self.changes[declarations].1 = editor.declarations();
     }
 
-    pub fn apply(mut self) -> String {
-        self.changes.sort_by_key(|(span, _)| span.start);
-        let (mut out, mut done) = (String::new(), 0);
-        for (span, text) in &self.changes {
-            out.push_str(&self.module.text[done..span.start.max(done)]);
-            out.push_str(text);
-            done = span.end.max(done);
-        }
-        out + &self.module.text[done..]
+    pub fn apply(self) -> String {
+        splice(self.module.text, self.changes)
     }
 
     fn insert(&mut self, at: usize, text: String) {
