@@ -231,7 +231,9 @@ impl Writer<'_, '_, '_> {
                 let pointer = self.code.value(value);
                 match self.alloca_size(value) {
                     Some(size) => {
-                        let base = self.code.compute(64, "cvta.local.u64", format_args!("{pointer}"));
+                        let base =
+                            self.code
+                                .compute(64, "cvta.local.u64", format_args!("{pointer}"));
                         self.assign(&to, &Bounds { base, size }, 64);
                     }
                     None => self.look_up(&pointer, &to),
@@ -246,7 +248,10 @@ impl Writer<'_, '_, '_> {
         let ssa = &self.analysis.flow.ssa;
         let inst = ssa.defining(value)?;
         let instruction = &self.analysis.body[inst];
-        let size = instruction.operands.get(1).filter(|_| instruction.opcode == "alloca")?;
+        let size = instruction
+            .operands
+            .get(1)
+            .filter(|_| instruction.opcode == "alloca")?;
         match ssa.operand(inst, size) {
             Some(size) => Some(self.code.value(size)),
             None => size.int().map(|bytes| bytes.to_string()),

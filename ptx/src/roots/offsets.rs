@@ -81,6 +81,9 @@ impl Measure<'_, '_, '_> {
             _ if root == Some(Root::Value(value)) => return Offset::NONE,
             Definition::Entry => Offset::ANY_NUMBER,
             Definition::Phi { .. } => Offset::NONE,
+            Definition::Instruction { inst, .. } if self.tracer.frame.array_at(inst).is_some() => {
+                Offset::NONE
+            }
             Definition::Instruction { inst, .. } => self.result(value, inst),
         };
         defined

@@ -84,7 +84,7 @@ pub(super) struct Tracer<'t, 'a> {
     pub body: &'t Body<'a>,
     pub flow: &'t Flow,
     layout: Vec<Param>,
-    frame: Frame,
+    pub frame: Frame,
     pub origins: Vec<Origin>,
     /// Phis whose root differs on an edge that closes a cycle, and what arrived there.
     changing: FxHashMap<ValueId, SmallVec<[Origin; 2]>>,
@@ -454,14 +454,23 @@ impl<'t, 'a> Tracer<'t, 'a> {
         let instruction = &self.body[inst];
         if instruction.opcode == "alloca" && instruction.guard.is_none() {
             let own = self.opaque(value).pointer()?;
-            return Some(Pointer { space: StateSpace::Local, sure: true, ..own });
+            return Some(Pointer {
+                space: StateSpace::Local,
+                sure: true,
+                ..own
+            });
         }
         let array = self.frame.array_at(inst)?;
         let depot = self.operand(inst, &instruction.operands[1]).pointer()?;
         let Root::Variable { symbol, space, .. } = depot.root else {
             return None;
         };
-        let root = Root::Variable { symbol, space, offset: array.offset, size: Some(array.size) };
+        let root = Root::Variable {
+            symbol,
+            space,
+            offset: array.offset,
+            size: Some(array.size),
+        };
         Some(Pointer { root, ..depot })
     }
 

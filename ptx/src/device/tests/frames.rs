@@ -5,14 +5,18 @@ use crate::device::frames::{self, Array, Frame};
 use crate::eval::{Call, Route, Subject};
 use crate::syntax::{InstId, parse};
 
-const HEADER: &str = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .global .align 8 .u64 kept;\n";
+const HEADER: &str =
+    ".version 8.0\n.target sm_90\n.address_size 64\n.visible .global .align 8 .u64 kept;\n";
 
 /// A function with a 64-byte frame, in which `%a` and `%b` are the generic addresses of two arrays
 /// of 32 bytes, and `%p0`, `%p1` are its parameters. It gives `%result`.
 fn function(name: &str, body: &str) -> String {
     let (head, tail) = match name {
         "k" => (".entry".to_owned(), "st.global.u64 [%p0], %result;"),
-        _ => (".func (.param .b64 result)".to_owned(), "st.param.b64 [result], %result;"),
+        _ => (
+            ".func (.param .b64 result)".to_owned(),
+            "st.param.b64 [result], %result;",
+        ),
     };
     format!(
         "{head} {name}(.param .b64 p0, .param .b64 p1) {{
@@ -30,7 +34,10 @@ fn function(name: &str, body: &str) -> String {
 /// Calls `target`, a name or a register, and leaves what it gives in `%result`.
 fn call(target: &str, [first, second]: [&str; 2]) -> String {
     let (prototype, used) = if target.starts_with('%') {
-        ("shape: .callprototype (.param .b64 _) _ (.param .b64 _, .param .b64 _);", ", shape")
+        (
+            "shape: .callprototype (.param .b64 _) _ (.param .b64 _, .param .b64 _);",
+            ", shape",
+        )
     } else {
         ("", "")
     };
@@ -41,7 +48,11 @@ fn call(target: &str, [first, second]: [&str; 2]) -> String {
 }
 
 fn program(functions: &[(&str, &str)]) -> String {
-    functions.iter().fold(HEADER.to_owned(), |text, (name, body)| text + &function(name, body))
+    functions
+        .iter()
+        .fold(HEADER.to_owned(), |text, (name, body)| {
+            text + &function(name, body)
+        })
 }
 
 /// What kernel `k` gives for `argument`, or the cause and object size of its finding.
@@ -49,7 +60,9 @@ fn run(ptx: &str, argument: i64) -> Result<u64, (Cause, u64)> {
     let mut gpu = Gpu::default();
     let out = gpu.alloc(8);
     let call = Call::new("k", 1, 1, &[out, argument.cast_unsigned()]);
-    Subject::from_parts(ptx, crate::instrument(ptx, &options()).unwrap()).run(&mut gpu, &call, Route::Prepared).unwrap();
+    Subject::from_parts(ptx, crate::instrument(ptx, &options()).unwrap())
+        .run(&mut gpu, &call, Route::Prepared)
+        .unwrap();
     match only_finding(&gpu) {
         Some((cause, space, _, size)) => {
             assert_eq!(space, Space::Local);
@@ -65,7 +78,11 @@ fn assert_exact(ptx: &str) {
         assert!(run(ptx, offset).is_ok(), "{offset}");
     }
     for offset in [-8, 32, 1 << 24] {
-        assert_eq!(run(ptx, offset), Err((Cause::Bounds, 32)), "{offset} in {ptx}");
+        assert_eq!(
+            run(ptx, offset),
+            Err((Cause::Bounds, 32)),
+            "{offset} in {ptx}"
+        );
     }
 }
 
@@ -80,8 +97,11 @@ fn a_frame_splits_where_addresses_are_taken() {
         let module = parse(&ptx).unwrap();
         let body = module.functions[0].body.as_ref().unwrap();
         let frame = Frame::new(body);
-        let found = (0..body.instructions.len()).filter_map(|inst| frame.array_at(InstId::new(inst)));
-        found.map(|Array { offset, size }| (offset, size)).collect::<Vec<_>>()
+        let found =
+            (0..body.instructions.len()).filter_map(|inst| frame.array_at(InstId::new(inst)));
+        found
+            .map(|Array { offset, size }| (offset, size))
+            .collect::<Vec<_>>()
     };
     let interior = "add.s64 %x, %a, 8; st.u64 [%SP+16], %x; add.u64 %y, %SPL, 56;";
     assert_eq!(arrays(interior), [(0, 32), (32, 24), (56, 8)]);
@@ -91,7 +111,10 @@ fn a_frame_splits_where_addresses_are_taken() {
 #[test]
 fn arrays_are_exact_in_their_frame_and_across_calls() {
     for array in ["%a", "%b"] {
-        assert_exact(&program(&[("k", &format!("add.s64 %x, {array}, %p1; st.u64 [%x], 1;"))]));
+        assert_exact(&program(&[(
+            "k",
+            &format!("add.s64 %x, {array}, %p1; st.u64 [%x], 1;"),
+        )]));
         for store in [STORE, STORE_LOCAL] {
             assert_exact(&program(&[("f", store), ("k", &call("f", [array, "%p1"]))]));
             let indirect = format!("mov.u64 %y, f; {}", call("%y", [array, "%p1"]));
@@ -147,7 +170,8 @@ fn each_level_of_a_recursion_keeps_its_own_epoch() {
          setp.ne.u64 %q, %p0, 0; @%q bra sum; done:",
         call("f", ["%a", "%y"])
     );
-    let ptx = program(&[("f", &descend), ("k", &call("f", ["0", "%p1"]))]).replace(".align 8 .b8", ".align 16 .b8");
+    let ptx = program(&[("f", &descend), ("k", &call("f", ["0", "%p1"]))])
+        .replace(".align 8 .b8", ".align 16 .b8");
     assert_eq!(run(&ptx, 4), Ok(10));
 }
 
@@ -167,7 +191,8 @@ fn a_pointer_keeps_its_value_through_the_local_space() {
 
 #[test]
 fn printf_sees_no_tags_and_keeps_numbers_that_look_like_them() {
-    let vprintf = ".extern .func (.param .b64 n) vprintf(.param .b64 format, .param .b64 arguments);\n";
+    let vprintf =
+        ".extern .func (.param .b64 n) vprintf(.param .b64 format, .param .b64 arguments);\n";
     let minus_half = (-0.5_f64).to_bits();
     let kernel = format!(
         "mov.u64 %y, {minus_half}; st.u64 [%b], %a; st.u64 [%b+8], %y; {}",
@@ -185,18 +210,30 @@ fn printf_sees_no_tags_and_keeps_numbers_that_look_like_them() {
     let mut gpu = Gpu::default();
     let out = gpu.alloc(8);
     let subject = Subject::from_parts(&ptx, instrumented);
-    subject.run(&mut gpu, &Call::new("k", 1, 1, &[out, 0]), Route::Named).unwrap();
+    subject
+        .run(&mut gpu, &Call::new("k", 1, 1, &[out, 0]), Route::Named)
+        .unwrap();
     assert_eq!((gpu.read_u64(out), only_finding(&gpu)), (minus_half, None));
 }
 
 #[test]
 fn only_modules_that_need_tags_and_can_have_them_are_rewritten() {
     let is_rewritten = |ptx: &str| frames::rewrite(&parse(ptx).unwrap(), &options()).is_some();
-    assert!(!is_rewritten(&program(&[("f", STORE), ("k", &call("f", ["%a", "%p1"]))])));
-    let keeping = program(&[("f", "st.global.u64 [kept], %p0;"), ("k", &call("f", ["%a", "%p1"]))]);
+    assert!(!is_rewritten(&program(&[
+        ("f", STORE),
+        ("k", &call("f", ["%a", "%p1"]))
+    ])));
+    let keeping = program(&[
+        ("f", "st.global.u64 [kept], %p0;"),
+        ("k", &call("f", ["%a", "%p1"])),
+    ]);
     assert!(is_rewritten(&keeping));
-    assert!(!is_rewritten(&keeping.replace(".version 8.0", ".version 7.0")));
+    assert!(!is_rewritten(
+        &keeping.replace(".version 8.0", ".version 7.0")
+    ));
     let external = ".extern .func (.param .b64 n) other(.param .b64 a, .param .b64 b);\n.entry";
     let body = format!("st.global.u64 [kept], %a; {}", call("other", ["0", "0"]));
-    assert!(!is_rewritten(&program(&[("k", &body)]).replace(".entry", external)));
+    assert!(!is_rewritten(
+        &program(&[("k", &body)]).replace(".entry", external)
+    ));
 }
