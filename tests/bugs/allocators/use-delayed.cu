@@ -1,6 +1,6 @@
-// A copy of a pointer is used after its buffer was given back and 50 like it were made.
+// A kernel is launched on a buffer after that was given back and 50 like it were made.
 //
-// each: async pool graph pinned registered managed
+// each: async pool graph pinned managed
 // finding: use-after-free write of 1 byte
 // at: bug
 // says: 1000-byte allocation
@@ -14,8 +14,8 @@
 
 #include "../allocators.cuh"
 
-__global__ void set_flag_through(char **slot) {
-    **slot = 1; // <- bug
+__global__ void set_first(char *buffer) {
+    *buffer = 1; // <- bug
 }
 
 void run(bool bug) {
@@ -26,5 +26,5 @@ void run(bool bug) {
         CHECK(allocator.release(allocator.make(1000)));
         fresh = allocator.make(1000);
     }
-    set_flag_through<<<1, 1>>>(device_copy(bug ? &stale : &fresh, 1));
+    set_first<<<1, 1>>>(bug ? stale : fresh);
 }

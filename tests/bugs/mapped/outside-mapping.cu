@@ -14,7 +14,7 @@ __global__ void append(char *arena, int length) {
 }
 
 void run(bool bug) {
-    char *arena = reserve_granules(8) + GRANULE;
+    char *arena = reserve_granules(8);
     map_granule(arena);
     append<<<1, 1>>>(arena, bug ? atoi(first_argument) : GRANULE - 1);
 }

@@ -24,6 +24,11 @@ int main() {
             print_digest("range", values, count);
         }
     }
-    for (; mapped > 0; mapped--) unmap_granule(range + (mapped - 1) * GRANULE);
+    // With a hole in the range, its start still leads to what lies beyond.
+    map_granule(range + 3 * GRANULE);
+    number<<<1, 32>>>((int *)(range + 4 * GRANULE) - 32, 32);
+    last_of<<<1, 1>>>(slot, 4 * GRANULE / sizeof(int), last);
+    printf("%d\n", read_back(last));
+    for (int granule : {0, 1, 3}) unmap_granule(range + granule * GRANULE);
     CHECK(cuMemAddressFree((CUdeviceptr)range, 4 * GRANULE));
 }
