@@ -12,6 +12,7 @@ use crate::plan::{Arguments, Verdict, register_cap};
 use crate::range::{self, Ranges, Tier};
 use crate::roots::Root;
 use crate::syntax::{self, FuncId, InstId, Linkage, Module, Span, StateSpace, SyntaxError};
+use crate::text::splice;
 use crate::{
     Counts, Instrumented, KernelPlan, ModulePlan, Operation, Options, Param, Site, Variant,
 };
@@ -128,19 +129,6 @@ fn library(module: &Module<'_>, options: &Options) -> Library {
         library.without_constant_bank();
     }
     library
-}
-
-/// Replaces spans of `text` that do not overlap. Insertions at one place keep their order.
-pub(crate) fn splice(text: &str, mut edits: Vec<(Span, String)>) -> String {
-    edits.sort_by_key(|(span, _)| span.start);
-    let mut out =
-        String::with_capacity(text.len() + edits.iter().map(|(_, new)| new.len()).sum::<usize>());
-    let mut done = 0;
-    for (span, new) in edits {
-        out.extend([&text[done..span.start], &new]);
-        done = span.end;
-    }
-    out + &text[done..]
 }
 
 /// What is known about a module's functions as a whole.
@@ -320,6 +308,7 @@ impl Rewriter<'_, '_, '_> {
             checked: &checked,
             label_suffix: "",
             layout: Layout::new(0),
+            registers: self.registers(subject),
             passes_bounds: self.survey.wanted[id.index()],
         };
         let written = subject.write(version, &self.arguments, &mut self.library);
@@ -442,6 +431,7 @@ impl Rewriter<'_, '_, '_> {
             checked,
             label_suffix: &label_suffix,
             layout: Layout::new(room),
+            registers: self.registers(subject),
             passes_bounds: true,
         };
         let written = subject.write(version, &self.arguments, &mut self.library);

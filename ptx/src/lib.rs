@@ -16,6 +16,7 @@ mod plan;
 pub mod range;
 pub mod roots;
 pub mod syntax;
+mod text;
 
 pub use api::*;
 pub use instrument::{Error, instrument};

@@ -28,6 +28,7 @@ impl Writer<'_, '_, '_> {
         let range = &analysis.flow.cfg[block];
         self.block = block;
         self.fetched.clear();
+        self.code.begin(block);
         if block == Cfg::ENTRY {
             self.code
                 .defined((0..analysis.body.registers.len()).map(ValueId::new));
@@ -175,6 +176,7 @@ impl Writer<'_, '_, '_> {
                     "mov.{} {register}, {copy};",
                     move_type(self.analysis, value)
                 );
+                self.code.defined([value]);
             }
         }
     }

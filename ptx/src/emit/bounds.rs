@@ -3,6 +3,7 @@
 use super::Writer;
 use super::code::emit;
 use super::header::{EXTRA, hidden_names};
+use super::shelter::MARKS;
 use crate::flow::{Definition, ValueId};
 use crate::roots::Root;
 use crate::syntax::{InstId, Operand, StateSpace, SymbolKind};
@@ -260,8 +261,14 @@ impl Writer<'_, '_, '_> {
 
     fn look_up(&mut self, pointer: &str, to: &Bounds) {
         self.uses_table = true;
-        self.library
-            .lookup(&mut self.code.text, pointer, &to.base, &to.size, ["", ""]);
+        let [before, after] = MARKS.map(|stem| self.code.label(stem) + ":");
+        self.library.lookup(
+            &mut self.code.text,
+            pointer,
+            &to.base,
+            &to.size,
+            [&before, &after],
+        );
     }
 
     /// Empties the bounds of a root whose heap object has been freed since they were fetched.
@@ -280,7 +287,8 @@ impl Writer<'_, '_, '_> {
         self.look_up(&old.base, &new);
         let live = self.code.predicate();
         emit!(self.code, "setp.ne.u64 {live}, {}, 0;", new.size);
-        emit!(self.code, "selp.b64 {0}, {0}, 0, {live};", old.size);
+        emit!(self.code, "@!{live} mov.b64 {}, {};", old.base, new.base);
+        emit!(self.code, "@!{live} mov.b64 {}, 0;", old.size);
     }
 
     fn assign(&mut self, to: &Bounds, from: &Bounds, bits: u32) {

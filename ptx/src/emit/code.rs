@@ -2,11 +2,11 @@
 
 use std::fmt::{Arguments, Write};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::analysis::Analysis;
-use crate::flow::ValueId;
-use crate::syntax::{Names, TypeKind};
+use crate::flow::{BlockId, Definition, Value, ValueId};
+use crate::syntax::{Names, RegId, TypeKind};
 
 /// Appends one formatted line to a [`Code`].
 macro_rules! emit {
@@ -21,20 +21,56 @@ pub(super) use emit;
 const CLASSES: [(&str, &str); 3] = [(".pred", "%gs_p"), (".b32", "%gs_r"), (".b64", "%gs_d")];
 
 /// A function's instructions so far.
-#[derive(Debug, Default)]
-pub(super) struct Code {
+#[derive(Debug)]
+pub(super) struct Code<'c, 'm, 'a> {
+    analysis: &'c Analysis<'m, 'a>,
     /// The lines being written.
     pub text: String,
     scratch: [u32; 3],
     labels: u32,
     /// Where in `text` each value has just been defined.
     definitions: Vec<(usize, ValueId)>,
+    /// How many values each register takes besides the one on entry.
+    values: Vec<u32>,
+    /// What registers are known to hold at this point of the block.
+    current: FxHashMap<RegId, ValueId>,
     kept: FxHashSet<ValueId>,
     /// Values that are computed straight into their copy.
     computed: FxHashSet<ValueId>,
 }
 
-impl Code {
+impl<'c, 'm, 'a> Code<'c, 'm, 'a> {
+    pub fn new(analysis: &'c Analysis<'m, 'a>) -> Self {
+        let mut values = vec![0; analysis.body.registers.len()];
+        for value in &analysis.flow.ssa.values[values.len()..] {
+            values[value.register.index()] += 1;
+        }
+        Self {
+            analysis,
+            text: String::new(),
+            scratch: [0; 3],
+            labels: 0,
+            definitions: Vec::new(),
+            values,
+            current: FxHashMap::default(),
+            kept: FxHashSet::default(),
+            computed: FxHashSet::default(),
+        }
+    }
+
+    /// Begins a block, whose registers hold the earlier values that it reads.
+    pub fn begin(&mut self, block: BlockId) {
+        let flow = &self.analysis.flow;
+        let read = flow.cfg[block]
+            .instructions()
+            .flat_map(|inst| flow.ssa.reads(inst))
+            .copied();
+        let earlier = read.filter(|&value| flow.block_of_value(value) != block);
+        self.current = earlier
+            .map(|value| (flow.ssa[value].register, value))
+            .collect();
+    }
+
     pub fn line(&mut self, line: Arguments<'_>) {
         let _ = writeln!(self.text, "\t{line}");
     }
@@ -74,13 +110,25 @@ impl Code {
     /// Notes that these values are in their registers from here on.
     pub fn defined(&mut self, values: impl IntoIterator<Item = ValueId>) {
         let at = self.text.len();
-        self.definitions
-            .extend(values.into_iter().map(|value| (at, value)));
+        for value in values {
+            self.definitions.push((at, value));
+            self.current
+                .insert(self.analysis.flow.ssa[value].register, value);
+        }
     }
 
-    /// A register that holds `value` wherever its definition dominates, even after the program
-    /// has reused the original. ptxas removes the copy wherever it has not.
+    /// A register that holds `value` here, where its definition dominates: its own, or a copy if
+    /// the program may have reused that.
     pub fn value(&mut self, value: ValueId) -> String {
+        let Value {
+            register,
+            definition,
+        } = &self.analysis.flow.ssa[value];
+        let sole =
+            self.values[register.index()] == u32::from(!matches!(definition, Definition::Entry));
+        if !self.computed.contains(&value) && (sole || self.current.get(register) == Some(&value)) {
+            return Names::new(self.analysis.body).register(*register);
+        }
         self.kept.insert(value);
         copy_name(value)
     }
@@ -92,7 +140,8 @@ impl Code {
     }
 
     /// Appends the declarations, and then the lines with the copies in place.
-    pub fn finish(self, analysis: &Analysis<'_, '_>, out: &mut String) {
+    pub fn finish(self, out: &mut String) {
+        let analysis = self.analysis;
         for ((ty, stem), count) in CLASSES
             .into_iter()
             .zip(self.scratch)

@@ -6,11 +6,12 @@ use rustc_hash::FxHashMap;
 use super::Writer;
 use super::code::emit;
 use super::hot::compared_space;
+use super::shelter::MARKS;
 use crate::access::AccessId;
 use crate::device::{self, Failed};
 use crate::plan::{Check, Placement};
 use crate::roots::Root;
-use crate::syntax::{InstId, Instruction, StateSpace};
+use crate::syntax::{InstId, Instruction, RegId, StateSpace};
 
 /// For each instruction that waits under a predicate, the one that is set if it must not run.
 pub(super) type Lost = FxHashMap<InstId, String>;
@@ -25,18 +26,34 @@ impl Writer<'_, '_, '_> {
     ) {
         let hot = std::mem::take(&mut self.code.text);
         self.code.place(start);
-        if self.analysis.module.version >= (9, 0) {
-            emit!(self.code, ".pragma \"frequency 1\";");
+        // Predicates would not outlive the calls, so each verdict is a bit.
+        let [before, after] = MARKS.map(|stem| self.code.label(stem));
+        self.code.place(&before);
+        let findings = self.code.compute(32, "mov.b32", format_args!("0"));
+        for (bit, &(inst, placement)) in checked.iter().enumerate() {
+            for (access, check) in self.checks(inst) {
+                self.ask(
+                    access,
+                    check,
+                    placement == Placement::Fatal,
+                    (&findings, 1 << bit),
+                );
+            }
         }
-        for &(inst, placement) in checked {
+        self.code.place(&after);
+        for (bit, &(inst, placement)) in checked
+            .iter()
+            .enumerate()
+            .filter(|(_, (_, how))| *how != Placement::Fatal)
+        {
             let flag = lost
                 .get(&inst)
                 .cloned()
                 .unwrap_or_else(|| self.code.predicate());
-            emit!(self.code, "mov.pred {flag}, 0;");
-            for (access, check) in self.checks(inst) {
-                self.ask(access, check, placement == Placement::Fatal, &flag);
-            }
+            let own =
+                self.code
+                    .compute(32, "and.b32", format_args!("{findings}, {}", 1_u32 << bit));
+            emit!(self.code, "setp.ne.u32 {flag}, {own}, 0;");
             if placement == Placement::Moved {
                 self.suppressible(&self.analysis.body[inst], &flag);
             }
@@ -48,8 +65,8 @@ impl Writer<'_, '_, '_> {
         }
     }
 
-    /// Sets `lost` if an access happens and is a bug.
-    fn ask(&mut self, id: AccessId, check: &Check, fatal: bool, lost: &str) {
+    /// Sets `bit` in the register `findings` if an access happens and is a bug.
+    fn ask(&mut self, id: AccessId, check: &Check, fatal: bool, (findings, bit): (&str, u32)) {
         let access = &self.analysis.accesses[id];
         let skip = self.idle(self.activity(access)).map(|idle| {
             let skip = self.code.label("idle");
@@ -94,7 +111,7 @@ impl Writer<'_, '_, '_> {
         };
         let legal = self.code.predicate();
         self.library.verdict(&mut self.code.text, &failed, &legal);
-        emit!(self.code, "@!{legal} mov.pred {lost}, 1;");
+        emit!(self.code, "@!{legal} or.b32 {findings}, {findings}, {bit};");
         if let Some(skip) = skip {
             self.code.place(&skip);
         }
@@ -112,25 +129,38 @@ impl Writer<'_, '_, '_> {
             );
             emit!(self.code, "@{lost} mov.pred {runs}, 0;");
         }
+        // Zeros that come first tell ptxas that the old contents are dead.
+        let reads = instruction.reads();
+        let (early, late): (Vec<_>, Vec<_>) = instruction
+            .writes()
+            .into_iter()
+            .partition(|to| instruction.guard.is_none() && !reads.contains(to));
+        for register in early {
+            self.clear(register, "");
+        }
         emit!(self.code, "@{runs} {}", self.names.unguarded(instruction));
-        for id in instruction.writes() {
-            let (register, name) = (&self.analysis.body[id], self.names.register(id));
-            match register.ty.bits {
-                bits if register.lanes > 1 => {
-                    let zeros = vec!["0"; register.lanes as usize].join(", ");
-                    emit!(
-                        self.code,
-                        "@{lost} mov.v{}.b{bits} {name}, {{{zeros}}};",
-                        register.lanes
-                    );
-                }
-                8 => emit!(self.code, "@{lost} cvt.u8.u16 {name}, 0;"),
-                128 => {
-                    let zero = self.code.compute(64, "mov.b64", format_args!("0"));
-                    emit!(self.code, "@{lost} mov.b128 {name}, {{{zero}, {zero}}};");
-                }
-                bits => emit!(self.code, "@{lost} mov.b{bits} {name}, 0;"),
+        for register in late {
+            self.clear(register, &format!("@{lost} "));
+        }
+    }
+
+    fn clear(&mut self, id: RegId, guard: &str) {
+        let (register, name) = (&self.analysis.body[id], self.names.register(id));
+        match register.ty.bits {
+            bits if register.lanes > 1 => {
+                let zeros = vec!["0"; register.lanes as usize].join(", ");
+                emit!(
+                    self.code,
+                    "{guard}mov.v{}.b{bits} {name}, {{{zeros}}};",
+                    register.lanes
+                );
             }
+            8 => emit!(self.code, "{guard}cvt.u8.u16 {name}, 0;"),
+            128 => {
+                let zero = self.code.compute(64, "mov.b64", format_args!("0"));
+                emit!(self.code, "{guard}mov.b128 {name}, {{{zero}, {zero}}};");
+            }
+            bits => emit!(self.code, "{guard}mov.b{bits} {name}, 0;"),
         }
     }
 }

@@ -7,6 +7,7 @@ mod cold;
 mod header;
 mod hot;
 mod outline;
+mod shelter;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -51,6 +52,8 @@ pub struct Version<'v> {
     pub label_suffix: &'v str,
     /// The appended parameter to take bounds from; one without room if there is none.
     pub layout: Layout,
+    /// The most registers that it may use.
+    pub registers: Option<u32>,
     /// Whether it may call other functions with bounds of its own.
     pub passes_bounds: bool,
 }
@@ -99,6 +102,7 @@ impl Subject<'_, '_> {
             checked,
             label_suffix,
             mut layout,
+            registers,
             passes_bounds,
         } = version;
         let analysis = &self.analysis;
@@ -128,7 +132,7 @@ impl Subject<'_, '_> {
             checked,
             passes_bounds,
             layout,
-            code: Code::default(),
+            code: Code::new(analysis),
             cold: vec![String::new()],
             block: Cfg::ENTRY,
             fetched: FxHashSet::default(),
@@ -137,7 +141,11 @@ impl Subject<'_, '_> {
         for block in (0..analysis.flow.cfg.blocks.len()).map(BlockId::new) {
             writer.block(block);
         }
-        writer.finish()
+        let mut written = writer.finish();
+        if let Some(sheltered) = registers.and_then(|cap| shelter::shelter(&written.body, cap)) {
+            written.body = sheltered;
+        }
+        written
     }
 }
 
@@ -153,7 +161,7 @@ struct Writer<'w, 'm, 'a> {
     checked: &'w [bool],
     passes_bounds: bool,
     layout: Layout,
-    code: Code,
+    code: Code<'w, 'm, 'a>,
     /// The cold code of each open scope, which must stay inside it to see its labels.
     cold: Vec<String>,
     /// The block being written, and those of its roots whose bounds it has fetched.
@@ -204,7 +212,7 @@ impl<'w> Writer<'w, '_, '_> {
         {
             body.extend(["\t", &declaration, "\n"]);
         }
-        self.code.finish(self.analysis, &mut body);
+        self.code.finish(&mut body);
         Written {
             body,
             layout: self.layout,

@@ -3,12 +3,14 @@
 mod calls;
 mod cfg;
 mod dominators;
+mod liveness;
 mod loops;
 mod ssa;
 
 pub use calls::CallGraph;
 pub use cfg::{Block, BlockId, Cfg};
 pub use dominators::Dominators;
+pub use liveness::Liveness;
 pub use loops::{Loop, LoopId, Loops};
 pub use ssa::{Definition, Ssa, Value, ValueId};
 

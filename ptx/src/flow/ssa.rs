@@ -4,6 +4,7 @@ use std::ops::{Index, Range};
 
 use smallvec::SmallVec;
 
+use super::liveness::{BlockSet, LiveIn, Occurrences, occurrences, push_new};
 use super::{BlockId, Cfg, Dominators};
 use crate::id::index_type;
 use crate::syntax::{Body, InstId, Operand, RegId};
@@ -138,12 +139,9 @@ impl Ssa {
 
     fn place_phis(&mut self, body: &Body<'_>, cfg: &Cfg, dominators: &Dominators) {
         let frontiers = dominators.frontiers(cfg);
-        // Each holds the last register for which the block had that property.
-        let [mut writes, mut live, mut joined] =
-            [(); 3].map(|()| vec![usize::MAX; cfg.blocks.len()]);
-        for (register, Occurrences { written, exposed }) in
-            occurrences(body, cfg).into_iter().enumerate()
-        {
+        let (mut live_in, mut joined) = (LiveIn::new(cfg), BlockSet::new(cfg));
+        for (register, occurrences) in occurrences(body, cfg).iter().enumerate() {
+            let Occurrences { written, exposed } = occurrences;
             let dominated = |only| {
                 exposed
                     .iter()
@@ -152,28 +150,11 @@ impl Ssa {
             if written.is_empty() || matches!(written[..], [only] if dominated(only)) {
                 continue;
             }
-            let mark = |table: &mut [usize], block: BlockId| {
-                std::mem::replace(&mut table[block.index()], register) != register
-            };
-            for &block in &written {
-                mark(&mut writes, block);
-            }
-            let mut pending = exposed;
-            while let Some(block) = pending.pop() {
-                if mark(&mut live, block) {
-                    pending.extend(
-                        cfg[block]
-                            .predecessors
-                            .iter()
-                            .copied()
-                            .filter(|from| writes[from.index()] != register),
-                    );
-                }
-            }
-            let mut pending = written;
+            live_in.trace(cfg, register, occurrences, drop);
+            let mut pending = written.clone();
             while let Some(block) = pending.pop() {
                 for &join in &frontiers[block.index()] {
-                    if live[join.index()] == register && mark(&mut joined, join) {
+                    if live_in.live.contains(register, join) && joined.insert(register, join) {
                         let phi = self.add(
                             RegId::new(register),
                             Definition::Phi {
@@ -275,37 +256,5 @@ impl Index<ValueId> for Ssa {
 
     fn index(&self, id: ValueId) -> &Value {
         &self.values[id.index()]
-    }
-}
-
-/// The blocks that write a register, and those that may read what it held when they began.
-#[derive(Clone, Default)]
-struct Occurrences {
-    written: SmallVec<[BlockId; 2]>,
-    exposed: SmallVec<[BlockId; 2]>,
-}
-
-fn occurrences(body: &Body<'_>, cfg: &Cfg) -> Vec<Occurrences> {
-    let mut all = vec![Occurrences::default(); body.registers.len()];
-    for inst in cfg.instructions() {
-        let (block, instruction) = (cfg.block_of(inst), &body[inst]);
-        let writes = instruction.writes();
-        let kept = writes.iter().filter(|_| instruction.guard.is_some());
-        for register in instruction.reads().iter().chain(kept) {
-            let Occurrences { written, exposed } = &mut all[register.index()];
-            if written.last() != Some(&block) {
-                push_new(exposed, block);
-            }
-        }
-        for register in &writes {
-            push_new(&mut all[register.index()].written, block);
-        }
-    }
-    all
-}
-
-fn push_new<T: PartialEq>(list: &mut SmallVec<[T; 2]>, item: T) {
-    if list.last() != Some(&item) {
-        list.push(item);
     }
 }

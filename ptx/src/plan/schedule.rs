@@ -20,6 +20,8 @@ use crate::syntax::{InstId, Operand, RegId, StateSpace, SymbolKind};
 const MAX_LOADED_WORDS: u32 = 32;
 /// The most instructions in a segment that wait under a predicate. The hardware has seven.
 const MAX_PREDICATED: u32 = 4;
+/// The most checked instructions in a segment: the cold path has one bit for each.
+const MAX_CHECKED: u32 = 32;
 /// The furthest that a check moves up, in instructions.
 const MAX_REACH: usize = 256;
 
@@ -81,6 +83,7 @@ pub fn schedule<'c>(
             fenced: false,
             words: 0,
             predicated: 0,
+            checked: 0,
         };
         while start < end && builder.push(InstId::new(start), &checks(InstId::new(start))) {
             start += 1;
@@ -120,6 +123,7 @@ struct Builder<'b, 'm, 'a> {
     fenced: bool,
     words: u32,
     predicated: u32,
+    checked: u32,
 }
 
 impl Builder<'_, '_, '_> {
@@ -271,8 +275,11 @@ impl Builder<'_, '_, '_> {
             Placement::Predicated => self.predicated += 1,
             Placement::Fatal => {}
         }
+        self.checked += 1;
         self.nodes.is_empty()
-            || (self.words <= MAX_LOADED_WORDS && self.predicated <= MAX_PREDICATED)
+            || (self.checked <= MAX_CHECKED
+                && self.words <= MAX_LOADED_WORDS
+                && self.predicated <= MAX_PREDICATED)
     }
 
     fn move_up(&mut self, mut pending: Nodes) {

@@ -8,10 +8,10 @@ use super::escape::Escaping;
 use super::shadow::{Shadows, is_from_local};
 use super::{Array, Frame, PLAIN, PRINTED, TAGGED};
 use crate::device::template::{self, Descriptor};
-use crate::instrument::splice;
 use crate::syntax::{
     Body, Function, InstId, Instruction, Module, Operand, RegId, Span, StateSpace, SymbolKind,
 };
+use crate::text::splice;
 
 /// The most bytes of arguments that `printf` reads.
 const MAX_PRINTED_BYTES: u64 = 32 * 8;
