@@ -49,6 +49,9 @@ pub struct ModulePlan {
     pub hits_symbol: Option<String>,
     /// The module calls in-kernel `malloc` or `free`, so its `Env` needs a heap.
     pub uses_heap: bool,
+    /// The driver cannot tell how much stack its kernels need, as they recurse, call indirectly or
+    /// use `alloca`. Checks make frames larger, so the context's stack limit must grow.
+    pub unbounded_stack: bool,
 }
 
 /// One kernel and its variants.

@@ -110,6 +110,7 @@ pub fn instrument(ptx: &str, options: &Options) -> Result<Instrumented, Error> {
         env_symbol: linked.env_symbol,
         hits_symbol: linked.hits_symbol,
         uses_heap: linked.uses_heap,
+        unbounded_stack: frames::has_unbounded_stack(&module, &survey.calls, options),
     };
     Ok(Instrumented { ptx, plan })
 }

@@ -3,6 +3,7 @@
 //! It is kept as PTX templates beside this file, so building needs no CUDA toolkit.
 
 pub mod frames;
+mod link;
 mod template;
 #[cfg(test)]
 mod tests;
@@ -13,7 +14,10 @@ use std::mem::offset_of;
 use gpusafe_uapi::device::{Metadata, Space};
 
 use crate::Options;
+use crate::syntax::Function;
 use template::Flag;
+
+pub use link::Linked;
 
 /// How sure it is that an access belongs to the object whose bounds it was checked against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,17 +54,20 @@ pub struct Failed<'a> {
     pub fatal: bool,
 }
 
-/// The part of the library that a module uses.
-#[derive(Clone, Debug, Default)]
-pub struct Linked {
-    /// Declarations and functions, to follow the module's header.
-    pub text: String,
-    /// See [`crate::ModulePlan::env_symbol`].
-    pub env_symbol: Option<String>,
-    /// See [`crate::ModulePlan::hits_symbol`].
-    pub hits_symbol: Option<String>,
-    /// See [`crate::ModulePlan::uses_heap`].
-    pub uses_heap: bool,
+/// How a function calls the library. Each convention has its own copy of what it calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Convention {
+    /// Wherever it needs to, and the callee saves the registers that it uses.
+    Standard,
+    /// For verdicts only as a thread ends, and with registers that ptxas assigns.
+    Deferred,
+}
+
+/// The entry points that were called under one [`Convention`].
+#[derive(Clone, Copy, Debug, Default)]
+struct Used {
+    lookup: bool,
+    verdict: bool,
 }
 
 /// Writes calls into the library for one module, and remembers which parts they need.
@@ -74,8 +81,12 @@ pub struct Library {
     tags: bool,
     env_space: &'static str,
     env: String,
-    lookups: bool,
-    verdicts: bool,
+    /// That of the function being written.
+    convention: Convention,
+    /// That function has `wgmma`.
+    multiplies: bool,
+    /// What is called, by convention.
+    used: [Used; 2],
     mallocs: bool,
     frees: bool,
     prints: bool,
@@ -92,8 +103,9 @@ impl Library {
             tags: false,
             env_space: "const",
             env: symbol(options.tag, "env"),
-            lookups: false,
-            verdicts: false,
+            convention: Convention::Standard,
+            multiplies: false,
+            used: Default::default(),
             mallocs: false,
             frees: false,
             prints: false,
@@ -103,6 +115,56 @@ impl Library {
     /// Keeps the module's `Env` in global memory. Call this before anything is written.
     pub fn without_constant_bank(&mut self) {
         self.env_space = "global";
+    }
+
+    /// Starts a copy of a function, which [`Library::end_function`] ends.
+    ///
+    /// ptxas serialises the asynchronous tensor-core instructions of a kernel that has a standard
+    /// call anywhere. Such a kernel decides at once only what is plain, and asks when it ends.
+    pub fn begin_function(&mut self, function: &Function<'_>) {
+        let has = |opcode: &str| {
+            let mut all = function.body.iter().flat_map(|body| &body.instructions);
+            all.any(|instruction| instruction.opcode == opcode)
+        };
+        self.multiplies = has("wgmma");
+        let defers = function.is_kernel && (self.multiplies || has("setmaxnreg")) && !has("call");
+        self.convention = if defers {
+            Convention::Deferred
+        } else {
+            Convention::Standard
+        };
+    }
+
+    /// Whether [`Library::verdict`] writes no call in this function.
+    pub fn defers(&self) -> bool {
+        self.convention == Convention::Deferred
+    }
+
+    /// Completes the `body` of a function, which has one instruction on a line.
+    pub fn end_function(&mut self, body: String) -> String {
+        let (defers, verdict) = (self.defers(), self.function("verdict", self.convention));
+        self.convention = Convention::Standard;
+        if !defers || !body.contains("%gs_notes") {
+            return body;
+        }
+        let mut out = String::new();
+        template::expand(&mut out, include_str!("notes.ptx"), &[]);
+        for line in body.lines() {
+            let ends = |last: &str| {
+                line.strip_suffix(last)
+                    .filter(|guard| guard.ends_with(char::is_whitespace))
+            };
+            let _ = match ["ret;", "ret.uni;", "exit;"].into_iter().find_map(ends) {
+                Some(guard) => writeln!(out, "{guard}bra $gs_judge;"),
+                None => writeln!(out, "{line}"),
+            };
+        }
+        template::expand(
+            &mut out,
+            include_str!("judge.ptx"),
+            &[&[("verdict", &verdict)]],
+        );
+        out
     }
 
     /// Sets the registers `base` and `size` to the generic bounds of `pointer`, which may hold
@@ -115,14 +177,14 @@ impl Library {
         size: &str,
         around: [&str; 2],
     ) {
-        self.lookups = true;
+        self.used[self.convention as usize].lookup = true;
         let values = [
             ("pointer", pointer),
             ("base", base),
             ("size", size),
             ("env", &self.env),
             ("env_space", self.env_space),
-            ("resolve", &symbol(self.tag, "resolve")),
+            ("resolve", &self.function("resolve", self.convention)),
             ("before", around[0]),
             ("after", around[1]),
         ];
@@ -131,7 +193,7 @@ impl Library {
 
     /// Sets the predicate `ok` if the access is legal after all, and else reports it.
     pub fn verdict(&mut self, out: &mut String, failed: &Failed<'_>, ok: &str) {
-        self.verdicts = true;
+        self.used[self.convention as usize].verdict = true;
         let root = match failed.root {
             Root::Exact => Flag::EXACT,
             Root::Pointer => 0,
@@ -151,7 +213,20 @@ impl Library {
             ("size", failed.size),
             ("ok", ok),
         ];
-        template::expand(out, include_str!("ask.ptx"), &[&values]);
+        if !self.defers() {
+            return template::expand(out, include_str!("ask.ptx"), &[&values]);
+        }
+        let is_global = matches!(failed.space, None | Some(Space::Global));
+        let exact = failed.root == Root::Exact;
+        let plain_cases = [
+            ("align_mask", &*failed.align.saturating_sub(1).to_string()),
+            ("host_tables", &self.host(offset_of!(Metadata, tables))),
+            ("exact", template::flag(exact)),
+            ("global", template::flag(is_global && !exact)),
+            ("drains", template::flag(failed.fatal && self.multiplies)),
+            ("fatal", template::flag(failed.fatal)),
+        ];
+        template::expand(out, include_str!("defer.ptx"), &[&values, &plain_cases]);
     }
 
     /// Whether [`Library::heap_call`] replaces calls to the external function `callee`.
@@ -199,66 +274,16 @@ impl Library {
         out
     }
 
-    /// The text that the calls written so far need, for a module with this many sites.
-    pub fn finish(&self, sites: usize) -> Linked {
-        let records = self.verdicts || self.frees;
-        let resolves = records || self.lookups || self.prints;
-        let uses_heap = self.mallocs || self.frees;
-        let tables = (self.metadata + offset_of!(Metadata, tables) as u64).to_string();
-        let log = (self.metadata + offset_of!(Metadata, log) as u64).to_string();
-        let tag = format!("{:#x}", self.tag);
-        let hit_count = sites.max(1).to_string();
-        let clusters = self.sm >= 90;
-        let cold = [("resolve", self.lookups), ("verdict", self.verdicts)];
-        let cold = cold.iter().filter(|(_, used)| *used);
-        let cold: Vec<_> = cold.map(|(name, _)| symbol(self.tag, name)).collect();
-        // Left alone, a function takes many more registers than its kernels may have.
-        let lean = if self.lean { ".local_maxnreg 32" } else { "" };
-        let settings = [
-            ("lean", lean),
-            // The operands of `untag.ptx` where the library itself includes it.
-            ("tagged", "address"),
-            ("plain", "word"),
-            ("tags", if self.tags { "yes" } else { "" }),
-            ("cold_functions", &cold.join(", ")),
-            ("env_space", self.env_space),
-            ("host_tables", &tables),
-            ("host_log", &log),
-            ("tag", &tag),
-            ("sites", &hit_count),
-            ("system_scope", if self.sm >= 60 { ".sys" } else { "" }),
-            (
-                "shared_window",
-                if clusters {
-                    "shared::cluster"
-                } else {
-                    "shared"
-                },
-            ),
-        ];
-        let parts = [
-            ("env", resolves || uses_heap, include_str!("env.ptx")),
-            ("hits", records, include_str!("hits.ptx")),
-            ("resolve", resolves, include_str!("resolve.ptx")),
-            ("record", records, include_str!("record.ptx")),
-            ("verdict", self.verdicts, include_str!("verdict.ptx")),
-            ("malloc", self.mallocs, include_str!("malloc.ptx")),
-            ("free", self.frees, include_str!("free.ptx")),
-            ("print", self.prints, include_str!("print.ptx")),
-            ("abi", !cold.is_empty(), include_str!("abi.ptx")),
-        ];
-        let symbols = parts.map(|(name, ..)| (name, symbol(self.tag, name)));
-        let symbols = symbols.each_ref().map(|(name, symbol)| (*name, &**symbol));
-        let mut text = String::new();
-        for (_, _, part) in parts.iter().filter(|(_, used, _)| *used) {
-            template::expand(&mut text, part, &[&settings, &symbols]);
+    fn function(&self, name: &str, convention: Convention) -> String {
+        match convention {
+            Convention::Standard => symbol(self.tag, name),
+            Convention::Deferred => symbol(self.tag, &format!("deferred_{name}")),
         }
-        Linked {
-            text,
-            env_symbol: (resolves || uses_heap).then(|| self.env.clone()),
-            hits_symbol: records.then(|| symbol(self.tag, "hits")),
-            uses_heap,
-        }
+    }
+
+    /// The address of a part of the metadata block.
+    fn host(&self, offset: usize) -> String {
+        format!("{:#x}", self.metadata + offset as u64)
     }
 }
 

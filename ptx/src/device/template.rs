@@ -73,6 +73,18 @@ impl Descriptor {
     pub const BYTES: u32 = 1 << Self::ALIGN_BITS;
 }
 
+/// The arguments of a verdict that is deferred: address, length, base, size, then site and flags.
+struct Note;
+
+impl Note {
+    /// The access was performed. Each kind is a bit, and one more than its note's index.
+    const DOUBT: u32 = 1;
+    /// The access was suppressed.
+    const BAD: u32 = 2;
+    const BYTES: u32 = 48;
+    const ALL_BYTES: u32 = 2 * Self::BYTES;
+}
+
 const _: () = assert!(device::LOG_RECORDS.is_power_of_two());
 
 /// Size and alignment of the generic windows onto local memory and a block's shared memory.
@@ -123,6 +135,7 @@ constants! {
         Flag::SPACE, Flag::EXACT, Flag::AMBIGUOUS, Flag::FATAL, Flag::ALIGN_SHIFT,
         Tag::MARK, Tag::MARK_SHIFT, Tag::EPOCH_BITS, Tag::BIAS, Tag::STACK_BYTES,
         Tag::MARK_BITS, Tag::EPOCH_MASK,
+        Note::DOUBT, Note::BAD, Note::BYTES, Note::ALL_BYTES,
         Descriptor::BYTES, Descriptor::ALIGN_BITS,
     }
     "Entry::DEAD" = Entry::DEAD,
@@ -170,6 +183,7 @@ macro_rules! fragments {
 
 const FRAGMENTS: &[(&str, &str)] = fragments![
     "frame_find.ptx",
+    "slot_index.ptx",
     "untag.ptx",
     "heap_charge.ptx",
     "heap_find.ptx",
@@ -177,6 +191,11 @@ const FRAGMENTS: &[(&str, &str)] = fragments![
     "heap_step.ptx",
     "inside.ptx"
 ];
+
+/// A value for `#if`.
+pub(super) fn flag(holds: bool) -> &'static str {
+    if holds { "yes" } else { "" }
+}
 
 /// Appends `template` without its comments. A name is sought in `values`, then the constants.
 ///

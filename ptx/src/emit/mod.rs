@@ -118,6 +118,7 @@ impl Subject<'_, '_> {
             }
         }
         let outline = Outline::new(analysis);
+        library.begin_function(analysis.function);
         let mut writer = Writer {
             subject: self,
             analysis,
@@ -214,7 +215,7 @@ impl<'w> Writer<'w, '_, '_> {
         }
         self.code.finish(&mut body);
         Written {
-            body,
+            body: self.library.end_function(body),
             layout: self.layout,
             uses_table: self.uses_table,
         }

@@ -36,7 +36,7 @@ pub struct Frame {
 impl Frame {
     /// Finds the arrays. A depot that is used in any unfamiliar way has none.
     pub fn new(body: &Body<'_>) -> Self {
-        let dynamic = body.instructions.iter().any(|inst| inst.opcode == "alloca");
+        let dynamic = has_alloca(body);
         Self {
             dynamic,
             ..Self::split(body).unwrap_or_default()
@@ -116,4 +116,8 @@ fn uses_as_value(inst: &Instruction<'_>, matches: impl Fn(&Operand<'_>) -> bool)
         }
     }
     found
+}
+
+pub(super) fn has_alloca(body: &Body<'_>) -> bool {
+    body.instructions.iter().any(|inst| inst.opcode == "alloca")
 }

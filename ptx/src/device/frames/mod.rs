@@ -88,3 +88,34 @@ fn calls_foreign_code(module: &Module<'_>, calls: &CallGraph, options: &Options)
         || (0..module.functions.len()).any(is_taken_external)
         || (options.relocatable && calls.calls_indirectly.contains(&true))
 }
+
+/// Whether only the program's run can tell how deep its stack gets.
+pub fn has_unbounded_stack(module: &Module<'_>, calls: &CallGraph, options: &Options) -> bool {
+    let mut bodies = module.functions.iter().flat_map(|function| &function.body);
+    let is_unknown = |&id: &FuncId| {
+        let function = &module.functions[id.index()];
+        function.body.is_none() && !KNOWN_EXTERNALS.contains(&function.name)
+    };
+    calls.calls_indirectly.contains(&true)
+        || (options.relocatable && calls.callees.iter().flatten().any(is_unknown))
+        || bodies.any(layout::has_alloca)
+        || has_recursion(calls)
+}
+
+/// Takes away the functions that nothing calls, again and again. Only cycles can remain.
+fn has_recursion(calls: &CallGraph) -> bool {
+    let mut callers = vec![0_usize; calls.callees.len()];
+    for callee in calls.callees.iter().flatten() {
+        callers[callee.index()] += 1;
+    }
+    let mut uncalled: Vec<_> = (0..callers.len())
+        .filter(|&index| callers[index] == 0)
+        .collect();
+    while let Some(index) = uncalled.pop() {
+        for callee in &calls.callees[index] {
+            callers[callee.index()] -= 1;
+            uncalled.extend((callers[callee.index()] == 0).then_some(callee.index()));
+        }
+    }
+    callers.iter().any(|&count| count != 0)
+}

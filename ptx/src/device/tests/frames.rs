@@ -237,3 +237,17 @@ fn only_modules_that_need_tags_and_can_have_them_are_rewritten() {
         &program(&[("k", &body)]).replace(".entry", external)
     ));
 }
+
+#[test]
+fn recursion_and_alloca_need_a_larger_stack_limit() {
+    let is_unbounded = |body: &str| {
+        let ptx = program(&[("f", body), ("k", &call("f", ["0", "0"]))]);
+        crate::instrument(&ptx, &options())
+            .unwrap()
+            .plan
+            .unbounded_stack
+    };
+    assert!(!is_unbounded(STORE));
+    assert!(is_unbounded(&call("f", ["0", "0"])));
+    assert!(is_unbounded("alloca.u64 %x, %p1, 16;"));
+}

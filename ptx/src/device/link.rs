@@ -1,0 +1,106 @@
+//! Puts together the part of the library that a module uses.
+
+use std::mem::offset_of;
+
+use gpusafe_uapi::device::Metadata;
+
+use super::{Convention, Library, Used, symbol, template};
+
+/// The part of the library that a module uses.
+#[derive(Clone, Debug, Default)]
+pub struct Linked {
+    /// Declarations and functions, to follow the module's header.
+    pub text: String,
+    /// See [`crate::ModulePlan::env_symbol`].
+    pub env_symbol: Option<String>,
+    /// See [`crate::ModulePlan::hits_symbol`].
+    pub hits_symbol: Option<String>,
+    /// See [`crate::ModulePlan::uses_heap`].
+    pub uses_heap: bool,
+}
+
+/// A variable or function: its name in the templates, whether it is needed, and its template.
+type Part = (&'static str, bool, &'static str);
+
+impl Library {
+    /// The text that the calls written so far need, for a module with this many sites.
+    pub fn finish(&self, sites: usize) -> Linked {
+        let records = self.frees || self.used.iter().any(|used| used.verdict);
+        let uses_heap = self.mallocs || self.frees;
+        let has_env =
+            records || uses_heap || self.prints || self.used.iter().any(|used| used.lookup);
+        let [standard, deferred] = self.used;
+        let cold = [("resolve", standard.lookup), ("verdict", standard.verdict)];
+        let cold = cold.iter().filter(|(_, used)| *used);
+        let cold: Vec<_> = cold.map(|(name, _)| symbol(self.tag, name)).collect();
+
+        let hits = symbol(self.tag, "hits");
+        // Compiled apart and left alone, a function takes more registers than its kernels may have.
+        let lean = if self.lean { ".local_maxnreg 32" } else { "" };
+        let settings = [
+            ("env", &*self.env),
+            ("env_space", self.env_space),
+            ("hits", &hits),
+            ("sites", &sites.max(1).to_string()),
+            ("tag", &format!("{:#x}", self.tag)),
+            ("host_tables", &self.host(offset_of!(Metadata, tables))),
+            ("host_log", &self.host(offset_of!(Metadata, log))),
+            ("cold_functions", &cold.join(", ")),
+            ("lean", lean),
+            ("system_scope", if self.sm >= 60 { ".sys" } else { "" }),
+            ("cluster", if self.sm >= 90 { "::cluster" } else { "" }),
+            ("tags", template::flag(self.tags)),
+            // The operands of `untag.ptx` where the library itself includes it.
+            ("tagged", "address"),
+            ("plain", "word"),
+        ];
+        let variables = [
+            ("env", has_env, include_str!("env.ptx")),
+            ("hits", records, include_str!("hits.ptx")),
+        ];
+        let others = [
+            ("malloc", self.mallocs, include_str!("malloc.ptx")),
+            ("free", self.frees, include_str!("free.ptx")),
+            ("print", self.prints, include_str!("print.ptx")),
+            ("abi", !cold.is_empty(), include_str!("abi.ptx")),
+        ];
+        let standard = checks(standard, self.frees, self.prints);
+        let mut text = String::new();
+        for (convention, parts) in [
+            (
+                Convention::Standard,
+                &[&variables[..], &standard, &others].concat()[..],
+            ),
+            (Convention::Deferred, &checks(deferred, false, false)),
+        ] {
+            let symbols: Vec<_> = parts
+                .iter()
+                .map(|&(name, ..)| (name, self.function(name, convention)))
+                .collect();
+            let symbols: Vec<_> = symbols.iter().map(|(name, own)| (*name, &**own)).collect();
+            for (_, _, part) in parts.iter().filter(|(_, needed, _)| *needed) {
+                template::expand(&mut text, part, &[&settings, &symbols]);
+            }
+        }
+        Linked {
+            text,
+            env_symbol: has_env.then(|| self.env.clone()),
+            hits_symbol: records.then_some(hits),
+            uses_heap,
+        }
+    }
+}
+
+/// The functions behind lookups and verdicts, which `free` and `printf` also call.
+fn checks(used: Used, frees: bool, prints: bool) -> [Part; 3] {
+    let records = used.verdict || frees;
+    [
+        (
+            "resolve",
+            used.lookup || records || prints,
+            include_str!("resolve.ptx"),
+        ),
+        ("record", records, include_str!("record.ptx")),
+        ("verdict", used.verdict, include_str!("verdict.ptx")),
+    ]
+}
