@@ -37,6 +37,8 @@ fn findings_are_the_same_and_plain_bugs_are_suppressed() {
     let mut gpu = Gpu::default();
     let (placed, foreign, freed) = (gpu.alloc(40), gpu.alloc_foreign(40), gpu.alloc(40));
     gpu.free(freed);
+    // Keeps the module's own variables out of the overflow's way.
+    gpu.alloc_untracked(4);
     let found = |base, size| Some((Cause::Bounds, Space::Global, base, size));
     for route in [Route::Prepared, Route::Named] {
         assert_eq!(store(&gpu, placed, 9, route), (None, true));
