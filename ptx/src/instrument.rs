@@ -1,6 +1,6 @@
 //! Instruments a whole module: decides what to do with each function, and splices the new text.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::access::AccessId;
 use crate::analysis::Analysis;
@@ -235,15 +235,18 @@ impl<'m, 'a> Survey<'m, 'a> {
             .filter(calls_free)
             .map(|inst| (inst, add_site(inst, Operation::Free, None)))
             .collect();
-        Some(Subject {
+        let mut subject = Subject {
             id,
+            hoists: Vec::new(),
             after_free: self.after_free(&analysis),
             analysis,
             verdicts,
             ranges,
             sites: access_sites,
             frees,
-        })
+        };
+        subject.hoists = range::hoist(&subject.analysis, &subject.checked(None));
+        Some(subject)
     }
 
     fn after_free(&self, analysis: &Analysis<'_, '_>) -> Vec<bool> {
@@ -307,6 +310,7 @@ impl Rewriter<'_, '_, '_> {
         }
         let version = Version {
             checked: &checked,
+            hoists: &subject.hoists,
             label_suffix: "",
             layout: Layout::new(0),
             registers: self.registers(subject),
@@ -428,8 +432,10 @@ impl Rewriter<'_, '_, '_> {
         };
         let checked = &subject.checked(tier);
         let label_suffix = format!("_{kind}");
+        let own_hoists = tier.map(|_| range::hoist(&subject.analysis, checked));
         let version = Version {
             checked,
+            hoists: own_hoists.as_ref().unwrap_or(&subject.hoists),
             label_suffix: &label_suffix,
             layout: Layout::new(room),
             registers: self.registers(subject),
@@ -470,6 +476,11 @@ impl Rewriter<'_, '_, '_> {
 fn counts(subject: &Subject<'_, '_>) -> Counts {
     let accesses = &subject.analysis.accesses;
     let mut counts = Counts::default();
+    let hoisted: FxHashSet<_> = subject
+        .hoists
+        .iter()
+        .flat_map(|hoist| &hoist.covered)
+        .collect();
     let mut verdicts = &subject.verdicts[..];
     for instruction in accesses.list.chunk_by(|a, b| a.inst == b.inst) {
         let own;
@@ -480,7 +491,11 @@ fn counts(subject: &Subject<'_, '_>) -> Counts {
         {
             counts.unchecked += 1;
         } else if own.iter().any(|verdict| verdict.check().is_some()) {
-            counts.checked += 1;
+            let is_hoisted = accesses
+                .of(instruction[0].inst)
+                .all(|id| hoisted.contains(&id) || subject.verdicts[id.index()].check().is_none());
+            counts.hoisted += u32::from(is_hoisted);
+            counts.checked += u32::from(!is_hoisted);
             counts.provable += u32::from(
                 accesses
                     .of(instruction[0].inst)

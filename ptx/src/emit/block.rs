@@ -37,7 +37,11 @@ impl Writer<'_, '_, '_> {
         let segments = schedule(analysis, block, &|access| self.check(access));
         let mut fates = self.fates(&segments);
         let mut segments = segments.iter().peekable();
-        for statement in &self.outline.blocks[block.index()] {
+        let mut statements = &self.outline.blocks[block.index()][..];
+        if self.copy.is_some() {
+            statements = self.enter_copy(statements);
+        }
+        for statement in statements {
             let &Statement::Instruction(inst) = statement else {
                 self.directive(statement);
                 continue;
@@ -89,8 +93,9 @@ impl Writer<'_, '_, '_> {
         fates
     }
 
-    fn directive(&mut self, statement: &Statement<'_>) {
+    pub(super) fn directive(&mut self, statement: &Statement<'_>) {
         match *statement {
+            Statement::Label(_) if self.copy.is_some_and(|copy| copy.is_checked) => {}
             Statement::Label(label) => self
                 .code
                 .text
@@ -130,7 +135,12 @@ impl Writer<'_, '_, '_> {
         match lost {
             Some(lost) => self.suppressible(instruction, lost),
             None if instruction.opcode == "call" => self.call(inst),
-            None => emit!(self.code, "{}", self.names.instruction(instruction)),
+            None => {
+                let text = self
+                    .branch_in_copy(inst)
+                    .unwrap_or_else(|| self.names.instruction(instruction));
+                emit!(self.code, "{text}");
+            }
         }
         self.code.defined(self.analysis.flow.ssa.results(inst));
         self.follow_choice(inst);

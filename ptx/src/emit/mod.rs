@@ -8,6 +8,7 @@ mod header;
 mod hot;
 mod outline;
 mod shelter;
+mod versioning;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -17,12 +18,13 @@ use crate::device::Library;
 use crate::flow::{BlockId, Cfg};
 use crate::launch::Layout;
 use crate::plan::{Arguments, Check, Homes, Verdict};
-use crate::range::{Ranges, Tier};
+use crate::range::{Hoist, Ranges, Tier};
 use crate::roots::Root;
 use crate::syntax::{FuncId, InstId, Names};
 use code::Code;
 pub use header::{Signature, prototype};
 use outline::Outline;
+use versioning::LoopCopy;
 
 /// What is the same for every copy of a function.
 #[derive(Debug)]
@@ -35,6 +37,8 @@ pub struct Subject<'m, 'a> {
     pub verdicts: Vec<Verdict>,
     /// Which checks a proof can remove.
     pub ranges: Ranges,
+    /// The loops that are tested once, in launches without a proof.
+    pub hoists: Vec<Hoist>,
     /// The site of each checked access.
     pub sites: FxHashMap<AccessId, u32>,
     /// The site of each call of the heap's `free`.
@@ -48,6 +52,8 @@ pub struct Subject<'m, 'a> {
 pub struct Version<'v> {
     /// For each access, whether it keeps its check.
     pub checked: &'v [bool],
+    /// The loops that are tested once, and written twice.
+    pub hoists: &'v [Hoist],
     /// Appended to its labels. Empty for the copy that debug sections describe.
     pub label_suffix: &'v str,
     /// The appended parameter to take bounds from; one without room if there is none.
@@ -100,6 +106,7 @@ impl Subject<'_, '_> {
     ) -> Written {
         let Version {
             checked,
+            hoists,
             label_suffix,
             mut layout,
             registers,
@@ -119,7 +126,12 @@ impl Subject<'_, '_> {
         }
         let outline = Outline::new(analysis);
         library.begin_function(analysis.function);
+        let mut remaining = checked.to_vec();
+        for access in hoists.iter().flat_map(|hoist| &hoist.covered) {
+            remaining[access.index()] = false;
+        }
         let mut writer = Writer {
+            copy: None,
             subject: self,
             analysis,
             arguments,
@@ -139,9 +151,7 @@ impl Subject<'_, '_> {
             fetched: FxHashSet::default(),
             uses_table: false,
         };
-        for block in (0..analysis.flow.cfg.blocks.len()).map(BlockId::new) {
-            writer.block(block);
-        }
+        writer.blocks(hoists, &remaining);
         let mut written = writer.finish();
         if let Some(sheltered) = registers.and_then(|cap| shelter::shelter(&written.body, cap)) {
             written.body = sheltered;
@@ -165,6 +175,8 @@ struct Writer<'w, 'm, 'a> {
     code: Code<'w, 'm, 'a>,
     /// The cold code of each open scope, which must stay inside it to see its labels.
     cold: Vec<String>,
+    /// The copy of a tested loop that is being written, if any.
+    copy: Option<LoopCopy<'w>>,
     /// The block being written, and those of its roots whose bounds it has fetched.
     block: BlockId,
     fetched: FxHashSet<Root>,

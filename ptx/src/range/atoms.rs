@@ -13,21 +13,21 @@ use super::poly::{Atom, Monomial, Poly};
 use super::program::{Function, LaunchValue};
 use crate::syntax::{InstId, RegId};
 
-/// What a test can read.
+/// What a thread can read before a loop, as a signed number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Input {
-    /// A part of the launch.
-    Launch(LaunchValue),
-    /// What a register holds when the loop is entered, read as signed.
+    /// What a register holds when the loop is entered.
     Register(RegId),
-    /// The result of an instruction that reads no register and always gives the same, read as signed.
-    Repeat(InstId),
+    /// The result of an instruction that reads no register and always gives the same, and the register that it writes.
+    Repeat(InstId, RegId),
 }
 
 /// How an atom gets its value.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Definition {
-    /// The test reads it.
+    /// The host reads it.
+    Launch(LaunchValue),
+    /// A thread reads it.
     Input(Input),
     /// A function of other atoms. Unused arguments are zero.
     Apply(Function, [Poly; 3]),
@@ -44,8 +44,12 @@ pub struct Case {
     pub facts: Vec<Fact>,
 }
 
-/// Values on a small and on a large made-up launch. They guide guesses, and prove nothing.
-pub type Samples = [i64; 2];
+/// Values on some made-up launches. They guide guesses, and prove nothing.
+pub type Samples = [i64; 6];
+/// The launch on which everything is small.
+pub const SMALL: usize = 0;
+/// The launch with large arguments, and a grid that just covers one of them.
+pub const LARGE: usize = 1;
 
 /// All about one atom.
 #[derive(Clone, Debug)]
@@ -118,8 +122,7 @@ impl Atoms {
     }
 
     /// A value that the test reads.
-    pub fn input(&mut self, input: Input, range: Interval, samples: Samples) -> Poly {
-        let definition = Definition::Input(input);
+    pub fn input(&mut self, definition: Definition, range: Interval, samples: Samples) -> Poly {
         let clamp = |sample: i64| i128::from(sample).max(range.low).min(range.high).try_into();
         match self.by_definition.get(&definition) {
             Some(&atom) => atom.into(),
@@ -134,12 +137,12 @@ impl Atoms {
 
     /// A new varying value in `range`, of which facts will say more.
     pub fn free(&mut self, range: Interval) -> Poly {
-        self.add(Definition::Free, false, range, [0; 2])
+        self.add(Definition::Free, false, range, Samples::default())
     }
 
     /// A new varying value, of which nothing is known but `range`.
     pub fn data(&mut self, range: Interval) -> Poly {
-        let atom = self.add(Definition::Data, false, range, [0; 2]);
+        let atom = self.add(Definition::Data, false, range, Samples::default());
         let small = |bound: i128| {
             i64::try_from(bound)
                 .ok()
@@ -263,7 +266,7 @@ impl Atoms {
     }
 
     pub fn samples(&self, poly: &Poly) -> Samples {
-        [0, 1].map(|sample| {
+        std::array::from_fn(|sample| {
             let term = |&(monomial, factor): &(Monomial, i64)| {
                 monomial
                     .atoms()
@@ -313,7 +316,7 @@ impl Atoms {
         let known = arguments.iter().all(|argument| self.is_known(argument));
         let range = function.range(arguments.each_ref().map(|argument| self.range(argument)));
         let [a, b, c] = arguments.each_ref().map(|argument| self.samples(argument));
-        let samples = [0, 1].map(|s| function.evaluate(a[s], b[s], c[s]).unwrap_or(0));
+        let samples = std::array::from_fn(|s| function.evaluate(a[s], b[s], c[s]).unwrap_or(0));
         let atom = self.add(definition, known, range, samples);
         let [a, b, _] = &arguments;
         if let Some(info) = self.info_mut(&atom).filter(|_| !known) {
@@ -365,6 +368,9 @@ impl Atoms {
                 return whole + i64::try_from(range.low).map_or(Poly::LOST, Poly::from);
             }
         }
+        if let Some(quotient) = self.div_minimum(&rest, divisor) {
+            return whole + quotient;
+        }
         // A remainder inside the dividend stays in one piece, for the solver to recognise.
         let is_quotient = |atom| {
             !self[atom].known
@@ -380,6 +386,42 @@ impl Atoms {
         whole + self.apply(Function::Div, [rest, divisor, Poly::ZERO])
     }
 
+    /// The quotient of a known minimum as the minimum of quotients, if one of them then comes out even.
+    fn div_minimum(&mut self, dividend: &Poly, divisor: &Poly) -> Option<Poly> {
+        let constant = dividend.constant_term();
+        let atom = (dividend - constant)
+            .as_atom()
+            .filter(|&atom| self[atom].known)?;
+        let Definition::Apply(Function::Min, [a, b, _]) = self[atom].definition.clone() else {
+            return None;
+        };
+        let is_even = |poly: &Poly| {
+            poly.as_constant().is_none() && (poly - poly.constant_term()).over(divisor).is_some()
+        };
+        (is_even(&a) || is_even(&b)).then(|| {
+            let [a, b] = [a, b].map(|poly| self.div(&(poly + constant), divisor));
+            self.min(&a, &b)
+        })
+    }
+
+    /// At least `poly`, with each dividend in place of a quotient times its divisor, if that is not
+    /// constant and `allowed`. The divisors must be positive.
+    pub fn undivided(&self, poly: &Poly, allowed: impl Fn(&Poly) -> bool) -> Poly {
+        poly.atoms().fold(poly.clone(), |poly, atom| {
+            let Definition::Apply(Function::Div, [dividend, divisor, _]) = &self[atom].definition
+            else {
+                return poly;
+            };
+            let (factor, rest) = poly.around(atom);
+            match factor.over(divisor).and_then(|times| times.as_constant()) {
+                Some(times) if times > 0 && divisor.as_constant().is_none() && allowed(divisor) => {
+                    rest + dividend * times
+                }
+                _ => poly,
+            }
+        })
+    }
+
     /// `then` if the known `test` is not negative, and else `otherwise`.
     pub fn when(&mut self, test: &Poly, then: &Poly, otherwise: &Poly) -> Poly {
         if then == otherwise || self.is_natural(test) {
@@ -391,8 +433,8 @@ impl Atoms {
         }
     }
 
-    /// A polynomial that is negative just if one of the known `conditions` is.
-    pub fn all(&mut self, conditions: impl IntoIterator<Item = Poly>) -> Poly {
+    /// `conditions` without those that plainly hold, or that follow from another but for a constant.
+    pub fn distinct(&self, conditions: impl IntoIterator<Item = Poly>) -> Vec<Poly> {
         let mut conditions: Vec<_> = conditions
             .into_iter()
             .filter(|condition| !self.is_natural(condition))
@@ -405,9 +447,15 @@ impl Atoms {
             .collect();
         conditions.sort_unstable();
         conditions.dedup_by(|weaker, stronger| weaker.0 == stronger.0);
-        let conditions = conditions
+        conditions
             .into_iter()
-            .map(|(variable, constant)| variable + constant);
+            .map(|(variable, constant)| variable + constant)
+            .collect()
+    }
+
+    /// A polynomial that is negative just if one of the known `conditions` is.
+    pub fn all(&mut self, conditions: impl IntoIterator<Item = Poly>) -> Poly {
+        let conditions = self.distinct(conditions).into_iter();
         let both = |a, b| self.apply(Function::Min, [a, b, Poly::ZERO]);
         conditions.reduce(both).unwrap_or(Poly::ZERO)
     }

@@ -3,7 +3,9 @@
 //! The result is an upper bound in every case. It is the exact maximum over the integers if each
 //! atom in turn has unit coefficients, so the order of elimination seeks those.
 
-use super::atoms::Atoms;
+use std::cmp::{Ordering, Reverse};
+
+use super::atoms::{Atoms, LARGE};
 use super::facts::Needs;
 use super::poly::{Atom, Poly};
 use super::solver::{Solver, connected};
@@ -11,8 +13,10 @@ use super::solver::{Solver, connected};
 /// Rows beyond this number are dropped, which only loosens the bound.
 const MAX_ROWS: usize = 40;
 
-/// Programs stay in bounds for simple reasons, so a heavier minimum is tighter than it need be.
-const MAX_WEIGHT: u32 = 20;
+/// Programs stay in bounds for simple reasons. So a minimum that is more than light is kept only if
+/// each side wins on some made-up launch, and one that is more than heavy never is.
+const LIGHT: u32 = 12;
+const HEAVY: u32 = 64;
 
 /// An upper bound.
 #[derive(Clone, Debug)]
@@ -121,17 +125,22 @@ impl Solver {
     /// The lesser of two bounds; or, if that is much work for the test, the one that is likely less.
     fn tighter(&mut self, a: &Poly, b: &Poly) -> Poly {
         let least = self.atoms.min(a, b);
-        if self.atoms.weight(&least) <= MAX_WEIGHT {
+        let weight = self.atoms.weight(&least);
+        if weight <= LIGHT {
             return least;
         }
-        let rank = |poly: &&Poly| {
-            (
-                poly.is_lost(),
-                self.atoms.samples(poly)[1],
-                self.atoms.weight(poly),
-            )
+        let pairs = || self.atoms.samples(a).into_iter().zip(self.atoms.samples(b));
+        let wins = |order| pairs().filter(|(a, b)| a.cmp(b) == order).count();
+        let wins = [wins(Ordering::Less), wins(Ordering::Greater)];
+        if weight <= HEAVY && !wins.contains(&0) {
+            return least;
+        }
+        let rank = |&(poly, wins): &(&Poly, usize)| {
+            (poly.is_lost(), Reverse(wins), self.atoms.weight(poly))
         };
-        std::cmp::min_by_key(a, b, rank).clone()
+        std::cmp::min_by_key((a, wins[0]), (b, wins[1]), rank)
+            .0
+            .clone()
     }
 
     fn require(&mut self, condition: Poly) {
@@ -142,7 +151,7 @@ impl Solver {
 
     /// The likely sign of a known polynomial. The caller requires what it relies on.
     fn sign(&self, poly: &Poly) -> i64 {
-        let negative = self.atoms.samples(poly)[1] < 0 || self.atoms.range(poly).high <= 0;
+        let negative = self.atoms.samples(poly)[LARGE] < 0 || self.atoms.range(poly).high <= 0;
         if negative { -1 } else { 1 }
     }
 

@@ -1,7 +1,8 @@
-//! The address of an access, and the conditions under which all its instances are aligned.
+//! The address of an access, and the bytes that all its instances stay within.
 
 use std::rc::Rc;
 
+use super::atoms::{Definition, SMALL};
 use super::facts::Value;
 use super::guards::Context;
 use super::poly::Poly;
@@ -12,6 +13,23 @@ use crate::analysis::Analysis;
 
 /// The most cases that are looked into for one alignment.
 const MAX_CASES: u32 = 32;
+
+/// No buffer has a bound this far from its pointer on the small made-up launch, unless its index
+/// comes from data.
+const IMPLAUSIBLE_BYTES: i64 = 1 << 30;
+
+/// Where the instances of an access lie, from some origin. All its polynomials are known.
+#[derive(Clone)]
+pub struct Span {
+    pub first: Poly,
+    pub end: Poly,
+    /// Negative only if the access never happens.
+    pub live: Poly,
+    /// What makes the span right, and each instance aligned.
+    pub conditions: Vec<Poly>,
+    /// A correct program may well stay inside a smaller span, for a reason that is not seen.
+    pub is_doubtful: bool,
+}
 
 /// One access, in symbols.
 pub struct Extent {
@@ -75,8 +93,58 @@ impl Symbolic<'_> {
         })
     }
 
+    /// The span of an access at `offset` from an origin, which is as aligned as `phase`.
+    /// `is_fixed` says that the size of its object is written in the code.
+    pub fn span(
+        &mut self,
+        id: AccessId,
+        extent: &Extent,
+        offset: &Poly,
+        phase: &Poly,
+        is_fixed: bool,
+    ) -> Option<Span> {
+        let (
+            access,
+            Extent {
+                address,
+                length,
+                context,
+            },
+        ) = (&self.analysis.accesses[id], extent);
+        let mut conditions = self.alignment(&(offset + phase), access.align)?;
+        let first = self.solver.lower(offset, &context.facts)?;
+        let end = self
+            .solver
+            .upper(&(offset + &length.poly), &context.facts)?;
+        let atoms = &self.solver.atoms;
+        let is_far =
+            |bound: &Poly| atoms.samples(bound)[SMALL].saturating_abs() >= IMPLAUSIBLE_BYTES;
+        let is_never = atoms.range(&(&end.poly - &first.poly)).high < 0;
+        if !is_never && (is_far(&first.poly) || is_far(&end.poly)) {
+            return None;
+        }
+        for value in [address, length, &first, &end] {
+            conditions.extend_from_slice(value.needs.conditions());
+        }
+        let is_loose = |&atom| {
+            context.doubts.contains(&atom)
+                || (atoms[atom].definition == Definition::Data && !is_fixed)
+        };
+        let is_partial = matches!(access.length, Length::AtMost(..))
+            || matches!(access.condition, Condition::LaneBelow(_));
+        let is_doubtful = is_partial || self.solver.sources(offset).iter().any(is_loose);
+        let live = self.solver.liveness(&context.facts);
+        Some(Span {
+            first: first.poly,
+            end: end.poly,
+            live,
+            conditions,
+            is_doubtful,
+        })
+    }
+
     /// Known conditions that make `poly` a multiple of `align`, a power of two.
-    pub fn alignment(&mut self, poly: &Poly, align: u32) -> Option<Vec<Poly>> {
+    fn alignment(&mut self, poly: &Poly, align: u32) -> Option<Vec<Poly>> {
         let (align, mut open, mut conditions) =
             (i64::from(align.max(1)), vec![poly.clone()], Vec::new());
         for _ in 0..MAX_CASES {

@@ -5,6 +5,7 @@
 //! bound the counter. Those tests mean what they say only while nothing in them wraps. It is enough
 //! to show that for the counter's claimed range: then, trip by trip, the counter cannot leave it.
 
+use super::atoms::LARGE;
 use super::facts::{Fact, Needs, Value};
 use super::guards::{Clause, Comparison, Relation};
 use super::interval::Interval;
@@ -432,7 +433,7 @@ impl Symbolic<'_> {
         if let Some(quotient) = dividend.over(divisor) {
             return Some(quotient.into());
         }
-        let sign = if self.atoms().samples(divisor)[1] < 0 {
+        let sign = if self.atoms().samples(divisor)[LARGE] < 0 {
             -1
         } else {
             1

@@ -42,6 +42,10 @@ impl Interval {
         outer.low <= self.low && self.high <= outer.high
     }
 
+    pub fn magnitude(self) -> i128 {
+        self.high.max(-self.low)
+    }
+
     pub fn hull(self, other: Self) -> Self {
         Self::new(self.low.min(other.low), self.high.max(other.high))
     }

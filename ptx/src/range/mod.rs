@@ -2,14 +2,16 @@
 //!
 //! Addresses become polynomials ([`symbolic`]) and guards become facts ([`guards`], [`induction`]).
 //! The [`solver`] turns these into bounds that mention only what a test can know. The test is made
-//! here for good, by the host at a launch ([`proof`]), or by a thread before a loop.
+//! here for good, by the host at a launch ([`proof`]), or by a thread before a loop ([`hoist`]).
 
 mod atoms;
 mod bits;
+mod copying;
 mod eliminate;
 mod extent;
 mod facts;
 mod guards;
+mod hoist;
 mod induction;
 mod interval;
 mod operations;
@@ -19,7 +21,12 @@ mod proof;
 mod ring;
 mod solver;
 mod symbolic;
+mod wrapping;
 
+pub use atoms::Input;
+pub use copying::Agreement;
+pub use hoist::{Hoist, Stretch, hoist};
+pub use program::{Function, Program};
 pub use proof::{Proof, Ranges, Tier, Verdict};
 
 use crate::flow::Flow;
@@ -39,4 +46,14 @@ fn is_reducible(flow: &Flow) -> bool {
             .iter()
             .all(|&to| !seen[to.index()] || flow.dominators.dominates(to, block))
     })
+}
+
+/// The index of `item` in `list`, where it is added if need be.
+fn position<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter()
+        .position(|other| *other == item)
+        .unwrap_or_else(|| {
+            list.push(item);
+            list.len() - 1
+        })
 }

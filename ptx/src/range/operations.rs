@@ -25,7 +25,7 @@ impl Symbolic<'_> {
         let (instruction, block) = (&body[inst], flow.cfg.block_of(inst));
         let (ty, bits) = (integer_type(instruction)?, self.bits(id));
         if matches!(self.scope, Scope::Loop(_)) && self.is_fixed(inst) {
-            return Some(self.repeated(inst, bits));
+            return self.repeated(inst, id);
         } else if let Some(ring) = Ring::decode(body, instruction) {
             return self.ring(inst, ring, bits);
         }

@@ -1,4 +1,4 @@
-//! The straight-line program that the host runs at a launch, and its compiler.
+//! The straight-line program that a test runs, its compiler, and the host's interpreter.
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use super::atoms::{Atoms, Definition, Input};
 use super::interval::Interval;
 use super::poly::{Atom, Monomial, Poly};
+use super::position;
 use crate::{Launch, Resolved};
 
 /// The most values in a program, which all fit on the stack.
@@ -96,21 +97,59 @@ pub enum LaunchValue {
 /// The position of a value among a program's constants, inputs and results, in this order.
 type Slot = u16;
 
-/// Computes known polynomials from a launch.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Program {
-    constants: Vec<i64>,
-    inputs: Vec<LaunchValue>,
-    steps: Vec<(Function, [Slot; 3])>,
-    outputs: Vec<Slot>,
+/// What a program can start from.
+pub trait Source: Copy + PartialEq {
+    /// The inputs to load for an atom, side by side, of which the atom is the one at the index.
+    fn of(definition: &Definition) -> Option<(Vec<Self>, usize)>;
 }
 
-impl Program {
+impl Source for Input {
+    fn of(definition: &Definition) -> Option<(Vec<Self>, usize)> {
+        match *definition {
+            Definition::Input(input) => Some((vec![input], 0)),
+            _ => None,
+        }
+    }
+}
+
+impl Source for LaunchValue {
+    fn of(definition: &Definition) -> Option<(Vec<Self>, usize)> {
+        let Definition::Launch(value) = *definition else {
+            return None;
+        };
+        // Both ends of an object stand together, so that it is looked up once.
+        Some(match value {
+            Self::Start(offset) => (vec![value, Self::End(offset)], 0),
+            Self::End(offset) => (vec![Self::Start(offset), value], 1),
+            _ => (vec![value], 0),
+        })
+    }
+}
+
+/// Computes known polynomials from inputs of type `I`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Program<I> {
+    /// The first values.
+    pub constants: Vec<i64>,
+    /// What the next values are read from.
+    pub inputs: Vec<I>,
+    /// How each further value follows from earlier ones.
+    pub steps: Vec<(Function, [Slot; 3])>,
+    /// The values that are asked for.
+    pub outputs: Vec<Slot>,
+}
+
+impl<I: Source> Program<I> {
     /// A program with `outputs` as its outputs, unless it would be too long.
-    pub fn compile(atoms: &Atoms, outputs: &[Poly]) -> Option<Self> {
+    pub(super) fn compile(atoms: &Atoms, outputs: &[Poly]) -> Option<Self> {
         let mut compiler = Compiler {
             atoms,
-            program: Self::default(),
+            program: Self {
+                constants: Vec::new(),
+                inputs: Vec::new(),
+                steps: Vec::new(),
+                outputs: Vec::new(),
+            },
             places: FxHashMap::default(),
             steps: Vec::new(),
             numbered: FxHashMap::default(),
@@ -140,10 +179,12 @@ impl Program {
     }
 
     /// How many values a run loads or computes.
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.constants.len() + self.inputs.len() + self.steps.len()
     }
+}
 
+impl Program<LaunchValue> {
     /// How many of the outputs, from the first, are not negative. An overflow makes that none.
     pub fn run(&self, launch: &Launch<'_>, resolve: &mut dyn FnMut(u64) -> Resolved) -> usize {
         let mut slots = SmallVec::<[i64; MAX_SLOTS]>::new();
@@ -222,15 +263,15 @@ enum Place {
 /// How deep atoms may be nested in a program.
 const MAX_DEPTH: u32 = 256;
 
-struct Compiler<'a> {
+struct Compiler<'a, I> {
     atoms: &'a Atoms,
-    program: Program,
+    program: Program<I>,
     steps: Vec<(Function, [Place; 3])>,
     places: FxHashMap<Atom, Place>,
     numbered: FxHashMap<(Function, [Place; 3]), Place>,
 }
 
-impl Compiler<'_> {
+impl<I: Source> Compiler<'_, I> {
     fn constant(&mut self, value: i64) -> Place {
         Place::Constant(position(&mut self.program.constants, value))
     }
@@ -249,14 +290,6 @@ impl Compiler<'_> {
             return None;
         }
         let place = match &self.atoms[atom].definition {
-            &Definition::Input(Input::Launch(value)) => {
-                // Both ends of an object stand together, so that it is looked up once.
-                if let LaunchValue::Start(offset) | LaunchValue::End(offset) = value {
-                    position(&mut self.program.inputs, LaunchValue::Start(offset));
-                    position(&mut self.program.inputs, LaunchValue::End(offset));
-                }
-                Place::Input(position(&mut self.program.inputs, value))
-            }
             Definition::Apply(function, [a, b, c]) => {
                 let places = [
                     self.poly(a, depth + 1)?,
@@ -265,7 +298,14 @@ impl Compiler<'_> {
                 ];
                 self.step(*function, places)
             }
-            _ => return None,
+            definition => {
+                let (inputs, own) = I::of(definition)?;
+                let places: Vec<_> = inputs
+                    .into_iter()
+                    .map(|input| position(&mut self.program.inputs, input))
+                    .collect();
+                Place::Input(places[own])
+            }
         };
         self.places.insert(atom, place);
         Some(place)
@@ -313,14 +353,4 @@ impl Compiler<'_> {
         }
         Some(sum.unwrap_or_else(|| self.constant(0)))
     }
-}
-
-/// The index of `item` in `list`, where it is added if need be.
-fn position<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
-    list.iter()
-        .position(|other| *other == item)
-        .unwrap_or_else(|| {
-            list.push(item);
-            list.len() - 1
-        })
 }

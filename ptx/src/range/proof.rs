@@ -4,21 +4,16 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::atoms::{Atoms, Definition, Input};
-use super::extent::Extent;
-use super::facts::Needs;
+use super::atoms::{Atoms, Definition};
+use super::extent::Span;
 use super::poly::Poly;
 use super::program::{LaunchValue, Program};
 use super::symbolic::{Scope, Symbolic, Unique};
-use crate::access::{AccessId, Condition, Length};
+use crate::access::AccessId;
 use crate::analysis::Analysis;
 use crate::roots::Root;
 use crate::syntax::StateSpace;
 use crate::{Launch, Resolved};
-
-/// No buffer has a bound this far from its pointer on the small made-up launch, unless its index
-/// comes from data.
-const IMPLAUSIBLE_BYTES: i64 = 1 << 30;
 
 /// A list of more conditions than this is worth shortening, at the price of failing a negative stride.
 const FEW_CONDITIONS: usize = 24;
@@ -38,7 +33,7 @@ pub enum Tier {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Proof {
     tiers: Vec<Tier>,
-    program: Program,
+    program: Program<LaunchValue>,
 }
 
 impl Proof {
@@ -246,52 +241,30 @@ impl Symbolic<'_> {
     }
 
     fn claim(&mut self, id: AccessId) -> Option<Claim> {
-        let access = &self.analysis.accesses[id];
         let object = self.object(id)?;
-        let Extent {
-            address,
-            length,
-            context,
-        } = self.extent(id)?;
-        let offset = &address.poly - &object.origin;
-        let mut conditions = self.alignment(&(&offset + &object.phase), access.align)?;
-        let first = self.solver.lower(&offset, &context.facts)?;
-        let end = self
-            .solver
-            .upper(&(&offset + &length.poly), &context.facts)?;
-        let needs = [&length, &first, &end]
-            .iter()
-            .fold(address.needs, |all: Needs, value| all.and(&value.needs));
+        let extent = self.extent(id)?;
+        let offset = &extent.address.poly - &object.origin;
+        let Span {
+            first,
+            end,
+            live,
+            mut conditions,
+            is_doubtful,
+        } = self.span(id, &extent, &offset, &object.phase, object.is_fixed)?;
+        conditions.extend([first - object.start, object.end - end]);
         let atoms = self.atoms();
-        let is_far = |bound: &Poly| atoms.samples(bound)[0].saturating_abs() >= IMPLAUSIBLE_BYTES;
-        let is_never = atoms.range(&(&end.poly - &first.poly)).high < 0;
-        if !is_never && (is_far(&first.poly) || is_far(&end.poly)) {
-            return None;
-        }
-        conditions.extend([&first.poly - &object.start, &object.end - &end.poly]);
-        conditions.extend_from_slice(needs.conditions());
         conditions.retain(|condition| !atoms.is_natural(condition));
-        if conditions
-            .iter()
-            .any(|condition| !atoms.is_known(condition) || atoms.range(condition).high < 0)
-        {
-            return None;
-        }
-        let sources = self.solver.sources(&offset);
-        let is_data = |atom| self.solver.atoms[atom].definition == Definition::Data;
-        let is_loose =
-            |&atom| context.doubts.contains(&atom) || (is_data(atom) && !object.is_fixed);
-        let is_partial = matches!(access.length, Length::AtMost(..))
-            || matches!(access.condition, Condition::LaneBelow(_));
-        let tier = if is_partial || sources.iter().any(is_loose) {
+        let is_possible =
+            |condition: &Poly| atoms.is_known(condition) && atoms.range(condition).high >= 0;
+        let tier = if is_doubtful {
             Tier::Hopeful
         } else {
             Tier::Firm
         };
-        Some(Claim {
+        conditions.iter().all(is_possible).then_some(Claim {
             access: id,
             tier,
-            live: self.solver.liveness(&context.facts),
+            live,
             conditions,
         })
     }
@@ -344,7 +317,7 @@ fn strongest(atoms: &Atoms, mut conditions: Vec<Poly>) -> Vec<Poly> {
         let is_stride = |&atom| {
             matches!(
                 atoms[atom].definition,
-                Definition::Input(Input::Launch(LaunchValue::Param { .. }))
+                Definition::Launch(LaunchValue::Param { .. })
             )
         };
         let slack = !excess.is_lost()

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::atoms::{Atoms, Definition};
+use super::atoms::{Atoms, Definition, LARGE, SMALL};
 use super::eliminate::{Limit, Row};
 use super::facts::{Fact, Needs, Value};
 use super::poly::{Atom, Poly};
@@ -70,11 +70,8 @@ impl Solver {
         if let Some(needs) = self.implied(&least, context) {
             return Some(needs);
         }
-        let likely = self
-            .atoms
-            .samples(&least.poly)
-            .iter()
-            .any(|&sample| sample >= 0);
+        let samples = self.atoms.samples(&least.poly);
+        let likely = samples[SMALL] >= 0 || samples[LARGE] >= 0;
         likely.then(|| least.needs.and(&Needs::one(least.poly)))
     }
 

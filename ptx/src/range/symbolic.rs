@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::atoms::{Atoms, Input, Samples};
+use super::atoms::{Atoms, Definition as Origin, Input, Samples};
 use super::facts::{Fact, Needs, Value};
 use super::guards::Context;
 use super::interval::Interval;
@@ -26,10 +26,11 @@ use crate::syntax::{InstId, Operand, StateSpace, SymbolKind, Type};
 const MAX_DEPTH: u32 = 64;
 const MAX_THREADS: u64 = 1024;
 const MAX_GRID: [i64; 3] = [i32::MAX as i64, 65535, 65535];
-/// A typical argument. On the large launch the grid has more threads than that.
-const ARGUMENT: Samples = [7, 4099];
-const BLOCK: Samples = [4, 32];
-const GRID: Samples = [3, 256];
+/// An argument, a block's size and a grid's size on each made-up launch. On the later ones the
+/// grid is so large that the kernel's own guards must hold it back.
+const ARGUMENT: Samples = [7, 4099, 5001, 4096, 100, 1500];
+const BLOCK: Samples = [4, 32, 256, 128, 256, 16];
+const GRID: Samples = [3, 256, 1 << 18, 1 << 18, 64, 1 << 18];
 
 /// Where the test runs, and so what it knows.
 #[derive(Clone, Copy, Debug)]
@@ -199,7 +200,11 @@ impl<'s> Symbolic<'s> {
             break;
         }
         self.atoms()
-            .input(Input::Register(flow.ssa[id].register), range, ARGUMENT)
+            .input(
+                Origin::Input(Input::Register(flow.ssa[id].register)),
+                range,
+                ARGUMENT,
+            )
             .into()
     }
 
@@ -212,7 +217,7 @@ impl<'s> Symbolic<'s> {
             Interval::signed(bits)
         };
         self.atoms()
-            .input(Input::Register(register), range, ARGUMENT)
+            .input(Origin::Input(Input::Register(register)), range, ARGUMENT)
             .into()
     }
 
@@ -352,14 +357,20 @@ impl<'s> Symbolic<'s> {
             LaunchValue::Param { bytes, .. } => (Interval::signed(u32::from(bytes) * 8), ARGUMENT),
             LaunchValue::Start(_) | LaunchValue::End(_) => (Interval::signed(64), ARGUMENT),
         };
-        self.atoms().input(Input::Launch(value), range, samples)
+        self.atoms().input(Origin::Launch(value), range, samples)
     }
 
     /// The result of an instruction that reads only the launch or the thread's place in it.
-    pub fn repeated(&mut self, inst: InstId, bits: u32) -> Value {
-        self.atoms()
-            .input(Input::Repeat(inst), Interval::signed(bits), ARGUMENT)
-            .into()
+    pub fn repeated(&mut self, inst: InstId, id: ValueId) -> Option<Value> {
+        let (input, bits) = (
+            Input::Repeat(inst, self.analysis.flow.ssa[id].register),
+            self.bits(id),
+        );
+        (bits >= 32).then(|| {
+            self.atoms()
+                .input(Origin::Input(input), Interval::signed(bits), ARGUMENT)
+                .into()
+        })
     }
 
     fn special(&mut self, name: &str) -> Option<Poly> {

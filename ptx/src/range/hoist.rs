@@ -1,0 +1,321 @@
+//! Replaces the checks inside a loop by one test before it.
+//!
+//! A thread that passes the test runs a copy of the loop without those checks. Any other runs the
+//! checked loop, so a test that is too strict costs only time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use super::atoms::Input;
+use super::copying::{Agreement, Copying};
+use super::extent::Span;
+use super::poly::Poly;
+use super::program::Program;
+use super::symbolic::{Scope, Symbolic};
+use super::wrapping::Wrapping;
+use crate::access::AccessId;
+use crate::analysis::Analysis;
+use crate::flow::{Loop, LoopId};
+use crate::roots::Root;
+use crate::syntax::StateSpace;
+
+/// The longest loop that is copied, in instructions.
+const MAX_INSTRUCTIONS: usize = 2000;
+/// The most levels of loops that one test covers.
+const MAX_LEVELS: usize = 4;
+/// The most stretches of memory in one test, and the most steps that it takes.
+const MAX_STRETCHES: usize = 32;
+const MAX_STEPS: usize = 400;
+/// A loop that makes no more trips than this is cheaper to check as it runs.
+const FEW_TRIPS: i128 = 4;
+/// An access one loop deeper counts for this many.
+const TRIPS: u64 = 8;
+
+/// The test before one loop.
+#[derive(Clone, Debug)]
+pub struct Hoist {
+    /// The loop.
+    pub id: LoopId,
+    /// Who must come to the same result.
+    pub agreement: Agreement,
+    /// The accesses that need no check if the test passes.
+    pub covered: Vec<AccessId>,
+    /// Computes, in wrapping 64-bit arithmetic, the outputs that the fields below refer to.
+    pub program: Program<Input>,
+    /// Outputs that must not be negative.
+    pub conditions: Range<usize>,
+    /// What must lie inside objects.
+    pub stretches: Vec<Stretch>,
+}
+
+/// Bytes that must lie inside the object of an access. Each number is an output of the program.
+#[derive(Clone, Debug)]
+pub struct Stretch {
+    /// One of the accesses that touch them.
+    pub access: AccessId,
+    /// If this is negative none of them happens, and the rest does not matter.
+    pub live: usize,
+    /// The address of the first byte, and of the last.
+    pub edges: [usize; 2],
+    /// Outputs that must not be negative.
+    pub conditions: Range<usize>,
+}
+
+/// Chooses the loops to test, of which none lies in another. `checked` has a flag for each access.
+pub fn hoist(analysis: &Analysis<'_, '_>, checked: &[bool]) -> Vec<Hoist> {
+    let Analysis { flow, module, .. } = analysis;
+    let loops = &flow.loops.loops;
+    // The labels of a debug build are described elsewhere, and its values live in memory anyway.
+    if loops.is_empty() || module.debug || !checked.contains(&true) || !super::is_reducible(flow) {
+        return Vec::new();
+    }
+    let mut copying = Copying::new(analysis);
+    // For each loop: its levels, and the best choice among the loops inside it with what that saves.
+    let mut inside = vec![(1, 0, Vec::new()); loops.len()];
+    let mut chosen = Vec::new();
+    for (index, the_loop) in loops.iter().enumerate().rev() {
+        let (levels, mut saved, mut best) = std::mem::take(&mut inside[index]);
+        if let Some(own) = (levels <= MAX_LEVELS)
+            .then(|| test(analysis, LoopId::new(index), checked, &mut copying))
+            .flatten()
+        {
+            let own_saved = own
+                .covered
+                .iter()
+                .map(|&access| frequency(analysis, access))
+                .fold(0, u64::saturating_add);
+            if own_saved >= saved {
+                (saved, best) = (own_saved, vec![own]);
+            }
+        }
+        match the_loop.parent.map(|parent| &mut inside[parent.index()]) {
+            Some(outer) => {
+                (outer.0, outer.1) = (outer.0.max(levels + 1), outer.1.saturating_add(saved));
+                outer.2.append(&mut best);
+            }
+            None => chosen.append(&mut best),
+        }
+    }
+    chosen
+}
+
+/// A guess at how often an access runs.
+fn frequency(analysis: &Analysis<'_, '_>, access: AccessId) -> u64 {
+    let block = analysis.flow.cfg.block_of(analysis.accesses[access].inst);
+    analysis
+        .flow
+        .loops
+        .around(block)
+        .fold(1, |runs, _| runs.saturating_mul(TRIPS))
+}
+
+/// Accesses whose addresses differ by constants, which share a stretch.
+struct Group {
+    accesses: Vec<AccessId>,
+    /// The least constant part of a first byte, and the greatest of an end.
+    constants: (i64, i64),
+    conditions: BTreeSet<Poly>,
+}
+
+/// The root and space of a group, when it is live, its known base, and the range of the rest.
+type Key = (usize, Poly, Poly, [Poly; 2]);
+
+fn test(
+    analysis: &Analysis<'_, '_>,
+    id: LoopId,
+    checked: &[bool],
+    copying: &mut Copying<'_>,
+) -> Option<Hoist> {
+    let Analysis { flow, accesses, .. } = analysis;
+    let the_loop = &flow.loops[id];
+    let instructions = || {
+        the_loop
+            .blocks
+            .iter()
+            .flat_map(|&block| flow.cfg[block].instructions())
+    };
+    let length = the_loop
+        .blocks
+        .iter()
+        .map(|&block| flow.cfg[block].range.len())
+        .sum();
+    if length > MAX_INSTRUCTIONS {
+        return None;
+    }
+    let wanted: Vec<_> = instructions()
+        .flat_map(|inst| accesses.of(inst))
+        .filter(|access| checked[access.index()])
+        .collect();
+    let candidates: Vec<_> = wanted
+        .iter()
+        .filter_map(|&access| Some((access, steady_root(analysis, the_loop, access)?)))
+        .collect();
+    let agreement = (!candidates.is_empty()).then(|| copying.agreement(the_loop))??;
+
+    let mut symbolic = Symbolic::new(analysis, Scope::Loop(id), super::fuel(length) / 4);
+    let (mut groups, mut objects) = (BTreeMap::<Key, Group>::new(), Vec::new());
+    for (access, root) in candidates {
+        let object = super::position(&mut objects, (root, accesses[access].space));
+        let Some((base, span)) = symbolic.stretch(access, root) else {
+            continue;
+        };
+        let constants = [&span.first, &span.end]
+            .map(|edge| edge.constant_term().checked_add(base.constant_term()));
+        let [Some(first), Some(end)] =
+            constants.map(|constant| constant.filter(|c| c.unsigned_abs() < 1 << 40))
+        else {
+            continue;
+        };
+        let [base, edges @ ..] =
+            [&base, &span.first, &span.end].map(|poly| poly - poly.constant_term());
+        let key = (object, span.live, base, edges);
+        if groups.len() < MAX_STRETCHES || groups.contains_key(&key) {
+            let group = groups.entry(key).or_insert(Group {
+                accesses: Vec::new(),
+                constants: (first, end),
+                conditions: BTreeSet::new(),
+            });
+            group.accesses.push(access);
+            group.constants = (group.constants.0.min(first), group.constants.1.max(end));
+            group.conditions.extend(span.conditions);
+        }
+    }
+    let covered: Vec<_> = groups
+        .values()
+        .flat_map(|group| group.accesses.iter().copied())
+        .collect();
+    let sum = |accesses: &mut dyn Iterator<Item = AccessId>| {
+        accesses
+            .map(|access| frequency(analysis, access))
+            .fold(0, u64::saturating_add)
+    };
+    // Neighbours share one check anyway. If most checks stay, so do the branches that make them slow.
+    let gone = sum(&mut groups.values().map(|group| group.accesses[0]));
+    let staying =
+        sum(&mut wanted.iter().copied()).saturating_sub(sum(&mut covered.iter().copied()));
+    let is_innermost = the_loop
+        .blocks
+        .iter()
+        .all(|&block| flow.loops.innermost(block) == Some(id));
+    if groups.is_empty() || gone < staying || (is_innermost && symbolic.most_trips(id) <= FEW_TRIPS)
+    {
+        return None;
+    }
+    symbolic.compile(id, agreement, covered, groups)
+}
+
+/// The root of an access, if its bounds are there before the loop and compared in a plain way.
+fn steady_root(analysis: &Analysis<'_, '_>, the_loop: &Loop, id: AccessId) -> Option<Root> {
+    let (access, root) = (&analysis.accesses[id], analysis.roots.of(id)?.root);
+    let is_plain = match access.space {
+        StateSpace::Generic | StateSpace::Global => {
+            analysis.body[access.base.register()?].ty.bits == 64
+        }
+        _ => root.space() != StateSpace::Generic && root != Root::SharedWindow,
+    };
+    let is_steady = root
+        .value()
+        .is_none_or(|value| !the_loop.contains(analysis.flow.block_of_value(value)));
+    (is_plain && is_steady).then_some(root)
+}
+
+impl Symbolic<'_> {
+    /// The part of an access's address that is known before the loop, and the span of the rest.
+    fn stretch(&mut self, id: AccessId, root: Root) -> Option<(Poly, Span)> {
+        let extent = self.extent(id)?;
+        let (varying, base) = self.atoms().split(&extent.address.poly);
+        let is_fixed = matches!(root, Root::Variable { size: Some(_), .. });
+        let span = self
+            .span(id, &extent, &varying, &base, is_fixed)
+            .filter(|span| !span.is_doubtful)?;
+        if let Root::Variable {
+            size: Some(size), ..
+        } = root
+            && self.atoms().range(&(&span.end - &span.first)).low > size.into()
+        {
+            return None;
+        }
+        let mut wrapping = Wrapping::new(&self.solver.atoms);
+        wrapping.congruent(&base)?;
+        let mut exact = span
+            .conditions
+            .iter()
+            .chain([&span.first, &span.end, &span.live]);
+        exact
+            .try_for_each(|poly| wrapping.exact(poly))
+            .map(|()| (base, span.clone()))
+    }
+
+    fn most_trips(&self, id: LoopId) -> i128 {
+        self.counters.get(&id).map_or(i128::MAX, |counter| {
+            self.solver.atoms.range(&counter.poly).high + 1
+        })
+    }
+
+    fn compile(
+        &self,
+        id: LoopId,
+        agreement: Agreement,
+        covered: Vec<AccessId>,
+        groups: BTreeMap<Key, Group>,
+    ) -> Option<Hoist> {
+        let atoms = &self.solver.atoms;
+        let mut wrapping = Wrapping::new(atoms);
+        // A loop `i += step` reaches at most its limit, which saves dividing by the step; unless it is
+        // unrolled, and reaches several steps ahead.
+        let ahead: BTreeSet<_> = groups.keys().flat_map(|key| key.2.atoms()).collect();
+        let is_plain = |step: &Poly| step.atoms().all(|atom| !ahead.contains(&atom));
+        let (mut outputs, mut stretches) = (Vec::new(), Vec::new());
+        for (
+            (_, live, base, [first, end]),
+            Group {
+                accesses,
+                constants,
+                conditions,
+            },
+        ) in groups
+        {
+            let (first, end) = (first + constants.0, end + constants.1);
+            let is_step = |step: &Poly| is_plain(step) && conditions.contains(&(step - 1));
+            let end = atoms.undivided(&end, is_step);
+            let mut conditions: BTreeSet<_> = conditions
+                .iter()
+                .map(|condition| -atoms.undivided(&-condition, is_step))
+                .collect();
+            // With both edges inside the object so is all between, unless it goes round the addresses.
+            if !matches!(
+                self.analysis.accesses[accesses[0]].space,
+                StateSpace::Generic | StateSpace::Global
+            ) {
+                conditions.insert(&first - &end + i64::from(i32::MAX));
+            }
+            let conditions = atoms.distinct(conditions);
+            wrapping.congruent(&base)?;
+            conditions
+                .iter()
+                .chain([&first, &end, &live])
+                .try_for_each(|poly| wrapping.exact(poly))?;
+            let at = outputs.len();
+            outputs.extend([live, &base + first, base + end - 1]);
+            outputs.extend(conditions);
+            stretches.push(Stretch {
+                access: accesses[0],
+                live: at,
+                edges: [at + 1, at + 2],
+                conditions: at + 3..outputs.len(),
+            });
+        }
+        let start = outputs.len();
+        outputs.extend(atoms.distinct(wrapping.conditions));
+        let program =
+            Program::compile(atoms, &outputs).filter(|program| program.steps.len() <= MAX_STEPS)?;
+        Some(Hoist {
+            id,
+            agreement,
+            covered,
+            program,
+            conditions: start..outputs.len(),
+            stretches,
+        })
+    }
+}
