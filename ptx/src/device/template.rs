@@ -156,6 +156,8 @@ constants! {
     "ADDRESS_LIMIT" = 1 << 57,
     // Untracked memory this close to a root is an overflow, whatever the offset was made of.
     "NEAR_BYTES" = 1 << 20,
+    // The largest element of a 1-based array in the heap that raises no false alarm.
+    "MAX_BIAS_BYTES" = 256,
     // From sm_80 the system's share comes first, and `%total_smem_size` leaves it out.
     "RESERVED_SHARED_BYTES" = 1 << 10,
     // About 10 ms.

@@ -1,6 +1,6 @@
 //! Finds the arrays whose address goes where static bounds cannot follow it.
 //!
-//! Neither kind of mistake harms a program: a tag too many costs time, and one too few leaves a
+//! A tag too many costs time, and one too few leaves a
 //! pointer that is checked against the whole stack. So the order of instructions is ignored.
 
 use std::collections::BTreeSet;
@@ -35,6 +35,10 @@ enum Holder {
     Param(usize, SymbolKind),
     /// Memory, or a function that has to look its parameters up.
     Outside,
+    /// The address of an access.
+    Address,
+    /// An operation that moves a pointer's bits about.
+    Packer,
 }
 
 /// Opcodes whose result may be one of their operands, moved.
@@ -42,18 +46,20 @@ const CARRIERS: [&str; 10] = [
     "mov", "cvta", "add", "sub", "mad", "selp", "and", "or", "min", "max",
 ];
 
-/// For each function, what escapes from it.
+/// For each function, what escapes from it. A program that keeps data of its own in the high bits
+/// of pointers leaves no room for tags, and gives `None`.
 pub(super) fn escaping(
     module: &Module<'_>,
     frames: &[Frame],
     calls: &CallGraph,
     options: &Options,
-) -> Vec<Escaping> {
+) -> Option<Vec<Escaping>> {
     let mut graph = Graph {
         module,
         calls,
         options,
         sources: FxHashMap::default(),
+        unpacked: Vec::new(),
     };
     for (index, function) in module.functions.iter().enumerate() {
         if let Some(body) = &function.body {
@@ -62,13 +68,22 @@ pub(super) fn escaping(
             }
         }
     }
-    let escaped = upstream(&graph.sources, [Holder::Outside]);
+    let [escaped, addresses, packed] = [Holder::Outside, Holder::Address, Holder::Packer]
+        .map(|end| upstream(&graph.sources, [end]));
+    if graph
+        .unpacked
+        .iter()
+        .any(|holder| addresses.contains(holder))
+    {
+        return None;
+    }
 
     let of_function = |(index, frame): (usize, &Frame)| {
         let mut escaping = Escaping::default();
         for (id, inst) in module.functions[index].body.iter().flat_map(Body::iter) {
             let to = inst.operands.first().and_then(Operand::register);
-            if to.is_some_and(|to| escaped.contains(&Holder::Register(index, to))) {
+            let to = to.map(|to| Holder::Register(index, to));
+            if to.is_some_and(|to| escaped.contains(&to) && !packed.contains(&to)) {
                 escaping.arrays.extend(frame.array_at(id));
                 escaping
                     .allocas
@@ -77,7 +92,7 @@ pub(super) fn escaping(
         }
         escaping
     };
-    frames.iter().enumerate().map(of_function).collect()
+    Some(frames.iter().enumerate().map(of_function).collect())
 }
 
 /// `ends`, and all that flows into them.
@@ -101,6 +116,8 @@ struct Graph<'g, 'a> {
     options: &'g Options,
     /// What flows into each holder.
     sources: FxHashMap<Holder, Vec<Holder>>,
+    /// Results that have had their high bits cleared or extended.
+    unpacked: Vec<Holder>,
 }
 
 impl Graph<'_, '_> {
@@ -130,6 +147,14 @@ impl Graph<'_, '_> {
             }
             return;
         }
+        for operand in &inst.operands {
+            if let Operand::Address(base, _) = operand {
+                self.flow(Some(Holder::Address), holder(base));
+            }
+        }
+        if unpacks(inst) {
+            self.unpacked.extend(holder(&inst.operands[0]));
+        }
         match (inst.opcode, &inst.operands[..]) {
             ("ld", [to, Operand::Address(from, _), ..]) if in_params => {
                 for to in to.elements() {
@@ -146,6 +171,7 @@ impl Graph<'_, '_> {
             ("st", [_, values @ ..]) | ("atom", [_, _, values @ ..]) => {
                 self.flow(Some(Holder::Outside), holders(values));
             }
+            ("shl" | "bfi", [_, from @ ..]) => self.flow(Some(Holder::Packer), holders(from)),
             // A difference is no pointer, but the minuend may be one.
             ("sub", [to, from, _]) => self.flow(holder(to), holder(from)),
             (opcode, [to, from @ ..]) if CARRIERS.contains(&opcode) => {
@@ -160,7 +186,8 @@ impl Graph<'_, '_> {
         let function = &self.module.functions[callee];
         function.body.as_ref()?;
         let shared = self.options.relocatable && function.linkage != Linkage::Internal;
-        let gets_bounds = !shared && !self.calls.address_taken[callee];
+        // Unoptimised code often hides which operand is the pointer, and is slow anyway.
+        let gets_bounds = !shared && !self.calls.address_taken[callee] && !self.module.debug;
         Some(match function.params.get(position) {
             Some(param) if gets_bounds && param.register.is_none() => {
                 Holder::Param(callee, SymbolKind::Param(position))
@@ -173,5 +200,15 @@ impl Graph<'_, '_> {
         if let Some(to) = to {
             self.sources.entry(to).or_default().extend(from);
         }
+    }
+}
+
+/// Whether an instruction keeps just the 48 or so low bits that an address needs.
+fn unpacks(inst: &Instruction<'_>) -> bool {
+    match (inst.opcode, &inst.operands[..]) {
+        ("and", [_, _, Operand::Int(mask)]) => *mask >= 1 << 46,
+        ("bfe", [_, _, _, Operand::Int(bits)]) => *bits >= 47,
+        ("shr", [_, _, Operand::Int(16)]) => inst.has("s64"),
+        _ => false,
     }
 }

@@ -29,7 +29,13 @@ pub(super) const PRINTED: &str = "%gs_printed";
 /// The first version of PTX that can read the stack pointer.
 const MIN_VERSION: (u32, u32) = (7, 3);
 /// External functions whose use of pointers is known.
-const KNOWN_EXTERNALS: [&str; 4] = ["vprintf", "__assertfail", "malloc", "free"];
+const KNOWN_EXTERNALS: [&str; 5] = [
+    "vprintf",
+    "__assertfail",
+    "malloc",
+    "free",
+    "__nv_aligned_device_malloc_impl",
+];
 
 /// The module's text with stack epochs, or `None` if it needs none or cannot have them.
 pub fn rewrite(module: &Module<'_>, options: &Options) -> Option<String> {
@@ -46,7 +52,7 @@ pub fn rewrite(module: &Module<'_>, options: &Options) -> Option<String> {
     if calls_foreign_code(module, &calls, options) {
         return None;
     }
-    let escaping = escape::escaping(module, &frames, &calls, options);
+    let escaping = escape::escaping(module, &frames, &calls, options)?;
     let tagging = calls.reaches(|id| !escaping[id.index()].is_empty());
     if !tagging.contains(&true) {
         return None;

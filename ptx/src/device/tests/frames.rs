@@ -251,3 +251,23 @@ fn recursion_and_alloca_need_a_larger_stack_limit() {
     assert!(is_unbounded(&call("f", ["0", "0"])));
     assert!(is_unbounded("alloca.u64 %x, %p1, 16;"));
 }
+
+#[test]
+fn a_program_may_pack_its_own_bits_into_a_local_pointer() {
+    for (pack, unpack) in [
+        (
+            "or.b64 %x, %a, 0x1234000000000000;",
+            "shr.u64 %result, %x, 48; and.b64 %x, %x, 0xffffffffffff;",
+        ),
+        (
+            "shl.b64 %x, %a, 16; or.b64 %x, %x, 0x1234;",
+            "and.b64 %result, %x, 0xffff; shr.u64 %x, %x, 16;",
+        ),
+    ] {
+        let body = format!(
+            "{pack} st.global.u64 [kept], %a; st.global.u64 [kept], %x;
+             ld.global.u64 %x, [kept]; {unpack} st.u64 [%x], 1;"
+        );
+        assert_eq!(run(&program(&[("k", &body)]), 0), Ok(0x1234));
+    }
+}

@@ -259,3 +259,16 @@ fn racing_threads_never_share_a_byte() {
     bench.free(&live.iter().map(|(block, _)| *block).collect::<Vec<_>>());
     assert_eq!((bench.charged(), bench.gpu.records().len()), ([0, 0], 0));
 }
+
+#[test]
+fn a_one_based_pointer_may_point_into_the_block_before() {
+    let mut bench = Bench::new();
+    let [before, array, after] = [48, 96, 48].map(|size| bench.malloc(size));
+    let overflow = Some((Cause::Bounds, Space::Heap, before, 48));
+    assert_eq!(looked_up(&bench.gpu, array - 24, array), None);
+    assert_eq!(looked_up(&bench.gpu, array - 24, before), None);
+    assert_eq!(looked_up(&bench.gpu, array - 24, after), overflow);
+    assert_eq!(looked_up(&bench.gpu, before, array), overflow);
+    bench.free(&[before]);
+    assert_eq!(looked_up(&bench.gpu, array - 24, array), None);
+}
