@@ -38,6 +38,8 @@ pub struct Heap {
     pub asked: u64,
     /// The charge of all live blocks.
     pub granted: u64,
+    /// `u64::MAX / granules`, to divide by.
+    pub reciprocal: u64,
 }
 
 /// The state of [`PAGE_GRANULES`] granules.
@@ -83,6 +85,7 @@ impl Heap {
             limit: limit.min(MAX_PAGES * PAGE_BYTES),
             key,
             granules: pages * PAGE_GRANULES,
+            reciprocal: u64::MAX / (pages * PAGE_GRANULES).max(1),
             ..Self::default()
         }
     }
@@ -98,7 +101,38 @@ impl Heap {
             self.cursor,
             self.asked,
             self.granted,
+            self.reciprocal,
         ];
         fields.into_iter().flat_map(u64::to_le_bytes).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use super::*;
+
+    #[test]
+    fn the_arena_exceeds_the_limit_and_ends_with_the_allocation() {
+        for limit in [0, 1, 8 << 20, 3 << 30] {
+            let bytes = Heap::bytes_for(limit);
+            let heap = Heap::new(1 << 40, bytes, limit, 0);
+            assert!(heap.arena_bytes >= limit / 2 * 3);
+            assert_eq!(heap.arena + heap.arena_bytes, (1 << 40) + bytes);
+            assert_eq!(heap.arena % GRANULE_BYTES, 0);
+        }
+        assert!(Heap::new(0, Heap::bytes_for(u64::MAX), u64::MAX, 0).granules < 1 << 31);
+    }
+
+    #[test]
+    fn the_bytes_follow_the_layout() {
+        let heap = Heap::new(0, 1 << 20, 5, 7);
+        let bytes = heap.to_bytes();
+        assert_eq!(bytes[offset_of!(Heap, key)], 7);
+        assert_eq!(
+            bytes[offset_of!(Heap, reciprocal)..],
+            heap.reciprocal.to_le_bytes()
+        );
     }
 }

@@ -36,7 +36,10 @@ impl Library {
 
         let hits = symbol(self.tag, "hits");
         // Compiled apart and left alone, a function takes more registers than its kernels may have.
-        let lean = if self.lean { ".local_maxnreg 32" } else { "" };
+        // Before there was a directive for that, weak callees keep it under 64: ptxas cannot
+        // then put a caller's registers above theirs.
+        let limits = self.relocatable && self.version >= (8, 8);
+        let lean = if limits { ".local_maxnreg 32" } else { "" };
         let settings = [
             ("env", &*self.env),
             ("env_space", self.env_space),
@@ -47,6 +50,7 @@ impl Library {
             ("host_log", &self.host(offset_of!(Metadata, log))),
             ("cold_functions", &cold.join(", ")),
             ("lean", lean),
+            ("weak", if self.relocatable { ".weak " } else { "" }),
             ("system_scope", if self.sm >= 60 { ".sys" } else { "" }),
             ("cluster", if self.sm >= 90 { "::cluster" } else { "" }),
             ("tags", template::flag(self.tags)),

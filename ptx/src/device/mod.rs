@@ -76,8 +76,9 @@ pub struct Library {
     tag: u64,
     metadata: u64,
     sm: u32,
-    /// Functions are compiled apart from their callers, and can be given a register limit.
-    lean: bool,
+    version: (u32, u32),
+    /// Functions are compiled apart from their callers.
+    relocatable: bool,
     tags: bool,
     env_space: &'static str,
     env: String,
@@ -99,7 +100,8 @@ impl Library {
             tag: options.tag,
             metadata: options.metadata_address,
             sm,
-            lean: options.relocatable && version >= (8, 8),
+            version,
+            relocatable: options.relocatable,
             tags: false,
             env_space: "const",
             env: symbol(options.tag, "env"),

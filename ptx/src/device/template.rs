@@ -121,6 +121,7 @@ constants! {
         Record.object_base, Record.object_size, Record.thread, Record.block, Record.cause,
         Record.space,
         Heap.arena, Heap.limit, Heap.key, Heap.granules, Heap.cursor, Heap.asked, Heap.granted,
+        Heap.reciprocal,
         Page.used, Page.starts, Page.held, Page.owner,
         Block.size,
     }
@@ -191,6 +192,7 @@ const FRAGMENTS: &[(&str, &str)] = fragments![
     "heap_find.ptx",
     "heap_seal.ptx",
     "heap_step.ptx",
+    "heap_wrap.ptx",
     "inside.ptx"
 ];
 

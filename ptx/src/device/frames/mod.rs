@@ -34,7 +34,7 @@ const KNOWN_EXTERNALS: [&str; 5] = [
     "__assertfail",
     "malloc",
     "free",
-    "__nv_aligned_device_malloc_impl",
+    "__cuda_syscall_aligned_malloc",
 ];
 
 /// The module's text with stack epochs, or `None` if it needs none or cannot have them.
