@@ -16,6 +16,9 @@ pub struct Options {
     pub tag: u64,
     /// The module will be linked with others, which may call its visible functions.
     pub relocatable: bool,
+    /// The first finding stops the program, so a thread that makes one may just end. Checks are
+    /// then much cheaper than if the access must be suppressed and the thread go on.
+    pub halt: bool,
     /// Kernels to leave unchecked, by mangled name.
     pub skip: BTreeSet<String>,
     /// Registers per thread of the original kernels, by mangled name. No variant may fit fewer

@@ -312,7 +312,8 @@ impl Rewriter<'_, '_, '_> {
             checked: &checked,
             hoists: &subject.hoists,
             label_suffix: "",
-            layout: Layout::new(0),
+            layout: Layout::new(0, false),
+            halt: self.survey.options.halt,
             registers: self.registers(subject),
             passes_bounds: self.survey.wanted[id.index()],
         };
@@ -386,8 +387,14 @@ impl Rewriter<'_, '_, '_> {
                 .flat_map(|proof| proof.tiers())
                 .copied()
                 .map(Some);
-            for tier in std::iter::once(None).chain(tiers) {
-                plan.variants.extend(self.variant(subject, &plan, tier));
+            let halt = self.survey.options.halt;
+            // The fastest variants rely on the host, so one that does not stands behind them.
+            let fastest = tiers.chain((halt && plan.proof.is_none()).then_some(None));
+            for (tier, vouched) in
+                std::iter::once((None, false)).chain(fastest.map(|tier| (tier, halt)))
+            {
+                plan.variants
+                    .extend(self.variant(subject, &plan, tier, vouched));
             }
             for variant in &mut plan.variants {
                 variant.uses_table |= callees_use_table;
@@ -404,6 +411,7 @@ impl Rewriter<'_, '_, '_> {
         subject: &Subject<'_, '_>,
         plan: &KernelPlan,
         tier: Option<Tier>,
+        vouched: bool,
     ) -> Option<Variant> {
         let Analysis {
             module,
@@ -426,6 +434,7 @@ impl Rewriter<'_, '_, '_> {
             .checked_next_multiple_of(8)?;
         let room = PARAM_BYTES.into_iter().find(|&bytes| bytes >= offset)? - offset;
         let kind = match tier {
+            None if vouched => "vouched",
             None => "bounded",
             Some(Tier::Firm) => "proved",
             Some(Tier::Hopeful) => "hopeful",
@@ -437,7 +446,8 @@ impl Rewriter<'_, '_, '_> {
             checked,
             hoists: own_hoists.as_ref().unwrap_or(&subject.hoists),
             label_suffix: &label_suffix,
-            layout: Layout::new(room),
+            layout: Layout::new(room, vouched),
+            halt: self.survey.options.halt,
             registers: self.registers(subject),
             passes_bounds: true,
         };

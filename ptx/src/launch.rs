@@ -3,6 +3,7 @@
 //! The host does all the arithmetic that does not depend on the thread, so that a hot check only
 //! compares a register with constants.
 
+use gpusafe_uapi::address::{PAGE_BYTES, class_of};
 use serde::{Deserialize, Serialize};
 
 use crate::{KernelPlan, Launch, Resolved};
@@ -16,6 +17,8 @@ pub struct Layout {
     pointers: Vec<Pointer>,
     size: u32,
     room: u32,
+    /// The variant takes the bounds as beyond doubt, so it is only for launches where they are.
+    vouched: bool,
 }
 
 /// A pointer among the original parameters.
@@ -57,11 +60,16 @@ impl Subject {
 
 impl Layout {
     /// An empty parameter that may grow to `room` bytes.
-    pub(crate) fn new(room: u32) -> Self {
+    pub(crate) fn new(room: u32, vouched: bool) -> Self {
         Self {
             room,
+            vouched,
             ..Self::default()
         }
+    }
+
+    pub(crate) fn is_vouched(&self) -> bool {
+        self.vouched
     }
 
     pub(crate) fn size(&self) -> u32 {
@@ -93,8 +101,8 @@ impl Layout {
             .map(|pointer| pointer.at)
     }
 
-    /// Where a limit for the pointer at `param` lies, if there is room for it.
-    pub(crate) fn limit(&mut self, param: u32, limit: Limit) -> Option<u32> {
+    /// Where a limit for the pointer at `param` lies. It is added if there is room and `add` is set.
+    pub(crate) fn limit(&mut self, param: u32, limit: Limit, add: bool) -> Option<u32> {
         let index = self
             .pointers
             .iter()
@@ -106,18 +114,26 @@ impl Layout {
         {
             return Some(at);
         }
-        let at = self.reserve(2 * limit.subject.bytes(), self.room.min(MAX_LIMIT_BYTES))?;
+        let at = self.reserve(
+            2 * limit.subject.bytes(),
+            if add {
+                self.room.min(MAX_LIMIT_BYTES)
+            } else {
+                0
+            },
+        )?;
         self.pointers[index].limits.push((limit, at));
         Some(at)
     }
 
-    /// Writes the parameter. Fails if only the device can tell a pointer's bounds.
+    /// Writes the parameter, unless the host knows too little about a pointer.
     fn fill(
         &self,
         params: &[u8],
         resolve: &mut dyn FnMut(u64) -> Resolved,
         extra: &mut Vec<u8>,
     ) -> Option<()> {
+        extra.clear();
         extra.resize(self.size as usize, 0);
         let mut put = |at: u32, bytes: u32, pair: [u64; 2]| {
             let slots = extra.get_mut(at as usize..(at + 2 * bytes) as usize)?;
@@ -133,6 +149,9 @@ impl Layout {
                 Resolved::Dead { base } => (base, 0),
                 Resolved::Unknown => return None,
             };
+            if self.vouched && !is_beyond_doubt(value, base, size, resolve) {
+                return None;
+            }
             put(pointer.at, 8, [base, size])?;
             for (limit, at) in &pointer.limits {
                 let range = limit.range(value, base, size).unwrap_or([1, 0]);
@@ -141,6 +160,23 @@ impl Layout {
         }
         Some(())
     }
+}
+
+/// Whether no correct program can use `pointer` to reach an object other than the one it resolves to.
+fn is_beyond_doubt(
+    pointer: u64,
+    base: u64,
+    size: u64,
+    resolve: &mut dyn FnMut(u64) -> Resolved,
+) -> bool {
+    if size == 0 {
+        return pointer == 0;
+    }
+    let end = base.saturating_add(size);
+    // Where objects touch, a pointer into one may be the end of the other, or a biased pointer to it.
+    let mut touches = |address| matches!(resolve(address), Resolved::Live { base: other, size } if other == end || other.saturating_add(size) == base);
+    let apart = class_of(base).is_some() || !(touches(base.saturating_sub(1)) || touches(end));
+    apart && (base.saturating_sub(PAGE_BYTES)..=end).contains(&pointer)
 }
 
 impl Limit {
@@ -191,15 +227,8 @@ impl KernelPlan {
             .proof
             .as_ref()
             .and_then(|proof| proof.best(launch, resolve));
-        let chosen = self
-            .variants
-            .iter()
-            .rposition(|variant| variant.tier <= tier);
-        let filled = chosen.filter(|&index| {
-            self.variants[index]
-                .layout
-                .fill(launch.params, resolve, extra)
-                .is_some()
+        let filled = self.variants.iter().rposition(|variant| {
+            variant.tier <= tier && variant.layout.fill(launch.params, resolve, extra).is_some()
         });
         if filled.is_none() {
             extra.clear();

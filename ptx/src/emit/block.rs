@@ -34,7 +34,9 @@ impl Writer<'_, '_, '_> {
                 .defined((0..analysis.body.registers.len()).map(ValueId::new));
             self.leave_block();
         }
-        let segments = schedule(analysis, block, &|access| self.check(access));
+        let segments = schedule(analysis, block, &|access| self.check(access), &|inst| {
+            self.halts(inst)
+        });
         let mut fates = self.fates(&segments);
         let mut segments = segments.iter().peekable();
         let mut statements = &self.outline.blocks[block.index()][..];

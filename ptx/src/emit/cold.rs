@@ -17,27 +17,77 @@ use crate::syntax::{InstId, Instruction, RegId, StateSpace};
 pub(super) type Lost = FxHashMap<InstId, String>;
 
 impl Writer<'_, '_, '_> {
-    /// Writes out of line the code that runs from `start` and comes back at `join`.
-    pub(super) fn cold_path(
+    /// Writes code that control reaches only through the label `start`.
+    fn out_of_line(&mut self, start: &str, write: impl FnOnce(&mut Self)) {
+        let hot = std::mem::take(&mut self.code.text);
+        self.is_cold = true;
+        self.code.place(start);
+        write(self);
+        self.is_cold = false;
+        let cold = std::mem::replace(&mut self.code.text, hot);
+        if let Some(scope) = self.cold.last_mut() {
+            scope.push_str(&cold);
+        }
+    }
+
+    /// Reports the first access that is a bug, and ends the thread. Nothing lives across a call.
+    pub(super) fn halting_path(&mut self, checked: &[(InstId, Placement)], start: &str) {
+        let checks: Vec<_> = checked
+            .iter()
+            .flat_map(|&(inst, _)| self.checks(inst))
+            .collect();
+        self.out_of_line(start, |writer| {
+            for (index, &(access, check)) in checks.iter().enumerate() {
+                let next = (index + 1 < checks.len()).then(|| {
+                    let (ok, next) = (writer.passes(&[(access, check)]), writer.code.label("next"));
+                    emit!(writer.code, "@{ok} bra {next};");
+                    next
+                });
+                writer.ask(access, check, device::Root::Exact, false);
+                emit!(writer.code, "exit;");
+                if let Some(next) = next {
+                    writer.code.place(&next);
+                }
+            }
+        });
+    }
+
+    /// Asks about each access, performs the legal loads, and comes back at `join`.
+    pub(super) fn resuming_path(
         &mut self,
         checked: &[(InstId, Placement)],
         lost: &Lost,
         [start, join]: [&str; 2],
     ) {
-        let hot = std::mem::take(&mut self.code.text);
-        self.code.place(start);
+        self.out_of_line(start, |writer| {
+            writer.sort_out(checked, lost);
+            emit!(writer.code, "bra {join};");
+        });
+    }
+
+    fn sort_out(&mut self, checked: &[(InstId, Placement)], lost: &Lost) {
         // Predicates would not outlive the calls, so each verdict is a bit.
         let [before, after] = MARKS.map(|stem| self.code.label(stem));
         self.code.place(&before);
         let findings = self.code.compute(32, "mov.b32", format_args!("0"));
         for (bit, &(inst, placement)) in checked.iter().enumerate() {
             for (access, check) in self.checks(inst) {
-                self.ask(
-                    access,
-                    check,
-                    placement == Placement::Fatal,
-                    (&findings, 1 << bit),
+                let skip = self
+                    .idle(self.activity(&self.analysis.accesses[access]))
+                    .map(|idle| {
+                        let skip = self.code.label("idle");
+                        emit!(self.code, "@{idle} bra {skip};");
+                        skip
+                    });
+                let legal = self.ask(access, check, trust(check), placement == Placement::Fatal);
+                emit!(
+                    self.code,
+                    "@!{legal} or.b32 {findings}, {findings}, {};",
+                    1_u32 << bit
                 );
+                if let Some(skip) = skip {
+                    self.code.place(&skip);
+                }
             }
         }
         self.code.place(&after);
@@ -58,21 +108,11 @@ impl Writer<'_, '_, '_> {
                 self.suppressible(&self.analysis.body[inst], &flag);
             }
         }
-        emit!(self.code, "bra {join};");
-        let cold = std::mem::replace(&mut self.code.text, hot);
-        if let Some(scope) = self.cold.last_mut() {
-            scope.push_str(&cold);
-        }
     }
 
-    /// Sets `bit` in the register `findings` if an access happens and is a bug.
-    fn ask(&mut self, id: AccessId, check: &Check, fatal: bool, (findings, bit): (&str, u32)) {
+    /// Reports an access if it is a bug. Gives a predicate that is true if it is not.
+    fn ask(&mut self, id: AccessId, check: &Check, root: device::Root, fatal: bool) -> String {
         let access = &self.analysis.accesses[id];
-        let skip = self.idle(self.activity(access)).map(|idle| {
-            let skip = self.code.label("idle");
-            emit!(self.code, "@{idle} bra {skip};");
-            skip
-        });
         let compared = compared_space(access, check.root);
         let mut address = self.address(access, check, check.offset, compared);
         let mut bounds = self.bounds(check.root, compared);
@@ -102,19 +142,12 @@ impl Writer<'_, '_, '_> {
             },
             base: &bounds.base,
             size: &bounds.size,
-            root: match check.root {
-                Root::Variable { .. } | Root::SharedWindow => device::Root::Exact,
-                _ if check.ambiguous => device::Root::Ambiguous,
-                _ => device::Root::Pointer,
-            },
+            root,
             fatal,
         };
         let legal = self.code.predicate();
         self.library.verdict(&mut self.code.text, &failed, &legal);
-        emit!(self.code, "@!{legal} or.b32 {findings}, {findings}, {bit};");
-        if let Some(skip) = skip {
-            self.code.place(&skip);
-        }
+        legal
     }
 
     /// Writes an instruction that gives zeros, and does nothing, if `lost` is set.
@@ -162,5 +195,14 @@ impl Writer<'_, '_, '_> {
             }
             bits => emit!(self.code, "{guard}mov.b{bits} {name}, 0;"),
         }
+    }
+}
+
+/// How far the bounds of a check can be trusted.
+fn trust(check: &Check) -> device::Root {
+    match check.root {
+        Root::Variable { .. } | Root::SharedWindow => device::Root::Exact,
+        _ if check.ambiguous => device::Root::Ambiguous,
+        _ => device::Root::Pointer,
     }
 }

@@ -48,23 +48,62 @@ pub(super) fn compared_space(access: &Access<'_>, root: Root) -> StateSpace {
 impl<'w> Writer<'w, '_, '_> {
     /// Writes the checks of a wave and its loads. Notes the predicates of the other accesses.
     pub(super) fn wave(&mut self, checked: &[(InstId, Placement)], lost: &mut Lost) {
-        let groups = self.groups(checked);
-        for (index, group) in groups.iter().enumerate() {
-            if groups[..index]
-                .iter()
-                .all(|earlier| earlier.check.root != group.check.root)
-            {
-                self.fetch(group.check.root);
-                self.refresh(group.check.root);
+        let mut roots = Vec::new();
+        for (_, check) in checked
+            .iter()
+            .flat_map(|&(inst, _)| self.checks(inst))
+            .collect::<Vec<_>>()
+        {
+            if !roots.contains(&check.root) {
+                roots.push(check.root);
+                self.fetch(check.root);
+                self.refresh(check.root);
             }
         }
+        let (halting, resuming): (Vec<_>, Vec<_>) =
+            checked.iter().partition(|&&(inst, _)| self.halts(inst));
+        if !halting.is_empty() {
+            let cold = self.branch_unless_legal(&halting);
+            self.halting_path(&halting, &cold);
+            self.perform(&halting, lost);
+        }
+        if !resuming.is_empty() {
+            let (cold, join) = (self.branch_unless_legal(&resuming), self.code.label("join"));
+            self.perform(&resuming, lost);
+            self.code.place(&join);
+            self.resuming_path(&resuming, lost, [&cold, &join]);
+        }
+        for &(inst, _) in checked
+            .iter()
+            .filter(|(_, placement)| *placement == Placement::Moved)
+        {
+            self.code.defined(self.analysis.flow.ssa.results(inst));
+        }
+    }
+
+    /// Gives the label of the cold path.
+    fn branch_unless_legal(&mut self, checked: &[(InstId, Placement)]) -> String {
+        let checks: Vec<_> = checked
+            .iter()
+            .flat_map(|&(inst, _)| self.checks(inst))
+            .collect();
+        let (ok, cold) = (self.passes(&checks), self.code.label("cold"));
+        emit!(self.code, "@!{ok} bra {cold};");
+        cold
+    }
+
+    /// A predicate that is true if all of `checks` pass.
+    pub(super) fn passes(&mut self, checks: &[(AccessId, &'w Check)]) -> String {
         let ok = self.code.predicate();
         emit!(self.code, "mov.pred {ok}, 1;");
-        for group in &groups {
+        for group in &self.groups(checks) {
             self.test(group, &ok);
         }
-        let (cold, join) = (self.code.label("cold"), self.code.label("join"));
-        emit!(self.code, "@!{ok} bra {cold};");
+        ok
+    }
+
+    /// What the hot path does once the checks have passed.
+    fn perform(&mut self, checked: &[(InstId, Placement)], lost: &mut Lost) {
         for &(inst, placement) in checked {
             match placement {
                 Placement::Moved => emit!(
@@ -77,23 +116,15 @@ impl<'w> Writer<'w, '_, '_> {
                     emit!(self.code, "mov.pred {flag}, 0;");
                     lost.insert(inst, flag);
                 }
-                Placement::Fatal => {}
+                Placement::Halting | Placement::Fatal => {}
             }
-        }
-        self.code.place(&join);
-        self.cold_path(checked, lost, [&cold, &join]);
-        for &(inst, _) in checked
-            .iter()
-            .filter(|(_, placement)| *placement == Placement::Moved)
-        {
-            self.code.defined(self.analysis.flow.ssa.results(inst));
         }
     }
 
-    fn groups(&self, checked: &[(InstId, Placement)]) -> Vec<Group<'w>> {
+    fn groups(&self, checks: &[(AccessId, &'w Check)]) -> Vec<Group<'w>> {
         let accesses = &self.analysis.accesses;
         let mut groups: Vec<Group<'w>> = Vec::new();
-        for (id, check) in checked.iter().flat_map(|&(inst, _)| self.checks(inst)) {
+        for &(id, check) in checks {
             let access = &accesses[id];
             let activity = self.activity(access);
             let joins = |group: &Group<'_>| {
@@ -151,7 +182,13 @@ impl<'w> Writer<'w, '_, '_> {
                 activity.predicates[1] = read(register).map(|value| (value, wanted))
             }
         }
-        if let Length::AtMost(register, _) = access.length {
+        if let Length::AtMost(register, _)
+        | Length::Scaled {
+            register,
+            constant: 0,
+            ..
+        } = access.length
+        {
             activity.length = read(register);
         }
         activity
@@ -260,7 +297,7 @@ impl<'w> Writer<'w, '_, '_> {
             end: group.end + shift,
             align: align.unwrap_or(1),
         };
-        let at = self.layout.limit(param, limit)?;
+        let at = self.layout.limit(param, limit, !self.is_cold)?;
         let bits = 8 * subject.bytes();
         let kind = if matches!(subject, Subject::Index { signed: true, .. }) {
             's'

@@ -17,8 +17,8 @@ use crate::analysis::Analysis;
 use crate::device::Library;
 use crate::flow::{BlockId, Cfg};
 use crate::launch::Layout;
-use crate::plan::{Arguments, Check, Homes, Verdict};
 use crate::range::{Hoist, Ranges, Tier};
+use crate::plan::{Arguments, Check, Finality, Homes, Verdict};
 use crate::roots::Root;
 use crate::syntax::{FuncId, InstId, Names};
 use code::Code;
@@ -58,6 +58,8 @@ pub struct Version<'v> {
     pub label_suffix: &'v str,
     /// The appended parameter to take bounds from; one without room if there is none.
     pub layout: Layout,
+    /// See [`crate::Options::halt`].
+    pub halt: bool,
     /// The most registers that it may use.
     pub registers: Option<u32>,
     /// Whether it may call other functions with bounds of its own.
@@ -109,6 +111,7 @@ impl Subject<'_, '_> {
             hoists,
             label_suffix,
             mut layout,
+            halt,
             registers,
             passes_bounds,
         } = version;
@@ -124,6 +127,12 @@ impl Subject<'_, '_> {
                 layout.add_pointer(offset);
             }
         }
+        let vouched = |param| layout.is_vouched() && layout.bounds(param).is_some();
+        let finality = if halt {
+            Finality::new(analysis, &homes.roots, vouched)
+        } else {
+            Finality::default()
+        };
         let outline = Outline::new(analysis);
         library.begin_function(analysis.function);
         let mut remaining = checked.to_vec();
@@ -138,6 +147,7 @@ impl Subject<'_, '_> {
             library,
             outline: &outline,
             homes: &homes,
+            finality,
             names: Names {
                 body: analysis.body,
                 label_suffix,
@@ -147,6 +157,7 @@ impl Subject<'_, '_> {
             layout,
             code: Code::new(analysis),
             cold: vec![String::new()],
+            is_cold: false,
             block: Cfg::ENTRY,
             fetched: FxHashSet::default(),
             uses_table: false,
@@ -168,6 +179,7 @@ struct Writer<'w, 'm, 'a> {
     library: &'w mut Library,
     outline: &'w Outline<'a>,
     homes: &'w Homes,
+    finality: Finality,
     names: Names<'w, 'a>,
     checked: &'w [bool],
     passes_bounds: bool,
@@ -177,6 +189,7 @@ struct Writer<'w, 'm, 'a> {
     cold: Vec<String>,
     /// The copy of a tested loop that is being written, if any.
     copy: Option<LoopCopy<'w>>,
+    is_cold: bool,
     /// The block being written, and those of its roots whose bounds it has fetched.
     block: BlockId,
     fetched: FxHashSet<Root>,
@@ -198,6 +211,15 @@ impl<'w> Writer<'w, '_, '_> {
             .of(inst)
             .filter_map(|id| Some((id, self.check(id)?)))
             .collect()
+    }
+
+    /// Whether the thread ends if a check of an instruction fails.
+    fn halts(&self, inst: InstId) -> bool {
+        let is_final = |&(id, check): &(AccessId, &Check)| {
+            self.finality
+                .is_final(self.analysis, &self.analysis.accesses[id], check)
+        };
+        self.checks(inst).iter().all(is_final)
     }
 
     /// Writes the cold code of the innermost scope, where control cannot fall into it.

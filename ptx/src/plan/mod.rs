@@ -3,6 +3,7 @@
 mod arguments;
 mod check;
 mod effect;
+mod finality;
 mod fusion;
 mod homes;
 mod registers;
@@ -10,6 +11,7 @@ mod schedule;
 
 pub use arguments::Arguments;
 pub use check::{Check, Verdict};
+pub use finality::Finality;
 pub use fusion::sunk_products;
 pub use homes::Homes;
 pub use registers::register_cap;

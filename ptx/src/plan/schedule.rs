@@ -32,6 +32,8 @@ pub enum Placement {
     Moved,
     /// It stays, under a predicate that the cold path can clear.
     Predicated,
+    /// It stays as it is, and a finding ends the thread.
+    Halting,
     /// It stays as it is, since leaving it out could hang the kernel. A finding traps.
     Fatal,
 }
@@ -54,11 +56,13 @@ pub struct Segment {
     pub waves: Vec<Wave>,
 }
 
-/// Cuts a block into segments. `check` gives the check of each access that needs one.
+/// Cuts a block into segments. `check` gives the check of each access that needs one, and `halts`
+/// tells the instructions whose cold path does not come back.
 pub fn schedule<'c>(
     analysis: &Analysis<'_, '_>,
     block: BlockId,
     check: &dyn Fn(AccessId) -> Option<&'c Check>,
+    halts: &dyn Fn(InstId) -> bool,
 ) -> Vec<Segment> {
     let Range { mut start, end } = analysis.flow.cfg[block].range;
     let checks = |inst| -> Checks<'c> {
@@ -76,6 +80,7 @@ pub fn schedule<'c>(
         }
         let mut builder = Builder {
             analysis,
+            halts,
             start,
             nodes: Vec::new(),
             registers: FxHashMap::default(),
@@ -116,6 +121,7 @@ struct Uses {
 
 struct Builder<'b, 'm, 'a> {
     analysis: &'b Analysis<'m, 'a>,
+    halts: &'b dyn Fn(InstId) -> bool,
     start: usize,
     nodes: Vec<Node>,
     registers: FxHashMap<RegId, Uses>,
@@ -254,7 +260,9 @@ impl Builder<'_, '_, '_> {
             "cp" => instruction.has("bulk") || instruction.has("mbarrier"),
             _ => true,
         };
-        if fatal {
+        if (self.halts)(inst) {
+            Placement::Halting
+        } else if fatal {
             Placement::Fatal
         } else {
             Placement::Predicated
@@ -273,7 +281,7 @@ impl Builder<'_, '_, '_> {
                     .sum::<u32>()
             }
             Placement::Predicated => self.predicated += 1,
-            Placement::Fatal => {}
+            Placement::Halting | Placement::Fatal => {}
         }
         self.checked += 1;
         self.nodes.is_empty()

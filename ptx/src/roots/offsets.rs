@@ -42,7 +42,8 @@ impl Offset {
     fn constant(value: i64) -> Self {
         Self {
             zeros: value.trailing_zeros().min(MAX_ZEROS),
-            ..Self::NONE
+            wide: value.unsigned_abs() > u64::from(u32::MAX),
+            difference: false,
         }
     }
 }
@@ -184,8 +185,18 @@ impl Measure<'_, '_, '_> {
                 .map(of)
                 .fold(Offset::ANY_NUMBER, Offset::join),
         };
+        // Halves that are put together, and doubles, can carry a distance too.
+        let assembled = match instruction.opcode {
+            "shl" => instruction
+                .operands
+                .last()
+                .and_then(Operand::int)
+                .is_some_and(|by| by >= 32),
+            "cvt" => instruction.has("f64"),
+            _ => false,
+        };
         Offset {
-            wide: offset.wide && self.tracer.bits(value) == 64,
+            wide: (offset.wide || assembled) && self.tracer.bits(value) == 64,
             ..offset
         }
     }
