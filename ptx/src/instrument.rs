@@ -389,7 +389,16 @@ impl Rewriter<'_, '_, '_> {
                 .map(Some);
             let halt = self.survey.options.halt;
             // The fastest variants rely on the host, so one that does not stands behind them.
-            let fastest = tiers.chain((halt && plan.proof.is_none()).then_some(None));
+            let fastest = tiers.chain(
+                (halt
+                    && plan.proof.is_none()
+                    && subject
+                        .verdicts
+                        .iter()
+                        .filter_map(Verdict::check)
+                        .any(|check| !check.ambiguous && matches!(check.root, Root::Param { .. })))
+                .then_some(None),
+            );
             for (tier, vouched) in
                 std::iter::once((None, false)).chain(fastest.map(|tier| (tier, halt)))
             {

@@ -140,6 +140,7 @@ impl Writer<'_, '_, '_> {
             None => {
                 let text = self
                     .branch_in_copy(inst)
+                    .or_else(|| self.ending(inst))
                     .unwrap_or_else(|| self.names.instruction(instruction));
                 emit!(self.code, "{text}");
             }

@@ -36,6 +36,7 @@ impl Writer<'_, '_, '_> {
             .iter()
             .flat_map(|&(inst, _)| self.checks(inst))
             .collect();
+        self.ballast = self.ballast.map(|most| most.max(checks.len()));
         self.out_of_line(start, |writer| {
             for (index, &(access, check)) in checks.iter().enumerate() {
                 let next = (index + 1 < checks.len()).then(|| {
@@ -43,7 +44,11 @@ impl Writer<'_, '_, '_> {
                     emit!(writer.code, "@{ok} bra {next};");
                     next
                 });
-                writer.ask(access, check, device::Root::Exact, false);
+                let legal = writer.ask(access, check, device::Root::Exact, false);
+                if next.is_none() {
+                    // No thread may vanish without a word, were the two checks ever to disagree.
+                    emit!(writer.code, "@{legal} trap;");
+                }
                 emit!(writer.code, "exit;");
                 if let Some(next) = next {
                     writer.code.place(&next);

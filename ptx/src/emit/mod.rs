@@ -1,5 +1,6 @@
 //! Writes a function again, with its checks.
 
+mod ballast;
 mod block;
 mod bounds;
 mod code;
@@ -17,8 +18,8 @@ use crate::analysis::Analysis;
 use crate::device::Library;
 use crate::flow::{BlockId, Cfg};
 use crate::launch::Layout;
-use crate::range::{Hoist, Ranges, Tier};
 use crate::plan::{Arguments, Check, Finality, Homes, Verdict};
+use crate::range::{Hoist, Ranges, Tier};
 use crate::roots::Root;
 use crate::syntax::{FuncId, InstId, Names};
 use code::Code;
@@ -128,13 +129,15 @@ impl Subject<'_, '_> {
             }
         }
         let vouched = |param| layout.is_vouched() && layout.bounds(param).is_some();
-        let finality = if halt {
+        library.begin_function(analysis.function);
+        let calls = !library.defers();
+        let finality = if halt && calls {
             Finality::new(analysis, &homes.roots, vouched)
         } else {
             Finality::default()
         };
         let outline = Outline::new(analysis);
-        library.begin_function(analysis.function);
+
         let mut remaining = checked.to_vec();
         for access in hoists.iter().flat_map(|hoist| &hoist.covered) {
             remaining[access.index()] = false;
@@ -158,13 +161,18 @@ impl Subject<'_, '_> {
             code: Code::new(analysis),
             cold: vec![String::new()],
             is_cold: false,
+            ballast: None,
             block: Cfg::ENTRY,
             fetched: FxHashSet::default(),
             uses_table: false,
         };
+        writer.ballast = writer.halts_in_loop().then_some(0);
         writer.blocks(hoists, &remaining);
         let mut written = writer.finish();
-        if let Some(sheltered) = registers.and_then(|cap| shelter::shelter(&written.body, cap)) {
+        if let Some(sheltered) = registers
+            .filter(|_| calls)
+            .and_then(|cap| shelter::shelter(&written.body, cap))
+        {
             written.body = sheltered;
         }
         written
@@ -190,6 +198,8 @@ struct Writer<'w, 'm, 'a> {
     /// The copy of a tested loop that is being written, if any.
     copy: Option<LoopCopy<'w>>,
     is_cold: bool,
+    /// The most checks that one cold path has to outweigh, if the kernel needs ballast.
+    ballast: Option<usize>,
     /// The block being written, and those of its roots whose bounds it has fetched.
     block: BlockId,
     fetched: FxHashSet<Root>,
@@ -235,6 +245,7 @@ impl<'w> Writer<'w, '_, '_> {
 
     fn finish(mut self) -> Written {
         self.flush_cold();
+        self.write_ballast();
         let mut body = String::new();
         let declared = self
             .outline
