@@ -137,7 +137,8 @@ impl Slab {
         let smallest_slot = SMALLEST_SLOT_BYTES.max(2 * (offsets.end - offsets.start));
         let class = CLASSES.into_iter().find(|&class| {
             let slot = slot_bytes(class);
-            let inside = offsets.start % slot != 0 && offsets.start / slot == offsets.end / slot;
+            let inside =
+                !offsets.start.is_multiple_of(slot) && offsets.start / slot == offsets.end / slot;
             inside && (smallest_slot..=SLAB_BYTES).contains(&slot) && space.owns(class)
         });
         let Some(class) = class else {

@@ -54,8 +54,8 @@ impl Device {
             .filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == Path::new(UVM_PATH)))
             .filter_map(|entry| duplicate(entry.file_name().to_str()?.parse().ok()?))
             .filter(|device| device.0.metadata().is_ok_and(is_uvm))
-            // SAFETY: the parameters hold no pointer.
             .find(|device| {
+                // SAFETY: the parameters hold no pointer.
                 unsafe { device.call(&mut UVM_PAGEABLE_MEM_ACCESS_PARAMS::default()) }.is_ok()
             })
             .ok_or(DriverError::NoAddressSpace)

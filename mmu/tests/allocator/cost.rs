@@ -91,3 +91,33 @@ fn few_empty_slabs_are_kept() {
     }
     assert_eq!(rig.model.state().physical_bytes(), 8 * MIB);
 }
+
+#[test]
+#[ignore = "slow without optimisation"]
+fn a_full_table_refuses_and_a_million_pairs_leave_no_trace() {
+    let mut rig = Rig::new();
+    let place = || {
+        rig.allocator
+            .allocate(crate::GPU, gpusafe_mmu::Request::new(1))
+            .ok()
+    };
+    let mut objects: Vec<_> = std::iter::from_fn(place).collect();
+    assert_eq!(
+        objects.len() as u64,
+        gpusafe_uapi::address::SLOT_ENTRIES / 8 * 7
+    );
+    for object in objects.split_off(100_000) {
+        rig.allocator.free(object.base).unwrap();
+    }
+    let before = rig.allocator.statistics();
+    for _ in 0..1_000_000 {
+        let base = rig.place(KIB).base;
+        rig.allocator.free(base).unwrap();
+    }
+    let after = rig.allocator.statistics();
+    assert!(
+        after.physical_bytes <= before.physical_bytes && after.windows < before.windows + 200,
+        "{before:?} {after:?}"
+    );
+    rig.finish(objects);
+}
