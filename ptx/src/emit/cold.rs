@@ -44,11 +44,7 @@ impl Writer<'_, '_, '_> {
                     emit!(writer.code, "@{ok} bra {next};");
                     next
                 });
-                let legal = writer.ask(access, check, device::Root::Exact, false);
-                if next.is_none() {
-                    // No thread may vanish without a word, were the two checks ever to disagree.
-                    emit!(writer.code, "@{legal} trap;");
-                }
+                writer.ask(access, check, device::Root::Exact, false);
                 emit!(writer.code, "exit;");
                 if let Some(next) = next {
                     writer.code.place(&next);
