@@ -18,6 +18,12 @@
 // says: after an 8192-byte allocation
 // says: PTX
 // checked: none
+//
+// case: ptx-in-debug-data
+// nvcc: -gencode arch=compute_90,code=sm_90 -lineinfo
+// finding: out-of-bounds write of 4 bytes in global memory
+// says: 40 bytes after an 8192-byte allocation
+// checked: all
 
 #include "../bug.cuh"
 

@@ -14,8 +14,6 @@ use crate::process::{self, End};
 
 /// The target of a program whose own flags name none.
 pub const ARCH: &str = "-arch=sm_90";
-/// What a user would pass, and nothing that helps gpusafe.
-const PLAIN_FLAGS: [&str; 2] = ["-O2", "-lineinfo"];
 const COMPILE_LIMIT: Duration = Duration::from_secs(1800);
 
 /// An installed CUDA compiler.
@@ -92,7 +90,7 @@ pub struct Build {
     pub output: PathBuf,
     /// The translation units.
     pub sources: Vec<PathBuf>,
-    /// Flags beyond `-O2 -lineinfo` and [`ARCH`].
+    /// Flags beyond `-O2 -lineinfo` and [`ARCH`]. `-gencode` replaces the last two.
     pub flags: Vec<String>,
 }
 
@@ -107,11 +105,13 @@ impl Build {
 
     fn all_flags(&self) -> Vec<&str> {
         let own = self.flags.iter().map(String::as_str);
-        let names_target = own
-            .clone()
-            .any(|flag| flag.starts_with("-arch") || flag.starts_with("-gencode"));
-        let target = (!names_target).then_some(ARCH);
-        PLAIN_FLAGS.into_iter().chain(target).chain(own).collect()
+        let has = |prefix| own.clone().any(|flag| flag.starts_with(prefix));
+        // `-lineinfo` puts a copy of the PTX into the machine code, so a build that picks its own
+        // images must ask for it.
+        let lines = (!has("-gencode")).then_some("-lineinfo");
+        let target = (!has("-gencode") && !has("-arch")).then_some(ARCH);
+        let plain = [Some("-O2"), lines, target].into_iter().flatten();
+        plain.chain(own).collect()
     }
 
     fn stamp(&self) -> PathBuf {
@@ -185,5 +185,6 @@ mod tests {
         };
         assert!(build("-G").all_flags().contains(&ARCH));
         assert!(!build("-arch=sm_90a").all_flags().contains(&ARCH));
+        assert_eq!(build("-gencode").all_flags(), ["-O2", "-gencode"]);
     }
 }
