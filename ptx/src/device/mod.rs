@@ -256,20 +256,23 @@ impl Library {
         self.tags = true;
         let mut out = String::with_capacity(text.len());
         for line in text.split_inclusive('\n') {
-            let operands = line.trim().strip_prefix("mov.b64 ");
-            match operands.and_then(|operands| operands.strip_suffix(';')?.split_once(", ")) {
-                Some((plain, tagged)) if plain.starts_with(frames::PLAIN) => {
+            let mut words = line
+                .split([' ', ',', ';', '\t', '\n'])
+                .filter(|word| !word.is_empty());
+            match [(); 3].map(|()| words.next().unwrap_or_default()) {
+                ["mov.b64", plain, tagged] if plain.starts_with(frames::PLAIN) => {
                     let values = [("plain", plain), ("tagged", tagged)];
                     template::expand(&mut out, include_str!("untag.ptx"), &[&values]);
                 }
-                Some((to @ frames::TAGGED, from)) => {
-                    let _ = writeln!(out, "\tadd.s64 {to}, {from}, %gs_delta;");
+                ["selp.b64", to, from] if to.starts_with(frames::TAGGED) => {
+                    let delta = to.replace(frames::TAGGED, frames::DELTA);
+                    let _ = writeln!(out, "\tadd.s64 {to}, {from}, {delta};");
                 }
-                Some((frames::PRINTED, buffer)) => {
+                ["call", frames::PRINT, _] => {
                     self.prints = true;
-                    let print = symbol(self.tag, "print");
-                    let _ = writeln!(out, "\tcall {print}, ({buffer}, %gs_delta);");
+                    out.push_str(&line.replace(frames::PRINT, &symbol(self.tag, "print")));
                 }
+                [".extern", ".func", name] if name.split('(').next() == Some(frames::PRINT) => {}
                 _ => out.push_str(line),
             }
         }

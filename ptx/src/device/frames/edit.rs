@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::escape::Escaping;
 use super::shadow::{Shadows, is_from_local};
-use super::{Array, Frame, PLAIN, PRINTED, TAGGED};
+use super::{Array, DELTA, Frame, PLAIN, PRINT, TAGGED};
 use crate::device::template::{self, Descriptor};
 use crate::syntax::{
     Body, Function, InstId, Instruction, Module, Operand, RegId, Span, StateSpace, SymbolKind,
@@ -50,7 +50,7 @@ impl<'e, 'a> Edits<'e, 'a> {
                 "%clock64"
             },
             shadows: Shadows::new(body, frame),
-            plains: 0,
+            copies: 0,
             arrays: FxHashMap::default(),
             arguments: FxHashMap::default(),
         };
@@ -64,7 +64,9 @@ impl<'e, 'a> Edits<'e, 'a> {
         self.changes[declarations].1 = editor.declarations();
     }
 
-    pub fn apply(self) -> String {
+    pub fn apply(mut self) -> String {
+        let prototype = format!("\n.extern .func {PRINT}(.reg .b64 buffer, .reg .b64 bytes);\n");
+        self.insert(self.module.header_end, prototype);
         splice(self.module.text, self.changes)
     }
 
@@ -102,19 +104,20 @@ struct Editor<'f, 'e, 'a> {
     /// The special register that tells this call from others.
     epoch: &'static str,
     shadows: Shadows,
-    /// Registers made so far for pointers without their tag.
-    plains: usize,
+    /// Registers made so far for pointers that lose or gain a tag.
+    copies: usize,
     /// The array that a register was last given the start of.
     arrays: FxHashMap<RegId, Array>,
     /// The last store to each argument of a call, and the register stored.
     arguments: FxHashMap<SymbolKind, (InstId, RegId)>,
 }
 
-impl Editor<'_, '_, '_> {
+impl<'a> Editor<'_, '_, 'a> {
     fn declarations(&self) -> String {
         let mut text = format!(
-            "\n\t.reg .b64 {PLAIN}<{}>, {TAGGED}, {PRINTED}, %gs_delta, %gs_array, %gs_descriptor;\n",
-            self.plains.max(1)
+            "\n\t.reg .b64 {PLAIN}<{count}>, {TAGGED}<{count}>, {DELTA}<{count}>;\n\
+             \t.reg .b64 %gs_array, %gs_descriptor, %gs_fresh;\n\t.reg .pred %gs_order;\n",
+            count = self.copies.max(1)
         );
         let deltas = self.escaping.arrays.iter().map(delta_of);
         for name in deltas.chain(self.shadows.names()) {
@@ -133,11 +136,7 @@ impl Editor<'_, '_, '_> {
 
     /// Fills in a descriptor for each escaping array, right after the depot is declared.
     fn enter(&mut self) {
-        let Some(depot) = self
-            .frame
-            .depot
-            .map(|index| self.body.variables[index].name)
-        else {
+        let Some(depot) = self.depot() else {
             return;
         };
         let mut text = String::from("\n");
@@ -223,8 +222,8 @@ impl Editor<'_, '_, '_> {
                         "mov.b64 %gs_array, {size};\n\talloca.u64 %gs_descriptor, {bytes}, {bytes};\n\t"
                     );
                     self.edits.insert(span.start, before);
-                    self.describe(&mut after, self.body[*to].name, "%gs_array", "%gs_delta");
-                    delta = Some("%gs_delta".into());
+                    self.describe(&mut after, self.body[*to].name, "%gs_array", "%gs_fresh");
+                    delta = Some("%gs_fresh".into());
                 }
             }
             ("ret" | "exit", ..) => self.leave(span.start, guard),
@@ -264,12 +263,20 @@ impl Editor<'_, '_, '_> {
     }
 
     /// Adds `delta` to the generic pointer in a register.
-    fn tag(&self, text: &mut String, guard: &str, register: RegId, delta: &str) {
-        let name = self.body[register].name;
+    fn tag(&mut self, text: &mut String, guard: &str, register: RegId, delta: &str) {
+        let (name, number) = (self.body[register].name, self.next_copy());
         let _ = writeln!(
             text,
-            "\tmov.b64 %gs_delta, {delta};\n\tmov.b64 {TAGGED}, {name};\n\t{guard}mov.b64 {name}, {TAGGED};"
+            "\tmov.b64 {DELTA}{number}, {delta};\n\
+             \tsetp.ne.u64 %gs_order, {DELTA}{number}, 0;\n\
+             \tselp.b64 {TAGGED}{number}, {name}, {name}, %gs_order;\n\
+             \t{guard}mov.b64 {name}, {TAGGED}{number};"
         );
+    }
+
+    fn next_copy(&mut self) -> usize {
+        self.copies += 1;
+        self.copies - 1
     }
 
     /// Makes an instruction use a copy without a tag for the register that follows `mark` in it.
@@ -286,8 +293,7 @@ impl Editor<'_, '_, '_> {
                 .text
                 .get(from..span.end)?
                 .find(register.name)?;
-        let plain = format!("{PLAIN}{}", self.plains);
-        self.plains += 1;
+        let plain = format!("{PLAIN}{}", self.next_copy());
         self.edits.insert(
             span.start,
             format!("\n\tmov.b64 {plain}, {};\n\t", register.name),
@@ -318,37 +324,39 @@ impl Editor<'_, '_, '_> {
         else {
             return;
         };
-        for (position, argument) in call
-            .arguments
-            .iter()
-            .enumerate()
-            .filter(|_| callee.body.is_none())
-        {
-            let Operand::Symbol(symbol, _) = argument else {
-                continue;
-            };
-            let Some(&(store, register)) = stores.get(&symbol.kind) else {
-                continue;
-            };
-            let store = &self.body[store];
-            let plain = self.untag(store, ',', register);
-            let buffer = self
-                .arrays
-                .get(&register)
-                .filter(|_| (callee.name, position) == ("vprintf", 1));
-            if let Some((plain, buffer)) = plain.zip(buffer) {
-                let bytes = buffer.size.min(MAX_PRINTED_BYTES);
-                let text =
-                    format!("mov.b64 %gs_delta, {bytes};\n\tmov.b64 {PRINTED}, {plain};\n\t");
-                self.edits.insert(self.edits.span(store).start, text);
-            }
+        if callee.body.is_some() {
+            return;
         }
+        let stored = |argument: &Operand<'_>| match argument {
+            Operand::Symbol(symbol, _) => stores.get(&symbol.kind).copied(),
+            _ => None,
+        };
+        let stores: Vec<_> = call.arguments.iter().map(stored).collect();
+        if let ("vprintf", Some(depot), [Some((format, _)), Some((store, buffer))]) =
+            (callee.name, self.depot(), &stores[..])
+            && let Some(&Array { offset, size }) = self.arrays.get(buffer)
+        {
+            let text = format!(
+                "mov.u64 %gs_array, {depot}+{offset};\n\tcvta.local.u64 %gs_array, %gs_array;\n\
+                 \tcall {PRINT}, (%gs_array, {});\n\t",
+                size.min(MAX_PRINTED_BYTES)
+            );
+            let first = self.edits.span(&self.body[*format.min(store)]);
+            self.edits.insert(first.start, text);
+        }
+        for (store, register) in stores.into_iter().flatten() {
+            self.untag(&self.body[store], ',', register);
+        }
+    }
+
+    fn depot(&self) -> Option<&'a str> {
+        Some(self.body.variables[self.frame.depot?].name)
     }
 }
 
 /// The register that holds what tags a pointer to `array`.
 fn delta_of(array: &Array) -> String {
-    format!("%gs_delta_at{}", array.offset)
+    format!("%gs_tag_at{}", array.offset)
 }
 
 fn descriptor_offsets() -> impl Iterator<Item = u32> {

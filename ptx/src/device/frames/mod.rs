@@ -4,9 +4,9 @@
 //! leads to a descriptor in the frame, which holds the array's bounds and the call's epoch until
 //! the function returns. Tags come off again wherever a generic address is used.
 //!
-//! [`rewrite`] runs before the analyses. It writes each change of tag as a `mov` to a register
-//! with a reserved name, so that they follow the pointer through it. [`super::Library::lower`]
-//! then turns those into the real thing.
+//! [`rewrite`] runs before the analyses. It writes each change of tag as a copy to a register with
+//! a reserved name, so that they follow the pointer through it. [`super::Library::lower`] then
+//! turns those into the real thing.
 
 mod edit;
 mod escape;
@@ -21,10 +21,12 @@ use crate::syntax::{FuncId, Linkage, Module};
 
 /// `mov PLAINn, p` takes the tag off `p`.
 pub(super) const PLAIN: &str = "%gs_plain";
-/// `mov TAGGED, p` adds `%gs_delta` to `p`.
+/// `selp TAGGEDn, p, p, q` adds `DELTAn` to `p`. The predicate is computed from that register, which
+/// keeps the two in order.
 pub(super) const TAGGED: &str = "%gs_tagged";
-/// `mov PRINTED, p` takes the tags off the `%gs_delta` bytes of `printf` arguments at `p`.
-pub(super) const PRINTED: &str = "%gs_printed";
+pub(super) const DELTA: &str = "%gs_delta";
+/// Stands for the function that takes the tags off `printf`'s arguments.
+pub(super) const PRINT: &str = "gs_print";
 
 /// The first version of PTX that can read the stack pointer.
 const MIN_VERSION: (u32, u32) = (7, 3);

@@ -271,3 +271,12 @@ fn a_program_may_pack_its_own_bits_into_a_local_pointer() {
         assert_eq!(run(&program(&[("k", &body)]), 0), Ok(0x1234));
     }
 }
+
+#[test]
+fn each_alloca_of_a_loop_keeps_its_own_tag() {
+    let body = "again: alloca.u64 %x, 16, 16; cvta.local.u64 %x, %x;
+                st.u64 [%x], %result; st.u64 [%x+8], %p1; mov.u64 %result, %x;
+                sub.s64 %p1, %p1, 1; setp.ne.u64 %q, %p1, 0; @%q bra again;
+                ld.u64 %x, [%result]; ld.u64 %x, [%x]; ld.u64 %result, [%x+8];";
+    assert_eq!(run(&program(&[("k", body)]), 3), Ok(3));
+}
