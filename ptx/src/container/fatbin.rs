@@ -147,6 +147,11 @@ impl<'a> Entry<'a> {
         })
     }
 
+    /// Its header and its code as they are stored, which tell it from any other entry.
+    pub fn stored(&self) -> [&'a [u8]; 2] {
+        [self.header, self.payload]
+    }
+
     /// The code, decompressed.
     pub fn contents(&self) -> Result<Cow<'a, [u8]>, Error> {
         let fields = Fields(self.header);

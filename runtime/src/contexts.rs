@@ -1,0 +1,271 @@
+//! What the runtime keeps for each CUDA context, and what happens when one ends.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use gpusafe_mmu::Gpu;
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
+
+use crate::cuda::driver::*;
+use crate::cuda::{self, ContextHandle, Entered, Relaxed, Result, Status, Stream, get};
+use crate::interpose::{Out, hooks};
+use crate::mirror::Mirror;
+use crate::process::Runtime;
+use crate::{findings, memory, modules};
+
+/// One context, from its first use to its end.
+pub struct Context {
+    pub handle: ContextHandle,
+    /// Never used again, unlike the handle.
+    pub id: u64,
+    pub gpu: Gpu,
+    stream: Mutex<Option<Stream>>,
+    mirror: Mutex<Option<Mirror>>,
+    /// The address of its device heap.
+    pub heap: Mutex<Option<u64>>,
+    /// The stack limit as the program knows it, if gpusafe has raised the real one.
+    pub stack_limit: Mutex<Option<u64>>,
+}
+
+impl Context {
+    /// Runs `work` on a stream of gpusafe's own, and waits for it. Neither the program's streams
+    /// nor its captures notice.
+    pub fn aside<T>(&self, work: impl FnOnce(Stream) -> Result<T>) -> Result<T> {
+        const NON_BLOCKING: u32 = 1;
+        let (_entered, _relaxed) = (Entered::new(self.handle)?, Relaxed::new());
+        let stream = {
+            let mut stream = self.stream.lock();
+            match *stream {
+                Some(stream) => stream,
+                // CUDA clamps the priority. The highest has hardware queues of its own, so this
+                // stream does not wait behind the program's.
+                None => *stream.insert(get(|stream| {
+                    cuStreamCreateWithPriority(stream, NON_BLOCKING, -100)
+                })?),
+            }
+        };
+        let result = work(stream);
+        cuStreamSynchronize(stream).and(result)
+    }
+
+    /// The address of the tables' copy in GPU memory, which the first call makes.
+    pub fn mirror(&self, runtime: &Runtime) -> Result<u64> {
+        let mut mirror = self.mirror.lock();
+        if let Some(mirror) = &*mirror {
+            return Ok(mirror.address());
+        }
+        let made = self.aside(|stream| {
+            let mut made = Mirror::new(self.gpu.ordinal, stream)?;
+            made.refresh(runtime, stream).map(|()| made)
+        })?;
+        Ok(mirror.insert(made).address())
+    }
+
+    /// Brings the copy up to date for work that is queued in `stream` next.
+    pub fn refresh_mirror(&self, runtime: &Runtime, stream: Stream) {
+        if let Some(mirror) = &mut *self.mirror.lock()
+            && let Err(status) = mirror.refresh(runtime, stream)
+        {
+            tracing::debug!("cannot refresh the device tables: {status}");
+        }
+    }
+
+    /// Waits for all its work, and reports what that found.
+    pub fn synchronize(&self, runtime: &Runtime) -> Result<()> {
+        let _entered = Entered::new(self.handle)?;
+        let launched = runtime.history.lock().position();
+        cuCtxSynchronize()?;
+        findings::collect(runtime);
+        runtime.history.lock().context_done(self.handle, launched);
+        Ok(())
+    }
+}
+
+/// The contexts in use.
+#[derive(Default)]
+pub struct Contexts {
+    live: RwLock<Vec<Arc<Context>>>,
+    last_id: AtomicU64,
+    /// By device: its primary context, and how often the program has retained it.
+    primary: Mutex<FxHashMap<i32, (ContextHandle, u32)>>,
+}
+
+impl Contexts {
+    pub fn all(&self) -> Vec<Arc<Context>> {
+        self.live.read().clone()
+    }
+
+    pub fn find(&self, handle: ContextHandle) -> Option<Arc<Context>> {
+        self.live
+            .read()
+            .iter()
+            .find(|context| context.handle == handle)
+            .cloned()
+    }
+}
+
+impl Runtime {
+    /// This thread's current context.
+    pub fn context(&self) -> Result<Arc<Context>> {
+        self.context_for(cuda::current_context().ok_or(Status::INVALID_CONTEXT)?)
+    }
+
+    /// The context in which work given to `stream` runs.
+    #[inline]
+    pub fn context_of(&self, stream: Stream) -> Result<Arc<Context>> {
+        self.context_for(get(|context| cuStreamGetCtx(stream, context))?)
+    }
+
+    #[inline]
+    pub fn context_for(&self, handle: ContextHandle) -> Result<Arc<Context>> {
+        self.contexts
+            .find(handle)
+            .map_or_else(|| self.adopt(handle), Ok)
+    }
+
+    #[cold]
+    fn adopt(&self, handle: ContextHandle) -> Result<Arc<Context>> {
+        let (_entered, _relaxed) = (Entered::new(handle)?, Relaxed::new());
+        let ordinal = get(cuCtxGetDevice)?;
+        let gpu = Gpu {
+            ordinal,
+            uuid: get(|uuid| cuDeviceGetUuid_v2(uuid, ordinal))?,
+        };
+        self.shared.register(handle)?;
+        let mut live = self.contexts.live.write();
+        if let Some(context) = live.iter().find(|context| context.handle == handle) {
+            return Ok(context.clone());
+        }
+        let context = Arc::new(Context {
+            handle,
+            id: self.contexts.last_id.fetch_add(1, Ordering::Relaxed) + 1,
+            gpu,
+            stream: Mutex::default(),
+            mirror: Mutex::default(),
+            heap: Mutex::default(),
+            stack_limit: Mutex::default(),
+        });
+        live.push(context.clone());
+        Ok(context)
+    }
+}
+
+/// Learns all that a context can still tell. Harmless if it lives on.
+pub fn settle(runtime: &Runtime, context: &Context) {
+    if !runtime.captures.any()
+        && let Err(status) = context.synchronize(runtime)
+    {
+        runtime.explain(status);
+        return;
+    }
+    runtime.canaries.verify_context(runtime, context);
+    findings::count_repeats(runtime, context, |_| true);
+}
+
+/// Lets go of everything that dies with a context.
+fn dissolve(runtime: &Runtime, context: &Context) {
+    runtime
+        .contexts
+        .live
+        .write()
+        .retain(|live| live.id != context.id);
+    runtime
+        .history
+        .lock()
+        .context_done(context.handle, u64::MAX);
+    context.mirror.lock().take();
+    modules::context_ended(runtime, context);
+    memory::context_ended(runtime, context);
+}
+
+/// Hands the shared block to another context if `ended` had registered it.
+fn pass_on_registration(runtime: &Runtime, ended: ContextHandle) {
+    if runtime.shared.context_ended(ended)
+        && let Some(heir) = runtime.contexts.all().first()
+    {
+        let _relaxed = Relaxed::new();
+        if let Err(status) =
+            Entered::new(heir.handle).and_then(|_entered| runtime.shared.register(heir.handle))
+        {
+            runtime.note(format!(
+                "the tables could not be mapped again after a context ended: {status}"
+            ));
+        }
+    }
+}
+
+/// Ends a context that `destroy` is sure to destroy.
+fn end(
+    runtime: &Runtime,
+    context: Option<Arc<Context>>,
+    destroy: impl FnOnce() -> Status,
+) -> Status {
+    let Some(context) = context else {
+        return destroy();
+    };
+    settle(runtime, &context);
+    dissolve(runtime, &context);
+    let status = destroy();
+    pass_on_registration(runtime, context.handle);
+    status
+}
+
+fn primary(runtime: &Runtime, device: i32) -> Option<Arc<Context>> {
+    let handle = runtime.contexts.primary.lock().get(&device)?.0;
+    runtime.contexts.find(handle)
+}
+
+/// Libraries can retain a primary context unseen, so only the driver knows whether this release
+/// was the last, and only afterwards.
+fn release(runtime: &Runtime, device: i32, release: impl FnOnce() -> Status) -> Status {
+    let Some(context) = primary(runtime, device).filter(|_| !runtime.is_exiting()) else {
+        return release();
+    };
+    let last = runtime
+        .contexts
+        .primary
+        .lock()
+        .get_mut(&device)
+        .is_some_and(|(_, retained)| {
+            *retained = retained.saturating_sub(1);
+            *retained == 0
+        });
+    if last {
+        settle(runtime, &context);
+    }
+    let paused = runtime.canaries.pause();
+    let status = release();
+    let ended = get(|active| cuDevicePrimaryCtxGetState(device, &mut 0, active)) == Ok(0);
+    if ended {
+        runtime
+            .contexts
+            .live
+            .write()
+            .retain(|live| live.id != context.id);
+    }
+    drop(paused);
+    if ended {
+        dissolve(runtime, &context);
+        pass_on_registration(runtime, context.handle);
+    }
+    status
+}
+
+hooks! {
+    fn cuDevicePrimaryCtxRetain(context: Out<ContextHandle>, device: i32) = |runtime, call| call.then(|| {
+        let mut primary = runtime.contexts.primary.lock();
+        let (handle, retained) = primary.entry(device).or_default();
+        *handle = context.get().unwrap_or_default();
+        *retained += 1;
+    });
+    fn cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2(device: i32) =
+        |runtime, call| release(runtime, device, || call.forward());
+    fn cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2(device: i32) =
+        |runtime, call| end(runtime, primary(runtime, device), || call.forward());
+    fn cuCtxDestroy | cuCtxDestroy_v2(context: ContextHandle) = |runtime, call| {
+        // The driver refuses to destroy a primary context.
+        let primary = runtime.contexts.primary.lock().values().any(|&(handle, _)| handle == context);
+        end(runtime, runtime.contexts.find(context).filter(|_| !primary), || call.forward())
+    };
+}

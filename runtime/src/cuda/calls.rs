@@ -1,0 +1,88 @@
+//! Small safe wrappers around the driver's entry points.
+
+use std::ffi::{CStr, c_char};
+
+use super::driver::*;
+use super::types::*;
+
+/// Runs a call that gives its result through one out-parameter.
+pub fn get<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
+    let mut value = T::default();
+    call(&mut value).map(|()| value)
+}
+
+pub fn attribute(device: i32, attribute: u32) -> Result<u32> {
+    get(|value| cuDeviceGetAttribute(value, attribute, device)).map(i32::unsigned_abs)
+}
+
+/// The device's compute capability, as in `sm_90`.
+pub fn sm(device: i32) -> Result<u32> {
+    Ok(attribute(device, device_attribute::CAPABILITY_MAJOR)? * 10
+        + attribute(device, device_attribute::CAPABILITY_MINOR)?)
+}
+
+pub fn current_context() -> Option<ContextHandle> {
+    get(cuCtxGetCurrent).ok().filter(|context| context.0 != 0)
+}
+
+/// Whether work given to `stream` goes into a graph instead of running.
+pub fn is_capturing(stream: Stream) -> bool {
+    get(|status| cuStreamIsCapturing(stream, status)).map_or(true, |status| status != 0)
+}
+
+/// Copies a string that the program or the driver owns.
+///
+/// # Safety
+/// `text` is null or a C string.
+pub unsafe fn string(text: *const c_char) -> Option<String> {
+    // SAFETY: the caller's promise.
+    (!text.is_null()).then(|| {
+        unsafe { CStr::from_ptr(text) }
+            .to_string_lossy()
+            .into_owned()
+    })
+}
+
+/// While it lives, a context is current on this thread.
+pub struct Entered(());
+
+impl Entered {
+    pub fn new(context: ContextHandle) -> Result<Self> {
+        cuCtxPushCurrent_v2(context).map(|()| Self(()))
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        let _ = get(cuCtxPopCurrent_v2);
+    }
+}
+
+/// While it lives, gpusafe's own calls on this thread do not invalidate a stream capture.
+pub struct Relaxed(u32);
+
+impl Relaxed {
+    pub fn new() -> Self {
+        const RELAXED: u32 = 2;
+        let mut mode = RELAXED;
+        let _ = cuThreadExchangeStreamCaptureMode(&mut mode);
+        Self(mode)
+    }
+}
+
+impl Drop for Relaxed {
+    fn drop(&mut self) {
+        let _ = cuThreadExchangeStreamCaptureMode(&mut self.0);
+    }
+}
+
+/// The ordinals of the visible devices.
+pub fn devices() -> std::ops::Range<i32> {
+    0..get(cuDeviceGetCount).unwrap_or(0)
+}
+
+/// Makes synchronous copies and memsets of the current context complete before they return.
+pub fn sync_memops() -> Result<()> {
+    const SYNC_MEMOPS: u32 = 0x80;
+    cuCtxSetFlags(get(cuCtxGetFlags)? | SYNC_MEMOPS)
+}

@@ -1,0 +1,182 @@
+//! The driver's own entry points, which bypass gpusafe's hooks.
+//!
+//! Each is looked up at its first call. One that this driver lacks gives `NOT_FOUND`.
+
+#![allow(non_snake_case)]
+
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::types::*;
+use crate::interpose::dlsym::system_dlsym;
+
+/// A function of libcuda, found on demand.
+pub struct Symbol {
+    name: &'static CStr,
+    address: AtomicUsize,
+}
+
+impl Symbol {
+    /// `name` ends in a NUL.
+    pub const fn new(name: &'static str) -> Self {
+        match CStr::from_bytes_with_nul(name.as_bytes()) {
+            Ok(name) => Self {
+                name,
+                address: AtomicUsize::new(0),
+            },
+            Err(_) => panic!("a symbol's name needs one NUL, at its end"),
+        }
+    }
+
+    pub fn name(&self) -> &'static CStr {
+        self.name
+    }
+
+    /// The function's address, if the program has loaded a libcuda that has it.
+    #[inline]
+    pub fn address(&self) -> Option<usize> {
+        match self.address.load(Ordering::Relaxed) {
+            0 => self.look_up(),
+            address => Some(address),
+        }
+    }
+
+    #[cold]
+    fn look_up(&self) -> Option<usize> {
+        // SAFETY: the handle is libcuda's and stays open, and the name is a C string.
+        let address = unsafe { system_dlsym(library()?, self.name.as_ptr()) } as usize;
+        if address == 0 {
+            // SAFETY: no preconditions. The program must not find our error in `dlerror`.
+            unsafe { libc::dlerror() };
+            return None;
+        }
+        self.address.store(address, Ordering::Relaxed);
+        Some(address)
+    }
+}
+
+/// libcuda, if the program has loaded it. The reference is kept, so addresses stay valid.
+fn library() -> Option<*mut c_void> {
+    static HANDLE: AtomicUsize = AtomicUsize::new(0);
+    let mut handle = HANDLE.load(Ordering::Relaxed);
+    if handle == 0 {
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
+        // SAFETY: with RTLD_NOLOAD no code is loaded or run.
+        handle = unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), flags) } as usize;
+        HANDLE.fetch_max(handle, Ordering::Relaxed);
+    }
+    (handle != 0).then_some(handle as *mut c_void)
+}
+
+/// Declares driver functions. `safe` marks those that take only handles, numbers and references,
+/// and touch no host memory but through those references.
+macro_rules! functions {
+    ($($safety:ident fn $name:ident($($arg:ident: $ty:ty),*);)*) => {
+        $(functions!(@$safety $name($($arg: $ty),*));)*
+    };
+    (@safe $name:ident($($arg:ident: $ty:ty),*)) => {
+        pub fn $name($($arg: $ty),*) -> Result<()> { functions!(@call $name($($arg: $ty),*)) }
+    };
+    (@unsafe $name:ident($($arg:ident: $ty:ty),*)) => {
+        /// # Safety
+        /// Pointers must be valid as the driver API documents.
+        #[allow(clippy::too_many_arguments)]
+        pub unsafe fn $name($($arg: $ty),*) -> Result<()> { functions!(@call $name($($arg: $ty),*)) }
+    };
+    (@call $name:ident($($arg:ident: $ty:ty),*)) => {{
+        static SYMBOL: Symbol = Symbol::new(concat!(stringify!($name), "\0"));
+        let address = SYMBOL.address().ok_or(Status::NOT_FOUND)?;
+        // SAFETY: the table below gives each function the signature that cuda.h gives it.
+        unsafe {
+            std::mem::transmute::<usize, unsafe extern "C" fn($($ty),*) -> Status>(address)($($arg),*)
+        }
+        .result()
+    }};
+}
+
+functions! {
+    safe fn cuDriverGetVersion(version: &mut i32);
+    safe fn cuDeviceGetCount(count: &mut i32);
+    safe fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, device: i32);
+    safe fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: i32);
+    safe fn cuDeviceGetMemPool(pool: &mut Pool, device: i32);
+    safe fn cuDeviceGetDefaultMemPool(pool: &mut Pool, device: i32);
+    safe fn cuDevicePrimaryCtxGetState(device: i32, flags: &mut u32, active: &mut i32);
+    safe fn cuDevicePrimaryCtxRetain(context: &mut ContextHandle, device: i32);
+    safe fn cuDevicePrimaryCtxRelease_v2(device: i32);
+
+    safe fn cuCtxGetCurrent(context: &mut ContextHandle);
+    safe fn cuCtxGetDevice(device: &mut i32);
+    safe fn cuCtxGetLimit(value: &mut u64, limit: u32);
+    safe fn cuCtxSetLimit(limit: u32, value: u64);
+    safe fn cuCtxPushCurrent_v2(context: ContextHandle);
+    safe fn cuCtxPopCurrent_v2(context: &mut ContextHandle);
+    safe fn cuCtxSynchronize();
+    safe fn cuCtxGetFlags(flags: &mut u32);
+    safe fn cuCtxSetFlags(flags: u32);
+
+    safe fn cuStreamCreateWithPriority(stream: &mut Stream, flags: u32, priority: i32);
+    safe fn cuStreamGetCtx(stream: Stream, context: &mut ContextHandle);
+    safe fn cuStreamIsCapturing(stream: Stream, status: &mut u32);
+    safe fn cuStreamSynchronize(stream: Stream);
+    safe fn cuThreadExchangeStreamCaptureMode(mode: &mut u32);
+    unsafe fn cuStreamWriteValue64_v2(stream: Stream, address: u64, value: u64, flags: u32);
+
+    safe fn cuMemAddressReserve(address: &mut u64, size: u64, alignment: u64, hint: u64, flags: u64);
+    safe fn cuMemAddressFree(address: u64, size: u64);
+    safe fn cuMemCreate(handle: &mut u64, size: u64, prop: &AllocationProp, flags: u64);
+    safe fn cuMemRelease(handle: u64);
+    safe fn cuMemMap(address: u64, size: u64, offset: u64, handle: u64, flags: u64);
+    safe fn cuMemUnmap(address: u64, size: u64);
+    unsafe fn cuMemSetAccess(address: u64, size: u64, access: *const AccessDesc, count: usize);
+    safe fn cuMemExportToShareableHandle(fd: &mut i32, handle: u64, kind: u32, flags: u64);
+    safe fn cuMemImportFromShareableHandle(handle: &mut u64, fd: usize, kind: u32);
+    safe fn cuMemAlloc_v2(address: &mut u64, size: u64);
+    safe fn cuMemHostGetDevicePointer_v2(device: &mut u64, host: u64, flags: u32);
+    unsafe fn cuMemFree_v2(address: u64);
+    unsafe fn cuMemFreeHost(address: u64);
+    unsafe fn cuMemHostAlloc(address: &mut u64, size: u64, flags: u32);
+    unsafe fn cuMemHostRegister_v2(address: u64, size: u64, flags: u32);
+    unsafe fn cuMemHostUnregister(address: u64);
+    unsafe fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, size: usize, stream: Stream);
+    unsafe fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, size: usize, stream: Stream);
+    unsafe fn cuMemsetD8Async(to: u64, value: u8, size: u64, stream: Stream);
+
+    unsafe fn cuModuleLoadData(module: *mut Image, image: *const c_void);
+    unsafe fn cuModuleGetFunction(function: &mut Function, module: Image, name: *const c_char);
+    unsafe fn cuModuleGetGlobal_v2(address: &mut u64, size: &mut u64, module: Image, name: *const c_char);
+    unsafe fn cuLibraryGetKernel(kernel: &mut Function, library: Image, name: *const c_char);
+    unsafe fn cuLibraryGetGlobal(address: &mut u64, size: &mut u64, library: Image, name: *const c_char);
+    unsafe fn cuLibraryLoadData(
+        library: *mut Image, code: *const c_void, jit: *mut u32, jit_values: Pointers, jit_count: u32,
+        options: *mut u32, values: Pointers, count: u32
+    );
+    safe fn cuKernelGetFunction(function: &mut Function, kernel: Function);
+    safe fn cuModuleGetFunctionCount(count: &mut u32, module: Image);
+    safe fn cuLibraryGetKernelCount(count: &mut u32, library: Image);
+    unsafe fn cuModuleEnumerateFunctions(functions: *mut Function, count: u32, module: Image);
+    unsafe fn cuLibraryEnumerateKernels(kernels: *mut Function, count: u32, library: Image);
+    safe fn cuKernelGetName(name: &mut *const c_char, kernel: Function);
+    safe fn cuFuncGetName(name: &mut *const c_char, function: Function);
+
+    unsafe fn cuLinkCreate_v2(count: u32, options: *mut u32, values: Pointers, state: &mut LinkState);
+    unsafe fn cuLinkAddData_v2(
+        state: LinkState, kind: u32, data: *const u8, size: usize, name: *const c_char,
+        count: u32, options: *mut u32, values: Pointers
+    );
+    safe fn cuLinkComplete(state: LinkState, cubin: &mut *const u8, size: &mut usize);
+    safe fn cuLinkDestroy(state: LinkState);
+
+    safe fn cuGraphDestroy(graph: Graph);
+    safe fn cuGraphKernelNodeGetAttribute(node: Node, attribute: u32, value: &mut [u64; 8]);
+    unsafe fn cuGraphGetNodes(graph: Graph, nodes: *mut Node, count: &mut usize);
+    unsafe fn cuGraphGetEdges_v2(graph: Graph, from: *mut Node, to: *mut Node, data: *mut u64, count: &mut usize);
+    safe fn cuGraphNodeGetType(node: Node, kind: &mut u32);
+    safe fn cuGraphChildGraphNodeGetGraph(node: Node, graph: &mut Graph);
+    safe fn cuGraphMemFreeNodeGetParams(node: Node, address: &mut u64);
+    safe fn cuGraphMemcpyNodeGetParams(node: Node, params: &mut Copy3d);
+    safe fn cuGraphMemsetNodeGetParams(node: Node, params: &mut MemsetNodeParams);
+    unsafe fn cuGraphMemAllocNodeGetParams(node: Node, params: *mut AllocNodeParams);
+    unsafe fn cuGraphKernelNodeGetParams_v2(node: Node, params: *mut KernelNodeParams);
+    unsafe fn cuGraphExecKernelNodeSetParams_v2(exec: GraphExec, node: Node, params: *const KernelNodeParams);
+}

@@ -1,0 +1,298 @@
+//! Handles, status codes and structures of the driver API.
+
+use std::ffi::c_void;
+use std::fmt;
+
+/// A `CUresult`.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Status(pub u32);
+
+/// The result of a driver call.
+pub type Result<T> = std::result::Result<T, Status>;
+
+impl Status {
+    pub const SUCCESS: Self = Self(0);
+    pub const INVALID_VALUE: Self = Self(1);
+    pub const OUT_OF_MEMORY: Self = Self(2);
+    pub const INVALID_CONTEXT: Self = Self(201);
+    pub const MAP_FAILED: Self = Self(205);
+    pub const NOT_FOUND: Self = Self(500);
+    pub const ILLEGAL_ADDRESS: Self = Self(700);
+    pub const MISALIGNED_ADDRESS: Self = Self(716);
+    pub const INVALID_ADDRESS_SPACE: Self = Self(717);
+
+    pub fn is_ok(self) -> bool {
+        self == Self::SUCCESS
+    }
+
+    pub fn result(self) -> Result<()> {
+        if self.is_ok() { Ok(()) } else { Err(self) }
+    }
+}
+
+impl From<Result<()>> for Status {
+    fn from(result: Result<()>) -> Self {
+        result.err().unwrap_or(Self::SUCCESS)
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CUDA error {}", self.0)
+    }
+}
+
+macro_rules! handles {
+    ($($(#[$doc:meta])* $name:ident,)*) => {$(
+        $(#[$doc])*
+        #[repr(transparent)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub struct $name(pub usize);
+    )*};
+}
+
+handles! {
+    /// A `CUcontext`.
+    ContextHandle,
+    /// A `CUstream`.
+    Stream,
+    /// A `CUmodule` or a `CUlibrary`.
+    Image,
+    /// A `CUfunction` or a `CUkernel`. Launches take either.
+    Function,
+    /// A `CUgraph`.
+    Graph,
+    /// A `CUgraphNode`.
+    Node,
+    /// A `CUgraphExec`.
+    GraphExec,
+    /// A `CUmemoryPool`.
+    Pool,
+    /// A `CUlinkState`.
+    LinkState,
+}
+
+impl Stream {
+    /// What stream zero means to the `_ptsz` and `_ptds` entry points.
+    pub const PER_THREAD: Self = Self(2);
+}
+
+/// `CUdevice_attribute` values.
+pub mod device_attribute {
+    pub const TEXTURE_ALIGNMENT: u32 = 14;
+    pub const CAPABILITY_MAJOR: u32 = 75;
+    pub const CAPABILITY_MINOR: u32 = 76;
+    pub const RDMA_WITH_VMM: u32 = 110;
+}
+
+/// `CUlimit` values.
+pub mod limit {
+    pub const STACK_SIZE: u32 = 0;
+    pub const MALLOC_HEAP_SIZE: u32 = 2;
+}
+
+/// `CUmemLocation`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Location {
+    pub kind: u32,
+    pub id: i32,
+}
+
+impl Location {
+    pub const DEVICE: u32 = 1;
+
+    pub fn device(id: i32) -> Self {
+        Self {
+            kind: Self::DEVICE,
+            id,
+        }
+    }
+}
+
+/// `CU_MEM_ALLOCATION_TYPE_PINNED`.
+pub const ALLOCATION_PINNED: u32 = 1;
+/// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
+pub const HANDLE_POSIX_FD: u32 = 1;
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct AllocationProp {
+    pub kind: u32,
+    pub handle_types: u32,
+    pub location: Location,
+    pub win32: usize,
+    pub compression: u8,
+    pub rdma: u8,
+    pub usage: u16,
+    pub reserved: [u8; 4],
+}
+
+/// `CUmemAccess_flags`.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug)]
+pub enum Protection {
+    None = 0,
+    Read = 1,
+    ReadWrite = 3,
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct AccessDesc {
+    pub location: Location,
+    pub flags: u32,
+}
+
+/// `CUmemPoolProps`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct PoolProps {
+    pub kind: u32,
+    pub handle_types: u32,
+    pub location: Location,
+    pub win32: usize,
+    pub max_size: u64,
+    pub usage: u16,
+    pub reserved: [u8; 54],
+}
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct LaunchConfig {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared: u32,
+    pub stream: Stream,
+    pub attributes: *mut c_void,
+    pub attribute_count: u32,
+}
+
+/// The `kernelParams` or `extra` array of a launch.
+pub type Pointers = *mut *mut c_void;
+
+/// `CUDA_KERNEL_NODE_PARAMS_v2`. The first version ends after `extra`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct KernelNodeParams {
+    pub function: Function,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared: u32,
+    pub params: Pointers,
+    pub extra: Pointers,
+    pub kernel: Function,
+    pub context: ContextHandle,
+}
+
+/// `CUDA_MEM_ALLOC_NODE_PARAMS`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct AllocNodeParams {
+    pub pool: PoolProps,
+    pub access: *const AccessDesc,
+    pub access_count: usize,
+    pub size: u64,
+    pub address: u64,
+}
+
+/// `CUgraphNodeType` values.
+pub mod node_type {
+    pub const KERNEL: u32 = 0;
+    pub const MEMCPY: u32 = 1;
+    pub const MEMSET: u32 = 2;
+    pub const GRAPH: u32 = 4;
+    pub const ALLOC: u32 = 10;
+    pub const FREE: u32 = 11;
+    pub const CONDITIONAL: u32 = 13;
+}
+
+/// `CUDA_MEMSET_NODE_PARAMS`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct MemsetNodeParams {
+    pub address: u64,
+    pub pitch: u64,
+    pub value: u32,
+    pub element: u32,
+    pub width: u64,
+    pub height: u64,
+}
+
+/// `CUmemorytype` values.
+pub mod memory_type {
+    pub const HOST: u32 = 1;
+    pub const DEVICE: u32 = 2;
+    pub const UNIFIED: u32 = 4;
+}
+
+/// The source or destination half of `CUDA_MEMCPY2D`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Side2d {
+    pub x: u64,
+    pub y: u64,
+    pub memory: u32,
+    pub host: u64,
+    pub device: u64,
+    pub array: usize,
+    pub pitch: u64,
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Copy2d {
+    pub source: Side2d,
+    pub destination: Side2d,
+    pub width: u64,
+    pub height: u64,
+}
+
+/// The source or destination half of `CUDA_MEMCPY3D` and `CUDA_MEMCPY3D_PEER`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Side3d {
+    pub x: u64,
+    pub y: u64,
+    pub z: u64,
+    pub level: u64,
+    pub memory: u32,
+    pub host: u64,
+    pub device: u64,
+    pub array: usize,
+    pub context: usize,
+    pub pitch: u64,
+    pub height: u64,
+}
+
+/// `CUDA_MEMCPY3D` and `CUDA_MEMCPY3D_PEER`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Copy3d {
+    pub source: Side3d,
+    pub destination: Side3d,
+    pub width: u64,
+    pub height: u64,
+    pub depth: u64,
+}
+
+/// `CUipcMemHandle`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct IpcHandle(pub [u8; 64]);
+
+const _: () = {
+    assert!(size_of::<AllocationProp>() == 32);
+    assert!(size_of::<PoolProps>() == 88);
+    assert!(size_of::<LaunchConfig>() == 56);
+    assert!(size_of::<KernelNodeParams>() == 72);
+    assert!(size_of::<AllocNodeParams>() == 120);
+    assert!(size_of::<Copy2d>() == 128);
+    assert!(size_of::<Copy3d>() == 200);
+};

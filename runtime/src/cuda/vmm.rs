@@ -1,0 +1,119 @@
+//! CUDA's virtual memory calls: for the allocator, and for mappings of the runtime's own.
+
+use std::os::fd::{FromRawFd, OwnedFd};
+
+use gpusafe_mmu::{CudaError, Handle, Vmm};
+
+use super::driver::*;
+use super::*;
+
+impl From<Status> for CudaError {
+    fn from(status: Status) -> Self {
+        Self(status.0)
+    }
+}
+
+/// Physical memory on a device that can be exported, and used for RDMA where the device allows.
+pub fn create(device: i32, bytes: u64) -> Result<u64> {
+    let prop = AllocationProp {
+        kind: ALLOCATION_PINNED,
+        handle_types: HANDLE_POSIX_FD,
+        location: Location::device(device),
+        rdma: (attribute(device, device_attribute::RDMA_WITH_VMM) == Ok(1)).into(),
+        ..AllocationProp::default()
+    };
+    get(|handle| cuMemCreate(handle, bytes, &prop, 0))
+}
+
+fn protect(address: u64, bytes: u64, device: i32, protection: Protection) -> Result<()> {
+    let access = AccessDesc {
+        location: Location::device(device),
+        flags: protection as u32,
+    };
+    // SAFETY: `access` is one valid descriptor.
+    unsafe { cuMemSetAccess(address, bytes, &access, 1) }
+}
+
+/// Physical memory mapped at addresses of its own, until dropped.
+pub struct Mapping {
+    address: u64,
+    bytes: u64,
+}
+
+impl Mapping {
+    /// Maps all of `handle` for `device`, at `hint` if that is free.
+    pub fn new(
+        handle: u64,
+        bytes: u64,
+        hint: u64,
+        device: i32,
+        protection: Protection,
+    ) -> Result<Self> {
+        let address = get(|address| cuMemAddressReserve(address, bytes, 0, hint, 0))?;
+        let mapping = Self { address, bytes };
+        cuMemMap(address, bytes, 0, handle, 0)?;
+        mapping.protect(device, protection)?;
+        Ok(mapping)
+    }
+
+    pub fn protect(&self, device: i32, protection: Protection) -> Result<()> {
+        protect(self.address, self.bytes, device, protection)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let _ = cuMemUnmap(self.address, self.bytes);
+        let _ = cuMemAddressFree(self.address, self.bytes);
+    }
+}
+
+/// The real driver, for [`gpusafe_mmu::Allocator`].
+pub struct DriverVmm;
+
+type VmmResult<T> = std::result::Result<T, CudaError>;
+
+impl Vmm for DriverVmm {
+    fn reserve(&self, address: u64, bytes: u64) -> VmmResult<bool> {
+        let given = get(|given| cuMemAddressReserve(given, bytes, 0, address, 0))?;
+        if given != address {
+            cuMemAddressFree(given, bytes)?;
+        }
+        Ok(given == address)
+    }
+
+    fn create(&self, ordinal: i32, bytes: u64) -> VmmResult<Handle> {
+        Ok(Handle(create(ordinal, bytes)?))
+    }
+
+    fn release(&self, handle: Handle) -> VmmResult<()> {
+        Ok(cuMemRelease(handle.0)?)
+    }
+
+    fn map(&self, address: u64, bytes: u64, handle: Handle) -> VmmResult<()> {
+        Ok(cuMemMap(address, bytes, 0, handle.0, 0)?)
+    }
+
+    fn set_access(&self, address: u64, bytes: u64, ordinal: i32, allow: bool) -> VmmResult<()> {
+        let protection = if allow {
+            Protection::ReadWrite
+        } else {
+            Protection::None
+        };
+        Ok(protect(address, bytes, ordinal, protection)?)
+    }
+
+    fn unmap(&self, address: u64, bytes: u64) -> VmmResult<()> {
+        Ok(cuMemUnmap(address, bytes)?)
+    }
+
+    fn export(&self, handle: Handle) -> VmmResult<OwnedFd> {
+        let fd = get(|fd| cuMemExportToShareableHandle(fd, handle.0, HANDLE_POSIX_FD, 0))?;
+        // SAFETY: the driver just opened this descriptor for us.
+        Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+    }
+}

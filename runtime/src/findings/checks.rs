@@ -1,0 +1,249 @@
+//! The records that failed checks leave in the log.
+
+use std::sync::atomic::{Ordering, fence};
+
+use gpusafe_ptx::Site;
+use gpusafe_report::{
+    self as report, Detector, Finding, KernelSite, Kind, Name, Operation, Origin, Verdict,
+};
+use gpusafe_stacks::resolve;
+use gpusafe_uapi::device::{Cause, LOG_RECORDS, Record, Space};
+use rustc_hash::FxHashMap;
+
+use super::{attach, classify, raise};
+use crate::contexts::Context;
+use crate::cuda::driver::cuMemcpyDtoHAsync_v2;
+use crate::modules::{Kernel, Loaded, Unit};
+use crate::objects::Object;
+use crate::process::Runtime;
+
+#[derive(Default)]
+pub struct LogReader {
+    /// The sequence number last taken from each place in the ring.
+    taken: Vec<u32>,
+    /// What became of each site's record, by unit and site.
+    verdicts: FxHashMap<(u64, u32), Verdict>,
+}
+
+/// Reports the records that have appeared. Costs one read if there are none.
+#[inline]
+pub fn collect(runtime: &Runtime) {
+    // SAFETY: the log is mapped for good. Volatile, since GPUs write it.
+    let tickets = unsafe { (&raw const (*runtime.shared.log().as_ptr()).tickets).read_volatile() };
+    if tickets != runtime.findings.taken.load(Ordering::Acquire) {
+        take_records(runtime);
+    }
+}
+
+#[cold]
+fn take_records(runtime: &Runtime) {
+    let mut reader = runtime.findings.log.lock();
+    reader.taken.resize(LOG_RECORDS, 0);
+    let (mut records, mut passed) = (Vec::new(), 0_u32);
+    for (index, taken) in reader.taken.iter_mut().enumerate() {
+        // SAFETY: as in `collect`. A record is whole once its sequence number is there.
+        unsafe {
+            let place = &raw const (*runtime.shared.log().as_ptr()).records[index];
+            let sequence = (&raw const (*place).sequence).read_volatile();
+            if sequence != *taken {
+                fence(Ordering::Acquire);
+                records.push(place.read_volatile());
+                let laps = |sequence: u32| (sequence as usize).div_ceil(LOG_RECORDS);
+                passed = passed.wrapping_add(
+                    u32::try_from(laps(sequence).saturating_sub(laps(*taken))).unwrap_or(1),
+                );
+                *taken = sequence;
+            }
+        }
+    }
+    if passed as usize > records.len() {
+        runtime.note("so many places failed at once that some were not reported".into());
+    }
+    records.sort_by_key(|record| record.sequence);
+    for record in records {
+        if let Some(finding) = describe(runtime, &record) {
+            let verdict = raise(runtime, finding);
+            reader
+                .verdicts
+                .insert((record.module, record.site), verdict);
+        }
+    }
+    // Only now, so that another thread that waits for the same kernel does not run ahead.
+    runtime.findings.taken.fetch_add(passed, Ordering::Release);
+}
+
+fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
+    let unit = runtime.modules.unit(record.module)?;
+    let site = unit.plan.sites.get(record.site as usize)?;
+    let (cause, space) = (
+        Cause::from_wire(record.cause)?,
+        Space::from_wire(record.space)?,
+    );
+    let kind = match cause {
+        Cause::Bounds => Kind::OutOfBounds,
+        Cause::Misaligned => Kind::Misaligned,
+        Cause::UseAfterReturn => Kind::UseAfterReturn,
+        Cause::UseAfterFree => Kind::UseAfterFree,
+        Cause::DoubleFree => Kind::DoubleFree,
+        Cause::InvalidFree => Kind::InvalidFree,
+        Cause::CorruptHeader => Kind::CorruptHeapHeader,
+    };
+    let mut finding = Finding::new(kind, Detector::ExactCheck);
+    finding.address = Some(record.address);
+    finding.operation = match site.operation {
+        gpusafe_ptx::Operation::Read => Some(Operation::Read),
+        gpusafe_ptx::Operation::Write => Some(Operation::Write),
+        gpusafe_ptx::Operation::Atomic => Some(Operation::Atomic),
+        gpusafe_ptx::Operation::Free => None,
+    };
+    finding.size = finding.operation.map(|_| record.length);
+    match space {
+        Space::Global => add_global_object(runtime, record, &mut finding),
+        Space::Shared => finding.space = Some(report::Space::Shared),
+        Space::Local => finding.space = Some(report::Space::Local),
+        Space::Constant => finding.space = Some(report::Space::Constant),
+        Space::Heap => finding.space = Some(report::Space::Heap),
+    }
+    if finding.object.is_none() && (record.object_base, record.object_size) != (0, 0) {
+        finding.object = Some(report::Object {
+            base: record.object_base,
+            size: record.object_size,
+            allocator: (space == Space::Heap).then(|| "in-kernel malloc".into()),
+            variable: site.object.as_ref().map(|name| report::demangle(name)),
+            ..Default::default()
+        });
+    }
+    add_origin(runtime, unit, site, record, &mut finding).then_some(finding)
+}
+
+/// Finds the object that a global access was meant for, and with it tells what the bug is.
+fn add_global_object(runtime: &Runtime, record: &Record, finding: &mut Finding) {
+    let (base, size) = (record.object_base, record.object_size);
+    let in_graph = runtime.graphs.allocation_at(base);
+    let object: Option<Object> = {
+        let objects = runtime.objects.read();
+        match base {
+            0 => objects.suspect(record.address).cloned(),
+            _ => objects
+                .at(base)
+                .cloned()
+                .or(in_graph)
+                .or_else(|| objects.former_owner(base).cloned()),
+        }
+    };
+    if finding.kind == Kind::OutOfBounds {
+        finding.kind = match (base, size) {
+            (0, _) => classify(record.address, 1, object.as_ref()),
+            (_, 0) => Kind::UseAfterFree,
+            _ => Kind::OutOfBounds,
+        };
+    }
+    attach(finding, object.as_ref());
+}
+
+/// Says which kernel failed, and where it was launched. False if the user excluded that kernel.
+fn add_origin(
+    runtime: &Runtime,
+    unit: &Unit,
+    site: &Site,
+    record: &Record,
+    finding: &mut Finding,
+) -> bool {
+    let reaching: Vec<&str> = site
+        .kernels
+        .iter()
+        .filter_map(|&index| Some(unit.plan.kernels.get(index as usize)?.name.as_str()))
+        .collect();
+    let reaches = |kernel: &Kernel| reaching.contains(&kernel.name.as_str());
+    let in_kernel = reaching.contains(&site.function.as_str());
+    let launches = {
+        let history = runtime.history.lock();
+        // A linked unit's function, or a kernel launched by another, is reached from elsewhere.
+        let searches = [
+            history.running(reaches),
+            history.running(|_| true),
+            history.since(0, reaches),
+        ];
+        searches
+            .into_iter()
+            .find(|launches| !launches.is_empty())
+            .unwrap_or_default()
+    };
+    let launched = launches.last().map(|(kernel, _)| kernel.name.as_str());
+    let kernel = launched
+        .filter(|_| !in_kernel)
+        .or(reaching.first().copied())
+        .unwrap_or(&site.function);
+    let lines = site
+        .lines
+        .iter()
+        .map(|line| report::SourceLine {
+            file: line.file.clone(),
+            line: line.line,
+        })
+        .collect();
+    let function = (kernel != site.function).then(|| Name::new(&site.function));
+    finding.origin = Origin::Kernel(KernelSite {
+        kernel: Name::new(kernel),
+        function,
+        lines,
+        thread: Some(record.thread),
+        block: Some(record.block),
+    });
+    if let Some(&(_, stack)) = launches.last() {
+        finding.stack = resolve(stack);
+    }
+    if launches.len() > 1 {
+        finding.notes.push("that is the first of several launches that were queued; --blocking-launches tells which it was".into());
+    }
+    runtime.options.checks_kernel(kernel)
+}
+
+/// Adds to each finding's count the failures of its site since it was recorded.
+pub fn count_repeats(runtime: &Runtime, context: &Context, wanted: impl Fn(&Loaded) -> bool) {
+    let verdicts = runtime.findings.log.lock().verdicts.clone();
+    if verdicts.is_empty() {
+        return;
+    }
+    for loaded in runtime
+        .modules
+        .loaded()
+        .iter()
+        .filter(|loaded| wanted(loaded))
+    {
+        let mut residences = loaded.residences.lock();
+        let Some(residence) = residences
+            .iter_mut()
+            .find(|residence| residence.context == context.id)
+        else {
+            continue;
+        };
+        for (&(tag, site), &verdict) in &verdicts {
+            let unit = loaded
+                .units
+                .iter()
+                .flatten()
+                .find(|unit| unit.plan.tag == tag);
+            let Some(symbol) = unit.and_then(|unit| unit.plan.hits_symbol.as_ref()) else {
+                continue;
+            };
+            let mut hits = [0; size_of::<u32>()];
+            let read = context.aside(|stream| {
+                let address = loaded.variable(symbol)?.0 + u64::from(site) * hits.len() as u64;
+                // SAFETY: `hits` has this length, and outlives the wait for the stream.
+                unsafe { cuMemcpyDtoHAsync_v2(hits.as_mut_ptr(), address, hits.len(), stream) }
+            });
+            let counted = residence.counted.entry((tag, site)).or_insert(1);
+            if let (Ok(()), Some(more @ 1..)) =
+                (read, u32::from_le_bytes(hits).checked_sub(*counted))
+            {
+                *counted += more;
+                runtime
+                    .findings
+                    .reporter
+                    .lock()
+                    .repeat(verdict, more.into());
+            }
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Faults that the hardware raises, named after the allocation and the launches in flight.
+
+use std::time::{Duration, Instant};
+
+use gpusafe_mmu::{Access, Fault, FaultKind};
+use gpusafe_report::{Detector, Finding, Kind, Operation};
+use gpusafe_uapi::address::PAGE_BYTES;
+
+use super::{attach, blame, classify, raise};
+use crate::cuda::Status;
+use crate::process::Runtime;
+
+/// How long after CUDA's error the fault's address may still arrive.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+fn describe(runtime: &Runtime, fault: Fault) -> Finding {
+    let object = runtime.objects.read().suspect(fault.address).cloned();
+    let kind = if fault.kind == FaultKind::Permission {
+        Kind::WildAccess
+    } else {
+        classify(fault.address, PAGE_BYTES, object.as_ref())
+    };
+    let mut finding = Finding::new(kind, Detector::GuardPage);
+    finding.address = Some(fault.address);
+    finding.operation = match fault.access {
+        Access::Read => Some(Operation::Read),
+        Access::Write => Some(Operation::Write),
+        Access::Atomic => Some(Operation::Atomic),
+        Access::Other => None,
+    };
+    if fault.kind == FaultKind::Permission {
+        finding
+            .notes
+            .push("the page is mapped, but does not allow this access".into());
+    }
+    attach(
+        &mut finding,
+        object
+            .as_ref()
+            .filter(|_| matches!(kind, Kind::OutOfBounds | Kind::UseAfterFree)),
+    );
+    finding
+}
+
+fn report(runtime: &Runtime, mut finding: Finding) {
+    let launches = {
+        let history = runtime.history.lock();
+        // A kernel with exact checks would have caught itself.
+        let unchecked = history.running(|kernel| kernel.is_unchecked());
+        if unchecked.is_empty() {
+            history.running(|_| true)
+        } else {
+            unchecked
+        }
+    };
+    blame(&mut finding, &launches);
+    raise(runtime, finding);
+}
+
+/// Reports the first fault that the driver has heard. True if there were any new ones.
+pub fn collect(runtime: &Runtime) -> bool {
+    let mut faulted = runtime.findings.faulted.lock();
+    let faults = runtime
+        .findings
+        .listener
+        .get()
+        .and_then(Option::as_ref)
+        .map(|listener| listener.drain())
+        .unwrap_or_default();
+    let Some(&first) = faults.first() else {
+        return false;
+    };
+    if !std::mem::replace(&mut *faulted, true) {
+        // Many threads may have run off the end at once. The nearest page says the most.
+        let nearest = runtime
+            .objects
+            .read()
+            .owner(first.address)
+            .and_then(|object| {
+                faults
+                    .iter()
+                    .copied()
+                    .min_by_key(|fault| object.distance(fault.address))
+            });
+        report(runtime, describe(runtime, nearest.unwrap_or(first)));
+    }
+    true
+}
+
+impl Runtime {
+    /// Reports what is behind a failed call, before the program hears of it.
+    #[cold]
+    pub fn explain(&self, status: Status) {
+        super::collect(self);
+        let kind = match status {
+            Status::ILLEGAL_ADDRESS | Status::INVALID_ADDRESS_SPACE => Kind::WildAccess,
+            Status::MISALIGNED_ADDRESS => Kind::Misaligned,
+            _ => return,
+        };
+        let start = Instant::now();
+        while !collect(self)
+            && !*self.findings.faulted.lock()
+            && status == Status::ILLEGAL_ADDRESS
+            && start.elapsed() < PATIENCE
+        {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let mut faulted = self.findings.faulted.lock();
+        if !std::mem::replace(&mut *faulted, true) {
+            let mut finding = Finding::new(kind, Detector::GuardPage);
+            finding.notes.push(format!("the hardware gave no address ({status}); that is usual for shared and local memory, and for misalignment"));
+            report(self, finding);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Findings that the host makes itself: bad calls, changed canaries and leaks.
+
+use gpusafe_report::{Detector, Finding, Kind, Operation, Origin};
+use gpusafe_stacks::{capture, resolve};
+use rustc_hash::FxHashMap;
+
+use super::{attach, blame, classify, collect, raise};
+use crate::memory::copies::Span;
+use crate::objects::Object;
+use crate::process::Runtime;
+
+fn bad_call(runtime: &Runtime, name: &str, mut finding: Finding, object: Option<&Object>) {
+    // What a kernel did before this call comes first.
+    collect(runtime);
+    finding.origin = Origin::Call {
+        name: name.to_owned(),
+    };
+    finding.stack = resolve(capture());
+    attach(&mut finding, object);
+    raise(runtime, finding);
+}
+
+pub fn bad_free(runtime: &Runtime, name: &str, kind: Kind, address: u64, object: Option<&Object>) {
+    bad_call(
+        runtime,
+        name,
+        Finding {
+            address: Some(address),
+            ..Finding::new(kind, Detector::HostCall)
+        },
+        object,
+    );
+}
+
+fn of_span(span: Span, object: Option<&Object>) -> Finding {
+    let kind = classify(span.address, span.length, object);
+    Finding {
+        operation: Some(span.operation),
+        address: Some(span.address),
+        size: Some(span.length),
+        ..Finding::new(kind, Detector::HostCall)
+    }
+}
+
+pub fn bad_span(runtime: &Runtime, name: &str, span: Span, object: Option<&Object>) {
+    bad_call(runtime, name, of_span(span, object), object);
+}
+
+pub fn bad_tensor_map(runtime: &Runtime, name: &str, span: Span, object: Option<&Object>) {
+    let mut finding = Finding {
+        operation: None,
+        ..of_span(span, object)
+    };
+    if finding.kind == Kind::OutOfBounds {
+        finding.kind = Kind::TensorMapOutOfBounds;
+    }
+    bad_call(runtime, name, finding, object);
+}
+
+/// The canary of the object at `base` was changed at `address`, by a launch at `since` or later.
+pub fn bad_canary(runtime: &Runtime, base: u64, address: u64, since: u64) {
+    let mut finding = Finding::new(Kind::CanaryOverwritten, Detector::Canary);
+    (finding.operation, finding.address) = (Some(Operation::Write), Some(address));
+    let object = runtime.objects.read().at(base).cloned();
+    attach(&mut finding, object.as_ref());
+    let launches = runtime
+        .history
+        .lock()
+        .since(since, |kernel| kernel.is_unchecked());
+    blame(&mut finding, &launches);
+    raise(runtime, finding);
+}
+
+/// Reports the allocations among `objects`, which are live for the last time, if the user asked.
+pub fn leaks(runtime: &Runtime, objects: &[Object]) {
+    if !runtime.options.leak_check {
+        return;
+    }
+    let mut by_place = FxHashMap::<_, Vec<&Object>>::default();
+    for object in objects
+        .iter()
+        .filter(|object| object.source.is_allocation())
+    {
+        by_place.entry(object.allocated).or_default().push(object);
+    }
+    let bytes = |group: &[&Object]| group.iter().map(|object| object.size).sum::<u64>();
+    let mut groups: Vec<_> = by_place.into_values().collect();
+    groups.sort_by_key(|group| std::cmp::Reverse(bytes(group)));
+    for group in groups {
+        let mut finding = Finding::new(Kind::Leak, Detector::LeakCheck);
+        (finding.size, finding.count) = (Some(bytes(&group)), group.len() as u64);
+        attach(
+            &mut finding,
+            group.iter().copied().min_by_key(|object| object.id),
+        );
+        raise(runtime, finding);
+    }
+}

@@ -1,0 +1,184 @@
+//! Findings, from their three sources: the checks in kernels, the hardware, and host calls.
+
+mod checks;
+mod faults;
+pub mod host;
+
+use std::fmt::Display;
+use std::os::fd::AsFd;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+use std::time::{Duration, Instant};
+
+use gpusafe_mmu::FaultListener;
+use gpusafe_options::OnError;
+use gpusafe_report::{
+    self as report, Finding, Kind, Launch, Name, Origin, Reporter, Space, Verdict,
+};
+use gpusafe_stacks::{StackId, resolve};
+use nix::poll::{PollFd, PollFlags, poll};
+use parking_lot::Mutex;
+
+pub use checks::{collect, count_repeats};
+
+use crate::modules::Kernel;
+use crate::objects::{Object, Source, State};
+use crate::process::{self, Runtime};
+
+/// How often the watcher looks for findings of kernels that the program is not waiting for.
+const TICK_MS: u8 = 20;
+/// How often it verifies some canaries.
+const SCAN_EVERY: Duration = Duration::from_millis(100);
+/// How often it saves the summary, in case the process is killed.
+const CHECKPOINT_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Findings {
+    reporter: Mutex<Reporter>,
+    /// Records of the log that have been dealt with.
+    taken: AtomicU32,
+    log: Mutex<checks::LogReader>,
+    listener: OnceLock<Option<FaultListener>>,
+    /// Whether a hardware fault has been reported. The first ends its context, so it is the last.
+    faulted: Mutex<bool>,
+}
+
+impl Findings {
+    pub fn new(reporter: Reporter) -> Self {
+        Self {
+            reporter: Mutex::new(reporter),
+            taken: AtomicU32::new(0),
+            log: Mutex::default(),
+            listener: OnceLock::new(),
+            faulted: Mutex::new(false),
+        }
+    }
+
+    pub fn warn(&self, message: impl Display) {
+        self.reporter.lock().warn(message);
+    }
+}
+
+/// Reports `finding`, and by default ends the process.
+fn raise(runtime: &Runtime, finding: Finding) -> Verdict {
+    let stops = runtime.options.on_error == OnError::Stop && finding.kind != Kind::Leak;
+    let activity = stops.then(|| runtime.activity());
+    let mut reporter = runtime.findings.reporter.lock();
+    let verdict = reporter.report(finding);
+    if let Some(activity) = activity.filter(|_| verdict != Verdict::Suppressed) {
+        process::terminate(
+            reporter
+                .finish(&activity)
+                .unwrap_or(runtime.options.report.error_exitcode),
+        );
+    }
+    verdict
+}
+
+/// Reports what is left and the summary. Gives the status to exit with, if not the program's.
+pub fn conclude(runtime: &Runtime) -> Option<u8> {
+    collect(runtime);
+    if runtime.options.leak_check {
+        let live: Vec<Object> = runtime.objects.read().live().cloned().collect();
+        host::leaks(runtime, &live);
+    }
+    let activity = runtime.activity();
+    runtime.findings.reporter.lock().finish(&activity)
+}
+
+/// Starts the thread that notices findings while the program is busy, or hung.
+pub fn watch(runtime: &'static Runtime) {
+    let listener = FaultListener::open().map_err(|error| {
+        runtime.note(format!(
+            "hardware faults cannot be traced to an address: {error}"
+        ))
+    });
+    let listener = runtime.findings.listener.get_or_init(|| listener.ok());
+    let watching = process::spawn("gpusafe-watch", move || {
+        let (mut scanned, mut saved, mut launches) = (Instant::now(), Instant::now(), 0);
+        loop {
+            let mut fds: Vec<_> = listener
+                .iter()
+                .map(|listener| PollFd::new(listener.as_fd(), PollFlags::POLLIN))
+                .collect();
+            let woken = poll(&mut fds, TICK_MS) != Ok(0);
+            collect(runtime);
+            // A program that closes every descriptor must not make this loop spin.
+            if woken && !faults::collect(runtime) {
+                std::thread::sleep(Duration::from_millis(TICK_MS.into()));
+            }
+            if scanned.elapsed() > SCAN_EVERY {
+                runtime.canaries.scan(runtime);
+                scanned = Instant::now();
+            }
+            let position = runtime.history.lock().position();
+            if position != launches && (launches == 0 || saved.elapsed() > CHECKPOINT_EVERY) {
+                let activity = runtime.activity();
+                runtime.findings.reporter.lock().checkpoint(&activity);
+                (saved, launches) = (Instant::now(), position);
+            }
+        }
+    });
+    if let Err(error) = watching {
+        runtime.note(format!(
+            "findings are noticed only when the program waits for the GPU: {error}"
+        ));
+    }
+}
+
+/// Adds `object` to a finding. Where it was freed is told only if that bears on the finding: an
+/// overflow may come to light in the very call that frees the object.
+fn attach(finding: &mut Finding, object: Option<&Object>) {
+    finding.space = Some(match object.map(|object| &object.source) {
+        Some(Source::Managed) => Space::Managed,
+        Some(Source::Pinned | Source::Registered) => Space::Host,
+        _ => Space::Global,
+    });
+    finding.object = object.map(|object| report::Object {
+        base: object.base,
+        size: object.size,
+        allocator: object.source.allocator().map(str::to_owned),
+        variable: match &object.source {
+            Source::Variable(name) => Some(report::demangle(name)),
+            _ => None,
+        },
+        allocated: resolve(object.allocated),
+        freed: match (object.state, finding.kind) {
+            (
+                State::Freed(stack) | State::Destroyed(stack),
+                Kind::UseAfterFree | Kind::DoubleFree | Kind::InvalidFree,
+            ) => resolve(stack),
+            _ => Vec::new(),
+        },
+    });
+}
+
+/// What an access that no live object holds was, given the object that it was likely meant for.
+/// Only its first `known` bytes' neighbourhood matters: a fault's address is known to the page.
+fn classify(address: u64, known: u64, object: Option<&Object>) -> Kind {
+    match object {
+        _ if address < crate::objects::Registry::NULL_PAGE_BYTES => Kind::NullAccess,
+        Some(object)
+            if !object.is_live()
+                && address < object.end()
+                && object.base < address.saturating_add(known) =>
+        {
+            Kind::UseAfterFree
+        }
+        Some(_) => Kind::OutOfBounds,
+        None => Kind::WildAccess,
+    }
+}
+
+/// Names the launches that may be behind a finding.
+fn blame(finding: &mut Finding, launches: &[(&'static Kernel, StackId)]) {
+    let launches: Vec<Launch> = launches
+        .iter()
+        .map(|&(kernel, stack)| Launch {
+            kernel: Name::new(&kernel.name),
+            stack: resolve(stack),
+        })
+        .collect();
+    if !launches.is_empty() {
+        finding.origin = Origin::Candidates { launches };
+    }
+}

@@ -1,0 +1,71 @@
+//! Which streams are being captured. While any is, gpusafe must not synchronise a context.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::ThreadId;
+
+use parking_lot::Mutex;
+
+use crate::cuda::{self, Graph, Node, Stream};
+use crate::interpose::{Out, hooks};
+
+/// The streams on which a capture was begun. Each thread has a stream of the same handle.
+#[derive(Default)]
+pub struct Captures {
+    any: AtomicBool,
+    origins: Mutex<Vec<(Stream, Option<ThreadId>)>>,
+}
+
+fn origin(stream: Stream) -> (Stream, Option<ThreadId>) {
+    (
+        stream,
+        (stream == Stream::PER_THREAD).then(|| std::thread::current().id()),
+    )
+}
+
+impl Captures {
+    #[inline]
+    pub fn any(&self) -> bool {
+        self.any.load(Ordering::Acquire)
+    }
+
+    /// Whether work given to `stream` goes into a graph instead of running.
+    #[inline]
+    pub fn holds(&self, stream: Stream) -> bool {
+        self.any() && cuda::is_capturing(stream)
+    }
+
+    fn begun(&self, stream: Stream) {
+        let mut origins = self.origins.lock();
+        origins.push(origin(stream));
+        self.any.store(true, Ordering::Release);
+    }
+
+    fn ended(&self, stream: Stream) {
+        let mut origins = self.origins.lock();
+        origins.retain(|begun| *begun != origin(stream));
+        self.any.store(!origins.is_empty(), Ordering::Release);
+    }
+}
+
+hooks! {
+    fn cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream: Stream) =
+        |runtime, call| call.then(|| runtime.captures.begun(call.stream(stream)));
+    fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Stream, mode: u32) =
+        |runtime, call| call.then(|| runtime.captures.begun(call.stream(stream)));
+    fn cuStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph_ptsz(
+        stream: Stream, graph: Graph, after: *const Node, edges: *const c_void, count: usize, mode: u32
+    ) = |runtime, call| call.then(|| runtime.captures.begun(call.stream(stream)));
+    fn cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: Stream, graph: Out<Graph>) = |runtime, call| {
+        let status = call.forward();
+        // A failed call may or may not have ended it.
+        if status.is_ok() || !cuda::is_capturing(call.stream(stream)) {
+            runtime.captures.ended(call.stream(stream));
+        }
+        status
+    };
+    fn cuStreamDestroy | cuStreamDestroy_v2(stream: Stream) = |runtime, call| {
+        runtime.captures.ended(stream);
+        call.forward()
+    };
+}

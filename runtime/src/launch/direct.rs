@@ -1,0 +1,113 @@
+//! Launches into a stream: the hot path of the runtime.
+
+use std::ptr::null_mut;
+
+use super::arguments::{Arguments, Shape};
+use super::history::Work;
+use super::waits;
+use crate::cuda::{Function, LaunchConfig, Pointers, Status, Stream};
+use crate::interpose::{Call, hooks, read};
+use crate::process::Runtime;
+
+/// What the launch calls have in common.
+struct Request {
+    function: Function,
+    shape: Shape,
+    stream: Stream,
+    params: Pointers,
+    extra: Pointers,
+}
+
+/// Launches the fastest variant that is safe for these arguments. `submit` repeats the program's
+/// call for another function and other `kernelParams`.
+#[inline]
+fn launch<F: Copy>(
+    runtime: &Runtime,
+    call: &Call<'_, F>,
+    request: &Request,
+    submit: impl Fn(F, Function, Pointers) -> Status,
+) -> Status {
+    let stream = call.stream(request.stream);
+    // A graph keeps the program's own function and arguments. It gets bounds when it is launched.
+    if runtime.captures.holds(stream) {
+        return call.forward();
+    }
+    let Ok(context) = runtime.context_of(stream) else {
+        return call.forward();
+    };
+    let entry = runtime.entry(request.function);
+    entry.make_ready(runtime, &context);
+    let (kernel, unchecked) = (entry.kernel, entry.kernel.is_unchecked());
+    if unchecked {
+        runtime.canaries.write_missing(runtime, &context);
+    }
+    let stack = gpusafe_stacks::capture();
+    runtime.history.lock().push(
+        Work::Kernel(kernel),
+        unchecked,
+        stack,
+        context.handle,
+        stream,
+    );
+
+    let plan = kernel.plan.as_ref().ok().copied();
+    let by_variant = plan
+        .filter(|_| !entry.variants.is_empty())
+        .and_then(|plan| {
+            // SAFETY: pointer arguments of the launch.
+            let mut arguments = unsafe { Arguments::read(plan, request.params, request.extra) }?;
+            let index = {
+                let objects = runtime.objects.read();
+                arguments.choose(request.shape, &mut |pointer| objects.resolve(pointer))?
+            };
+            let variant = &plan.variants[index];
+            if variant.uses_table {
+                context.refresh_mirror(runtime, stream);
+            }
+            let status = arguments
+                .submit(|params| call.with(|driver| submit(driver, entry.variants[index], params)));
+            // Whatever kept the variant from launching, the original decides what the program hears.
+            status
+                .result()
+                .map_err(|status| tracing::debug!("cannot launch {}: {status}", variant.name))
+                .ok()?;
+            Some(variant.proved)
+        });
+    if by_variant.is_none() {
+        if plan.is_some_and(|plan| plan.uses_table) {
+            context.refresh_mirror(runtime, stream);
+        }
+        if let Err(status) = call.forward().result() {
+            return status;
+        }
+    }
+    kernel.count_launch(by_variant == Some(true));
+    waits::after_launch(runtime, stream)
+}
+
+hooks! {
+    fn cuLaunchKernel | cuLaunchKernel_ptsz(
+        function: Function, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
+        stream: Stream, params: Pointers, extra: Pointers
+    ) = |runtime, call| {
+        let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared }, stream, params, extra };
+        // SAFETY: the program's own launch, of a variant with its arguments.
+        launch(runtime, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params, null_mut()) })
+    };
+    fn cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(
+        function: Function, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Stream, params: Pointers
+    ) = |runtime, call| {
+        let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared }, stream, params, extra: null_mut() };
+        // SAFETY: the program's own launch, of a variant with its arguments.
+        launch(runtime, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params) })
+    };
+    fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(config: *const LaunchConfig, function: Function, params: Pointers, extra: Pointers) = |runtime, call| {
+        // SAFETY: a pointer argument.
+        let Some(LaunchConfig { grid, block, shared, stream, .. }) = (unsafe { read(config) }) else {
+            return call.forward();
+        };
+        let request = Request { function, shape: Shape { grid, block, shared }, stream, params, extra };
+        // SAFETY: the program's own launch, of a variant with its arguments.
+        launch(runtime, call, &request, |driver, variant, params| unsafe { driver(config, variant, params, null_mut()) })
+    };
+}

@@ -1,0 +1,539 @@
+//! Executable graphs.
+//!
+//! A graph holds the program's own functions and arguments, so reading, cloning and updating it
+//! work as ever, and as it stands it is checked: those entries look their bounds up on the device.
+//! At launch the executable graph's nodes are given faster variants with bounds as parameters, and
+//! are given them again whenever those bounds have changed.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use gpusafe_ptx::Resolved;
+use gpusafe_stacks::StackId;
+use parking_lot::Mutex;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::history::Work;
+use super::survey::{Binding, KernelNode, Survey};
+use super::waits;
+use crate::contexts::Context;
+use crate::cuda::driver::{cuGraphDestroy, cuGraphExecKernelNodeSetParams_v2};
+use crate::cuda::{
+    AllocNodeParams, ContextHandle, Function, Graph, GraphExec, KernelNodeParams, Node, Pointers,
+    Status, Stream, node_type,
+};
+use crate::interpose::{Call, Out, hooks, read};
+use crate::memory::copies;
+use crate::modules::Kernel;
+use crate::objects::{Object, Source, State};
+use crate::process::Runtime;
+
+/// `CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH`: kernels may launch it, unseen.
+const DEVICE_LAUNCH: u64 = 4;
+/// Allocation nodes whose stacks are remembered.
+const MOST_ALLOCATIONS: usize = 1 << 16;
+
+struct Executable {
+    /// The graph that it was made from, whose node handles name its nodes.
+    source: Graph,
+    survey: Survey,
+    /// Its kernels, for the history. None when they must be listed again.
+    kernels: Option<Arc<[&'static Kernel]>>,
+    /// The registry's count of endings when all was last found in order.
+    checked_at: Option<u64>,
+}
+
+#[derive(Default)]
+struct Executables {
+    all: FxHashMap<GraphExec, Arc<Mutex<Executable>>>,
+    /// How many executable graphs each graph is the source of.
+    sources: FxHashMap<Graph, usize>,
+    /// Sources that the program has destroyed. CUDA is told when the last user is gone.
+    doomed: FxHashSet<Graph>,
+}
+
+#[derive(Default)]
+pub struct Graphs {
+    executables: Mutex<Executables>,
+    /// By base, the last allocation node there. `state` tells where its free node was added.
+    allocations: Mutex<FxHashMap<u64, Object>>,
+}
+
+impl Graphs {
+    pub fn allocation_added(&self, base: u64, size: u64) {
+        let object = Object::new(base, size, Source::Graph, gpusafe_stacks::capture());
+        let mut allocations = self.allocations.lock();
+        if allocations.len() == MOST_ALLOCATIONS {
+            allocations.clear();
+        }
+        allocations.insert(base, object);
+    }
+
+    pub fn free_added(&self, base: u64) {
+        if let Some(object) = self.allocations.lock().get_mut(&base) {
+            object.state = State::Freed(gpusafe_stacks::capture());
+        }
+    }
+
+    /// The last allocation node at `base`.
+    pub fn allocation_at(&self, base: u64) -> Option<Object> {
+        self.allocations.lock().get(&base).cloned()
+    }
+
+    pub(super) fn allocation(&self, base: u64, size: u64) -> Object {
+        Object::new(
+            base,
+            size,
+            Source::Graph,
+            self.allocation_at(base)
+                .map(|object| object.allocated)
+                .unwrap_or_default(),
+        )
+    }
+
+    pub(super) fn freed_at(&self, base: u64) -> StackId {
+        match self.allocation_at(base).map(|object| object.state) {
+            Some(State::Freed(stack)) => stack,
+            _ => StackId::default(),
+        }
+    }
+
+    fn find(&self, exec: GraphExec) -> Option<Arc<Mutex<Executable>>> {
+        self.executables.lock().all.get(&exec).cloned()
+    }
+
+    fn change(&self, exec: GraphExec, change: impl FnOnce(&mut Survey)) {
+        if let Some(executable) = self.find(exec) {
+            let mut executable = executable.lock();
+            change(&mut executable.survey);
+            (executable.kernels, executable.checked_at) = (None, None);
+        }
+    }
+}
+
+impl Binding {
+    fn set(&self, exec: GraphExec, function: Function, context: Option<ContextHandle>) -> bool {
+        // A `CUkernel` goes in a field of its own.
+        let (function, kernel) = if context.is_some() {
+            (Function::default(), function)
+        } else {
+            (function, Function::default())
+        };
+        let (grid, block, shared, context) = (
+            self.shape.grid,
+            self.shape.block,
+            self.shape.shared,
+            context.unwrap_or_default(),
+        );
+        let status = self.arguments.submit(|params| {
+            let node = KernelNodeParams {
+                function,
+                grid,
+                block,
+                shared,
+                params,
+                extra: null_mut(),
+                kernel,
+                context,
+            };
+            // SAFETY: the arguments are those of this function.
+            unsafe { cuGraphExecKernelNodeSetParams_v2(exec, self.node, &node) }
+        });
+        status
+            .map_err(|status| tracing::debug!("cannot set a graph's kernel node: {status}"))
+            .is_ok()
+    }
+}
+
+impl KernelNode {
+    /// Gives the node the variant that suits today's objects, unless it has that already.
+    fn bind(
+        &mut self,
+        runtime: &Runtime,
+        exec: GraphExec,
+        context: &Context,
+        anything_ended: bool,
+    ) {
+        let Some(binding) = &mut self.binding else {
+            return;
+        };
+        let objects = runtime.objects.read();
+        // A dead pointer can come alive without anything ending: a graph allocates it again.
+        let holds = |&(pointer, was): &(u64, Resolved)| {
+            !anything_ended && !matches!(was, Resolved::Dead { base: 1.. })
+                || objects.resolve(pointer) == was
+        };
+        if binding
+            .external
+            .as_ref()
+            .is_some_and(|external| external.iter().all(holds))
+        {
+            return;
+        }
+        let mut external = Vec::new();
+        let chosen = binding.arguments.choose(binding.shape, &mut |pointer| {
+            binding
+                .internal
+                .iter()
+                .find(|(own, _)| *own == pointer)
+                .map_or_else(
+                    || {
+                        external.push((pointer, objects.resolve(pointer)));
+                        objects.resolve(pointer)
+                    },
+                    |&(_, resolved)| resolved,
+                )
+        });
+        drop(objects);
+        binding.external = Some(external);
+        let kernel_context = self.entry.context.is_none().then_some(context.handle);
+        let bound =
+            chosen.filter(|&index| binding.set(exec, self.entry.variants[index], kernel_context));
+        if bound.is_none() && self.variant.is_some() {
+            binding.set(exec, binding.function, kernel_context);
+        }
+        self.variant = bound;
+    }
+
+    /// Puts the program's own function back, for good.
+    fn unbind(&mut self, exec: GraphExec) {
+        if let (Some(binding), Some(_)) = (self.binding.take(), self.variant.take()) {
+            binding.set(
+                exec,
+                binding.function,
+                crate::cuda::current_context().filter(|_| self.entry.context.is_none()),
+            );
+        }
+    }
+
+    fn is(&self, node: Node) -> bool {
+        self.binding
+            .as_ref()
+            .is_some_and(|binding| binding.node == node)
+    }
+
+    fn proved(&self) -> bool {
+        self.variant
+            .zip(self.entry.kernel.plan.as_ref().ok())
+            .is_some_and(|(index, plan)| plan.variants[index].proved)
+    }
+}
+
+impl Executable {
+    /// Readies the graph for a launch. False if one of its copies is a finding.
+    fn prepare(&mut self, runtime: &Runtime, exec: GraphExec, context: &Context) -> bool {
+        let endings = runtime.objects.read().endings();
+        let changed = self.checked_at != Some(endings);
+        if changed
+            && !copies::check(
+                runtime,
+                "cuGraphLaunch",
+                self.survey.spans.iter().map(|&(_, span)| span),
+            )
+        {
+            return false;
+        }
+        for node in &mut self.survey.kernels {
+            if changed {
+                let own = node
+                    .entry
+                    .context
+                    .filter(|&own| own != context.handle)
+                    .and_then(|own| runtime.context_for(own).ok());
+                node.entry
+                    .make_ready(runtime, own.as_deref().unwrap_or(context));
+            }
+            node.bind(runtime, exec, context, changed);
+        }
+        self.checked_at = Some(endings);
+        true
+    }
+
+    /// Records the allocations that outlive a launch, and the ends of those that it frees.
+    fn launched(&self, runtime: &Runtime) {
+        for node in &self.survey.kernels {
+            node.entry.kernel.count_launch(node.proved());
+        }
+        for object in self
+            .survey
+            .allocations
+            .iter()
+            .filter(|object| object.is_live())
+        {
+            let mut objects = runtime.objects.write();
+            if objects
+                .at(object.base)
+                .is_none_or(|known| !known.is_live() || known.size != object.size)
+            {
+                objects.insert(object.clone());
+            }
+        }
+        for &base in &self.survey.frees {
+            let state = State::Freed(runtime.graphs.freed_at(base));
+            runtime.objects.write().end(base, state);
+        }
+    }
+}
+
+fn launch<F: Copy>(
+    runtime: &Runtime,
+    call: &Call<'_, F>,
+    exec: GraphExec,
+    stream: Stream,
+) -> Status {
+    let executable = runtime
+        .graphs
+        .find(exec)
+        .filter(|_| !runtime.captures.holds(stream));
+    let Some((executable, context)) = executable.zip(runtime.context_of(stream).ok()) else {
+        return call.forward();
+    };
+    let mut executable = executable.lock();
+    if !executable.prepare(runtime, exec, &context) {
+        return Status::INVALID_VALUE;
+    }
+    let Executable {
+        kernels, survey, ..
+    } = &mut *executable;
+    let kernels = kernels
+        .get_or_insert_with(|| {
+            survey
+                .kernels
+                .iter()
+                .map(|node| node.entry.kernel)
+                .collect()
+        })
+        .clone();
+    let unchecked = survey.opaque || kernels.iter().any(|kernel| kernel.is_unchecked());
+    if unchecked {
+        runtime.canaries.write_missing(runtime, &context);
+    }
+    context.refresh_mirror(runtime, stream);
+    let stack = gpusafe_stacks::capture();
+    runtime.history.lock().push(
+        Work::Graph(kernels),
+        unchecked,
+        stack,
+        context.handle,
+        stream,
+    );
+    if let Err(status) = call.forward().result() {
+        return status;
+    }
+    executable.launched(runtime);
+    drop(executable);
+    waits::after_launch(runtime, stream)
+}
+
+fn instantiated(runtime: &Runtime, exec: Out<GraphExec>, source: Graph, flags: u64) {
+    let Some(exec) = exec.get() else { return };
+    let survey = Survey::of(runtime, source, flags & DEVICE_LAUNCH == 0);
+    if survey.opaque {
+        runtime.note(
+            "kernels inside conditional graph nodes are checked, but are not counted here".into(),
+        );
+    }
+    if let Ok(context) = runtime.context() {
+        // Instantiating loads the kernels, so this is when the program expects a wait.
+        for node in survey
+            .kernels
+            .iter()
+            .filter(|node| node.entry.context.is_none_or(|own| own == context.handle))
+        {
+            node.entry.make_ready(runtime, &context);
+        }
+    }
+    let mut executables = runtime.graphs.executables.lock();
+    *executables.sources.entry(source).or_default() += 1;
+    executables.all.insert(
+        exec,
+        Arc::new(Mutex::new(Executable {
+            source,
+            survey,
+            kernels: None,
+            checked_at: None,
+        })),
+    );
+}
+
+fn destroy_executable(
+    runtime: &Runtime,
+    exec: GraphExec,
+    destroy: impl FnOnce() -> Status,
+) -> Status {
+    let Some(executable) = runtime.graphs.executables.lock().all.remove(&exec) else {
+        return destroy();
+    };
+    let status = destroy();
+    let executable = executable.lock();
+    for &base in &executable.survey.frees {
+        let mut objects = runtime.objects.write();
+        if objects
+            .at(base)
+            .is_some_and(|object| object.source == Source::Graph && !object.is_live())
+        {
+            objects.forget(base);
+        }
+    }
+    let mut executables = runtime.graphs.executables.lock();
+    let users = executables.sources.entry(executable.source).or_insert(1);
+    *users -= 1;
+    if *users == 0 {
+        executables.sources.remove(&executable.source);
+        if executables.doomed.remove(&executable.source) {
+            drop(executables);
+            let _ = cuGraphDestroy(executable.source);
+        }
+    }
+    status
+}
+
+/// The program has given a node new parameters, in place of any variant.
+fn kernel_node_set(
+    runtime: &Runtime,
+    exec: GraphExec,
+    node: Node,
+    params: Option<KernelNodeParams>,
+) {
+    runtime.graphs.change(exec, |survey| {
+        if let Some((old, params)) = survey
+            .kernels
+            .iter_mut()
+            .find(|old| old.is(node))
+            .zip(params)
+        {
+            // Where in the graph's order the node runs is not known here.
+            let bindable = survey.allocations.iter().next().is_none().then_some(node);
+            // SAFETY: the driver has just accepted these parameters.
+            *old = unsafe { KernelNode::new(runtime, bindable, &params, &survey.allocations) };
+        }
+    });
+}
+
+/// What a node copies is no longer known. After an update, neither is which node is which.
+fn forget_spans(runtime: &Runtime, exec: GraphExec, node: Node) {
+    runtime.graphs.change(exec, |survey| {
+        let known = survey.spans.iter().any(|&(own, _)| own == node)
+            || survey.kernels.iter().any(|kernel| kernel.is(node));
+        survey.spans.retain(|&(own, _)| known && own != node);
+    });
+}
+
+fn updated(runtime: &Runtime, exec: GraphExec, graph: Graph) {
+    let source = runtime
+        .graphs
+        .find(exec)
+        .map(|executable| executable.lock().source);
+    let new = Survey::of(runtime, graph, source == Some(graph));
+    runtime.graphs.change(exec, |survey| *survey = new);
+}
+
+/// The first version of [`KernelNodeParams`].
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct OldKernelNodeParams {
+    function: Function,
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared: u32,
+    params: Pointers,
+    extra: Pointers,
+}
+
+/// `CUgraphNodeParams`, as the node type `T`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct NodeParams<T> {
+    kind: u32,
+    reserved: [u32; 3],
+    of_kind: T,
+}
+
+/// # Safety
+/// `params` is null or a `CUgraphNodeParams`, and `T` is the member for `kind`.
+unsafe fn node_params<T: Copy>(params: *const c_void, kind: u32) -> Option<T> {
+    // SAFETY: the caller's promise; the union is larger than any member.
+    unsafe { read(params.cast::<NodeParams<T>>()) }
+        .filter(|params| params.kind == kind)
+        .map(|params| params.of_kind)
+}
+
+fn node_added(runtime: &Runtime, params: *const c_void) {
+    // SAFETY: a pointer argument.
+    let (allocation, free) = unsafe {
+        (
+            node_params::<AllocNodeParams>(params, node_type::ALLOC),
+            node_params::<u64>(params, node_type::FREE),
+        )
+    };
+    if let Some(allocation) = allocation {
+        runtime
+            .graphs
+            .allocation_added(allocation.address, allocation.size);
+    } else if let Some(base) = free {
+        runtime.graphs.free_added(base);
+    }
+}
+
+hooks! {
+    fn cuGraphInstantiate | cuGraphInstantiate_v2(exec: Out<GraphExec>, graph: Graph, node: *mut Node, log: *mut u8, log_size: usize) =
+        |runtime, call| call.then(|| instantiated(runtime, exec, graph, 0));
+    fn cuGraphInstantiateWithFlags(exec: Out<GraphExec>, graph: Graph, flags: u64) =
+        |runtime, call| call.then(|| instantiated(runtime, exec, graph, flags));
+    fn cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz(exec: Out<GraphExec>, graph: Graph, flags: Out<u64>) =
+        |runtime, call| call.then(|| instantiated(runtime, exec, graph, flags.get().unwrap_or(0)));
+    fn cuGraphLaunch | cuGraphLaunch_ptsz(exec: GraphExec, stream: Stream) =
+        |runtime, call| launch(runtime, call, exec, call.stream(stream));
+    fn cuGraphExecDestroy(exec: GraphExec) = |runtime, call| destroy_executable(runtime, exec, || call.forward());
+    fn cuGraphDestroy(graph: Graph) = |runtime, call| {
+        let mut executables = runtime.graphs.executables.lock();
+        if !executables.sources.contains_key(&graph) {
+            drop(executables);
+            return call.forward();
+        }
+        if executables.doomed.insert(graph) { Status::SUCCESS } else { Status::INVALID_VALUE }
+    };
+    fn cuGraphDestroyNode(node: Node) = |runtime, call| {
+        let all: Vec<GraphExec> = runtime.graphs.executables.lock().all.keys().copied().collect();
+        for exec in all {
+            runtime.graphs.change(exec, |survey| survey.kernels.iter_mut().filter(|kernel| kernel.is(node)).for_each(|kernel| kernel.unbind(exec)));
+        }
+        call.forward()
+    };
+    fn cuGraphExecUpdate(exec: GraphExec, graph: Graph, node: *mut Node, result: *mut u32) =
+        |runtime, call| call.then(|| updated(runtime, exec, graph));
+    fn cuGraphExecUpdate_v2(exec: GraphExec, graph: Graph, result: *mut c_void) =
+        |runtime, call| call.then(|| updated(runtime, exec, graph));
+    fn cuGraphExecKernelNodeSetParams(exec: GraphExec, node: Node, params: *const OldKernelNodeParams) = |runtime, call| call.then(|| {
+        // SAFETY: a pointer argument.
+        let params = unsafe { read(params) }.map(|OldKernelNodeParams { function, grid, block, shared, params, extra }| {
+            KernelNodeParams { function, grid, block, shared, params, extra, kernel: Function::default(), context: ContextHandle::default() }
+        });
+        kernel_node_set(runtime, exec, node, params);
+    });
+    fn cuGraphExecKernelNodeSetParams_v2(exec: GraphExec, node: Node, params: *const KernelNodeParams) =
+        // SAFETY: a pointer argument.
+        |runtime, call| call.then(|| kernel_node_set(runtime, exec, node, unsafe { read(params) }));
+    fn cuGraphExecNodeSetParams(exec: GraphExec, node: Node, params: *const c_void) = |runtime, call| call.then(|| {
+        forget_spans(runtime, exec, node);
+        // SAFETY: a pointer argument.
+        kernel_node_set(runtime, exec, node, unsafe { node_params(params, node_type::KERNEL) });
+    });
+    fn cuGraphExecMemcpyNodeSetParams | cuGraphExecMemsetNodeSetParams(exec: GraphExec, node: Node, params: *const c_void, context: ContextHandle) =
+        |runtime, call| call.then(|| forget_spans(runtime, exec, node));
+    fn cuGraphExecChildGraphNodeSetParams(exec: GraphExec, node: Node, child: Graph) =
+        |runtime, call| call.then(|| forget_spans(runtime, exec, node));
+    fn cuGraphNodeSetEnabled(exec: GraphExec, node: Node, enabled: u32) =
+        |runtime, call| call.then(|| forget_spans(runtime, exec, node));
+    fn cuGraphAddMemAllocNode(node: Out<Node>, graph: Graph, after: *const Node, count: usize, params: Out<AllocNodeParams>) =
+        |runtime, call| call.then(|| if let Some(params) = params.get() {
+            runtime.graphs.allocation_added(params.address, params.size);
+        });
+    fn cuGraphAddMemFreeNode(node: Out<Node>, graph: Graph, after: *const Node, count: usize, base: u64) =
+        |runtime, call| call.then(|| runtime.graphs.free_added(base));
+    fn cuGraphAddNode(node: Out<Node>, graph: Graph, after: *const Node, count: usize, params: *const c_void) =
+        |runtime, call| call.then(|| node_added(runtime, params));
+    fn cuGraphAddNode_v2(node: Out<Node>, graph: Graph, after: *const Node, edges: *const c_void, count: usize, params: *const c_void) =
+        |runtime, call| call.then(|| node_added(runtime, params));
+}

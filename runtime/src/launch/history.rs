@@ -1,0 +1,201 @@
+//! The last launches, and which of them may still be running. Makes no CUDA call.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use gpusafe_stacks::StackId;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::cuda::{ContextHandle, Stream};
+use crate::modules::Kernel;
+
+/// About as many launches as CUDA queues before it makes the host wait.
+const RING: usize = 2048;
+/// The most launches that a finding names.
+const MOST_NAMED: usize = 8;
+
+/// What one call launched.
+#[derive(Clone)]
+pub enum Work {
+    Kernel(&'static Kernel),
+    Graph(Arc<[&'static Kernel]>),
+}
+
+impl Work {
+    fn kernels(&self) -> &[&'static Kernel] {
+        match self {
+            Self::Kernel(kernel) => std::slice::from_ref(kernel),
+            Self::Graph(kernels) => kernels,
+        }
+    }
+}
+
+struct Launched {
+    work: Work,
+    stack: StackId,
+    context: ContextHandle,
+    stream: Stream,
+    position: u64,
+}
+
+/// A ring of launches. Each has a position, counted from zero.
+#[derive(Default)]
+pub struct History {
+    ring: VecDeque<Launched>,
+    next: u64,
+    last_unchecked: Option<u64>,
+    /// Launches before these positions are done: of a whole context, or of one stream.
+    done: FxHashMap<(ContextHandle, Option<Stream>), u64>,
+}
+
+impl History {
+    /// The position of the next launch.
+    pub fn position(&self) -> u64 {
+        self.next
+    }
+
+    /// The position of the last launch that exact checks did not cover.
+    pub fn last_unchecked(&self) -> Option<u64> {
+        self.last_unchecked
+    }
+
+    #[inline]
+    pub fn push(
+        &mut self,
+        work: Work,
+        unchecked: bool,
+        stack: StackId,
+        context: ContextHandle,
+        stream: Stream,
+    ) {
+        if self.ring.len() == RING {
+            self.ring.pop_front();
+        }
+        if unchecked {
+            self.last_unchecked = Some(self.next);
+        }
+        self.ring.push_back(Launched {
+            work,
+            stack,
+            context,
+            stream,
+            position: self.next,
+        });
+        self.next += 1;
+    }
+
+    pub fn context_done(&mut self, context: ContextHandle, before: u64) {
+        self.done
+            .retain(|&(other, _), &mut position| other != context || position > before);
+        self.done
+            .entry((context, None))
+            .or_insert(before.min(self.next));
+    }
+
+    pub fn stream_done(&mut self, context: ContextHandle, stream: Stream, before: u64) {
+        if self.done.len() > RING {
+            self.done.retain(|(_, stream), _| stream.is_none());
+        }
+        // The handle of the per-thread stream means another stream in each thread.
+        if stream != Stream::PER_THREAD {
+            self.done.insert((context, Some(stream)), before);
+        }
+    }
+
+    fn may_run(&self, launched: &Launched) -> bool {
+        let done = |stream| {
+            self.done
+                .get(&(launched.context, stream))
+                .is_some_and(|&before| launched.position < before)
+        };
+        !done(None) && !done(Some(launched.stream))
+    }
+
+    /// The position of the oldest launch that may still be running, or else of the next.
+    pub fn settled(&self) -> u64 {
+        self.ring
+            .iter()
+            .find(|launched| self.may_run(launched))
+            .map_or(self.next, |launched| launched.position)
+    }
+
+    fn distinct(
+        &self,
+        launch: impl Fn(&Launched) -> bool,
+        kernel: impl Fn(&Kernel) -> bool,
+    ) -> Vec<(&'static Kernel, StackId)> {
+        let launches = self.ring.iter().rev().filter(|launched| launch(launched));
+        let all = launches.flat_map(|launched| {
+            launched
+                .work
+                .kernels()
+                .iter()
+                .rev()
+                .map(|&kernel| (kernel, launched.stack))
+        });
+        let mut seen = FxHashSet::default();
+        all.filter(|&(candidate, stack)| {
+            kernel(candidate) && seen.insert((std::ptr::from_ref(candidate), stack))
+        })
+        .take(MOST_NAMED)
+        .collect()
+    }
+
+    /// The wanted kernels that may still be running, the latest first, and where they were launched.
+    pub fn running(&self, wanted: impl Fn(&Kernel) -> bool) -> Vec<(&'static Kernel, StackId)> {
+        self.distinct(|launched| self.may_run(launched), wanted)
+    }
+
+    /// Likewise, those launched at `position` or later.
+    pub fn since(
+        &self,
+        position: u64,
+        wanted: impl Fn(&Kernel) -> bool,
+    ) -> Vec<(&'static Kernel, StackId)> {
+        self.distinct(|launched| launched.position >= position, wanted)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpusafe_options::Options;
+
+    use super::*;
+    use crate::modules::Modules;
+
+    const CONTEXT: ContextHandle = ContextHandle(1);
+
+    fn history(launches: &[(&str, usize)]) -> History {
+        let (modules, mut history) = (Modules::new(&Options::default()), History::default());
+        for &(name, stream) in launches {
+            let kernel = modules.intern_kernel(name, Err("".into()));
+            history.push(
+                Work::Kernel(kernel),
+                true,
+                StackId::default(),
+                CONTEXT,
+                Stream(stream),
+            );
+        }
+        history
+    }
+
+    fn running(history: &History) -> Vec<&'static str> {
+        history
+            .running(|_| true)
+            .iter()
+            .map(|(kernel, _)| kernel.name.as_str())
+            .collect()
+    }
+
+    #[test]
+    fn a_wait_clears_only_what_it_waited_for() {
+        let mut history = history(&[("a", 10), ("b", 11), ("a", 10), ("c", 10)]);
+        assert_eq!(running(&history), ["c", "a", "b"]);
+        history.stream_done(CONTEXT, Stream(10), 3);
+        assert_eq!((running(&history), history.settled()), (vec!["c", "b"], 1));
+        history.context_done(CONTEXT, u64::MAX);
+        assert_eq!((running(&history), history.settled()), (vec![], 4));
+        assert_eq!(history.since(3, |_| true).len(), 1);
+    }
+}

@@ -1,0 +1,17 @@
+//! Kernel launches, direct and through graphs, and the calls that wait for them.
+
+mod arguments;
+mod captures;
+mod direct;
+mod graphs;
+mod history;
+mod survey;
+mod waits;
+
+pub use captures::Captures;
+pub use graphs::Graphs;
+pub use history::History;
+
+use crate::interpose::Hooks;
+
+pub const HOOKS: &[Hooks] = &[captures::HOOKS, direct::HOOKS, graphs::HOOKS, waits::HOOKS];

@@ -1,0 +1,275 @@
+//! Reads what a graph will do: its kernels, its copies, and the memory that it allocates and frees.
+
+use std::collections::VecDeque;
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use gpusafe_ptx::Resolved;
+use gpusafe_report::Operation;
+use rustc_hash::FxHashMap;
+
+use super::arguments::{Arguments, Shape};
+use crate::cuda::driver::*;
+use crate::cuda::{
+    Copy3d, Function, Graph, KernelNodeParams, MemsetNodeParams, Node, Result, get, node_type,
+};
+use crate::memory::copies::{Span, spans_3d};
+use crate::modules::Entry;
+use crate::objects::{Extents, Object, State};
+use crate::process::Runtime;
+
+/// A kernel node.
+pub struct KernelNode {
+    pub entry: Arc<Entry>,
+    /// What is needed to give the node a variant, if it can have one.
+    pub binding: Option<Binding>,
+    /// Index of the variant that the executable graph holds in its place.
+    pub variant: Option<usize>,
+}
+
+/// A kernel node's own parameters, and the bounds that it was last given.
+pub struct Binding {
+    pub node: Node,
+    pub function: Function,
+    pub shape: Shape,
+    pub arguments: Arguments,
+    /// Its pointers into the graph's own allocations, as they stand when it runs.
+    pub internal: Vec<(u64, Resolved)>,
+    /// Its other pointers, as they were resolved last. None before the first time.
+    pub external: Option<Vec<(u64, Resolved)>>,
+}
+
+#[derive(Default)]
+pub struct Survey {
+    pub kernels: Vec<KernelNode>,
+    /// What its copy and memset nodes touch, outside its own allocations.
+    pub spans: Vec<(Node, Span)>,
+    /// Its allocations, as they stand when it has run.
+    pub allocations: Extents,
+    /// The allocations of other graphs that it frees.
+    pub frees: Vec<u64>,
+    /// It has conditional nodes, whose bodies cannot be read.
+    pub opaque: bool,
+}
+
+/// The nodes of `graph`, each after those that it depends on.
+fn sorted_nodes(graph: Graph) -> Result<Vec<Node>> {
+    let (mut node_count, mut edge_count) = (0, 0);
+    // SAFETY: each first call gives a count, and each second fills arrays of that length.
+    let (nodes, from, to) = unsafe {
+        cuGraphGetNodes(graph, null_mut(), &mut node_count)?;
+        cuGraphGetEdges_v2(graph, null_mut(), null_mut(), null_mut(), &mut edge_count)?;
+        let mut nodes = vec![Node::default(); node_count];
+        let (mut from, mut to, mut data) = (
+            vec![Node::default(); edge_count],
+            vec![Node::default(); edge_count],
+            vec![0; edge_count],
+        );
+        if node_count > 0 {
+            cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut node_count)?;
+        }
+        if edge_count > 0 {
+            cuGraphGetEdges_v2(
+                graph,
+                from.as_mut_ptr(),
+                to.as_mut_ptr(),
+                data.as_mut_ptr(),
+                &mut edge_count,
+            )?;
+        }
+        (nodes, from, to)
+    };
+    Ok(topological(&nodes, from.into_iter().zip(to)))
+}
+
+fn topological(nodes: &[Node], edges: impl Iterator<Item = (Node, Node)>) -> Vec<Node> {
+    let mut waiting = FxHashMap::<Node, usize>::default();
+    let mut successors = FxHashMap::<Node, Vec<Node>>::default();
+    for (from, to) in edges {
+        *waiting.entry(to).or_default() += 1;
+        successors.entry(from).or_default().push(to);
+    }
+    let mut ready: VecDeque<Node> = nodes
+        .iter()
+        .copied()
+        .filter(|node| !waiting.contains_key(node))
+        .collect();
+    let mut order = Vec::with_capacity(nodes.len());
+    while let Some(node) = ready.pop_front() {
+        order.push(node);
+        for successor in successors.remove(&node).unwrap_or_default() {
+            let count = waiting.entry(successor).or_insert(1);
+            *count -= 1;
+            if *count == 0 {
+                ready.push_back(successor);
+            }
+        }
+    }
+    order
+}
+
+/// Whether kernels may rewrite the node's parameters, which must then stay as the program laid them out.
+fn is_device_updatable(node: Node) -> bool {
+    const DEVICE_UPDATABLE: u32 = 13;
+    get(|value| cuGraphKernelNodeGetAttribute(node, DEVICE_UPDATABLE, value))
+        .is_ok_and(|value| value[0] & 0xffff_ffff != 0)
+}
+
+impl KernelNode {
+    /// # Safety
+    /// The pointers in `params` are as `cuGraphAddKernelNode` takes them.
+    pub unsafe fn new(
+        runtime: &Runtime,
+        node: Option<Node>,
+        params: &KernelNodeParams,
+        allocations: &Extents,
+    ) -> Self {
+        let function = if params.function.0 == 0 {
+            params.kernel
+        } else {
+            params.function
+        };
+        let entry = runtime.entry(function);
+        let plan = entry
+            .kernel
+            .plan
+            .as_ref()
+            .ok()
+            .filter(|_| !entry.variants.is_empty());
+        let binding = plan
+            .zip(node)
+            .filter(|&(_, node)| !is_device_updatable(node))
+            .and_then(|(plan, node)| {
+                // SAFETY: the caller's promise.
+                let mut arguments = unsafe { Arguments::read(plan, params.params, params.extra) }?;
+                let shape = Shape {
+                    grid: params.grid,
+                    block: params.block,
+                    shared: params.shared,
+                };
+                let mut internal = Vec::new();
+                arguments.choose(shape, &mut |pointer| {
+                    let resolved = allocations.resolve(pointer);
+                    internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
+                    resolved
+                });
+                Some(Binding {
+                    node,
+                    function,
+                    shape,
+                    arguments,
+                    internal,
+                    external: None,
+                })
+            });
+        Self {
+            entry,
+            binding,
+            variant: None,
+        }
+    }
+}
+
+impl Survey {
+    /// Reads `graph`. Its kernel nodes get bindings only if `bindable`: if the executable graph
+    /// knows them by these handles.
+    pub fn of(runtime: &Runtime, graph: Graph, bindable: bool) -> Self {
+        let mut survey = Self::default();
+        if let Err(status) = survey.add(runtime, graph, bindable) {
+            tracing::debug!("cannot read a graph: {status}");
+            survey.opaque = true;
+        }
+        survey
+    }
+
+    /// Any order that respects the edges will do: a correct kernel node comes after the allocation
+    /// and before the free of whatever it uses.
+    fn add(&mut self, runtime: &Runtime, graph: Graph, bindable: bool) -> Result<()> {
+        for node in sorted_nodes(graph)? {
+            match get(|kind| cuGraphNodeGetType(node, kind))? {
+                node_type::KERNEL => {
+                    let mut params = MaybeUninit::zeroed();
+                    // SAFETY: all zeroes is valid, and the driver fills in pointers of its own.
+                    self.kernels.push(unsafe {
+                        cuGraphKernelNodeGetParams_v2(node, params.as_mut_ptr())?;
+                        KernelNode::new(
+                            runtime,
+                            bindable.then_some(node),
+                            params.assume_init_ref(),
+                            &self.allocations,
+                        )
+                    });
+                }
+                node_type::MEMCPY => {
+                    let copy = get::<Copy3d>(|copy| cuGraphMemcpyNodeGetParams(node, copy));
+                    self.touch(node, copy.iter().flat_map(spans_3d));
+                }
+                node_type::MEMSET => {
+                    let set: MemsetNodeParams = get(|set| cuGraphMemsetNodeGetParams(node, set))?;
+                    let width = set.width.saturating_mul(set.element.into());
+                    self.touch(
+                        node,
+                        [Span::rows(
+                            Operation::Write,
+                            set.address,
+                            set.pitch,
+                            width,
+                            set.height,
+                        )],
+                    );
+                }
+                node_type::ALLOC => {
+                    let mut params = MaybeUninit::zeroed();
+                    // SAFETY: all zeroes is valid.
+                    let params = unsafe {
+                        cuGraphMemAllocNodeGetParams(node, params.as_mut_ptr())
+                            .map(|()| params.assume_init())
+                    }?;
+                    self.allocations
+                        .insert(runtime.graphs.allocation(params.address, params.size));
+                }
+                node_type::FREE => self.free(
+                    runtime,
+                    get(|address| cuGraphMemFreeNodeGetParams(node, address))?,
+                ),
+                node_type::GRAPH => self.add(
+                    runtime,
+                    get(|child| cuGraphChildGraphNodeGetGraph(node, child))?,
+                    false,
+                )?,
+                node_type::CONDITIONAL => self.opaque = true,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn touch(&mut self, node: Node, spans: impl IntoIterator<Item = Span>) {
+        let outside = spans
+            .into_iter()
+            .filter(|span| self.allocations.owner(span.address).is_none());
+        self.spans.extend(outside.map(|span| (node, span)));
+    }
+
+    fn free(&mut self, runtime: &Runtime, base: u64) {
+        match self.allocations.at_mut(base) {
+            Some(Object { state, .. }) => *state = State::Freed(runtime.graphs.freed_at(base)),
+            None => self.frees.push(base),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_follow_their_dependencies_whatever_order_they_were_made_in() {
+        let edges = [(3, 1), (3, 2), (1, 0), (2, 0)].map(|(from, to)| (Node(from), Node(to)));
+        assert_eq!(
+            topological(&[0, 1, 2, 3].map(Node), edges.into_iter()),
+            [3, 1, 2, 0].map(Node)
+        );
+    }
+}

@@ -1,0 +1,265 @@
+//! Copies and memsets, checked against exact bounds before they run.
+
+use std::ffi::c_void;
+
+use gpusafe_report::Operation::{self, Read, Write};
+
+use crate::cuda::{Copy2d, Copy3d, Side2d, Side3d, Status, Stream, memory_type};
+use crate::findings::{self, host};
+use crate::interpose::{Call, hooks, read, slice};
+use crate::objects::{Object, Registry, Source};
+use crate::process::Runtime;
+
+/// The bytes from the first that a call touches to the last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub operation: Operation,
+    pub address: u64,
+    pub length: u64,
+}
+
+impl Span {
+    pub fn new(operation: Operation, address: u64, length: u64) -> Self {
+        Self {
+            operation,
+            address,
+            length,
+        }
+    }
+
+    /// `height` rows of `width` bytes, `pitch` bytes apart.
+    pub fn rows(operation: Operation, address: u64, pitch: u64, width: u64, height: u64) -> Self {
+        let empty = width == 0 || height == 0;
+        Self::new(
+            operation,
+            address,
+            if empty {
+                0
+            } else {
+                pitch.saturating_mul(height - 1).saturating_add(width)
+            },
+        )
+    }
+
+    /// The object that this oversteps, or that is freed; `Some(None)` if it hits nothing at all.
+    pub fn violation(&self, objects: &Registry) -> Option<Option<Object>> {
+        if self.length == 0 {
+            return None;
+        }
+        match objects.owner(self.address) {
+            // The rest of a partly registered buffer is ordinary host memory.
+            Some(object) if object.source == Source::Registered => None,
+            Some(object) => (!object.is_live() || !object.holds(self.address, self.length))
+                .then(|| Some(object.clone())),
+            None => objects
+                .owns(self.address)
+                .then(|| objects.suspect(self.address).cloned()),
+        }
+    }
+}
+
+fn side_span(operation: Operation, side: &Side3d, [width, height, depth]: [u64; 3]) -> Span {
+    let start = match side.memory {
+        memory_type::HOST => side.host,
+        memory_type::DEVICE | memory_type::UNIFIED => side.device,
+        _ => return Span::new(operation, 0, 0),
+    };
+    let row = side.z.wrapping_mul(side.height).wrapping_add(side.y);
+    let first = start
+        .wrapping_add(row.wrapping_mul(side.pitch))
+        .wrapping_add(side.x);
+    let rows = Span::rows(operation, 0, side.height, height, depth).length;
+    Span::rows(operation, first, side.pitch, width, rows)
+}
+
+pub fn spans_3d(copy: &Copy3d) -> [Span; 2] {
+    let extent = [copy.width, copy.height, copy.depth];
+    [
+        side_span(Read, &copy.source, extent),
+        side_span(Write, &copy.destination, extent),
+    ]
+}
+
+fn spans_2d(copy: &Copy2d) -> [Span; 2] {
+    let side = |Side2d {
+                    x,
+                    y,
+                    memory,
+                    host,
+                    device,
+                    pitch,
+                    ..
+                }| Side3d {
+        x,
+        y,
+        memory,
+        host,
+        device,
+        pitch,
+        ..Side3d::default()
+    };
+    spans_3d(&Copy3d {
+        source: side(copy.source),
+        destination: side(copy.destination),
+        width: copy.width,
+        height: copy.height,
+        depth: 1,
+    })
+}
+
+fn linear(to: u64, from: u64, length: u64) -> [Span; 2] {
+    [Span::new(Read, from, length), Span::new(Write, to, length)]
+}
+
+/// # Safety
+/// The three arrays have `count` elements.
+unsafe fn batch(to: *const u64, from: *const u64, lengths: *const u64, count: usize) -> Vec<Span> {
+    // SAFETY: the caller's promise.
+    let (to, from, lengths) =
+        unsafe { (slice(to, count), slice(from, count), slice(lengths, count)) };
+    to.iter()
+        .zip(from)
+        .zip(lengths)
+        .flat_map(|((&to, &from), &length)| linear(to, from, length))
+        .collect()
+}
+
+/// Reports the first bad span, if there is one. `name` is the call.
+pub fn check(runtime: &Runtime, name: &str, spans: impl IntoIterator<Item = Span>) -> bool {
+    let objects = runtime.objects.read();
+    let Some((span, object)) = spans
+        .into_iter()
+        .find_map(|span| Some((span, span.violation(&objects)?)))
+    else {
+        return true;
+    };
+    drop(objects);
+    host::bad_span(runtime, name, span, object.as_ref());
+    false
+}
+
+/// Runs the call unless it is out of bounds. A copy may have waited for kernels, so their
+/// findings come before it returns.
+fn checked<F: Copy>(
+    runtime: &Runtime,
+    call: &Call<'_, F>,
+    spans: impl IntoIterator<Item = Span>,
+) -> Status {
+    if !check(runtime, call.name(), spans) {
+        return Status::INVALID_VALUE;
+    }
+    call.then(|| findings::collect(runtime))
+}
+
+/// As [`checked`]. What goes into a graph is checked when the graph is launched.
+fn queued<F: Copy>(
+    runtime: &Runtime,
+    call: &Call<'_, F>,
+    stream: Stream,
+    spans: impl IntoIterator<Item = Span>,
+) -> Status {
+    if runtime.captures.holds(call.stream(stream)) {
+        call.forward()
+    } else {
+        checked(runtime, call, spans)
+    }
+}
+
+/// Declares the hooks of each operation: blocking, and with a stream as one more argument.
+macro_rules! operations {
+    ($($($now:ident)|+, $($later:ident)|+ ($($arg:ident: $ty:ty),*) => $spans:expr;)* @and $($rest:tt)*) => {
+        hooks! {
+            $(
+                fn $($now)|+($($arg: $ty),*) = |runtime, call| checked(runtime, call, $spans);
+                fn $($later)|+($($arg: $ty,)* stream: Stream) = |runtime, call| queued(runtime, call, stream, $spans);
+            )*
+            $($rest)*
+        }
+    };
+}
+
+operations! {
+    cuMemcpy | cuMemcpy_ptds | cuMemcpyHtoD_v2 | cuMemcpyHtoD_v2_ptds | cuMemcpyDtoH_v2 | cuMemcpyDtoH_v2_ptds
+        | cuMemcpyDtoD_v2 | cuMemcpyDtoD_v2_ptds,
+    cuMemcpyAsync | cuMemcpyAsync_ptsz | cuMemcpyHtoDAsync_v2 | cuMemcpyHtoDAsync_v2_ptsz | cuMemcpyDtoHAsync_v2
+        | cuMemcpyDtoHAsync_v2_ptsz | cuMemcpyDtoDAsync_v2 | cuMemcpyDtoDAsync_v2_ptsz
+        (to: u64, from: u64, length: u64) => linear(to, from, length);
+    cuMemcpyPeer | cuMemcpyPeer_ptds, cuMemcpyPeerAsync | cuMemcpyPeerAsync_ptsz
+        (to: u64, to_context: usize, from: u64, from_context: usize, length: u64) => linear(to, from, length);
+    cuMemcpyHtoA_v2 | cuMemcpyHtoA_v2_ptds | cuMemcpyDtoA_v2 | cuMemcpyDtoA_v2_ptds,
+    cuMemcpyHtoAAsync_v2 | cuMemcpyHtoAAsync_v2_ptsz
+        (array: usize, offset: u64, from: u64, length: u64) => [Span::new(Read, from, length)];
+    cuMemcpyAtoH_v2 | cuMemcpyAtoH_v2_ptds | cuMemcpyAtoD_v2 | cuMemcpyAtoD_v2_ptds,
+    cuMemcpyAtoHAsync_v2 | cuMemcpyAtoHAsync_v2_ptsz
+        (to: u64, array: usize, offset: u64, length: u64) => [Span::new(Write, to, length)];
+    cuMemcpy2D_v2 | cuMemcpy2D_v2_ptds | cuMemcpy2DUnaligned_v2 | cuMemcpy2DUnaligned_v2_ptds,
+    cuMemcpy2DAsync_v2 | cuMemcpy2DAsync_v2_ptsz
+        // SAFETY: a pointer argument.
+        (copy: *const Copy2d) => unsafe { read(copy) }.iter().flat_map(spans_2d);
+    cuMemcpy3D_v2 | cuMemcpy3D_v2_ptds | cuMemcpy3DPeer | cuMemcpy3DPeer_ptds,
+    cuMemcpy3DAsync_v2 | cuMemcpy3DAsync_v2_ptsz | cuMemcpy3DPeerAsync | cuMemcpy3DPeerAsync_ptsz
+        // SAFETY: a pointer argument.
+        (copy: *const Copy3d) => unsafe { read(copy) }.iter().flat_map(spans_3d);
+    cuMemsetD8_v2 | cuMemsetD8_v2_ptds, cuMemsetD8Async | cuMemsetD8Async_ptsz
+        (to: u64, value: u8, count: u64) => [Span::new(Write, to, count)];
+    cuMemsetD16_v2 | cuMemsetD16_v2_ptds, cuMemsetD16Async | cuMemsetD16Async_ptsz
+        (to: u64, value: u16, count: u64) => [Span::new(Write, to, count.saturating_mul(2))];
+    cuMemsetD32_v2 | cuMemsetD32_v2_ptds, cuMemsetD32Async | cuMemsetD32Async_ptsz
+        (to: u64, value: u32, count: u64) => [Span::new(Write, to, count.saturating_mul(4))];
+    cuMemsetD2D8_v2 | cuMemsetD2D8_v2_ptds, cuMemsetD2D8Async | cuMemsetD2D8Async_ptsz
+        (to: u64, pitch: u64, value: u8, width: u64, height: u64) => [Span::rows(Write, to, pitch, width, height)];
+    cuMemsetD2D16_v2 | cuMemsetD2D16_v2_ptds, cuMemsetD2D16Async | cuMemsetD2D16Async_ptsz
+        (to: u64, pitch: u64, value: u16, width: u64, height: u64) => [Span::rows(Write, to, pitch, width.saturating_mul(2), height)];
+    cuMemsetD2D32_v2 | cuMemsetD2D32_v2_ptds, cuMemsetD2D32Async | cuMemsetD2D32Async_ptsz
+        (to: u64, pitch: u64, value: u32, width: u64, height: u64) => [Span::rows(Write, to, pitch, width.saturating_mul(4), height)];
+    @and
+    fn cuMemcpyBatchAsync | cuMemcpyBatchAsync_ptsz(
+        to: *const u64, from: *const u64, lengths: *const u64, count: usize,
+        attributes: *mut c_void, indexes: *mut usize, attribute_count: usize, failed: *mut usize, stream: Stream
+    // SAFETY: pointer arguments.
+    ) = |runtime, call| queued(runtime, call, stream, unsafe { batch(to, from, lengths, count) });
+    fn cuMemcpyBatchAsync_v2 | cuMemcpyBatchAsync_v2_ptsz(
+        to: *const u64, from: *const u64, lengths: *const u64, count: usize,
+        attributes: *mut c_void, indexes: *mut usize, attribute_count: usize, stream: Stream
+    // SAFETY: pointer arguments.
+    ) = |runtime, call| queued(runtime, call, stream, unsafe { batch(to, from, lengths, count) });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_row_needs_no_padding() {
+        assert_eq!(Span::rows(Write, 0, 512, 100, 3).length, 1124);
+        assert_eq!(Span::rows(Write, 0, 512, 100, 0).length, 0);
+        assert_eq!(Span::rows(Write, 0, u64::MAX, 100, 3).length, u64::MAX);
+    }
+
+    #[test]
+    fn a_box_spans_from_its_first_byte_to_its_last() {
+        let device = Side3d {
+            x: 4,
+            y: 1,
+            z: 2,
+            memory: memory_type::DEVICE,
+            device: 10_000,
+            pitch: 100,
+            height: 10,
+            ..Side3d::default()
+        };
+        let array = Side3d {
+            memory: 3,
+            ..device
+        };
+        let [from, to] = spans_3d(&Copy3d {
+            source: array,
+            destination: device,
+            width: 8,
+            height: 2,
+            depth: 3,
+        });
+        assert_eq!(from.length, 0);
+        assert_eq!(to, Span::new(Write, 12_104, 2108));
+    }
+}

@@ -1,0 +1,339 @@
+//! Frees, right and wrong.
+//!
+//! An object ends in three steps: for the host at the call; for kernels once all work queued
+//! before the call is done; and then its memory goes back. A placed object is unmapped. One that
+//! CUDA made waits in a quarantine first, because CUDA reuses addresses at once.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
+
+use gpusafe_report::Kind;
+use gpusafe_uapi::device::Entry;
+
+use super::{ipc, mapped, pools};
+use crate::contexts::Context;
+use crate::cuda::driver::{cuMemFree_v2, cuMemFreeHost, cuStreamWriteValue64_v2};
+use crate::cuda::{Entered, Relaxed, Result, Status, Stream};
+use crate::findings::{self, host};
+use crate::interpose::{Call, hooks};
+use crate::objects::{Object, Source, State};
+use crate::process::Runtime;
+
+/// Objects that the program has freed and whose memory has not gone back yet.
+#[derive(Default)]
+pub struct Limbo {
+    /// Placed; each waits for a stream to mark its table entry dead.
+    ordered: Vec<Object>,
+    /// Each waits for a moment when its context can be synchronised.
+    deferred: Vec<Object>,
+    quarantine: VecDeque<Object>,
+    quarantined_bytes: u64,
+}
+
+/// Keeps the kernels' table of foreign objects short.
+const MOST_QUARANTINED: usize = 4096;
+
+/// Which kind of free the program called.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Family {
+    Device,
+    Ordered,
+    Host,
+}
+
+impl Family {
+    /// Whether gpusafe frees `object` itself. The rest is for CUDA to free or to refuse.
+    fn takes(self, object: &Object) -> bool {
+        match self {
+            Self::Device => object.placed || object.source == Source::Managed,
+            Self::Ordered => object.placed,
+            Self::Host => object.source == Source::Pinned,
+        }
+    }
+}
+
+/// Ends the object at `address` if gpusafe is the one to free it. Otherwise the call is dealt
+/// with, by CUDA or as a finding, and the error is its status.
+fn claim<F: Copy>(
+    runtime: &Runtime,
+    call: &Call<'_, F>,
+    address: u64,
+    family: Family,
+) -> Result<Object> {
+    if address == 0 {
+        return Err(call.forward());
+    }
+    let stack = gpusafe_stacks::capture();
+    let mut objects = runtime.objects.write();
+    let known = objects.owner(address).cloned();
+    if let Some(object) = known
+        .as_ref()
+        .filter(|object| object.base == address && object.is_live())
+    {
+        let takes = family.takes(object);
+        if takes {
+            objects.end(address, State::Freed(stack));
+        }
+        drop(objects);
+        if takes {
+            return Ok(object.clone());
+        }
+        let status = call.forward();
+        let mut objects = runtime.objects.write();
+        // Another thread may have been given the address already.
+        if status.is_ok() && objects.at(address).is_some_and(|now| now.id == object.id) {
+            objects.end(address, State::Freed(stack));
+            objects.forget(address);
+        }
+        if status != Status::INVALID_VALUE {
+            return Err(status);
+        }
+    } else if !objects.owns(address)
+        && known
+            .as_ref()
+            .is_none_or(|object| !object.source.is_allocation())
+    {
+        drop(objects);
+        let status = call.forward();
+        if status != Status::INVALID_VALUE {
+            return Err(status);
+        }
+    } else {
+        drop(objects);
+    }
+    let object = known.or_else(|| runtime.objects.read().former_owner(address).cloned());
+    let kind = match object
+        .as_ref()
+        .filter(|object| object.base == address)
+        .map(|object| object.state)
+    {
+        Some(State::Destroyed(_)) => return Err(Status::INVALID_VALUE),
+        Some(State::Freed(_)) => Kind::DoubleFree,
+        Some(State::Live) | None => Kind::InvalidFree,
+    };
+    host::bad_free(runtime, call.name(), kind, address, object.as_ref());
+    Err(Status::INVALID_VALUE)
+}
+
+/// Waits, as CUDA's own free does, for every context that may be using `object`.
+fn wait_for_users(runtime: &Runtime, object: &Object) -> Result<()> {
+    let shared = !object.placed || runtime.memory.peers.load(Ordering::Relaxed);
+    let uses = |context: &Context| {
+        shared
+            || object
+                .context
+                .map_or(context.gpu.ordinal == object.device, |owner| {
+                    owner == context.handle
+                })
+    };
+    runtime
+        .contexts
+        .all()
+        .iter()
+        .filter(|context| uses(context))
+        .try_for_each(|context| context.synchronize(runtime))
+}
+
+fn free_now(runtime: &Runtime, object: Object) -> Status {
+    runtime.memory.limbo.lock().deferred.push(object);
+    // Synchronising would invalidate a capture.
+    if runtime.captures.any() {
+        Status::SUCCESS
+    } else {
+        finish_deferred(runtime).into()
+    }
+}
+
+fn finish_deferred(runtime: &Runtime) -> Result<()> {
+    let deferred = std::mem::take(&mut runtime.memory.limbo.lock().deferred);
+    let mut outcome = Ok(());
+    for object in deferred {
+        let waited = wait_for_users(runtime, &object);
+        if let Err(status) = waited {
+            // Name the fault while the object still looks as it did then.
+            runtime.explain(status);
+        }
+        outcome = outcome.and(waited);
+        retire(runtime, object);
+    }
+    reap(runtime);
+    outcome
+}
+
+fn free_in_stream(runtime: &Runtime, object: Object, stream: Stream) -> Status {
+    let offset = runtime.objects.write().tables.lend_slot(object.base) as u64;
+    let tables = runtime
+        .shared
+        .writable_tables()
+        .filter(|_| runtime.context_of(stream).is_ok());
+    // SAFETY: the address is that of the object's entry, which stays its own until it is retired.
+    let queued = tables.map(|tables| unsafe {
+        cuStreamWriteValue64_v2(stream, tables + offset, object.size | Entry::DEAD, 0)
+    });
+    let mut limbo = runtime.memory.limbo.lock();
+    match queued {
+        Some(Ok(())) => limbo.ordered.push(object),
+        _ => limbo.deferred.push(object),
+    }
+    Status::SUCCESS
+}
+
+/// Retires the objects whose stream has passed their free. Never waits.
+pub fn reap(runtime: &Runtime) {
+    let passed: Vec<Object> = {
+        let mut limbo = runtime.memory.limbo.lock();
+        if limbo.ordered.is_empty() {
+            return;
+        }
+        let objects = runtime.objects.read();
+        limbo
+            .ordered
+            .extract_if(.., |object| {
+                objects.tables.slot(object.base).size & Entry::DEAD != 0
+            })
+            .collect()
+    };
+    findings::collect(runtime);
+    for object in passed {
+        retire(runtime, object);
+    }
+}
+
+/// Gives back all freed memory, waiting for the GPU if need be. False if there was none.
+pub fn reclaim(runtime: &Runtime) -> bool {
+    let (waiting, quarantined) = {
+        let limbo = runtime.memory.limbo.lock();
+        (
+            !limbo.ordered.is_empty() || !limbo.deferred.is_empty(),
+            !limbo.quarantine.is_empty(),
+        )
+    };
+    if runtime.captures.any() {
+        return false;
+    }
+    if waiting {
+        for context in runtime.contexts.all() {
+            let _ = context.synchronize(runtime);
+        }
+        let _ = finish_deferred(runtime);
+    }
+    shrink_quarantine(runtime, 0);
+    waiting || quarantined
+}
+
+/// Takes an object that no queued work may use from the kernels, and lets its memory go.
+fn retire(runtime: &Runtime, object: Object) {
+    runtime.objects.write().withdraw(object.base);
+    if object.placed {
+        runtime.canaries.remove(runtime, object.base);
+        ipc::freed(runtime, object.base);
+        let _relaxed = Relaxed::new();
+        if let Err(error) = runtime.allocator.lock().free(object.base) {
+            tracing::debug!("cannot unmap {:#x}: {error}", object.base);
+        }
+    } else if object.size > runtime.options.quarantine_size {
+        give_back(runtime, &object);
+    } else {
+        let mut limbo = runtime.memory.limbo.lock();
+        limbo.quarantined_bytes += object.size;
+        limbo.quarantine.push_back(object);
+        drop(limbo);
+        shrink_quarantine(runtime, runtime.options.quarantine_size);
+    }
+}
+
+fn shrink_quarantine(runtime: &Runtime, most_bytes: u64) {
+    loop {
+        let mut limbo = runtime.memory.limbo.lock();
+        let over =
+            limbo.quarantined_bytes > most_bytes || limbo.quarantine.len() > MOST_QUARANTINED;
+        let Some(oldest) = over.then(|| limbo.quarantine.pop_front()).flatten() else {
+            return;
+        };
+        limbo.quarantined_bytes -= oldest.size;
+        drop(limbo);
+        give_back(runtime, &oldest);
+    }
+}
+
+fn give_back(runtime: &Runtime, object: &Object) {
+    runtime.objects.write().forget(object.base);
+    let (_entered, _relaxed) = (object.context.map(Entered::new), Relaxed::new());
+    let free = if object.source == Source::Pinned {
+        cuMemFreeHost
+    } else {
+        cuMemFree_v2
+    };
+    // SAFETY: the program has freed this memory, and CUDA has not been told before.
+    if let Err(status) = unsafe { free(object.base) } {
+        tracing::debug!("cannot free {:#x}: {status}", object.base);
+    }
+}
+
+/// Frees what dies with `context`, whose work is done.
+pub fn context_ended(runtime: &Runtime, context: &Context) {
+    let owned = |object: &Object| object.context == Some(context.handle);
+    reap(runtime);
+    let mut dying: Vec<Object> = runtime
+        .objects
+        .read()
+        .live()
+        .filter(|object| owned(object))
+        .cloned()
+        .collect();
+    host::leaks(runtime, &dying);
+    {
+        let mut limbo = runtime.memory.limbo.lock();
+        dying.extend(limbo.deferred.extract_if(.., |object| owned(object)));
+        let (theirs, others) = std::mem::take(&mut limbo.quarantine)
+            .into_iter()
+            .partition::<VecDeque<_>, _>(owned);
+        limbo.quarantined_bytes = others.iter().map(|object| object.size).sum();
+        limbo.quarantine = others;
+        dying.extend(theirs);
+    }
+    let state = State::Destroyed(gpusafe_stacks::capture());
+    for object in dying {
+        runtime.objects.write().end(object.base, state);
+        if object.placed {
+            retire(runtime, object);
+        } else {
+            runtime.objects.write().forget(object.base);
+        }
+    }
+    mapped::context_ended(runtime, context);
+    ipc::context_ended(runtime, context);
+    runtime.allocator.lock().trim(context.gpu.ordinal);
+}
+
+fn free<F: Copy>(
+    runtime: &Runtime,
+    call: &Call<'_, F>,
+    address: u64,
+    family: Family,
+    finish: impl FnOnce(Object) -> Status,
+) -> Status {
+    match claim(runtime, call, address, family) {
+        Ok(object) => {
+            if let Source::StreamOrdered(pool) = object.source {
+                pools::returned(runtime, pool, object.size);
+            }
+            finish(object)
+        }
+        Err(status) => status,
+    }
+}
+
+hooks! {
+    fn cuMemFree_v2(address: u64) =
+        |runtime, call| free(runtime, call, address, Family::Device, |object| free_now(runtime, object));
+    fn cuMemFreeHost(address: u64) =
+        |runtime, call| free(runtime, call, address, Family::Host, |object| free_now(runtime, object));
+    fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: u64, stream: Stream) = |runtime, call| {
+        let stream = call.stream(stream);
+        if runtime.captures.holds(stream) {
+            return call.then(|| runtime.graphs.free_added(address));
+        }
+        free(runtime, call, address, Family::Ordered, |object| free_in_stream(runtime, object, stream))
+    };
+}

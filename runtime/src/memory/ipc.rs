@@ -1,0 +1,309 @@
+//! `cudaIpcGetMemHandle` for placed memory, which CUDA refuses.
+//!
+//! The handle names a socket of the exporting process, which hands the memory's file descriptor
+//! to processes of the same user. So the importing process must run under gpusafe too.
+
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::Duration;
+
+use gpusafe_mmu::Vmm;
+use gpusafe_uapi::address::WINDOW_BYTES;
+use nix::sys::socket::{
+    ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg, sockopt,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::{Deserialize, Serialize};
+
+use crate::contexts::Context;
+use crate::cuda::driver::{cuMemImportFromShareableHandle, cuMemRelease};
+use crate::cuda::vmm::{DriverVmm, Mapping};
+use crate::cuda::{
+    self, ContextHandle, HANDLE_POSIX_FD, IpcHandle, Protection, Relaxed, Result, Status, get,
+};
+use crate::interpose::{Out, hooks};
+use crate::objects::{Object, Source, State};
+use crate::process::{self, Runtime};
+
+const MAGIC: [u8; 8] = *b"gpusafe1";
+/// How long either side waits for the other.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// What a handle says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct Ticket {
+    magic: [u8; 8],
+    server: [u8; 16],
+    base: u64,
+    size: u64,
+    /// Where the object lies in its physical memory, and how long that is, in 2 MiB steps.
+    offset: u64,
+    windows: u64,
+}
+
+impl Ticket {
+    fn read(handle: &IpcHandle) -> Option<Self> {
+        postcard::from_bytes::<Self>(&handle.0)
+            .ok()
+            .filter(|ticket| ticket.magic == MAGIC)
+    }
+
+    fn write(&self) -> Option<IpcHandle> {
+        let mut handle = IpcHandle([0; 64]);
+        postcard::to_slice(self, &mut handle.0).ok()?;
+        Some(handle)
+    }
+}
+
+struct Import {
+    mapping: Mapping,
+    opened: u32,
+    context: ContextHandle,
+}
+
+#[derive(Default)]
+pub struct Ipc {
+    server: Option<[u8; 16]>,
+    exported: FxHashSet<u64>,
+    imports: FxHashMap<Ticket, Import>,
+}
+
+fn socket(server: [u8; 16]) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("gpusafe-ipc-{:032x}", u128::from_le_bytes(server)))
+}
+
+fn start_server(runtime: &'static Runtime) -> io::Result<[u8; 16]> {
+    let server = rand::random();
+    let listener = UnixListener::bind_addr(&socket(server)?)?;
+    process::spawn("gpusafe-ipc", move || {
+        for client in listener.incoming() {
+            if let Err(error) = client.and_then(|client| answer(runtime, client)) {
+                tracing::debug!("cannot share memory: {error}");
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+    })?;
+    Ok(server)
+}
+
+fn answer(runtime: &Runtime, mut client: UnixStream) -> io::Result<()> {
+    let uid = getsockopt(&client, sockopt::PeerCredentials)?.uid();
+    if uid != 0 && uid != nix::unistd::geteuid().as_raw() {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    client.set_read_timeout(Some(PATIENCE))?;
+    let mut base = [0; 8];
+    client.read_exact(&mut base)?;
+    let base = u64::from_le_bytes(base);
+    let exported = runtime.memory.ipc.lock().exported.contains(&base);
+    let allocator = runtime.allocator.lock();
+    let backing = allocator
+        .backing(base)
+        .filter(|_| exported)
+        .ok_or(io::ErrorKind::NotFound)?;
+    let _relaxed = Relaxed::new();
+    let fd = DriverVmm
+        .export(backing.handle)
+        .map_err(|error| io::Error::other(Status(error.0).to_string()))?;
+    drop(allocator);
+    let rights = [ControlMessage::ScmRights(&[fd.as_raw_fd()])];
+    sendmsg::<()>(
+        client.as_raw_fd(),
+        &[IoSlice::new(&[0])],
+        &rights,
+        MsgFlags::MSG_NOSIGNAL,
+        None,
+    )?;
+    Ok(())
+}
+
+fn fetch(ticket: &Ticket) -> io::Result<OwnedFd> {
+    let mut server = UnixStream::connect_addr(&socket(ticket.server)?)?;
+    server.set_read_timeout(Some(PATIENCE))?;
+    server.write_all(&ticket.base.to_le_bytes())?;
+    let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
+    let mut data = [IoSliceMut::new(&mut byte)];
+    let message = recvmsg::<()>(
+        server.as_raw_fd(),
+        &mut data,
+        Some(&mut space),
+        MsgFlags::MSG_CMSG_CLOEXEC,
+    )?;
+    match message.cmsgs()?.next() {
+        // SAFETY: the kernel just opened this descriptor for us.
+        Some(ControlMessageOwned::ScmRights(fds)) if fds.len() == 1 => {
+            Ok(unsafe { OwnedFd::from_raw_fd(fds[0]) })
+        }
+        _ => Err(io::ErrorKind::NotFound.into()),
+    }
+}
+
+fn export(runtime: &'static Runtime, address: u64) -> Result<IpcHandle> {
+    let object = runtime.objects.read().owner(address).cloned();
+    let shareable = |object: &Object| {
+        object.is_live()
+            && object.holds(address, 1)
+            && !matches!(object.source, Source::StreamOrdered(_))
+    };
+    let object = object.filter(shareable).ok_or(Status::INVALID_VALUE)?;
+    let window = runtime
+        .allocator
+        .lock()
+        .backing(object.base)
+        .ok_or(Status::INVALID_VALUE)?
+        .window;
+    let mut ipc = runtime.memory.ipc.lock();
+    let server = match ipc.server {
+        Some(server) => server,
+        None => *ipc
+            .server
+            .insert(start_server(runtime).map_err(|_| Status::MAP_FAILED)?),
+    };
+    ipc.exported.insert(object.base);
+    let windows = (window.end - window.start) / WINDOW_BYTES;
+    let ticket = Ticket {
+        magic: MAGIC,
+        server,
+        base: object.base,
+        size: object.size,
+        offset: object.base - window.start,
+        windows,
+    };
+    ticket.write().ok_or(Status::MAP_FAILED)
+}
+
+fn open(runtime: &Runtime, ticket: Ticket) -> Result<u64> {
+    let (context, _relaxed) = (runtime.context()?, Relaxed::new());
+    let device = context.gpu.ordinal;
+    if runtime.memory.ipc.lock().server == Some(ticket.server) {
+        return Err(Status::INVALID_CONTEXT);
+    }
+    // Fetched without the lock, since the other process may be asking this one at the same time.
+    let fd = fetch(&ticket).map_err(|_| Status::INVALID_VALUE)?;
+    let mut ipc = runtime.memory.ipc.lock();
+    if let Some(import) = ipc.imports.get_mut(&ticket) {
+        import.mapping.protect(device, Protection::ReadWrite)?;
+        import.opened += 1;
+        return Ok(import.mapping.address() + ticket.offset);
+    }
+    let handle = get(|handle| {
+        cuMemImportFromShareableHandle(
+            handle,
+            fd.as_raw_fd().unsigned_abs() as usize,
+            HANDLE_POSIX_FD,
+        )
+    })?;
+    let mapping = Mapping::new(
+        handle,
+        ticket.windows * WINDOW_BYTES,
+        0,
+        device,
+        Protection::ReadWrite,
+    );
+    cuMemRelease(handle)?;
+    let mapping = mapping?;
+    // Like CUDA, which enables peer access lazily here, let every GPU in that can reach it.
+    for peer in cuda::devices().filter(|&peer| {
+        peer != device
+            && runtime
+                .contexts
+                .all()
+                .iter()
+                .any(|context| context.gpu.ordinal == peer)
+    }) {
+        let _ = mapping.protect(peer, Protection::ReadWrite);
+    }
+    let base = mapping.address() + ticket.offset;
+    ipc.imports.insert(
+        ticket,
+        Import {
+            mapping,
+            opened: 1,
+            context: context.handle,
+        },
+    );
+    let object = Object::new(
+        base,
+        ticket.size,
+        Source::Imported,
+        gpusafe_stacks::capture(),
+    );
+    runtime.objects.write().insert(Object {
+        context: Some(context.handle),
+        device,
+        ..object
+    });
+    Ok(base)
+}
+
+/// None if `base` is not one of gpusafe's imports.
+fn close(runtime: &Runtime, base: u64) -> Option<Result<()>> {
+    let mut ipc = runtime.memory.ipc.lock();
+    let (&ticket, import) = ipc
+        .imports
+        .iter_mut()
+        .find(|(ticket, import)| import.mapping.address() + ticket.offset == base)?;
+    import.opened -= 1;
+    if import.opened > 0 {
+        return Some(Ok(()));
+    }
+    let import = ipc.imports.remove(&ticket)?;
+    drop(ipc);
+    let waited = runtime
+        .contexts
+        .find(import.context)
+        .map_or(Ok(()), |context| context.synchronize(runtime));
+    let state = State::Freed(gpusafe_stacks::capture());
+    let mut objects = runtime.objects.write();
+    objects.end(base, state);
+    objects.forget(base);
+    Some(waited)
+}
+
+/// Notes that the object at `base` is gone.
+pub fn freed(runtime: &Runtime, base: u64) {
+    runtime.memory.ipc.lock().exported.remove(&base);
+}
+
+pub fn context_ended(runtime: &Runtime, context: &Context) {
+    runtime
+        .memory
+        .ipc
+        .lock()
+        .imports
+        .retain(|_, import| import.context != context.handle);
+}
+
+hooks! {
+    fn cuIpcGetMemHandle(out: Out<IpcHandle>, address: u64) = |runtime, call| {
+        let placed = runtime.objects.read().owns(address);
+        if placed && !out.is_null() { export(runtime, address).map(|handle| out.set(handle)).into() } else { call.forward() }
+    };
+    fn cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2(out: Out<u64>, handle: IpcHandle, flags: u32) = |runtime, call| match Ticket::read(&handle) {
+        Some(ticket) => open(runtime, ticket).map(|base| out.set(base)).into(),
+        None => call.forward(),
+    };
+    fn cuIpcCloseMemHandle(base: u64) = |runtime, call| close(runtime, base).map_or_else(|| call.forward(), Status::from);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_largest_ticket_fits_a_handle_and_cudas_own_is_not_one() {
+        let most = 1 << 47;
+        let ticket = Ticket {
+            magic: MAGIC,
+            server: [0xff; 16],
+            base: most,
+            size: most,
+            offset: most,
+            windows: most,
+        };
+        assert_eq!(Ticket::read(&ticket.write().unwrap()), Some(ticket));
+        assert_eq!(Ticket::read(&IpcHandle([1; 64])), None);
+    }
+}

@@ -1,0 +1,216 @@
+//! Memory that the program maps or registers itself.
+//!
+//! A program may build one buffer from many pieces, so pieces that touch count as one object.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rangemap::RangeSet;
+
+use crate::contexts::Context;
+use crate::cuda::ContextHandle;
+use crate::cuda::driver::cuMemHostGetDevicePointer_v2;
+use crate::cuda::get;
+use crate::interpose::{Out, hooks};
+use crate::objects::{Object, Registry, Source, State};
+use crate::process::Runtime;
+
+#[derive(Default)]
+pub struct Ranges {
+    /// End by start. A reservation that the program put right behind another extends that one.
+    reservations: BTreeMap<u64, u64>,
+    mapped: RangeSet<u64>,
+    /// By host address: where the GPU sees it, and the context that it dies with.
+    registrations: BTreeMap<u64, (Range<u64>, ContextHandle)>,
+    registered: RangeSet<u64>,
+}
+
+impl Ranges {
+    fn reservation(&self, address: u64) -> Option<Range<u64>> {
+        let (&start, &end) = self.reservations.range(..=address).next_back()?;
+        (address < end).then_some(start..end)
+    }
+
+    fn reserve(&mut self, range: Range<u64>, asked_for_there: bool) {
+        let extended = self
+            .reservation(range.start - 1)
+            .filter(|_| asked_for_there);
+        self.reservations
+            .insert(extended.map_or(range.start, |below| below.start), range.end);
+    }
+
+    fn unreserve(&mut self, range: &Range<u64>) {
+        let Some(whole) = self.reservation(range.start) else {
+            return;
+        };
+        self.reservations.remove(&whole.start);
+        let rest = [whole.start..range.start, range.end..whole.end];
+        self.reservations.extend(
+            rest.into_iter()
+                .filter(|rest| !rest.is_empty())
+                .map(|rest| (rest.start, rest.end)),
+        );
+    }
+
+    /// The object in `reservation`. If that is mapped sparsely, a pointer to any part may be used
+    /// for any other, and the holes are left to the hardware.
+    fn bounds(&self, reservation: &Range<u64>) -> Option<Range<u64>> {
+        let mut runs = self.mapped.overlapping(reservation);
+        let first = runs.next()?;
+        let dense = first.start <= reservation.start && runs.next().is_none();
+        Some(
+            reservation.start..if dense {
+                first.end.min(reservation.end)
+            } else {
+                reservation.end
+            },
+        )
+    }
+
+    /// Brings the registry in step after a change at `address`.
+    fn publish(&self, objects: &mut Registry, address: u64) {
+        let Some(reservation) = self.reservation(address) else {
+            return;
+        };
+        let stack = gpusafe_stacks::capture();
+        match self.bounds(&reservation) {
+            Some(bounds) => objects.resize(Object::new(
+                bounds.start,
+                bounds.end - bounds.start,
+                Source::Mapped,
+                stack,
+            )),
+            None => {
+                objects.end(reservation.start, State::Freed(stack));
+                objects.withdraw(reservation.start);
+            }
+        }
+    }
+
+    fn register(
+        &mut self,
+        objects: &mut Registry,
+        host: u64,
+        range: Range<u64>,
+        context: ContextHandle,
+    ) {
+        self.registered.insert(range.clone());
+        self.publish_registered(objects, range.start);
+        self.registrations.insert(host, (range, context));
+    }
+
+    fn unregister(&mut self, objects: &mut Registry, host: u64) {
+        let Some((range, _)) = self.registrations.remove(&host) else {
+            return;
+        };
+        if let Some(run) = self.registered.get(&range.start) {
+            objects.end(run.start, State::Freed(gpusafe_stacks::capture()));
+            objects.forget(run.start);
+        }
+        self.registered.remove(range.clone());
+        self.publish_registered(objects, range.start - 1);
+        self.publish_registered(objects, range.end);
+    }
+
+    fn publish_registered(&self, objects: &mut Registry, address: u64) {
+        if let Some(run) = self.registered.get(&address) {
+            objects.resize(Object::new(
+                run.start,
+                run.end - run.start,
+                Source::Registered,
+                gpusafe_stacks::capture(),
+            ));
+        }
+    }
+}
+
+fn change(runtime: &Runtime, change: impl FnOnce(&mut Ranges, &mut Registry)) {
+    change(
+        &mut runtime.memory.ranges.lock(),
+        &mut runtime.objects.write(),
+    );
+}
+
+pub fn context_ended(runtime: &Runtime, context: &Context) {
+    change(runtime, |ranges, objects| {
+        let owned = ranges
+            .registrations
+            .iter()
+            .filter(|(_, (_, owner))| *owner == context.handle);
+        for host in owned.map(|(&host, _)| host).collect::<Vec<_>>() {
+            ranges.unregister(objects, host);
+        }
+    });
+}
+
+hooks! {
+    fn cuMemAddressReserve(out: Out<u64>, size: u64, alignment: u64, hint: u64, flags: u64) = |runtime, call| call.then(|| {
+        if let Some(start @ 1..) = out.get() {
+            runtime.memory.ranges.lock().reserve(start..start + size, start == hint);
+        }
+    });
+    fn cuMemAddressFree(address: u64, size: u64) = |runtime, call| {
+        // Held across the call, or another thread could be given these addresses first.
+        let mut ranges = runtime.memory.ranges.lock();
+        call.then(|| {
+            ranges.unreserve(&(address..address + size));
+            let mut objects = runtime.objects.write();
+            if let Some(base) = objects.owner(address).filter(|object| object.source == Source::Mapped).map(|object| object.base) {
+                objects.forget(base);
+            }
+            for rest in [address - 1, address + size] {
+                ranges.publish(&mut objects, rest);
+            }
+        })
+    };
+    fn cuMemMap(address: u64, size: u64, offset: u64, handle: u64, flags: u64) = |runtime, call| call.then(|| {
+        change(runtime, |ranges, objects| {
+            ranges.mapped.insert(address..address + size);
+            ranges.publish(objects, address);
+        });
+    });
+    fn cuMemUnmap(address: u64, size: u64) = |runtime, call| call.then(|| {
+        change(runtime, |ranges, objects| {
+            ranges.mapped.remove(address..address + size);
+            ranges.publish(objects, address);
+        });
+    });
+    fn cuMemHostRegister | cuMemHostRegister_v2(host: u64, size: u64, flags: u32) = |runtime, call| call.then(|| {
+        if let (Ok(context), Ok(device)) = (runtime.context(), get(|device| cuMemHostGetDevicePointer_v2(device, host, 0))) {
+            change(runtime, |ranges, objects| ranges.register(objects, host, device..device + size, context.handle));
+        }
+    });
+    fn cuMemHostUnregister(host: u64) =
+        |runtime, call| call.then(|| change(runtime, |ranges, objects| ranges.unregister(objects, host)));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dense_mapping_has_exact_bounds_and_a_sparse_one_its_reservation() {
+        let mut ranges = Ranges::default();
+        ranges.reserve(100..200, false);
+        assert_eq!(ranges.bounds(&(100..200)), None);
+        ranges.mapped.insert(100..110);
+        ranges.mapped.insert(110..120);
+        assert_eq!(ranges.bounds(&(100..200)), Some(100..120));
+        ranges.mapped.insert(150..160);
+        assert_eq!(ranges.bounds(&(100..200)), Some(100..200));
+    }
+
+    #[test]
+    fn only_a_reservation_that_was_asked_for_there_extends_its_neighbour() {
+        let mut ranges = Ranges::default();
+        ranges.reserve(100..200, false);
+        ranges.reserve(200..300, true);
+        ranges.reserve(300..400, false);
+        assert_eq!(ranges.reservation(250), Some(100..300));
+        ranges.unreserve(&(100..200));
+        assert_eq!(
+            (ranges.reservation(150), ranges.reservation(250)),
+            (None, Some(200..300))
+        );
+    }
+}

@@ -1,0 +1,42 @@
+//! Allocation, free, and every other call that takes a pointer.
+
+mod allocate;
+mod canaries;
+pub mod copies;
+mod free;
+mod ipc;
+mod mapped;
+mod pools;
+mod queries;
+mod tensor_maps;
+
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+
+pub use canaries::Canaries;
+pub use free::{context_ended, reap};
+
+use crate::interpose::Hooks;
+
+pub const HOOKS: &[Hooks] = &[
+    allocate::HOOKS,
+    copies::HOOKS,
+    free::HOOKS,
+    ipc::HOOKS,
+    mapped::HOOKS,
+    pools::HOOKS,
+    queries::HOOKS,
+    tensor_maps::HOOKS,
+];
+
+/// What these calls must remember, besides the objects.
+#[derive(Default)]
+pub struct Memory {
+    limbo: Mutex<free::Limbo>,
+    pools: Mutex<pools::Pools>,
+    ranges: Mutex<mapped::Ranges>,
+    ipc: Mutex<ipc::Ipc>,
+    /// Some context may reach another's memory.
+    peers: AtomicBool,
+}

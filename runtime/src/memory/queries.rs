@@ -1,0 +1,131 @@
+//! Calls that ask about memory, answered as if CUDA had allocated it, and peer access.
+
+use std::ffi::c_void;
+use std::sync::atomic::Ordering;
+
+use super::free;
+use crate::cuda::{ContextHandle, Relaxed, Status};
+use crate::interpose::{Out, hooks, slice};
+use crate::objects::{Object, Source};
+use crate::process::Runtime;
+
+/// `CUpointer_attribute` values.
+mod attribute {
+    pub const CONTEXT: u32 = 1;
+    pub const SYNC_MEMOPS: u32 = 6;
+    pub const BUFFER_ID: u32 = 7;
+    pub const IPC_CAPABLE: u32 = 10;
+    pub const RANGE_START: u32 = 11;
+    pub const RANGE_SIZE: u32 = 12;
+    pub const HANDLE_TYPES: u32 = 14;
+    pub const POOL: u32 = 17;
+}
+
+/// An address at which CUDA knows nothing. It stands in for those that the program has freed.
+const NOWHERE: u64 = 4096;
+
+/// The address to ask CUDA about, and the allocation to correct its answer by.
+fn subject(runtime: &Runtime, address: u64) -> (u64, Option<Object>) {
+    let objects = runtime.objects.read();
+    match objects
+        .owner(address)
+        .filter(|object| object.source.is_allocation() || object.source == Source::Imported)
+    {
+        Some(object) if object.is_live() && object.holds(address, 1) => {
+            (address, Some(object.clone()))
+        }
+        Some(_) => (NOWHERE, None),
+        None if objects.owns(address) => (NOWHERE, None),
+        None => (address, None),
+    }
+}
+
+fn correct(object: &Object, attribute: u32, value: Out<c_void>) {
+    let pool = match object.source {
+        Source::StreamOrdered(pool) => Some(pool),
+        _ => None,
+    };
+    match attribute {
+        attribute::RANGE_START => value.cast().set(object.base),
+        attribute::RANGE_SIZE => value.cast().set(object.size),
+        _ if !object.placed => {}
+        attribute::CONTEXT => value.cast().set(object.context.unwrap_or_default()),
+        // Clear of the numbers that CUDA counts up.
+        attribute::BUFFER_ID => value.cast().set(object.id | 1 << 48),
+        attribute::IPC_CAPABLE => value.cast().set(u8::from(pool.is_none())),
+        attribute::HANDLE_TYPES => value.cast().set(0_u32),
+        attribute::POOL => value.cast().set(pool.unwrap_or_default()),
+        _ => {}
+    }
+}
+
+/// Lets device `peer` reach all placed memory of device `owner`.
+pub fn set_peer_access(runtime: &Runtime, owner: i32, peer: i32) {
+    runtime.memory.peers.store(true, Ordering::Relaxed);
+    let _relaxed = Relaxed::new();
+    if owner != peer
+        && let Err(error) = runtime.allocator.lock().set_peer_access(owner, peer, true)
+    {
+        runtime.note(format!(
+            "GPU {peer} could not be given access to the memory of GPU {owner}: {error}"
+        ));
+    }
+}
+
+hooks! {
+    fn cuMemGetAddressRange_v2(base: Out<u64>, size: Out<u64>, address: u64) = |runtime, call| match subject(runtime, address) {
+        (_, Some(object)) => {
+            base.set(object.base);
+            size.set(object.size);
+            Status::SUCCESS
+        }
+        // SAFETY: the program's own call, about another address.
+        (address, None) => call.with(|driver| unsafe { driver(base, size, address) }),
+    };
+    fn cuPointerGetAttribute(value: Out<c_void>, attribute: u32, address: u64) = |runtime, call| {
+        let (address, object) = subject(runtime, address);
+        // SAFETY: the program's own call, perhaps about another address.
+        let status = call.with(|driver| unsafe { driver(value, attribute, address) });
+        if let Some(object) = object.filter(|_| status.is_ok()) {
+            correct(&object, attribute, value);
+        }
+        status
+    };
+    fn cuPointerGetAttributes(count: u32, attributes: *const u32, values: *const Out<c_void>, address: u64) = |runtime, call| {
+        let (address, object) = subject(runtime, address);
+        // SAFETY: the program's own call, perhaps about another address.
+        let status = call.with(|driver| unsafe { driver(count, attributes, values, address) });
+        if let Some(object) = object.filter(|_| status.is_ok()) {
+            // SAFETY: pointer arguments.
+            let (attributes, values) = unsafe { (slice(attributes, count as usize), slice(values, count as usize)) };
+            for (&attribute, &value) in attributes.iter().zip(values) {
+                correct(&object, attribute, value);
+            }
+        }
+        status
+    };
+    // RDMA libraries set this on every buffer, and CUDA refuses it for mapped memory.
+    fn cuPointerSetAttribute(value: *const c_void, attribute: u32, address: u64) = |runtime, call| {
+        let placed = subject(runtime, address).1.is_some_and(|object| object.placed);
+        if placed && attribute == attribute::SYNC_MEMOPS { crate::cuda::sync_memops().into() } else { call.forward() }
+    };
+    // Libraries call this to learn whether memory came from `cuMemCreate`.
+    fn cuMemRetainAllocationHandle(handle: Out<u64>, address: u64) = |runtime, call| {
+        let placed = runtime.objects.read().owns(address);
+        if placed { Status::INVALID_VALUE } else { call.forward() }
+    };
+    // Programs size their buffers by the answer, so memory held only for speed goes back first.
+    fn cuMemGetInfo_v2(available: Out<u64>, total: Out<u64>) = |runtime, call| {
+        if let Ok(context) = runtime.context() {
+            free::reap(runtime);
+            let _relaxed = Relaxed::new();
+            runtime.allocator.lock().trim(context.gpu.ordinal);
+        }
+        call.forward()
+    };
+    fn cuCtxEnablePeerAccess(owner: ContextHandle, flags: u32) = |runtime, call| call.then(|| {
+        if let (Ok(owner), Ok(peer)) = (runtime.context_for(owner), runtime.context()) {
+            set_peer_access(runtime, owner.gpu.ordinal, peer.gpu.ordinal);
+        }
+    });
+}

@@ -1,0 +1,258 @@
+//! Turns an image into checked machine code, through the cache.
+
+use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
+use gpusafe_ptx::container::{self, CompileOptions, Cubin, Fatbin, Format, Kind, Selected};
+use gpusafe_ptx::{ModulePlan, Options};
+use serde::{Deserialize, Serialize};
+
+use super::compiler;
+use crate::cuda::driver::cuDriverGetVersion;
+use crate::cuda::get;
+use crate::process::Runtime;
+
+/// With more PTX than this, the user is told what the wait is for.
+const SLOW_PTX_BYTES: usize = 4 << 20;
+
+/// What the program asked CUDA to load.
+pub struct Request<'a> {
+    pub image: &'a [u8],
+    /// The relocatable units that `image` was linked from, if it was.
+    pub units: Vec<&'a [u8]>,
+    /// The program's options for compiling PTX, as ptxas spells them.
+    pub jit_options: String,
+    pub sm: u32,
+}
+
+/// Checked machine code. The plans are those of its instrumented units.
+#[derive(Serialize, Deserialize)]
+pub struct Built {
+    pub plans: Vec<ModulePlan>,
+    #[serde(with = "serde_bytes")]
+    pub cubin: Vec<u8>,
+}
+
+/// Why a module runs unchanged.
+#[derive(Serialize, Deserialize)]
+enum Refusal {
+    /// It would be the same next time.
+    Settled(String),
+    /// The compiler failed, perhaps for want of memory.
+    Failed(String),
+}
+
+impl<E: std::error::Error> From<E> for Refusal {
+    fn from(error: E) -> Self {
+        Self::Settled(error.to_string())
+    }
+}
+
+/// Feeds `Hash` values to BLAKE3.
+struct Key(blake3::Hasher);
+
+impl Hasher for Key {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        u64::from_le_bytes(std::array::from_fn(|index| {
+            self.0.finalize().as_bytes()[index]
+        }))
+    }
+}
+
+/// The size and time of this library's file, which tell one build of it from another.
+fn own_identity() -> Option<(u64, i64, i64)> {
+    // SAFETY: all zeroes is a valid `Dl_info`, and on success `dladdr` gives a C string.
+    let path = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(own_identity as *const _, &mut info) != 0)
+            .then(|| std::ffi::CStr::from_ptr(info.dli_fname))
+    }?;
+    let file = std::fs::metadata(std::ffi::OsStr::from_bytes(path.to_bytes())).ok()?;
+    Some((file.len(), file.mtime(), file.mtime_nsec()))
+}
+
+/// Hashes what of `image` matters to a device of `sm`. The libraries' fatbins are mostly code for
+/// other GPUs, which is never read from disk otherwise.
+fn hash_image(image: &[u8], sm: u32, key: &mut Key) {
+    let Some(fatbin) = (container::sniff(image) == Format::Fatbin)
+        .then(|| Fatbin::parse(image).ok())
+        .flatten()
+    else {
+        return image.hash(key);
+    };
+    let chosen = fatbin.choice(sm).ok();
+    for entry in &fatbin.entries {
+        let matters = entry.kind == Kind::Ptx && entry.target.sm <= sm
+            || chosen.is_some_and(|chosen| std::ptr::eq(chosen, entry));
+        (entry.target.to_string(), matters.then(|| entry.stored())).hash(key);
+    }
+}
+
+fn key(runtime: &Runtime, request: &Request<'_>) -> Key {
+    static IDENTITY: std::sync::LazyLock<Option<(u64, i64, i64)>> =
+        std::sync::LazyLock::new(own_identity);
+    let mut key = Key(blake3::Hasher::new());
+    let filters = format!(
+        "{:?}{:?}",
+        runtime.options.kernel_include, runtime.options.kernel_exclude
+    );
+    (
+        env!("CARGO_PKG_VERSION"),
+        *IDENTITY,
+        get(cuDriverGetVersion).ok(),
+        runtime.shared.address(),
+        filters,
+    )
+        .hash(&mut key);
+    (request.sm, &request.jit_options).hash(&mut key);
+    for image in std::iter::once(&request.image).chain(&request.units) {
+        hash_image(image, request.sm, &mut key);
+    }
+    key
+}
+
+/// The checked form of `request`, or why there is none.
+pub fn build(runtime: &Runtime, request: &Request<'_>) -> Result<Built, String> {
+    let key = key(runtime, request);
+    let (name, tag) = (key.0.finalize(), key.finish());
+    let cache = runtime.modules.cache.as_ref().and_then(|cache| {
+        cache
+            .open()
+            .map_err(|error| runtime.note(format!("compiled modules are not cached: {error}")))
+            .ok()
+    });
+    let cached = || postcard::from_bytes::<Result<Built, Refusal>>(&cache?.read(&name)?).ok();
+    let outcome = cached().unwrap_or_else(|| {
+        let _turn = cache.and_then(|cache| cache.turn(&name));
+        cached().unwrap_or_else(|| {
+            let start = Instant::now();
+            let outcome = catch_unwind(AssertUnwindSafe(|| make(runtime, request, tag)))
+                .unwrap_or_else(|_| {
+                    Err(Refusal::Settled(
+                        "gpusafe failed on its PTX; please report this".into(),
+                    ))
+                });
+            tracing::debug!("built module {tag:016x} in {:?}", start.elapsed());
+            if let (Some(cache), Ok(bytes)) = (cache, postcard::to_stdvec(&outcome))
+                && !matches!(outcome, Err(Refusal::Failed(_)))
+                && let Err(error) = cache.write(&name, &bytes)
+            {
+                runtime.note(format!("compiled modules are not cached: {error}"));
+            }
+            outcome
+        })
+    });
+    outcome.map_err(|(Refusal::Settled(why) | Refusal::Failed(why))| why)
+}
+
+fn registers(cubin: &[u8]) -> Result<BTreeMap<String, u32>, Refusal> {
+    Ok(Cubin::parse(cubin)?
+        .kernels()?
+        .into_iter()
+        .map(|kernel| (kernel.name, kernel.registers))
+        .collect())
+}
+
+fn make(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Built, Refusal> {
+    if !request.units.is_empty() {
+        return make_linked(runtime, request, tag);
+    }
+    let mut selected = container::select(request.image, request.sm)?;
+    if selected.registers.is_empty() {
+        // CUDA would have compiled this PTX itself, with the program's options.
+        selected.options = CompileOptions::parse(&format!(
+            "{} {}",
+            selected.options.command_line(),
+            request.jit_options
+        ));
+        let original = compiler::compile(
+            &selected.ptx,
+            selected.target,
+            &selected.options,
+            request.sm,
+        );
+        selected.registers = registers(
+            &original.map_err(|why| Refusal::Failed(format!("its PTX does not compile: {why}")))?,
+        )?;
+    }
+    let (plan, cubin) = make_unit(runtime, selected, request.sm, tag)?;
+    Ok(Built {
+        plans: vec![plan],
+        cubin,
+    })
+}
+
+fn make_unit(
+    runtime: &Runtime,
+    mut selected: Selected,
+    sm: u32,
+    tag: u64,
+) -> Result<(ModulePlan, Vec<u8>), Refusal> {
+    selected.limit_version(compiler::newest_ptx());
+    if selected.ptx.len() > SLOW_PTX_BYTES {
+        runtime.findings.warn(format_args!(
+            "adding checks to {} MB of PTX; later runs take it from the cache",
+            selected.ptx.len() >> 20
+        ));
+    }
+    let options = Options {
+        metadata_address: runtime.shared.address(),
+        tag,
+        relocatable: selected.options.relocatable,
+        skip: selected
+            .registers
+            .keys()
+            .filter(|name| !runtime.options.checks_kernel(name))
+            .cloned()
+            .collect(),
+        registers: selected.registers,
+    };
+    let checked = gpusafe_ptx::instrument(&selected.ptx, &options)?;
+    let cubin = compiler::compile(&checked.ptx, selected.target, &selected.options, sm);
+    Ok((
+        checked.plan,
+        cubin.map_err(|why| Refusal::Failed(format!("the checked PTX did not compile: {why}")))?,
+    ))
+}
+
+/// Instruments each unit that has PTX, and links them again with those that have none.
+fn make_linked(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Built, Refusal> {
+    let linked = container::choose(request.image, request.sm)
+        .ok()
+        .filter(|code| code.kind == Kind::Cubin);
+    let linked_registers = linked
+        .map(|code| registers(&code.bytes))
+        .transpose()?
+        .unwrap_or_default();
+    let (mut plans, mut inputs, mut refusal) = (Vec::new(), Vec::new(), None);
+    for (index, unit) in (0..).zip(&request.units) {
+        match container::select(unit, request.sm) {
+            Ok(mut selected) => {
+                selected.options.relocatable = true;
+                selected.registers.clone_from(&linked_registers);
+                let (plan, code) =
+                    make_unit(runtime, selected, request.sm, tag.wrapping_add(index))?;
+                plans.push(plan);
+                inputs.push(code);
+            }
+            Err(why) => {
+                inputs.push(container::choose(unit, request.sm)?.bytes.into_owned());
+                refusal.get_or_insert(why);
+            }
+        }
+    }
+    if let Some(why) = refusal.filter(|_| plans.is_empty()) {
+        return Err(why.into());
+    }
+    let cubin = compiler::link(&inputs)
+        .map_err(|why| Refusal::Failed(format!("the checked units did not link: {why}")))?;
+    Ok(Built { plans, cubin })
+}

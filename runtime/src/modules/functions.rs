@@ -1,0 +1,333 @@
+//! Function and kernel handles. The program sees only its own; each may have hidden variants.
+
+use std::ffi::{CString, c_char};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::{Kernel, Loaded};
+use crate::contexts::Context;
+use crate::cuda::driver::*;
+use crate::cuda::{self, ContextHandle, Entered, Function, Image, Relaxed, Result, Status, get};
+use crate::interpose::{Call, Out, hooks};
+use crate::process::Runtime;
+
+/// What a handle stands for.
+pub struct Entry {
+    pub kernel: &'static Kernel,
+    /// Handles of the same kind for the plan's variants. Empty if they cannot be had.
+    pub variants: Vec<Function>,
+    /// A `CUfunction` has a context; a `CUkernel` has none.
+    pub context: Option<ContextHandle>,
+    loaded: Option<Arc<Loaded>>,
+    /// The contexts, by id, that it is ready to run in.
+    ready: Mutex<SmallVec<[u64; 2]>>,
+}
+
+impl Entry {
+    pub(super) fn belongs_to(&self, loaded: &Arc<Loaded>) -> bool {
+        self.loaded
+            .as_ref()
+            .is_some_and(|own| Arc::ptr_eq(own, loaded))
+    }
+
+    #[inline]
+    pub fn make_ready(&self, runtime: &Runtime, context: &Context) {
+        if !self.ready.lock().contains(&context.id) {
+            self.prepare(runtime, context);
+        }
+    }
+
+    #[cold]
+    fn prepare(&self, runtime: &Runtime, context: &Context) {
+        if let Some(loaded) = &self.loaded {
+            loaded.move_in(runtime, context);
+        }
+        // Loading a kernel may wait for running ones. That must happen now, when the program
+        // expects it, and not at some later launch that picks another variant.
+        if self.context.is_none() {
+            let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
+            let _ = self.variant_functions();
+        }
+        self.ready.lock().push(context.id);
+    }
+
+    /// The functions of a `CUkernel`'s variants in the current context.
+    fn variant_functions(&self) -> Result<Vec<Function>> {
+        self.variants
+            .iter()
+            .map(|&kernel| get(|function| cuKernelGetFunction(function, kernel)))
+            .collect()
+    }
+}
+
+impl Runtime {
+    /// What `function` stands for. One that came by a path that gpusafe does not see is unchecked.
+    #[inline]
+    pub fn entry(&self, function: Function) -> Arc<Entry> {
+        let known = self.modules.entries.read().get(&function).cloned();
+        known.unwrap_or_else(|| self.unseen(function))
+    }
+
+    #[cold]
+    fn unseen(&self, function: Function) -> Arc<Entry> {
+        let mut name = std::ptr::null();
+        let _ =
+            cuFuncGetName(&mut name, function).or_else(|_| cuKernelGetName(&mut name, function));
+        // SAFETY: the driver gives a C string.
+        let name = unsafe { cuda::string(name) }.unwrap_or_else(|| "(unknown kernel)".into());
+        let why = if self.checks_kernels() {
+            "it was loaded through a private interface of the driver"
+        } else {
+            "guard mode"
+        };
+        let kernel = self.modules.intern_kernel(&name, Err(why.into()));
+        // Not kept: there is no telling when its handle is given to another kernel.
+        Arc::new(Entry {
+            kernel,
+            variants: Vec::new(),
+            context: None,
+            loaded: None,
+            ready: Mutex::default(),
+        })
+    }
+}
+
+/// How functions are found in a module, or kernels in a library.
+#[derive(Clone, Copy)]
+enum Finder {
+    Module,
+    Library,
+}
+
+impl Finder {
+    fn find(self, image: Image, name: &str) -> Result<Function> {
+        let name = CString::new(name).map_err(|_| Status::INVALID_VALUE)?;
+        let find = match self {
+            Self::Module => cuModuleGetFunction,
+            Self::Library => cuLibraryGetKernel,
+        };
+        // SAFETY: the name is a C string.
+        get(|function| unsafe { find(function, image, name.as_ptr()) })
+    }
+
+    fn register(self, runtime: &Runtime, image: Image, name: &str, function: Function) {
+        let Some(loaded) = runtime.modules.images.read().get(&image).cloned() else {
+            runtime.modules.entries.write().remove(&function);
+            return;
+        };
+        let checked_by = loaded.units.as_ref().map_err(Arc::clone).and_then(|units| {
+            let found = units
+                .iter()
+                .find_map(|unit| Some((unit.plan.tag, unit.kernel(name)?)));
+            let (tag, plan) = found.ok_or("it was linked in as machine code, without PTX")?;
+            plan.unchecked_reason
+                .as_deref()
+                .map_or(Ok((tag, plan)), |why| Err(why.into()))
+        });
+        let kernel = runtime.modules.intern_kernel(name, checked_by);
+        let context = match self {
+            // Launches that gpusafe does not see need the context to know the tables.
+            Self::Module => runtime.context().ok().map(|context| context.handle),
+            Self::Library => None,
+        };
+        if runtime
+            .modules
+            .entries
+            .read()
+            .get(&function)
+            .is_some_and(|entry| std::ptr::eq(entry.kernel, kernel) && entry.belongs_to(&loaded))
+        {
+            return;
+        }
+        let variants = kernel
+            .plan
+            .iter()
+            .flat_map(|plan| &plan.variants)
+            .map(|variant| self.find(image, &variant.name));
+        let variants = variants.collect::<Result<_>>().unwrap_or_default();
+        let entry = Entry {
+            kernel,
+            variants,
+            context,
+            loaded: Some(loaded),
+            ready: Mutex::default(),
+        };
+        runtime
+            .modules
+            .entries
+            .write()
+            .insert(function, Arc::new(entry));
+    }
+
+    fn found<F: Copy>(
+        self,
+        runtime: &Runtime,
+        call: &Call<'_, F>,
+        out: Out<Function>,
+        image: Image,
+        name: *const c_char,
+    ) -> Status {
+        // SAFETY: a pointer argument.
+        call.then(|| {
+            if let (Some(function), Some(name)) = (out.get(), unsafe { cuda::string(name) }) {
+                self.register(runtime, image, &name, function);
+            }
+        })
+    }
+
+    /// The program's own kernels among the `count` that the driver lists, registered.
+    fn own(self, runtime: &Runtime, image: Image) -> Result<Vec<Function>> {
+        let (count, list, name_of): (
+            fn(&mut u32, _) -> _,
+            unsafe fn(_, _, _) -> _,
+            fn(&mut *const c_char, _) -> _,
+        ) = match self {
+            Self::Module => (
+                cuModuleGetFunctionCount,
+                cuModuleEnumerateFunctions,
+                cuFuncGetName,
+            ),
+            Self::Library => (
+                cuLibraryGetKernelCount,
+                cuLibraryEnumerateKernels,
+                cuKernelGetName,
+            ),
+        };
+        let count = get(|total| count(total, image))?;
+        let mut functions = vec![Function::default(); count as usize];
+        // SAFETY: the array has `count` elements.
+        unsafe { list(functions.as_mut_ptr(), count, image) }?;
+        let loaded = runtime.modules.images.read().get(&image).cloned();
+        let units = loaded
+            .iter()
+            .flat_map(|loaded| loaded.units.iter().flatten());
+        let plans = units.flat_map(|unit| &unit.plan.kernels);
+        let hidden: rustc_hash::FxHashSet<&str> = plans
+            .flat_map(|plan| &plan.variants)
+            .map(|variant| variant.name.as_str())
+            .collect();
+        functions.retain(|&function| {
+            let mut name = std::ptr::null();
+            // SAFETY: the driver gives a C string.
+            let name = name_of(&mut name, function)
+                .ok()
+                .and_then(|()| unsafe { cuda::string(name) })
+                .unwrap_or_default();
+            let own = !hidden.contains(name.as_str());
+            if own {
+                self.register(runtime, image, &name, function);
+            }
+            own
+        });
+        Ok(functions)
+    }
+
+    fn count<F: Copy>(
+        self,
+        runtime: &Runtime,
+        call: &Call<'_, F>,
+        out: Out<u32>,
+        image: Image,
+    ) -> Status {
+        call.then(|| {
+            if let Ok(Ok(count)) = self.own(runtime, image).map(|own| own.len().try_into()) {
+                out.set(count);
+            }
+        })
+    }
+
+    fn enumerate<F: Copy>(
+        self,
+        runtime: &Runtime,
+        call: &Call<'_, F>,
+        out: *mut Function,
+        room: u32,
+        image: Image,
+    ) -> Status {
+        let Some(own) = self.own(runtime, image).ok().filter(|_| !out.is_null()) else {
+            return call.forward();
+        };
+        // SAFETY: the program's array has `room` elements.
+        unsafe { out.copy_from_nonoverlapping(own.as_ptr(), own.len().min(room as usize)) };
+        Status::SUCCESS
+    }
+}
+
+fn function_of_kernel(runtime: &Runtime, function: Function, kernel: Function) {
+    let context = cuda::current_context();
+    let of_kernel = {
+        let entries = runtime.modules.entries.read();
+        let Some(of_kernel) = entries.get(&kernel).cloned() else {
+            return;
+        };
+        if entries.get(&function).is_some_and(|entry| {
+            std::ptr::eq(entry.kernel, of_kernel.kernel) && entry.context == context
+        }) {
+            return;
+        }
+        of_kernel
+    };
+    let variants = of_kernel.variant_functions().unwrap_or_default();
+    let context = runtime.context().ok().map(|context| context.handle);
+    let entry = Entry {
+        kernel: of_kernel.kernel,
+        variants,
+        context,
+        loaded: of_kernel.loaded.clone(),
+        ready: Mutex::default(),
+    };
+    runtime
+        .modules
+        .entries
+        .write()
+        .insert(function, Arc::new(entry));
+}
+
+/// Makes a setting on `function`, and then on its variants.
+fn mirror<F: Copy>(
+    runtime: &Runtime,
+    call: &Call<'_, F>,
+    function: Function,
+    set: impl Fn(F, Function) -> Status,
+) -> Status {
+    let status = call.forward();
+    let entry = runtime.modules.entries.read().get(&function).cloned();
+    for &variant in entry
+        .iter()
+        .filter(|_| status.is_ok())
+        .flat_map(|entry| &entry.variants)
+    {
+        // A variant that refuses may fail to launch, and then the original runs.
+        let _ = call.with(|driver| set(driver, variant));
+    }
+    status
+}
+
+hooks! {
+    fn cuModuleGetFunction(out: Out<Function>, module: Image, name: *const c_char) =
+        |runtime, call| Finder::Module.found(runtime, call, out, module, name);
+    fn cuLibraryGetKernel(out: Out<Function>, library: Image, name: *const c_char) =
+        |runtime, call| Finder::Library.found(runtime, call, out, library, name);
+    fn cuModuleGetFunctionCount(out: Out<u32>, module: Image) = |runtime, call| Finder::Module.count(runtime, call, out, module);
+    fn cuLibraryGetKernelCount(out: Out<u32>, library: Image) = |runtime, call| Finder::Library.count(runtime, call, out, library);
+    fn cuModuleEnumerateFunctions(out: *mut Function, room: u32, module: Image) =
+        |runtime, call| Finder::Module.enumerate(runtime, call, out, room, module);
+    fn cuLibraryEnumerateKernels(out: *mut Function, room: u32, library: Image) =
+        |runtime, call| Finder::Library.enumerate(runtime, call, out, room, library);
+    fn cuKernelGetFunction(out: Out<Function>, kernel: Function) =
+        |runtime, call| call.then(|| function_of_kernel(runtime, out.get().unwrap_or_default(), kernel));
+    fn cuFuncSetAttribute(function: Function, attribute: u32, value: i32) =
+        // SAFETY: the program's own call, for another function.
+        |runtime, call| mirror(runtime, call, function, |driver, variant| unsafe { driver(variant, attribute, value) });
+    fn cuFuncSetCacheConfig | cuFuncSetSharedMemConfig(function: Function, config: u32) =
+        // SAFETY: the program's own call, for another function.
+        |runtime, call| mirror(runtime, call, function, |driver, variant| unsafe { driver(variant, config) });
+    fn cuKernelSetAttribute(attribute: u32, value: i32, kernel: Function, device: i32) =
+        // SAFETY: the program's own call, for another kernel.
+        |runtime, call| mirror(runtime, call, kernel, |driver, variant| unsafe { driver(attribute, value, variant, device) });
+    fn cuKernelSetCacheConfig(kernel: Function, config: u32, device: i32) =
+        // SAFETY: the program's own call, for another kernel.
+        |runtime, call| mirror(runtime, call, kernel, |driver, variant| unsafe { driver(variant, config, device) });
+}

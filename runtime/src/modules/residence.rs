@@ -1,0 +1,148 @@
+//! What checked code needs in each context before its first launch there.
+
+use std::ffi::CString;
+
+use gpusafe_uapi::device::Env;
+use gpusafe_uapi::heap::Heap;
+use rustc_hash::FxHashMap;
+
+use super::Loaded;
+use crate::contexts::Context;
+use crate::cuda::driver::*;
+use crate::cuda::{Entered, Relaxed, Result, Status, get, limit};
+use crate::objects::{Object, Source};
+use crate::process::Runtime;
+
+/// A loaded module in one context.
+pub struct Residence {
+    /// [`Context::id`].
+    pub context: u64,
+    /// Where its units keep their [`Env`].
+    environments: Vec<u64>,
+    /// The bases of its variables.
+    pub(super) variables: Vec<u64>,
+    /// By unit and site, the failures that have been added to a finding's count.
+    pub counted: FxHashMap<(u64, u32), u32>,
+}
+
+fn upload(context: &Context, address: u64, bytes: &[u8]) -> Result<()> {
+    // SAFETY: callers pass memory of gpusafe's own that holds `bytes`.
+    context.aside(|stream| unsafe {
+        cuMemcpyHtoDAsync_v2(address, bytes.as_ptr(), bytes.len(), stream)
+    })
+}
+
+fn set_environment(context: &Context, address: u64, environment: Env) -> Result<()> {
+    // SAFETY: `Env` is two integers, without padding.
+    upload(context, address, &unsafe {
+        std::mem::transmute::<Env, [u8; size_of::<Env>()]>(environment)
+    })
+}
+
+/// Makes the heap for in-kernel `malloc`. It dies with the context.
+fn make_heap(context: &Context) -> Result<u64> {
+    let limit = get(|value| cuCtxGetLimit(value, limit::MALLOC_HEAP_SIZE))?;
+    let bytes = Heap::bytes_for(limit);
+    let address = get(|address| cuMemAlloc_v2(address, bytes))?;
+    // SAFETY: the range was just allocated.
+    context.aside(|stream| unsafe { cuMemsetD8Async(address, 0, bytes, stream) })?;
+    upload(
+        context,
+        address,
+        &Heap::new(address, bytes, limit, rand::random()).to_bytes(),
+    )?;
+    Ok(address)
+}
+
+impl Loaded {
+    /// The address and size of a variable in the current context.
+    pub fn variable(&self, name: &str) -> Result<(u64, u64)> {
+        let name = CString::new(name).map_err(|_| Status::INVALID_VALUE)?;
+        let find = if self.is_library {
+            cuLibraryGetGlobal
+        } else {
+            cuModuleGetGlobal_v2
+        };
+        let (mut address, mut size) = (0, 0);
+        // SAFETY: the name is a C string.
+        unsafe { find(&mut address, &mut size, self.image, name.as_ptr()) }?;
+        Ok((address, size))
+    }
+
+    /// Readies the module for launches in `context`. Where that fails, its checks still work: they
+    /// read the host's tables, and `malloc` uses CUDA's heap.
+    pub(super) fn move_in(&self, runtime: &Runtime, context: &Context) {
+        let Ok(units) = &self.units else { return };
+        // Also keeps two threads from moving in at once.
+        let mut heap = context.heap.lock();
+        if self
+            .residences
+            .lock()
+            .iter()
+            .any(|residence| residence.context == context.id)
+        {
+            return;
+        }
+        let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
+        let plans = || units.iter().map(|unit| &unit.plan);
+        let environments: Vec<u64> = plans()
+            .filter_map(|plan| Some(self.variable(plan.env_symbol.as_ref()?).ok()?.0))
+            .collect();
+        let mut stale = environments.clone();
+        if heap.is_none() && plans().any(|plan| plan.uses_heap) {
+            *heap = make_heap(context)
+                .map_err(|status| {
+                    runtime.note(format!("in-kernel malloc is not checked: {status}"))
+                })
+                .ok();
+            // Modules that came earlier may be handed pointers into it.
+            for other in runtime.modules.loaded() {
+                let residences = other.residences.lock();
+                stale.extend(
+                    residences
+                        .iter()
+                        .filter(|there| there.context == context.id)
+                        .flat_map(|there| &there.environments),
+                );
+            }
+        }
+        if plans().any(|plan| plan.unbounded_stack) {
+            super::stack_limit::raise(context);
+        }
+        for address in stale {
+            let tables = context.mirror(runtime).unwrap_or(runtime.shared.address());
+            if let Err(status) = set_environment(
+                context,
+                address,
+                Env {
+                    tables,
+                    heap: heap.unwrap_or(0),
+                },
+            ) {
+                tracing::debug!("cannot set a module's environment: {status}");
+            }
+        }
+        let mut variables = Vec::new();
+        for name in plans().flat_map(|plan| &plan.globals) {
+            if let Ok((base, size @ 1..)) = self.variable(name) {
+                let object = Object::new(
+                    base,
+                    size,
+                    Source::Variable(name.as_str().into()),
+                    Default::default(),
+                );
+                runtime.objects.write().resize(Object {
+                    context: Some(context.handle),
+                    ..object
+                });
+                variables.push(base);
+            }
+        }
+        self.residences.lock().push(Residence {
+            context: context.id,
+            environments,
+            variables,
+            counted: FxHashMap::default(),
+        });
+    }
+}

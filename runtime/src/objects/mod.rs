@@ -1,0 +1,146 @@
+//! The objects in global memory that the host knows, live and freed. Makes no CUDA call.
+
+mod extents;
+mod registry;
+mod tables;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use gpusafe_ptx::Resolved;
+use gpusafe_stacks::StackId;
+
+pub use extents::Extents;
+pub use registry::Registry;
+pub use tables::TableWriter;
+
+use crate::cuda::{ContextHandle, Pool};
+
+/// Where an object came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Device,
+    Pitched,
+    StreamOrdered(Pool),
+    /// An allocation node of a graph. Its address is shared with others in graph order, which
+    /// the device tables cannot follow, so only launch parameters carry its bounds.
+    Graph,
+    Managed,
+    Pinned,
+    Registered,
+    /// A range that the program mapped itself.
+    Mapped,
+    /// Another process's allocation.
+    Imported,
+    /// A variable of a module, by mangled name.
+    Variable(Arc<str>),
+}
+
+impl Source {
+    /// The call that makes such objects, as most programs spell it.
+    pub fn allocator(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Device => "cudaMalloc",
+            Self::Pitched => "cudaMallocPitch",
+            Self::StreamOrdered(_) => "cudaMallocAsync",
+            Self::Graph => "a graph's allocation node",
+            Self::Managed => "cudaMallocManaged",
+            Self::Pinned => "cudaMallocHost",
+            Self::Registered => "cudaHostRegister",
+            Self::Mapped => "cuMemMap",
+            Self::Imported => "cudaIpcOpenMemHandle",
+            Self::Variable(_) => return None,
+        })
+    }
+
+    /// Whether the program asked for this memory and is expected to free it.
+    pub fn is_allocation(&self) -> bool {
+        matches!(
+            self,
+            Self::Device | Self::Pitched | Self::StreamOrdered(_) | Self::Managed | Self::Pinned
+        )
+    }
+}
+
+/// Whether an object may be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Live,
+    Freed(StackId),
+    /// Freed with its context. Programs often free such memory again, from destructors.
+    Destroyed(StackId),
+}
+
+/// An allocation, a mapped range or a variable.
+#[derive(Clone, Debug)]
+pub struct Object {
+    pub base: u64,
+    pub size: u64,
+    /// The addresses that no other object can have: the object and its slack or padding.
+    pub extent: Range<u64>,
+    pub source: Source,
+    pub state: State,
+    /// gpusafe chose its address and guards it with unmapped pages.
+    pub placed: bool,
+    /// The context that it dies with, if any.
+    pub context: Option<ContextHandle>,
+    pub device: i32,
+    pub allocated: StackId,
+    /// Unique among all objects. The registry sets it.
+    pub id: u64,
+}
+
+impl Object {
+    /// A live object at an address that gpusafe did not choose.
+    pub fn new(base: u64, size: u64, source: Source, allocated: StackId) -> Self {
+        Self {
+            base,
+            size,
+            extent: base..base.saturating_add(size),
+            source,
+            state: State::Live,
+            placed: false,
+            context: None,
+            device: 0,
+            allocated,
+            id: 0,
+        }
+    }
+
+    pub fn end(&self) -> u64 {
+        self.base.saturating_add(self.size)
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.state == State::Live
+    }
+
+    /// What a launch is told about a pointer into it.
+    pub fn resolved(&self) -> Resolved {
+        if self.is_live() {
+            Resolved::Live {
+                base: self.base,
+                size: self.size,
+            }
+        } else {
+            Resolved::Dead { base: self.base }
+        }
+    }
+
+    /// Whether `length` bytes at `address` are all inside it.
+    pub fn holds(&self, address: u64, length: u64) -> bool {
+        address
+            .checked_sub(self.base)
+            .and_then(|offset| offset.checked_add(length))
+            .is_some_and(|end| end <= self.size)
+    }
+
+    /// Bytes between it and `address`; zero inside it and at its end.
+    pub fn distance(&self, address: u64) -> u64 {
+        self.base
+            .saturating_sub(address)
+            .max(address.saturating_sub(self.end()))
+    }
+}

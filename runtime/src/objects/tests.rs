@@ -1,0 +1,167 @@
+use std::alloc::{Layout, alloc_zeroed};
+use std::ptr::NonNull;
+
+use gpusafe_ptx::Resolved;
+use gpusafe_uapi::address::{CLASS_SHIFT, slot_bytes};
+use gpusafe_uapi::device::{Entry, Tables};
+
+use super::registry::PLACED_HISTORY;
+use super::*;
+
+const CLASS: u64 = 3;
+const HOST: u64 = 0x7f00_0000_0000;
+
+fn registry() -> (Registry, NonNull<Tables>) {
+    // SAFETY: the layout has a size, and the leaked tables outlive the test.
+    unsafe {
+        let tables = NonNull::new(alloc_zeroed(Layout::new::<Tables>()).cast()).unwrap();
+        (
+            Registry::new(TableWriter::new(tables, 1 << CLASS, false), 1 << CLASS),
+            tables,
+        )
+    }
+}
+
+fn published(tables: NonNull<Tables>) -> Vec<(u64, u64)> {
+    // SAFETY: nothing writes the tables during this call.
+    let tables = unsafe { tables.as_ref() };
+    assert_eq!(tables.header.foreign_version % 2, 0);
+    let used = &tables.foreign[..tables.header.foreign_count as usize];
+    used.iter().map(|entry| (entry.base, entry.size)).collect()
+}
+
+fn placed(slot: u64, size: u64) -> Object {
+    let base = (CLASS << CLASS_SHIFT) + slot * slot_bytes(CLASS) + 8192;
+    Object {
+        placed: true,
+        ..Object::new(base, size, Source::Device, StackId::default())
+    }
+}
+
+fn foreign(base: u64, size: u64, padding: u64, source: Source) -> Object {
+    Object {
+        extent: base..base + size + padding,
+        ..Object::new(base, size, source, StackId::default())
+    }
+}
+
+fn free(registry: &mut Registry, base: u64) {
+    registry.end(base, State::Freed(StackId::default()));
+    registry.withdraw(base);
+}
+
+#[test]
+fn biased_and_end_pointers_resolve_to_a_placed_object() {
+    let (mut registry, _) = registry();
+    let base = placed(7, 4000).base;
+    registry.insert(placed(7, 4000));
+    for pointer in [base - 4, base, base + 4000] {
+        assert_eq!(
+            registry.resolve(pointer),
+            Resolved::Live { base, size: 4000 }
+        );
+    }
+    assert_eq!(
+        registry.resolve(placed(8, 1).base),
+        Resolved::Dead { base: 0 }
+    );
+    assert_eq!(registry.resolve(0), Resolved::Dead { base: 0 });
+    assert_eq!(registry.resolve(HOST), Resolved::Unknown);
+}
+
+#[test]
+fn queued_kernels_keep_an_object_until_it_is_withdrawn() {
+    let (mut registry, _) = registry();
+    let base = placed(1, 64).base;
+    registry.insert(placed(1, 64));
+    registry.end(base, State::Freed(StackId::default()));
+    assert_eq!(registry.resolve(base), Resolved::Dead { base });
+    assert_eq!(registry.tables.slot(base), Entry { base, size: 64 });
+    registry.withdraw(base);
+    assert_eq!(registry.tables.slot(base).size, 64 | Entry::DEAD);
+}
+
+#[test]
+fn history_is_bounded_and_a_forgotten_object_is_still_dead() {
+    let (mut registry, _) = registry();
+    for slot in 0..=PLACED_HISTORY as u64 {
+        registry.insert(placed(slot, 8));
+        free(&mut registry, placed(slot, 8).base);
+    }
+    assert_eq!(
+        registry.resolve(placed(0, 8).base),
+        Resolved::Dead { base: 0 }
+    );
+    assert!(registry.at(placed(1, 8).base).is_some());
+    assert_eq!(registry.stats.peak_bytes, 8);
+}
+
+#[test]
+fn padding_is_split_between_its_neighbours() {
+    let (mut registry, _) = registry();
+    registry.insert(foreign(HOST, 512, 512, Source::Managed));
+    registry.insert(foreign(HOST + 1024, 100, 512, Source::Managed));
+    assert_eq!(
+        registry.resolve(HOST + 512),
+        Resolved::Live {
+            base: HOST,
+            size: 512
+        }
+    );
+    assert_eq!(
+        registry.resolve(HOST + 1020),
+        Resolved::Live {
+            base: HOST + 1024,
+            size: 100
+        }
+    );
+    assert_eq!(registry.resolve(HOST + 1024 + 600), Resolved::Unknown);
+}
+
+#[test]
+fn the_foreign_table_stays_sorted_and_disjoint() {
+    let (mut registry, tables) = registry();
+    for offset in [4096, 0, 8192] {
+        registry.insert(foreign(HOST + offset, 100, 0, Source::Pinned));
+    }
+    free(&mut registry, HOST);
+    registry.insert(foreign(HOST + 4100, 5000, 0, Source::Mapped));
+    assert_eq!(
+        published(tables),
+        [(HOST, 100 | Entry::DEAD), (HOST + 4100, 5000)]
+    );
+    assert_eq!(registry.former_owner(HOST + 4096).unwrap().size, 100);
+}
+
+#[test]
+fn graph_allocations_stay_on_the_host_and_share_an_edge() {
+    let (mut registry, tables) = registry();
+    registry.insert(foreign(HOST, 512, 0, Source::Graph));
+    registry.insert(foreign(HOST + 512, 100, 0, Source::Graph));
+    assert_eq!(published(tables), []);
+    assert_eq!(
+        registry.resolve(HOST + 512),
+        Resolved::Live {
+            base: HOST,
+            size: 612
+        }
+    );
+    assert_eq!(
+        registry.resolve(HOST + 516),
+        Resolved::Live {
+            base: HOST + 512,
+            size: 100
+        }
+    );
+}
+
+#[test]
+fn changes_cover_what_was_written_and_little_else() {
+    let (mut registry, _) = registry();
+    let then = registry.tables.clock();
+    assert_eq!(registry.tables.changes_since(then), []);
+    registry.insert(placed(5, 8));
+    let offset = registry.tables.lend_slot(placed(5, 8).base);
+    let changes = registry.tables.changes_since(then);
+    assert!(matches!(&changes[..], [run] if run.contains(&offset) && run.len() == 4096));
+}

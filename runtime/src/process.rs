@@ -1,0 +1,245 @@
+//! The runtime's life in one process: start at `cuInit`, `fork`, and exit.
+
+use std::collections::BTreeSet;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::{Once, OnceLock, mpsc};
+use std::time::Duration;
+
+use gpusafe_mmu::{Allocator, Granularity, Policy};
+use gpusafe_options::{Mode, Options, Provenance, Switch};
+use gpusafe_report::{Activity, Reporter};
+use parking_lot::{Mutex, RwLock};
+
+use crate::contexts::{self, Contexts};
+use crate::cuda::vmm::DriverVmm;
+use crate::findings::{self, Findings};
+use crate::launch::{Captures, Graphs, History};
+use crate::memory::{Canaries, Memory};
+use crate::metadata::SharedBlock;
+use crate::modules::Modules;
+use crate::objects::{Registry, TableWriter};
+
+/// How long exit waits for running kernels. One that never ends must not hang it.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// All state. `objects` is the innermost lock, and is never held across a CUDA call.
+pub struct Runtime {
+    pub options: Options,
+    pub shared: SharedBlock,
+    pub allocator: Mutex<Allocator<DriverVmm>>,
+    pub objects: RwLock<Registry>,
+    pub memory: Memory,
+    pub canaries: Canaries,
+    pub contexts: Contexts,
+    pub modules: Modules,
+    pub history: Mutex<History>,
+    pub captures: Captures,
+    pub graphs: Graphs,
+    pub findings: Findings,
+    notes: Mutex<BTreeSet<String>>,
+    exiting: AtomicBool,
+}
+
+static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(std::ptr::null_mut());
+
+/// The runtime, once it has started. A forked child, which cannot use CUDA, has none.
+#[inline]
+pub fn runtime() -> Option<&'static Runtime> {
+    // SAFETY: the pointer is null or a leaked box.
+    unsafe { RUNTIME.load(Ordering::Acquire).as_ref() }
+}
+
+/// Whether the user asked for gpusafe. A bad value counts, so that [`start`] can complain.
+pub fn wanted() -> bool {
+    static WANTED: OnceLock<bool> = OnceLock::new();
+    // SAFETY: no preconditions. A setuid program must not obey its caller's variables.
+    *WANTED.get_or_init(|| unsafe { libc::getauxval(libc::AT_SECURE) } == 0 && !matches!(Switch::from_env(), Ok(Switch::Off)))
+}
+
+/// Ends the process at once, with the program's buffered output written if that cannot block.
+pub fn terminate(status: u8) -> ! {
+    unsafe extern "C" {
+        static stdout: *mut libc::FILE;
+        fn ftrylockfile(file: *mut libc::FILE) -> c_int;
+    }
+    // SAFETY: `stdout` is libc's, and is flushed only under its lock.
+    unsafe {
+        if ftrylockfile(stdout) == 0 {
+            libc::fflush(stdout);
+        }
+        libc::_exit(status.into())
+    }
+}
+
+fn refuse(error: impl std::fmt::Display) -> ! {
+    gpusafe_report::complain(error);
+    terminate(gpusafe_report::exit::USAGE)
+}
+
+/// Starts the runtime, after the first `cuInit` that succeeded.
+pub fn start() {
+    static START: Once = Once::new();
+    if wanted() {
+        START.call_once(|| match Options::from_env() {
+            Ok(Some(options)) => start_with(options),
+            Ok(None) => {}
+            Err(error) => refuse(error),
+        });
+    }
+}
+
+fn start_with(options: Options) {
+    if options.verbose {
+        let log = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
+        let _ = log.with_writer(std::io::stderr).try_init();
+    }
+    let reporter = Reporter::new(options.report.clone()).unwrap_or_else(|error| refuse(error));
+    let shared = match SharedBlock::map() {
+        Ok(shared) => shared,
+        Err(error) => {
+            return reporter.warn(format_args!(
+                "cannot map its tables ({error}); this process runs unchecked"
+            ));
+        }
+    };
+    let allocator = Allocator::new(DriverVmm, Policy::default());
+    let owned = allocator.owned_classes();
+    // SAFETY: the block is fresh and never unmapped, and this is its one writer.
+    let tables = unsafe {
+        TableWriter::new(
+            shared.tables(),
+            owned,
+            options.provenance == Provenance::Strict,
+        )
+    };
+    let runtime = Box::leak(Box::new(Runtime {
+        allocator: Mutex::new(allocator),
+        objects: RwLock::new(Registry::new(tables, owned)),
+        memory: Memory::default(),
+        canaries: Canaries::new(options.canaries),
+        contexts: Contexts::default(),
+        modules: Modules::new(&options),
+        history: Mutex::default(),
+        captures: Captures::default(),
+        graphs: Graphs::default(),
+        findings: Findings::new(reporter),
+        notes: Mutex::default(),
+        exiting: AtomicBool::new(false),
+        options,
+        shared,
+    }));
+    RUNTIME.store(runtime, Ordering::Release);
+    // SAFETY: both handlers are plain functions of this library, which is never unloaded.
+    unsafe {
+        libc::pthread_atfork(None, None, Some(forked));
+        libc::atexit(begin_exit);
+    }
+    findings::watch(runtime);
+    tracing::debug!("started; size classes {owned:#x}");
+}
+
+/// Starts a thread that none of the program's signals is delivered to.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    use nix::sys::signal::{SigSet, SigmaskHow};
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let thread = std::thread::Builder::new()
+        .name(name.to_owned())
+        .spawn(work);
+    before.thread_set_mask()?;
+    thread.map(drop)
+}
+
+impl Runtime {
+    pub fn checks_kernels(&self) -> bool {
+        self.options.mode == Mode::Full
+    }
+
+    pub fn is_exiting(&self) -> bool {
+        self.exiting.load(Ordering::Relaxed)
+    }
+
+    /// Tells the user, in the summary, of a limit to the protection.
+    pub fn note(&self, note: String) {
+        const MOST_NOTES: usize = 32;
+        let mut notes = self.notes.lock();
+        if notes.len() < MOST_NOTES {
+            notes.insert(note);
+        }
+    }
+
+    /// What the process has done so far.
+    pub fn activity(&self) -> Activity {
+        let mut notes = self.notes.lock().clone();
+        // The allocator may be stuck in a driver call that waits for a failed GPU.
+        let granularity = self
+            .allocator
+            .try_lock_for(Duration::from_millis(50))
+            .map(|allocator| allocator.granularity());
+        if let Some(Granularity::Coarse(why)) = granularity {
+            notes.insert(format!("guards are 2 MiB coarse, not 4 KiB: {why}"));
+        }
+        let kernels = self.modules.coverage();
+        let objects = self.objects.read();
+        if objects.overflowed {
+            notes.insert("too many managed, pinned and mapped objects: some are checked only as launch arguments".into());
+        }
+        Activity {
+            kernels,
+            notes,
+            memory: objects.stats.clone(),
+        }
+    }
+}
+
+extern "C" fn forked() {
+    RUNTIME.store(std::ptr::null_mut(), Ordering::Release);
+}
+
+/// Registered after `cuInit`, so it runs while CUDA is still whole.
+extern "C" fn begin_exit() {
+    let Some(runtime) = runtime() else { return };
+    let (done, wait) = mpsc::channel();
+    let settled = spawn("gpusafe-exit", move || {
+        for context in runtime.contexts.all() {
+            contexts::settle(runtime, &context);
+        }
+        let _ = done.send(());
+    });
+    if settled.is_ok() && wait.recv_timeout(EXIT_PATIENCE).is_err() {
+        runtime.note("a kernel was still running at exit".into());
+    }
+    runtime.exiting.store(true, Ordering::Relaxed);
+    runtime.canaries.stop_scanning();
+}
+
+/// Destructors may free memory, or misuse it, so the summary waits for the last of them: a
+/// handler that is registered while libraries are being finalised runs after them all.
+extern "C" fn finalise() {
+    unsafe extern "C" {
+        fn __cxa_atexit(
+            handler: extern "C" fn(*mut c_void),
+            argument: *mut c_void,
+            owner: *mut c_void,
+        ) -> c_int;
+    }
+    // SAFETY: without an owner, the handler is not tied to this library's own finalisation.
+    if runtime().is_some()
+        && unsafe { __cxa_atexit(finish_exit, std::ptr::null_mut(), std::ptr::null_mut()) } != 0
+    {
+        finish_exit(std::ptr::null_mut());
+    }
+}
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static FINALISE: extern "C" fn() = finalise;
+
+extern "C" fn finish_exit(_: *mut c_void) {
+    let status = std::panic::catch_unwind(|| findings::conclude(runtime()?));
+    if let Ok(Some(status)) = status {
+        // SAFETY: a null stream means all, as `exit` would flush next.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
+        terminate(status);
+    }
+}
