@@ -1,6 +1,7 @@
 // A workspace is regrown after capture, and so many allocations later the graph uses the old one.
 //
 // each: 0 100000
+// alone: its many mappings would wait for the driver's lock
 // finding: use-after-free write of 4 bytes in global memory
 // at: bug
 

@@ -1,6 +1,9 @@
 // Thousands of live buffers of mixed sizes keep their contents while others come and go.
 //
+// alone: its many mappings would wait for the driver's lock
+//
 // case: guard
+// alone: its many mappings would wait for the driver's lock
 // flags: --mode guard
 // checked: none
 

@@ -58,6 +58,8 @@ pub struct Case {
     pub shell: Vec<String>,
     /// Further flags for compute-sanitizer.
     pub sanitizer: Vec<String>,
+    /// Why no other test may run at the same time.
+    pub alone: Option<String>,
     /// Why gpusafe cannot see this bug.
     pub missed: Option<String>,
     /// What the run must show.
@@ -141,6 +143,7 @@ impl Case {
             "each" => self.each.extend(words),
             "sanitizer" => self.sanitizer.extend(words),
             "shell" => self.shell.push(text),
+            "alone" => self.alone = Some(text),
             "missed" => self.missed = Some(text),
             "finding" => self.expect.findings.push(text),
             "says" => self.expect.says.push(text),

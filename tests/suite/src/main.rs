@@ -98,6 +98,7 @@ fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
     let mut tests = catalog::load(&arguments.tests, &path::absolute(&arguments.build_dir)?)?;
     tests.retain(|test| arguments.selects(test));
+    tests.sort_by_key(|test| test.case.alone.is_some());
     ensure!(!tests.is_empty(), "no test matches");
 
     let success = if arguments.list {
@@ -134,12 +135,13 @@ fn build(tests: &[Test], jobs: NonZeroUsize) -> Result<BTreeMap<&Build, String>>
     Ok(errors.into_iter().flatten().collect())
 }
 
+/// Runs `tests`, of which those that must run alone come last.
 fn run(tests: &[Test], arguments: &Arguments) -> Result<Vec<Verdict>> {
     let runner = arguments.runner()?;
     let broken = build(tests, arguments.jobs())?;
     let budget = arguments.budget.map_or(Duration::MAX, Duration::from_secs);
     let start = Instant::now();
-    let verdicts = parallel::map(tests, arguments.jobs(), |test| {
+    let judge = |test: &Test| {
         let began = Instant::now();
         if start.elapsed() > budget {
             return Verdict::Skipped("out of time".to_owned());
@@ -152,7 +154,10 @@ fn run(tests: &[Test], arguments: &Arguments) -> Result<Vec<Verdict>> {
         let verdict = verdict.unwrap_or_else(|error| Verdict::Failed(format!("{error:#}")));
         println!("{}", describe(test, &verdict, began.elapsed()));
         verdict
-    });
+    };
+    let (together, alone) = tests.split_at(tests.partition_point(|test| test.case.alone.is_none()));
+    let mut verdicts = parallel::map(together, arguments.jobs(), judge);
+    verdicts.extend(alone.iter().map(judge));
     if let Some(file) = &arguments.sanitizer {
         compare(tests, &verdicts, &runner, arguments.jobs(), file)?;
     }
