@@ -172,6 +172,10 @@ impl Graph<'_, '_> {
                 self.flow(Some(Holder::Outside), holders(values));
             }
             ("shl" | "bfi", [_, from @ ..]) => self.flow(Some(Holder::Packer), holders(from)),
+            // What is read through the address of a parameter has no bounds with it.
+            ("mov", [_, param @ Operand::Symbol(..)]) => {
+                self.flow(Some(Holder::Outside), holder(param))
+            }
             // A difference is no pointer, but the minuend may be one.
             ("sub", [to, from, _]) => self.flow(holder(to), holder(from)),
             (opcode, [to, from @ ..]) if CARRIERS.contains(&opcode) => {
