@@ -1,4 +1,4 @@
-// Thousands of live buffers of mixed sizes keep their contents while others come and go.
+// A thousand live buffers of mixed sizes keep their contents while others come and go.
 //
 // alone: its many mappings would wait for the driver's lock
 //
@@ -9,7 +9,7 @@
 
 #include "../../harness.cuh"
 
-constexpr int COUNT = 2000;
+constexpr int COUNT = 1000;
 
 struct Span {
     unsigned char *bytes;

@@ -28,6 +28,9 @@ struct Arguments {
     /// Leave out tests whose name holds this
     #[arg(long, value_name = "TEXT")]
     skip: Vec<String>,
+    /// Run only the first fixed twin of each bug program
+    #[arg(long)]
+    quick: bool,
     /// The tool under test [default: the one beside this program]
     #[arg(long, value_name = "FILE")]
     gpusafectl: Option<PathBuf>,
@@ -98,7 +101,12 @@ fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
     let mut tests = catalog::load(&arguments.tests, &path::absolute(&arguments.build_dir)?)?;
     tests.retain(|test| arguments.selects(test));
-    tests.sort_by_key(|test| test.case.alone.is_some());
+    if arguments.quick {
+        let mut seen = BTreeSet::new();
+        tests.retain(|test| test.role != Role::Twin || seen.insert(test.build.sources.clone()));
+    }
+    // The slow tests start first, so that the others fill the time beside them.
+    tests.sort_by_key(|test| (test.case.alone.is_some(), test.role != Role::Legal));
     ensure!(!tests.is_empty(), "no test matches");
 
     let success = if arguments.list {
