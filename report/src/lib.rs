@@ -17,6 +17,7 @@ mod summary;
 mod suppressions;
 mod text;
 mod words;
+pub mod xid;
 
 pub use collector::Collector;
 pub use config::{Config, Error, Format, exit};

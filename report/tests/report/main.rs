@@ -3,6 +3,7 @@
 mod formats;
 mod reporting;
 mod suppressions;
+mod xid;
 
 use gpusafe_report::*;
 
