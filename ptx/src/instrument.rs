@@ -93,6 +93,7 @@ pub fn instrument(ptx: &str, options: &Options) -> Result<Instrumented, Error> {
     if with_epochs.is_some() {
         ptx = rewriter.library.lower(&ptx);
     }
+    ptx += &rewriter.library.trailer(&module);
     let linked = rewriter.library.finish(sites.len());
     if !linked.text.is_empty() {
         ptx.insert_str(module.header_end, &format!("\n\n{}", linked.text));

@@ -4,6 +4,7 @@
 
 pub mod frames;
 mod link;
+mod stack;
 mod template;
 #[cfg(test)]
 mod tests;
@@ -144,6 +145,7 @@ impl Library {
 
     /// Completes the `body` of a function, which has one instruction on a line.
     pub fn end_function(&mut self, body: String) -> String {
+        let body = stack::protect(body);
         let (defers, verdict) = (self.defers(), self.function("verdict", self.convention));
         self.convention = Convention::Standard;
         if !defers || !body.contains("%gs_notes") {

@@ -118,6 +118,6 @@ fn uses_as_value(inst: &Instruction<'_>, matches: impl Fn(&Operand<'_>) -> bool)
     found
 }
 
-pub(super) fn has_alloca(body: &Body<'_>) -> bool {
+pub(in crate::device) fn has_alloca(body: &Body<'_>) -> bool {
     body.instructions.iter().any(|inst| inst.opcode == "alloca")
 }

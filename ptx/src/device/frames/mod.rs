@@ -13,6 +13,7 @@ mod escape;
 mod layout;
 mod shadow;
 
+pub(super) use layout::has_alloca;
 pub use layout::{Array, Frame};
 
 use crate::Options;
@@ -106,7 +107,7 @@ pub fn has_unbounded_stack(module: &Module<'_>, calls: &CallGraph, options: &Opt
     };
     calls.calls_indirectly.contains(&true)
         || (options.relocatable && calls.callees.iter().flatten().any(is_unknown))
-        || bodies.any(layout::has_alloca)
+        || bodies.any(has_alloca)
         || has_recursion(calls)
 }
 

@@ -280,3 +280,13 @@ fn each_alloca_of_a_loop_keeps_its_own_tag() {
                 ld.u64 %x, [%result]; ld.u64 %x, [%x]; ld.u64 %result, [%x+8];";
     assert_eq!(run(&program(&[("k", body)]), 3), Ok(3));
 }
+
+#[test]
+fn a_function_with_alloca_gets_a_frame_pointer() {
+    let body = "stacksave.u64 %y; alloca.u64 %x, 16, 16; stackrestore.u64 %y;
+                stacksave.u64 %x; sub.s64 %result, %x, %y;";
+    let ptx = program(&[("f", body), ("k", &call("f", ["0", "0"]))]);
+    let instrumented = crate::instrument(&ptx, &options()).unwrap().ptx;
+    assert!(instrumented.ends_with("[] = {f};\n"));
+    assert_eq!(run(&ptx, 0), Ok(0));
+}
