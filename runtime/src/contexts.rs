@@ -22,8 +22,7 @@ pub struct Context {
     pub gpu: Gpu,
     stream: Mutex<Option<Stream>>,
     mirror: Mutex<Option<Mirror>>,
-    /// The address of its device heap.
-    pub heap: Mutex<Option<u64>>,
+    pub heap: Mutex<Option<modules::DeviceHeap>>,
     /// The stack limit as the program knows it, if gpusafe has raised the real one.
     pub stack_limit: Mutex<Option<u64>>,
 }

@@ -187,7 +187,7 @@ impl Runtime {
         Activity {
             kernels,
             notes,
-            memory: objects.stats.clone(),
+            memory: objects.stats,
         }
     }
 }
@@ -223,11 +223,10 @@ extern "C" fn finalise() {
             owner: *mut c_void,
         ) -> c_int;
     }
+    let null = std::ptr::null_mut();
     // SAFETY: without an owner, the handler is not tied to this library's own finalisation.
-    if runtime().is_some()
-        && unsafe { __cxa_atexit(finish_exit, std::ptr::null_mut(), std::ptr::null_mut()) } != 0
-    {
-        finish_exit(std::ptr::null_mut());
+    if runtime().is_some() && unsafe { __cxa_atexit(finish_exit, null, null) } != 0 {
+        finish_exit(null);
     }
 }
 

@@ -13,8 +13,10 @@ pub const REGION_BYTES: u64 = 1 << CLASS_SHIFT;
 pub const CLASSES: RangeInclusive<u64> = 1..=29;
 /// A slot of class `c` has `1 << (c + SLOT_SHIFT_BIAS)` bytes.
 pub const SLOT_SHIFT_BIAS: u64 = 12;
+/// Bits in an index of the slot table.
+pub const SLOT_INDEX_BITS: u32 = 18;
 /// Entries in the slot table, and so the most placed objects that can be live at once.
-pub const SLOT_ENTRIES: u64 = 1 << 18;
+pub const SLOT_ENTRIES: u64 = 1 << SLOT_INDEX_BITS;
 /// Spreads the classes over the slot table, so that those with few slots do not compete.
 pub const CLASS_SPREAD: u64 = 8191;
 /// The smallest page of the GPU's MMU.

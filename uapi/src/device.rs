@@ -5,7 +5,7 @@
 //! each read crosses the PCIe bus, so only the cold path uses them. The hot path reads a copy in
 //! GPU memory ([`Env::tables`]). That copy may lag, so it may pass an access but never condemn one.
 
-use crate::address::{CLASS_SHIFT, SLOT_ENTRIES, WINDOW_BYTES};
+use crate::address::{CLASS_SHIFT, SLOT_INDEX_BITS};
 
 /// Where [`Metadata`] lives, unless the program already uses that address.
 pub const DEFAULT_METADATA_ADDRESS: u64 = 37 << CLASS_SHIFT;
@@ -34,9 +34,8 @@ impl Entry {
     pub const DEAD: u64 = 1 << 63;
 }
 
-/// Entries in [`Tables::foreign`].
-pub const FOREIGN_ENTRIES: usize =
-    (WINDOW_BYTES as usize - size_of::<TablesHeader>()) / size_of::<Entry>();
+/// Entries in [`Tables::foreign`]: with the header, they fill 2 MiB.
+pub const FOREIGN_ENTRIES: usize = ((2 << 20) - size_of::<TablesHeader>()) / size_of::<Entry>();
 
 /// The bounds of every object in global memory that the host knows.
 #[repr(C)]
@@ -47,7 +46,7 @@ pub struct Tables {
     /// sorted by base and disjoint.
     pub foreign: [Entry; FOREIGN_ENTRIES],
     /// Placed objects, by [`crate::address::table_index`].
-    pub slots: [Entry; SLOT_ENTRIES as usize],
+    pub slots: [Entry; 1 << SLOT_INDEX_BITS],
 }
 
 /// The first bytes of [`Tables`].

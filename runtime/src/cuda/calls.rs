@@ -27,7 +27,7 @@ pub fn current_context() -> Option<ContextHandle> {
 
 /// Whether work given to `stream` goes into a graph instead of running.
 pub fn is_capturing(stream: Stream) -> bool {
-    get(|status| cuStreamIsCapturing(stream, status)).map_or(true, |status| status != 0)
+    get(|status| cuStreamIsCapturing(stream, status)) != Ok(0)
 }
 
 /// Copies a string that the program or the driver owns.
@@ -36,11 +36,8 @@ pub fn is_capturing(stream: Stream) -> bool {
 /// `text` is null or a C string.
 pub unsafe fn string(text: *const c_char) -> Option<String> {
     // SAFETY: the caller's promise.
-    (!text.is_null()).then(|| {
-        unsafe { CStr::from_ptr(text) }
-            .to_string_lossy()
-            .into_owned()
-    })
+    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })?;
+    Some(text.to_string_lossy().into_owned())
 }
 
 /// While it lives, a context is current on this thread.
@@ -85,4 +82,14 @@ pub fn devices() -> std::ops::Range<i32> {
 pub fn sync_memops() -> Result<()> {
     const SYNC_MEMOPS: u32 = 0x80;
     cuCtxSetFlags(get(cuCtxGetFlags)? | SYNC_MEMOPS)
+}
+
+/// The mangled name of a `CUfunction` or a `CUkernel`.
+pub fn kernel_name(function: Function) -> Option<String> {
+    let mut name = std::ptr::null();
+    cuFuncGetName(&mut name, function)
+        .or_else(|_| cuKernelGetName(&mut name, function))
+        .ok()?;
+    // SAFETY: the driver gives a C string.
+    unsafe { string(name) }
 }

@@ -135,7 +135,6 @@ functions! {
     safe fn cuMemHostGetDevicePointer_v2(device: &mut u64, host: u64, flags: u32);
     unsafe fn cuMemFree_v2(address: u64);
     unsafe fn cuMemFreeHost(address: u64);
-    unsafe fn cuMemHostAlloc(address: &mut u64, size: u64, flags: u32);
     unsafe fn cuMemHostRegister_v2(address: u64, size: u64, flags: u32);
     unsafe fn cuMemHostUnregister(address: u64);
     unsafe fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, size: usize, stream: Stream);

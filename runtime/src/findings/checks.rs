@@ -123,7 +123,7 @@ fn add_global_object(runtime: &Runtime, record: &Record, finding: &mut Finding) 
     let object: Option<Object> = {
         let objects = runtime.objects.read();
         match base {
-            0 => objects.suspect(record.address).cloned(),
+            0 => objects.suspect(record.address, 1).cloned(),
             _ => objects
                 .at(base)
                 .cloned()

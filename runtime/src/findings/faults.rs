@@ -14,7 +14,11 @@ use crate::process::Runtime;
 const PATIENCE: Duration = Duration::from_millis(250);
 
 fn describe(runtime: &Runtime, fault: Fault) -> Finding {
-    let object = runtime.objects.read().suspect(fault.address).cloned();
+    let object = runtime
+        .objects
+        .read()
+        .suspect(fault.address, PAGE_BYTES)
+        .cloned();
     let kind = if fault.kind == FaultKind::Permission {
         Kind::WildAccess
     } else {

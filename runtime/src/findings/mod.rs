@@ -153,7 +153,7 @@ fn attach(finding: &mut Finding, object: Option<&Object>) {
 }
 
 /// What an access that no live object holds was, given the object that it was likely meant for.
-/// Only its first `known` bytes' neighbourhood matters: a fault's address is known to the page.
+/// It began somewhere in `known` bytes at `address`: a fault's address is known only to the page.
 fn classify(address: u64, known: u64, object: Option<&Object>) -> Kind {
     match object {
         _ if address < crate::objects::Registry::NULL_PAGE_BYTES => Kind::NullAccess,

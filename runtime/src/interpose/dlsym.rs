@@ -72,7 +72,7 @@ unsafe extern "C" fn find_hooked(handle: *mut c_void, name: *const c_char) -> *m
         }
         // Our export must not make a program believe that it has a driver.
         // SAFETY: as above.
-        Some(hook) if driver.is_none() && found as usize == hook.export as usize => unsafe {
+        Some(hook) if driver.is_none() && std::ptr::addr_eq(found, hook.export) => unsafe {
             system_dlsym(libc::RTLD_NEXT, name)
         },
         _ => found,

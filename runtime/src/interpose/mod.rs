@@ -189,10 +189,10 @@ pub unsafe fn read<T: Copy>(pointer: *const T) -> Option<T> {
 /// # Safety
 /// `pointer` is null or valid for `count` reads during the call.
 pub unsafe fn slice<'a, T>(pointer: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the caller's promise.
     if pointer.is_null() {
         &[]
     } else {
+        // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts(pointer, count) }
     }
 }

@@ -66,11 +66,8 @@ impl Arguments {
         match (params.is_null(), extra.is_null()) {
             (false, true) => {
                 // SAFETY: there is a pointer for each parameter.
-                for (param, &value) in plan
-                    .params
-                    .iter()
-                    .zip(unsafe { slice(params, plan.params.len()) })
-                {
+                let values = unsafe { slice(params, plan.params.len()) };
+                for (param, &value) in plan.params.iter().zip(values) {
                     // SAFETY: it points to a value of the parameter's size.
                     let value = (!value.is_null())
                         .then(|| unsafe { slice(value.cast::<u8>(), param.size as usize) })?;
@@ -131,9 +128,11 @@ mod tests {
     use super::*;
 
     fn plan() -> &'static KernelPlan {
-        let mut plan = KernelPlan::default();
-        plan.params = vec![Param { offset: 0, size: 1 }, Param { offset: 4, size: 4 }];
-        Box::leak(Box::new(plan))
+        let params = vec![Param { offset: 0, size: 1 }, Param { offset: 4, size: 4 }];
+        Box::leak(Box::new(KernelPlan {
+            params,
+            ..KernelPlan::default()
+        }))
     }
 
     fn packed(params: Pointers, extra: Pointers) -> Option<Vec<u8>> {

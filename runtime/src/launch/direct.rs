@@ -30,7 +30,7 @@ fn launch<F: Copy>(
     let stream = call.stream(request.stream);
     // A graph keeps the program's own function and arguments. It gets bounds when it is launched.
     if runtime.captures.holds(stream) {
-        return call.forward();
+        return call.then(|| runtime.learn_function(request.function));
     }
     let Ok(context) = runtime.context_of(stream) else {
         return call.forward();

@@ -367,7 +367,14 @@ fn destroy_executable(
     };
     let status = destroy();
     let executable = executable.lock();
-    for &base in &executable.survey.frees {
+    let Survey {
+        allocations, frees, ..
+    } = &executable.survey;
+    for base in allocations
+        .iter()
+        .map(|object| object.base)
+        .chain(frees.iter().copied())
+    {
         let mut objects = runtime.objects.write();
         if objects
             .at(base)

@@ -130,6 +130,7 @@ impl KernelNode {
         } else {
             params.function
         };
+        runtime.learn_function(params.kernel);
         let entry = runtime.entry(function);
         let plan = entry
             .kernel

@@ -53,7 +53,7 @@ impl Span {
                 .then(|| Some(object.clone())),
             None => objects
                 .owns(self.address)
-                .then(|| objects.suspect(self.address).cloned()),
+                .then(|| objects.suspect(self.address, 1).cloned()),
         }
     }
 }

@@ -83,7 +83,10 @@ fn claim<F: Copy>(
         // Another thread may have been given the address already.
         if status.is_ok() && objects.at(address).is_some_and(|now| now.id == object.id) {
             objects.end(address, State::Freed(stack));
-            objects.forget(address);
+            // A graph keeps its allocation's addresses, and keeps them mapped.
+            if object.source != Source::Graph {
+                objects.forget(address);
+            }
         }
         if status != Status::INVALID_VALUE {
             return Err(status);

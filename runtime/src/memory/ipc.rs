@@ -132,8 +132,8 @@ fn fetch(ticket: &Ticket) -> io::Result<OwnedFd> {
         MsgFlags::MSG_CMSG_CLOEXEC,
     )?;
     match message.cmsgs()?.next() {
-        // SAFETY: the kernel just opened this descriptor for us.
         Some(ControlMessageOwned::ScmRights(fds)) if fds.len() == 1 => {
+            // SAFETY: the kernel just opened this descriptor for us.
             Ok(unsafe { OwnedFd::from_raw_fd(fds[0]) })
         }
         _ => Err(io::ErrorKind::NotFound.into()),

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering;
 
 use super::free;
-use crate::cuda::{ContextHandle, Relaxed, Status};
+use crate::cuda::{ContextHandle, Relaxed, Status, Stream};
 use crate::interpose::{Out, hooks, slice};
 use crate::objects::{Object, Source};
 use crate::process::Runtime;
@@ -103,6 +103,13 @@ hooks! {
             }
         }
         status
+    };
+    // A length must be that of the whole allocation, which has padding. Zero says the same.
+    fn cuStreamAttachMemAsync | cuStreamAttachMemAsync_ptsz(stream: Stream, address: u64, length: u64, flags: u32) = |runtime, call| {
+        let whole = |object: Object| (&object.source, object.base, object.size) == (&Source::Managed, address, length);
+        let length = if subject(runtime, address).1.is_some_and(whole) { 0 } else { length };
+        // SAFETY: the program's own call, for the same allocation.
+        call.with(|driver| unsafe { driver(stream, address, length, flags) })
     };
     // RDMA libraries set this on every buffer, and CUDA refuses it for mapped memory.
     fn cuPointerSetAttribute(value: *const c_void, attribute: u32, address: u64) = |runtime, call| {

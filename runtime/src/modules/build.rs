@@ -7,11 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
+use gpusafe_options::OnError;
 use gpusafe_ptx::container::{self, CompileOptions, Cubin, Fatbin, Format, Kind, Selected};
 use gpusafe_ptx::{ModulePlan, Options};
 use serde::{Deserialize, Serialize};
 
-use super::compiler;
+use super::compiler::{self, Input};
 use crate::cuda::driver::cuDriverGetVersion;
 use crate::cuda::get;
 use crate::process::Runtime;
@@ -112,7 +113,7 @@ fn key(runtime: &Runtime, request: &Request<'_>) -> Key {
         filters,
     )
         .hash(&mut key);
-    (request.sm, &request.jit_options).hash(&mut key);
+    (request.sm, &request.jit_options, halts(&runtime.options)).hash(&mut key);
     for image in std::iter::once(&request.image).chain(&request.units) {
         hash_image(image, request.sm, &mut key);
     }
@@ -161,18 +162,34 @@ fn registers(cubin: &[u8]) -> Result<BTreeMap<String, u32>, Refusal> {
         .collect())
 }
 
+fn select(image: &[u8], request: &Request<'_>) -> Result<Selected, container::Error> {
+    let mut selected = container::select(image, request.sm)?;
+    if container::choose(image, request.sm)?.kind == Kind::Ptx {
+        // CUDA would have compiled this PTX itself, with the program's options.
+        let options = format!(
+            "{} {}",
+            selected.options.command_line(),
+            request.jit_options
+        );
+        selected.options = CompileOptions::parse(&options);
+    }
+    Ok(selected)
+}
+
+/// Whether every finding ends the process, so that a thread which makes one need not go on.
+fn halts(options: &gpusafe_options::Options) -> bool {
+    options.on_error == OnError::Stop
+        && options.report.suppressions.is_empty()
+        && options.kernel_include.is_empty()
+        && options.kernel_exclude.is_empty()
+}
+
 fn make(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Built, Refusal> {
     if !request.units.is_empty() {
         return make_linked(runtime, request, tag);
     }
-    let mut selected = container::select(request.image, request.sm)?;
+    let mut selected = select(request.image, request)?;
     if selected.registers.is_empty() {
-        // CUDA would have compiled this PTX itself, with the program's options.
-        selected.options = CompileOptions::parse(&format!(
-            "{} {}",
-            selected.options.command_line(),
-            request.jit_options
-        ));
         let original = compiler::compile(
             &selected.ptx,
             selected.target,
@@ -207,6 +224,7 @@ fn make_unit(
         metadata_address: runtime.shared.address(),
         tag,
         relocatable: selected.options.relocatable,
+        halt: halts(&runtime.options),
         skip: selected
             .registers
             .keys()
@@ -234,7 +252,11 @@ fn make_linked(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Bui
         .unwrap_or_default();
     let (mut plans, mut inputs, mut refusal) = (Vec::new(), Vec::new(), None);
     for (index, unit) in (0..).zip(&request.units) {
-        match container::select(unit, request.sm) {
+        if matches!(Input::of(unit), Input::HostObject | Input::HostArchive) {
+            inputs.push(unit.to_vec());
+            continue;
+        }
+        match select(unit, request) {
             Ok(mut selected) => {
                 selected.options.relocatable = true;
                 selected.registers.clone_from(&linked_registers);
@@ -249,8 +271,11 @@ fn make_linked(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Bui
             }
         }
     }
-    if let Some(why) = refusal.filter(|_| plans.is_empty()) {
-        return Err(why.into());
+    if plans.is_empty() {
+        return Err(refusal.map_or_else(
+            || Refusal::Settled("it was linked from machine code only".into()),
+            Refusal::from,
+        ));
     }
     let cubin = compiler::link(&inputs)
         .map_err(|why| Refusal::Failed(format!("the checked units did not link: {why}")))?;

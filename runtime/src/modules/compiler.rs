@@ -7,7 +7,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use gpusafe_ptx::container::{self, CompileOptions, Target};
+use gpusafe_ptx::container::{self, CompileOptions, Format, Target};
 
 use crate::cuda::driver::*;
 use crate::cuda::{self, Entered, LinkState, Relaxed, get};
@@ -118,9 +118,8 @@ impl Library {
 pub fn newest_ptx() -> (u16, u16) {
     let (mut major, mut minor) = (0, 0);
     // SAFETY: the call only writes the two numbers.
-    if Library::get()
-        .is_none_or(|library| unsafe { (library.version)(&mut major, &mut minor) } != 0)
-    {
+    let status = Library::get().map(|library| unsafe { (library.version)(&mut major, &mut minor) });
+    if status != Some(0) {
         let version = get(cuDriverGetVersion).map_or(0, i32::unsigned_abs);
         (major, minor) = (version / 1000, version % 1000 / 10);
     }
@@ -195,7 +194,29 @@ impl Drop for Borrowed {
     }
 }
 
-/// Links cubins and fatbins into one cubin.
+/// `CUjitInputType`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Input {
+    Cubin = 0,
+    Ptx = 1,
+    Fatbin = 2,
+    HostObject = 3,
+    HostArchive = 4,
+}
+
+impl Input {
+    pub fn of(bytes: &[u8]) -> Self {
+        match container::sniff(bytes) {
+            Format::Elf if container::Cubin::parse(bytes).is_ok() => Self::Cubin,
+            Format::Elf => Self::HostObject,
+            Format::Ptx if bytes.starts_with(b"!<arch>") => Self::HostArchive,
+            Format::Ptx => Self::Ptx,
+            Format::Fatbin | Format::Wrapper => Self::Fatbin,
+        }
+    }
+}
+
+/// Links `inputs` into one cubin.
 pub fn link(inputs: &[Vec<u8>]) -> Result<Vec<u8>, String> {
     const ERROR_LOG: u32 = 5;
     const ERROR_LOG_BYTES: u32 = 6;
@@ -218,15 +239,8 @@ pub fn link(inputs: &[Vec<u8>]) -> Result<Vec<u8>, String> {
 }
 
 fn add_and_complete(state: LinkState, inputs: &[Vec<u8>]) -> cuda::Result<Vec<u8>> {
-    const CUBIN: u32 = 0;
-    const PTX: u32 = 1;
-    const FATBIN: u32 = 2;
     for input in inputs {
-        let kind = match container::sniff(input) {
-            container::Format::Elf => CUBIN,
-            container::Format::Ptx => PTX,
-            _ => FATBIN,
-        };
+        let kind = Input::of(input) as u32;
         // SAFETY: the input has this length, and there are no options.
         unsafe {
             cuLinkAddData_v2(

@@ -70,13 +70,23 @@ impl Runtime {
         known.unwrap_or_else(|| self.unseen(function))
     }
 
+    /// Learns the function of `launched`, if that is a `CUkernel`: a graph names it so.
+    pub fn learn_function(&self, launched: Function) {
+        let is_kernel = self
+            .modules
+            .entries
+            .read()
+            .get(&launched)
+            .is_some_and(|entry| entry.context.is_none());
+        let _relaxed = Relaxed::new();
+        if is_kernel && let Ok(function) = get(|function| cuKernelGetFunction(function, launched)) {
+            function_of_kernel(self, function, launched);
+        }
+    }
+
     #[cold]
     fn unseen(&self, function: Function) -> Arc<Entry> {
-        let mut name = std::ptr::null();
-        let _ =
-            cuFuncGetName(&mut name, function).or_else(|_| cuKernelGetName(&mut name, function));
-        // SAFETY: the driver gives a C string.
-        let name = unsafe { cuda::string(name) }.unwrap_or_else(|| "(unknown kernel)".into());
+        let name = cuda::kernel_name(function).unwrap_or_else(|| "(unknown kernel)".into());
         let why = if self.checks_kernels() {
             "it was loaded through a private interface of the driver"
         } else {
@@ -169,36 +179,36 @@ impl Finder {
         image: Image,
         name: *const c_char,
     ) -> Status {
-        // SAFETY: a pointer argument.
         call.then(|| {
+            // SAFETY: a pointer argument.
             if let (Some(function), Some(name)) = (out.get(), unsafe { cuda::string(name) }) {
                 self.register(runtime, image, &name, function);
             }
         })
     }
 
-    /// The program's own kernels among the `count` that the driver lists, registered.
-    fn own(self, runtime: &Runtime, image: Image) -> Result<Vec<Function>> {
-        let (count, list, name_of): (
-            fn(&mut u32, _) -> _,
-            unsafe fn(_, _, _) -> _,
-            fn(&mut *const c_char, _) -> _,
-        ) = match self {
-            Self::Module => (
-                cuModuleGetFunctionCount,
-                cuModuleEnumerateFunctions,
-                cuFuncGetName,
-            ),
-            Self::Library => (
-                cuLibraryGetKernelCount,
-                cuLibraryEnumerateKernels,
-                cuKernelGetName,
-            ),
+    fn list(self, image: Image) -> Result<Vec<Function>> {
+        let is_module = matches!(self, Self::Module);
+        let count = if is_module {
+            cuModuleGetFunctionCount
+        } else {
+            cuLibraryGetKernelCount
+        };
+        let list = if is_module {
+            cuModuleEnumerateFunctions
+        } else {
+            cuLibraryEnumerateKernels
         };
         let count = get(|total| count(total, image))?;
         let mut functions = vec![Function::default(); count as usize];
         // SAFETY: the array has `count` elements.
         unsafe { list(functions.as_mut_ptr(), count, image) }?;
+        Ok(functions)
+    }
+
+    /// The program's own kernels among those that the driver lists, registered.
+    fn own(self, runtime: &Runtime, image: Image) -> Result<Vec<Function>> {
+        let mut functions = self.list(image)?;
         let loaded = runtime.modules.images.read().get(&image).cloned();
         let units = loaded
             .iter()
@@ -209,12 +219,7 @@ impl Finder {
             .map(|variant| variant.name.as_str())
             .collect();
         functions.retain(|&function| {
-            let mut name = std::ptr::null();
-            // SAFETY: the driver gives a C string.
-            let name = name_of(&mut name, function)
-                .ok()
-                .and_then(|()| unsafe { cuda::string(name) })
-                .unwrap_or_default();
+            let name = cuda::kernel_name(function).unwrap_or_default();
             let own = !hidden.contains(name.as_str());
             if own {
                 self.register(runtime, image, &name, function);

@@ -1,106 +1,19 @@
 //! Module and library loads. CUDA is given the checked code, or if that fails, the program's own.
 
-use std::ffi::{CStr, OsStr, c_char, c_void};
-use std::os::unix::ffi::OsStrExt;
-use std::ptr::null_mut;
+use std::ffi::{c_char, c_void};
 use std::sync::Arc;
 
-use gpusafe_ptx::container::{self, Extent, Format, Wrapper};
 use parking_lot::Mutex;
 
 use super::Loaded;
 use super::build::{self, Built, Request};
+use super::image::{Jit, read_file, unwrap};
 use crate::cuda::driver::{cuLibraryLoadData, cuModuleLoadData};
 use crate::cuda::{self, Image, Pointers, Status};
 use crate::findings;
-use crate::interpose::{Call, Out, hooks, read, slice};
+use crate::interpose::{Call, Out, hooks};
 use crate::objects::Source;
 use crate::process::Runtime;
-
-/// The image at `start`, whose length CUDA's calls do not give.
-///
-/// # Safety
-/// `start` is an image as CUDA takes it, and stays valid for `'a`.
-unsafe fn measure<'a>(start: *const u8) -> Result<&'a [u8], container::Error> {
-    let mut known = 0;
-    loop {
-        // SAFETY: an image is as long as its own headers say.
-        unsafe {
-            match container::extent(slice(start, known))? {
-                Extent::AtLeast(length) => known = length,
-                Extent::Total(length) => return Ok(slice(start, length)),
-                Extent::UntilNul => return Ok(CStr::from_ptr(start.cast()).to_bytes()),
-            }
-        }
-    }
-}
-
-/// The image at `start`, out of its wrapper, and the units that it was linked from.
-///
-/// # Safety
-/// As for [`measure`].
-unsafe fn unwrap<'a>(start: *const u8) -> Result<(&'a [u8], Vec<&'a [u8]>), container::Error> {
-    // SAFETY: a wrapper points at a fatbin, and perhaps at a null-terminated list of more.
-    unsafe {
-        let image = measure(start)?;
-        if container::sniff(image) != Format::Wrapper {
-            return Ok((image, Vec::new()));
-        }
-        let wrapper = Wrapper::parse(image)?;
-        let list = wrapper.units.unwrap_or(0) as *const *const u8;
-        let units =
-            (0..).map_while(|index| read(list.wrapping_add(index)).filter(|unit| !unit.is_null()));
-        Ok((
-            measure(wrapper.fatbin as *const u8)?,
-            units.map(|unit| measure(unit)).collect::<Result<_, _>>()?,
-        ))
-    }
-}
-
-/// The program's `CUjit_option`s.
-#[derive(Clone, Copy)]
-struct Jit {
-    options: *const u32,
-    values: Pointers,
-    count: u32,
-}
-
-impl Jit {
-    const NONE: Self = Self {
-        options: std::ptr::null(),
-        values: null_mut(),
-        count: 0,
-    };
-
-    /// The options as ptxas spells them, or why the module cannot be built with them.
-    fn command_line(self) -> Result<String, String> {
-        // SAFETY: pointer arguments of the load.
-        let (options, values) = unsafe {
-            (
-                slice(self.options, self.count as usize),
-                slice(self.values, self.count as usize),
-            )
-        };
-        let word = |(&option, &value): (&u32, &*mut c_void)| {
-            Ok(match (option, value as usize & 0xffff_ffff) {
-                (0, registers @ 1..) => format!("-maxrregcount={registers} "),
-                (7, level) => format!("-O{level} "),
-                (11, 1..) => "-g ".into(),
-                (13, 1..) => "-lineinfo ".into(),
-                (14, 1) => "-dlcm=cg ".into(),
-                (14, 2) => "-dlcm=ca ".into(),
-                // Logs, timing, the choice of target, and switches that are off.
-                (0 | 2..=6 | 8..=16, _) => String::new(),
-                _ => {
-                    return Err(format!(
-                        "it was loaded with JIT option {option}, which gpusafe cannot keep"
-                    ));
-                }
-            })
-        };
-        options.iter().zip(values).map(word).collect()
-    }
-}
 
 /// The kind of GPU that the code is for. A library serves all contexts.
 fn target(runtime: &Runtime, is_library: bool) -> Result<u32, String> {
@@ -140,27 +53,29 @@ fn checked_form(
     }
     let file;
     let (image, units) = match code {
-        // SAFETY: a pointer argument of the load.
         Code::Memory(start) if !start.is_null() => {
+            // SAFETY: a pointer argument of the load.
             unsafe { unwrap(start.cast()) }.map_err(|error| error.to_string())?
         }
-        Code::File(path) if !path.is_null() => {
+        Code::Memory(_) => return Err("no image".into()),
+        Code::File(path) => {
             // SAFETY: a pointer argument of the load.
-            let path = OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes());
-            file = std::fs::read(path).map_err(|error| error.to_string())?;
+            file = unsafe { read_file(path) }.map_err(|error| error.to_string())?;
             (&file[..], Vec::new())
         }
-        _ => return Err("no image".into()),
     };
-    build::build(
-        runtime,
-        &Request {
-            image,
-            units,
-            jit_options: jit.command_line()?,
-            sm: target(runtime, is_library)?,
-        },
-    )
+    let mut request = Request {
+        image,
+        units,
+        jit_options: jit.command_line()?,
+        sm: target(runtime, is_library)?,
+    };
+    let linked_from = runtime.modules.links.lock().inputs_of(image);
+    if let Some(inputs) = &linked_from {
+        request.units = inputs.units.iter().map(Vec::as_slice).collect();
+        request.jit_options.clone_from(&inputs.options);
+    }
+    build::build(runtime, &request)
 }
 
 /// Loads `code` by `load_cubin` if it can be checked, and else as the program asked.

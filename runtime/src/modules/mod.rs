@@ -4,9 +4,11 @@ mod build;
 mod cache;
 mod compiler;
 mod functions;
+mod image;
+mod limits;
+mod links;
 mod load;
 mod residence;
-mod stack_limit;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,14 +21,14 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
 pub use functions::Entry;
-pub use residence::Residence;
+pub use residence::{DeviceHeap, Residence};
 
 use crate::contexts::Context;
 use crate::cuda::{Function, Image};
 use crate::interpose::Hooks;
 use crate::process::Runtime;
 
-pub const HOOKS: &[Hooks] = &[functions::HOOKS, load::HOOKS, stack_limit::HOOKS];
+pub const HOOKS: &[Hooks] = &[functions::HOOKS, links::HOOKS, load::HOOKS, limits::HOOKS];
 
 /// How one launch was checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,6 +128,7 @@ type KernelKey = (String, Result<u64, Arc<str>>);
 /// All code that the program has loaded.
 pub struct Modules {
     cache: Option<cache::Cache>,
+    links: Mutex<links::Links>,
     units: RwLock<FxHashMap<u64, &'static Unit>>,
     kernels: Mutex<FxHashMap<KernelKey, &'static Kernel>>,
     /// By module or library handle. A library's module in a context is here too.
@@ -137,6 +140,7 @@ impl Modules {
     pub fn new(options: &Options) -> Self {
         Self {
             cache: cache::Cache::locate(options.cache_dir.as_deref()),
+            links: Mutex::default(),
             units: RwLock::default(),
             kernels: Mutex::default(),
             images: RwLock::default(),

@@ -32,26 +32,76 @@ fn upload(context: &Context, address: u64, bytes: &[u8]) -> Result<()> {
     })
 }
 
-fn set_environment(context: &Context, address: u64, environment: Env) -> Result<()> {
-    // SAFETY: `Env` is two integers, without padding.
-    upload(context, address, &unsafe {
-        std::mem::transmute::<Env, [u8; size_of::<Env>()]>(environment)
-    })
+fn set_environments(
+    runtime: &Runtime,
+    context: &Context,
+    addresses: &[u64],
+    heap: Option<&DeviceHeap>,
+) {
+    for &address in addresses {
+        let tables = context.mirror(runtime).unwrap_or(runtime.shared.address());
+        let environment = Env {
+            tables,
+            heap: heap.map_or(0, |heap| heap.address),
+        };
+        // SAFETY: `Env` is two integers, without padding.
+        let bytes = unsafe { std::mem::transmute::<Env, [u8; size_of::<Env>()]>(environment) };
+        if let Err(status) = upload(context, address, &bytes) {
+            tracing::debug!("cannot set a module's environment: {status}");
+        }
+    }
 }
 
-/// Makes the heap for in-kernel `malloc`. It dies with the context.
-fn make_heap(context: &Context) -> Result<u64> {
-    let limit = get(|value| cuCtxGetLimit(value, limit::MALLOC_HEAP_SIZE))?;
-    let bytes = Heap::bytes_for(limit);
-    let address = get(|address| cuMemAlloc_v2(address, bytes))?;
-    // SAFETY: the range was just allocated.
-    context.aside(|stream| unsafe { cuMemsetD8Async(address, 0, bytes, stream) })?;
-    upload(
-        context,
-        address,
-        &Heap::new(address, bytes, limit, rand::random()).to_bytes(),
-    )?;
-    Ok(address)
+/// A context's heap for in-kernel `malloc`. It dies with the context.
+pub struct DeviceHeap {
+    address: u64,
+    /// Its header before the first `malloc`.
+    fresh: Vec<u8>,
+}
+
+impl DeviceHeap {
+    fn new(context: &Context) -> Result<Self> {
+        let limit = get(|value| cuCtxGetLimit(value, limit::MALLOC_HEAP_SIZE))?;
+        let bytes = Heap::bytes_for(limit);
+        let address = get(|address| cuMemAlloc_v2(address, bytes))?;
+        // SAFETY: the range was just allocated.
+        context.aside(|stream| unsafe { cuMemsetD8Async(address, 0, bytes, stream) })?;
+        let fresh = Heap::new(address, bytes, limit, rand::random()).to_bytes();
+        upload(context, address, &fresh)?;
+        Ok(Self { address, fresh })
+    }
+
+    /// Whether a kernel has allocated from it.
+    pub fn is_used(&self, context: &Context) -> bool {
+        let mut header = vec![0; self.fresh.len()];
+        // SAFETY: `header` has this length, and outlives the wait for the stream.
+        let read = context.aside(|stream| unsafe {
+            cuMemcpyDtoHAsync_v2(header.as_mut_ptr(), self.address, header.len(), stream)
+        });
+        read.is_err() || header != self.fresh
+    }
+}
+
+/// Gives `context`, which is current, a heap of its present limit in place of `heap`. All of its
+/// modules learn of it, since any may be handed pointers into it.
+pub fn renew_heap(runtime: &Runtime, context: &Context, heap: &mut Option<DeviceHeap>) {
+    if let Some(old) = heap.take() {
+        // SAFETY: the memory is gpusafe's own, and unused.
+        let _ = unsafe { cuMemFree_v2(old.address) };
+    }
+    *heap = DeviceHeap::new(context)
+        .map_err(|status| runtime.note(format!("in-kernel malloc is not checked: {status}")))
+        .ok();
+    for loaded in runtime.modules.loaded() {
+        for residence in loaded
+            .residences
+            .lock()
+            .iter()
+            .filter(|residence| residence.context == context.id)
+        {
+            set_environments(runtime, context, &residence.environments, heap.as_ref());
+        }
+    }
 }
 
 impl Loaded {
@@ -88,40 +138,13 @@ impl Loaded {
         let environments: Vec<u64> = plans()
             .filter_map(|plan| Some(self.variable(plan.env_symbol.as_ref()?).ok()?.0))
             .collect();
-        let mut stale = environments.clone();
         if heap.is_none() && plans().any(|plan| plan.uses_heap) {
-            *heap = make_heap(context)
-                .map_err(|status| {
-                    runtime.note(format!("in-kernel malloc is not checked: {status}"))
-                })
-                .ok();
-            // Modules that came earlier may be handed pointers into it.
-            for other in runtime.modules.loaded() {
-                let residences = other.residences.lock();
-                stale.extend(
-                    residences
-                        .iter()
-                        .filter(|there| there.context == context.id)
-                        .flat_map(|there| &there.environments),
-                );
-            }
+            renew_heap(runtime, context, &mut heap);
         }
         if plans().any(|plan| plan.unbounded_stack) {
-            super::stack_limit::raise(context);
+            super::limits::raise_stack(context);
         }
-        for address in stale {
-            let tables = context.mirror(runtime).unwrap_or(runtime.shared.address());
-            if let Err(status) = set_environment(
-                context,
-                address,
-                Env {
-                    tables,
-                    heap: heap.unwrap_or(0),
-                },
-            ) {
-                tracing::debug!("cannot set a module's environment: {status}");
-            }
-        }
+        set_environments(runtime, context, &environments, heap.as_ref());
         let mut variables = Vec::new();
         for name in plans().flat_map(|plan| &plan.globals) {
             if let Ok((base, size @ 1..)) = self.variable(name) {

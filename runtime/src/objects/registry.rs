@@ -201,12 +201,16 @@ impl Registry {
             .find(|object| object.extent.contains(&address))
     }
 
-    /// The object that a stray access at `address` most likely meant. Takes a walk over all.
-    pub fn suspect(&self, address: u64) -> Option<&Object> {
+    /// The object that a stray access somewhere in `known` bytes at `address` most likely meant.
+    /// Takes a walk over all.
+    pub fn suspect(&self, address: u64, known: u64) -> Option<&Object> {
         /// As far as a 32-bit index of 16-byte elements reaches.
         const REACH: u64 = 1 << 36;
+        let touched = |object: &&Object| {
+            object.extent.start < address.saturating_add(known) && address < object.extent.end
+        };
         self.owner(address)
-            .or_else(|| self.former_owner(address))
+            .or_else(|| self.former.iter().rev().find(touched))
             .or_else(|| {
                 let nearest = self.live().min_by_key(|object| object.distance(address));
                 nearest.filter(|object| object.distance(address) <= REACH)

@@ -1,0 +1,173 @@
+//! The runtime's host side, preloaded into a real process against a stand-in for libcuda.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/host");
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))
+        .unwrap()
+        .keep();
+    let compile = |source: &str, flags: &str| {
+        let mut cc = Command::new("cc");
+        assert!(
+            cc.arg(sources.join(source))
+                .args(flags.split(' '))
+                .current_dir(&folder)
+                .status()
+                .unwrap()
+                .success()
+        );
+    };
+    compile(
+        "driver.c",
+        "-shared -fPIC -Wl,-Bsymbolic,-soname,libcuda.so.1 -o libcuda.so.1 -ldl",
+    );
+    compile(
+        "program.c",
+        "-g -D_GNU_SOURCE -o program libcuda.so.1 -Wl,-rpath,$ORIGIN -ldl -pthread",
+    );
+    folder.join("program")
+});
+
+struct Run {
+    status: i32,
+    out: String,
+    err: String,
+}
+
+fn run(switch: &str, options: &str, scenario: &str) -> Run {
+    let library = std::env::current_exe()
+        .unwrap()
+        .with_file_name("libgpusafe.so");
+    let variables = [
+        ("GPUSAFE", switch),
+        ("GPUSAFE_OPTIONS", options),
+        ("LD_PRELOAD", library.to_str().unwrap()),
+    ];
+    let output = Command::new(&*PROGRAM)
+        .arg(scenario)
+        .env_clear()
+        .envs(variables)
+        .output()
+        .unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Run {
+        status: output.status.code().expect("it was not killed"),
+        out: text(output.stdout),
+        err: text(output.stderr),
+    }
+}
+
+impl Run {
+    #[track_caller]
+    fn ends(&self, status: i32, findings: &[&str]) -> &Self {
+        let found: Vec<_> = self
+            .err
+            .lines()
+            .filter_map(|line| Some(line.split_once("== ERROR: gpusafe: ")?.1))
+            .collect();
+        assert_eq!(
+            (self.status, found.len()),
+            (status, findings.len()),
+            "{}",
+            self.err
+        );
+        for (found, expected) in found.iter().zip(findings) {
+            assert!(found.starts_with(expected), "{}", self.err);
+        }
+        assert_eq!(
+            self.err.matches("== SUMMARY: gpusafe: ").count(),
+            1,
+            "{}",
+            self.err
+        );
+        self
+    }
+}
+
+const ROUTES: &str = "linked placed\ndlsym placed\ndefault placed\nfound placed\nfuture native\nnext 1\nmissing 1\nabsent 1\n";
+
+#[test]
+fn every_route_to_the_driver_is_hooked_but_an_unknown_abi_is_not() {
+    assert_eq!(run("1", "", "routes").ends(3, &[]).out, ROUTES);
+}
+
+#[test]
+fn switched_off_it_does_nothing() {
+    let run = run("0", "", "routes");
+    assert_eq!(
+        (run.status, run.out, run.err),
+        (3, ROUTES.replace("placed", "native"), String::new())
+    );
+}
+
+#[test]
+fn children_forked_among_allocating_threads_exit_as_they_would() {
+    run("1", "", "fork").ends(3, &[]);
+}
+
+#[test]
+fn zero_size_and_out_of_memory_give_cudas_own_errors() {
+    assert_eq!(run("1", "", "errors").ends(3, &[]).out, "1 2\n");
+}
+
+#[test]
+fn the_first_finding_stops_the_process_with_its_output_written() {
+    let run = run("1", "", "double");
+    assert_eq!(run.ends(86, &["double-free"]).out, "0\n");
+    assert!(
+        run.err.contains("100-byte allocation") && run.err.contains("program.c:"),
+        "{}",
+        run.err
+    );
+}
+
+#[test]
+fn continuing_folds_repeats_and_still_fails_the_run() {
+    assert_eq!(
+        run("1", "on-error=continue", "double")
+            .ends(86, &["double-free"])
+            .out,
+        "0\n1\n1\n"
+    );
+}
+
+#[test]
+fn frees_of_what_was_not_allocated_are_findings() {
+    run("1", "", "interior").ends(86, &["invalid-free"]);
+    run("1", "", "stack").ends(86, &["invalid-free"]);
+}
+
+#[test]
+fn a_memset_one_byte_too_long_never_runs() {
+    assert_eq!(
+        run("1", "on-error=continue", "memset")
+            .ends(86, &["out-of-bounds write of 101 bytes"])
+            .out,
+        "set 100\n"
+    );
+}
+
+#[test]
+fn destructors_run_before_the_summary() {
+    run("1", "leak-check=1", "destructor").ends(3, &[]);
+    run("1", "leak-check=1", "nothing").ends(86, &["leak"]);
+    run("1", "on-error=continue", "late-double").ends(86, &["double-free"]);
+}
+
+#[test]
+fn freeing_what_died_with_its_context_is_only_an_error() {
+    assert_eq!(run("1", "", "after-destroy").ends(3, &[]).out, "1\n");
+}
+
+#[test]
+fn a_bad_option_is_refused_by_name() {
+    let run = run("1", "leak-chek=1", "nothing");
+    assert!(
+        run.status == 2 && run.err.contains("`leak_check`"),
+        "{}",
+        run.err
+    );
+}

@@ -1,0 +1,80 @@
+// A driver-API program for the stand-in. Its argument picks what it does.
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+typedef int Allocate(uint64_t *, uint64_t);
+typedef int Find(const char *, void **, int, uint64_t, int *);
+Allocate cuMemAlloc_v2;
+int cuInit(unsigned), cuMemFree_v2(uint64_t), cuMemsetD8_v2(uint64_t, char, uint64_t), cuCtxDestroy_v2(uint64_t);
+int driver_is_last(void);
+
+static uint64_t freed_late;
+
+__attribute__((destructor)) static void free_late(void) { cuMemFree_v2(freed_late); }
+
+static void tell(const char *route, Allocate *allocate) {
+    uint64_t address;
+    allocate(&address, 100);
+    printf("%s %s\n", route, address >> 41 < 37 ? "placed" : "native");
+}
+
+static void routes(void) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW), *found;
+    tell("linked", cuMemAlloc_v2);
+    tell("dlsym", dlsym(driver, "cuMemAlloc_v2"));
+    tell("default", dlsym(RTLD_DEFAULT, "cuMemAlloc_v2"));
+    ((Find *)dlsym(driver, "cuGetProcAddress_v2"))("cuGetProcAddress", &found, 12000, 0, NULL);
+    Find *find = found;
+    find("cuMemAlloc", &found, 12000, 0, NULL);
+    tell("found", found);
+    find("cuMemAlloc", &found, 90000, 0, NULL);
+    tell("future", found);
+    printf("next %d\n", driver_is_last());
+    printf("missing %d\n", dlsym(driver, "cuMemAllocManaged") == NULL && dlerror() != NULL);
+    printf("absent %d\n", dlsym(RTLD_DEFAULT, "cuMemAllocManaged") == NULL);
+}
+
+static void *churn(void *unused) {
+    for (int i = 0; i < 300; i++) {
+        uint64_t address;
+        if (cuMemAlloc_v2(&address, 1 + i * 37) || cuMemFree_v2(address)) abort();
+    }
+    return NULL;
+}
+
+static void fork_among_threads(void) {
+    pthread_t threads[3];
+    for (int i = 0; i < 3; i++) pthread_create(&threads[i], NULL, churn, NULL);
+    for (int i = 0; i < 20; i++) {
+        uint64_t address;
+        int status;
+        if (fork() == 0) exit(cuMemAlloc_v2(&address, 8) + 7);
+        if (wait(&status) < 0 || !WIFEXITED(status) || WEXITSTATUS(status) != 7) abort();
+    }
+    for (int i = 0; i < 3; i++) pthread_join(threads[i], NULL);
+}
+
+int main(int argc, char **argv) {
+#define ON(name) if (!strcmp(argv[1], name))
+    uint64_t buffer, other;
+    cuInit(0);
+    cuMemAlloc_v2(&buffer, 100);
+    ON("routes") routes();
+    ON("fork") fork_among_threads();
+    ON("errors") printf("%d %d\n", cuMemAlloc_v2(&other, 0), cuMemAlloc_v2(&other, 1ull << 35));
+    ON("double") for (int i = 0; i < 3; i++) printf("%d\n", cuMemFree_v2(buffer));
+    ON("interior") cuMemFree_v2(buffer + 4);
+    ON("stack") cuMemFree_v2((uint64_t)&other);
+    ON("memset") for (int count = 100; count < 102; count++) cuMemsetD8_v2(buffer, 0, count);
+    ON("destructor") freed_late = buffer;
+    ON("late-double") cuMemFree_v2(freed_late = buffer);
+    ON("after-destroy") cuCtxDestroy_v2(0x100), printf("%d\n", cuMemFree_v2(buffer));
+    return 3;
+}
