@@ -164,6 +164,26 @@ impl Atoms {
         atom
     }
 
+    /// A new value from zero to the least of `highs`, of which more could be said.
+    pub fn data_below(&mut self, highs: &[Poly]) -> Poly {
+        let most = highs
+            .iter()
+            .map(|high| self.range(high).high)
+            .min()
+            .unwrap_or(0);
+        let atom = self.add(
+            Definition::Data,
+            false,
+            Interval::new(0, most.max(0)),
+            Samples::default(),
+        );
+        self.constrain(&atom, atom.clone());
+        highs
+            .iter()
+            .for_each(|high| self.constrain(&atom, high - &atom));
+        atom
+    }
+
     /// Records that `fact` is not negative wherever `atom` is defined.
     pub fn constrain(&mut self, atom: &Poly, fact: Poly) {
         if let Some(info) = self.info_mut(atom) {
@@ -325,7 +345,10 @@ impl Atoms {
                 facts: vec![fact.into()],
             };
             match function {
-                Function::Min => info.cases = [case(a, b - a), case(b, a - b - 1)].into(),
+                Function::Min => {
+                    info.cases = [case(a, b - a), case(b, a - b - 1)].into();
+                    info.facts = vec![a - &atom, b - &atom];
+                }
                 Function::Div => info.facts = vec![a - b * &atom, b * &atom + b - a - 1],
                 _ => {}
             }

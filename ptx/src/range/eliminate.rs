@@ -72,6 +72,13 @@ struct Side {
     row: Poly,
 }
 
+/// Whether a coefficient is a difference, of two strides say, which may well have either sign.
+fn is_mixed(poly: &Poly) -> bool {
+    poly.terms()
+        .iter()
+        .any(|term| (term.1 > 0) != (poly.leading() > 0))
+}
+
 fn is_unit(poly: &Poly) -> bool {
     matches!(poly.as_constant(), Some(1 | -1))
 }
@@ -123,7 +130,7 @@ impl Solver {
     }
 
     /// The lesser of two bounds; or, if that is much work for the test, the one that is likely less.
-    fn tighter(&mut self, a: &Poly, b: &Poly) -> Poly {
+    pub(super) fn tighter(&mut self, a: &Poly, b: &Poly) -> Poly {
         let least = self.atoms.min(a, b);
         let weight = self.atoms.weight(&least);
         if weight <= LIGHT {
@@ -238,10 +245,10 @@ impl Solver {
             rest.push(Row::new(&self.atoms, &sum));
         }
         let factor = objective.around(atom).0;
-        let (positive, negative) = factor.partition(|_, coefficient| coefficient > 0);
+
         if factor.is_zero() {
             self.eliminate(objective, rest)
-        } else if positive.is_zero() || negative.is_zero() {
+        } else if !is_mixed(&factor) {
             let sign = self.sign(&factor);
             self.require(&factor * sign);
             self.push(
@@ -251,7 +258,6 @@ impl Solver {
                 &rest,
             )
         } else {
-            // A difference of two strides may well have either sign.
             let up = self.push(objective, &factor, &above, &rest);
             match (up, self.push(objective, &-&factor, &below, &rest)) {
                 (Limit::At(up), Limit::At(down)) => Limit::At(self.atoms.when(&factor, &up, &down)),
@@ -358,8 +364,7 @@ impl Solver {
             let parallel = pairs().all(|(a, b)| a.is_zero() == b.is_zero() && a * &step == *b);
             parallel.then_some((*fine, *coarse, step))
         })?;
-        let sign = self.sign(&step);
-        self.require(&step * sign);
+
         let without = |poly: &Poly| poly.around(coarse).1;
         let mut fused: Vec<_> = shared
             .iter()
@@ -373,10 +378,21 @@ impl Solver {
                 .find(|row| row.varying == Poly::from(atom) * sign)
         };
         for side in [1, -1] {
-            if let (Some(a), Some(b)) = (bound(fine, side), bound(coarse, side * sign)) {
+            let reach = |sign| bound(coarse, side * sign).map(|row| &row.known * &step * sign);
+            let reach = match (reach(1), reach(-1)) {
+                (Some(up), Some(down)) if is_mixed(&step) => {
+                    Some(self.atoms.when(&step, &up, &down))
+                }
+                _ => {
+                    let sign = self.sign(&step);
+                    self.require(&step * sign);
+                    reach(sign)
+                }
+            };
+            if let (Some(own), Some(reach)) = (bound(fine, side), reach) {
                 fused.push(Row {
-                    varying: a.varying.clone(),
-                    known: &a.known + &b.known * &step * sign,
+                    varying: own.varying.clone(),
+                    known: &own.known + reach,
                 });
             }
         }

@@ -10,9 +10,13 @@ use super::program::Function;
 use super::symbolic::Symbolic;
 use crate::access::{AccessId, Condition, Length};
 use crate::analysis::Analysis;
+use crate::flow::ValueId;
+use crate::syntax::Operand;
 
 /// The most cases that are looked into for one alignment.
 const MAX_CASES: u32 = 32;
+/// The most selections that a length is followed through.
+const MAX_MASKS: u32 = 4;
 
 /// No buffer has a bound this far from its pointer on the small made-up launch, unless its index
 /// comes from data.
@@ -23,8 +27,7 @@ const IMPLAUSIBLE_BYTES: i64 = 1 << 30;
 pub struct Span {
     pub first: Poly,
     pub end: Poly,
-    /// Negative only if the access never happens.
-    pub live: Poly,
+
     /// What makes the span right, and each instance aligned.
     pub conditions: Vec<Poly>,
     /// A correct program may well stay inside a smaller span, for a reason that is not seen.
@@ -32,6 +35,7 @@ pub struct Span {
 }
 
 /// One access, in symbols.
+#[derive(Clone)]
 pub struct Extent {
     /// Congruent to the address of its first byte.
     pub address: Value,
@@ -39,6 +43,8 @@ pub struct Extent {
     pub length: Value,
     /// What holds whenever it happens.
     pub context: Rc<Context>,
+    /// It may touch fewer bytes, or happen less often, than the above says.
+    pub is_partial: bool,
 }
 
 impl Symbolic<'_> {
@@ -86,11 +92,44 @@ impl Symbolic<'_> {
                 Rc::make_mut(&mut context),
             );
         }
+        let mut is_partial = matches!(access.condition, Condition::LaneBelow(_));
+        if let Length::AtMost(register, bytes) = access.length {
+            is_partial = self.assume_nonzero(
+                flow.ssa.read(access.inst, register)?,
+                Rc::make_mut(&mut context),
+            ) != Some(bytes.into());
+        }
         Some(Extent {
             address,
             length,
             context,
+            is_partial,
         })
+    }
+
+    /// Adds what follows if a length is not zero, where it is a constant under masks. Gives that constant.
+    fn assume_nonzero(&mut self, mut length: ValueId, context: &mut Context) -> Option<i64> {
+        let Analysis { flow, body, .. } = self.analysis;
+        for _ in 0..MAX_MASKS {
+            let inst = flow
+                .ssa
+                .defining(length)
+                .filter(|&inst| !self.is_outside(flow.cfg.block_of(inst)))?;
+            let (kept, mask) = match (body[inst].opcode, &body[inst].operands[..]) {
+                ("selp", [_, kept, Operand::Int(0), mask]) => (kept, Some((mask, true))),
+                ("selp", [_, Operand::Int(0), kept, mask]) => (kept, Some((mask, false))),
+                ("mov", [Operand::Register(_), kept]) => (kept, None),
+                _ => return None,
+            };
+            if let Some((mask, holds)) = mask {
+                self.assume(flow.ssa.operand(inst, mask)?, holds, context);
+            }
+            match flow.ssa.operand(inst, kept) {
+                Some(inner) => length = inner,
+                None => return kept.int(),
+            }
+        }
+        None
     }
 
     /// The span of an access at `offset` from an origin, which is as aligned as `phase`.
@@ -109,13 +148,26 @@ impl Symbolic<'_> {
                 address,
                 length,
                 context,
+                is_partial,
             },
         ) = (&self.analysis.accesses[id], extent);
         let mut conditions = self.alignment(&(offset + phase), access.align)?;
         let first = self.solver.lower(offset, &context.facts)?;
-        let end = self
+        let mut end = self
             .solver
             .upper(&(offset + &length.poly), &context.facts)?;
+        // The last address is an aligned one, which the bound on a remainder does not show.
+        let align = i64::from(access.align.max(1));
+        let excess = (&end.poly - &length.poly)
+            .partition(|_, factor| factor % align != 0)
+            .0;
+        if !excess.is_zero() && length.poly.as_constant().is_some() {
+            end.poly = end.poly
+                - self.atoms().apply(
+                    Function::And,
+                    [excess + phase, (align - 1).into(), Poly::ZERO],
+                );
+        }
         let atoms = &self.solver.atoms;
         let is_far =
             |bound: &Poly| atoms.samples(bound)[SMALL].saturating_abs() >= IMPLAUSIBLE_BYTES;
@@ -130,14 +182,12 @@ impl Symbolic<'_> {
             context.doubts.contains(&atom)
                 || (atoms[atom].definition == Definition::Data && !is_fixed)
         };
-        let is_partial = matches!(access.length, Length::AtMost(..))
-            || matches!(access.condition, Condition::LaneBelow(_));
-        let is_doubtful = is_partial || self.solver.sources(offset).iter().any(is_loose);
-        let live = self.solver.liveness(&context.facts);
+
+        let is_doubtful = *is_partial || self.solver.sources(offset).iter().any(is_loose);
+
         Some(Span {
             first: first.poly,
             end: end.poly,
-            live,
             conditions,
             is_doubtful,
         })

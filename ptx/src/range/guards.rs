@@ -1,20 +1,22 @@
-//! What the branches on the way to a block say, and values that depend on the way taken.
+//! What the branches on the way to a block  say.
 
 use std::rc::Rc;
 
-use super::atoms::{Case, Definition as AtomDefinition};
+use super::atoms::Definition as AtomDefinition;
 use super::facts::{Fact, Needs, Value};
 use super::interval::Interval;
 use super::poly::{Atom, Poly};
-use super::program::Function;
-use super::ring::{integer_type, is_signed};
+
+use super::ring::{integer_type, is_signed, wrap};
 use super::symbolic::Symbolic;
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, Definition, ValueId};
 use crate::syntax::{InstId, Operand, Type, TypeKind};
 
 const MAX_FACTS: usize = 32;
-const MAX_CASES: usize = 6;
+/// How many levels of `or` a comparison is followed through.
+const OR_DEPTH: u32 = 2;
+
 /// The most definitions that one predicate is followed through.
 const MAX_CLAUSES: usize = 48;
 
@@ -109,7 +111,7 @@ impl Symbolic<'_> {
         Some((flow.ssa.read(last, guard.register)?, taken != guard.negated))
     }
 
-    fn edge_context(&mut self, from: BlockId, to: BlockId) -> Context {
+    pub fn edge_context(&mut self, from: BlockId, to: BlockId) -> Context {
         let mut context = Context::clone(&self.context(from));
         if let Some((predicate, holds)) = self.edge_predicate(from, to) {
             self.assume(predicate, holds, &mut context);
@@ -143,6 +145,12 @@ impl Symbolic<'_> {
                 }
             };
             for fact in facts.unwrap_or_default() {
+                let is_false = self.atoms().is_natural(&(-&fact.poly - 1));
+                let fact = if is_false {
+                    fact.with((-1).into())
+                } else {
+                    fact
+                };
                 if !self.atoms().is_natural(&fact.poly) && !context.facts.contains(&fact) {
                     context.facts.push(fact);
                 }
@@ -256,7 +264,7 @@ impl Symbolic<'_> {
         matches!(constant, -1..=1).then_some(constant != 0)
     }
 
-    fn comparison(&self, inst: InstId, holds: bool) -> Option<Comparison> {
+    pub fn comparison(&self, inst: InstId, holds: bool) -> Option<Comparison> {
         let instruction = &self.analysis.body[inst];
         let (mut ty, name) = (integer_type(instruction)?, instruction.modifiers().next()?);
         if matches!(name, "lo" | "ls" | "hi" | "hs") {
@@ -292,11 +300,81 @@ impl Symbolic<'_> {
             relation,
             ty,
         } = comparison;
+        let constants = operands.map(|index| {
+            self.analysis.body[inst]
+                .operands
+                .get(index)
+                .and_then(Operand::int)
+        });
+        // What limits the bits of `x | y` limits those of both.
+        let spreads = match (relation, constants) {
+            (Relation::Below(least), [Some(limit), None]) if is_signed(ty) => {
+                [false, wrap(limit, ty.bits) == -least]
+            }
+            (Relation::Below(_), _) => [!is_signed(ty), false],
+            (Relation::Equal, [None, Some(0)]) => [true, false],
+            _ => [false; 2],
+        };
+        let [lows, highs] = [0, 1].map(|side| {
+            self.united(
+                inst,
+                operands[side],
+                ty.bits,
+                if spreads[side] { OR_DEPTH } else { 0 },
+            )
+        });
+        let (lows, highs, mut facts) = (lows?, highs?, Vec::new());
+        for (a, b) in lows.iter().flat_map(|a| highs.iter().map(move |b| (a, b))) {
+            facts.extend(
+                self.relate(comparison, [a.clone(), b.clone()], certain, context)
+                    .unwrap_or_default(),
+            );
+        }
+        Some(facts)
+    }
+
+    /// Values whose bits together are those of an operand.
+    fn united(&mut self, inst: InstId, index: usize, bits: u32, depth: u32) -> Option<Vec<Value>> {
+        let Analysis { flow, body, .. } = self.analysis;
+        let source = flow
+            .ssa
+            .operand(inst, body[inst].operands.get(index)?)
+            .and_then(|value| flow.ssa.defining(value));
+        let is_union = |&source: &InstId| {
+            depth > 0
+                && body[source].opcode == "or"
+                && !self.is_outside(flow.cfg.block_of(source))
+                && body[source]
+                    .operands
+                    .iter()
+                    .all(|operand| operand.register().is_some())
+        };
+        let Some(source) = source.filter(is_union) else {
+            return Some(vec![self.operand(inst, index, bits)?]);
+        };
+        let mut parts = self.united(source, 1, bits, depth - 1)?;
+        parts.extend(self.united(source, 2, bits, depth - 1)?);
+        // Where the bits cannot overlap the union is a sum, which says more.
+        let sum = parts.iter().fold(Poly::ZERO, |sum, part| sum + &part.poly);
+        let whole = self.operand(inst, index, bits)?;
+        Some(if whole.poly == sum {
+            vec![whole]
+        } else {
+            parts
+        })
+    }
+
+    fn relate(
+        &mut self,
+        comparison: Comparison,
+        [a, b]: [Value; 2],
+        certain: bool,
+        context: &mut Context,
+    ) -> Option<Vec<Fact>> {
+        let Comparison {
+            inst, relation, ty, ..
+        } = comparison;
         let block = self.analysis.flow.cfg.block_of(inst);
-        let [a, b] = [
-            self.operand(inst, operands[0], ty.bits)?,
-            self.operand(inst, operands[1], ty.bits)?,
-        ];
         let is_unsigned = |this: &mut Self, value: &Value| {
             this.atoms()
                 .range(&value.poly)
@@ -322,7 +400,7 @@ impl Symbolic<'_> {
             Relation::Below(least) if self.atoms().is_natural(&(-&a.poly - 1)) => {
                 Some(vec![gap.with(&gap.poly - least), gap.with(-&b.poly - 1)])
             }
-            Relation::Below(least) => self.solver.prove(&b.poly, &context.facts).map(|natural| {
+            Relation::Below(least) => self.unsigned_limit(&b.poly, context).map(|natural| {
                 let gap = gap.clone().needing(&natural);
                 vec![gap.with(&gap.poly - least), gap.with(a.poly.clone())]
             }),
@@ -336,6 +414,15 @@ impl Symbolic<'_> {
             context.doubts.extend(atoms);
         }
         facts
+    }
+
+    /// What keeps the top bit of the greater side of an unsigned comparison clear.
+    fn unsigned_limit(&mut self, limit: &Poly, context: &Context) -> Option<Needs> {
+        // A known limit is a size, whatever it comes to on the made-up launches.
+        let is_size = self.atoms().is_known(limit) && self.atoms().range(limit).high >= 0;
+        self.solver
+            .prove(limit, &context.facts)
+            .or_else(|| is_size.then(|| Needs::one(limit.clone())))
     }
 
     /// What follows if `gap` is not zero.
@@ -360,129 +447,4 @@ impl Symbolic<'_> {
         }
         facts
     }
-
-    /// The first of `choices` if the predicate holds, and else the second.
-    pub fn select(
-        &mut self,
-        predicate: ValueId,
-        choices: [Value; 2],
-        block: BlockId,
-    ) -> Option<Value> {
-        let around = self.context(block);
-        let cases = choices
-            .into_iter()
-            .zip([true, false])
-            .map(|(value, holds)| {
-                let mut context = Context::clone(&around);
-                self.assume(predicate, holds, &mut context);
-                (value, context.facts)
-            });
-        let cases = cases.collect();
-        self.one_of(cases, &around)
-    }
-
-    /// The value that arrives at `block` along one of the edges in `inputs`.
-    pub fn merge(&mut self, block: BlockId, inputs: &[(BlockId, ValueId)]) -> Option<Value> {
-        if inputs.len() > MAX_CASES {
-            return None;
-        }
-        let values: Vec<_> = inputs.iter().map(|input| self.value(input.1)).collect();
-        let first = values.first()?.clone();
-        if values.iter().all(|value| value.poly == first.poly) {
-            return Some(
-                values
-                    .iter()
-                    .fold(first, |all, value| all.needing(&value.needs)),
-            );
-        }
-        let around = self.context(self.analysis.flow.dominators.parent(block)?);
-        let cases = values
-            .into_iter()
-            .zip(inputs)
-            .map(|(value, input)| (value, self.edge_context(input.0, block).facts));
-        let cases = cases.collect();
-        self.one_of(cases, &around)
-    }
-
-    fn one_of(&mut self, alternatives: Vec<(Value, Vec<Fact>)>, around: &Context) -> Option<Value> {
-        let (mut needs, mut cases) = (Needs::default(), Vec::new());
-        for (mut value, mut facts) in alternatives {
-            facts.retain(|fact| !around.facts.contains(fact));
-            // A loop that has run to its end leaves its counter at a value that can be named.
-            for zero in zeros(&facts) {
-                let counter = zero
-                    .poly
-                    .atoms()
-                    .filter(|&atom| self.is_counter(atom))
-                    .max();
-                let Some(counter) = counter else { continue };
-                let (factor, rest) = zero.poly.around(counter);
-                if let Some(end) = rest
-                    .over(&-&factor)
-                    .filter(|_| factor.as_constant().is_some())
-                {
-                    value = value.join(zero, value.poly.substitute(counter, &end));
-                }
-            }
-            // What one way needs does not matter to a launch that never takes it.
-            let live = self.solver.liveness(&facts);
-            if live.is_zero() || value.needs.conditions().is_empty() {
-                needs.add(&value.needs);
-            } else {
-                let met = self.atoms().all(value.needs.conditions().iter().cloned());
-                needs.add(&Needs::one(self.atoms().when(&live, &met, &Poly::ZERO)));
-            }
-            cases.push(Case {
-                value: value.poly,
-                facts,
-            });
-        }
-        let result = match &cases[..] {
-            [a, b] => self.either(a, b).or_else(|| self.either(b, a)),
-            _ => None,
-        };
-        Some(
-            result
-                .unwrap_or_else(|| self.atoms().one_of(cases).into())
-                .needing(&needs),
-        )
-    }
-
-    /// One polynomial for two cases, if `b` also gives the value of `a` or the test can tell them apart.
-    fn either(&mut self, a: &Case, b: &Case) -> Option<Value> {
-        let difference = &a.value - &b.value;
-        if difference.is_zero() {
-            return Some(b.value.clone().into());
-        } else if let Some(zero) =
-            zeros(&a.facts).find(|zero| difference.over(&zero.poly).is_some())
-        {
-            return Some(zero.with(b.value.clone()));
-        } else if !self.atoms().is_known(&difference) {
-            return None;
-        }
-        let atoms = self.atoms();
-        let mut pairs = a
-            .facts
-            .iter()
-            .flat_map(|test| b.facts.iter().map(move |other| (test, other)));
-        let (test, other) = pairs.find(|(test, other)| {
-            atoms.is_known(&test.poly) && atoms.is_natural(&(-&test.poly - &other.poly - 1))
-        })?;
-        let (varying, known) = atoms.split(&b.value);
-        let chosen = atoms.apply(
-            Function::When,
-            [test.poly.clone(), &known + difference, known],
-        );
-        Some(test.join(other, varying + chosen))
-    }
-}
-
-/// Those of `facts` whose opposite is also there, with the same needs.
-fn zeros(facts: &[Fact]) -> impl Iterator<Item = &Fact> {
-    let is_zero = |fact: &&Fact| {
-        facts
-            .iter()
-            .any(|other| other.needs == fact.needs && Poly::is_zero(&(&fact.poly + &other.poly)))
-    };
-    facts.iter().filter(is_zero)
 }

@@ -156,7 +156,7 @@ fn test(
     let (mut groups, mut objects) = (BTreeMap::<Key, Group>::new(), Vec::new());
     for (access, root) in candidates {
         let object = super::position(&mut objects, (root, accesses[access].space));
-        let Some((base, span)) = symbolic.stretch(access, root) else {
+        let Some((live, base, span)) = symbolic.stretch(access, root) else {
             continue;
         };
         let constants = [&span.first, &span.end]
@@ -168,7 +168,7 @@ fn test(
         };
         let [base, edges @ ..] =
             [&base, &span.first, &span.end].map(|poly| poly - poly.constant_term());
-        let key = (object, span.live, base, edges);
+        let key = (object, live, base, edges);
         if groups.len() < MAX_STRETCHES || groups.contains_key(&key) {
             let group = groups.entry(key).or_insert(Group {
                 accesses: Vec::new(),
@@ -220,8 +220,8 @@ fn steady_root(analysis: &Analysis<'_, '_>, the_loop: &Loop, id: AccessId) -> Op
 }
 
 impl Symbolic<'_> {
-    /// The part of an access's address that is known before the loop, and the span of the rest.
-    fn stretch(&mut self, id: AccessId, root: Root) -> Option<(Poly, Span)> {
+    /// When an access is live, the part of its address that is known before the loop, and the span of the rest.
+    fn stretch(&mut self, id: AccessId, root: Root) -> Option<(Poly, Poly, Span)> {
         let extent = self.extent(id)?;
         let (varying, base) = self.atoms().split(&extent.address.poly);
         let is_fixed = matches!(root, Root::Variable { size: Some(_), .. });
@@ -235,15 +235,17 @@ impl Symbolic<'_> {
         {
             return None;
         }
+        let live = self.solver.liveness(&extent.context.facts);
         let mut wrapping = Wrapping::new(&self.solver.atoms);
         wrapping.congruent(&base)?;
-        let mut exact = span
+        for poly in span
             .conditions
             .iter()
-            .chain([&span.first, &span.end, &span.live]);
-        exact
-            .try_for_each(|poly| wrapping.exact(poly))
-            .map(|()| (base, span.clone()))
+            .chain([&span.first, &span.end, &live])
+        {
+            wrapping.exact(poly)?;
+        }
+        Some((live, base, span))
     }
 
     fn most_trips(&self, id: LoopId) -> i128 {

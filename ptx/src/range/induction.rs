@@ -73,14 +73,15 @@ impl Symbolic<'_> {
                 let counter = self.counter(id);
                 Some(start.plus(&step.join(&counter, &step.poly * &counter.poly)))
             }
-            None => self.geometric(id, phi),
+            None => self.orbit(id, phi).or_else(|| self.geometric(id, phi)),
         };
+        let start = value.is_none().then(|| self.start(id, phi)).flatten();
         self.pending.pop();
-        value
+        value.or_else(|| self.confined(id, phi, start?))
     }
 
     /// The inputs of a header's phi that enter the loop, and those that come round it.
-    fn inputs(&self, id: LoopId, phi: ValueId) -> [Vec<(BlockId, ValueId)>; 2] {
+    pub(super) fn inputs(&self, id: LoopId, phi: ValueId) -> [Vec<(BlockId, ValueId)>; 2] {
         let flow = &self.analysis.flow;
         let Definition::Phi { inputs, .. } = &flow.ssa[phi].definition else {
             return Default::default();
@@ -91,7 +92,7 @@ impl Symbolic<'_> {
         [entering, returning]
     }
 
-    fn start(&mut self, id: LoopId, phi: ValueId) -> Option<Value> {
+    pub(super) fn start(&mut self, id: LoopId, phi: ValueId) -> Option<Value> {
         if let Some(start) = self.starts.get(&phi) {
             return start.clone();
         }
@@ -231,10 +232,7 @@ impl Symbolic<'_> {
             .is_some_and(|inst| {
                 let instruction = &body[inst];
                 let is_pure = Ring::decode(body, instruction).is_some()
-                    || matches!(
-                        instruction.opcode,
-                        "shl" | "shr" | "and" | "min" | "max" | "div" | "rem"
-                    );
+                    || matches!(instruction.opcode, "shl" | "shr" | "and" | "min" | "max");
                 let is_steady = |operand: &Operand<'_>| match flow.ssa.operand(inst, operand) {
                     Some(source) => self.is_invariant(source, id, depth - 1),
                     None => operand.int().is_some(),

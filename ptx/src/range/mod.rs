@@ -6,6 +6,7 @@
 
 mod atoms;
 mod bits;
+mod choices;
 mod copying;
 mod eliminate;
 mod extent;
@@ -15,6 +16,7 @@ mod hoist;
 mod induction;
 mod interval;
 mod operations;
+mod orbit;
 mod poly;
 mod program;
 mod proof;

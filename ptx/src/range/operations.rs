@@ -67,27 +67,15 @@ impl Symbolic<'_> {
                     source.plus(&window)
                 })
             }
-            "selp" => {
-                let choices = [self.operand(inst, 1, bits)?, self.operand(inst, 2, bits)?];
-                self.select(
-                    flow.ssa.operand(inst, instruction.operands.get(3)?)?,
-                    choices,
-                    block,
-                )
-            }
+            "selp" => self.select(id),
             "min" | "max" if instruction.operands.len() == 3 => {
                 let (a, b) = (
                     self.exact_operand(inst, 1, ty)?,
                     self.exact_operand(inst, 2, ty)?,
                 );
-                let atoms = self.atoms();
-                Some(a.join(
-                    &b,
-                    match instruction.opcode {
-                        "min" => atoms.min(&a.poly, &b.poly),
-                        _ => atoms.max(&a.poly, &b.poly),
-                    },
-                ))
+                let sign = if instruction.opcode == "min" { 1 } else { -1 };
+                let least = self.minimum(&(&a.poly * sign), &(&b.poly * sign), block);
+                Some(a.join(&b, &least.poly * sign).needing(&least.needs))
             }
             "abs" => {
                 let a = self.exact_operand(inst, 1, ty)?;
@@ -212,6 +200,19 @@ impl Symbolic<'_> {
         }
     }
 
+    /// The lesser of two numbers. Compilers often ask for it where a guard has already decided.
+    fn minimum(&mut self, a: &Poly, b: &Poly, block: BlockId) -> Value {
+        let context = self.context(block);
+        let decided = [(a, b), (b, a)].into_iter().find_map(|(less, more)| {
+            let fact = context
+                .facts
+                .iter()
+                .find(|fact| self.solver.atoms.is_natural(&(more - less - &fact.poly)))?;
+            Some(fact.with(less.clone()))
+        });
+        decided.unwrap_or_else(|| self.atoms().min(a, b).into())
+    }
+
     /// The product of two varying numbers, of which only a bound is kept.
     fn product(&mut self, a: &Poly, b: &Poly) -> Option<Value> {
         let (a, b) = (self.natural_bound(a)?, self.natural_bound(b)?);
@@ -240,12 +241,10 @@ impl Symbolic<'_> {
             }
             .into()
         } else {
-            let bound = self.natural_bound(&if is_quotient {
-                dividend.poly.clone()
-            } else {
-                &divisor.poly - 1
-            })?;
-            bound.with(self.atoms().up_to(&bound.poly))
+            let highs = [dividend.poly.clone(), &divisor.poly - 1];
+            self.atoms()
+                .data_below(&highs[..if is_quotient { 1 } else { 2 }])
+                .into()
         };
         Some(Value::needing(
             result,

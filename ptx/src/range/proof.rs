@@ -1,16 +1,18 @@
 //! Finds the accesses that are legal at every launch, and those that the host can show to be.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
 use super::atoms::{Atoms, Definition};
-use super::extent::Span;
+use super::extent::{Extent, Span};
 use super::poly::Poly;
 use super::program::{LaunchValue, Program};
 use super::symbolic::{Scope, Symbolic, Unique};
 use crate::access::AccessId;
 use crate::analysis::Analysis;
+use crate::flow::ValueId;
 use crate::roots::Root;
 use crate::syntax::StateSpace;
 use crate::{Launch, Resolved};
@@ -19,6 +21,8 @@ use crate::{Launch, Resolved};
 const FEW_CONDITIONS: usize = 24;
 /// How many of the conditions kept so far each further one is compared with.
 const MAX_RIVALS: usize = 48;
+/// How many choices between pointers, one behind the other, are followed.
+const MAX_MERGES: u32 = 2;
 
 /// How sure it is that a correct program passes the proof for an access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -169,13 +173,12 @@ struct Object {
 }
 
 impl Symbolic<'_> {
-    fn object(&mut self, id: AccessId) -> Option<Object> {
+    fn object(&mut self, id: AccessId, root: Root) -> Option<Object> {
         let Analysis {
             module,
             function,
             body,
             accesses,
-            roots,
             ..
         } = self.analysis;
         let access = &accesses[id];
@@ -183,7 +186,7 @@ impl Symbolic<'_> {
             .base
             .register()
             .is_none_or(|register| body[register].ty.bits == 64);
-        match roots.of(id)?.root {
+        match root {
             Root::Param { offset, .. }
                 if is_wide && matches!(access.space, StateSpace::Global | StateSpace::Generic) =>
             {
@@ -241,32 +244,112 @@ impl Symbolic<'_> {
     }
 
     fn claim(&mut self, id: AccessId) -> Option<Claim> {
-        let object = self.object(id)?;
+        let root = self.analysis.roots.of(id)?.root;
+        if !matches!(
+            root,
+            Root::Param { .. } | Root::Variable { .. } | Root::Merge { .. }
+        ) {
+            return None;
+        }
         let extent = self.extent(id)?;
+        let live = self.solver.liveness(&extent.context.facts);
+        let mut claim = Claim {
+            access: id,
+            tier: Tier::Firm,
+            live,
+            conditions: Vec::new(),
+        };
+        // An unrolled loop may have a part that no launch can reach.
+        match extent
+            .context
+            .facts
+            .iter()
+            .find(|fact| fact.poly.as_constant().is_some_and(|constant| constant < 0))
+        {
+            Some(absurd) => {
+                (claim.live, claim.conditions) = (Poly::ZERO, absurd.needs.conditions().to_vec())
+            }
+            None => self.add_conditions(&mut claim, &extent, root, MAX_MERGES)?,
+        }
+        Some(claim)
+    }
+
+    /// Adds what keeps an access inside the object of `root`.
+    fn add_conditions(
+        &mut self,
+        claim: &mut Claim,
+        extent: &Extent,
+        root: Root,
+        merges: u32,
+    ) -> Option<()> {
+        if let Root::Merge { value, .. } = root {
+            return self.add_merge_conditions(claim, extent, value, merges.checked_sub(1)?);
+        }
+        let object = self.object(claim.access, root)?;
         let offset = &extent.address.poly - &object.origin;
         let Span {
             first,
             end,
-            live,
             mut conditions,
             is_doubtful,
-        } = self.span(id, &extent, &offset, &object.phase, object.is_fixed)?;
+        } = self.span(
+            claim.access,
+            extent,
+            &offset,
+            &object.phase,
+            object.is_fixed,
+        )?;
         conditions.extend([first - object.start, object.end - end]);
         let atoms = self.atoms();
         conditions.retain(|condition| !atoms.is_natural(condition));
         let is_possible =
             |condition: &Poly| atoms.is_known(condition) && atoms.range(condition).high >= 0;
-        let tier = if is_doubtful {
+        conditions.iter().all(is_possible).then_some(())?;
+        claim.conditions.append(&mut conditions);
+        claim.tier = claim.tier.max(if is_doubtful {
             Tier::Hopeful
         } else {
             Tier::Firm
-        };
-        conditions.iter().all(is_possible).then_some(Claim {
-            access: id,
-            tier,
-            live,
-            conditions,
-        })
+        });
+        Some(())
+    }
+
+    /// The same for a pointer that is one of several, each with its own object.
+    fn add_merge_conditions(
+        &mut self,
+        claim: &mut Claim,
+        extent: &Extent,
+        merge: ValueId,
+        merges: u32,
+    ) -> Option<()> {
+        let (roots, alternatives) = (
+            self.analysis.roots.merge_inputs(merge),
+            self.alternatives(merge)?,
+        );
+        let pointer = self.value(merge);
+        let bits = self.analysis.body[self.analysis.accesses[claim.access].base.register()?]
+            .ty
+            .bits;
+        (roots.len() == alternatives.len() && self.bits(merge) >= bits).then_some(())?;
+        for (root, (alternative, facts)) in roots.iter().zip(alternatives) {
+            let mut extent = extent.clone();
+            extent.address = extent.address.minus(&pointer).plus(&alternative);
+            Rc::make_mut(&mut extent.context)
+                .facts
+                .extend_from_slice(&facts);
+            let mut own = Claim {
+                conditions: Vec::new(),
+                live: self.solver.liveness(&facts),
+                ..*claim
+            };
+            self.add_conditions(&mut own, &extent, (*root)?, merges)?;
+            let met = self.atoms().all(own.conditions);
+            claim.conditions.extend(
+                Some(self.atoms().when(&own.live, &met, &Poly::ZERO)).filter(|met| !met.is_zero()),
+            );
+            claim.tier = own.tier;
+        }
+        Some(())
     }
 
     /// The test for `claims`, unless it would be too long.
@@ -281,7 +364,7 @@ impl Symbolic<'_> {
                 .extend_from_slice(&claim.conditions);
         }
         let tiers = groups.keys().copied().collect();
-        let atoms = self.atoms();
+        let atoms = &mut self.solver.atoms;
         let mut outputs = Vec::new();
         for group in groups.into_values() {
             let mut parts = Vec::new();

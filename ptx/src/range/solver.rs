@@ -129,29 +129,69 @@ impl Solver {
             let Some((atoms, facts)) = self.gather(&rest, context, chosen) else {
                 return Limit::Unbounded;
             };
-            let (tied, mut facts) = self.tied_to(seed, &atoms, facts, chosen);
-            let (mut part, others) =
-                rest.partition(|term, _| term.atoms().any(|a| tied.contains(&a)));
-            let open = |&&atom: &&Atom| {
-                !self.atoms[atom].cases.is_empty() && chosen.iter().all(|choice| choice.0 != atom)
-            };
-            total = total.plus(match tied.iter().filter(open).max() {
-                Some(&atom) => self.over_cases(atom, &part, context, chosen),
-                None => {
-                    for &atom in &tied {
-                        self.detach_remainder(atom, &mut part, &mut facts, context, chosen);
-                    }
-                    facts.iter().for_each(|fact| self.needs.add(&fact.needs));
-                    let rows = facts
-                        .iter()
-                        .map(|fact| Row::new(&self.atoms, &fact.poly))
-                        .collect();
-                    self.eliminate(&part, rows)
-                }
-            });
+            let (tied, facts) = self.tied_to(seed, &atoms, facts, chosen);
+            let (part, others) = rest.partition(|term, _| term.atoms().any(|a| tied.contains(&a)));
+            total = total.plus(self.maximize_part(&part, &tied, facts, context, chosen));
             rest = others;
         }
         total
+    }
+
+    /// Bounds an objective whose `atoms` are all tied together by `facts`.
+    fn maximize_part(
+        &mut self,
+        objective: &Poly,
+        atoms: &[Atom],
+        mut facts: Vec<Fact>,
+        context: &[Fact],
+        chosen: &[Choice],
+    ) -> Limit {
+        let is_open = |&atom: &Atom| {
+            !self.atoms[atom].cases.is_empty() && chosen.iter().all(|choice| choice.0 != atom)
+        };
+        // A maximum in a count of trips is not held down by its own facts.
+        let is_counted = |atom| {
+            atoms.iter().any(|&other| matches!(&self.atoms[other].definition, Definition::Apply(Function::Div, [dividend, ..]) if dividend.around(atom).0.leading() < 0))
+        };
+        let is_choice = |atom: Atom| self.atoms[atom].definition == Definition::Free;
+        let is_lowered = |atom| objective.around(atom).0.leading() < 0;
+        let open = atoms
+            .iter()
+            .copied()
+            .filter(is_open)
+            .map(|atom| (is_choice(atom), is_counted(atom), is_lowered(atom), atom))
+            .max();
+        let before = self.needs.clone();
+        let mut whole = Limit::Unbounded;
+        // That a minimum is below both its arguments is often enough, and spares splitting it.
+        if !matches!(open, Some((true, ..))) {
+            let mut objective = objective.clone();
+            for &atom in atoms {
+                self.detach_remainder(atom, &mut objective, &mut facts, context, chosen);
+            }
+            facts.iter().for_each(|fact| self.needs.add(&fact.needs));
+            let rows = facts
+                .iter()
+                .map(|fact| Row::new(&self.atoms, &fact.poly))
+                .collect();
+            whole = self.eliminate(&objective, rows);
+        }
+        let atom = match (open, &whole) {
+            (Some((.., atom)), Limit::Unbounded) | (Some((_, true, _, atom)), Limit::At(_)) => atom,
+            _ => return whole,
+        };
+        let needs = std::mem::replace(&mut self.needs, before);
+        match (self.over_cases(atom, objective, context, chosen), whole) {
+            (Limit::Unbounded, whole) => {
+                self.needs = needs;
+                whole
+            }
+            (Limit::At(split), Limit::At(whole)) => {
+                self.needs.add(&needs);
+                Limit::At(self.tighter(&split, &whole))
+            }
+            (split, _) => split,
+        }
     }
 
     /// If the quotient `atom` only serves to form a remainder, such as a lane, lets it stand for that
@@ -276,10 +316,21 @@ impl Solver {
                 }
                 atoms.push(atom);
                 let info = &self.atoms[atom];
+                let needs = match &info.definition {
+                    Definition::Apply(Function::Div, [_, divisor, _])
+                        if divisor.as_constant().is_none() =>
+                    {
+                        Needs::one(divisor - 1)
+                    }
+                    _ => Needs::default(),
+                };
                 for fact in &info.facts {
                     let fact = self.settle(fact, chosen);
                     found.extend(self.atoms.varying(&fact));
-                    facts.push(fact.into());
+                    facts.push(Fact {
+                        poly: fact,
+                        needs: needs.clone(),
+                    });
                 }
             }
             let bears = |fact: &mut Fact| {
@@ -297,7 +348,7 @@ impl Solver {
     }
 
     /// Whether `atom` is known, one of `atoms`, or a function of such.
-    fn follows_from(&self, atom: Atom, atoms: &[Atom], chosen: &[Choice], depth: u32) -> bool {
+    pub fn follows_from(&self, atom: Atom, atoms: &[Atom], chosen: &[Choice], depth: u32) -> bool {
         let info = &self.atoms[atom];
         match &info.definition {
             _ if info.known || atoms.contains(&atom) => true,

@@ -6,15 +6,15 @@
 
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::atoms::{Atoms, Definition as Origin, Input, Samples};
 use super::facts::{Fact, Needs, Value};
 use super::guards::Context;
 use super::interval::Interval;
 use super::operations::Reciprocal;
-use super::poly::Poly;
-use super::program::LaunchValue;
+use super::poly::{Atom, Poly};
+use super::program::{Function, LaunchValue};
 use super::ring::{is_signed, wrap};
 use super::solver::Solver;
 use crate::Param;
@@ -26,11 +26,11 @@ use crate::syntax::{InstId, Operand, StateSpace, SymbolKind, Type};
 const MAX_DEPTH: u32 = 64;
 const MAX_THREADS: u64 = 1024;
 const MAX_GRID: [i64; 3] = [i32::MAX as i64, 65535, 65535];
-/// An argument, a block's size and a grid's size on each made-up launch. On the later ones the
-/// grid is so large that the kernel's own guards must hold it back.
+/// An argument, a block's size and a grid's size on each made-up launch. The grid fits an
+/// argument exactly on one, and on others is so large that only the kernel's guards hold it back.
 const ARGUMENT: Samples = [7, 4099, 5001, 4096, 100, 1500];
-const BLOCK: Samples = [4, 32, 256, 128, 256, 16];
-const GRID: Samples = [3, 256, 1 << 18, 1 << 18, 64, 1 << 18];
+const BLOCK: Samples = [4, 32, 256, 32, 256, 16];
+const GRID: Samples = [3, 256, 1 << 18, 128, 64, 1 << 18];
 
 /// Where the test runs, and so what it knows.
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +61,7 @@ pub struct Symbolic<'s> {
     values: FxHashMap<ValueId, Value>,
     depth: u32,
     uniques: FxHashMap<Unique, Poly>,
+    symbols: FxHashSet<Atom>,
     /// What makes a polynomial fit a signed type of so many bits, anywhere.
     fitting: FxHashMap<(Poly, u32), Option<Needs>>,
     /// Atoms for polynomials that may wrap, by width and signedness.
@@ -86,6 +87,7 @@ impl<'s> Symbolic<'s> {
             values: FxHashMap::default(),
             depth: 0,
             uniques: FxHashMap::default(),
+            symbols: FxHashSet::default(),
             fitting: FxHashMap::default(),
             wrapped: FxHashMap::default(),
             contexts: FxHashMap::default(),
@@ -121,7 +123,19 @@ impl<'s> Symbolic<'s> {
         let value = self.deeper(|this| this.evaluate(id));
         let value = value.filter(|value| self.solver.atoms.is_linear(&value.poly));
         let value = value.unwrap_or_else(|| self.unknown(self.bits(id)));
-        self.values.entry(id).or_insert(value).clone()
+        self.values.insert(id, value.clone());
+        value
+    }
+
+    /// Breaks a cycle: until `id` is worked out, what is made from it gets a value that says nothing.
+    pub fn suppose_unknown(&mut self, id: ValueId) {
+        let value = self.unknown(self.bits(id));
+        self.values.insert(id, value);
+    }
+
+    /// Whether `atom` is the address of a variable, or of a space.
+    pub fn is_symbol(&self, atom: Atom) -> bool {
+        self.symbols.contains(&atom)
     }
 
     /// Does `work`, unless the question under way has already led too deep.
@@ -150,25 +164,9 @@ impl<'s> Symbolic<'s> {
             Definition::Instruction {
                 inst,
                 index,
-                previous,
-            } => {
-                let result = self.result(id, inst, index);
-                let Some(previous) = previous else {
-                    return result;
-                };
-                self.masks.remove(&id);
-                let (guard, kept) = (body[inst].guard?, self.value(previous));
-                let choices = if guard.negated {
-                    [kept, result?]
-                } else {
-                    [result?, kept]
-                };
-                self.select(
-                    flow.ssa.read(inst, guard.register)?,
-                    choices,
-                    flow.cfg.block_of(inst),
-                )
-            }
+                previous: None,
+            } => self.result(id, inst, index),
+            Definition::Instruction { .. } => self.select(id),
         }
     }
 
@@ -292,6 +290,14 @@ impl<'s> Symbolic<'s> {
             let atoms = &mut self.solver.atoms;
             if value.poly.is_lost() {
                 return atoms.data(range).into();
+            } else if bits < 64 && atoms.is_known(&value.poly) {
+                let bias = if signed { 1 << (bits - 1) } else { 0 };
+                return value.with(
+                    atoms.apply(
+                        Function::And,
+                        [&value.poly + bias, ((1 << bits) - 1).into(), Poly::ZERO],
+                    ) - bias,
+                );
             }
             value.with(
                 self.wrapped
@@ -404,6 +410,10 @@ impl<'s> Symbolic<'s> {
             Some(count) => self.atoms().up_to(&(count - 1)),
             None => self.atoms().free(Interval::signed(64)),
         };
+        self.symbols.extend(
+            atom.as_atom()
+                .filter(|_| matches!(unique, Unique::Symbol(_) | Unique::Window(_))),
+        );
         self.uniques.insert(unique, atom.clone());
         atom
     }
