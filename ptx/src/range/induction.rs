@@ -29,6 +29,8 @@ struct Walk {
     /// Stands for `phi` if there is one, and else for the loop's counter.
     symbol: Poly,
     phi: Option<ValueId>,
+    /// How many low bits of the result matter.
+    bits: u32,
     /// What was taken to fit a signed type of so many bits.
     fitting: Vec<(Poly, u32)>,
     /// What was taken not to be negative.
@@ -37,9 +39,10 @@ struct Walk {
 }
 
 impl Walk {
-    fn new(id: LoopId, symbol: &Poly, phi: Option<ValueId>) -> Self {
+    fn new(id: LoopId, symbol: &Poly, phi: Option<ValueId>, bits: u32) -> Self {
         Self {
             id,
+            bits,
             symbol: symbol.clone(),
             phi,
             fitting: Vec::new(),
@@ -110,7 +113,7 @@ impl Symbolic<'_> {
     /// The start of a header's phi and its step, if that is known and always the same.
     fn progression(&mut self, id: LoopId, phi: ValueId) -> Option<(Value, Value)> {
         let symbol = self.atoms().free(Interval::ANY);
-        let mut walk = Walk::new(id, &symbol, Some(phi));
+        let mut walk = Walk::new(id, &symbol, Some(phi), self.bits(phi));
         let [_, returning] = self.inputs(id, phi);
         let step = self.walk_all(&returning, &mut walk)?.minus(&symbol.into());
         let is_steady = self.atoms().is_known(&step.poly) && walk.fitting.is_empty();
@@ -120,7 +123,7 @@ impl Symbolic<'_> {
     /// The same for a phi that holds what a progression was on the trip before.
     fn lagging(&mut self, id: LoopId, phi: ValueId) -> Option<(Value, Value)> {
         let symbol = self.atoms().free(Interval::ANY);
-        let mut walk = Walk::new(id, &symbol, None);
+        let mut walk = Walk::new(id, &symbol, None, self.bits(phi));
         let [_, returning] = self.inputs(id, phi);
         let next = self
             .walk_all(&returning, &mut walk)
@@ -180,7 +183,7 @@ impl Symbolic<'_> {
                 narrow.map_or(self.bits(value), |ty| ty.bits),
                 walk,
             )?;
-            if let Some(ty) = narrow {
+            if let Some(ty) = narrow.filter(|ty| ty.bits < walk.bits) {
                 operand = self.walk_read(operand, ty.bits, is_signed(ty), walk);
             }
             needs.add(&operand.needs);
@@ -332,7 +335,7 @@ impl Symbolic<'_> {
         self.atoms().constrain(&symbol, symbol.clone());
         let mut counter = Value::from(symbol.clone());
         for test in self.tests(id) {
-            let mut walk = Walk::new(id, &symbol, None);
+            let mut walk = Walk::new(id, &symbol, None, test.ty.bits);
             if let Some(bounded) = self.bounded(&counter, test, &mut walk, &entry.facts) {
                 counter = bounded;
             }
@@ -456,7 +459,7 @@ impl Symbolic<'_> {
         let [_, returning] = self.inputs(id, phi);
         let shrinks = returning.iter().all(|input| self.shrinks(input.1, phi));
         let symbol = self.atoms().free(Interval::ANY);
-        let mut walk = Walk::new(id, &symbol, Some(phi));
+        let mut walk = Walk::new(id, &symbol, Some(phi), self.bits(phi));
         let next = if shrinks {
             0.into()
         } else {
@@ -481,7 +484,7 @@ impl Symbolic<'_> {
             .into_iter()
             .filter(|test| test.relation != Relation::Unequal)
             .find_map(|test| {
-                let mut walk = Walk::new(id, &symbol, Some(phi));
+                let mut walk = Walk::new(id, &symbol, Some(phi), test.ty.bits);
                 let gap = self.gap(test, &mut walk)?;
                 let (slope, limit) = gap.poly.around(symbol.as_atom()?);
                 let slope = -slope
