@@ -21,6 +21,8 @@ use crate::{
 const PARAM_BYTES: [u32; 2] = [4096, 32764];
 /// Bytes of a module's constant variables above which the library leaves the rest of the bank alone.
 const FULL_CONSTANT_BANK: u64 = 60 << 10;
+/// Instructions above which a further copy of a kernel delays its first launch noticeably.
+const LARGE_KERNEL: usize = 1500;
 /// The fewest registers that functions compiled apart from their kernel are sure to fit in.
 const LINKED_REGISTERS: u32 = 64;
 
@@ -309,9 +311,15 @@ impl Rewriter<'_, '_, '_> {
         if !checked.contains(&true) && !gains_arguments && !uses_heap && !calls {
             return;
         }
+        let has_variants = function.is_kernel
+            && subject
+                .needs(&checked)
+                .iter()
+                .any(|(root, _)| matches!(root, Root::Param { .. }));
         let version = Version {
             checked: &checked,
-            hoists: &subject.hoists,
+            // The runtime launches a variant wherever it can.
+            hoists: if has_variants { &[] } else { &subject.hoists },
             label_suffix: "",
             layout: Layout::new(0, false),
             halt: self.survey.options.halt,
@@ -381,30 +389,8 @@ impl Rewriter<'_, '_, '_> {
         if self.survey.wanted[subject.id.index()] {
             let callees_use_table = reached[1..].iter().any(|summary| summary.uses_table);
             plan.proof = subject.ranges.proof.clone();
-            let tiers = subject
-                .ranges
-                .proof
-                .iter()
-                .flat_map(|proof| proof.tiers())
-                .copied()
-                .map(Some);
-            let halt = self.survey.options.halt;
-            // The fastest variants rely on the host, so one that does not stands behind them.
-            let fastest = tiers.chain(
-                (halt
-                    && plan.proof.is_none()
-                    && subject
-                        .verdicts
-                        .iter()
-                        .filter_map(Verdict::check)
-                        .any(|check| !check.ambiguous && matches!(check.root, Root::Param { .. })))
-                .then_some(None),
-            );
-            for (tier, vouched) in
-                std::iter::once((None, false)).chain(fastest.map(|tier| (tier, halt)))
-            {
-                plan.variants
-                    .extend(self.variant(subject, &plan, tier, vouched));
+            for tier in self.tiers(subject) {
+                plan.variants.extend(self.variant(subject, &plan, tier));
             }
             for variant in &mut plan.variants {
                 variant.uses_table |= callees_use_table;
@@ -415,13 +401,30 @@ impl Rewriter<'_, '_, '_> {
         plan
     }
 
+    /// The variants worth their time to compile: one for launches without a proof, and one for each
+    /// tier of the proof.
+    fn tiers(&self, subject: &Subject<'_, '_>) -> Vec<Option<Tier>> {
+        let proved = subject
+            .ranges
+            .proof
+            .as_ref()
+            .map_or(&[][..], |proof| proof.tiers());
+        // Only a buggy launch should fail a firm proof, and the original entry will do for that.
+        let spared = proved.first() == Some(&Tier::Firm)
+            && subject.analysis.body.instructions.len() > LARGE_KERNEL;
+        (!spared)
+            .then_some(None)
+            .into_iter()
+            .chain(proved.iter().copied().map(Some))
+            .collect()
+    }
+
     /// Writes a copy of a kernel that takes bounds from the host, if that gains anything.
     fn variant(
         &mut self,
         subject: &Subject<'_, '_>,
         plan: &KernelPlan,
         tier: Option<Tier>,
-        vouched: bool,
     ) -> Option<Variant> {
         let Analysis {
             module,
@@ -444,7 +447,6 @@ impl Rewriter<'_, '_, '_> {
             .checked_next_multiple_of(8)?;
         let room = PARAM_BYTES.into_iter().find(|&bytes| bytes >= offset)? - offset;
         let kind = match tier {
-            None if vouched => "vouched",
             None => "bounded",
             Some(Tier::Firm) => "proved",
             Some(Tier::Hopeful) => "hopeful",
@@ -456,7 +458,7 @@ impl Rewriter<'_, '_, '_> {
             checked,
             hoists: own_hoists.as_ref().unwrap_or(&subject.hoists),
             label_suffix: &label_suffix,
-            layout: Layout::new(room, vouched),
+            layout: Layout::new(room, self.survey.options.halt),
             halt: self.survey.options.halt,
             registers: self.registers(subject),
             passes_bounds: true,

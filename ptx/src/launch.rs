@@ -101,27 +101,23 @@ impl Layout {
             .map(|pointer| pointer.at)
     }
 
-    /// Where a limit for the pointer at `param` lies. It is added if there is room and `add` is set.
-    pub(crate) fn limit(&mut self, param: u32, limit: Limit, add: bool) -> Option<u32> {
+    /// Where a limit for the pointer at `param` lies. It is added if the pointer has fewer than
+    /// `most`, and there is room.
+    pub(crate) fn limit(&mut self, param: u32, limit: Limit, most: usize) -> Option<u32> {
         let index = self
             .pointers
             .iter()
             .position(|pointer| pointer.param == param)?;
-        if let Some(&(_, at)) = self.pointers[index]
-            .limits
-            .iter()
-            .find(|(known, _)| *known == limit)
-        {
+        let limits = &self.pointers[index].limits;
+        if let Some(&(_, at)) = limits.iter().find(|(known, _)| *known == limit) {
             return Some(at);
         }
-        let at = self.reserve(
-            2 * limit.subject.bytes(),
-            if add {
-                self.room.min(MAX_LIMIT_BYTES)
-            } else {
-                0
-            },
-        )?;
+        let room = if limits.len() < most {
+            self.room.min(MAX_LIMIT_BYTES)
+        } else {
+            0
+        };
+        let at = self.reserve(2 * limit.subject.bytes(), room)?;
         self.pointers[index].limits.push((limit, at));
         Some(at)
     }
@@ -169,14 +165,14 @@ fn is_beyond_doubt(
     size: u64,
     resolve: &mut dyn FnMut(u64) -> Resolved,
 ) -> bool {
-    if size == 0 {
+    if base == 0 {
         return pointer == 0;
     }
     let end = base.saturating_add(size);
     // Where objects touch, a pointer into one may be the end of the other, or a biased pointer to it.
     let mut touches = |address| matches!(resolve(address), Resolved::Live { base: other, size } if other == end || other.saturating_add(size) == base);
     let apart = class_of(base).is_some() || !(touches(base.saturating_sub(1)) || touches(end));
-    apart && (base.saturating_sub(PAGE_BYTES)..=end).contains(&pointer)
+    apart && (size == 0 || (base.saturating_sub(PAGE_BYTES)..=end).contains(&pointer))
 }
 
 impl Limit {

@@ -32,7 +32,14 @@ impl Library {
         let [standard, deferred] = self.used;
         let cold = [("resolve", standard.lookup), ("verdict", standard.verdict)];
         let cold = cold.iter().filter(|(_, used)| *used);
-        let cold: Vec<_> = cold.map(|(name, _)| symbol(self.tag, name)).collect();
+        let cold: Vec<_> = cold
+            .map(|(name, _)| {
+                format!(
+                    "mov.u64 function, {}; st.volatile.u64 [sink], function;",
+                    symbol(self.tag, name)
+                )
+            })
+            .collect();
 
         let hits = symbol(self.tag, "hits");
         // Compiled apart and left alone, a function takes more registers than its kernels may have.
@@ -48,7 +55,7 @@ impl Library {
             ("tag", &format!("{:#x}", self.tag)),
             ("host_tables", &self.host(offset_of!(Metadata, tables))),
             ("host_log", &self.host(offset_of!(Metadata, log))),
-            ("cold_functions", &cold.join(", ")),
+            ("cold_functions", &cold.join("\n\t")),
             ("lean", lean),
             ("weak", if self.relocatable { ".weak " } else { "" }),
             ("system_scope", if self.sm >= 60 { ".sys" } else { "" }),

@@ -12,6 +12,10 @@ use crate::plan::{Check, Placement};
 use crate::roots::Root;
 use crate::syntax::{InstId, StateSpace};
 
+/// How many limits a pointer may have before accesses share those for their length.
+const EXACT_LIMITS: usize = 3;
+const EXACT_LIMITS_IN_LOOPS: usize = 8;
+
 /// When an access happens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Activity {
@@ -283,7 +287,11 @@ impl<'w> Writer<'w, '_, '_> {
                 index.value,
                 index.offset - group.check.offset,
             ),
-            None => (Subject::Address, group.check.base?, 0),
+            None => (
+                Subject::Address,
+                group.check.base.filter(|&base| self.bits_of(base) == 64)?,
+                0,
+            ),
         };
         let align = group
             .alignments
@@ -297,14 +305,36 @@ impl<'w> Writer<'w, '_, '_> {
             end: group.end + shift,
             align: align.unwrap_or(1),
         };
-        let at = self.layout.limit(param, limit, !self.is_cold)?;
+        // A limit that fits exactly spares an addition, but every launch pays for it.
+        let flow = &self.analysis.flow;
+        let (exact, shared) = match flow.loops.innermost(self.block) {
+            _ if self.is_cold => (0, 0),
+            Some(_) => (EXACT_LIMITS_IN_LOOPS, usize::MAX),
+            None => (EXACT_LIMITS, usize::MAX),
+        };
+        let (subject, value, at) = match self.layout.limit(param, limit, exact) {
+            Some(at) => (subject, self.code.value(value), at),
+            None => {
+                let limit = Limit {
+                    subject: Subject::Address,
+                    start: 0,
+                    end: group.end - group.start,
+                    ..limit
+                };
+                let at = self.layout.limit(param, limit, shared)?;
+                (
+                    limit.subject,
+                    self.address(access, group.check, group.start, StateSpace::Generic),
+                    at,
+                )
+            }
+        };
         let bits = 8 * subject.bytes();
         let kind = if matches!(subject, Subject::Index { signed: true, .. }) {
             's'
         } else {
             'u'
         };
-        let value = self.code.value(value);
         for (relation, at) in [("ge", at), ("le", at + subject.bytes())] {
             let bound = self.code.compute(
                 bits,
@@ -364,11 +394,15 @@ impl<'w> Writer<'w, '_, '_> {
         );
     }
 
+    fn bits_of(&self, value: ValueId) -> u32 {
+        self.analysis.body[self.analysis.flow.ssa[value].register]
+            .ty
+            .bits
+    }
+
     /// A value, cut or zero-extended to `bits`.
     fn value_as(&mut self, value: ValueId, bits: u32) -> String {
-        let own = self.analysis.body[self.analysis.flow.ssa[value].register]
-            .ty
-            .bits;
+        let own = self.bits_of(value);
         let copy = self.code.value(value);
         if own == bits {
             copy

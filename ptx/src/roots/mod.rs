@@ -211,7 +211,8 @@ fn provenance(origin: Origin, offset: Offset, space: StateSpace) -> Option<Prove
     };
     let exact =
         matches!(pointer.root, Root::Variable { .. }) || pointer.root.space() == StateSpace::Shared;
-    if pointer.space != trace::address_form(space) || (exact && offset.difference) {
+    let may_leave = offset.addresses & offsets::mark(pointer.root) != 0;
+    if pointer.space != trace::address_form(space) || (exact && may_leave) {
         return None;
     }
     Some(Provenance {
@@ -222,6 +223,6 @@ fn provenance(origin: Origin, offset: Offset, space: StateSpace) -> Option<Prove
         } else {
             1 << offset.zeros
         },
-        ambiguous: !exact && (offset.wide || offset.difference),
+        ambiguous: !exact && (offset.wide || may_leave),
     })
 }

@@ -3,7 +3,7 @@
 use super::Root;
 use super::trace::Tracer;
 use crate::flow::{Definition, ValueId};
-use crate::syntax::{InstId, Operand};
+use crate::syntax::{InstId, Operand, SymbolKind};
 
 /// More low zero bits than any access needs.
 const MAX_ZEROS: u32 = 8;
@@ -15,8 +15,9 @@ pub(super) struct Offset {
     pub zeros: u32,
     /// It depends on 64 bits from a parameter or from memory.
     pub wide: bool,
-    /// It depends on the address of an object other than the root.
-    pub difference: bool,
+    /// The objects whose addresses it depends on, as a set of [`mark`]s. It can take a pointer
+    /// from its own object to another only if it cancels that object's address.
+    pub addresses: u64,
 }
 
 impl Offset {
@@ -24,7 +25,7 @@ impl Offset {
     pub const NONE: Self = Self {
         zeros: MAX_ZEROS,
         wide: false,
-        difference: false,
+        addresses: 0,
     };
     const ANY_NUMBER: Self = Self {
         zeros: 0,
@@ -35,7 +36,7 @@ impl Offset {
         Self {
             zeros: self.zeros.min(other.zeros),
             wide: self.wide | other.wide,
-            difference: self.difference | other.difference,
+            addresses: self.addresses | other.addresses,
         }
     }
 
@@ -43,8 +44,27 @@ impl Offset {
         Self {
             zeros: value.trailing_zeros().min(MAX_ZEROS),
             wide: value.unsigned_abs() > u64::from(u32::MAX),
-            difference: false,
+            addresses: 0,
         }
+    }
+}
+
+/// The bits that stand for the object of a root. Variables may share one, and all other roots
+/// may be any object.
+pub(super) fn mark(root: Root) -> u64 {
+    match root {
+        // Dynamic shared arrays are all one object.
+        Root::Variable { size: None, .. } => 1,
+        Root::Variable {
+            symbol: SymbolKind::Module(index),
+            ..
+        } => 1 << (index % 32),
+        Root::Variable {
+            symbol: SymbolKind::Body(index),
+            offset,
+            ..
+        } => 1 << (32 + (index as u64 + offset / 4) % 31),
+        _ => u64::MAX,
     }
 }
 
@@ -100,10 +120,21 @@ impl Measure<'_, '_, '_> {
             Some(pointer) if !self.carries(value, pointer.root) => Offset {
                 zeros: 0,
                 wide: true,
-                difference: offset.difference || pointer.sure,
+                addresses: offset.addresses | if pointer.sure { mark(pointer.root) } else { 0 },
             },
             _ => offset,
         }
+    }
+
+    /// Whether two pointers are in one object, so that their difference holds no address.
+    fn same_root(&self, inst: InstId, operands: [&Operand<'_>; 2]) -> bool {
+        let [a, b] = operands.map(|operand| {
+            self.tracer
+                .operand(inst, operand)
+                .pointer()
+                .map(|pointer| (pointer.root, pointer.space))
+        });
+        a.is_some() && a == b
     }
 
     fn carries(&self, value: ValueId, root: Root) -> bool {
@@ -116,8 +147,8 @@ impl Measure<'_, '_, '_> {
             Operand::Int(constant) => Offset::constant(constant),
             Operand::Symbol(_, offset) => match self.tracer.operand(inst, operand).root() {
                 Some(root) if self.carries(value, root) => Offset::constant(offset),
-                _ => Offset {
-                    difference: true,
+                root => Offset {
+                    addresses: root.map_or(u64::MAX, mark),
                     ..Offset::ANY_NUMBER
                 },
             },
@@ -151,6 +182,14 @@ impl Measure<'_, '_, '_> {
                 };
             }
             (_, [Operand::Vector(_), ..]) => Offset::ANY_NUMBER,
+            ("sub", [_, a, b]) if exact && self.same_root(inst, [a, b]) => {
+                let offsets = [a, b].map(|pointer| self.tracer.flow.ssa.operand(inst, pointer));
+                offsets
+                    .into_iter()
+                    .flatten()
+                    .map(|input| self.offsets[input.index()])
+                    .fold(Offset::ANY_NUMBER, Offset::join)
+            }
             ("mov" | "cvta" | "cvt" | "neg", [_, from]) if exact => of(from),
             ("add" | "sub" | "or" | "xor" | "min" | "max", [_, a, b]) | ("selp", [_, a, b, _])
                 if exact =>

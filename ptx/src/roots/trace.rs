@@ -385,11 +385,11 @@ impl<'t, 'a> Tracer<'t, 'a> {
             return Origin::Pointer(array);
         }
         match (instruction.opcode, &instruction.operands[..]) {
+            ("ld" | "ldu", _) if instruction.ty().is_some_and(|ty| ty.bits < 64) => Origin::Number,
             ("ld", [to, Operand::Address(base, offset), ..])
                 if instruction.space() == StateSpace::Param =>
             {
-                let whole =
-                    self.bits(value) == 64 && instruction.ty().is_some_and(|ty| ty.bits == 64);
+                let whole = self.bits(value) == 64;
                 let offset = offset.wrapping_add(8 * index as i64);
                 let plain = whole
                     && to
@@ -444,7 +444,7 @@ impl<'t, 'a> Tracer<'t, 'a> {
             ("min" | "max", [_, a, b]) if origin(a).root().or(origin(b).root()).is_none() => {
                 Origin::Number
             }
-            ("ld", _) if instruction.ty().is_some_and(|ty| ty.bits < 64) => Origin::Number,
+
             _ => self.opaque(value),
         }
     }
