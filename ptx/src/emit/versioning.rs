@@ -7,7 +7,7 @@ use super::bounds::address_bits;
 use super::code::emit;
 use super::hot::compared_space;
 use crate::flow::BlockId;
-use crate::range::{Agreement, Function, Hoist, Input, Stretch};
+use crate::range::{Agreement, Function, Gate, Hoist, Input, Program, Stretch};
 use crate::syntax::{InstId, LabelKind, Operand, Statement, TypeKind};
 
 /// One of the two copies of a loop.
@@ -92,6 +92,10 @@ impl<'w> Writer<'w, '_, '_> {
             .iter()
             .for_each(|statement| self.directive(statement));
         if !is_checked && self.block == self.analysis.flow.loops[hoist.id].header {
+            if let Some(gate) = &hoist.gate {
+                let pays = self.test_gate(gate);
+                emit!(self.code, "@!{pays} bra {};", label(self.block, true));
+            }
             let ok = self.test_loop(hoist);
             emit!(self.code, "@!{ok} bra {};", label(self.block, true));
         }
@@ -144,9 +148,8 @@ impl<'w> Writer<'w, '_, '_> {
         }
     }
 
-    /// Gives a predicate that is true only if every access that `hoist` covers is legal.
-    fn test_loop(&mut self, hoist: &Hoist) -> String {
-        let program = &hoist.program;
+    /// Writes a program, and gives its outputs.
+    fn run(&mut self, program: &Program<Input>) -> Vec<String> {
         let mut slots: Vec<_> = program.constants.iter().map(i64::to_string).collect();
         for &input in &program.inputs {
             slots.push(self.input(input));
@@ -155,11 +158,41 @@ impl<'w> Writer<'w, '_, '_> {
             let result = self.step(function, arguments.map(|slot| &*slots[usize::from(slot)]));
             slots.push(result);
         }
-        let outputs: Vec<_> = program
-            .outputs
-            .iter()
-            .map(|&slot| &*slots[usize::from(slot)])
-            .collect();
+        let output = |&slot: &u16| {
+            self.code
+                .compute(64, "mov.b64", format_args!("{}", slots[usize::from(slot)]))
+        };
+        program.outputs.iter().map(output).collect()
+    }
+
+    /// Gives a predicate that is true if the test pays for any thread of the warp. Threads that ran
+    /// different copies would have to take turns.
+    fn test_gate(&mut self, gate: &Gate) -> String {
+        let left = self.run(&gate.program).concat();
+        let pays = self.code.predicate();
+        if gate.is_narrow {
+            let low = self.code.compute(32, "cvt.u32.u64", format_args!("{left}"));
+            emit!(self.code, "setp.ge.s32 {pays}, {low}, 0;");
+        } else {
+            emit!(self.code, "setp.ge.s64 {pays}, {left}, 0;");
+        }
+        self.vote_among_active("any", &pays);
+        pays
+    }
+
+    fn vote_among_active(&mut self, mode: &str, predicate: &str) {
+        let active = self.code.register(32);
+        emit!(self.code, "activemask.b32 {active};");
+        emit!(
+            self.code,
+            "vote.sync.{mode}.pred {predicate}, {predicate}, {active};"
+        );
+    }
+
+    /// Gives a predicate that is true only if every access that `hoist` covers is legal.
+    fn test_loop(&mut self, hoist: &Hoist) -> String {
+        let outputs = self.run(&hoist.program);
+        let outputs: Vec<_> = outputs.iter().map(String::as_str).collect();
         let ok = self.all_natural(&outputs[hoist.conditions.clone()]);
         for stretch in &hoist.stretches {
             let inside = self.test_stretch(stretch, &outputs);
@@ -172,11 +205,7 @@ impl<'w> Writer<'w, '_, '_> {
         }
         match hoist.agreement {
             Agreement::Thread => {}
-            Agreement::Active => {
-                let active = self.code.register(32);
-                emit!(self.code, "activemask.b32 {active};");
-                emit!(self.code, "vote.sync.all.pred {ok}, {ok}, {active};");
-            }
+            Agreement::Active => self.vote_among_active("all", &ok),
             Agreement::Warp => emit!(self.code, "vote.sync.all.pred {ok}, {ok}, -1;"),
             Agreement::Block(barrier) => {
                 emit!(self.code, "bar.red.and.pred {ok}, {barrier}, {ok};")
@@ -187,10 +216,15 @@ impl<'w> Writer<'w, '_, '_> {
 
     fn all_natural(&mut self, values: &[&str]) -> String {
         let ok = self.code.predicate();
-        emit!(self.code, "mov.pred {ok}, 1;");
-        for value in values {
-            emit!(self.code, "setp.ge.and.s64 {ok}, {value}, 0, {ok};");
-        }
+        let signs = values.iter().fold("0".to_owned(), |signs, value| {
+            self.code
+                .compute(64, "or.b64", format_args!("{value}, {signs}"))
+        });
+        let high = self
+            .code
+            .compute(64, "shr.u64", format_args!("{signs}, 32"));
+        let high = self.code.compute(32, "cvt.u32.u64", format_args!("{high}"));
+        emit!(self.code, "setp.ge.s32 {ok}, {high}, 0;");
         ok
     }
 
@@ -204,9 +238,7 @@ impl<'w> Writer<'w, '_, '_> {
         self.refresh(check.root);
         let (bounds, bits) = (self.bounds(check.root, space), address_bits(space));
         for edge in stretch.edges {
-            let mut address = self
-                .code
-                .compute(64, "mov.b64", format_args!("{}", outputs[edge]));
+            let mut address = outputs[edge].to_owned();
             if bits == 32 {
                 address = self
                     .code

@@ -456,15 +456,20 @@ impl Atoms {
         }
     }
 
-    /// `conditions` without those that plainly hold, or that follow from another but for a constant.
+    /// `conditions` without those that plainly hold, or that follow from another but for constants.
     pub fn distinct(&self, conditions: impl IntoIterator<Item = Poly>) -> Vec<Poly> {
         let mut conditions: Vec<_> = conditions
             .into_iter()
             .filter(|condition| !self.is_natural(condition))
             .map(|condition| {
-                (
+                let (variable, constant) = (
                     &condition - condition.constant_term(),
                     condition.constant_term(),
+                );
+                let factor = Poly::content([&variable]).leading();
+                (
+                    variable.over(&factor.into()).unwrap_or(Poly::LOST),
+                    constant.div_euclid(factor),
                 )
             })
             .collect();

@@ -21,6 +21,8 @@ const MAX_MASKS: u32 = 4;
 /// No buffer has a bound this far from its pointer on the small made-up launch, unless its index
 /// comes from data.
 const IMPLAUSIBLE_BYTES: i64 = 1 << 30;
+/// Nor does a program rely on a doubtful span of more than this: a table for 16-bit indexes.
+const MAX_DOUBTFUL_BYTES: i64 = 1 << 19;
 
 /// Where the instances of an access lie, from some origin. All its polynomials are known.
 #[derive(Clone)]
@@ -185,7 +187,9 @@ impl Symbolic<'_> {
 
         let is_doubtful = *is_partial || self.solver.sources(offset).iter().any(is_loose);
 
-        Some(Span {
+        let is_hopeless =
+            is_doubtful && atoms.samples(&(&end.poly - &first.poly))[SMALL] > MAX_DOUBTFUL_BYTES;
+        (!is_hopeless).then_some(Span {
             first: first.poly,
             end: end.poly,
             conditions,

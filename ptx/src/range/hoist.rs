@@ -6,9 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::atoms::Input;
+use super::atoms::{Atoms, Input};
 use super::copying::{Agreement, Copying};
 use super::extent::Span;
+use super::induction::Reserve;
 use super::poly::Poly;
 use super::program::Program;
 use super::symbolic::{Scope, Symbolic};
@@ -19,6 +20,8 @@ use crate::flow::{Loop, LoopId};
 use crate::roots::Root;
 use crate::syntax::StateSpace;
 
+/// The first PTX version with `activemask`.
+const FIRST_VERSION: (u32, u32) = (6, 2);
 /// The longest loop that is copied, in instructions.
 const MAX_INSTRUCTIONS: usize = 2000;
 /// The most levels of loops that one test covers.
@@ -27,7 +30,11 @@ const MAX_LEVELS: usize = 4;
 const MAX_STRETCHES: usize = 32;
 const MAX_STEPS: usize = 400;
 /// A loop that makes no more trips than this is cheaper to check as it runs.
-const FEW_TRIPS: i128 = 4;
+const FEW_TRIPS: i64 = 3;
+/// About how many machine instructions a step of a test takes, a stretch, and a check in a loop.
+const STEP_COST: u64 = 2;
+const STRETCH_COST: u64 = 10;
+const CHECK_COST: u64 = 6;
 /// An access one loop deeper counts for this many.
 const TRIPS: u64 = 8;
 
@@ -38,6 +45,8 @@ pub struct Hoist {
     pub id: LoopId,
     /// Who must come to the same result.
     pub agreement: Agreement,
+    /// Spares a short run of the loop the test.
+    pub gate: Option<Gate>,
     /// The accesses that need no check if the test passes.
     pub covered: Vec<AccessId>,
     /// Computes, in wrapping 64-bit arithmetic, the outputs that the fields below refer to.
@@ -46,6 +55,15 @@ pub struct Hoist {
     pub conditions: Range<usize>,
     /// What must lie inside objects.
     pub stretches: Vec<Stretch>,
+}
+
+/// Tells whether a loop will make enough trips for its test to pay. Either answer is safe.
+#[derive(Clone, Debug)]
+pub struct Gate {
+    /// Its one output is not negative if so.
+    pub program: Program<Input>,
+    /// Only the low 32 bits of that output count.
+    pub is_narrow: bool,
 }
 
 /// Bytes that must lie inside the object of an access. Each number is an output of the program.
@@ -66,7 +84,12 @@ pub fn hoist(analysis: &Analysis<'_, '_>, checked: &[bool]) -> Vec<Hoist> {
     let Analysis { flow, module, .. } = analysis;
     let loops = &flow.loops.loops;
     // The labels of a debug build are described elsewhere, and its values live in memory anyway.
-    if loops.is_empty() || module.debug || !checked.contains(&true) || !super::is_reducible(flow) {
+    if loops.is_empty()
+        || module.debug
+        || module.version < FIRST_VERSION
+        || !checked.contains(&true)
+        || !super::is_reducible(flow)
+    {
         return Vec::new();
     }
     let mut copying = Copying::new(analysis);
@@ -193,15 +216,24 @@ fn test(
     let gone = sum(&mut groups.values().map(|group| group.accesses[0]));
     let staying =
         sum(&mut wanted.iter().copied()).saturating_sub(sum(&mut covered.iter().copied()));
-    let is_innermost = the_loop
-        .blocks
-        .iter()
-        .all(|&block| flow.loops.innermost(block) == Some(id));
-    if groups.is_empty() || gone < staying || (is_innermost && symbolic.most_trips(id) <= FEW_TRIPS)
-    {
+    if groups.is_empty() || gone < staying {
         return None;
     }
-    symbolic.compile(id, agreement, covered, groups)
+    let mut hoist = symbolic.compile(id, agreement, covered, groups)?;
+    let header = flow
+        .loops
+        .around(the_loop.header)
+        .fold(1u64, |runs, _| runs.saturating_mul(TRIPS));
+    let cost =
+        STEP_COST * hoist.program.steps.len() as u64 + STRETCH_COST * hoist.stretches.len() as u64;
+    let trips = i64::try_from(cost / (gone / header).max(1).saturating_mul(CHECK_COST)).ok()?;
+    if symbolic.most_trips(id) <= trips.max(FEW_TRIPS).into() {
+        return None;
+    }
+    hoist.gate = (trips > 1 && agreement <= Agreement::Active)
+        .then(|| symbolic.gate(trips))
+        .flatten();
+    Some(hoist)
 }
 
 /// The root of an access, if its bounds are there before the loop and compared in a plain way.
@@ -217,6 +249,20 @@ fn steady_root(analysis: &Analysis<'_, '_>, the_loop: &Loop, id: AccessId) -> Op
         .value()
         .is_none_or(|value| !the_loop.contains(analysis.flow.block_of_value(value)));
     (is_plain && is_steady).then_some(root)
+}
+
+/// `conditions` without those that plainly follow from another that is kept.
+fn independent(atoms: &Atoms, mut conditions: Vec<Poly>) -> Vec<Poly> {
+    for index in (0..conditions.len().min(MAX_STRETCHES)).rev() {
+        let condition = conditions.remove(index);
+        if !conditions
+            .iter()
+            .any(|other| atoms.is_natural(&(&condition - other)))
+        {
+            conditions.insert(index, condition);
+        }
+    }
+    conditions
 }
 
 impl Symbolic<'_> {
@@ -246,6 +292,15 @@ impl Symbolic<'_> {
             wrapping.exact(poly)?;
         }
         Some((live, base, span))
+    }
+
+    fn gate(&self, trips: i64) -> Option<Gate> {
+        let Reserve { first, slope, bits } = self.reserve.as_ref()?;
+        let left = Some(first + slope * (trips - 1)).filter(|left| left.as_constant().is_none())?;
+        Some(Gate {
+            program: Program::compile(&self.solver.atoms, &[left])?,
+            is_narrow: *bits <= 32,
+        })
     }
 
     fn most_trips(&self, id: LoopId) -> i128 {
@@ -291,7 +346,7 @@ impl Symbolic<'_> {
             ) {
                 conditions.insert(&first - &end + i64::from(i32::MAX));
             }
-            let conditions = atoms.distinct(conditions);
+            let conditions = independent(atoms, atoms.distinct(conditions));
             wrapping.congruent(&base)?;
             conditions
                 .iter()
@@ -313,6 +368,7 @@ impl Symbolic<'_> {
             Program::compile(atoms, &outputs).filter(|program| program.steps.len() <= MAX_STEPS)?;
         Some(Hoist {
             id,
+            gate: None,
             agreement,
             covered,
             program,

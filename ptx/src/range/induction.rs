@@ -23,6 +23,13 @@ const MAX_TESTS: usize = 4;
 /// How deep a value inside a loop is followed, to see that it does not change.
 const INVARIANT_DEPTH: u32 = 6;
 
+/// About how far a loop is from its end: `first + slope * trips`, in a number of so many bits.
+pub struct Reserve {
+    pub first: Poly,
+    pub slope: Poly,
+    pub bits: u32,
+}
+
 /// Follows arithmetic inside a loop back to the phis of its header.
 struct Walk {
     id: LoopId,
@@ -357,6 +364,19 @@ impl Symbolic<'_> {
         if slope.is_zero() || !self.atoms().is_known(&slope) || !self.atoms().is_linear(&first) {
             return None;
         }
+        let is_tested = matches!(self.scope, Scope::Loop(id) if id == walk.id);
+        if is_tested && self.atoms().is_known(&first) {
+            let sign = if self.atoms().samples(&slope)[LARGE] < 0 {
+                1
+            } else {
+                -1
+            };
+            self.reserve.get_or_insert(Reserve {
+                first: &first * sign,
+                slope: &slope * sign,
+                bits: test.ty.bits,
+            });
+        }
         let (step, room) = if test.relation == Relation::Unequal {
             // The gap is zero on this trip, if not on an earlier one.
             let last = self.exact_quotient(&first, &-slope, entry)?;
@@ -378,6 +398,10 @@ impl Symbolic<'_> {
             // The first trip runs whatever the test would have said.
             match self.solver.prove_always(&room.poly, entry) {
                 Some(needs) => (step, room.needing(&needs)),
+                // A thread that makes only that trip may as well fail the test.
+                None if is_tested && self.atoms().is_known(&room.poly) => {
+                    (step, room.clone().needing(&Needs::one(room.poly)))
+                }
                 None => (step, room.with(self.atoms().max(&room.poly, &Poly::ZERO))),
             }
         };

@@ -27,7 +27,7 @@ mod wrapping;
 
 pub use atoms::Input;
 pub use copying::Agreement;
-pub use hoist::{Hoist, Stretch, hoist};
+pub use hoist::{Gate, Hoist, Stretch, hoist};
 pub use program::{Function, Program};
 pub use proof::{Proof, Ranges, Tier, Verdict};
 

@@ -11,6 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::atoms::{Atoms, Definition as Origin, Input, Samples};
 use super::facts::{Fact, Needs, Value};
 use super::guards::Context;
+use super::induction::Reserve;
 use super::interval::Interval;
 use super::operations::Reciprocal;
 use super::poly::{Atom, Poly};
@@ -68,6 +69,8 @@ pub struct Symbolic<'s> {
     wrapped: FxHashMap<(Poly, u32, bool), Poly>,
     pub(super) contexts: FxHashMap<BlockId, Rc<Context>>,
     pub(super) counters: FxHashMap<LoopId, Value>,
+    /// That of the loop that is tested.
+    pub(super) reserve: Option<Reserve>,
     /// What the phis of loop headers start as.
     pub(super) starts: FxHashMap<ValueId, Option<Value>>,
     /// Loops whose induction variables are being worked out, and cannot be used yet.
@@ -94,6 +97,7 @@ impl<'s> Symbolic<'s> {
             counters: FxHashMap::default(),
             starts: FxHashMap::default(),
             pending: Vec::new(),
+            reserve: None,
             masks: FxHashMap::default(),
             reciprocals: FxHashMap::default(),
         }
