@@ -17,4 +17,5 @@ mod metadata;
 mod mirror;
 mod modules;
 mod objects;
+mod pools;
 mod process;

@@ -62,6 +62,9 @@ pub struct TablesHeader {
     pub foreign_version: u32,
     /// Entries of `foreign` in use.
     pub foreign_count: u32,
+    /// Non-zero once the host may give a launch the bounds of a part of an object, which a pool
+    /// handed out. No table holds those.
+    pub pools: u32,
 }
 
 /// What differs between contexts: a constant variable of each module that needs it.

@@ -115,6 +115,7 @@ constants! {
     offsets {
         Env.tables, Env.heap,
         Tables.slots, Tables.foreign, Tables.header.owned_classes, Tables.header.strict,
+        Tables.header.pools,
         Tables.header.foreign_version, Tables.header.foreign_count,
         Log.tickets, Log.records,
         Record.sequence, Record.site, Record.module, Record.address, Record.length,

@@ -144,6 +144,11 @@ impl Gpu {
         self.write_words(metadata!(tables.header.strict), &[strict.into()]);
     }
 
+    /// Tells kernels that the program has pools.
+    pub fn announce_pools(&mut self) {
+        self.write_words(metadata!(tables.header.pools), &[1]);
+    }
+
     /// The objects, freed ones too, by address.
     pub fn objects(&self) -> impl Iterator<Item = &Object> {
         self.objects.values()

@@ -125,7 +125,9 @@ fn add_global_object(runtime: &Runtime, record: &Record, finding: &mut Finding) 
         match base {
             0 => objects.suspect(record.address, 1).cloned(),
             _ => objects
-                .at(base)
+                .innermost(base)
+                .filter(|object| object.base == base)
+                .or_else(|| objects.at(base))
                 .cloned()
                 .or(in_graph)
                 .or_else(|| objects.former_owner(base).cloned()),

@@ -26,7 +26,7 @@ use crate::cuda::{
 use crate::interpose::{Call, Out, hooks, read};
 use crate::memory::copies;
 use crate::modules::Kernel;
-use crate::objects::{Object, Source, State};
+use crate::objects::{Object, Registry, Source, State};
 use crate::process::Runtime;
 
 /// `CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH`: kernels may launch it, unseen.
@@ -162,7 +162,7 @@ impl KernelNode {
         // A dead pointer can come alive without anything ending: a graph allocates it again.
         let holds = |&(pointer, was): &(u64, Resolved)| {
             !anything_ended && !matches!(was, Resolved::Dead { base: 1.. })
-                || objects.resolve(pointer) == was
+                || objects.resolve_whole(pointer) == was
         };
         if binding
             .external
@@ -179,8 +179,8 @@ impl KernelNode {
                 .find(|(own, _)| *own == pointer)
                 .map_or_else(
                     || {
-                        external.push((pointer, objects.resolve(pointer)));
-                        objects.resolve(pointer)
+                        external.push((pointer, objects.resolve_whole(pointer)));
+                        objects.resolve_whole(pointer)
                     },
                     |&(_, resolved)| resolved,
                 )
@@ -229,6 +229,7 @@ impl Executable {
             && !copies::check(
                 runtime,
                 "cuGraphLaunch",
+                Registry::owner,
                 self.survey.spans.iter().map(|&(_, span)| span),
             )
         {

@@ -3,7 +3,7 @@
 use gpusafe_mmu::{Error, Guard, Request};
 use gpusafe_options::GuardSide;
 
-use super::{free, pools};
+use super::{free, ordered_pools};
 use crate::contexts::Context;
 use crate::cuda::driver::cuDeviceGetMemPool;
 use crate::cuda::{self, Pool, Relaxed, Status, Stream, device_attribute, get};
@@ -151,7 +151,7 @@ fn stream_ordered(
         return native(size);
     };
     let source = Source::StreamOrdered(pool);
-    if !pools::is_plain(runtime, pool, device) {
+    if !ordered_pools::is_plain(runtime, pool, device) {
         return track(runtime, Some(&context), out, size, source, native);
     }
     let status = serve(runtime, Some(&context), out, size, source, native);
@@ -159,7 +159,7 @@ fn stream_ordered(
         .get()
         .is_some_and(|base| status.is_ok() && runtime.objects.read().owns(base))
     {
-        pools::taken(runtime, pool, size);
+        ordered_pools::taken(runtime, pool, size);
     }
     status
 }

@@ -10,6 +10,9 @@ use crate::interpose::{Call, hooks, read, slice};
 use crate::objects::{Object, Registry, Source};
 use crate::process::Runtime;
 
+/// Finds the object whose bounds apply at an address.
+pub type Finder = fn(&Registry, u64) -> Option<&Object>;
+
 /// The bytes from the first that a call touches to the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
@@ -42,11 +45,11 @@ impl Span {
     }
 
     /// The object that this oversteps, or that is freed; `Some(None)` if it hits nothing at all.
-    pub fn violation(&self, objects: &Registry) -> Option<Option<Object>> {
+    pub fn violation(&self, objects: &Registry, find: Finder) -> Option<Option<Object>> {
         if self.length == 0 {
             return None;
         }
-        match objects.owner(self.address) {
+        match find(objects, self.address) {
             // The rest of a partly registered buffer is ordinary host memory.
             Some(object) if object.source == Source::Registered => None,
             Some(object) => (!object.is_live() || !object.holds(self.address, self.length))
@@ -125,11 +128,16 @@ unsafe fn batch(to: *const u64, from: *const u64, lengths: *const u64, count: us
 }
 
 /// Reports the first bad span, if there is one. `name` is the call.
-pub fn check(runtime: &Runtime, name: &str, spans: impl IntoIterator<Item = Span>) -> bool {
+pub fn check(
+    runtime: &Runtime,
+    name: &str,
+    find: Finder,
+    spans: impl IntoIterator<Item = Span>,
+) -> bool {
     let objects = runtime.objects.read();
     let Some((span, object)) = spans
         .into_iter()
-        .find_map(|span| Some((span, span.violation(&objects)?)))
+        .find_map(|span| Some((span, span.violation(&objects, find)?)))
     else {
         return true;
     };
@@ -145,7 +153,7 @@ fn checked<F: Copy>(
     call: &Call<'_, F>,
     spans: impl IntoIterator<Item = Span>,
 ) -> Status {
-    if !check(runtime, call.name(), spans) {
+    if !check(runtime, call.name(), Registry::innermost, spans) {
         return Status::INVALID_VALUE;
     }
     call.then(|| findings::collect(runtime))

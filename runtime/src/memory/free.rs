@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use gpusafe_report::Kind;
 use gpusafe_uapi::device::Entry;
 
-use super::{ipc, mapped, pools};
+use super::{ipc, mapped, ordered_pools};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuMemFree_v2, cuMemFreeHost, cuStreamWriteValue64_v2};
 use crate::cuda::{Entered, Relaxed, Result, Status, Stream};
@@ -319,7 +319,7 @@ fn free<F: Copy>(
     match claim(runtime, call, address, family) {
         Ok(object) => {
             if let Source::StreamOrdered(pool) = object.source {
-                pools::returned(runtime, pool, object.size);
+                ordered_pools::returned(runtime, pool, object.size);
             }
             finish(object)
         }

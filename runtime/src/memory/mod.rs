@@ -6,7 +6,7 @@ pub mod copies;
 mod free;
 mod ipc;
 mod mapped;
-mod pools;
+mod ordered_pools;
 mod queries;
 mod tensor_maps;
 
@@ -25,7 +25,7 @@ pub const HOOKS: &[Hooks] = &[
     free::HOOKS,
     ipc::HOOKS,
     mapped::HOOKS,
-    pools::HOOKS,
+    ordered_pools::HOOKS,
     queries::HOOKS,
     tensor_maps::HOOKS,
 ];
@@ -34,7 +34,7 @@ pub const HOOKS: &[Hooks] = &[
 #[derive(Default)]
 pub struct Memory {
     limbo: Mutex<free::Limbo>,
-    pools: Mutex<pools::Pools>,
+    pools: Mutex<ordered_pools::Pools>,
     ranges: Mutex<mapped::Ranges>,
     ipc: Mutex<ipc::Ipc>,
     /// Some context may reach another's memory.

@@ -9,6 +9,7 @@ use super::copies::Span;
 use crate::cuda::Status;
 use crate::findings::host;
 use crate::interpose::{Call, hooks, slice};
+use crate::objects::Registry;
 use crate::process::Runtime;
 
 /// Bits in an element, by `CUtensorMapDataType`.
@@ -53,7 +54,7 @@ fn encode<F: Copy>(runtime: &Runtime, call: &Call<'_, F>, tensor: &Tensor) -> St
             return;
         };
         let span = Span::new(Operation::Read, tensor.address, length);
-        let violation = span.violation(&runtime.objects.read());
+        let violation = span.violation(&runtime.objects.read(), Registry::innermost);
         if let Some(object) = violation {
             host::bad_tensor_map(runtime, call.name(), span, object.as_ref());
         }

@@ -220,7 +220,7 @@ impl Finder {
             .collect();
         functions.retain(|&function| {
             let name = cuda::kernel_name(function).unwrap_or_default();
-            let own = !hidden.contains(name.as_str());
+            let own = !hidden.contains(name.as_str()) && !name.starts_with("__gpusafe_");
             if own {
                 self.register(runtime, image, &name, function);
             }

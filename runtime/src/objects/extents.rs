@@ -14,10 +14,20 @@ pub struct Extents(BTreeMap<u64, Object>);
 impl Extents {
     /// Adds `object` in place of those that it overlaps.
     pub fn insert(&mut self, object: Object) {
-        while let Some(base) = self.overlapping(&object.extent) {
+        self.clear(&object.extent);
+        self.0.insert(object.base, object);
+    }
+
+    /// Removes the objects that overlap `range`.
+    pub fn clear(&mut self, range: &Range<u64>) {
+        while let Some(base) = self.overlapping(range) {
             self.0.remove(&base);
         }
-        self.0.insert(object.base, object);
+    }
+
+    /// The objects that start in `range`.
+    pub fn starting_in(&mut self, range: Range<u64>) -> impl Iterator<Item = &mut Object> {
+        self.0.range_mut(range).map(|(_, object)| object)
     }
 
     pub fn remove(&mut self, base: u64) -> Option<Object> {
@@ -55,20 +65,36 @@ impl Extents {
                 .get(&object.extent.end)
                 .map_or(Resolved::Unknown, Object::resolved);
         }
-        // Kernels cannot look graph allocations up, so a pointer that may also be the end of the
-        // one just below must be good for both.
-        if object.source == Source::Graph
-            && pointer == object.base
-            && let Some(below) = self
-                .owner(pointer - 1)
-                .filter(|below| below.end() == pointer && below.is_live())
+        // Kernels cannot look these up to excuse a pointer that was meant for the neighbour.
+        if matches!(object.source, Source::Graph | Source::Pooled)
+            && let Some(other) = self
+                .also_meant(object, pointer)
+                .filter(|other| other.is_live())
         {
-            let above = if object.is_live() { object.size } else { 0 };
+            if !object.is_live() {
+                return other.resolved();
+            }
+            let base = object.base.min(other.base);
             return Resolved::Live {
-                base: below.base,
-                size: below.size + above,
+                base,
+                size: object.end().max(other.end()) - base,
             };
         }
         object.resolved()
+    }
+
+    /// The object that ends where `pointer` starts `object`, or that `pointer` is just short of.
+    fn also_meant(&self, object: &Object, pointer: u64) -> Option<&Object> {
+        /// The largest element that a 1-based pointer is short by.
+        const BIAS: u64 = 16;
+        if pointer == object.base {
+            return self
+                .owner(pointer - 1)
+                .filter(|below| below.end() == pointer);
+        }
+        self.0
+            .range(pointer..=pointer.saturating_add(BIAS))
+            .next()
+            .map(|(_, above)| above)
     }
 }

@@ -1,5 +1,6 @@
 //! The objects in global memory that the host knows, live and freed. Makes no CUDA call.
 
+mod carved;
 mod extents;
 mod registry;
 mod tables;
@@ -34,6 +35,8 @@ pub enum Source {
     Mapped,
     /// Another process's allocation.
     Imported,
+    /// A part of another object, which the program's own pool handed out.
+    Pooled,
     /// A variable of a module, by mangled name.
     Variable(Arc<str>),
 }
@@ -51,6 +54,7 @@ impl Source {
             Self::Registered => "cudaHostRegister",
             Self::Mapped => "cuMemMap",
             Self::Imported => "cudaIpcOpenMemHandle",
+            Self::Pooled => "a pool",
             Self::Variable(_) => return None,
         })
     }

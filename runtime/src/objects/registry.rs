@@ -26,6 +26,8 @@ pub struct Registry {
     /// A freed one stays while its addresses are held back.
     foreign: Extents,
     former: VecDeque<Object>,
+    /// Each lies inside a live object of the other kinds.
+    pub(super) carved: Extents,
     last_id: u64,
     endings: u64,
     live_bytes: u64,
@@ -46,6 +48,7 @@ impl Registry {
             freed_slots: VecDeque::new(),
             foreign: Extents::default(),
             former: VecDeque::new(),
+            carved: Extents::default(),
             last_id: 0,
             endings: 0,
             live_bytes: 0,
@@ -125,6 +128,7 @@ impl Registry {
             return;
         };
         object.state = state;
+        self.carved.clear(&object.extent);
         self.endings += 1;
         if object.source.is_allocation() {
             self.live_bytes -= object.size;
@@ -220,6 +224,16 @@ impl Registry {
     /// The object that a pointer argument is meant for.
     #[inline]
     pub fn resolve(&self, pointer: u64) -> Resolved {
+        match self.carved.resolve(pointer) {
+            Resolved::Unknown => self.resolve_whole(pointer),
+            pooled => pooled,
+        }
+    }
+
+    /// Likewise, but blind to pooled objects. A graph is replayed long after a pool has taken back
+    /// what the graph was given, and that is legal while the pool keeps those bytes for it.
+    #[inline]
+    pub fn resolve_whole(&self, pointer: u64) -> Resolved {
         if pointer < Self::NULL_PAGE_BYTES {
             return Resolved::Dead { base: 0 };
         }

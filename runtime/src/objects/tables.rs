@@ -19,6 +19,7 @@ pub struct TableWriter {
     /// The foreign entries, so that searching them never races with the GPU.
     foreign: Vec<Entry>,
     foreign_version: u32,
+    pools: bool,
     /// Counts changes. Each part holds the count at its last change.
     clock: u64,
     changed: Vec<u64>,
@@ -38,6 +39,7 @@ impl TableWriter {
             tables,
             foreign: Vec::new(),
             foreign_version: 0,
+            pools: false,
             clock: 0,
             changed,
         };
@@ -75,6 +77,13 @@ impl TableWriter {
         let index = table_index(base).and_then(|index| usize::try_from(index).ok());
         offset_of!(Tables, slots)
             + index.expect("a placed object lies in a class region") * size_of::<Entry>()
+    }
+
+    /// Tells kernels that bounds smaller than an object's may be a pooled object's.
+    pub fn announce_pools(&mut self) {
+        if !std::mem::replace(&mut self.pools, true) {
+            self.write(offset_of!(Tables, header.pools), 1_u32);
+        }
     }
 
     pub fn set_slot(&mut self, base: u64, size: u64) {

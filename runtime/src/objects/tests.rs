@@ -165,3 +165,32 @@ fn changes_cover_what_was_written_and_little_else() {
     let changes = registry.tables.changes_since(then);
     assert!(matches!(&changes[..], [run] if run.contains(&offset) && run.len() == 4096));
 }
+
+#[test]
+fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
+    let (mut registry, _) = registry();
+    let pool = placed(1, 4096).base;
+    registry.insert(placed(1, 4096));
+    for (offset, size) in [(0, 256), (256, 100), (4000, 100)] {
+        registry.carve(pool + offset, size, StackId::default());
+    }
+    let live = |offset, size| Resolved::Live {
+        base: pool + offset,
+        size,
+    };
+    assert_eq!(registry.resolve(pool), live(0, 256));
+    assert_eq!(registry.resolve(pool + 260), live(256, 100));
+    // An end pointer and a 1-based one may be meant for either neighbour.
+    assert_eq!(
+        [256, 252].map(|offset| registry.resolve(pool + offset)),
+        [live(0, 356); 2]
+    );
+    assert_eq!(registry.resolve(pool + 4000), live(0, 4096));
+
+    let freed = State::Freed(StackId::default());
+    assert!(registry.release(pool, freed).unwrap().is_live());
+    assert!(!registry.release(pool, freed).unwrap().is_live());
+    assert_eq!(registry.resolve(pool + 8), Resolved::Dead { base: pool });
+    free(&mut registry, pool);
+    assert_eq!(registry.resolve(pool + 260), Resolved::Dead { base: pool });
+}

@@ -139,6 +139,28 @@ fn other_live_objects_are_forgiven_where_no_stray_index_would_find_them() {
 }
 
 #[test]
+fn a_pooled_object_may_not_run_into_the_rest_of_its_pool() {
+    let mut gpu = Gpu::default();
+    for pool in [gpu.alloc(4096), gpu.alloc_foreign(4096)] {
+        let mut gpu = gpu.clone();
+        let (part, next) = ((pool + 256, 64), pool + 320);
+        assert_eq!(given(&gpu, Root::Pointer, part, next), None);
+        gpu.announce_pools();
+        assert_eq!(given(&gpu, Root::Pointer, part, next), overflow(part.0, 64));
+        assert_eq!(
+            given(&gpu, Root::Pointer, (pool, 64), next),
+            overflow(pool, 64)
+        );
+        assert_eq!(
+            given(&gpu, Root::Pointer, (part.0, 0), part.0),
+            overflow(part.0, 0)
+        );
+        assert_eq!(given(&gpu, Root::Ambiguous, part, next), None);
+        assert_eq!(looked_up(&gpu, part.0, next), None);
+    }
+}
+
+#[test]
 fn untracked_memory_is_legal_unless_a_known_root_ran_into_it() {
     let mut gpu = Gpu::default();
     let (placed, foreign) = (gpu.alloc(64), gpu.alloc_foreign(64));

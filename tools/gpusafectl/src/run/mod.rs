@@ -55,6 +55,7 @@ pub fn protect(mut command: Command, settings: &Settings) -> Result<ExitStatus> 
     let collector = Collector::new(options.report)?;
     command
         .env(preload::VARIABLE, preload.value())
+        .envs(preload.nvtx())
         .env(SWITCH_VARIABLE, options.mode.word())
         .env(OPTIONS_VARIABLE, settings.encode())
         .env(SPOOL_VARIABLE, collector.spool());

@@ -51,6 +51,14 @@ impl Preload {
         })
     }
 
+    /// The variable through which NVTX finds the runtime, unless the user has named another tool.
+    pub fn nvtx(&self) -> Option<(&'static str, &Path)> {
+        const INJECTION: &str = "NVTX_INJECTION64_PATH";
+        env::var_os(INJECTION)
+            .is_none()
+            .then_some((INJECTION, &self.library))
+    }
+
     /// The user's own preloads, some of which must come first, and then this runtime and no other.
     pub fn value(&self) -> OsString {
         let inherited = env::var_os(VARIABLE).unwrap_or_default();

@@ -1,0 +1,52 @@
+//! Objects that a program's own pool carves from a larger allocation: `include/gpusafe.h`.
+//!
+//! Pools reuse memory in the order of host calls, while earlier kernels may still be queued. The
+//! kernels' tables cannot follow that, so only launch arguments and host calls get these bounds.
+
+mod nvtx;
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use gpusafe_report::Kind;
+
+use crate::findings::host;
+use crate::objects::State;
+use crate::process::{self, Runtime};
+
+/// Runs a call from the program, if gpusafe is at work.
+fn enter(body: impl FnOnce(&Runtime) + std::panic::UnwindSafe) {
+    let _ = catch_unwind(|| process::runtime().map(body));
+}
+
+fn range(address: u64, size: u64) -> Range<u64> {
+    address..address.saturating_add(size)
+}
+
+fn register(runtime: &Runtime, address: u64, size: u64) {
+    let stack = gpusafe_stacks::capture();
+    runtime.objects.write().carve(address, size, stack);
+}
+
+fn release(runtime: &Runtime, call: &str, address: u64) {
+    let state = State::Freed(gpusafe_stacks::capture());
+    let before = runtime.objects.write().release(address, state);
+    if let Some(object) = before.filter(|object| !object.is_live()) {
+        host::bad_free(runtime, call, Kind::DoubleFree, address, Some(&object));
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gpusafe_register_v1(address: u64, size: u64) {
+    enter(|runtime| register(runtime, address, size));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gpusafe_release_v1(address: u64, _size: u64) {
+    enter(|runtime| release(runtime, "gpusafe_release", address));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gpusafe_forget_v1(address: u64, size: u64) {
+    enter(|runtime| runtime.objects.write().uncarve(range(address, size)));
+}
