@@ -1,5 +1,7 @@
 //! The allocator: keeps objects, windows and physical memory in step.
 
+mod alias;
+
 use crate::mapper::{Block, Mapper};
 use crate::pool::{Pool, Room};
 use crate::request::{HUGE_PAGE_BYTES, SLAB_BYTES};
@@ -20,11 +22,20 @@ const SPARE_SLABS: usize = 4;
 
 const NO_SLOT: Error = Error::Unplaceable("no slot is free");
 
+/// How an object relates to its physical memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Holding {
+    Exclusive,
+    InSlab,
+    /// It is a view of another object's.
+    Alias,
+}
+
 struct Object {
     size: u64,
     mapped: Range<u64>,
     window: u64,
-    exclusive: bool,
+    holding: Holding,
 }
 
 struct Window {
@@ -112,9 +123,11 @@ impl<V: Vmm> Allocator<V> {
         self.space.release_entry(base);
         self.requested_bytes -= object.size;
         let block = self.windows[&object.window].block;
-        if object.exclusive {
+        if object.holding != Holding::InSlab {
             self.leave_window(object.window);
-            self.mapper.release(block);
+            if object.holding == Holding::Exclusive {
+                self.mapper.release(block);
+            }
             return Ok(());
         }
         let freed = self.with_slab(block, |this, slab| this.free_in_slab(slab, &object));
@@ -153,7 +166,7 @@ impl<V: Vmm> Allocator<V> {
         Some(Backing {
             handle: block.handle,
             window: object.window..object.window + block.bytes,
-            exclusive: object.exclusive,
+            exclusive: object.holding == Holding::Exclusive,
         })
     }
 
@@ -208,14 +221,18 @@ impl<V: Vmm> Allocator<V> {
             size: request.size,
             mapped,
             window,
-            exclusive,
+            holding: if exclusive {
+                Holding::Exclusive
+            } else {
+                Holding::InSlab
+            },
         })
     }
 
     /// The spare pages stay mapped. Taking them away needs an export, at ten times the cost.
     fn place_alone(&mut self, gpu: Gpu, bytes: u64) -> Result<(u64, Range<u64>), Error> {
         let block = self.mapper.create(gpu, bytes)?;
-        let choice = self.space.lone_window(bytes).map(Choice::Lone);
+        let choice = self.space.lone_window(bytes, usize::MAX).map(Choice::Lone);
         self.show(block, choice, &(0..bytes))
             .inspect_err(|_| self.mapper.release(block))
     }

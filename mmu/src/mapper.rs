@@ -1,6 +1,6 @@
 //! Carries out the allocator's decisions: makes physical memory, windows and pages.
 
-use crate::request::BIG_PAGE_BYTES;
+use crate::request::{BIG_PAGE_BYTES, HUGE_PAGE_BYTES};
 use crate::{DriverError, Error, Gpu, Granularity, Handle, Mapping, MemoryId, PageTables, Vmm};
 use gpusafe_uapi::address::PAGE_BYTES;
 use std::collections::BTreeSet;
@@ -80,6 +80,17 @@ impl<V: Vmm> Mapper<V> {
             Err(cause) => self.fall_back(&cause),
         }
         Ok(block)
+    }
+
+    /// Lets the windows of `block` that are opened from now on show single pages.
+    pub fn make_paged(&mut self, block: &mut Block) -> Result<(), Error> {
+        if block.imported.is_none() {
+            block.imported = self.import(*block)?;
+        }
+        block
+            .imported
+            .map(drop)
+            .ok_or(Error::Unplaceable("this driver's guards are too coarse"))
     }
 
     fn import(&mut self, block: Block) -> Result<Option<MemoryId>, Error> {
@@ -199,14 +210,17 @@ impl<V: Vmm> Mapper<V> {
 
 /// Where the page size changes next, if `start..end` is mapped with the largest pages that fit.
 fn end_of_run(start: u64, end: u64) -> u64 {
-    let big_pages = start.next_multiple_of(BIG_PAGE_BYTES)..end - end % BIG_PAGE_BYTES;
-    if big_pages.is_empty() {
-        end
-    } else if start < big_pages.start {
-        big_pages.start
-    } else {
-        big_pages.end
+    let mut run_end = end;
+    for page in [BIG_PAGE_BYTES, HUGE_PAGE_BYTES] {
+        let whole = start.next_multiple_of(page)..end - end % page;
+        if whole.is_empty() {
+            break;
+        } else if start < whole.start {
+            return whole.start;
+        }
+        run_end = whole.end;
     }
+    run_end
 }
 
 /// Clean-up fails once a fault has ended the context, and nothing more can be done about it.

@@ -142,7 +142,7 @@ impl Slab {
             inside && (smallest_slot..=SLAB_BYTES).contains(&slot) && space.owns(class)
         });
         let Some(class) = class else {
-            return space.lone_window(SLAB_BYTES).map(Choice::Lone);
+            return space.lone_window(SLAB_BYTES, usize::MAX).map(Choice::Lone);
         };
         let usable: Vec<u64> = self
             .open

@@ -75,15 +75,16 @@ impl Space {
         self.take_plot(class, offset)
     }
 
-    /// A window of `bytes` that is alone in its slot.
+    /// A window of `bytes` that is alone in its slot, in one of the smallest `classes` that fit.
     ///
     /// At least `bytes` stay unmapped below it. An index that wraps to a negative 32-bit number
     /// reaches down by less than its object's size, so it always lands there.
-    pub fn lone_window(&mut self, bytes: u64) -> Option<u64> {
+    pub fn lone_window(&mut self, bytes: u64, classes: usize) -> Option<u64> {
         let needed = 2 * bytes + HUGE_PAGE_BYTES;
 
         let (class, slot) = CLASSES
             .filter(|&class| slot_bytes(class) >= needed)
+            .take(classes)
             .find_map(|class| Some((class, self.take_plot(class, 0)?)))?;
         let spare_steps = (slot_bytes(class) - needed) / HUGE_PAGE_BYTES;
         Some(slot + bytes + self.rng.random_range(0..=spare_steps) * HUGE_PAGE_BYTES)
