@@ -2,10 +2,12 @@
 //!
 //! A capture follows unwind rules that it remembers by return address, so it needs no frame
 //! pointers. Once a stack has been seen it takes no lock and allocates nothing. All state starts
-//! as zeros, so loading the library runs no code.
+//! as zeros, so loading the library runs no code. In a Python program it takes the thread's Python
+//! frames too.
 
 mod memo;
 mod modules;
+mod python;
 mod rules;
 mod symbols;
 mod trim;
@@ -17,14 +19,22 @@ use gpusafe_report::Frame;
 
 use memo::{Interner, mix};
 use modules::Location;
+pub use modules::{Library, library};
 use walk::{Registers, walk};
 
 /// Most calls kept of one stack, the innermost ones.
 const DEPTH: usize = 48;
+/// The same below Python code, whose frames say more.
+const DEPTH_BELOW_PYTHON: usize = 20;
 /// Most distinct stacks kept.
 const CAPACITY: usize = 1 << 16;
 
-static STACKS: Interner<Vec<Location>, CAPACITY> = Interner::new();
+struct Stack {
+    native: Vec<Location>,
+    python: Vec<&'static Frame>,
+}
+
+static STACKS: Interner<Stack, CAPACITY> = Interner::new();
 /// Libraries unloaded so far. It is part of every key, since their addresses get new owners.
 static EPOCH: AtomicU64 = AtomicU64::new(0);
 
@@ -37,31 +47,55 @@ pub struct StackId(u32);
 pub fn capture() -> StackId {
     let start = Registers::here();
     let mut buffer = [0; DEPTH];
+    let python_key = python::calls().map(|call| call.key()).reduce(mix);
+    let depth = python_key.map_or(DEPTH, |_| DEPTH_BELOW_PYTHON);
     loop {
         let epoch = EPOCH.load(Relaxed);
-        let calls = walk(start, epoch, &mut buffer);
+        let calls = walk(start, epoch, &mut buffer[..depth]);
         let key = calls
             .iter()
-            .fold(mix(1, epoch), |key, call| mix(key, *call));
+            .fold(mix(python_key.unwrap_or(1), epoch), |key, call| {
+                mix(key, *call)
+            });
         if let Some(number) = STACKS.find(key) {
             return StackId(number);
         }
         // Stale rules lead to a stack not seen before, so this is the only place to ask.
         let unloads = modules::unloads();
         if unloads == epoch {
-            let number = STACKS.add(key, || modules::locate(calls));
+            let number = STACKS.add(key, || Stack {
+                native: modules::locate(calls),
+                python: python::calls().filter_map(|call| call.frame()).collect(),
+            });
             return StackId(number.unwrap_or_default());
         }
         EPOCH.store(unloads, Relaxed);
     }
 }
 
-/// The program's own frames of a stack, innermost first: from its call into CUDA up to `main`.
+/// The program's own frames of a stack, innermost first: from its call into CUDA up to `main`, or
+/// through its extension modules and then its Python code.
 ///
 /// The first use of each executable or library reads its symbols.
 pub fn resolve(stack: StackId) -> Vec<Frame> {
-    let calls = STACKS.get(stack.0).map_or(&[][..], Vec::as_slice);
+    let Some(Stack { native, python }) = STACKS.get(stack.0) else {
+        return Vec::new();
+    };
     // The first is the place in `capture` itself.
-    let calls = calls.iter().skip(1).filter(|call| !call.is_in_runtime());
-    trim::users_frames(calls.flat_map(symbols::frames).collect())
+    let calls = native.iter().skip(1).filter(|call| !call.is_in_runtime());
+    if python.is_empty() {
+        return trim::users_frames(calls.flat_map(symbols::frames).collect());
+    }
+    let interpreter = modules::locate(&[python::code_address()])[0]
+        .module
+        .map(|module| &module.name);
+    let extensions = calls
+        .take_while(|call| call.module.map(|module| &module.name) != interpreter)
+        .filter(|call| {
+            call.module
+                .is_some_and(|module| !trim::is_framework(&module.name))
+        });
+    let mut frames = trim::users_frames(extensions.flat_map(symbols::frames).collect());
+    frames.extend(python.iter().copied().cloned());
+    frames
 }

@@ -80,9 +80,14 @@ impl Loaded<'_> {
         })
     }
 
+    /// Its path as it was loaded; empty for the executable.
+    fn name(&self) -> &[u8] {
+        // SAFETY: the loader's name is a C string.
+        unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes()
+    }
+
     fn module(&self) -> Option<&'static Module> {
-        // SAFETY: the loader's name is a C string, and empty for the executable.
-        let name = unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes();
+        let name = self.name();
         let key = name
             .iter()
             .fold(mix(1, 0), |key, byte| mix(key, (*byte).into()));
@@ -114,6 +119,31 @@ pub(crate) fn for_each<F: FnMut(Loaded<'_>) -> ControlFlow<()>>(mut visit: F) {
     }
     // SAFETY: `call::<F>` takes its last argument for an `F`, which outlives the iteration.
     unsafe { libc::dl_iterate_phdr(Some(call::<F>), (&raw mut visit).cast()) };
+}
+
+/// A library that is loaded.
+#[derive(Clone, Debug)]
+pub struct Library {
+    /// Its file.
+    pub path: PathBuf,
+    /// What to add to an address in the file to get that in the process.
+    pub bias: u64,
+}
+
+/// The loaded library whose file is called `name`. Touches no file.
+pub fn library(name: &str) -> Option<Library> {
+    let mut found = None;
+    for_each(|loaded| {
+        if loaded.name().rsplit(|&byte| byte == b'/').next() != Some(name.as_bytes()) {
+            return ControlFlow::Continue(());
+        }
+        found = Some(Library {
+            path: OsStr::from_bytes(loaded.name()).into(),
+            bias: loaded.0.dlpi_addr,
+        });
+        ControlFlow::Break(())
+    });
+    found
 }
 
 /// How many modules the process has unloaded.
