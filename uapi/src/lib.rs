@@ -4,3 +4,4 @@ pub mod address;
 pub mod device;
 pub mod heap;
 pub mod nvidia;
+pub mod protocol;
