@@ -7,7 +7,7 @@ use super::code::{emit, move_type};
 use super::cold::Lost;
 use crate::device::Library;
 use crate::flow::{BlockId, Cfg, ValueId};
-use crate::plan::{Placement, Segment, schedule, sunk_products};
+use crate::plan::{Placement, Products, Segment, schedule};
 use crate::syntax::{InstId, Instruction, Linkage, Operand, Statement};
 
 /// What becomes of the instructions of one block.
@@ -18,6 +18,8 @@ struct Fates {
     lost: Lost,
     /// Products that are written where they are used, and the cut after which they last were.
     sunk: FxHashMap<InstId, Option<usize>>,
+    /// Products that get a rounding modifier, sorted.
+    pinned: Vec<InstId>,
     /// The instructions before which a branch may be inserted, sorted.
     cuts: Vec<InstId>,
 }
@@ -58,7 +60,16 @@ impl Writer<'_, '_, '_> {
             if jumps {
                 self.leave_block();
             }
-            if !fates.moved.contains(&inst) && !fates.sunk.contains_key(&inst) {
+            if fates.pinned.binary_search(&inst).is_ok() {
+                emit!(
+                    self.code,
+                    "{}",
+                    self.names
+                        .instruction(&analysis.body[inst])
+                        .replacen("mul", "mul.rn", 1)
+                );
+                self.code.defined(analysis.flow.ssa.results(inst));
+            } else if !fates.moved.contains(&inst) && !fates.sunk.contains_key(&inst) {
                 self.raise_products(inst, &mut fates);
                 self.instruction(inst, fates.lost.get(&inst).map(String::as_str));
             }
@@ -70,28 +81,30 @@ impl Writer<'_, '_, '_> {
 
     fn fates(&self, segments: &[Segment]) -> Fates {
         let mut fates = Fates::default();
-        for wave in segments.iter().flat_map(|segment| &segment.waves) {
-            fates.moved.extend(&wave.slice);
-            fates.moved.extend(
-                wave.checked
-                    .iter()
-                    .filter(|(_, how)| *how == Placement::Moved)
-                    .map(|(inst, _)| inst),
-            );
+        for segment in segments {
+            fates.cuts.push(segment.start);
+            for wave in &segment.waves {
+                fates.moved.extend(&wave.slice);
+                for &(inst, placement) in &wave.checked {
+                    match placement {
+                        Placement::Moved => drop(fates.moved.insert(inst)),
+                        Placement::Predicated => fates.cuts.push(inst),
+                        Placement::Halting | Placement::Fatal => {}
+                    }
+                }
+            }
         }
         let merges = self.analysis.flow.cfg[self.block]
             .instructions()
             .filter(|&inst| self.merge_at(inst).is_some());
-        fates.cuts = segments
-            .iter()
-            .map(|segment| segment.start)
-            .chain(merges)
-            .collect();
+        fates.cuts.extend(merges);
         fates.cuts.sort_unstable();
-        fates.sunk = sunk_products(self.analysis, self.block, &fates.cuts)
-            .into_iter()
-            .map(|inst| (inst, None))
-            .collect();
+        let Products { sunk, pinned } =
+            Products::new(self.analysis, self.block, &fates.cuts, |inst| {
+                fates.moved.contains(&inst)
+            });
+        fates.sunk = sunk.into_iter().map(|inst| (inst, None)).collect();
+        fates.pinned = pinned;
         fates
     }
 

@@ -80,6 +80,14 @@ fn is_unsteady(operand: &Operand<'_>) -> bool {
 pub(super) fn splits_block(instruction: &Instruction<'_>) -> bool {
     match (instruction.opcode, instruction.ty()) {
         ("call", _) => true,
+        ("bar" | "barrier" | "membar" | "fence", _) => instruction.guard.is_some(),
+        _ if instruction
+            .operands
+            .iter()
+            .any(|operand| matches!(operand, Operand::Address(..) | Operand::Indexed(_))) =>
+        {
+            instruction.guard.is_some()
+        }
         ("div" | "rem", Some(ty)) if ty.is_integer() => {
             ty.bits == 64
                 && instruction

@@ -2,7 +2,8 @@
 //!
 //! ptxas fuses a product that has no rounding modifier into the sums that use it, if all its uses
 //! are such sums in its own block. A branch in between would change the rounding, so the product
-//! is then computed after the branch instead.
+//! is then computed after the branch instead. ptxas has branches of its own too, for instance
+//! around a guarded access.
 
 use super::effect::splits_block;
 use crate::analysis::Analysis;
@@ -12,31 +13,51 @@ use crate::syntax::{InstId, Instruction, TypeKind};
 /// The most copies and negations that are followed from one product.
 const MAX_COPIES: usize = 16;
 
-/// The products of a block, with their copies and negations, that must be computed where they are
-/// used because a branch goes before one of `cuts`, which are sorted.
-pub fn sunk_products(analysis: &Analysis<'_, '_>, block: BlockId, cuts: &[InstId]) -> Vec<InstId> {
-    if cuts.is_empty() {
-        return Vec::new();
-    }
-    let Analysis { body, flow, .. } = analysis;
-    let instructions = || flow.cfg[block].instructions();
-    let splits: Vec<_> = instructions()
-        .filter(|&inst| splits_block(&body[inst]))
-        .collect();
-    let mut sunk = Vec::new();
-    for product in instructions().filter(|&inst| is_product(&body[inst])) {
-        if let Some((chain, last)) = fused_chain(analysis, block, product) {
+/// What must be done about the products of a block for ptxas to fuse the same ones.
+#[derive(Debug, Default)]
+pub struct Products {
+    /// Those, with their copies and negations, that must be computed where they are used.
+    pub sunk: Vec<InstId>,
+    /// Those that must be rounded, since what kept them from their sums has moved away.
+    pub pinned: Vec<InstId>,
+}
+
+impl Products {
+    /// Decides for a block in which a branch goes before each of `cuts`, which are sorted.
+    pub fn new(
+        analysis: &Analysis<'_, '_>,
+        block: BlockId,
+        cuts: &[InstId],
+        is_moved: impl Fn(InstId) -> bool,
+    ) -> Self {
+        let mut products = Self::default();
+        if cuts.is_empty() {
+            return products;
+        }
+        let Analysis { body, flow, .. } = analysis;
+        let instructions = || flow.cfg[block].instructions();
+        let (moved, staying): (Vec<_>, Vec<_>) = instructions()
+            .filter(|&inst| splits_block(&body[inst]))
+            .partition(|&inst| is_moved(inst));
+        for product in instructions().filter(|&inst| is_product(&body[inst])) {
+            let Some((chain, last)) = fused_chain(analysis, block, product) else {
+                continue;
+            };
             let crosses = |places: &[InstId]| {
                 places
                     .get(places.partition_point(|&at| at <= product))
                     .is_some_and(|&at| at <= last)
             };
-            if crosses(cuts) && !crosses(&splits) {
-                sunk.extend(chain);
+            match [&staying, &moved, cuts].map(crosses) {
+                [false, false, true] => products.sunk.extend(chain),
+                [false, true, false] if body[product].opcode == "mul" => {
+                    products.pinned.push(product)
+                }
+                _ => {}
             }
         }
+        products
     }
-    sunk
 }
 
 fn may_fuse(instruction: &Instruction<'_>) -> bool {

@@ -12,7 +12,7 @@ mod schedule;
 pub use arguments::Arguments;
 pub use check::{Check, Verdict};
 pub use finality::Finality;
-pub use fusion::sunk_products;
+pub use fusion::Products;
 pub use homes::Homes;
 pub use registers::register_cap;
 pub use schedule::{Placement, Segment, schedule};
