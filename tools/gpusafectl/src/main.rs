@@ -4,6 +4,7 @@ mod demo;
 mod flags;
 mod instrument;
 mod run;
+mod xid;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -27,6 +28,8 @@ enum Command {
     Instrument(instrument::Arguments),
     /// Catch the bug in a built-in kernel; with no GPU, show its checks
     Demo(demo::Arguments),
+    /// Explain the GPU exceptions (Xids) in a kernel log; needs no GPU
+    Xid(xid::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -35,6 +38,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => (run::main(&arguments), exit::USAGE),
         Command::Instrument(arguments) => (instrument::main(&arguments).map(|()| 0), 1),
         Command::Demo(arguments) => (demo::main(&arguments).map(|()| 0), 1),
+        Command::Xid(arguments) => (xid::main(&arguments).map(|()| 0), 1),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         print_error(format_args!("{error:#}"));

@@ -3,6 +3,7 @@
 mod demo;
 mod instrument;
 mod run;
+mod xid;
 
 use std::fs;
 use std::path::{Path, PathBuf};
