@@ -5,3 +5,4 @@ pub mod device;
 pub mod heap;
 pub mod nvidia;
 pub mod protocol;
+pub mod shim;
