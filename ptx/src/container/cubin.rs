@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use object::LittleEndian as Le;
-use object::elf::{FileHeader64, SHT_SYMTAB, STT_FUNC};
-use object::read::elf::{FileHeader, NoteIterator, SectionHeader, SectionTable, Sym};
+use object::elf::{FileHeader64, Rela64, SHT_REL, SHT_RELA, SHT_SYMTAB, STT_FUNC};
+use object::read::elf::{FileHeader, NoteIterator, Rela, SectionHeader, SectionTable, Sym};
 
+use super::lines::{self, LineTable};
 use super::{CompileOptions, Error, Fields, Scope, Target, c_text};
 
 pub(super) const EM_CUDA: u16 = 190;
@@ -94,15 +95,70 @@ impl<'a> Cubin<'a> {
         CompileOptions::parse(&line().unwrap_or_default())
     }
 
-    /// The PTX that `-lineinfo` and `-G` leave in a cubin. Its `.loc` and `.file` lines and its
-    /// debug sections are blank.
+    /// The PTX that `-lineinfo` and `-G` leave in a cubin, with its source lines
+    /// restored. Its debug sections are blank.
     pub fn ptx(&self) -> Option<String> {
         let text = String::from_utf8_lossy(self.section(".nv_debug_ptx_txt")).replace('\0', "\n");
         // The linker joins the text of several units, which is no module.
         let modules = text
             .lines()
             .filter(|line| line.trim_start().starts_with(".version"));
-        (modules.count() == 1).then_some(text)
+        if modules.count() != 1 {
+            return None;
+        }
+        Some(
+            match self
+                .line_table(".debug_line")
+                .zip(self.line_table(".nv_debug_line_sass"))
+            {
+                Some((source, own)) => lines::restore(&text, &source, &own),
+                None => text,
+            },
+        )
+    }
+
+    fn line_table(&self, name: &str) -> Option<LineTable> {
+        let (table, _) = self.sections.section_by_name(Le, name.as_bytes())?;
+        let symbols = self.sections.symbols(Le, self.bytes, SHT_SYMTAB).ok()?;
+        let mut relocations: Vec<Rela64<Le>> = Vec::new();
+        let targeting = self
+            .sections
+            .iter()
+            .filter(|section| section.info_link(Le) == table);
+        // One section of each kind at most.
+        for section in targeting
+            .filter(|section| matches!(section.sh_type(Le), SHT_REL | SHT_RELA))
+            .take(2)
+        {
+            let (plain, with_addend) = (
+                section.rel(Le, self.bytes).ok()?,
+                section.rela(Le, self.bytes).ok()?,
+            );
+            relocations.extend(
+                plain
+                    .iter()
+                    .flat_map(|found| found.0)
+                    .map(|&plain| Rela64::from(plain)),
+            );
+            relocations.extend(with_addend.iter().flat_map(|found| found.0));
+        }
+        relocations.sort_by_key(|relocation| relocation.r_offset(Le));
+        let start = |relocation: &Rela64<Le>| {
+            let index = relocation.symbol(Le, false)?;
+            let symbol = symbols
+                .symbol(index)
+                .ok()
+                .filter(|symbol| symbol.st_type() == STT_FUNC)?;
+            let section = symbols.symbol_section(Le, symbol, index).ok()??;
+            Some((
+                section.0,
+                symbol
+                    .st_value(Le)
+                    .wrapping_add_signed(relocation.r_addend(Le)),
+            ))
+        };
+        let starts: Vec<_> = relocations.iter().filter_map(start).collect();
+        LineTable::parse(self.section(name), &starts).filter(|_| !starts.is_empty())
     }
 
     /// The kernels that it defines.

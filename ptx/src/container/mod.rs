@@ -6,6 +6,7 @@ mod cubin;
 mod fatbin;
 mod host;
 mod image;
+mod lines;
 mod options;
 mod select;
 mod target;

@@ -1,11 +1,13 @@
 //! An instrumented module under test, launched as the runtime would and held against the oracle.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::offset_of;
 
+use gpusafe_uapi::address::class_of;
 use gpusafe_uapi::device::{Env, Metadata, Record};
 
-use super::{Call, Error, Gpu, Program, Result, Trace, fail};
+use super::{Access, Call, Error, Gpu, Program, Result, Trace, fail};
 use crate::{Instrumented, Launch, Options, Resolved};
 
 /// The ways in which a launch can reach an instrumented kernel.
@@ -46,19 +48,28 @@ pub struct Subject<'a> {
     pub(super) original: &'a str,
     /// What `instrument` gave.
     pub instrumented: Instrumented,
+    halts: bool,
 }
 
 impl<'a> Subject<'a> {
     /// Instruments `ptx` for [`Gpu::METADATA`].
     pub fn new(ptx: &'a str) -> Result<Self> {
+        Self::with_options(ptx, Options::default())
+    }
+
+    /// Like [`Self::new`], with the other options given.
+    pub fn with_options(ptx: &'a str, options: Options) -> Result<Self> {
         let options = Options {
             metadata_address: Gpu::METADATA,
             tag: 0x7e57,
-            ..Options::default()
+            ..options
         };
         let instrumented =
             crate::instrument(ptx, &options).map_err(|error| Error(error.to_string()))?;
-        Ok(Self::from_parts(ptx, instrumented))
+        Ok(Self {
+            halts: options.halt,
+            ..Self::from_parts(ptx, instrumented)
+        })
     }
 
     /// Takes a module that is instrumented already.
@@ -66,6 +77,7 @@ impl<'a> Subject<'a> {
         Self {
             original,
             instrumented,
+            halts: false,
         }
     }
 
@@ -138,7 +150,11 @@ impl<'a> Subject<'a> {
             call.kernel.clone_from(&variant.name);
             call.args.extend((variant.extra.size != 0).then_some(extra));
         }
-        let trace = program.run(gpu, &call)?;
+        let trace = match program.run(gpu, &call) {
+            // Threads that ended at a finding may leave others waiting or astray.
+            Err(_) if self.halts && !gpu.records().is_empty() => Trace::default(),
+            result => result?,
+        };
 
         let mut hits = BTreeMap::new();
         let counts = symbol(gpu, &plan.hits_symbol).map(|at| gpu.read_words(at, plan.sites.len()));
@@ -163,7 +179,8 @@ impl<'a> Subject<'a> {
     }
 
     /// Launches by every route on a copy of `gpu`. Each must flag the lines that the oracle
-    /// flags, as often, and leave the same memory. Gives the outcome of [`Route::Prepared`].
+    /// flags, as often, and leave the same memory. With [`Options::halt`] only the first finding
+    /// counts. Gives the outcome of [`Route::Prepared`].
     pub fn compare(&self, gpu: &Gpu, call: &Call) -> Result<Outcome> {
         self.compare_routes(gpu, call, &Route::ALL)
     }
@@ -198,8 +215,17 @@ impl<'a> Subject<'a> {
             let private = |at| {
                 ignored.iter().any(|range| range.contains(&at)) || !expected.allows(at, 1, false)
             };
-            let complaint = self.disagreement(&oracle, &outcome).or_else(|| {
-                let at = expected.bytes.first_difference(&actual.bytes, private)?;
+            let halted = self.halts && !oracle.flagged.is_empty();
+            let findings = if halted {
+                self.wrong_halt(&oracle, &outcome)
+            } else {
+                self.disagreement(&oracle, &outcome)
+            };
+            let complaint = findings.or_else(|| {
+                let at = expected
+                    .bytes
+                    .first_difference(&actual.bytes, private)
+                    .filter(|_| !halted)?;
                 let [wanted, found] = [&expected, &actual].map(|gpu| gpu.read_u32(at & !3));
                 Some(format!(
                     "changed memory: {found:#x} for {wanted:#x} at {at:#x}, {:x?}",
@@ -214,37 +240,65 @@ impl<'a> Subject<'a> {
         first.ok_or(Error("no route".into()))
     }
 
-    fn disagreement(&self, oracle: &Trace, outcome: &Outcome) -> Option<String> {
-        let sites = &self.instrumented.plan.sites;
-        let line_of = |record: &Record| {
-            Some(
-                sites
-                    .get(record.site as usize)?
-                    .lines
-                    .first()
-                    .map_or(0, |at| at.line),
-            )
-        };
-        let lines: BTreeSet<_> = oracle
-            .flagged
-            .iter()
-            .map(|bad| bad.line)
-            .chain(outcome.hits.keys().copied())
-            .collect();
-        lines.into_iter().find_map(|line| {
-            let bad: Vec<_> = oracle.flagged.iter().filter(|bad| bad.line == line).collect();
-            let records: Vec<_> = outcome.records.iter().filter(|record| line_of(record) == Some(line)).collect();
-            let hits = outcome.hits.get(&line).copied().unwrap_or(0) as usize;
-            // Records hold addresses of their own space, and layouts differ, so those of shared and
-            // local memory cannot be compared.
-            let invented = |record: &&Record| !bad.iter().any(|bad| (bad.thread, bad.block, bad.length) == (record.thread, record.block, record.length));
-            let fault = match hits.cmp(&bad.len()) {
-                std::cmp::Ordering::Less => "missed bug",
-                std::cmp::Ordering::Greater => "false alarm",
-                _ if records.is_empty() || records.iter().any(invented) => "wrong record",
-                _ => return None,
-            };
-            Some(format!("{fault} at line {line}: {hits} hits for {} bad accesses\n  oracle: {:x?}\n  record: {:x?}", bad.len(), bad.first(), records.first()))
+    fn line_of(&self, record: &Record) -> Option<u32> {
+        let site = self.instrumented.plan.sites.get(record.site as usize)?;
+        Some(site.lines.first().map_or(0, |at| at.line))
+    }
+
+    /// Whether the oracle flagged the access of a record. Only global addresses can be compared,
+    /// as the other spaces are laid out anew.
+    fn is_flagged(&self, oracle: &Trace, record: &Record) -> bool {
+        oracle.flagged.iter().any(|bad| {
+            (bad.thread, bad.block, bad.length) == (record.thread, record.block, record.length)
+                && self.line_of(record) == Some(bad.line)
+                && (class_of(bad.address).is_none() || bad.address == record.address)
         })
     }
+
+    fn wrong_halt(&self, oracle: &Trace, outcome: &Outcome) -> Option<String> {
+        let (bad, record) = (oracle.flagged.first(), outcome.records.first());
+        let fault = match record {
+            None => "missed bug",
+            Some(record) if !self.is_flagged(oracle, record) => "wrong first record",
+            Some(_) => return None,
+        };
+        Some(describe(&format!("{fault} when halting"), bad, record))
+    }
+
+    fn disagreement(&self, oracle: &Trace, outcome: &Outcome) -> Option<String> {
+        let mut lines: BTreeSet<_> = oracle.flagged.iter().map(|bad| bad.line).collect();
+        lines.extend(outcome.hits.keys());
+        lines.extend(
+            outcome
+                .records
+                .iter()
+                .filter_map(|record| self.line_of(record)),
+        );
+        lines.into_iter().find_map(|line| {
+            let mut bad = oracle.flagged.iter().filter(|bad| bad.line == line);
+            let mut records = outcome
+                .records
+                .iter()
+                .filter(|record| self.line_of(record) == Some(line));
+            let (hits, wanted) = (
+                outcome.hits.get(&line).copied().unwrap_or(0),
+                bad.clone().count(),
+            );
+            let first = records.clone().next();
+            let fault = match (hits as usize).cmp(&wanted) {
+                Ordering::Less => "missed bug",
+                Ordering::Greater => "false alarm",
+                _ if first.is_some() && records.all(|record| self.is_flagged(oracle, record)) => {
+                    return None;
+                }
+                _ => "wrong record",
+            };
+            let fault = format!("{fault} at line {line}: {hits} hits for {wanted} bad accesses");
+            Some(describe(&fault, bad.next(), first))
+        })
+    }
+}
+
+fn describe(fault: &str, bad: Option<&Access>, record: Option<&Record>) -> String {
+    format!("{fault}\n  oracle: {bad:x?}\n  record: {record:x?}")
 }

@@ -101,9 +101,14 @@ fn statement(statement: &Statement, loops: u32) -> String {
             } else {
                 narrow.to_owned()
             };
+            let next = repetition
+                .advance
+                .1
+                .replace('A', &format!("i{loops}"))
+                .replace('B', "step");
             let [start, limit, step] = [start, limit, step].map(number);
             format!(
-                "for ({ty} i{loops} = {narrow}({start}), end = {narrow}({limit}), step = {step}; i{loops} {} end; i{loops} += step) {{\n{}}}",
+                "for ({ty} i{loops} = {narrow}({start}), end = {narrow}({limit}), step = {step}; i{loops} {} end; i{loops} = {next}) {{\n{}}}",
                 test.name.1,
                 statements(body, loops + 1)
             )

@@ -245,7 +245,16 @@ impl Generator<'_> {
             true => Number::Constant(self.tape.pick(&[4, 8, 9, 12, 33])),
             false => Number::Argument(self.tape.below(4)),
         };
-        let (start, name, limit, step) = match self.tape.below(10) {
+        let mut advance = ADD;
+        let (start, name, limit, step) = match self.tape.below(11) {
+            9 => {
+                advance = self.tape.pick(&SHIFTS[1..]);
+                (size, GT, zero, one)
+            }
+            10 => {
+                advance = SHIFTS[0];
+                (one.clone(), self.tape.pick(&[LT, LE]), size, one)
+            }
             2 if !lockstep => (global_index(), LT, size, binary(MUL, BLOCK_SIZE, GRID_SIZE)),
             3 if !lockstep => (THREAD, LT, size, BLOCK_SIZE),
             4 => (
@@ -282,7 +291,7 @@ impl Generator<'_> {
             name,
             signed: !self.tape.one_in(4),
         };
-        let (wide, rotated) = (self.tape.one_in(5), !self.tape.one_in(4));
+        let (wide, rotated) = (self.tape.one_in(5) && advance == ADD, !self.tape.one_in(4));
         let loops = context.loops + 1;
         self.recent.push((loops, Number::Counter(context.loops)));
         let body = self.statements(Context {
@@ -297,6 +306,7 @@ impl Generator<'_> {
             test,
             limit,
             step,
+            advance,
             wide,
             rotated,
             body,

@@ -55,13 +55,15 @@ pub enum Statement {
     Vote(Condition),
 }
 
-/// `for (i = start; i test limit; i += step) body`
+/// `for (i = start; i test limit; i = advance(i, step)) body`
 #[derive(Clone, Debug)]
 pub struct Loop {
     pub start: Number,
     pub test: Comparison,
     pub limit: Number,
     pub step: Number,
+    /// How the step is applied. A wide counter only adds.
+    pub advance: Operator,
     /// The counter has 64 bits.
     pub wide: bool,
     /// The test is before the loop and at its end, as optimisers leave it.

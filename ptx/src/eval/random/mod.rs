@@ -16,4 +16,4 @@ mod trial;
 pub use kernel::Kernel;
 pub use setup::{Buffer, Setup};
 pub use tape::{Tape, shrink};
-pub use trial::{SEEDS_VARIABLE, Tally, seeds};
+pub use trial::{SEEDS_VARIABLE, Tally, seeds, varied_options};

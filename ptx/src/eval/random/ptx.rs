@@ -416,7 +416,12 @@ impl Printer {
         self.branch(&repetition.body);
         self.loops.pop();
         self.place("next", label);
-        emit!(self, "add.s{bits} {counter}, {counter}, {step};");
+        let advance = if wide {
+            "add.s64"
+        } else {
+            repetition.advance.0
+        };
+        emit!(self, "{advance} {counter}, {counter}, {step};");
         if rotated {
             jump(self, "", "top");
         } else {

@@ -6,7 +6,8 @@ use crate::eval::Subject;
 /// Draws a kernel and tries it on launches. A failure is a full description.
 fn try_kernel(tape: &mut Tape, seed: u64, tally: &mut Tally) -> Option<String> {
     let ptx = Kernel::generate(tape).to_ptx("k");
-    let result = Subject::new(&ptx).and_then(|subject| tally.try_launches(&subject, "k", seed));
+    let result = Subject::with_options(&ptx, varied_options("k", seed))
+        .and_then(|subject| tally.try_launches(&subject, "k", seed));
     result.err().map(|error| format!("{error}\n{ptx}"))
 }
 

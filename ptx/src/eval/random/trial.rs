@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{Setup, Tape};
+use crate::Options;
 use crate::eval::{Error, Gpu, Program, Result, Subject};
 
 /// Names the kernels that the tests try, as `100..5000`.
@@ -21,6 +22,16 @@ pub fn seeds(count: u64) -> Range<u64> {
     std::env::var(SEEDS_VARIABLE).map_or(0..count, |text| {
         parse(&text).expect("a range such as 0..1000")
     })
+}
+
+/// Options for `kernel` that go through all ways of writing the cold path as `seed` counts up.
+pub fn varied_options(kernel: &str, seed: u64) -> Options {
+    let tight = (seed & 2 != 0).then(|| (kernel.to_owned(), 32));
+    Options {
+        halt: seed & 1 != 0,
+        registers: tight.into_iter().collect(),
+        ..Options::default()
+    }
 }
 
 /// How many launches were of each kind.
@@ -59,6 +70,6 @@ impl Tally {
     /// launches, as when one seed is replayed, always pass.
     pub fn is_varied(&self) -> bool {
         let total = self.clean + self.buggy;
-        total < 100 || self.clean.min(self.buggy) > total / 5
+        total < 100 || self.clean.min(self.buggy).min(self.proved) > total / 5
     }
 }

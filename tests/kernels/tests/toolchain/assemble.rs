@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use gpusafe_ptx::container::{self, CompileOptions, Cubin, Kind};
 use gpusafe_ptx::eval::random::{Kernel, Tape, seeds};
-use gpusafe_ptx::{instrument, syntax};
+use gpusafe_ptx::{Options, instrument, syntax};
 use gpusafe_suite::catalog;
 
 use crate::tools::{assemble, cached, compile_file, options_for, test_each};
@@ -24,8 +24,14 @@ fn largest_block(registers: u32) -> u64 {
 
 /// Instruments and assembles a module, whose original machine code is `cubin`.
 fn check(ptx: &str, compiled: &CompileOptions, cubin: &[u8]) -> Result<()> {
-    let options = options_for(cubin, compiled)?;
-    let instrumented = instrument(ptx, &options)?;
+    [true, false].into_iter().try_for_each(|halt| {
+        check_with(ptx, compiled, &options_for(cubin, compiled, halt)?)
+            .with_context(|| format!("halt = {halt}"))
+    })
+}
+
+fn check_with(ptx: &str, compiled: &CompileOptions, options: &Options) -> Result<()> {
+    let instrumented = instrument(ptx, options)?;
     let entries = Cubin::parse(&assemble(&instrumented.ptx, compiled)?)?.kernels()?;
     let module = syntax::parse(ptx)?;
     for (name, &before) in &options.registers {

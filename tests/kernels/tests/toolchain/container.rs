@@ -1,8 +1,9 @@
 //! Images as the real tools make them.
 
 use gpusafe_ptx::container::{self, Cubin, Error, Extent, Target};
+use gpusafe_ptx::{Options, SourceLine, instrument};
 
-use crate::tools::compile;
+use crate::tools::{assemble, compile};
 
 const SOURCE: &str = r#"extern "C" __global__ void scale(float *a) { a[threadIdx.x] *= 2; }
 int main() {}"#;
@@ -56,7 +57,7 @@ fn a_cubin_with_line_information_holds_its_ptx() {
         selected.options.command_line(),
         "-maxrregcount=40 --generate-line-info"
     );
-    crate::tools::assemble(&selected.ptx, &selected.options).unwrap();
+    assemble(&selected.ptx, &selected.options).unwrap();
 }
 
 #[test]
@@ -77,4 +78,34 @@ fn a_linked_program_keeps_its_ptx_in_its_units() {
             .options
             .relocatable
     );
+}
+
+#[test]
+fn the_ptx_of_a_cubin_gets_its_source_lines_back() {
+    let source = "__device__ int inner(int *a, int i) {
+            return a[i];
+        }
+        __device__ int outer(int *a) { return inner(a, threadIdx.x) + 1; }
+        __device__ __noinline__ void apart(int *a) { a[threadIdx.y] = 3; }
+        __global__ void first(int *a, int *b) {
+            int value = outer(a);
+            b[value] = 1;
+        }
+        __global__ void second(int *a, int *b) {
+            atomicAdd(b, 2);
+            apart(a);
+            a[7] = outer(b);
+        }";
+    let sites = |flags: &str| {
+        let image = compile(&format!("lines{flags}"), source, flags).unwrap();
+        let selected = container::select(&image, 90).unwrap();
+        let instrumented = instrument(&selected.ptx, &Options::default()).unwrap();
+        assemble(&instrumented.ptx, &selected.options).unwrap();
+        let place = |at: SourceLine| (at.file.replace(flags, ""), at.line);
+        let sites = instrumented.plan.sites.into_iter();
+        Vec::from_iter(sites.map(|site| Vec::from_iter(site.lines.into_iter().map(place))))
+    };
+    let original = sites("-ptx");
+    assert!(original.iter().any(|lines| lines.len() == 3));
+    assert_eq!(sites("-cubin"), original);
 }

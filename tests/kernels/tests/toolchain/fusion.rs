@@ -81,7 +81,7 @@ fn arithmetic(cubin: &[u8]) -> Result<BTreeMap<String, Arithmetic>> {
 }
 
 /// Compares the entries of a module, and tells whether the original has a fused pair.
-fn check(ptx: &str) -> Result<bool> {
+fn check(ptx: &str, halt: bool) -> Result<bool> {
     let (ptx, compiled) = (
         with_own_lines(ptx),
         CompileOptions {
@@ -90,12 +90,13 @@ fn check(ptx: &str) -> Result<bool> {
         },
     );
     let cubin = assemble(&ptx, &compiled)?;
-    let instrumented = instrument(&ptx, &options_for(&cubin, &compiled)?)?;
+    let instrumented = instrument(&ptx, &options_for(&cubin, &compiled, halt)?)?;
     let (before, after) = (
         arithmetic(&cubin)?,
         arithmetic(&assemble(&instrumented.ptx, &compiled)?)?,
     );
-    // Dead code may go in one form and stay in the other, so only sums that both have count.
+    // Dead code may go in one form and stay in the other, and ptxas may unroll a sum into both
+    // kinds. So only sums of one kind in the original count.
     let sums = |all: &Arithmetic, line| -> Vec<_> {
         ["FADD", "FFMA"]
             .into_iter()
@@ -114,7 +115,7 @@ fn check(ptx: &str) -> Result<bool> {
                     (sums(&before[&kernel.name], line), sums(&after[entry], line));
                 ensure!(line != 0, "{entry} has arithmetic without its source line");
                 ensure!(
-                    wanted.is_empty() || wanted == found,
+                    wanted.len() != 1 || wanted == found,
                     "{entry} has {found:?} for {wanted:?} at PTX line {line}"
                 );
             }
@@ -134,7 +135,8 @@ fn the_same_pairs_are_fused() {
                 .map(|(number, line)| format!("\n{number:4} {line}"))
                 .collect::<String>()
         };
-        let has_pair = check(&ptx).with_context(|| format!("{}\nseed {seed}", numbered()))?;
+        let has_pair =
+            check(&ptx, seed % 2 == 0).with_context(|| format!("{}\nseed {seed}", numbered()))?;
         fused.fetch_or(has_pair, std::sync::atomic::Ordering::Relaxed);
         Ok(())
     });

@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use gpusafe_ptx::eval::Subject;
-use gpusafe_ptx::eval::random::{Kernel, Tally, Tape, seeds};
+use gpusafe_ptx::eval::random::{Kernel, Tally, Tape, seeds, varied_options};
 
 use crate::tools::{compile, test_each};
 
@@ -21,7 +21,10 @@ fn every_entry_flags_what_the_oracle_flags() {
         let kernels: Vec<_> = seeds.iter().map(draw).collect();
         let source = Kernel::to_cuda(kernels.iter().map(|(name, kernel)| (name.as_str(), kernel)));
         let ptx = String::from_utf8(compile(&format!("random{}", seeds[0]), &source, "-ptx -w")?)?;
-        let subject = Subject::new(&ptx)?;
+        let subject = Subject::with_options(
+            &ptx,
+            varied_options(&kernels[0].0, seeds[0] / KERNELS_PER_MODULE as u64),
+        )?;
         for (&seed, (name, _)) in seeds.iter().zip(&kernels) {
             let tried = Tally::default().try_launches(&subject, name, seed);
             tried.with_context(|| {

@@ -61,11 +61,12 @@ pub fn assemble(ptx: &str, options: &CompileOptions) -> Result<Vec<u8>> {
 }
 
 /// The options with which the runtime would instrument the PTX of `cubin`.
-pub fn options_for(cubin: &[u8], compiled: &CompileOptions) -> Result<Options> {
+pub fn options_for(cubin: &[u8], compiled: &CompileOptions, halt: bool) -> Result<Options> {
     let kernels = Cubin::parse(cubin)?.kernels()?.into_iter();
     Ok(Options {
         metadata_address: Gpu::METADATA,
         relocatable: compiled.relocatable,
+        halt,
         registers: kernels
             .map(|kernel| (kernel.name, kernel.registers))
             .collect(),
