@@ -10,8 +10,9 @@ use super::facts::Needs;
 use super::poly::{Atom, Poly};
 use super::solver::{Solver, connected};
 
-/// Rows beyond this number are dropped, which only loosens the bound.
-const MAX_ROWS: usize = 40;
+/// Rows beyond this number, and derived ones of more terms, are dropped. That only loosens the bound.
+const MAX_ROWS: usize = 32;
+const MAX_TERMS: usize = 12;
 
 /// Programs stay in bounds for simple reasons. So a minimum that is more than light is kept only if
 /// each side wins on some made-up launch, and one that is more than heavy never is.
@@ -57,6 +58,10 @@ impl Row {
         Self { varying, known }
     }
 
+    fn terms(&self) -> usize {
+        self.varying.terms().len() + self.known.terms().len()
+    }
+
     fn whole(&self) -> Poly {
         &self.varying + &self.known
     }
@@ -86,6 +91,9 @@ fn is_unit(poly: &Poly) -> bool {
 impl Solver {
     /// The greatest value of `objective` under `rows`.
     pub(super) fn eliminate(&mut self, objective: &Poly, rows: Vec<Row>) -> Limit {
+        if !self.spend(rows.iter().map(Row::terms).sum()) {
+            return Limit::Unbounded;
+        }
         let Some(mut rows) = self.normalize(rows) else {
             return Limit::Never;
         };
@@ -117,12 +125,12 @@ impl Solver {
         if let Some((limit, needs)) = self.solved.get(&key) {
             self.needs.add(needs);
             return limit.clone();
-        } else if !self.step() {
+        } else if !self.spend(key.1.iter().map(Row::terms).sum::<usize>() + 1) {
             return Limit::Unbounded;
         }
         let outer = std::mem::take(&mut self.needs);
         let limit = self.reduce(&key.0, &key.1);
-        if self.has_steps() {
+        if self.spend(0) {
             self.solved.insert(key, (limit.clone(), self.needs.clone()));
         }
         self.needs.add(&outer);
@@ -237,12 +245,12 @@ impl Solver {
             return Limit::Unbounded;
         };
         let (below, above, mut rest) = self.sides(atom, rows);
-        for (low, high) in below
+        let pairs = below
             .iter()
-            .flat_map(|low| above.iter().map(move |high| (low, high)))
-        {
+            .flat_map(|low| above.iter().map(move |high| (low, high)));
+        for (low, high) in pairs.take(MAX_ROWS) {
             let sum = self.cancel(low, high);
-            rest.push(Row::new(&self.atoms, &sum));
+            rest.extend(Some(Row::new(&self.atoms, &sum)).filter(|row| row.terms() <= MAX_TERMS));
         }
         let factor = objective.around(atom).0;
 

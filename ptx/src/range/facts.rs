@@ -8,7 +8,7 @@ use super::poly::Poly;
 const MAX_NEEDS: usize = 128;
 
 /// Known polynomials that the test must find not negative.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Needs(Option<Rc<[Poly]>>);
 
 impl Needs {
@@ -54,7 +54,7 @@ impl Needs {
 }
 
 /// A polynomial that means what it says only if its needs are met.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Value {
     pub poly: Poly,
     pub needs: Needs,

@@ -3,6 +3,7 @@
 //! A thread that passes the test runs a copy of the loop without those checks. Any other runs the
 //! checked loop, so a test that is too strict costs only time.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
@@ -14,16 +15,18 @@ use super::poly::Poly;
 use super::program::Program;
 use super::symbolic::{Scope, Symbolic};
 use super::wrapping::Wrapping;
+use super::{frequency, traffic};
 use crate::access::AccessId;
 use crate::analysis::Analysis;
-use crate::flow::{Loop, LoopId};
+use crate::flow::{Flow, Loop, LoopId};
 use crate::roots::Root;
 use crate::syntax::StateSpace;
 
 /// The first PTX version with `activemask`.
 const FIRST_VERSION: (u32, u32) = (6, 2);
-/// The longest loop that is copied, in instructions.
-const MAX_INSTRUCTIONS: usize = 2000;
+/// The longest loop that is copied, in instructions. All copies together may have a quarter of
+/// their function's length more.
+const MAX_INSTRUCTIONS: usize = 1000;
 /// The most levels of loops that one test covers.
 const MAX_LEVELS: usize = 4;
 /// The most stretches of memory in one test, and the most steps that it takes.
@@ -35,8 +38,6 @@ const FEW_TRIPS: i64 = 3;
 const STEP_COST: u64 = 2;
 const STRETCH_COST: u64 = 10;
 const CHECK_COST: u64 = 6;
-/// An access one loop deeper counts for this many.
-const TRIPS: u64 = 8;
 
 /// The test before one loop.
 #[derive(Clone, Debug)]
@@ -93,20 +94,25 @@ pub fn hoist(analysis: &Analysis<'_, '_>, checked: &[bool]) -> Vec<Hoist> {
         return Vec::new();
     }
     let mut copying = Copying::new(analysis);
+    let mut fuel = super::fuel(analysis) / 2;
     // For each loop: its levels, and the best choice among the loops inside it with what that saves.
     let mut inside = vec![(1, 0, Vec::new()); loops.len()];
     let mut chosen = Vec::new();
     for (index, the_loop) in loops.iter().enumerate().rev() {
         let (levels, mut saved, mut best) = std::mem::take(&mut inside[index]);
         if let Some(own) = (levels <= MAX_LEVELS)
-            .then(|| test(analysis, LoopId::new(index), checked, &mut copying))
+            .then(|| {
+                test(
+                    analysis,
+                    LoopId::new(index),
+                    checked,
+                    &mut copying,
+                    &mut fuel,
+                )
+            })
             .flatten()
         {
-            let own_saved = own
-                .covered
-                .iter()
-                .map(|&access| frequency(analysis, access))
-                .fold(0, u64::saturating_add);
+            let own_saved = traffic(analysis, own.covered.iter().copied());
             if own_saved >= saved {
                 (saved, best) = (own_saved, vec![own]);
             }
@@ -119,17 +125,23 @@ pub fn hoist(analysis: &Analysis<'_, '_>, checked: &[bool]) -> Vec<Hoist> {
             None => chosen.append(&mut best),
         }
     }
+    // The busiest loops get their copies first.
+    chosen.sort_by_cached_key(|hoist| Reverse(traffic(analysis, hoist.covered.iter().copied())));
+    let mut room = MAX_INSTRUCTIONS + analysis.body.instructions.len() / 4;
+    chosen.retain(|hoist| {
+        room.checked_sub(length(flow, &loops[hoist.id.index()]))
+            .inspect(|&left| room = left)
+            .is_some()
+    });
     chosen
 }
 
-/// A guess at how often an access runs.
-fn frequency(analysis: &Analysis<'_, '_>, access: AccessId) -> u64 {
-    let block = analysis.flow.cfg.block_of(analysis.accesses[access].inst);
-    analysis
-        .flow
-        .loops
-        .around(block)
-        .fold(1, |runs, _| runs.saturating_mul(TRIPS))
+fn length(flow: &Flow, the_loop: &Loop) -> usize {
+    the_loop
+        .blocks
+        .iter()
+        .map(|&block| flow.cfg[block].range.len())
+        .sum()
 }
 
 /// Accesses whose addresses differ by constants, which share a stretch.
@@ -148,6 +160,7 @@ fn test(
     id: LoopId,
     checked: &[bool],
     copying: &mut Copying<'_>,
+    fuel: &mut usize,
 ) -> Option<Hoist> {
     let Analysis { flow, accesses, .. } = analysis;
     let the_loop = &flow.loops[id];
@@ -157,12 +170,8 @@ fn test(
             .iter()
             .flat_map(|&block| flow.cfg[block].instructions())
     };
-    let length = the_loop
-        .blocks
-        .iter()
-        .map(|&block| flow.cfg[block].range.len())
-        .sum();
-    if length > MAX_INSTRUCTIONS {
+    let length = length(flow, the_loop);
+    if length > MAX_INSTRUCTIONS || *fuel < length {
         return None;
     }
     let wanted: Vec<_> = instructions()
@@ -175,7 +184,7 @@ fn test(
         .collect();
     let agreement = (!candidates.is_empty()).then(|| copying.agreement(the_loop))??;
 
-    let mut symbolic = Symbolic::new(analysis, Scope::Loop(id), super::fuel(length) / 4);
+    let mut symbolic = Symbolic::new(analysis, Scope::Loop(id), *fuel - length);
     let (mut groups, mut objects) = (BTreeMap::<Key, Group>::new(), Vec::new());
     for (access, root) in candidates {
         let object = super::position(&mut objects, (root, accesses[access].space));
@@ -203,27 +212,19 @@ fn test(
             group.conditions.extend(span.conditions);
         }
     }
+    *fuel = symbolic.solver.fuel;
     let covered: Vec<_> = groups
         .values()
         .flat_map(|group| group.accesses.iter().copied())
         .collect();
-    let sum = |accesses: &mut dyn Iterator<Item = AccessId>| {
-        accesses
-            .map(|access| frequency(analysis, access))
-            .fold(0, u64::saturating_add)
-    };
     // Neighbours share one check anyway. If most checks stay, so do the branches that make them slow.
-    let gone = sum(&mut groups.values().map(|group| group.accesses[0]));
-    let staying =
-        sum(&mut wanted.iter().copied()).saturating_sub(sum(&mut covered.iter().copied()));
+    let gone = traffic(analysis, groups.values().map(|group| group.accesses[0]));
+    let staying = traffic(analysis, wanted) - traffic(analysis, covered.iter().copied());
     if groups.is_empty() || gone < staying {
         return None;
     }
     let mut hoist = symbolic.compile(id, agreement, covered, groups)?;
-    let header = flow
-        .loops
-        .around(the_loop.header)
-        .fold(1u64, |runs, _| runs.saturating_mul(TRIPS));
+    let header = frequency(flow, the_loop.header);
     let cost =
         STEP_COST * hoist.program.steps.len() as u64 + STRETCH_COST * hoist.stretches.len() as u64;
     let trips = i64::try_from(cost / (gone / header).max(1).saturating_mul(CHECK_COST)).ok()?;

@@ -1,5 +1,6 @@
 //! Finds the accesses that are legal at every launch, and those that the host can show to be.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -10,6 +11,7 @@ use super::extent::{Extent, Span};
 use super::poly::Poly;
 use super::program::{LaunchValue, Program};
 use super::symbolic::{Scope, Symbolic, Unique};
+use super::traffic;
 use crate::access::AccessId;
 use crate::analysis::Analysis;
 use crate::flow::ValueId;
@@ -23,6 +25,10 @@ const FEW_CONDITIONS: usize = 24;
 const MAX_RIVALS: usize = 48;
 /// How many choices between pointers, one behind the other, are followed.
 const MAX_MERGES: u32 = 2;
+/// A variant should remove one check for this many that it leaves.
+const WORTHWHILE: u64 = 6;
+/// A kernel of more instructions takes long to compile, and gets no proved variant that gains little.
+const LONG_KERNEL: usize = 500;
 
 /// How sure it is that a correct program passes the proof for an access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -103,35 +109,26 @@ impl Ranges {
                 proof: None,
             };
         }
-        let mut symbolic = Symbolic::new(
-            analysis,
-            Scope::Launch(&params),
-            super::fuel(analysis.body.instructions.len()),
-        );
-        let mut claims = Vec::new();
-        for access in analysis
+        let mut symbolic = Symbolic::new(analysis, Scope::Launch(&params), super::fuel(analysis));
+        // Where the budget or the length of the test runs out, the busiest accesses come first.
+        let mut accesses: Vec<_> = analysis
             .flow
             .cfg
             .instructions()
             .flat_map(|inst| analysis.accesses.of(inst))
-        {
+            .collect();
+        accesses.sort_by_cached_key(|&access| Reverse(traffic(analysis, [access])));
+        let (mut claims, mut unproved) = (Vec::new(), 0);
+        for access in accesses {
             match symbolic.claim(access) {
                 Some(claim) if claim.conditions.is_empty() => {
                     verdicts[access.index()] = Verdict::Safe
                 }
                 Some(claim) if analysis.function.is_kernel => claims.push(claim),
-                _ => {}
+                _ => unproved += traffic(analysis, [access]),
             }
         }
-        // If the test would be too long, it keeps the accesses that run most often.
-        let depth = |claim: &Claim| {
-            let block = analysis
-                .flow
-                .cfg
-                .block_of(analysis.accesses[claim.access].inst);
-            analysis.flow.loops.around(block).count()
-        };
-        claims.sort_by_cached_key(|claim| (claim.tier, std::cmp::Reverse(depth(claim))));
+        keep_worthwhile(analysis, &mut claims, unproved);
         let mut proof = None;
         while proof.is_none() && !claims.is_empty() {
             proof = symbolic.proof(&claims);
@@ -427,4 +424,21 @@ fn strongest(atoms: &Atoms, mut conditions: Vec<Poly>) -> Vec<Poly> {
     }
     kept.append(&mut strides);
     kept
+}
+
+/// Sorts claims by tier, and leaves only those tiers that are worth a copy of the kernel.
+fn keep_worthwhile(analysis: &Analysis<'_, '_>, claims: &mut Vec<Claim>, unproved: u64) {
+    claims.sort_by_key(|claim| claim.tier);
+    let count = claims.partition_point(|claim| claim.tier == Tier::Firm);
+    let [firm, hopeful] = [&claims[..count], &claims[count..]]
+        .map(|part| traffic(analysis, part.iter().map(|claim| claim.access)));
+    if analysis.body.instructions.len() > LONG_KERNEL && (firm + hopeful) * WORTHWHILE < unproved {
+        claims.clear();
+    } else if firm > 0 && hopeful * WORTHWHILE < unproved {
+        claims.truncate(count);
+    } else if firm * WORTHWHILE < hopeful {
+        claims
+            .iter_mut()
+            .for_each(|claim| claim.tier = Tier::Hopeful);
+    }
 }

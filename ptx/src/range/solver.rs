@@ -10,8 +10,12 @@ use super::program::Function;
 
 /// The most varying atoms in one problem.
 const MAX_ATOMS: usize = 24;
-/// The most steps spent on one bound.
-const STEPS_PER_BOUND: u32 = 400;
+/// The most work spent on one bound, in terms handled.
+const WORK_PER_BOUND: usize = 12_000;
+/// How deep cases may be nested.
+const MAX_CHOICES: usize = 8;
+/// The work of picking facts, besides that for each.
+const GATHERING: usize = 8;
 /// Stands for the bound of a case that cannot occur. Any number would be sound.
 const NEVER: i64 = -1 << 40;
 
@@ -19,11 +23,13 @@ const NEVER: i64 = -1 << 40;
 #[derive(Default)]
 pub struct Solver {
     pub atoms: Atoms,
-    /// Steps left for all bounds. Without any, nothing is bounded.
-    fuel: usize,
-    steps: u32,
+    /// Work left for all bounds. Without any, nothing is bounded.
+    pub fuel: usize,
+    /// Work left for the bound under way.
+    allowance: usize,
     /// What the bound under way relies on.
     pub(super) needs: Needs,
+    bounds: FxHashMap<(Poly, Vec<Fact>), Option<Value>>,
     pub(super) solved: FxHashMap<(Poly, Vec<Row>), (Limit, Needs)>,
 }
 
@@ -43,12 +49,31 @@ impl Solver {
         if !self.atoms.is_linear(poly) {
             return None;
         }
-        self.steps = STEPS_PER_BOUND;
+        // The accesses of an unrolled loop ask the same question again and again.
+        let (varying, known) = self.atoms.split(poly);
+        if varying.is_zero() {
+            return Some(known.into());
+        }
+        let key = (varying, context.to_vec());
+        let bound = match self.bounds.get(&key) {
+            Some(bound) => bound.clone(),
+            None if self.fuel == 0 => None,
+            None => {
+                let bound = self.search(&key.0, context);
+                self.bounds.insert(key, bound.clone());
+                bound
+            }
+        }?;
+        Some(bound.with(&bound.poly + known)).filter(|bound| !bound.poly.is_lost())
+    }
+
+    fn search(&mut self, poly: &Poly, context: &[Fact]) -> Option<Value> {
+        self.allowance = WORK_PER_BOUND.min(self.fuel);
         self.needs = Needs::default();
         let poly = match self.maximize(poly, context, &[]) {
             Limit::Never => NEVER.into(),
-            Limit::At(limit) if !limit.is_lost() => limit,
-            _ => return None,
+            Limit::At(limit) => limit,
+            Limit::Unbounded => return None,
         };
         Some(Value {
             poly,
@@ -107,18 +132,11 @@ impl Solver {
         self.atoms.all(tests)
     }
 
-    /// Takes one step from the budgets, if there is one.
-    pub(super) fn step(&mut self) -> bool {
-        let left = self.has_steps();
-        if left {
-            self.steps -= 1;
-            self.fuel -= 1;
-        }
-        left
-    }
-
-    pub(super) fn has_steps(&self) -> bool {
-        self.steps > 0 && self.fuel > 0
+    /// Takes `work` from the budgets, and says whether any is left.
+    pub(super) fn spend(&mut self, work: usize) -> bool {
+        self.fuel = self.fuel.saturating_sub(work);
+        self.allowance = self.allowance.saturating_sub(work);
+        self.allowance > 0
     }
 
     fn maximize(&mut self, objective: &Poly, context: &[Fact], chosen: &[Choice]) -> Limit {
@@ -126,7 +144,10 @@ impl Solver {
         let mut total = Limit::At(known);
         // Atoms that no fact ties together are bounded apart, so their cases do not multiply.
         while let Some(&seed) = self.atoms.varying(&rest).last() {
-            let Some((atoms, facts)) = self.gather(&rest, context, chosen) else {
+            let gathered = self
+                .spend(GATHERING + 2 * context.len())
+                .then(|| self.gather(&rest, context, chosen));
+            let Some((atoms, facts)) = gathered.flatten() else {
                 return Limit::Unbounded;
             };
             let (tied, facts) = self.tied_to(seed, &atoms, facts, chosen);
@@ -261,7 +282,7 @@ impl Solver {
             let facts: Vec<_> = case.facts.iter().chain(context).cloned().collect();
             let chosen = [chosen, &[(atom, index)]].concat();
             let objective = self.settle(objective, &chosen);
-            let limit = match self.step() && self.atoms.is_linear(&objective) {
+            let limit = match chosen.len() <= MAX_CHOICES && self.atoms.is_linear(&objective) {
                 true => self.maximize(&objective, &facts, &chosen),
                 false => Limit::Unbounded,
             };
