@@ -138,19 +138,19 @@ fn wait_for_users(runtime: &Runtime, object: &Object) -> Result<()> {
 }
 
 fn free_now(runtime: &Runtime, object: Object) -> Status {
-    runtime.memory.limbo.lock().deferred.push(object);
     // Synchronising would invalidate a capture.
     if runtime.captures.any() {
-        Status::SUCCESS
-    } else {
-        finish_deferred(runtime).into()
+        runtime.memory.limbo.lock().deferred.push(object);
+        return Status::SUCCESS;
     }
+    finish_frees(runtime, Some(object)).into()
 }
 
-fn finish_deferred(runtime: &Runtime) -> Result<()> {
+/// Waits for the users of `own` and of the deferred objects, and retires them.
+fn finish_frees(runtime: &Runtime, own: Option<Object>) -> Result<()> {
     let deferred = std::mem::take(&mut runtime.memory.limbo.lock().deferred);
     let mut outcome = Ok(());
-    for object in deferred {
+    for object in own.into_iter().chain(deferred) {
         let waited = wait_for_users(runtime, &object);
         if let Err(status) = waited {
             // Name the fault while the object still looks as it did then.
@@ -218,7 +218,7 @@ pub fn reclaim(runtime: &Runtime) -> bool {
         for context in runtime.contexts.all() {
             let _ = context.synchronize(runtime);
         }
-        let _ = finish_deferred(runtime);
+        let _ = finish_frees(runtime, None);
     }
     shrink_quarantine(runtime, 0);
     waiting || quarantined

@@ -51,6 +51,11 @@ fn checked_form(
     if !runtime.checks_kernels() {
         return Err("guard mode".into());
     }
+    if let Some(Err(status)) = cuda::current_context().map(|context| runtime.context_for(context)) {
+        return Err(format!(
+            "the bounds tables cannot be mapped for the GPU: {status}"
+        ));
+    }
     let file;
     let (image, units) = match code {
         Code::Memory(start) if !start.is_null() => {
