@@ -5,10 +5,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Writer;
 use super::code::{emit, move_type};
 use super::cold::Lost;
-use crate::device::Library;
 use crate::flow::{BlockId, Cfg, ValueId};
 use crate::plan::{Placement, Products, Segment, schedule};
-use crate::syntax::{InstId, Instruction, Linkage, Operand, Statement};
+use crate::syntax::{InstId, Instruction, Operand, Statement};
 
 /// What becomes of the instructions of one block.
 #[derive(Default)]
@@ -236,15 +235,5 @@ impl Writer<'_, '_, '_> {
             );
         }
         true
-    }
-}
-
-impl<'m, 'a> crate::analysis::Analysis<'m, 'a> {
-    /// The result, if any, and the argument of a call of the heap's `malloc` or `free`.
-    pub fn heap_call(&self, inst: InstId) -> Option<(Option<&'m Operand<'a>>, &'m Operand<'a>)> {
-        let call = self.body[inst].call()?;
-        let callee = &self.module.functions[call.callee()?.index()];
-        let replaced = callee.linkage == Linkage::Extern && Library::replaces(callee.name);
-        replaced.then_some((call.results.first(), call.arguments.first()?))
     }
 }

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::Writer;
 use super::code::emit;
-use super::hot::compared_space;
+use super::operands::compared_space;
 use super::shelter::MARKS;
 use crate::access::AccessId;
 use crate::device::{self, Failed};

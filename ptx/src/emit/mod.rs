@@ -7,46 +7,26 @@ mod code;
 mod cold;
 mod header;
 mod hot;
+mod operands;
 mod outline;
 mod shelter;
 mod versioning;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use crate::access::AccessId;
 use crate::analysis::Analysis;
 use crate::device::Library;
 use crate::flow::{BlockId, Cfg};
 use crate::launch::Layout;
-use crate::plan::{Arguments, Check, Finality, Homes, Verdict};
-use crate::range::{Hoist, Ranges, Tier};
+use crate::plan::{Arguments, Check, Finality, Homes, Subject};
+use crate::range::Hoist;
 use crate::roots::Root;
-use crate::syntax::{FuncId, InstId, Names};
+use crate::syntax::{InstId, Names};
 use code::Code;
 pub use header::{Signature, prototype};
 use outline::Outline;
 use versioning::LoopCopy;
-
-/// What is the same for every copy of a function.
-#[derive(Debug)]
-pub struct Subject<'m, 'a> {
-    /// The function's place in its module.
-    pub id: FuncId,
-    /// Its analyses.
-    pub analysis: Analysis<'m, 'a>,
-    /// What is done about each access.
-    pub verdicts: Vec<Verdict>,
-    /// Which checks a proof can remove.
-    pub ranges: Ranges,
-    /// The loops that are tested once, in launches without a proof.
-    pub hoists: Vec<Hoist>,
-    /// The site of each checked access.
-    pub sites: FxHashMap<AccessId, u32>,
-    /// The site of each call of the heap's `free`.
-    pub frees: FxHashMap<InstId, u32>,
-    /// For each block, whether a heap object may have been freed on the way to or in it.
-    pub after_free: Vec<bool>,
-}
 
 /// One copy of a function.
 #[derive(Debug)]
@@ -79,27 +59,6 @@ pub struct Written {
 }
 
 impl Subject<'_, '_> {
-    /// For each access, whether it needs a check in launches that pass `tier`, or in any.
-    pub fn checked(&self, tier: Option<Tier>) -> Vec<bool> {
-        let ids = self.analysis.accesses.iter().map(|(id, _)| id);
-        ids.map(|id| {
-            self.verdicts[id.index()].check().is_some() && self.ranges.needs_check(id, tier)
-        })
-        .collect()
-    }
-
-    /// The root of each access that is `checked`, with the access's block.
-    pub fn needs(&self, checked: &[bool]) -> Vec<(Root, BlockId)> {
-        let Analysis { accesses, flow, .. } = &self.analysis;
-        let need = |(id, access): (AccessId, &crate::access::Access<'_>)| {
-            let check = self.verdicts[id.index()]
-                .check()
-                .filter(|_| checked[id.index()])?;
-            Some((check.root, flow.cfg.block_of(access.inst)))
-        };
-        accesses.iter().filter_map(need).collect()
-    }
-
     /// Writes the body of one copy.
     pub fn write(
         &self,
@@ -209,7 +168,7 @@ struct Writer<'w, 'm, 'a> {
 impl<'w> Writer<'w, '_, '_> {
     /// The check that an access has in this copy.
     fn check(&self, access: AccessId) -> Option<&'w Check> {
-        self.subject.verdicts[access.index()]
+        self.subject.treatments[access.index()]
             .check()
             .filter(|_| self.checked[access.index()])
     }

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::Writer;
 use super::bounds::address_bits;
 use super::code::emit;
-use super::hot::compared_space;
+use super::operands::compared_space;
 use crate::flow::BlockId;
 use crate::range::{Agreement, Function, Gate, Hoist, Input, Program, Stretch};
 use crate::syntax::{InstId, LabelKind, Operand, Statement, TypeKind};
@@ -230,7 +230,7 @@ impl<'w> Writer<'w, '_, '_> {
 
     fn test_stretch(&mut self, stretch: &Stretch, outputs: &[&str]) -> String {
         let ok = self.all_natural(&outputs[stretch.conditions.clone()]);
-        let Some(check) = self.subject.verdicts[stretch.access.index()].check() else {
+        let Some(check) = self.subject.treatments[stretch.access.index()].check() else {
             emit!(self.code, "mov.pred {ok}, 0;");
             return ok;
         };

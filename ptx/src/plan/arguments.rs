@@ -6,7 +6,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Homes;
+use super::{Homes, Subject};
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, CallGraph, ValueId};
 use crate::roots::Root;
@@ -26,12 +26,11 @@ pub struct Arguments {
 
 impl Arguments {
     /// Finds the pointers that each function, or one that it hands them to, checks accesses with.
-    /// `checked` holds each function that has checks, and their roots.
     pub fn new(
         module: &Module<'_>,
         calls: &CallGraph,
         relocatable: bool,
-        checked: &[(FuncId, &Analysis<'_, '_>, Vec<(Root, BlockId)>)],
+        subjects: &[Subject<'_, '_>],
     ) -> Self {
         let mut arguments = Self {
             places: vec![Vec::new(); module.functions.len()],
@@ -44,20 +43,23 @@ impl Arguments {
                 && !linked
                 && function.params.iter().all(|param| param.size.is_some())
         };
-        let mut pending: Vec<_> = (0..checked.len())
-            .filter(|&index| is_private(checked[index].0))
+        let mut pending: Vec<_> = (0..subjects.len())
+            .filter(|&index| is_private(subjects[index].id))
             .collect();
         let mut callers = vec![Vec::new(); module.functions.len()];
         for &index in &pending {
-            for callee in &calls.callees[checked[index].0.index()] {
+            for callee in &calls.callees[subjects[index].id.index()] {
                 callers[callee.index()].push(index);
             }
         }
         while let Some(index) = pending.pop() {
-            let (id, analysis, needs) = &checked[index];
+            let subject @ Subject { id, analysis, .. } = &subjects[index];
             let homes = Homes::new(
                 analysis,
-                needs.iter().copied().chain(arguments.needs(analysis)),
+                subject
+                    .needs(&subject.checked(None))
+                    .into_iter()
+                    .chain(arguments.needs(analysis)),
             );
             let places = &mut arguments.places[id.index()];
             let known = places.len();

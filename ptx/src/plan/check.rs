@@ -11,7 +11,7 @@ const MAX_STEPS: usize = 16;
 
 /// What is done about an access.
 #[derive(Clone, Copy, Debug)]
-pub enum Verdict {
+pub enum Treatment {
     /// It is in bounds in every launch, or never runs.
     Safe,
     /// Its bounds cannot be had.
@@ -50,7 +50,7 @@ pub struct Index {
     pub offset: i64,
 }
 
-impl Verdict {
+impl Treatment {
     /// Decides about one access by what is known without any range analysis.
     pub fn new(analysis: &Analysis<'_, '_>, id: AccessId) -> Self {
         let access = &analysis.accesses[id];

@@ -8,11 +8,13 @@ mod fusion;
 mod homes;
 mod registers;
 mod schedule;
+mod subject;
 
 pub use arguments::Arguments;
-pub use check::{Check, Verdict};
+pub use check::{Check, Treatment};
 pub use finality::Finality;
 pub use fusion::Products;
 pub use homes::Homes;
 pub use registers::register_cap;
 pub use schedule::{Placement, Segment, schedule};
+pub use subject::Subject;

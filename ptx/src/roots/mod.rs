@@ -4,6 +4,7 @@
 //! value becomes a root of its own and is looked up, which is less exact but never a false alarm.
 
 mod offsets;
+mod rules;
 mod trace;
 
 use crate::access::{Access, AccessId, Accesses};

@@ -1,0 +1,254 @@
+//! Chooses the copies of each function, and puts them into the module's text.
+
+use super::survey::Survey;
+use crate::analysis::Analysis;
+use crate::device::Library;
+use crate::emit::{Signature, Version, prototype};
+use crate::launch::Layout;
+use crate::plan::{Arguments, Subject, register_cap};
+use crate::range::{self, Tier};
+use crate::roots::Root;
+use crate::syntax::{Span, StateSpace};
+use crate::{Counts, KernelPlan, Param, Variant};
+
+/// Bytes of parameters that every driver accepts, and that those accept which take more.
+const PARAM_BYTES: [u32; 2] = [4096, 32764];
+/// Instructions above which a further copy of a kernel delays its first launch noticeably.
+const LARGE_KERNEL: usize = 1500;
+/// The fewest registers that functions compiled apart from their kernel are sure to fit in.
+const LINKED_REGISTERS: u32 = 64;
+
+/// What a kernel's plan needs to know about a function that it can reach.
+#[derive(Clone, Copy, Default)]
+struct Summary {
+    counts: Counts,
+    uses_table: bool,
+}
+
+/// Collects the edits to a module's text.
+pub(super) struct Rewriter<'r, 'm, 'a> {
+    survey: &'r Survey<'m, 'a>,
+    arguments: Arguments,
+    pub library: Library,
+    pub edits: Vec<(Span, String)>,
+    summaries: Vec<Summary>,
+}
+
+impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
+    pub fn new(survey: &'r Survey<'m, 'a>, subjects: &[Subject<'m, 'a>], library: Library) -> Self {
+        Self {
+            survey,
+            arguments: Arguments::new(
+                survey.module,
+                &survey.calls,
+                survey.options.relocatable,
+                subjects,
+            ),
+            library,
+            edits: Vec::new(),
+            summaries: vec![Summary::default(); survey.module.functions.len()],
+        }
+    }
+
+    /// Rewrites a function under its own name, if anything in it changes.
+    pub fn function(&mut self, subject: &Subject<'_, '_>) {
+        let Subject { id, analysis, .. } = subject;
+        let (function, checked) = (analysis.function, subject.checked(None));
+        let hidden = self.arguments.of(*id).len();
+        self.summaries[id.index()].counts = subject.counts();
+        let gains_arguments = self.survey.calls.callees[id.index()]
+            .iter()
+            .any(|&callee| !self.arguments.of(callee).is_empty());
+        let uses_heap = analysis
+            .body
+            .iter()
+            .any(|(inst, _)| analysis.heap_call(inst).is_some());
+        let calls = function.is_kernel
+            && self.survey.calls.reachable(*id).len() > 1
+            && self.survey.wanted[id.index()];
+        if !checked.contains(&true) && !gains_arguments && !uses_heap && !calls {
+            return;
+        }
+        let has_variants = function.is_kernel
+            && subject
+                .needs(&checked)
+                .iter()
+                .any(|(root, _)| matches!(root, Root::Param { .. }));
+        let version = Version {
+            checked: &checked,
+            // The runtime launches a variant wherever it can.
+            hoists: if has_variants { &[] } else { &subject.hoists },
+            label_suffix: "",
+            layout: Layout::new(0, false),
+            halt: self.survey.options.halt,
+            registers: self.registers(subject),
+            passes_bounds: self.survey.wanted[id.index()],
+        };
+        let written = subject.write(version, &self.arguments, &mut self.library);
+        self.summaries[id.index()].uses_table = written.uses_table;
+        let signature = Signature {
+            name: function.name,
+            extra: 0,
+            hidden,
+            registers: self.registers(subject),
+        };
+        self.edits.push((
+            function.header.span.clone(),
+            signature.definition(analysis.module.text, function, &written.body),
+        ));
+        for params in function
+            .prototypes
+            .iter()
+            .filter_map(|header| header.params.as_ref())
+        {
+            self.edits
+                .push((params.end..params.end, prototype(function, hidden)));
+        }
+    }
+
+    fn registers(&self, subject: &Subject<'_, '_>) -> Option<u32> {
+        let Survey {
+            module,
+            options,
+            calls,
+            ..
+        } = self.survey;
+        let function = subject.analysis.function;
+        let cap = register_cap(
+            *options
+                .registers
+                .get(function.name)
+                .filter(|_| function.is_kernel)?,
+        );
+        if !options.relocatable && !module.debug {
+            return Some(cap);
+        }
+        // Functions that are compiled apart must fit under the cap as they are.
+        (calls.reachable(subject.id).len() == 1).then_some(cap.max(LINKED_REGISTERS))
+    }
+
+    /// Rewrites a kernel and adds its variants. The functions that it calls must come first.
+    pub fn kernel(&mut self, subject: &Subject<'_, '_>) -> KernelPlan {
+        self.function(subject);
+        let function = subject.analysis.function;
+        let reached: Vec<_> = self
+            .survey
+            .calls
+            .reachable(subject.id)
+            .iter()
+            .map(|id| self.summaries[id.index()])
+            .collect();
+        let mut plan = KernelPlan {
+            name: function.name.to_owned(),
+            params: function.param_layout(),
+            uses_table: reached.iter().any(|summary| summary.uses_table),
+            counts: reached.iter().map(|summary| summary.counts).sum(),
+            ..KernelPlan::default()
+        };
+        if self.survey.wanted[subject.id.index()] {
+            let callees_use_table = reached[1..].iter().any(|summary| summary.uses_table);
+            plan.proof = subject.ranges.proof.clone();
+            for tier in self.tiers(subject) {
+                plan.variants.extend(self.variant(subject, &plan, tier));
+            }
+            for variant in &mut plan.variants {
+                variant.uses_table |= callees_use_table;
+            }
+        } else {
+            plan.unchecked_reason = Some("excluded by the options".to_owned());
+        }
+        plan
+    }
+
+    /// The variants worth their time to compile: one for launches without a proof, and one for each
+    /// tier of the proof.
+    fn tiers(&self, subject: &Subject<'_, '_>) -> Vec<Option<Tier>> {
+        let proved = subject
+            .ranges
+            .proof
+            .as_ref()
+            .map_or(&[][..], |proof| proof.tiers());
+        // Only a buggy launch should fail a firm proof, and the original entry will do for that.
+        let spared = proved.first() == Some(&Tier::Firm)
+            && subject.analysis.body.instructions.len() > LARGE_KERNEL;
+        (!spared)
+            .then_some(None)
+            .into_iter()
+            .chain(proved.iter().copied().map(Some))
+            .collect()
+    }
+
+    /// Writes a copy of a kernel that takes bounds from the host, if that gains anything.
+    fn variant(
+        &mut self,
+        subject: &Subject<'_, '_>,
+        plan: &KernelPlan,
+        tier: Option<Tier>,
+    ) -> Option<Variant> {
+        let Analysis {
+            module,
+            function,
+            body,
+            ..
+        } = subject.analysis;
+        // A copy would have its own instance of such a variable.
+        if body
+            .variables
+            .iter()
+            .any(|variable| matches!(variable.space, StateSpace::Global | StateSpace::Const))
+        {
+            return None;
+        }
+        let offset = plan
+            .params
+            .last()
+            .map_or(0, |last| last.offset.saturating_add(last.size))
+            .checked_next_multiple_of(8)?;
+        let room = PARAM_BYTES.into_iter().find(|&bytes| bytes >= offset)? - offset;
+        let kind = match tier {
+            None => "bounded",
+            Some(Tier::Firm) => "proved",
+            Some(Tier::Hopeful) => "hopeful",
+        };
+        let checked = &subject.checked(tier);
+        let label_suffix = format!("_{kind}");
+        let own_hoists = tier.map(|_| range::hoist(&subject.analysis, checked));
+        let version = Version {
+            checked,
+            hoists: own_hoists.as_ref().unwrap_or(&subject.hoists),
+            label_suffix: &label_suffix,
+            layout: Layout::new(room, self.survey.options.halt),
+            halt: self.survey.options.halt,
+            registers: self.registers(subject),
+            passes_bounds: true,
+        };
+        let written = subject.write(version, &self.arguments, &mut self.library);
+        let size = Some(written.layout.size()).filter(|&size| size > 0 || tier.is_some())?;
+        let name = format!(
+            "{}__gpusafe_{kind}_{:x}",
+            function.name, self.survey.options.tag
+        );
+        let signature = Signature {
+            name: &name,
+            extra: size,
+            hidden: 0,
+            registers: self.registers(subject),
+        };
+        let end = function.header.span.end;
+        self.edits.push((
+            end..end,
+            format!(
+                "\n\n{}",
+                signature.definition(module.text, function, &written.body)
+            ),
+        ));
+        Some(Variant {
+            name,
+            extra: Param { offset, size },
+            proved: tier.is_some(),
+            tier,
+            uses_table: written.uses_table,
+            layout: written.layout,
+        })
+    }
+}
