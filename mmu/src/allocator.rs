@@ -6,13 +6,12 @@ use crate::mapper::{Block, Mapper};
 use crate::pool::{Pool, Room};
 use crate::request::{HUGE_PAGE_BYTES, SLAB_BYTES};
 use crate::slab::{Choice, Shape, Slab};
-use crate::space::Space;
+use crate::space::{Space, secret_rng};
 use crate::{
-    Backing, Driver, DriverError, Error, Gpu, Granularity, PagePolicy, PageTables, Placement,
+    Backing, Driver, DriverError, Error, Gpu, Granularity, Link, PagePolicy, PageTables, Placement,
     Policy, Request, Statistics, Vmm,
 };
 use gpusafe_uapi::address::{CLASS_SHIFT, CLASSES, REGION_BYTES};
-use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
@@ -54,6 +53,7 @@ pub struct Allocator<V> {
     pools: FxHashMap<i32, Pool>,
     windows: FxHashMap<u64, Window>,
     objects: FxHashMap<u64, Object>,
+    link: Option<Link>,
     requested_bytes: u64,
     process: u32,
 }
@@ -62,7 +62,7 @@ impl<V: Vmm> Allocator<V> {
     /// An allocator that programs this process's page tables itself. CUDA must be initialised.
     pub fn new(vmm: V, policy: Policy) -> Self {
         let tables = Driver::for_this_process().map(|driver| Box::new(driver) as _);
-        Self::with_page_tables(vmm, policy, tables, StdRng::from_rng(&mut rand::rng()))
+        Self::with_page_tables(vmm, policy, tables, secret_rng())
     }
 
     /// An allocator that uses `tables`, or coarse guards for the reason given in their place.
@@ -83,9 +83,32 @@ impl<V: Vmm> Allocator<V> {
             pools: FxHashMap::default(),
             windows: FxHashMap::default(),
             objects: FxHashMap::default(),
+            link: None,
             requested_bytes: 0,
             process: std::process::id(),
         }
+    }
+
+    /// An allocator that a daemon's worker serves while `link` is attached. While it is not, the
+    /// page tables that `open` gives take over.
+    pub fn linked(
+        vmm: V,
+        policy: Policy,
+        link: &Link,
+        open: impl Fn() -> Result<Box<dyn PageTables>, DriverError> + Send + 'static,
+    ) -> Self {
+        let tables = Ok(link.page_tables(Box::new(open)));
+        let mut this = Self::with_page_tables(vmm, policy, tables, secret_rng());
+        this.space.follow(link.clone());
+        Self {
+            link: Some(link.clone()),
+            ..this
+        }
+    }
+
+    /// Makes guards coarse from the start, for the reason given.
+    pub fn fall_back(&mut self, cause: DriverError) {
+        self.mapper.fall_back(&cause.into());
     }
 
     /// Places and maps an object, in a slot whose table entry no live object has.
@@ -95,7 +118,13 @@ impl<V: Vmm> Allocator<V> {
         if self.space.is_full() {
             return Err(Error::Unplaceable("the slot table is full"));
         }
+        let maps_pages =
+            !self.is_exclusive(request, extent) && *self.mapper.granularity() == Granularity::Page;
+        let _admission = (self.link.as_ref())
+            .map(|link| link.admit_with_pages(request.size, maps_pages))
+            .transpose()?;
         let object = match self.place(gpu, request, extent, SLAB_BYTES / 4) {
+            Err(Error::Driver(DriverError::Interrupted)) => self.place(gpu, request, extent, 0),
             Err(error @ (Error::OutOfMemory | Error::Driver(_))) => {
                 if matches!(error, Error::Driver(_)) {
                     self.mapper.fall_back(&error);
@@ -113,6 +142,9 @@ impl<V: Vmm> Allocator<V> {
         self.space.claim_entry(placement.base);
         self.requested_bytes += object.size;
         self.objects.insert(placement.base, object);
+        if let Some(link) = &self.link {
+            link.allocated(gpu, placement.base, placement.size);
+        }
         Ok(placement)
     }
 
@@ -120,6 +152,7 @@ impl<V: Vmm> Allocator<V> {
     pub fn free(&mut self, base: u64) -> Result<(), Error> {
         self.check_process()?;
         let object = self.objects.remove(&base).ok_or(Error::UnknownObject)?;
+        let _release = self.link.as_ref().map(|link| link.freed(base));
         self.space.release_entry(base);
         self.requested_bytes -= object.size;
         let block = self.windows[&object.window].block;
@@ -204,6 +237,10 @@ impl<V: Vmm> Allocator<V> {
         }
     }
 
+    fn is_exclusive(&self, request: Request, extent: u64) -> bool {
+        request.exclusive || extent > self.policy.largest_shared
+    }
+
     fn place(
         &mut self,
         gpu: Gpu,
@@ -211,7 +248,7 @@ impl<V: Vmm> Allocator<V> {
         extent: u64,
         worth_a_lap: u64,
     ) -> Result<Object, Error> {
-        let exclusive = request.exclusive || extent > self.policy.largest_shared;
+        let exclusive = self.is_exclusive(request, extent);
         let (window, mapped) = if exclusive {
             self.place_alone(gpu, extent.next_multiple_of(HUGE_PAGE_BYTES))?
         } else {
@@ -262,7 +299,12 @@ impl<V: Vmm> Allocator<V> {
             }
             let choice = slab.choose_window(&room.offsets, &mut this.space);
             let is_lone = matches!(choice, Some(Choice::Lone(_)));
-            let (window, mapped) = this.show(room.block, choice, &room.offsets)?;
+            let shown = this.show(room.block, choice, &room.offsets);
+            // The worker may yet act on those addresses, so no object may get them.
+            if matches!(shown, Err(Error::Driver(DriverError::Interrupted))) {
+                this.rewind(slab);
+            }
+            let (window, mapped) = shown?;
             slab.take(&room.offsets);
             if !is_lone {
                 slab.use_window(window, &room.offsets);

@@ -25,6 +25,24 @@ pub enum DriverError {
     /// The driver lists no such GPU.
     #[error("the driver lists no whole GPU with this UUID, as under MIG")]
     UnknownGpu,
+    /// The process shares a GPU context with others.
+    #[error("this process is a client of MPS")]
+    Mps,
+    /// The driver's handling of protected memory is not known.
+    #[error("this machine is set up for confidential computing")]
+    Confidential,
+    /// A descriptor is not of the device that it should be.
+    #[error("a descriptor that was passed is not {0}")]
+    WrongDevice(&'static str),
+    /// Imported memory must be imported again: another process now edits the page tables.
+    #[error("the memory was imported by another process")]
+    Stale,
+    /// The daemon's worker stopped answering. It may yet carry out the call.
+    #[error("the daemon stopped answering")]
+    Interrupted,
+    /// The daemon's worker will not map another allocation.
+    #[error("the quota is used up")]
+    OverQuota,
     /// The kernel refused a call.
     #[error("{call} failed: {cause}")]
     Os {
@@ -43,12 +61,15 @@ pub enum DriverError {
     },
 }
 
-/// A failure of the allocator. After any but [`Self::OutOfMemory`], CUDA may still serve the request.
+/// A failure of the allocator. After any but the first two, CUDA may still serve the request.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The GPU has no room, even with the allocator's spare memory given back.
     #[error("the GPU is out of memory")]
     OutOfMemory,
+    /// The daemon's policy allows this user no more.
+    #[error("the quota is used up")]
+    OverQuota,
     /// The request cannot be placed, for the reason given.
     #[error("{0}")]
     Unplaceable(&'static str),
@@ -79,6 +100,7 @@ impl From<DriverError> for Error {
                 status: STATUS_NO_MEMORY,
                 ..
             } => Self::OutOfMemory,
+            DriverError::OverQuota => Self::OverQuota,
             other => Self::Driver(other),
         }
     }

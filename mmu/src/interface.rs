@@ -68,6 +68,10 @@ pub trait PageTables: Send {
     fn forget(&mut self, memory: MemoryId) -> Result<(), DriverError>;
     /// Maps pages, of the largest size that their range and offset allow.
     fn map(&mut self, gpu: Gpu, mapping: Mapping) -> Result<(), DriverError>;
+    /// Makes the mappings in order, up to the first that fails.
+    fn map_all(&mut self, gpu: Gpu, mappings: &[Mapping]) -> Result<(), DriverError> {
+        (mappings.iter()).try_for_each(|mapping| self.map(gpu, mapping.clone()))
+    }
     /// Unmaps `pages`, which must not cut through a page in use.
     fn unmap(&mut self, gpu: Gpu, pages: Range<u64>) -> Result<(), DriverError>;
 }

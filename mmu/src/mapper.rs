@@ -3,6 +3,7 @@
 use crate::request::{BIG_PAGE_BYTES, HUGE_PAGE_BYTES};
 use crate::{DriverError, Error, Gpu, Granularity, Handle, Mapping, MemoryId, PageTables, Vmm};
 use gpusafe_uapi::address::PAGE_BYTES;
+use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -13,13 +14,14 @@ pub(crate) struct Block {
     pub gpu: Gpu,
     pub handle: Handle,
     pub bytes: u64,
-    /// Set if its windows show single pages. Otherwise each window shows all of it.
-    pub imported: Option<MemoryId>,
+    /// Whether its windows show single pages. Otherwise each window shows all of it.
+    pub paged: bool,
 }
 
 pub(crate) struct Mapper<V> {
     vmm: V,
     tables: Option<Box<dyn PageTables>>,
+    imports: FxHashMap<Handle, MemoryId>,
     granularity: Granularity,
     /// Pairs of a device and a peer that may reach its memory.
     peers: BTreeSet<(i32, i32)>,
@@ -35,6 +37,7 @@ impl<V: Vmm> Mapper<V> {
         Self {
             vmm,
             tables: tables.ok(),
+            imports: FxHashMap::default(),
             granularity,
             peers: BTreeSet::new(),
             physical_bytes: 0,
@@ -64,7 +67,7 @@ impl<V: Vmm> Mapper<V> {
             gpu,
             handle,
             bytes,
-            imported: None,
+            paged: false,
         })
     }
 
@@ -72,7 +75,7 @@ impl<V: Vmm> Mapper<V> {
     pub fn create_paged(&mut self, gpu: Gpu, bytes: u64) -> Result<Block, Error> {
         let mut block = self.create(gpu, bytes)?;
         match self.import(block) {
-            Ok(memory) => block.imported = memory,
+            Ok(paged) => block.paged = paged,
             Err(Error::OutOfMemory) => {
                 self.release(block);
                 return Err(Error::OutOfMemory);
@@ -84,27 +87,39 @@ impl<V: Vmm> Mapper<V> {
 
     /// Lets the windows of `block` that are opened from now on show single pages.
     pub fn make_paged(&mut self, block: &mut Block) -> Result<(), Error> {
-        if block.imported.is_none() {
-            block.imported = self.import(*block)?;
-        }
-        block
-            .imported
-            .map(drop)
-            .ok_or(Error::Unplaceable("this driver's guards are too coarse"))
+        block.paged = block.paged || self.import(*block)?;
+        (block.paged.then_some(())).ok_or(Error::Unplaceable("this driver's guards are too coarse"))
     }
 
-    fn import(&mut self, block: Block) -> Result<Option<MemoryId>, Error> {
-        let (Some(tables), Granularity::Page) = (&mut self.tables, &self.granularity) else {
+    /// Takes `block` into the page tables, unless guards are coarse.
+    fn import(&mut self, block: Block) -> Result<bool, Error> {
+        let fine = self.granularity == Granularity::Page;
+        Ok(fine && self.memory(block)?.is_some())
+    }
+
+    /// The page tables' name for `block`, which is imported if need be.
+    fn memory(&mut self, block: Block) -> Result<Option<MemoryId>, Error> {
+        let Some(tables) = &mut self.tables else {
             return Ok(None);
         };
+        if let Some(&memory) = self.imports.get(&block.handle) {
+            return Ok(Some(memory));
+        }
         let exported = self.vmm.export(block.handle)?;
-        Ok(Some(tables.import(block.gpu, exported.as_fd())?))
+        let memory = tables.import(block.gpu, exported.as_fd())?;
+        self.imports.insert(block.handle, memory);
+        Ok(Some(memory))
+    }
+
+    fn forget(&mut self, block: Block) {
+        if let (Some(tables), Some(memory)) = (&mut self.tables, self.imports.remove(&block.handle))
+        {
+            log_failure("forget memory", tables.forget(memory));
+        }
     }
 
     pub fn release(&mut self, block: Block) {
-        if let (Some(tables), Some(memory)) = (&mut self.tables, block.imported) {
-            log_failure("forget memory", tables.forget(memory));
-        }
+        self.forget(block);
         log_failure("release memory", self.vmm.release(block.handle));
         self.physical_bytes -= block.bytes;
     }
@@ -112,7 +127,7 @@ impl<V: Vmm> Mapper<V> {
     pub fn open_window(&mut self, block: Block, window: u64) -> Result<(), Error> {
         self.vmm.map(window, block.bytes, block.handle)?;
         self.grant_access(block, window)
-            .and_then(|()| self.hide(block, window..window + block.bytes))
+            .and_then(|()| self.unmap(block, window..window + block.bytes))
             .inspect_err(|_| self.close_window(block, window))
     }
 
@@ -159,29 +174,14 @@ impl<V: Vmm> Mapper<V> {
         pages: &Range<u64>,
         split: bool,
     ) -> Result<(), Error> {
-        let (Some(tables), Some(memory)) = (&mut self.tables, block.imported) else {
-            return Ok(());
+        let run = |start: u64| match split {
+            _ if start == pages.end => None,
+            true => Some(start..end_of_run(start, pages.end)),
+            false => Some(start..pages.end),
         };
-        let mut start = pages.start;
-        while start < pages.end {
-            let end = if split {
-                end_of_run(start, pages.end)
-            } else {
-                pages.end
-            };
-            let mapping = Mapping {
-                pages: start..end,
-                memory,
-                offset: start - window,
-                writable: true,
-            };
-            if let Err(error) = tables.map(block.gpu, mapping) {
-                log_failure("undo a mapping", tables.unmap(block.gpu, pages.clone()));
-                return Err(error.into());
-            }
-            start = end;
-        }
-        Ok(())
+        let runs = std::iter::successors(run(pages.start), |last| run(last.end));
+        self.map(block, window, runs, true)
+            .inspect_err(|_| log_failure("undo a mapping", self.hide(block, pages.clone())))
     }
 
     /// Maps a window's first page, which is never an object's, for reading.
@@ -189,21 +189,54 @@ impl<V: Vmm> Mapper<V> {
     /// The driver frees a page table with its last page, and making it anew doubles the time that
     /// the next mapping takes.
     pub fn anchor(&mut self, block: Block, window: u64) {
-        if let (Some(tables), Some(memory)) = (&mut self.tables, block.imported) {
-            let mapping = Mapping {
-                pages: window..window + PAGE_BYTES,
-                memory,
-                offset: 0,
-                writable: false,
-            };
-            log_failure("anchor a window", tables.map(block.gpu, mapping));
+        let page = std::iter::once(window..window + PAGE_BYTES);
+        log_failure("anchor a window", self.map(block, window, page, false));
+    }
+
+    /// Unmaps pages that will not be shown again, so that a late repeat of the call is harmless.
+    pub fn hide(&mut self, block: Block, pages: Range<u64>) -> Result<(), Error> {
+        match self.unmap(block, pages) {
+            Err(Error::Driver(DriverError::Interrupted)) => Ok(()),
+            unmapped => unmapped,
         }
     }
 
-    pub fn hide(&mut self, block: Block, pages: Range<u64>) -> Result<(), Error> {
-        match (&mut self.tables, block.imported) {
-            (Some(tables), Some(_)) => Ok(tables.unmap(block.gpu, pages)?),
+    fn unmap(&mut self, block: Block, pages: Range<u64>) -> Result<(), Error> {
+        match &mut self.tables {
+            Some(tables) if block.paged => Ok(tables.unmap(block.gpu, pages)?),
             _ => Ok(()),
+        }
+    }
+
+    fn map(
+        &mut self,
+        block: Block,
+        window: u64,
+        runs: impl Iterator<Item = Range<u64>> + Clone,
+        writable: bool,
+    ) -> Result<(), Error> {
+        let attempt = |this: &mut Self| {
+            let (Some(memory), Some(tables)) = (this.memory(block)?, &mut this.tables) else {
+                return Ok(());
+            };
+            let mapping = |pages: Range<u64>| Mapping {
+                offset: pages.start - window,
+                pages,
+                memory,
+                writable,
+            };
+            let mappings: Vec<_> = runs.clone().map(mapping).collect();
+            Ok(tables.map_all(block.gpu, &mappings)?)
+        };
+        if !block.paged {
+            return Ok(());
+        }
+        match attempt(self) {
+            Err(Error::Driver(DriverError::Stale)) => {
+                self.forget(block);
+                attempt(self)
+            }
+            mapped => mapped,
         }
     }
 }

@@ -6,11 +6,8 @@
 
 use crate::request::{BIG_PAGE_BYTES, SLAB_BYTES};
 use crate::space::Space;
-use gpusafe_uapi::address::{CLASSES, PAGE_BYTES, class_of, slot_bytes};
+use gpusafe_uapi::address::{PAGE_BYTES, class_of, slot_bytes};
 use std::ops::Range;
-
-/// With smaller slots, a stray index would too often find a live neighbour.
-const SMALLEST_SLOT_BYTES: u64 = 64 << 10;
 
 /// An anchor costs about what it saves on this many objects.
 const SLOTS_WORTH_AN_ANCHOR: u64 = 3;
@@ -134,14 +131,7 @@ impl Slab {
 
     /// Finds a window in which `offsets`, and a page on each side, lie in a fresh slot.
     pub fn choose_window(&self, offsets: &Range<u64>, space: &mut Space) -> Option<Choice> {
-        let smallest_slot = SMALLEST_SLOT_BYTES.max(2 * (offsets.end - offsets.start));
-        let class = CLASSES.into_iter().find(|&class| {
-            let slot = slot_bytes(class);
-            let inside =
-                !offsets.start.is_multiple_of(slot) && offsets.start / slot == offsets.end / slot;
-            inside && (smallest_slot..=SLAB_BYTES).contains(&slot) && space.owns(class)
-        });
-        let Some(class) = class else {
+        let Some(class) = space.shared_class(offsets) else {
             return space.lone_window(SLAB_BYTES, usize::MAX).map(Choice::Lone);
         };
         let usable: Vec<u64> = self
@@ -155,9 +145,7 @@ impl Slab {
             .collect();
         match space.pick(&usable) {
             Some(start) => Some(Choice::Open(start)),
-            None => space
-                .shared_window(class, offsets.start)
-                .map(Choice::Shared),
+            None => space.shared_window(offsets).map(Choice::Shared),
         }
     }
 

@@ -1,15 +1,20 @@
 //! Chooses the addresses of windows: random, fresh, and with a free entry in the slot table.
 
+use crate::Link;
 use crate::request::{HUGE_PAGE_BYTES, SLAB_BYTES};
 use crate::shuffle::Shuffle;
 use gpusafe_uapi::address::{
     CLASS_SHIFT, CLASSES, REGION_BYTES, SLOT_ENTRIES, class_of, slot_bytes, table_index,
 };
-use rand::Rng;
+use gpusafe_uapi::protocol::Need;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::ops::Range;
 
+/// With smaller slots, a stray index would too often find a live neighbour.
+const SMALLEST_SLOT_BYTES: u64 = 64 << 10;
 /// Draws in one class before it counts as full.
 const MOST_DRAWS: u64 = 256;
 /// Past this many objects, searching for a free entry would use up addresses too fast.
@@ -20,6 +25,15 @@ fn plot_bytes(class: u64) -> u64 {
     slot_bytes(class).max(SLAB_BYTES)
 }
 
+fn plot_of(window: u64) -> u64 {
+    window - window % class_of(window).map_or(SLAB_BYTES, plot_bytes)
+}
+
+/// A generator whose numbers no one can foresee.
+pub(crate) fn secret_rng() -> StdRng {
+    StdRng::from_rng(&mut rand::rng())
+}
+
 /// The class regions, and what of them is in use.
 pub(crate) struct Space {
     rng: StdRng,
@@ -27,6 +41,8 @@ pub(crate) struct Space {
     orders: FxHashMap<u64, Shuffle>,
     plots_in_use: FxHashSet<u64>,
     entries_in_use: FxHashSet<Option<u64>>,
+    /// Leads to the worker that draws the windows, while it is attached.
+    link: Option<Link>,
 }
 
 impl Space {
@@ -42,7 +58,16 @@ impl Space {
             orders,
             plots_in_use: FxHashSet::default(),
             entries_in_use: FxHashSet::default(),
+            link: None,
         }
+    }
+
+    pub fn follow(&mut self, link: Link) {
+        self.link = Some(link);
+    }
+
+    pub fn windows(&self) -> usize {
+        self.plots_in_use.len()
     }
 
     pub fn owns(&self, class: u64) -> bool {
@@ -70,9 +95,25 @@ impl Space {
         choices.choose(&mut self.rng).copied()
     }
 
-    /// A window of many slots of `class`, where the slot at `offset` can take an object.
-    pub fn shared_window(&mut self, class: u64, offset: u64) -> Option<u64> {
-        self.take_plot(class, offset)
+    /// The smallest class in which `offsets` of a slab, and a page on each side, lie in one slot.
+    pub fn shared_class(&self, offsets: &Range<u64>) -> Option<u64> {
+        let smallest_slot = SMALLEST_SLOT_BYTES.max(2 * (offsets.end - offsets.start));
+        CLASSES.into_iter().find(|&class| {
+            let slot = slot_bytes(class);
+            let inside =
+                !offsets.start.is_multiple_of(slot) && offsets.start / slot == offsets.end / slot;
+            inside && (smallest_slot..=SLAB_BYTES).contains(&slot) && self.owns(class)
+        })
+    }
+
+    /// A window of many slots, where the slot at `offsets` can take an object.
+    pub fn shared_window(&mut self, offsets: &Range<u64>) -> Option<u64> {
+        let class = self.shared_class(offsets)?;
+        let fits = |window| class_of(window) == Some(class);
+        let window = self
+            .ask(Need::Slab(offsets.clone()), offsets.start, fits)
+            .or_else(|| self.free_plot(class, offsets.start))?;
+        Some(self.claim_window(window))
     }
 
     /// A window of `bytes` that is alone in its slot, in one of the smallest `classes` that fit.
@@ -81,26 +122,51 @@ impl Space {
     /// reaches down by less than its object's size, so it always lands there.
     pub fn lone_window(&mut self, bytes: u64, classes: usize) -> Option<u64> {
         let needed = 2 * bytes + HUGE_PAGE_BYTES;
-
-        let (class, slot) = CLASSES
+        let mut classes = CLASSES
             .filter(|&class| slot_bytes(class) >= needed)
-            .take(classes)
-            .find_map(|class| Some((class, self.take_plot(class, 0)?)))?;
-        let spare_steps = (slot_bytes(class) - needed) / HUGE_PAGE_BYTES;
-        Some(slot + bytes + self.rng.random_range(0..=spare_steps) * HUGE_PAGE_BYTES)
+            .take(classes);
+        let fits = |window| classes.clone().any(|class| class_of(window) == Some(class));
+        let window = self.ask(Need::Alone { bytes }, 0, fits).or_else(|| {
+            let (class, slot) =
+                classes.find_map(|class| Some((class, self.free_plot(class, 0)?)))?;
+            let spare_steps = (slot_bytes(class) - needed) / HUGE_PAGE_BYTES;
+            Some(slot + bytes + self.rng.random_range(0..=spare_steps) * HUGE_PAGE_BYTES)
+        })?;
+        Some(self.claim_window(window))
+    }
+
+    /// Keeps the plot of `window` from being drawn.
+    pub fn claim_window(&mut self, window: u64) -> u64 {
+        self.plots_in_use.insert(plot_of(window));
+        if let Some(link) = &self.link {
+            link.opened(window);
+        }
+        window
     }
 
     /// Lets the plot of a closed window be drawn again, when its turn comes round.
     pub fn release_window(&mut self, window: u64) {
-        let plot = class_of(window).map_or(SLAB_BYTES, plot_bytes);
-        self.plots_in_use.remove(&(window - window % plot));
+        self.plots_in_use.remove(&plot_of(window));
+        if let Some(link) = &self.link {
+            link.closed(window);
+        }
     }
 
-    fn take_plot(&mut self, class: u64, offset: u64) -> Option<u64> {
+    /// The worker's choice, if there is one that can be used. The worker does not know of aliases.
+    fn ask(&self, need: Need, offset: u64, fits: impl Fn(u64) -> bool) -> Option<u64> {
+        let window = self.link.as_ref()?.draw(need)?;
+        (fits(window) && self.is_free(plot_of(window), offset)).then_some(window)
+    }
+
+    fn is_free(&self, plot: u64, offset: u64) -> bool {
+        self.entry_is_free(plot + offset) && !self.plots_in_use.contains(&plot)
+    }
+
+    fn free_plot(&mut self, class: u64, offset: u64) -> Option<u64> {
         for _ in 0..self.orders.get(&class)?.period().min(MOST_DRAWS) {
             let plot =
                 (class << CLASS_SHIFT) + self.orders.get_mut(&class)?.draw() * plot_bytes(class);
-            if self.entry_is_free(plot + offset) && self.plots_in_use.insert(plot) {
+            if self.is_free(plot, offset) {
                 return Some(plot);
             }
         }

@@ -5,14 +5,17 @@ use gpusafe_uapi::nvidia::{
     DriverAbi, Ioctl, NV_RM_API_VERSION_CMD_QUERY, UVM_PAGEABLE_MEM_ACCESS_PARAMS,
     nv_ioctl_rm_api_version_t,
 };
-use std::fs::{self, File, Metadata};
+use nix::sys::stat::{fstat, stat};
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
 const UVM_PATH: &str = "/dev/nvidia-uvm";
+pub(super) const CONTROL_PATH: &str = "/dev/nvidiactl";
 const DESCRIPTORS_PATH: &str = "/proc/self/fd";
+/// A confidential virtual machine has one of these. Unlike its node, a container sees it too.
+const ATTESTERS: [&str; 2] = ["/sys/class/misc/tdx_guest", "/sys/class/misc/sev-guest"];
 
 /// An open device file of the driver. It is closed on exec.
 pub(super) struct Device(File);
@@ -25,7 +28,10 @@ impl Device {
 
     /// Opens the control device, if the driver behind it is a supported one.
     pub fn open_control() -> Result<(Self, DriverAbi), DriverError> {
-        let control = Self::open("/dev/nvidiactl")?;
+        if ATTESTERS.iter().any(|path| Path::new(path).exists()) {
+            return Err(DriverError::Confidential);
+        }
+        let control = Self::open(CONTROL_PATH)?;
         let mut query = nv_ioctl_rm_api_version_t {
             cmd: NV_RM_API_VERSION_CMD_QUERY.into(),
             ..Default::default()
@@ -39,26 +45,6 @@ impl Device {
             .collect();
         let abi = DriverAbi::of(&version).ok_or(DriverError::UnknownVersion(version))?;
         Ok((control, abi))
-    }
-
-    /// A copy of the descriptor that stands for this process's GPU address space.
-    ///
-    /// CUDA holds two of that device, and only the right one answers questions.
-    pub fn own_address_space() -> Result<Self, DriverError> {
-        let uvm = fs::metadata(UVM_PATH).map_err(failed(UVM_PATH))?.rdev();
-        let is_uvm = |file: Metadata| file.file_type().is_char_device() && file.rdev() == uvm;
-        fs::read_dir(DESCRIPTORS_PATH)
-            .map_err(failed(DESCRIPTORS_PATH))?
-            .flatten()
-            // Closing a copy of any other file would drop the program's locks on it.
-            .filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == Path::new(UVM_PATH)))
-            .filter_map(|entry| duplicate(entry.file_name().to_str()?.parse().ok()?))
-            .filter(|device| device.0.metadata().is_ok_and(is_uvm))
-            .find(|device| {
-                // SAFETY: the parameters hold no pointer.
-                unsafe { device.call(&mut UVM_PAGEABLE_MEM_ACCESS_PARAMS::default()) }.is_ok()
-            })
-            .ok_or(DriverError::NoAddressSpace)
     }
 
     /// Issues the ioctl that `parameters` belong to, and checks its status.
@@ -79,23 +65,68 @@ impl Device {
     }
 }
 
-impl From<OwnedFd> for Device {
-    fn from(descriptor: OwnedFd) -> Self {
-        Self(descriptor.into())
-    }
-}
-
 impl AsFd for Device {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-fn duplicate(descriptor: RawFd) -> Option<Device> {
+/// The descriptor of `/dev/nvidia-uvm` that stands for a process's GPU address space.
+pub struct AddressSpace(pub(super) Device);
+
+impl AddressSpace {
+    /// A copy of the one that CUDA has opened.
+    pub fn of_this_process() -> Result<Self, DriverError> {
+        fs::metadata(UVM_PATH).map_err(failed(UVM_PATH))?;
+        fs::read_dir(DESCRIPTORS_PATH)
+            .map_err(failed(DESCRIPTORS_PATH))?
+            .flatten()
+            // Closing a copy of any other file would drop the program's locks on it.
+            .filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == Path::new(UVM_PATH)))
+            .filter_map(|entry| duplicate(entry.file_name().to_str()?.parse().ok()?))
+            .find_map(|descriptor| Self::verify(descriptor).ok())
+            .ok_or(DriverError::NoAddressSpace)
+    }
+
+    /// Takes a descriptor from anywhere. Another device would misread the ioctls, so it gets none.
+    ///
+    /// CUDA holds two of this device, and only the right one answers questions.
+    pub fn verify(descriptor: OwnedFd) -> Result<Self, DriverError> {
+        expect_device(descriptor.as_fd(), UVM_PATH)?;
+        let device = Device(descriptor.into());
+        // SAFETY: the parameters hold no pointer.
+        unsafe { device.call(&mut UVM_PAGEABLE_MEM_ACCESS_PARAMS::default()) }
+            .map_err(|_| DriverError::NoAddressSpace)?;
+        Ok(Self(device))
+    }
+}
+
+impl AsFd for AddressSpace {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Fails unless `descriptor` is of the same character device as `path`.
+pub(super) fn expect_device(
+    descriptor: BorrowedFd<'_>,
+    path: &'static str,
+) -> Result<(), DriverError> {
+    match (fstat(descriptor), stat(path)) {
+        (Ok(given), Ok(real))
+            if given.st_mode & libc::S_IFMT == libc::S_IFCHR && given.st_rdev == real.st_rdev =>
+        {
+            Ok(())
+        }
+        _ => Err(DriverError::WrongDevice(path)),
+    }
+}
+
+fn duplicate(descriptor: RawFd) -> Option<OwnedFd> {
     // SAFETY: this call touches no memory, and fails if another thread has closed the descriptor.
     let copy = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 3) };
     // SAFETY: the copy is new, so nothing else owns it.
-    (copy >= 0).then(|| Device(unsafe { File::from_raw_fd(copy) }))
+    (copy >= 0).then(|| unsafe { OwnedFd::from_raw_fd(copy) })
 }
 
 pub(super) fn failed(call: &str) -> impl FnOnce(io::Error) -> DriverError {

@@ -1,13 +1,13 @@
 //! Hears the GPU's fatal page faults, through an event queue of UVM's tools interface.
 
-use super::device::{Device, check_status, failed};
+use super::device::{AddressSpace, Device, check_status, failed};
 use crate::DriverError;
 use gpusafe_uapi::nvidia::{self as nv, Ioctl};
 use memoffset::offset_of;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -138,17 +138,12 @@ pub struct FaultListener {
 impl FaultListener {
     /// Listens to this process. CUDA must be initialised.
     pub fn open() -> Result<Self, DriverError> {
-        let (_, abi) = Device::open_control()?;
-        Self::listen(&Device::own_address_space()?, abi)
+        Self::attach(&AddressSpace::of_this_process()?)
     }
 
-    /// Listens to the address space behind `uvm`, which may be another process's.
-    pub fn attach(uvm: OwnedFd) -> Result<Self, DriverError> {
+    /// Listens to `uvm`, which may be another process's.
+    pub fn attach(uvm: &AddressSpace) -> Result<Self, DriverError> {
         let (_, abi) = Device::open_control()?;
-        Self::listen(&uvm.into(), abi)
-    }
-
-    fn listen(uvm: &Device, abi: nv::DriverAbi) -> Result<Self, DriverError> {
         let tools = Device::open("/dev/nvidia-uvm-tools")?;
         let queue = Queue::new()?;
         let mut tracker = nv::UVM_TOOLS_INIT_EVENT_TRACKER_PARAMS {

@@ -4,16 +4,17 @@ mod device;
 mod faults;
 mod rm;
 
+pub use device::AddressSpace;
 pub use faults::{Access, Fault, FaultKind, FaultListener};
 
 use crate::{DriverError, Gpu, Mapping, MemoryId, PageTables};
-use device::Device;
+use device::{CONTROL_PATH, Device, expect_device};
 use gpusafe_uapi::nvidia::{
     NvProcessorUuid, UVM_MAP_EXTERNAL_ALLOCATION_PARAMS, UVM_UNMAP_EXTERNAL_PARAMS,
     UvmGpuMappingTypeReadOnly, UvmGpuMappingTypeReadWriteAtomic,
 };
 use std::ops::Range;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 
 /// The real [`PageTables`].
 pub struct Driver {
@@ -24,20 +25,13 @@ pub struct Driver {
 impl Driver {
     /// Edits the address space that CUDA has made for this process.
     pub fn for_this_process() -> Result<Self, DriverError> {
-        let client = rm::Client::open()?;
-        Ok(Self {
-            uvm: Device::own_address_space()?,
-            client,
-        })
+        Self::attach(AddressSpace::of_this_process()?)
     }
 
-    /// Edits the address space behind `uvm`, which may be another process's.
-    ///
-    /// # Safety
-    /// `uvm` must be an open `/dev/nvidia-uvm`: another device would misread the ioctls.
-    pub unsafe fn attach(uvm: OwnedFd) -> Result<Self, DriverError> {
+    /// Edits `uvm`, which may be another process's.
+    pub fn attach(uvm: AddressSpace) -> Result<Self, DriverError> {
         Ok(Self {
-            uvm: Device::from(uvm),
+            uvm: uvm.0,
             client: rm::Client::open()?,
         })
     }
@@ -45,6 +39,7 @@ impl Driver {
 
 impl PageTables for Driver {
     fn import(&mut self, gpu: Gpu, exported: BorrowedFd<'_>) -> Result<MemoryId, DriverError> {
+        expect_device(exported, CONTROL_PATH)?;
         self.client.import(gpu.uuid, exported).map(MemoryId)
     }
 

@@ -5,6 +5,7 @@ mod cost;
 mod failure;
 mod model;
 mod placement;
+mod service;
 
 use gpusafe_mmu::{Allocator, Gpu, Placement, Policy, Request};
 use model::Model;
