@@ -83,6 +83,8 @@ pub struct Options {
     pub blocking_launches: bool,
     /// The slack around allocations holds canaries.
     pub canaries: bool,
+    /// Each of PyTorch's tensors has its own bounds and guard pages.
+    pub tensors: bool,
     /// Where instrumented modules are kept, if not in the user's cache folder.
     pub cache_dir: Option<PathBuf>,
     /// Bytes of freed memory to hold back from reuse, where it cannot be unmapped.
@@ -106,6 +108,7 @@ impl Default for Options {
             leak_check: false,
             blocking_launches: false,
             canaries: true,
+            tensors: false,
             cache_dir: None,
             quarantine_size: 8 << 20,
             verbose: false,

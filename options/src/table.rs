@@ -155,6 +155,13 @@ pub static TABLE: &[Spec] = &[
         shape: Shape::Switch(|o| &mut o.canaries),
     },
     Spec {
+        name: "tensors",
+        placeholder: "on|off",
+        default: Some("off"),
+        help: "Give each PyTorch tensor its own bounds and guard pages",
+        shape: Shape::Switch(|o| &mut o.tensors),
+    },
+    Spec {
         name: "quarantine-size",
         placeholder: "BYTES",
         default: Some("8M"),

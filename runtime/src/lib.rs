@@ -10,6 +10,7 @@ compile_error!("the runtime supports x86-64 Linux with glibc");
 mod contexts;
 mod cuda;
 mod findings;
+mod frameworks;
 mod interpose;
 mod launch;
 mod memory;

@@ -14,6 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use crate::contexts::{self, Contexts};
 use crate::cuda::vmm::DriverVmm;
 use crate::findings::{self, Findings};
+use crate::frameworks::{self, Tensors};
 use crate::launch::{Captures, Graphs, History};
 use crate::memory::{Canaries, Memory};
 use crate::metadata::SharedBlock;
@@ -37,6 +38,7 @@ pub struct Runtime {
     pub captures: Captures,
     pub graphs: Graphs,
     pub findings: Findings,
+    pub tensors: Tensors,
     notes: Mutex<BTreeSet<String>>,
     exiting: AtomicBool,
 }
@@ -124,6 +126,7 @@ fn start_with(options: Options) {
         captures: Captures::default(),
         graphs: Graphs::default(),
         findings: Findings::new(reporter),
+        tensors: Tensors::default(),
         notes: Mutex::default(),
         exiting: AtomicBool::new(false),
         options,
@@ -136,6 +139,7 @@ fn start_with(options: Options) {
         libc::atexit(begin_exit);
     }
     findings::watch(runtime);
+    frameworks::attach(runtime);
     tracing::debug!("started; size classes {owned:#x}");
 }
 
@@ -179,6 +183,7 @@ impl Runtime {
         if let Some(Granularity::Coarse(why)) = granularity {
             notes.insert(format!("guards are 2 MiB coarse, not 4 KiB: {why}"));
         }
+        notes.extend(self.tensors.shortfall());
         let kernels = self.modules.coverage();
         let objects = self.objects.read();
         if objects.overflowed {

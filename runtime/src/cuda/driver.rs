@@ -118,6 +118,8 @@ functions! {
     safe fn cuStreamCreateWithPriority(stream: &mut Stream, flags: u32, priority: i32);
     safe fn cuStreamGetCtx(stream: Stream, context: &mut ContextHandle);
     safe fn cuStreamIsCapturing(stream: Stream, status: &mut u32);
+    safe fn cuStreamQuery(stream: Stream);
+    unsafe fn cuLaunchHostFunc(stream: Stream, function: extern "C" fn(*mut c_void), argument: *mut c_void);
     safe fn cuStreamSynchronize(stream: Stream);
     safe fn cuThreadExchangeStreamCaptureMode(mode: &mut u32);
     unsafe fn cuStreamWriteValue64_v2(stream: Stream, address: u64, value: u64, flags: u32);

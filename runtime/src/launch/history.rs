@@ -38,12 +38,23 @@ struct Launched {
     position: u64,
 }
 
+/// The streams that have been given work which the host has not waited for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Busy {
+    Nothing,
+    Only(ContextHandle, Stream),
+    Several,
+}
+
 /// A ring of launches. Each has a position, counted from zero.
 #[derive(Default)]
 pub struct History {
     ring: VecDeque<Launched>,
     next: u64,
     last_unchecked: Option<u64>,
+    any_checked: bool,
+    /// The position after each busy stream's last work.
+    busy: FxHashMap<(ContextHandle, Stream), u64>,
     /// Launches before these positions are done: of a whole context, or of one stream.
     done: FxHashMap<(ContextHandle, Option<Stream>), u64>,
 }
@@ -57,6 +68,33 @@ impl History {
     /// The position of the last launch that exact checks did not cover.
     pub fn last_unchecked(&self) -> Option<u64> {
         self.last_unchecked
+    }
+
+    /// Whether a launch with exact checks has ever been made.
+    pub fn any_checked(&self) -> bool {
+        self.any_checked
+    }
+
+    pub fn busy(&self) -> Busy {
+        match self.busy.keys().next() {
+            None => Busy::Nothing,
+            Some(&(context, stream)) if self.busy.len() == 1 && stream != Stream::PER_THREAD => {
+                Busy::Only(context, stream)
+            }
+            Some(_) => Busy::Several,
+        }
+    }
+
+    /// Notes that `stream` has been given work, be it only a copy.
+    #[inline]
+    pub fn occupy(&mut self, context: ContextHandle, stream: Stream) {
+        // With so many, which ones they are no longer matters.
+        let stream = if self.busy.len() < RING {
+            stream
+        } else {
+            Stream::PER_THREAD
+        };
+        self.busy.insert((context, stream), self.next);
     }
 
     #[inline]
@@ -74,6 +112,8 @@ impl History {
         if unchecked {
             self.last_unchecked = Some(self.next);
         }
+        self.any_checked =
+            self.any_checked || work.kernels().iter().any(|kernel| kernel.plan.is_ok());
         self.ring.push_back(Launched {
             work,
             stack,
@@ -82,9 +122,12 @@ impl History {
             position: self.next,
         });
         self.next += 1;
+        self.occupy(context, stream);
     }
 
     pub fn context_done(&mut self, context: ContextHandle, before: u64) {
+        self.busy
+            .retain(|&(other, _), &mut last| other != context || last > before);
         self.done
             .retain(|&(other, _), &mut position| other != context || position > before);
         self.done
@@ -99,6 +142,8 @@ impl History {
         // The handle of the per-thread stream means another stream in each thread.
         if stream != Stream::PER_THREAD {
             self.done.insert((context, Some(stream)), before);
+            self.busy
+                .retain(|&other, &mut last| other != (context, stream) || last > before);
         }
     }
 
@@ -193,8 +238,12 @@ mod tests {
         let mut history = history(&[("a", 10), ("b", 11), ("a", 10), ("c", 10)]);
         assert_eq!(running(&history), ["c", "a", "b"]);
         history.stream_done(CONTEXT, Stream(10), 3);
+        assert_eq!(history.busy(), Busy::Several);
         assert_eq!((running(&history), history.settled()), (vec!["c", "b"], 1));
+        history.stream_done(CONTEXT, Stream(10), 4);
+        assert_eq!(history.busy(), Busy::Only(CONTEXT, Stream(11)));
         history.context_done(CONTEXT, u64::MAX);
+        assert_eq!(history.busy(), Busy::Nothing);
         assert_eq!((running(&history), history.settled()), (vec![], 4));
         assert_eq!(history.since(3, |_| true).len(), 1);
     }

@@ -10,7 +10,7 @@ mod waits;
 
 pub use captures::Captures;
 pub use graphs::Graphs;
-pub use history::History;
+pub use history::{Busy, History};
 
 use crate::interpose::Hooks;
 

@@ -166,6 +166,7 @@ fn stream_ordered(
 
 hooks! {
     fn cuMemAlloc_v2(out: Out<u64>, size: u64) = |runtime, call| {
+        crate::frameworks::attach(runtime);
         // SAFETY: the program's own call, for another size.
         let native = |size| call.with(|driver| unsafe { driver(out, size) });
         serve(runtime, runtime.context().ok().as_deref(), out, size, Source::Device, native)

@@ -151,10 +151,14 @@ pub fn check(
 fn checked<F: Copy>(
     runtime: &Runtime,
     call: &Call<'_, F>,
+    stream: Stream,
     spans: impl IntoIterator<Item = Span>,
 ) -> Status {
     if !check(runtime, call.name(), Registry::innermost, spans) {
         return Status::INVALID_VALUE;
+    }
+    if let Some(context) = crate::cuda::current_context() {
+        runtime.history.lock().occupy(context, call.stream(stream));
     }
     call.then(|| findings::collect(runtime))
 }
@@ -169,7 +173,7 @@ fn queued<F: Copy>(
     if runtime.captures.holds(call.stream(stream)) {
         call.forward()
     } else {
-        checked(runtime, call, spans)
+        checked(runtime, call, stream, spans)
     }
 }
 
@@ -178,7 +182,7 @@ macro_rules! operations {
     ($($($now:ident)|+, $($later:ident)|+ ($($arg:ident: $ty:ty),*) => $spans:expr;)* @and $($rest:tt)*) => {
         hooks! {
             $(
-                fn $($now)|+($($arg: $ty),*) = |runtime, call| checked(runtime, call, $spans);
+                fn $($now)|+($($arg: $ty),*) = |runtime, call| checked(runtime, call, Stream::default(), $spans);
                 fn $($later)|+($($arg: $ty,)* stream: Stream) = |runtime, call| queued(runtime, call, stream, $spans);
             )*
             $($rest)*

@@ -45,6 +45,7 @@ impl Family {
     /// Whether gpusafe frees `object` itself. The rest is for CUDA to free or to refuse.
     fn takes(self, object: &Object) -> bool {
         match self {
+            _ if object.source == Source::Tensor => false,
             Self::Device => object.placed || object.source == Source::Managed,
             Self::Ordered => object.placed,
             Self::Host => object.source == Source::Pinned,
@@ -229,6 +230,7 @@ fn retire(runtime: &Runtime, object: Object) {
     runtime.objects.write().withdraw(object.base);
     if object.placed {
         runtime.canaries.remove(runtime, object.base);
+        runtime.tensors.segment_freed(runtime, &object);
         ipc::freed(runtime, object.base);
         let _relaxed = Relaxed::new();
         if let Err(error) = runtime.allocator.lock().free(object.base) {

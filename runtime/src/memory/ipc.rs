@@ -148,10 +148,16 @@ fn export(runtime: &'static Runtime, address: u64) -> Result<IpcHandle> {
             && !matches!(object.source, Source::StreamOrdered(_))
     };
     let object = object.filter(shareable).ok_or(Status::INVALID_VALUE)?;
+    // What the allocator knows it by.
+    let key = if object.source == Source::Tensor {
+        object.extent.start
+    } else {
+        object.base
+    };
     let window = runtime
         .allocator
         .lock()
-        .backing(object.base)
+        .backing(key)
         .ok_or(Status::INVALID_VALUE)?
         .window;
     let mut ipc = runtime.memory.ipc.lock();
@@ -161,12 +167,12 @@ fn export(runtime: &'static Runtime, address: u64) -> Result<IpcHandle> {
             .server
             .insert(start_server(runtime).map_err(|_| Status::MAP_FAILED)?),
     };
-    ipc.exported.insert(object.base);
+    ipc.exported.insert(key);
     let windows = (window.end - window.start) / WINDOW_BYTES;
     let ticket = Ticket {
         magic: MAGIC,
         server,
-        base: object.base,
+        base: key,
         size: object.size,
         offset: object.base - window.start,
         windows,

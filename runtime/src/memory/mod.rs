@@ -4,7 +4,7 @@ mod allocate;
 mod canaries;
 pub mod copies;
 mod free;
-mod ipc;
+pub mod ipc;
 mod mapped;
 mod ordered_pools;
 mod queries;

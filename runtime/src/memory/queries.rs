@@ -27,13 +27,14 @@ const NOWHERE: u64 = 4096;
 /// The address to ask CUDA about, and the allocation to correct its answer by.
 fn subject(runtime: &Runtime, address: u64) -> (u64, Option<Object>) {
     let objects = runtime.objects.read();
-    match objects
-        .owner(address)
-        .filter(|object| object.source.is_allocation() || object.source == Source::Imported)
-    {
+    match objects.owner(address).filter(|object| {
+        object.source.is_allocation() || matches!(object.source, Source::Imported | Source::Tensor)
+    }) {
         Some(object) if object.is_live() && object.holds(address, 1) => {
             (address, Some(object.clone()))
         }
+        // Without gpusafe, CUDA would know the segment around it.
+        Some(object) if object.source == Source::Tensor => (address, None),
         Some(_) => (NOWHERE, None),
         None if objects.owns(address) => (NOWHERE, None),
         None => (address, None),

@@ -37,6 +37,8 @@ pub enum Source {
     Imported,
     /// A part of another object, which the program's own pool handed out.
     Pooled,
+    /// A framework's tensor, at a guarded alias of part of another object.
+    Tensor,
     /// A variable of a module, by mangled name.
     Variable(Arc<str>),
 }
@@ -55,6 +57,7 @@ impl Source {
             Self::Mapped => "cuMemMap",
             Self::Imported => "cudaIpcOpenMemHandle",
             Self::Pooled => "a pool",
+            Self::Tensor => "PyTorch",
             Self::Variable(_) => return None,
         })
     }

@@ -96,6 +96,15 @@ impl Registry {
         self.foreign.insert(object);
     }
 
+    /// Puts a tensor in the slot of the one before it. The kernels' table is for the caller to change.
+    pub fn succeed(&mut self, object: Object) {
+        self.last_id += 1;
+        let id = self.last_id;
+        if let Some(slot) = self.slot(object.base) {
+            self.placed.insert(slot, Object { id, ..object });
+        }
+    }
+
     /// Adds a foreign object, or changes the size of the live one at its base. Running kernels
     /// never see that one missing.
     pub fn resize(&mut self, object: Object) {

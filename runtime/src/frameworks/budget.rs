@@ -1,0 +1,69 @@
+//! Limits the time that goes into page tables when tensors never settle into a pattern.
+
+use std::time::{Duration, Instant};
+
+/// What may be spent at once, as in the first steps of a training run.
+const BURST: Duration = Duration::from_secs(2);
+/// After that, one part in this many of the time that passes.
+const SHARE: u32 = 32;
+
+/// How much an alias is needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// Without it, a tensor has no guard pages.
+    Guards,
+    /// Without it, freed addresses are used again sooner.
+    Quarantine,
+}
+
+/// A leaky bucket of time spent.
+pub struct Budget {
+    /// When all that has been spent will have been earned.
+    even_at: Instant,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self {
+            even_at: Instant::now(),
+        }
+    }
+}
+
+impl Budget {
+    pub fn allows(&self, need: Need, now: Instant) -> bool {
+        let owed = self.even_at.saturating_duration_since(now) / SHARE;
+        owed < match need {
+            Need::Guards => BURST,
+            Need::Quarantine => BURST / 2,
+        }
+    }
+
+    /// Runs `work`, and pays for it.
+    pub fn spend<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        let result = work();
+        self.charge(start, start.elapsed());
+        result
+    }
+
+    fn charge(&mut self, start: Instant, time: Duration) {
+        self.even_at = self.even_at.max(start) + time * SHARE;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_quarantine_yields_first_and_idle_time_is_not_saved_up() {
+        let mut budget = Budget::default();
+        let now = Instant::now() + Duration::from_secs(3600);
+        budget.charge(now, BURST / 2);
+        assert!(budget.allows(Need::Guards, now) && !budget.allows(Need::Quarantine, now));
+        budget.charge(now, BURST / 2);
+        assert!(!budget.allows(Need::Guards, now));
+        assert!(budget.allows(Need::Guards, now + Duration::from_millis(1)));
+    }
+}

@@ -1,0 +1,424 @@
+//! The life of each tensor: which address it gets, and what becomes of that when it is freed.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::mem::offset_of;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use gpusafe_stacks::StackId;
+use gpusafe_uapi::device::Entry;
+use parking_lot::Mutex;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::budget::{Budget, Need};
+use super::revocations::{self, Revocations};
+use super::shape::Block;
+use super::shelf::{Alias, Shelf};
+use crate::cuda::driver::cuStreamWriteValue64_v2;
+use crate::cuda::{self, Entered, Stream};
+use crate::launch::Busy;
+use crate::objects::{Object, Source, State};
+use crate::process::Runtime;
+
+/// Bounds the page tables that graphs' pools take.
+const MOST_PINNED: usize = 1 << 15;
+
+/// A block that the framework has just taken for a tensor.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub block: Block,
+    pub size: u64,
+    pub device: i8,
+    pub stream: Stream,
+    /// It may belong to a graph's pool, and so be used by replays long after its free.
+    pub in_pool: bool,
+}
+
+/// A live tensor.
+#[derive(Clone, Copy, Debug)]
+pub struct Tensor {
+    /// What the program was given.
+    pub address: u64,
+    pub request: Request,
+    alias: Option<Alias>,
+    allocated: StackId,
+}
+
+impl Tensor {
+    /// Where the framework has the bytes at [`Self::address`], from the start of the block.
+    pub fn offset_in_block(&self) -> u64 {
+        let block = self.request.block;
+        self.alias.map_or(0, |alias| {
+            self.address - alias.start + block.pages().start - block.start
+        })
+    }
+}
+
+#[derive(Default)]
+struct Book {
+    live: FxHashMap<u64, Tensor>,
+    shelf: Shelf,
+    /// The aliases of tensors in pools, by block and size. Each is live until its segment goes.
+    pinned: BTreeMap<(Block, u64), Alias>,
+    /// The tensors in pools that were live at each of the framework's checkpoints.
+    checkpoints: FxHashMap<usize, Vec<Tensor>>,
+    /// Streams that tensors were allocated for, and that still exist.
+    streams: FxHashSet<Stream>,
+    budget: Budget,
+}
+
+/// All tensors. The book is locked before the allocator, and never across a call of the framework.
+#[derive(Default)]
+pub struct Tensors {
+    book: Mutex<Book>,
+    pub(super) revocations: Revocations,
+    any_condemned: AtomicBool,
+    count: AtomicU64,
+    unguarded: AtomicU64,
+    aliases_made: AtomicU64,
+}
+
+impl Tensors {
+    /// Gives a new tensor its bounds and, if possible, an alias. Returns its address.
+    pub(super) fn adopt(&self, runtime: &Runtime, request: Request) -> u64 {
+        let Request {
+            block,
+            size,
+            stream,
+            ..
+        } = request;
+        let allocated = gpusafe_stacks::capture();
+        let segment = runtime.objects.read().owner(block.start).cloned();
+        let mut book = self.book.lock();
+        book.streams.insert(stream);
+        let segment = segment.filter(|segment| segment.placed && segment.source == Source::Device);
+        let alias = match &segment {
+            Some(segment) => self.alias(runtime, &mut book, segment, request),
+            None => lack(
+                runtime,
+                "their memory is not from cudaMalloc, as with expandable_segments",
+            ),
+        };
+        let address = match alias.zip(segment) {
+            Some((alias, segment)) => {
+                let options = &runtime.options;
+                let base = alias.start + block.offset(size, options.alignment, options.guard_side);
+                let pages = block.pages();
+                let object = Object {
+                    extent: alias.start..alias.start + (pages.end - pages.start),
+                    placed: true,
+                    device: segment.device,
+                    ..Object::new(base, size, Source::Tensor, allocated)
+                };
+                publish(runtime, alias, object);
+                base
+            }
+            None => {
+                self.unguarded.fetch_add(1, Relaxed);
+                let mut objects = runtime.objects.write();
+                objects.uncarve(block.start..block.end());
+                if !request.in_pool {
+                    objects.carve(block.start, size, allocated);
+                }
+                block.start
+            }
+        };
+        self.count.fetch_add(1, Relaxed);
+        book.live.insert(
+            address,
+            Tensor {
+                address,
+                request,
+                alias,
+                allocated,
+            },
+        );
+        address
+    }
+
+    fn alias(
+        &self,
+        runtime: &Runtime,
+        book: &mut Book,
+        segment: &Object,
+        request: Request,
+    ) -> Option<Alias> {
+        let Request {
+            block,
+            size,
+            stream,
+            ..
+        } = request;
+        let context = segment.context?;
+        let make = |budget: &mut Budget| {
+            let made = budget.spend(|| {
+                let _relaxed = cuda::Relaxed::new();
+                runtime.allocator.lock().alias(segment.base, block.pages())
+            });
+            self.aliases_made.fetch_add(1, Relaxed);
+            made.map_or_else(
+                |why| lack(runtime, why),
+                |pages| {
+                    Some(Alias {
+                        start: pages.start,
+                        block,
+                        stream,
+                        context,
+                    })
+                },
+            )
+        };
+        let allows = |budget: &Budget, need| budget.allows(need, Instant::now());
+        const CHURN: &str = "their sizes and places changed too often";
+
+        if request.in_pool {
+            if let Some(&alias) = book.pinned.get(&(block, size)) {
+                return Some(alias);
+            }
+            // What a capture costs is paid once, for all replays.
+            let affordable = runtime.captures.any() || allows(&book.budget, Need::Guards);
+            if !affordable || book.pinned.len() == MOST_PINNED {
+                return lack(runtime, CHURN);
+            }
+            let alias = make(&mut book.budget)?;
+            book.pinned.insert((block, size), alias);
+            return Some(alias);
+        }
+
+        // From here on in its stream the block is another tensor's, whatever other streams do.
+        if book.shelf.any_condemned() && !runtime.captures.any() {
+            let overlapped = book.shelf.take_condemned(segment.base..block.end(), |old| {
+                old.block.end() > block.start
+            });
+            self.revoke(runtime, book, stream, overlapped);
+        }
+        match book.shelf.offer(block) {
+            Some(offer) if offer.rested || !allows(&book.budget, Need::Quarantine) => {
+                book.shelf.take(offer)
+            }
+            Some(offer) => make(&mut book.budget).or_else(|| book.shelf.take(offer)),
+            None if allows(&book.budget, Need::Guards) => make(&mut book.budget),
+            None => lack(runtime, CHURN),
+        }
+    }
+
+    /// Ends the tensor at `address`, if there is one. The framework frees its block next.
+    pub(super) fn release(&self, runtime: &Runtime, address: u64) -> Option<Tensor> {
+        let freed = gpusafe_stacks::capture();
+        let mut book = self.book.lock();
+        let tensor = book.live.remove(&address)?;
+        match tensor.alias {
+            _ if tensor.request.in_pool => {}
+            None => {
+                _ = runtime
+                    .objects
+                    .write()
+                    .release(address, State::Freed(freed))
+            }
+            Some(alias) => {
+                runtime.objects.write().end(address, State::Freed(freed));
+                let is_final = book.shelf.is_final(tensor.allocated, freed)
+                    && book.budget.allows(Need::Quarantine, Instant::now());
+                if is_final {
+                    book.shelf.condemn(alias);
+                }
+                if is_final || book.shelf.park(alias) {
+                    self.revoke_unused(runtime, &mut book);
+                }
+            }
+        }
+        Some(tensor)
+    }
+
+    fn revoke(&self, runtime: &Runtime, book: &mut Book, stream: Stream, aliases: Vec<Alias>) {
+        if !aliases.is_empty() {
+            for kept in book
+                .budget
+                .spend(|| self.revocations.revoke(runtime, stream, aliases))
+            {
+                book.shelf.condemn(kept);
+            }
+        }
+        self.any_condemned
+            .store(book.shelf.any_condemned(), Relaxed);
+    }
+
+    /// Revokes the condemned aliases that only their own stream can still be using. Work in other
+    /// streams may use a freed tensor harmlessly, until its block is taken again.
+    fn revoke_unused(&self, runtime: &Runtime, book: &mut Book) {
+        self.any_condemned.store(true, Relaxed);
+        let busy = runtime.history.lock().busy();
+        if busy == Busy::Several || runtime.captures.any() || runtime.is_exiting() {
+            return;
+        }
+        let unused = |alias: &Alias| {
+            book.streams.contains(&alias.stream)
+                && [Busy::Nothing, Busy::Only(alias.context, alias.stream)].contains(&busy)
+        };
+        let mut by_stream = FxHashMap::<_, Vec<Alias>>::default();
+        for alias in book.shelf.take_condemned(0..u64::MAX, unused) {
+            by_stream
+                .entry((alias.context, alias.stream))
+                .or_default()
+                .push(alias);
+        }
+        for ((_, stream), aliases) in by_stream {
+            self.revoke(runtime, book, stream, aliases);
+        }
+    }
+
+    /// The program has waited for the GPU.
+    #[inline]
+    pub fn waited(&self, runtime: &Runtime) {
+        if self.any_condemned.load(Relaxed) {
+            self.revoke_unused(runtime, &mut self.book.lock());
+        }
+    }
+
+    pub fn stream_destroyed(&self, stream: Stream) {
+        self.book.lock().streams.remove(&stream);
+    }
+
+    /// Closes the aliases of memory that has been freed, and that no queued work uses.
+    pub fn segment_freed(&self, runtime: &Runtime, segment: &Object) {
+        if self.aliases_made.load(Relaxed) == 0 {
+            return;
+        }
+        let range: Range<u64> = segment.extent.clone();
+        let inside = |tensor: &Tensor| range.contains(&tensor.request.block.start);
+        let mut book = self.book.lock();
+        let mut aliases = book.shelf.clear(&range);
+        aliases.extend(self.revocations.clear(&range));
+        book.pinned.retain(|(block, _), alias| {
+            aliases.extend(range.contains(&block.start).then_some(*alias));
+            !range.contains(&block.start)
+        });
+        // Only a reset takes a segment from under live tensors. The framework still frees those.
+        for tensor in book.live.values_mut().filter(|tensor| inside(tensor)) {
+            aliases.extend(tensor.alias.take().filter(|_| !tensor.request.in_pool));
+        }
+        book.checkpoints.retain(|_, tensors| {
+            tensors.retain(|tensor| !inside(tensor));
+            !tensors.is_empty()
+        });
+        let state = State::Freed(gpusafe_stacks::capture());
+        for &alias in &aliases {
+            let base = runtime
+                .objects
+                .read()
+                .owner(alias.start)
+                .map(|tensor| tensor.base);
+            runtime
+                .objects
+                .write()
+                .end(base.unwrap_or(alias.start), state);
+            revocations::withdraw(runtime, alias);
+        }
+        let _relaxed = cuda::Relaxed::new();
+        revocations::close(runtime, aliases);
+    }
+
+    /// The live tensor at `address`.
+    pub(super) fn find(&self, address: u64) -> Option<Tensor> {
+        self.book.lock().live.get(&address).copied()
+    }
+
+    /// Remembers the tensors that are live in pools, under the framework's name for its own record.
+    pub(super) fn checkpoint(&self, name: usize) {
+        let mut book = self.book.lock();
+        let pooled = book
+            .live
+            .values()
+            .filter(|tensor| tensor.request.in_pool)
+            .copied()
+            .collect();
+        book.checkpoints.insert(name, pooled);
+    }
+
+    /// Follows the framework back to a checkpoint. Turns the blocks that it has `freed` and `taken`
+    /// for that into the addresses that the program knows, and gives those two kinds of tensors.
+    pub(super) fn restore<'a>(
+        &self,
+        name: usize,
+        freed: impl Iterator<Item = &'a mut u64>,
+        taken: impl Iterator<Item = &'a mut u64>,
+    ) -> [Vec<Tensor>; 2] {
+        fn translate<'a, 'b>(
+            blocks: impl Iterator<Item = &'a mut u64>,
+            known: impl Iterator<Item = &'b Tensor>,
+        ) -> Vec<Tensor> {
+            let by_block: FxHashMap<u64, &Tensor> = known
+                .map(|tensor| (tensor.request.block.start, tensor))
+                .collect();
+            let one = |block: &mut u64| {
+                by_block.get(block).map(|&&tensor| {
+                    *block = tensor.address;
+                    tensor
+                })
+            };
+            blocks.filter_map(one).collect()
+        }
+        let mut book = self.book.lock();
+        let freed = translate(freed, book.live.values());
+        let taken = translate(taken, book.checkpoints.get(&name).into_iter().flatten());
+        for tensor in &freed {
+            book.live.remove(&tensor.address);
+        }
+        book.live
+            .extend(taken.iter().map(|&tensor| (tensor.address, tensor)));
+        [freed, taken]
+    }
+
+    /// What the summary must say about tensors.
+    pub fn shortfall(&self) -> Option<String> {
+        let [count, unguarded, made] =
+            [&self.count, &self.unguarded, &self.aliases_made].map(|counter| counter.load(Relaxed));
+        if count > 0 {
+            tracing::debug!("{count} tensors, {unguarded} unguarded, {made} aliases made");
+        }
+        (unguarded > 0)
+            .then(|| format!("{unguarded} of {count} tensors had no guard pages of their own"))
+    }
+}
+
+fn lack(runtime: &Runtime, why: impl Display) -> Option<Alias> {
+    runtime.note(format!("some tensors have no guard pages: {why}"));
+    None
+}
+
+/// Makes `tensor` the object at `alias`. Queued kernels may yet look the one before it up, so the
+/// table's entry changes in stream order.
+fn publish(runtime: &Runtime, alias: Alias, tensor: Object) {
+    let (base, size) = (tensor.base, tensor.size);
+    let looked_up = runtime.history.lock().any_checked();
+    let mut objects = runtime.objects.write();
+    let before = objects
+        .owner(base)
+        .filter(|_| objects.tables.slot(base).size & Entry::DEAD == 0);
+    let same = before.map(|before| (before.base, before.size) == (base, size));
+    let (Some(same), Some(tables)) = (
+        same.filter(|&same| same || looked_up),
+        runtime.shared.writable_tables(),
+    ) else {
+        return objects.insert(tensor);
+    };
+    objects.succeed(tensor);
+    if same {
+        return;
+    }
+    let entry = tables + (objects.tables.lend_slot(base) - offset_of!(Entry, size)) as u64;
+    drop(objects);
+    let _relaxed = cuda::Relaxed::new();
+    let write = |offset: usize, value| {
+        // SAFETY: the address is in the alias's own entry, which outlives its stream's work.
+        unsafe { cuStreamWriteValue64_v2(alias.stream, entry + offset as u64, value, 0) }
+    };
+    let queued = Entered::new(alias.context).and_then(|_entered| {
+        write(offset_of!(Entry, base), base).and_then(|()| write(offset_of!(Entry, size), size))
+    });
+    if queued.is_err() {
+        runtime.objects.write().tables.set_slot(base, size);
+    }
+}
