@@ -232,3 +232,69 @@ impl KernelPlan {
         filled
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLACED: u64 = 5 << 41;
+    const FOREIGN: u64 = 0x7f00_0000_0000;
+
+    #[test]
+    fn a_limit_admits_exactly_the_legal_indexes() {
+        let spans = [(0, 4), (-8, 4), (6, 7), (0, 64)];
+        for (shift, size) in (-24..60)
+            .step_by(2)
+            .flat_map(|shift| [(shift, 0), (shift, 40)])
+        {
+            for ((start, end), signed) in spans
+                .into_iter()
+                .flat_map(|span| [(span, true), (span, false)])
+            {
+                let limit = Limit {
+                    subject: Subject::Index { signed, scale: 12 },
+                    start,
+                    end,
+                    align: 4,
+                };
+                let pointer = PLACED.wrapping_add_signed(shift);
+                let [least, greatest] = limit.range(pointer, PLACED, size).unwrap_or([1, 0]);
+                for index in if signed { -9..9 } else { 0..9 } {
+                    let at = shift + 12 * index;
+                    let legal = shift % 4 == 0 && at + start >= 0 && at + end <= size.cast_signed();
+                    assert_eq!(
+                        (least..=greatest).contains(&index),
+                        legal,
+                        "{limit:?} {shift} {index}"
+                    );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn the_host_does_not_vouch_for_a_pointer_that_may_belong_elsewhere() {
+        // Two objects that touch, and one that stands alone.
+        let objects = [(FOREIGN, 512), (FOREIGN + 512, 512), (FOREIGN + 4096, 512)];
+        let mut resolve = |address| {
+            let found = objects
+                .into_iter()
+                .find(|&(base, size)| (base..base + size).contains(&address));
+            found.map_or(Resolved::Unknown, |(base, size)| Resolved::Live {
+                base,
+                size,
+            })
+        };
+        let mut vouches = |pointer, base, size| is_beyond_doubt(pointer, base, size, &mut resolve);
+        assert_eq!(
+            objects.map(|(base, size)| vouches(base, base, size)),
+            [false, false, true]
+        );
+        assert!(
+            vouches(PLACED - 4, PLACED, 400)
+                && vouches(PLACED + 400, PLACED, 400)
+                && vouches(0, 0, 0)
+        );
+        assert!(!vouches(PLACED - (1 << 20), PLACED, 400) && !vouches(PLACED, 0, 0));
+    }
+}

@@ -151,7 +151,8 @@ impl Builder<'_, '_, '_> {
             _ => false,
         };
         let wave = self.ready(&after).filter(|_| movable);
-        let earliest = wave.map(|wave| (wave, wave + usize::from(effect != Effect::Pure)));
+        // A checked load comes after the branch of its wave.
+let earliest = wave.map(|wave| (wave, wave + usize::from(!checks.is_empty())));
         let mut node = Node {
             after,
             earliest,

@@ -10,6 +10,8 @@ mod lexer;
 mod module;
 mod operand;
 mod print;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod types;
 
