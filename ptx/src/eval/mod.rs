@@ -15,10 +15,12 @@ mod subject;
 #[cfg(test)]
 mod tests;
 mod thread;
+mod trace;
 
 pub use gpu::{Gpu, Object};
-pub use program::{Access, Call, Program, Trace};
+pub use program::{Call, Program};
 pub use subject::{Outcome, Route, Subject};
+pub use trace::{Access, Trace};
 
 const OUT_OF_FUEL: &str = "out of fuel";
 

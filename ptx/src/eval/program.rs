@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use super::block::Block;
 use super::decode::{Decoded, decode};
-use super::memory::{Bytes, GARBAGE, SHARED_START, from_generic, space_of};
-use super::{Error, Gpu, Result, alu, fail};
-use crate::Operation;
+use super::memory::{Bytes, GARBAGE, SHARED_START, from_generic};
+use super::{Error, Gpu, Result, Trace, alu, fail};
 use crate::syntax::{self, Body, Function, Module, Operand, StateSpace, TypeKind, Variable};
 
 /// The address of the first function; the others follow a byte apart.
@@ -44,49 +43,6 @@ impl Call {
             fuel: 1 << 26,
         }
     }
-}
-
-/// An access, as the oracle saw it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Access {
-    /// What it does.
-    pub operation: Operation,
-    /// How many barriers its thread had passed.
-    pub phase: u32,
-    /// The line of the instruction's `.loc`, or zero.
-    pub line: u32,
-    /// Its generic address.
-    pub address: u64,
-    /// Bytes accessed.
-    pub length: u64,
-    /// `threadIdx`.
-    pub thread: [u32; 3],
-    /// `blockIdx`.
-    pub block: [u32; 3],
-}
-
-impl Access {
-    /// The block and the thread that the memory is private to, where it is.
-    pub fn owner(&self) -> (Option<[u32; 3]>, Option<[u32; 3]>) {
-        match space_of(self.address) {
-            StateSpace::Shared => (Some(self.block), None),
-            StateSpace::Local => (Some(self.block), Some(self.thread)),
-            _ => (None, None),
-        }
-    }
-}
-
-/// What a launch did.
-#[derive(Clone, Debug, Default)]
-pub struct Trace {
-    /// Instructions run, by all threads.
-    pub instructions: u64,
-    /// Calls made, by all threads.
-    pub calls: u64,
-    /// What the oracle suppressed, in order.
-    pub flagged: Vec<Access>,
-    /// What the oracle allowed, in order.
-    pub accesses: Vec<Access>,
 }
 
 /// Where a variable lies.

@@ -1,10 +1,9 @@
 //! Picks random launches whose outcome does not depend on the hardware, and works that out.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
-use gpusafe_ptx::Operation;
 use gpusafe_ptx::eval::random::{Kernel, Setup, Tape};
-use gpusafe_ptx::eval::{Access, Gpu, Program};
+use gpusafe_ptx::eval::{Gpu, Program};
 
 const MAX_OBJECT_BYTES: u64 = 1 << 20;
 /// Fewer accesses than this show too little to be worth a module.
@@ -61,7 +60,7 @@ impl Sample {
                 freed: !object.live,
             })
         };
-        (trace.accesses.len() >= MIN_ACCESSES && is_determined(&trace.accesses)).then_some(Self {
+        (trace.accesses.len() >= MIN_ACCESSES && trace.is_determined()).then_some(Self {
             name: name.to_owned(),
             ptx: ptx.to_owned(),
             objects: bases.into_iter().map(object).collect::<Option<_>>()?,
@@ -69,29 +68,6 @@ impl Sample {
             setup,
         })
     }
-}
-
-/// Whether the accesses have no race and read nothing that was never written.
-fn is_determined(accesses: &[Access]) -> bool {
-    let mut history: HashMap<_, Vec<&Access>> = HashMap::new();
-    accesses.iter().all(|access| {
-        let owner = access.owner();
-        (access.address..access.address + access.length).all(|byte| {
-            let earlier = history.entry((owner, byte)).or_default();
-            let races = |other: &&Access| {
-                let ordered = other.block == access.block
-                    && (other.thread == access.thread || other.phase != access.phase);
-                // Atomics only add, and their results are dropped, so their order does not matter.
-                !ordered
-                    && (other.operation != access.operation || access.operation == Operation::Write)
-            };
-            let blank =
-                owner != (None, None) && earlier.is_empty() && access.operation != Operation::Write;
-            let fine = !blank && !earlier.iter().any(races);
-            earlier.push(access);
-            fine
-        })
-    })
 }
 
 #[cfg(test)]
@@ -110,22 +86,5 @@ mod tests {
             "{buggy} of {}",
             samples.len()
         );
-    }
-
-    #[test]
-    fn only_a_barrier_orders_the_threads_of_a_block() {
-        let access = |operation, thread, phase| Access {
-            operation,
-            phase,
-            line: 1,
-            address: 1 << 44,
-            length: 4,
-            thread: [thread, 0, 0],
-            block: [0; 3],
-        };
-        let write = access(Operation::Write, 0, 0);
-        assert!(is_determined(&[write, access(Operation::Read, 0, 0)]));
-        assert!(!is_determined(&[write, access(Operation::Read, 1, 0)]));
-        assert!(is_determined(&[write, access(Operation::Read, 1, 1)]));
     }
 }

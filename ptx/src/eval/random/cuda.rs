@@ -26,14 +26,14 @@ impl Kernel {
             .map(|(index, (_, start))| format!("char *q{index} = {}; ", array(start)))
             .collect();
         let variables: String = (0..VARIABLES)
-            .map(|index| format!("int v{index} = {index}; float f{index} = 0; "))
+            .map(|index| format!("int v{index} = {index}; "))
             .collect();
         for (name, kernel) in kernels {
             text += &format!(
                 "extern \"C\" __global__ void {name}(int *out, char *a, char *b, char **table, Pair pair, int n0, int n1, int n2) {{\n\
                  __shared__ __align__(16) int shared0[{shared0}]; __shared__ __align__(16) int shared1[{shared1}];\n\
                  __align__(16) int local0[{local0}] = {{}}; __align__(16) int local1[{local1}] = {{}};\n\
-                 char *c = pair.c; int n3 = pair.n3; unsigned hash = 0; float sum = 0; {variables}{pointers}\n\
+                 char *c = pair.c; int n3 = pair.n3; unsigned hash = 0, noise = threadIdx.x; float product, sum = noise; {variables}{pointers}\n\
                  {}out[{RANK}] = hash * 31 + __float_as_int(sum);\n}}\n",
                 statements(&kernel.body, 0)
             );
@@ -116,10 +116,10 @@ fn statement(statement: &Statement, loops: u32) -> String {
         Statement::Break(test) => format!("if {} break;", condition(test)),
         Statement::Continue(test) => format!("if {} continue;", condition(test)),
         Statement::Return(test) => format!("if {} return;", condition(test)),
-        Statement::Multiply(product, [a, b]) => {
-            format!("f{product} = __int_as_float(v{a}) * __int_as_float(v{b});")
-        }
-        Statement::Accumulate(product) => format!("sum += f{product};"),
+        Statement::Multiply(variable) => format!(
+            "noise = noise * noise + hash; product = __int_as_float(noise) * __int_as_float(v{variable});"
+        ),
+        Statement::Accumulate => "sum -= product;".to_owned(),
         Statement::Barrier => "__syncthreads();".to_owned(),
         Statement::Vote(test) => format!(
             "hash = hash * 31 + __ballot_sync(~0u, {});",

@@ -124,11 +124,17 @@ impl Generator<'_> {
             let next =
                 self.spanned(|this| (this.tape.below(odds) != 0).then(|| this.statement(context)));
             let Some(next) = next else { break };
-            if self.floats && !self.tape.one_in(3) {
-                let [product, a, b] = [(); 3].map(|()| self.tape.below(VARIABLES));
-                statements.push(Statement::Multiply(product, [a, b]));
+            // ptxas may inline a call or flatten a branch between the two, which PTX does not show.
+            let is_plain = |statement: &Statement| {
+                !matches!(
+                    statement,
+                    Statement::Call(..) | Statement::If(..) | Statement::For(_)
+                )
+            };
+            if self.floats && next.iter().all(is_plain) {
+                statements.push(Statement::Multiply(self.tape.below(VARIABLES)));
                 statements.extend(next);
-                statements.push(Statement::Accumulate(product));
+                statements.push(Statement::Accumulate);
             } else {
                 statements.extend(next);
             }

@@ -47,10 +47,10 @@ pub enum Statement {
     Continue(Condition),
     Return(Condition),
     Barrier,
-    /// Sets a product to that of two variables, read as floats. ptxas may fuse it with a sum.
-    Multiply(u32, [u32; 2]),
-    /// Adds a product to a sum that is hashed at the end.
-    Accumulate(u32),
+    /// Multiplies a variable by a number that is new each time, both read as floats.
+    Multiply(u32),
+    /// Takes that product from a sum that is hashed at the end. ptxas may fuse the two.
+    Accumulate,
     /// Hashes a ballot of the warp.
     Vote(Condition),
 }

@@ -88,7 +88,7 @@ impl Kernel {
              \t.shared .align 16 .b8 shared0[{shared0}];\n\t.shared .align 16 .b8 shared1[{shared1}];\n\
              \t.reg .pred %p<{registers}>;\n\
              \t.reg .b32 %r<{registers}>, %n<4>, %v<{VARIABLES}>, %i<{MAX_LOOPS}>, %hash, %q2;\n\
-             \t.reg .b32 %f<{VARIABLES}>, %sum;\n\
+             \t.reg .b32 %noise, %product, %sum;\n\
              \t.reg .b64 %rd<{registers}>, %w<{MAX_LOOPS}>, %q0, %q1, %q3, %SP, %SPL;\n{text}}}\n"
         )
     }
@@ -151,7 +151,7 @@ impl Printer {
             self,
             "mov.u64 %SPL, __local_depot0;\n\tcvta.local.u64 %SP, %SPL;\n\tmov.u32 %hash, 0;"
         );
-        emit!(self, "mov.u32 %sum, 0;");
+        emit!(self, "mov.u32 %sum, %tid.x;\n\tmov.u32 %noise, %tid.x;");
         for (index, place) in ["n0", "n1", "n2", "pair+8"].iter().enumerate() {
             emit!(self, "ld.param.u32 %n{index}, [{place}];");
         }
@@ -358,10 +358,15 @@ impl Printer {
                 let holds = self.condition(condition);
                 emit!(self, "@{holds} bra $exit0;");
             }
-            Statement::Multiply(product, [a, b]) => {
-                emit!(self, "mul.f32 %f{product}, %v{a}, %v{b};")
+            Statement::Multiply(variable) => {
+                let factor = self.fresh("%r");
+                emit!(
+                    self,
+                    "mad.lo.s32 %noise, %noise, %noise, %hash;\n\txor.b32 {factor}, %v{variable}, %noise;"
+                );
+                emit!(self, "mul.f32 %product, %noise, {factor};");
             }
-            Statement::Accumulate(product) => emit!(self, "add.f32 %sum, %sum, %f{product};"),
+            Statement::Accumulate => emit!(self, "sub.f32 %sum, %sum, %product;"),
             Statement::Barrier => emit!(self, "bar.sync 0;"),
             Statement::Vote(condition) => {
                 let (holds, ballot) = (self.condition(condition), self.fresh("%r"));

@@ -55,9 +55,12 @@ impl Tally {
             let mut gpu = loaded.clone();
             let (call, _) = setup.place(&mut gpu, kernel);
             if Setup::is_quick(&gpu, &program, &call)? {
-                let outcome = subject
-                    .compare(&gpu, &call)
-                    .map_err(|error| Error(format!("{error}\n{setup:?}")))?;
+                let outcome = match subject.compare(&gpu, &call) {
+                    Ok(outcome) => outcome,
+                    // Checks that vote give the threads other turns, so a race may go the other way.
+                    Err(_) if program.run_oracle(&mut gpu, &call)?.races_within_block() => continue,
+                    Err(error) => return Err(Error(format!("{error}\n{setup:?}"))),
+                };
                 self.clean += u32::from(outcome.hits.is_empty());
                 self.buggy += u32::from(!outcome.hits.is_empty());
                 self.proved += u32::from(outcome.proved);

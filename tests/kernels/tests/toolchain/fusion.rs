@@ -4,6 +4,7 @@
 //! source line of its own, and the cubin's line table tells what ptxas made of each.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use gimli::{DebugLine, DebugLineOffset, LittleEndian};
@@ -12,7 +13,7 @@ use gpusafe_ptx::eval::random::{Kernel, Tape, seeds};
 use gpusafe_ptx::instrument;
 use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget};
 
-use crate::tools::{assemble, options_for, test_each};
+use crate::tools::{assemble, cached, compile, options_for, test_each};
 
 const INSTRUCTION_BYTES: usize = 16;
 /// The low nine bits of an instruction, from sm_70 on.
@@ -124,21 +125,33 @@ fn check(ptx: &str, halt: bool) -> Result<bool> {
     Ok(before.values().flatten().any(|&(_, kind)| kind == "FFMA"))
 }
 
-#[test]
-fn the_same_pairs_are_fused() {
-    let fused = std::sync::atomic::AtomicBool::new(false);
-    test_each(&Vec::from_iter(seeds(40)), |&seed| {
-        let ptx = Kernel::generate_with_floats(&mut Tape::seeded(seed)).to_ptx("k");
-        let numbered = || {
-            (1..)
-                .zip(ptx.lines())
-                .map(|(number, line)| format!("\n{number:4} {line}"))
-                .collect::<String>()
-        };
-        let has_pair =
-            check(&ptx, seed % 2 == 0).with_context(|| format!("{}\nseed {seed}", numbered()))?;
-        fused.fetch_or(has_pair, std::sync::atomic::Ordering::Relaxed);
+/// Checks the module that `write` makes of each seed's kernel.
+fn check_seeds(count: u64, write: impl Fn(u64, &Kernel) -> Result<String> + Sync) {
+    let fused = AtomicBool::new(false);
+    test_each(&Vec::from_iter(seeds(count)), |&seed| {
+        let ptx = write(seed, &Kernel::generate_with_floats(&mut Tape::seeded(seed)))?;
+        let file = cached(format!("fusion{seed}-{}.ptx", ptx.len()));
+        std::fs::write(&file, &ptx)?;
+        let has_pair = check(&ptx, seed % 2 == 0).with_context(|| file.display().to_string())?;
+        fused.fetch_or(has_pair, Ordering::Relaxed);
         Ok(())
     });
     assert!(fused.into_inner(), "no kernel had a pair to fuse");
+}
+
+#[test]
+fn the_same_pairs_are_fused() {
+    check_seeds(40, |_, kernel| Ok(kernel.to_ptx("k")));
+}
+
+#[test]
+fn the_same_pairs_are_fused_in_what_nvcc_writes() {
+    check_seeds(16, |seed, kernel| {
+        let ptx = compile(
+            &format!("floats{seed}"),
+            &Kernel::to_cuda([("k", kernel)]),
+            "-ptx -w",
+        )?;
+        Ok(String::from_utf8(ptx)?)
+    });
 }
