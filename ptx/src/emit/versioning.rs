@@ -139,12 +139,14 @@ impl<'w> Writer<'w, '_, '_> {
         if last.is_some_and(|last| last.is_terminator() && last.guard.is_none()) {
             return;
         }
-        match self.label_in_copy(BlockId(block.0 + 1)) {
-            Some(next) => emit!(self.code, "bra.uni {next};"),
-            None if self.copy.is_some_and(|copy| copy.is_checked) => {
-                emit!(self.code, "bra.uni {};", label_after(block))
-            }
-            None => {}
+        let Some(LoopCopy { hoist, is_checked }) = self.copy else {
+            return;
+        };
+        let (the_loop, next) = (&self.analysis.flow.loops[hoist.id], BlockId(block.0 + 1));
+        if is_checked && !the_loop.contains(next) {
+            emit!(self.code, "bra.uni {};", label_after(block));
+        } else if !is_checked && next == the_loop.header {
+            emit!(self.code, "bra.uni {};", label(next, false));
         }
     }
 

@@ -23,6 +23,8 @@ mod proof;
 mod ring;
 mod solver;
 mod symbolic;
+#[cfg(test)]
+mod tests;
 mod wrapping;
 
 pub use atoms::Input;

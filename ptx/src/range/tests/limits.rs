@@ -1,0 +1,35 @@
+//! Input that the optimiser must give up on, without harm.
+
+use super::*;
+
+#[test]
+fn a_cycle_with_two_entries_proves_nothing() {
+    let body = "mov.u32 %r0, 0; setp.eq.s32 %p0, %a, 0; @%p0 bra TWO;
+        ONE: add.s32 %r0, %r0, 1; TWO:\nSTORE %r0\nsetp.lt.s32 %p0, %r0, 9; @%p0 bra ONE;";
+    assert_eq!(Optimised::new(&kernel(body)).writes, [Verdict::Unproved]);
+}
+
+#[test]
+fn long_chains_neither_overflow_the_stack_nor_prove_too_much() {
+    for step in [
+        "mad.lo.s32 %r0, %r0, %a, %t;",
+        "shr.s32 %r1, %r0, 1; add.s32 %r0, %r1, %i;",
+        "setp.lt.s32 %p0, %r0, %b; selp.b32 %r1, %t, 1, %p0; add.s32 %r0, %r0, %r1;",
+        "{ AGAIN: add.s32 %r0, %r0, 1; setp.lt.s32 %p0, %r0, %b; @%p0 bra AGAIN; }",
+    ] {
+        let ptx = kernel(&format!("mov.u32 %r0, %i; {}\nSTORE %r0", step.repeat(300)));
+        let sizes = (1, 2, [1, 3, 0]);
+        let (bytes, _) = written(&ptx, sizes).unwrap();
+        let thread = std::thread::Builder::new().stack_size(512 << 10);
+        let optimised = thread
+            .spawn(move || Optimised::new(&ptx))
+            .unwrap()
+            .join()
+            .unwrap();
+        assert!(
+            too_short(&bytes)
+                .into_iter()
+                .all(|short| !optimised.proves(sizes, short))
+        );
+    }
+}
