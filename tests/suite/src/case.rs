@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
-/// Ends a line of code that an `at` directive names.
-const MARK: &str = "// <- ";
+/// Starts a comment that names its line for an `at` directive.
+const MARK: &str = " <- ";
 
 /// How many of the kernels that ran must have been checked exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +48,8 @@ pub struct Case {
     pub nvcc: Vec<String>,
     /// Further translation units, relative to the program.
     pub with: Vec<String>,
+    /// Python modules that a script needs besides PyTorch.
+    pub needs: Vec<String>,
     /// Flags for `gpusafectl run`.
     pub flags: Vec<String>,
     /// Arguments for the program.
@@ -78,10 +80,15 @@ pub struct Header {
 impl Header {
     /// Parses `source`: prose, then a bare `//`, then one directive a line.
     pub fn parse(file_name: &str, source: &str) -> Result<Self> {
-        let marks = marks(file_name, source)?;
+        let opener = if file_name.ends_with(".py") {
+            "#"
+        } else {
+            "//"
+        };
+        let marks = marks(file_name, source, opener)?;
         let mut comment = (1..)
             .zip(source.lines())
-            .map_while(|(number, line)| Some((number, line.strip_prefix("//")?.trim())));
+            .map_while(|(number, line)| Some((number, line.strip_prefix(opener)?.trim())));
         let prose = comment.by_ref().map(|(_, text)| text);
         let about = Vec::from_iter(prose.take_while(|text| !text.is_empty())).join(" ");
         ensure!(
@@ -104,6 +111,7 @@ impl Header {
                     name: value.to_owned(),
                     nvcc: cases[0].nvcc.clone(),
                     with: cases[0].with.clone(),
+                    needs: cases[0].needs.clone(),
                     ..Case::default()
                 };
             } else {
@@ -138,6 +146,7 @@ impl Case {
         match key {
             "nvcc" => self.nvcc.extend(words),
             "with" => self.with.extend(words),
+            "needs" => self.needs.extend(words),
             "flags" => self.flags.extend(words),
             "args" => self.args.extend(words),
             "each" => self.each.extend(words),
@@ -174,10 +183,10 @@ impl Case {
 }
 
 /// The place of each marked line, by the name of its mark.
-fn marks<'a>(file_name: &str, source: &'a str) -> Result<BTreeMap<&'a str, String>> {
+fn marks<'a>(file_name: &str, source: &'a str, opener: &str) -> Result<BTreeMap<&'a str, String>> {
     let mut marks = BTreeMap::new();
     for (number, line) in (1..).zip(source.lines()) {
-        if let Some((_, name)) = line.split_once(MARK) {
+        if let Some((_, name)) = line.split_once(&format!("{opener}{MARK}")) {
             let earlier = marks.insert(name.trim(), format!("{file_name}:{number}"));
             ensure!(
                 earlier.is_none(),

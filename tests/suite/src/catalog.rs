@@ -1,5 +1,6 @@
 //! Finds the test programs and turns their cases into tests.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::{fs, iter};
 
@@ -8,14 +9,18 @@ use anyhow::{Context, Result, ensure};
 use crate::case::{Case, Expectation, Header};
 use crate::nvcc::Build;
 
+/// Runs the scripts.
+pub const PYTHON: &str = "python3";
 /// The argument that makes a bug program correct.
 const FIXED: &str = "fixed";
 /// Ends the name of a translation unit that is not a program.
 const PART_SUFFIX: &str = ".part.cu";
-const GROUPS: [(&str, Role); 3] = [
+const GROUPS: [(&str, Role); 5] = [
     ("bugs", Role::Bug),
     ("legal", Role::Legal),
     ("tool", Role::Tool),
+    ("frameworks/bugs", Role::Bug),
+    ("frameworks/legal", Role::Legal),
 ];
 
 /// What a test is there to show.
@@ -49,9 +54,18 @@ pub struct Test {
 }
 
 impl Test {
-    /// Whether this is the first case of a bug program.
+    /// The words that start the program.
+    pub fn program(&self) -> Vec<&OsStr> {
+        let interpreter = self.build.is_script().then_some(OsStr::new(PYTHON));
+        interpreter
+            .into_iter()
+            .chain([self.build.output.as_os_str()])
+            .collect()
+    }
+
+    /// Whether this is the first case of a compiled bug program.
     pub fn is_primary_bug(&self) -> bool {
-        self.role == Role::Bug && self.first_case
+        self.role == Role::Bug && self.first_case && !self.build.is_script()
     }
 
     fn twin(&self) -> Self {
@@ -89,7 +103,11 @@ pub fn load(root: &Path, build_folder: &Path) -> Result<Vec<Test>> {
                     role,
                     first_case: index == 0,
                     build: Build {
-                        output: build_folder.join(output_name(&program, &case)),
+                        output: if file_name.ends_with(".py") {
+                            std::path::absolute(&source)?
+                        } else {
+                            build_folder.join(output_name(&program, &case))
+                        },
                         sources: parts.chain([source.clone()]).collect(),
                         flags: case.nvcc.clone(),
                     },
@@ -127,7 +145,7 @@ fn programs(folder: &Path) -> Result<Vec<PathBuf>> {
         let name = path.to_string_lossy();
         if path.is_dir() {
             found.extend(programs(&path)?);
-        } else if name.ends_with(".cu") && !name.ends_with(PART_SUFFIX) {
+        } else if name.ends_with(".py") || name.ends_with(".cu") && !name.ends_with(PART_SUFFIX) {
             found.push(path);
         }
     }

@@ -34,7 +34,7 @@ struct Arguments {
     /// The tool under test [default: the one beside this program]
     #[arg(long, value_name = "FILE")]
     gpusafectl: Option<PathBuf>,
-    /// The folder that holds bugs/, legal/ and tool/
+    /// The folder that holds bugs/, legal/, tool/ and frameworks/
     #[arg(long, value_name = "DIR", default_value = "tests")]
     tests: PathBuf,
     /// Where the compiled programs are kept
@@ -91,6 +91,7 @@ impl Arguments {
         Ok(Runner {
             gpusafectl,
             library_path: Nvcc::find().and_then(|nvcc| nvcc.library_path()).ok(),
+            modules: path::absolute(self.tests.join("frameworks"))?,
             timeout: Duration::from_secs(self.timeout),
             scratch: tempfile::tempdir()?,
         })

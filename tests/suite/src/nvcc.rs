@@ -95,12 +95,20 @@ pub struct Build {
 }
 
 impl Build {
+    /// Whether the output is a Python script, and so needs no making.
+    pub fn is_script(&self) -> bool {
+        self.output
+            .extension()
+            .is_some_and(|extension| extension == "py")
+    }
+
     /// Whether the output was made from this code with these flags. Paths and times play no part,
     /// so a build folder can be copied to another machine.
     pub fn is_fresh(&self) -> bool {
         let stamp = fs::read_to_string(self.stamp());
-        self.output.is_file()
-            && matches!((stamp, self.fingerprint()), (Ok(old), Ok(new)) if old == new)
+        self.is_script()
+            || self.output.is_file()
+                && matches!((stamp, self.fingerprint()), (Ok(old), Ok(new)) if old == new)
     }
 
     fn all_flags(&self) -> Vec<&str> {

@@ -1,13 +1,13 @@
 //! Runs one test and gives its verdict.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fmt::Write;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use gpusafe_suite::catalog::{Role, Test};
+use gpusafe_suite::catalog::{PYTHON, Role, Test};
 use gpusafe_suite::process::{self, End, Outcome};
 use tempfile::TempDir;
 
@@ -15,6 +15,8 @@ use crate::judge;
 
 /// A program exits so when the machine lacks something that it needs.
 const SKIP: End = End::Exit(77);
+/// Scripts get this many times the limit, since they import and compile.
+const SCRIPT_PATIENCE: u32 = 20;
 /// Lines of each stream that a failure shows.
 const SHOWN_LINES: usize = 60;
 
@@ -35,6 +37,8 @@ pub struct Runner {
     pub gpusafectl: PathBuf,
     /// `LD_LIBRARY_PATH` for the programs, if the toolkit's libraries were found.
     pub library_path: Option<OsString>,
+    /// `PYTHONPATH` for the scripts.
+    pub modules: PathBuf,
     /// The limit for each process.
     pub timeout: Duration,
     /// Holds the tests' own folders, and a kernel cache that starts empty.
@@ -44,13 +48,16 @@ pub struct Runner {
 impl Runner {
     /// Runs `test` under gpusafe.
     pub fn protected(&self, test: &Test) -> Result<Verdict> {
+        if let Some(verdict) = self.missing_module(test) {
+            return Ok(verdict);
+        }
         let native = (test.role == Role::Legal)
             .then(|| self.run_native(test))
             .transpose()?;
         if let Some(verdict) = native.as_ref().and_then(native_trouble) {
             return Ok(verdict);
         }
-        let run = self.run(&mut self.protected_command(test))?;
+        let run = self.run(test, &mut self.protected_command(test))?;
         if run.end == SKIP {
             return Ok(skipped(&run));
         }
@@ -67,25 +74,58 @@ impl Runner {
 
     /// Runs a correct program without gpusafe, to test the test.
     pub fn native(&self, test: &Test) -> Result<Verdict> {
+        if let Some(verdict) = self.missing_module(test) {
+            return Ok(verdict);
+        }
         Ok(native_trouble(&self.run_native(test)?).unwrap_or(Verdict::Passed))
     }
 
     /// Runs `command` in a folder of its own, clear of the user's settings.
-    pub fn run(&self, command: &mut Command) -> Result<Outcome> {
+    pub fn run(&self, test: &Test, command: &mut Command) -> Result<Outcome> {
         let folder = TempDir::new_in(&self.scratch)?;
         command
             .current_dir(&folder)
             .env("XDG_CACHE_HOME", self.scratch.path())
+            .env("PYTHONPATH", &self.modules)
             .env_remove("GPUSAFE")
             .env_remove("GPUSAFE_OPTIONS");
         if let Some(path) = &self.library_path {
             command.env("LD_LIBRARY_PATH", path);
         }
-        process::run(command, self.timeout)
+        let patience = if test.build.is_script() {
+            SCRIPT_PATIENCE
+        } else {
+            1
+        };
+        process::run(command, self.timeout * patience)
+    }
+
+    /// The skip of a script that needs what is not installed.
+    fn missing_module(&self, test: &Test) -> Option<Verdict> {
+        const FIND: &str =
+            "import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))";
+        let lacks = |module: &&str| {
+            let found = self.run(test, Command::new(PYTHON).args(["-c", FIND, module]));
+            !found.is_ok_and(|run| run.end == End::Exit(0))
+        };
+        let needs = test.case.needs.iter().map(String::as_str);
+        let missing = test
+            .build
+            .is_script()
+            .then(|| ["torch"].into_iter().chain(needs).find(lacks))??;
+        Some(Verdict::Skipped(format!(
+            "{PYTHON} has no module {missing}"
+        )))
     }
 
     fn run_native(&self, test: &Test) -> Result<Outcome> {
-        self.run(Command::new(&test.build.output).args(&test.case.args))
+        let program = test.program();
+        self.run(
+            test,
+            Command::new(program[0])
+                .args(&program[1..])
+                .args(&test.case.args),
+        )
     }
 
     fn protected_command(&self, test: &Test) -> Command {
@@ -94,7 +134,7 @@ impl Runner {
         if case.shell.is_empty() {
             command = Command::new(&self.gpusafectl);
             command.arg("run").args(&case.flags);
-            command.args([OsStr::new("--"), test.build.output.as_os_str()]);
+            command.arg("--").args(test.program());
         } else {
             command = Command::new("sh");
             command.args(["-ec", &case.shell.join("\n"), "sh"]);

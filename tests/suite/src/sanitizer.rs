@@ -35,7 +35,7 @@ impl Answer {
         let mut command = Command::new(sanitizer);
         command.args(["--tool", "memcheck", "--print-limit", "1"]);
         command.args(&test.case.sanitizer);
-        let run = runner.run(command.arg(&test.build.output).args(&test.case.args))?;
+        let run = runner.run(test, command.arg(&test.build.output).args(&test.case.args))?;
         Ok(Self::from_log(&run.stdout))
     }
 

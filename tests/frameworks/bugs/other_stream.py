@@ -1,0 +1,23 @@
+# A tensor is freed and its memory taken again while another stream has yet to read it.
+#
+# finding: use-after-free
+# at: made freed bug
+# checked: any
+
+import torch
+
+from support import BUG
+
+side = torch.cuda.Stream()
+tensor = torch.ones(1 << 20, device="cuda")  # <- made
+result = tensor * 2
+side.wait_stream(torch.cuda.current_stream())
+with torch.cuda.stream(side):
+    torch.cuda._sleep(1_000_000_000)
+    torch.mul(tensor, 2, out=result)  # <- bug
+if not BUG:
+    tensor.record_stream(side)
+del tensor  # <- freed
+successor = torch.zeros(1 << 20, device="cuda")
+torch.cuda.synchronize()
+assert result.min().item() == 2

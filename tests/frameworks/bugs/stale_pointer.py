@@ -1,0 +1,17 @@
+# PyTorch's own kernel uses a tensor over a freed one's address, while the GPU is busy.
+#
+# finding: use-after-free
+# at: made freed bug
+# checked: any
+
+import torch
+
+from support import BUG, over
+
+tensor = torch.zeros(3 << 20, device="cuda")  # <- made
+view = over(tensor.data_ptr(), tensor.numel())
+torch.cuda._sleep(100_000_000)
+if BUG:
+    del tensor  # <- freed
+view.add_(1)  # <- bug
+torch.cuda.synchronize()

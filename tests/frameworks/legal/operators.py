@@ -1,0 +1,140 @@
+# Runs over 300 operators, and their gradients, at odd sizes and in several types.
+#
+# prints: enough
+# checked: any
+
+import os
+import warnings
+from operator import attrgetter
+
+import torch
+
+from support import digest
+
+F = torch.nn.functional
+REAL = [torch.float32, torch.bfloat16]
+WIDE = [torch.float32]
+
+OF_ONE = """abs acos acosh asin asinh atan atanh ceil cos cosh deg2rad erf erfc erfinv exp exp2
+expm1 floor frac log log10 log1p log2 logit neg rad2deg reciprocal round rsqrt sigmoid sign sin
+sinh sqrt square tan tanh trunc nan_to_num isnan isinf isfinite signbit logical_not sum mean prod
+std var amax amin argmax argmin all any nansum nanmean median count_nonzero norm trace tril triu
+diag diagonal diagflat fliplr flipud rot90 sort argsort msort unique unique_consecutive nonzero
+argwhere diff aminmax std_mean var_mean clone ravel zeros_like rand_like randn_like bernoulli"""
+OF_ONE_WIDE = """lgamma digamma i0 sinc frexp cov corrcoef histc mode poisson special.erfcx
+special.i1 special.ndtr special.entr fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft fft.fft2
+fft.ifft2 fft.rfft2 fft.irfft2 fft.fftn fft.rfftn fft.fftshift linalg.qr linalg.svdvals linalg.pinv
+linalg.matrix_rank linalg.matrix_norm linalg.vector_norm linalg.cond geqrf pdist"""
+ACTIVATIONS = """relu relu6 elu selu celu gelu silu mish softplus softsign hardtanh hardswish
+hardsigmoid hardshrink softshrink tanhshrink leaky_relu logsigmoid normalize dropout alpha_dropout
+rrelu"""
+ALONG = """cumsum cumprod cummax cummin logcumsumexp logsumexp softmax log_softmax max min nanmedian
+roll unsqueeze repeat_interleave topk kthvalue"""
+OF_TWO = """add sub mul div floor_divide remainder fmod pow atan2 hypot maximum minimum fmax fmin eq
+ne lt le gt ge logical_and logical_or logical_xor logaddexp logaddexp2 copysign xlogy isclose dist
+inner cosine_similarity pairwise_distance block_diag tensordot"""
+LOSSES = """mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy cross_entropy
+binary_cross_entropy_with_logits soft_margin_loss kl_div poisson_nll_loss hinge_embedding_loss
+multilabel_soft_margin_loss linear"""
+OF_LIST = "cat stack hstack vstack dstack column_stack _foreach_sqrt _foreach_neg _foreach_norm"
+OF_SQUARE = """inv det slogdet cholesky eigh eigvalsh svd lu lu_factor ldl_factor matrix_exp"""
+OF_SYSTEM = "solve lstsq matmul vecdot"
+OF_INTEGERS = "bitwise_and bitwise_or bitwise_xor bitwise_left_shift gcd lcm isin"
+WINDOWS = "max_pool avg_pool adaptive_avg_pool adaptive_max_pool"
+
+
+def values(*shape):
+    return (torch.rand(shape) * 0.8 + 0.1).requires_grad_()
+
+
+def integers(limit, *shape):
+    return torch.randint(limit, shape)
+
+
+def matrix():
+    return values(37, 101)
+
+
+def square():
+    root = torch.rand(37, 37, dtype=torch.float32)
+    return (root @ root.T + 37 * torch.eye(37)).requires_grad_()
+
+
+def image(dimensions):
+    return values(3, 5, *[19, 13, 11][:dimensions])
+
+
+def heads():
+    return [values(2, 3, 77, 40) for _ in range(3)]
+
+
+def families():
+    """The owner of some operators, their names, their types, and a maker of their arguments."""
+    yield torch, OF_ONE, REAL, lambda: [matrix()]
+    yield torch, OF_ONE_WIDE, WIDE, lambda: [matrix()]
+    yield F, ACTIVATIONS, REAL, lambda: [matrix()]
+    yield torch, ALONG, REAL, lambda: [matrix(), 1]
+    yield torch, OF_TWO, REAL, lambda: [matrix(), matrix()]
+    yield F, LOSSES, REAL, lambda: [matrix(), matrix().detach()]
+    yield torch, OF_LIST, REAL, lambda: [[matrix() for _ in range(3)]]
+    yield torch.linalg, OF_SQUARE, WIDE, lambda: [square()]
+    yield torch.linalg, OF_SYSTEM, WIDE, lambda: [square(), square()]
+    yield torch, OF_INTEGERS, WIDE, lambda: [integers(9, 1001), integers(9, 1001)]
+    yield torch, "mm matmul", REAL, lambda: [matrix(), values(101, 53)]
+    yield torch, "addmm", REAL, lambda: [values(53), matrix(), values(101, 53)]
+    yield torch, "bmm", REAL, lambda: [values(3, 37, 101), values(3, 101, 7)]
+    yield torch, "mv", REAL, lambda: [matrix(), values(101)]
+    yield torch, "dot outer kron", REAL, lambda: [values(101), values(101)]
+    yield torch, "addcmul addcdiv lerp clamp", REAL, lambda: [matrix() for _ in range(3)]
+    yield torch, "cdist", WIDE, lambda: [matrix(), matrix()]
+    yield torch, "gather", REAL, lambda: [matrix(), 1, integers(101, 37, 9)]
+    yield torch, "index_select", REAL, lambda: [matrix(), 1, integers(101, 9)]
+    yield torch, "masked_select", REAL, lambda: [matrix(), matrix() > 0.5]
+    yield torch, "bincount", WIDE, lambda: [integers(77, 1001)]
+    yield torch, "multinomial", WIDE, lambda: [matrix(), 7]
+    yield torch.sparse, "mm", WIDE, lambda: [matrix().detach().round().to_sparse(), values(101, 7)]
+    yield F, "embedding embedding_bag", REAL, lambda: [integers(37, 5, 7), matrix()]
+    yield F, "layer_norm rms_norm", REAL, lambda: [matrix(), [101]]
+    yield F, "group_norm", REAL, lambda: [image(2), 5]
+    yield F, "instance_norm", REAL, lambda: [image(2)]
+    yield F, "interpolate unfold", REAL, lambda: [image(2), 7]
+    yield F, "pad", REAL, lambda: [image(2), [1, 2]]
+    yield F, "scaled_dot_product_attention", REAL, heads
+    for n in (1, 2, 3):
+        pools = " ".join(f"{name}{n}d" for name in WINDOWS.split())
+        yield F, pools, REAL, lambda n=n: [image(n), 3]
+        convolutions = f"conv{n}d conv_transpose{n}d"
+        yield F, convolutions, REAL, lambda n=n: [image(n), values(5, 5, *[3] * n)]
+
+
+def run(operator, arguments):
+    result = operator(*arguments)
+    results = list(result) if isinstance(result, tuple | list) else [result]
+    inputs = [x for x in arguments if torch.is_tensor(x) and x.requires_grad]
+    if inputs and results[0].requires_grad and operator is not torch.geqrf:
+        # Many gradients add in any order, so only the results must equal the native run's.
+        torch.autograd.grad(results[0].abs().sum(), inputs, allow_unused=True)
+    return digest(*results)
+
+
+def main():
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    warnings.simplefilter("ignore")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.set_default_device("cuda")
+    torch.manual_seed(0)
+    ran = set()
+    for owner, names, types, arguments in families():
+        for name in names.split():
+            for dtype in types:
+                torch.set_default_dtype(dtype)
+                try:
+                    print(name, dtype, run(attrgetter(name)(owner), arguments()))
+                    ran.add((owner, name))
+                except NotImplementedError:
+                    print(name, dtype, "is not implemented")
+    print(len(ran), "operators:", "enough" if len(ran) >= 300 else "too few")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""What the framework tests share."""
+
+import ctypes
+import hashlib
+import os
+import sys
+
+import torch
+
+# A bug program is correct when its last argument is `fixed`.
+BUG = sys.argv[-1] != "fixed"
+
+
+def over(address, count, dtype=torch.float32):
+    """A tensor that claims `count` elements at `address`, and owns nothing."""
+    device = torch.device("cuda", torch.cuda.current_device())
+    size = count * dtype.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage)
+
+
+def digest(*tensors):
+    """A short hash of every bit of `tensors`."""
+    hasher = hashlib.sha256()
+    for tensor in tensors:
+        dense = tensor.detach().to_dense().resolve_conj().cpu()
+        flat = dense.reshape(-1).clone(memory_format=torch.contiguous_format)
+        hasher.update(flat.view(torch.uint8).numpy().tobytes())
+    return hasher.hexdigest()[:12]
+
+
+def run_named(cases):
+    """Runs the functions among `cases` that the program's arguments name."""
+    torch.manual_seed(0)
+    for name in sys.argv[1:]:
+        cases[name]()
+    torch.cuda.synchronize()
+
+
+def extension(name, source):
+    """Builds CUDA `source` as PyTorch builds extensions, and loads it for its C functions."""
+    from torch.utils.cpp_extension import load_inline
+
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "9.0"
+    path = load_inline(
+        name,
+        cpp_sources="",
+        cuda_sources=source,
+        extra_cuda_cflags=["-lineinfo"],
+        build_directory=os.getcwd(),
+        is_python_module=False,
+        no_implicit_headers=True,
+    )
+    return ctypes.CDLL(path)
+
+
+def pointer(tensor):
+    return ctypes.c_void_p(tensor.data_ptr())
