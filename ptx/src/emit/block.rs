@@ -1,5 +1,7 @@
 //! Writes one block: its own statements, with waves of checks in between.
 
+use std::borrow::Cow;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Writer;
@@ -33,6 +35,7 @@ impl Writer<'_, '_, '_> {
         if block == Cfg::ENTRY {
             self.code
                 .defined((0..analysis.body.registers.len()).map(ValueId::new));
+            self.forget_bounds();
             self.leave_block();
         }
         let segments = schedule(analysis, block, &|access| self.check(access), &|inst| {
@@ -145,7 +148,17 @@ impl Writer<'_, '_, '_> {
 
     /// Writes an instruction of the program. It does not run if the predicate `lost` is set.
     fn instruction(&mut self, inst: InstId, lost: Option<&str>) {
-        let instruction = &self.analysis.body[inst];
+        let reduction = self.as_reduction(inst);
+        let instruction = reduction.as_ref().map(|mnemonic| {
+            let atomic = &self.analysis.body[inst];
+            Cow::Owned(Instruction {
+                mnemonic,
+                opcode: "red",
+                operands: atomic.operands[1..].to_vec(),
+                ..*atomic
+            })
+        });
+        let instruction = &*instruction.unwrap_or(Cow::Borrowed(&self.analysis.body[inst]));
         match lost {
             Some(lost) => self.suppressible(instruction, lost),
             None if instruction.opcode == "call" => self.call(inst),
@@ -159,6 +172,23 @@ impl Writer<'_, '_, '_> {
         }
         self.code.defined(self.analysis.flow.ssa.results(inst));
         self.follow_choice(inst);
+    }
+
+    /// The mnemonic of the `red` that ptxas would have made of an atomic whose result is unused.
+    /// It no longer does once the library's fences are within reach.
+    fn as_reduction(&self, inst: InstId) -> Option<String> {
+        let (instruction, ssa) = (&self.analysis.body[inst], &self.analysis.flow.ssa);
+        let rest = instruction
+            .mnemonic
+            .strip_prefix("atom.")
+            .filter(|_| !self.is_fenced)?;
+        let unused = ssa
+            .results(inst)
+            .all(|value| ssa.users(value).is_empty() && ssa.merged_into(value).is_empty());
+        let exists = !["cas", "exch", "acquire", "acq_rel"]
+            .iter()
+            .any(|modifier| instruction.has(modifier));
+        (unused && exists && instruction.operands.len() > 2).then(|| format!("red.{rest}"))
     }
 
     fn call(&mut self, inst: InstId) {

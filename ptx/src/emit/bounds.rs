@@ -222,11 +222,9 @@ impl Writer<'_, '_, '_> {
                 };
                 let [base, size] = hidden_names(position);
                 self.assign(&to, &Bounds { base, size }, 64);
-                let (known, passed) = (self.code.predicate(), self.code.label("passed"));
-                emit!(self.code, "setp.ne.u64 {known}, {}, 0;", to.base);
-                emit!(self.code, "@{known} bra {passed};");
-                self.look_up(&pointer, &to);
-                self.code.place(&passed);
+                let passed = self.code.predicate();
+                emit!(self.code, "setp.ne.u64 {passed}, {}, 0;", to.base);
+                self.look_up_unless(&passed, &pointer, &to);
             }
             Root::Value(value) => {
                 let pointer = self.code.value(value);
@@ -236,6 +234,16 @@ impl Writer<'_, '_, '_> {
                             self.code
                                 .compute(64, "cvta.local.u64", format_args!("{pointer}"));
                         self.assign(&to, &Bounds { base, size }, 64);
+                    }
+                    None if self.homes.remembered.contains(&root) => {
+                        let distance = self.code.compute(
+                            64,
+                            "sub.s64",
+                            format_args!("{pointer}, {}", to.base),
+                        );
+                        let same = self.code.predicate();
+                        emit!(self.code, "setp.lt.u64 {same}, {distance}, {};", to.size);
+                        self.look_up_unless(&same, &pointer, &to);
                     }
                     None => self.look_up(&pointer, &to),
                 }
@@ -256,6 +264,20 @@ impl Writer<'_, '_, '_> {
         match ssa.operand(inst, size) {
             Some(size) => Some(self.code.value(size)),
             None => size.int().map(|bytes| bytes.to_string()),
+        }
+    }
+
+    fn look_up_unless(&mut self, known: &str, pointer: &str, to: &Bounds) {
+        let label = self.code.label("known");
+        emit!(self.code, "@{known} bra {label};");
+        self.look_up(pointer, to);
+        self.code.place(&label);
+    }
+
+    /// Starts the function with no bounds remembered.
+    pub(super) fn forget_bounds(&mut self) {
+        for &root in &self.homes.remembered {
+            self.assign(&self.registers("", root), &Bounds::unknown(), 64);
         }
     }
 

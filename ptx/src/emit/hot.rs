@@ -289,33 +289,27 @@ impl<'w> Writer<'w, '_, '_> {
             &format!("sub.s{bits}"),
             format_args!("{first}, {base}"),
         );
-        // How many places there are for the first byte.
-        let places = match (size.parse::<u64>(), length.parse::<u64>()) {
-            (Ok(size), Ok(length)) => (size + 1).saturating_sub(length).to_string(),
-            (_, constant) => {
-                let beyond = match constant {
-                    Ok(length) => (length - 1).to_string(),
-                    Err(_) => self.code.compute(
-                        bits,
-                        &format!("sub.s{bits}"),
-                        format_args!("{length}, 1"),
-                    ),
-                };
-                let enough = self.code.compute(
-                    bits,
-                    &format!("max.u{bits}"),
-                    format_args!("{size}, {beyond}"),
-                );
-                self.code.compute(
-                    bits,
-                    &format!("sub.s{bits}"),
-                    format_args!("{enough}, {beyond}"),
-                )
-            }
-        };
-        emit!(
-            self.code,
-            "setp.lt.and.u{bits} {ok}, {distance}, {places}, {ok};"
-        );
+        let code = &mut self.code;
+        if let (Ok(size), Ok(length)) = (size.parse::<u64>(), length.parse::<u64>()) {
+            let places = (size + 1).saturating_sub(length);
+            emit!(
+                code,
+                "setp.lt.and.u{bits} {ok}, {distance}, {places}, {ok};"
+            );
+        } else if bits == 64 {
+            // Neither the bytes before nor those after may be negative, which the high words tell.
+            let rest = code.compute(64, "sub.s64", format_args!("{size}, {distance}"));
+            let after = code.compute(64, "sub.s64", format_args!("{rest}, {length}"));
+            let signs = code.compute(64, "or.b64", format_args!("{distance}, {after}"));
+            let high = code.compute(64, "shr.u64", format_args!("{signs}, 32"));
+            let high = code.compute(32, "cvt.u32.u64", format_args!("{high}"));
+            emit!(code, "setp.ge.and.s32 {ok}, {high}, 0, {ok};");
+        } else {
+            // How many places there are for the first byte, which ptxas can work out before a loop.
+            let beyond = code.compute(32, "sub.s32", format_args!("{length}, 1"));
+            let enough = code.compute(32, "max.u32", format_args!("{size}, {beyond}"));
+            let places = code.compute(32, "sub.s32", format_args!("{enough}, {beyond}"));
+            emit!(code, "setp.lt.and.u32 {ok}, {distance}, {places}, {ok};");
+        }
     }
 }

@@ -101,30 +101,35 @@ impl Subject<'_, '_> {
         for access in hoists.iter().flat_map(|hoist| &hoist.covered) {
             remaining[access.index()] = false;
         }
-        let mut writer = Writer {
-            copy: None,
-            subject: self,
-            analysis,
-            arguments,
-            library,
-            outline: &outline,
-            homes: &homes,
-            finality,
-            names: Names {
-                body: analysis.body,
-                label_suffix,
-            },
-            checked,
-            passes_bounds,
-            layout,
-            code: Code::new(analysis),
-            cold: vec![String::new()],
-            is_cold: false,
-            ballast: None,
-            block: Cfg::ENTRY,
-            fetched: FxHashSet::default(),
-            uses_table: false,
-        };
+        let mut writer =
+            Writer {
+                copy: None,
+                subject: self,
+                analysis,
+                arguments,
+                library,
+                outline: &outline,
+                homes: &homes,
+                finality,
+                names: Names {
+                    body: analysis.body,
+                    label_suffix,
+                },
+                checked,
+                passes_bounds,
+                layout,
+                code: Code::new(analysis),
+                cold: vec![String::new()],
+                is_cold: false,
+                is_fenced: !analysis.function.is_kernel
+                    || analysis.body.instructions.iter().any(|instruction| {
+                        matches!(instruction.opcode, "membar" | "fence" | "call")
+                    }),
+                ballast: None,
+                block: Cfg::ENTRY,
+                fetched: FxHashSet::default(),
+                uses_table: false,
+            };
         writer.ballast = writer.halts_in_loop().then_some(0);
         writer.blocks(hoists, &remaining);
         let mut written = writer.finish();
@@ -157,6 +162,8 @@ struct Writer<'w, 'm, 'a> {
     /// The copy of a tested loop that is being written, if any.
     copy: Option<LoopCopy<'w>>,
     is_cold: bool,
+    /// The program itself may run a fence along with this function.
+    is_fenced: bool,
     /// The most checks that one cold path has to outweigh, if the kernel needs ballast.
     ballast: Option<usize>,
     /// The block being written, and those of its roots whose bounds it has fetched.

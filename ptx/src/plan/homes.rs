@@ -7,11 +7,16 @@ use crate::analysis::Analysis;
 use crate::flow::{BlockId, Cfg, Definition};
 use crate::roots::Root;
 
+/// The most roots that keep their bounds from one turn of a loop to the next. Each takes four registers.
+const MAX_REMEMBERED: usize = 3;
+
 /// The roots that a function needs bounds for, each with the block that fetches them.
 #[derive(Debug, Default)]
 pub struct Homes {
     /// The roots, in the order in which they were first needed.
     pub roots: Vec<Root>,
+    /// Those that are looked up in a loop, where the next pointer is often in the same object.
+    pub remembered: Vec<Root>,
     numbers: FxHashMap<Root, usize>,
     homes: Vec<BlockId>,
     by_block: FxHashMap<BlockId, Vec<Root>>,
@@ -64,6 +69,20 @@ impl Homes {
             }
             homes.by_block.entry(*home).or_default().push(root);
         }
+        let depth = |root| {
+            homes
+                .home(root)
+                .map_or(0, |home| flow.loops.around(home).count())
+        };
+        let mut in_loops: Vec<_> = homes
+            .roots
+            .iter()
+            .copied()
+            .filter(|&root| matches!(root, Root::Value(_)) && depth(root) > 0)
+            .collect();
+        in_loops.sort_by_cached_key(|&root| std::cmp::Reverse(depth(root)));
+        in_loops.truncate(MAX_REMEMBERED);
+        homes.remembered = in_loops;
         homes
     }
 

@@ -152,7 +152,7 @@ impl Builder<'_, '_, '_> {
         };
         let wave = self.ready(&after).filter(|_| movable);
         // A checked load comes after the branch of its wave.
-let earliest = wave.map(|wave| (wave, wave + usize::from(!checks.is_empty())));
+        let earliest = wave.map(|wave| (wave, wave + usize::from(!checks.is_empty())));
         let mut node = Node {
             after,
             earliest,
