@@ -19,7 +19,7 @@ pub struct Signature<'s> {
     pub extra: u32,
     /// Pointers whose bounds a device function takes.
     pub hidden: usize,
-    /// The most registers that a kernel may use.
+    /// The most registers that it may use.
     pub registers: Option<u32>,
 }
 
@@ -31,12 +31,17 @@ impl Signature<'_> {
         out.push_str(params.clone().map_or("", |params| &text[params]));
         out.push_str(&added_params(function, self.extra, self.hidden));
         out.push_str("\n)\n");
-        let own_cap = function.directive("maxnreg").is_some();
+        let cap = if function.is_kernel {
+            "maxnreg"
+        } else {
+            "local_maxnreg"
+        };
+        let own_cap = function.directive(cap).is_some();
         for directive in &function.directives {
             out.extend([directive.text, "\n"]);
         }
         if let Some(registers) = self.registers.filter(|_| !own_cap) {
-            out.push_str(&format!(".maxnreg {registers}\n"));
+            out.push_str(&format!(".{cap} {registers}\n"));
         }
         out.extend(["{\n", body, "}"]);
         out

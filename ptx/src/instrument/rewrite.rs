@@ -15,7 +15,9 @@ use crate::{Counts, KernelPlan, Param, Variant};
 const PARAM_BYTES: [u32; 2] = [4096, 32764];
 /// Instructions above which a further copy of a kernel delays its first launch noticeably.
 const LARGE_KERNEL: usize = 1500;
-/// The fewest registers that functions compiled apart from their kernel are sure to fit in.
+/// The first PTX version in which a device function can have a cap of its own.
+const LOCAL_MAXNREG_VERSION: (u32, u32) = (8, 8);
+/// The least cap in linked modules. Blocks of any size still launch with it.
 const LINKED_REGISTERS: u32 = 64;
 
 /// What a kernel's plan needs to know about a function that it can reach.
@@ -106,6 +108,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
         }
     }
 
+    /// The most registers that a function may use.
     fn registers(&self, subject: &Subject<'_, '_>) -> Option<u32> {
         let Survey {
             module,
@@ -114,17 +117,26 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             ..
         } = self.survey;
         let function = subject.analysis.function;
-        let cap = register_cap(
-            *options
+        let cap = |original: &u32| register_cap(*original);
+        if !options.relocatable {
+            // ptxas holds the functions that a kernel calls to the kernel's cap.
+            return options.registers.get(function.name).map(cap);
+        }
+        // Functions are compiled apart, and the linker refuses one that is over a caller's cap.
+        let can_cap_functions = module.version >= LOCAL_MAXNREG_VERSION;
+        let original = if function.is_kernel {
+            options
                 .registers
                 .get(function.name)
-                .filter(|_| function.is_kernel)?,
-        );
-        if !options.relocatable && !module.debug {
-            return Some(cap);
-        }
-        // Functions that are compiled apart must fit under the cap as they are.
-        (calls.reachable(subject.id).len() == 1).then_some(cap.max(LINKED_REGISTERS))
+                .filter(|_| can_cap_functions || calls.reachable(subject.id).len() == 1)
+        } else {
+            options
+                .registers
+                .values()
+                .min()
+                .filter(|_| can_cap_functions)
+        };
+        original.map(|original| cap(original).max(LINKED_REGISTERS))
     }
 
     /// Rewrites a kernel and adds its variants. The functions that it calls must come first.
