@@ -133,7 +133,9 @@ impl<V: Vmm> Allocator<V> {
                 self.place(gpu, request, extent, 0)
             }
             placed => placed,
-        }?;
+        };
+        self.link.iter().for_each(Link::end_admission);
+        let object = object?;
         let placement = Placement {
             base: request.guarded_part(&object.mapped, extent).start,
             size: object.size,

@@ -65,6 +65,8 @@ keywords! {
 pub struct Options {
     /// Which layers protect the program.
     pub mode: Mode,
+    /// Whether the environment names the mode. If not, a daemon's policy picks it.
+    pub mode_is_chosen: bool,
     /// What a process does after a finding.
     pub on_error: OnError,
     /// Alignment of allocations in bytes, a power of two.
@@ -89,6 +91,8 @@ pub struct Options {
     pub cache_dir: Option<PathBuf>,
     /// Bytes of freed memory to hold back from reuse, where it cannot be unmapped.
     pub quarantine_size: u64,
+    /// The daemon's socket, if not the usual one.
+    pub socket: Option<PathBuf>,
     /// The runtime logs what it does.
     pub verbose: bool,
     /// What to report, and where.
@@ -99,6 +103,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             mode: Mode::Full,
+            mode_is_chosen: false,
             on_error: OnError::Stop,
             alignment: 512,
             guard_side: GuardSide::End,
@@ -111,6 +116,7 @@ impl Default for Options {
             tensors: false,
             cache_dir: None,
             quarantine_size: 8 << 20,
+            socket: None,
             verbose: false,
             report: Config::default(),
         }
@@ -157,7 +163,9 @@ impl Options {
         if switch == Switch::Off {
             return Ok(None);
         }
-        let mut options = Settings::from_env(switch)?.options()?;
+        let settings = Settings::from_env(switch)?;
+        let mut options = settings.options()?;
+        options.mode_is_chosen = settings.has("mode");
         options.report.spool = env::var_os(SPOOL_VARIABLE).map(Into::into);
         Ok(Some(options))
     }

@@ -75,6 +75,11 @@ impl Settings {
         self.0.push((spec, value));
     }
 
+    /// Whether any setting is of the option `name`.
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|(spec, _)| spec.name == name)
+    }
+
     /// Drops every setting of `spec`.
     pub fn remove(&mut self, spec: &Spec) {
         self.0.retain(|(held, _)| held.name != spec.name);

@@ -176,6 +176,13 @@ pub static TABLE: &[Spec] = &[
         shape: Shape::Path(|o, path| o.cache_dir = Some(path)),
     },
     Spec {
+        name: "socket",
+        placeholder: "PATH",
+        default: None,
+        help: "Attach to the gpusafed that listens here; GPUSAFE_SOCKET does the same",
+        shape: Shape::Path(|o, path| o.socket = Some(path)),
+    },
+    Spec {
         name: "verbose",
         placeholder: "on|off",
         default: Some("off"),

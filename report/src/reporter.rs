@@ -120,6 +120,11 @@ impl Reporter {
         Verdict::Reported(id)
     }
 
+    /// A finding as it was printed, unless it came after the print limit.
+    pub fn printed(&self, id: FindingId) -> Option<&Finding> {
+        self.state.printed.get(id.0)
+    }
+
     /// Counts `times` more occurrences of the finding that got `verdict`.
     pub fn repeat(&mut self, verdict: Verdict, times: u64) {
         let State {

@@ -20,3 +20,4 @@ mod modules;
 mod objects;
 mod pools;
 mod process;
+mod service;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Once, OnceLock, mpsc};
 use std::time::Duration;
 
-use gpusafe_mmu::{Allocator, Granularity, Policy};
+use gpusafe_mmu::{Allocator, Granularity, Link};
 use gpusafe_options::{Mode, Options, Provenance, Switch};
 use gpusafe_report::{Activity, Reporter};
 use parking_lot::{Mutex, RwLock};
@@ -20,6 +20,7 @@ use crate::memory::{Canaries, Memory};
 use crate::metadata::SharedBlock;
 use crate::modules::Modules;
 use crate::objects::{Registry, TableWriter};
+use crate::service::{self, Service};
 
 /// How long exit waits for running kernels. One that never ends must not hang it.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
@@ -38,6 +39,7 @@ pub struct Runtime {
     pub captures: Captures,
     pub graphs: Graphs,
     pub findings: Findings,
+    pub service: Option<Service>,
     pub tensors: Tensors,
     notes: Mutex<BTreeSet<String>>,
     exiting: AtomicBool,
@@ -91,7 +93,7 @@ pub fn start() {
     }
 }
 
-fn start_with(options: Options) {
+fn start_with(mut options: Options) {
     if options.verbose {
         let log = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
         let _ = log.with_writer(std::io::stderr).try_init();
@@ -105,7 +107,7 @@ fn start_with(options: Options) {
             ));
         }
     };
-    let allocator = Allocator::new(DriverVmm, Policy::default());
+    let (allocator, service) = service::start(&mut options);
     let owned = allocator.owned_classes();
     // SAFETY: the block is fresh and never unmapped, and this is its one writer.
     let tables = unsafe {
@@ -127,6 +129,7 @@ fn start_with(options: Options) {
         graphs: Graphs::default(),
         findings: Findings::new(reporter),
         tensors: Tensors::default(),
+        service,
         notes: Mutex::default(),
         exiting: AtomicBool::new(false),
         options,
@@ -139,6 +142,7 @@ fn start_with(options: Options) {
         libc::atexit(begin_exit);
     }
     findings::watch(runtime);
+    service::keep_in_touch(runtime);
     frameworks::attach(runtime);
     tracing::debug!("started; size classes {owned:#x}");
 }
@@ -159,6 +163,11 @@ impl Runtime {
         self.options.mode == Mode::Full
     }
 
+    /// What leads to the daemon's worker, on a machine that has the service.
+    pub fn link(&self) -> Option<&Link> {
+        self.service.as_ref().map(|service| &service.link)
+    }
+
     pub fn is_exiting(&self) -> bool {
         self.exiting.load(Ordering::Relaxed)
     }
@@ -175,6 +184,7 @@ impl Runtime {
     /// What the process has done so far.
     pub fn activity(&self) -> Activity {
         let mut notes = self.notes.lock().clone();
+        notes.extend(self.service.iter().flat_map(Service::notes));
         // The allocator may be stuck in a driver call that waits for a failed GPU.
         let granularity = self
             .allocator

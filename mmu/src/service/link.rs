@@ -7,6 +7,7 @@ use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// Leads to a worker while attached, and keeps what the next worker will have to be told.
 ///
@@ -22,7 +23,7 @@ pub(super) struct State {
     /// Why the worker does not edit the page tables.
     pub no_tables: Option<String>,
     /// Why the last worker was dropped.
-    loss: Option<protocol::Error>,
+    loss: Option<String>,
     /// Goes out with the next batch.
     queue: Vec<Op>,
     /// The size of an allocation that is to be admitted when its pages are mapped.
@@ -36,9 +37,7 @@ pub struct Pending(Link);
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        let mut state = self.0.state();
-        state.unadmitted = None;
-        state.flush();
+        self.0.state().flush();
     }
 }
 
@@ -71,7 +70,7 @@ impl State {
         let outcome = send(self.client.as_mut()?, &self.queue);
         self.queue.clear();
         outcome
-            .map_err(|error| (self.client, self.loss) = (None, Some(error)))
+            .map_err(|error| (self.client, self.loss) = (None, Some(error.to_string())))
             .ok()
     }
 }
@@ -79,6 +78,11 @@ impl State {
 impl Link {
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock()
+    }
+
+    /// For a report, which must not wait for a worker that is stuck.
+    fn try_state(&self) -> Option<MutexGuard<'_, State>> {
+        self.0.try_lock_for(Duration::from_millis(50))
     }
 
     /// Takes a worker, and tells it what is live. `no_tables` is from its welcome.
@@ -99,14 +103,14 @@ impl Link {
         self.state().send(alive).is_some()
     }
 
-    /// Why a worker was lost, once for each loss.
-    pub fn take_loss(&self) -> Option<protocol::Error> {
-        self.state().loss.take()
+    /// Why a worker was lost, if one has been.
+    pub fn last_loss(&self) -> Option<String> {
+        self.try_state()?.loss.clone()
     }
 
     /// Why the worker that is attached leaves the page tables to this process.
     pub fn no_tables(&self) -> Option<String> {
-        let state = self.state();
+        let state = self.try_state()?;
         state.client.as_ref().and(state.no_tables.clone())
     }
 
@@ -149,6 +153,7 @@ impl Link {
     }
 
     /// Like [`Self::admit`], but if the worker will map pages, one round trip does both.
+    /// Holds until [`Self::end_admission`].
     pub(crate) fn admit_with_pages(&self, bytes: u64, maps: bool) -> Result<Pending, Error> {
         let mut state = self.state();
         if maps && state.editor().is_some() {
@@ -157,6 +162,10 @@ impl Link {
         }
         drop(state);
         self.admit(bytes)
+    }
+
+    pub(crate) fn end_admission(&self) {
+        self.state().unadmitted = None;
     }
 
     pub(crate) fn draw(&self, need: Need) -> Option<u64> {

@@ -53,8 +53,8 @@ impl Placer {
         }
     }
 
-    /// Does what `op` asks about addresses and pages. `descriptor` is what came with its batch.
-    pub fn apply(&mut self, op: &Op, descriptor: &mut Option<OwnedFd>) -> Answer {
+    /// Does what `op` asks about addresses and pages. `descriptor` gives what an import needs.
+    pub fn apply(&mut self, op: &Op, descriptor: impl FnOnce() -> Option<OwnedFd>) -> Answer {
         match op {
             Op::Draw(need) => return self.draw(need),
             Op::Opened(_) if self.space.windows() as u64 >= MOST_WINDOWS => {
@@ -64,7 +64,7 @@ impl Placer {
             Op::Closed(window) => self.space.release_window(*window),
             Op::Allocated(allocation) => self.space.claim_entry(allocation.base),
             Op::Freed(base) => self.space.release_entry(*base),
-            Op::Import(uuid, number) => self.import(gpu(*uuid), *number, descriptor.take())?,
+            Op::Import(uuid, number) => self.import(gpu(*uuid), *number, descriptor())?,
             Op::Forget(number) => {
                 if let Some(memory) = self.imports.remove(number) {
                     self.tables()?.forget(memory).map_err(failure)?;

@@ -43,14 +43,13 @@ fn attach(rig: &Rig, link: &Link, quota: u64, life: usize) -> JoinHandle<Record>
         (channel.send(&Greeting::Ok(Welcome { mode, no_tables }), None)).unwrap();
         while let Ok(batch) = channel.receive::<Batch>() {
             let mut answer: Answer = Ok(None);
-            let mut exported = channel.take_descriptor();
             for op in batch.ops {
                 if record.ops.len() == life || matches!(op, Op::Finding(_)) {
                     return record;
                 }
                 answer = answer.and_then(|_| match op {
                     Op::Admit { bytes } if bytes > quota => Err(Failure::OverQuota),
-                    _ => placer.apply(&op, &mut exported),
+                    _ => placer.apply(&op, || channel.take_descriptor()),
                 });
                 record.drawn.extend(answer.iter().flatten());
                 record.ops.push(op);
@@ -136,7 +135,7 @@ fn a_new_worker_learns_what_is_live_and_touches_none_of_it() {
     let first = attach(&rig, &link, u64::MAX, usize::MAX);
     let mut objects = vec![rig.place(100), rig.place(3 * MIB)];
     kill(&link, first);
-    assert!(link.take_loss().is_some() && !link.is_attached());
+    assert!(link.last_loss().is_some() && !link.is_attached());
     objects.push(rig.place(200));
 
     let second = attach(&rig, &link, u64::MAX, usize::MAX);
@@ -188,7 +187,7 @@ fn a_placer_refuses_numbers_that_make_no_sense() {
         Op::Import(GPU.uuid, 1),
     ];
     for op in sizes.iter().chain(&others) {
-        let answer = placer.apply(op, &mut None);
+        let answer = placer.apply(op, || None);
         assert!(matches!(answer, Err(Failure::Other(_))), "{op:?}");
     }
 }

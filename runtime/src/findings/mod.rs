@@ -64,6 +64,11 @@ fn raise(runtime: &Runtime, finding: Finding) -> Verdict {
     let activity = stops.then(|| runtime.activity());
     let mut reporter = runtime.findings.reporter.lock();
     let verdict = reporter.report(finding);
+    if let (Some(service), Verdict::Reported(id)) = (&runtime.service, verdict)
+        && let Some(finding) = reporter.printed(id)
+    {
+        service.record(runtime, finding);
+    }
     if let Some(activity) = activity.filter(|_| verdict != Verdict::Suppressed) {
         process::terminate(
             reporter

@@ -44,7 +44,7 @@ fn place(runtime: &Runtime, context: &Context, size: u64, source: Source) -> Res
     };
     free::reap(runtime);
     let (placement, held) = match attempt() {
-        Err(Error::OutOfMemory) if free::reclaim(runtime) => attempt(),
+        Err(Error::OutOfMemory | Error::OverQuota) if free::reclaim(runtime) => attempt(),
         outcome => outcome,
     }?;
     let object = Object {
@@ -72,6 +72,10 @@ fn track(
     let Some(context) = context.filter(|_| size != 0) else {
         return allocate(size);
     };
+    let link = runtime.link().filter(|_| source != Source::Pinned);
+    let Ok(_admission) = link.map(|link| link.admit(size)).transpose() else {
+        return Status::OUT_OF_MEMORY;
+    };
     let mut taken = size.saturating_add(PADDING);
     let mut status = allocate(taken);
     if status == Status::OUT_OF_MEMORY {
@@ -85,6 +89,9 @@ fn track(
             ..describe(context, base, size, source)
         };
         runtime.objects.write().insert(object);
+        if let Some(link) = link {
+            link.allocated(context.gpu, base, size);
+        }
     }
     status
 }
@@ -107,6 +114,7 @@ fn serve(
             out.set(base);
             Status::SUCCESS
         }
+        Err(Error::OverQuota) => Status::OUT_OF_MEMORY,
         Err(why) => {
             let status = track(runtime, Some(context), out, size, source, native);
             if status.is_ok() {
@@ -175,12 +183,16 @@ hooks! {
         let Some(context) = runtime.context().ok().filter(|_| !out.is_null() && !pitch.is_null()) else {
             return call.forward();
         };
-        if let Some((row, size)) = pitched(&context, width, height, element)
-            && let Ok(base) = place(runtime, &context, size, Source::Pitched)
-        {
-            out.set(base);
-            pitch.set(row);
-            return Status::SUCCESS;
+        if let Some((row, size)) = pitched(&context, width, height, element) {
+            match place(runtime, &context, size, Source::Pitched) {
+                Ok(base) => {
+                    out.set(base);
+                    pitch.set(row);
+                    return Status::SUCCESS;
+                }
+                Err(Error::OverQuota) => return Status::OUT_OF_MEMORY,
+                Err(_) => {}
+            }
         }
         call.then(|| if let (Some(base @ 1..), Some(row)) = (out.get(), pitch.get()) {
             let object = describe(&context, base, row * height, Source::Pitched);

@@ -79,6 +79,7 @@ fn claim<F: Copy>(
         if takes {
             return Ok(object.clone());
         }
+        refund(runtime, address);
         let status = call.forward();
         let mut objects = runtime.objects.write();
         // Another thread may have been given the address already.
@@ -239,6 +240,7 @@ fn retire(runtime: &Runtime, object: Object) {
     } else if object.size > runtime.options.quarantine_size {
         give_back(runtime, &object);
     } else {
+        refund(runtime, object.base);
         let mut limbo = runtime.memory.limbo.lock();
         limbo.quarantined_bytes += object.size;
         limbo.quarantine.push_back(object);
@@ -261,7 +263,15 @@ fn shrink_quarantine(runtime: &Runtime, most_bytes: u64) {
     }
 }
 
+/// Takes an object that CUDA made off the quota. The allocator does so for those that it placed.
+fn refund(runtime: &Runtime, base: u64) {
+    if let Some(link) = runtime.link() {
+        link.freed(base);
+    }
+}
+
 fn give_back(runtime: &Runtime, object: &Object) {
+    refund(runtime, object.base);
     runtime.objects.write().forget(object.base);
     let (_entered, _relaxed) = (object.context.map(Entered::new), Relaxed::new());
     let free = if object.source == Source::Pinned {
@@ -303,6 +313,7 @@ pub fn context_ended(runtime: &Runtime, context: &Context) {
         if object.placed {
             retire(runtime, object);
         } else {
+            refund(runtime, object.base);
             runtime.objects.write().forget(object.base);
         }
     }

@@ -11,7 +11,7 @@ use std::process::{Command, ExitStatus};
 
 use anyhow::Result;
 use gpusafe_options::{OPTIONS_VARIABLE, SWITCH_VARIABLE, Settings};
-use gpusafe_report::{Collector, Keyword, SPOOL_VARIABLE};
+use gpusafe_report::{Collector, SPOOL_VARIABLE};
 
 use crate::flags::Flags;
 use preload::Preload;
@@ -56,7 +56,7 @@ pub fn protect(mut command: Command, settings: &Settings) -> Result<ExitStatus> 
     command
         .env(preload::VARIABLE, preload.value())
         .envs(preload.nvtx())
-        .env(SWITCH_VARIABLE, options.mode.word())
+        .env(SWITCH_VARIABLE, "1")
         .env(OPTIONS_VARIABLE, settings.encode())
         .env(SPOOL_VARIABLE, collector.spool());
 

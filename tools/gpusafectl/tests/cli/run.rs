@@ -159,7 +159,7 @@ fn the_runtime_is_preloaded_after_the_users_libraries_and_flags_win() {
         ("GPUSAFE", "guard"),
         ("GPUSAFE_OPTIONS", "kernel_include=a:stats=1"),
     ]);
-    let expected = "yes libm.so.6 full stats='1':mode='full':kernel-include='b::c'\n";
+    let expected = "yes libm.so.6 1 stats='1':mode='full':kernel-include='b::c'\n";
     assert_eq!(Outcome::of(&mut command).stdout, expected);
 }
 

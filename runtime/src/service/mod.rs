@@ -1,0 +1,194 @@
+//! This process as a client of gpusafed. Without a daemon it is protected just the same.
+
+mod connect;
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use gpusafe_mmu::{AddressSpace, Allocator, Driver, DriverError, Link, Policy};
+use gpusafe_options::{Mode, Options};
+use gpusafe_report::{Finding, KernelCoverage, Origin};
+use gpusafe_uapi::protocol::{self, Activity, Client, Hello, MAX_MESSAGE_BYTES, Op};
+use parking_lot::Mutex;
+
+use crate::cuda::vmm::DriverVmm;
+use crate::cuda::{self, device_attribute};
+use crate::process::{self, Runtime};
+use connect::Route;
+
+/// How often the daemon is told of the launches, or looked for.
+const TICK: Duration = Duration::from_millis(500);
+/// How long a refusal is taken to stand.
+const AFTER_REFUSAL: Duration = Duration::from_secs(10);
+/// Findings kept while the daemon is away.
+const MOST_UNSENT: usize = 100;
+
+pub struct Service {
+    pub link: Link,
+    route: Route,
+    hello: Hello,
+    /// What the worker edits. Under MPS it is not this process's to give.
+    uvm: Option<AddressSpace>,
+    /// Why the first attempt to attach failed.
+    absence: Option<protocol::Error>,
+    unsent: Mutex<VecDeque<String>>,
+}
+
+fn to_wire(mode: Mode) -> protocol::Mode {
+    match mode {
+        Mode::Full => protocol::Mode::Full,
+        Mode::Guard => protocol::Mode::Guard,
+    }
+}
+
+/// Makes the allocator, with a daemon behind it if there is one. Its policy may change the mode.
+pub fn start(options: &mut Options) -> (Allocator<DriverVmm>, Option<Service>) {
+    let mps = cuda::attribute(0, device_attribute::MPS_ENABLED) == Ok(1);
+    let remote = Route::find(options.socket.as_deref()).map(|route| (route, Link::default()));
+    let mut allocator = match &remote {
+        None => Allocator::new(DriverVmm, Policy::default()),
+        Some((_, link)) => Allocator::linked(DriverVmm, Policy::default(), link, || {
+            Ok(Box::new(Driver::for_this_process()?))
+        }),
+    };
+    if mps {
+        allocator.fall_back(DriverError::Mps);
+    }
+    let service = remote.map(|(route, link)| {
+        let mut service = Service {
+            link,
+            route,
+            hello: Hello {
+                classes: allocator.owned_classes(),
+                mode: options.mode_is_chosen.then_some(to_wire(options.mode)),
+            },
+            uvm: AddressSpace::of_this_process().ok().filter(|_| !mps),
+            absence: None,
+            unsent: Mutex::default(),
+        };
+        match service.attach() {
+            Ok(protocol::Mode::Full) => options.mode = Mode::Full,
+            Ok(protocol::Mode::Guard) => options.mode = Mode::Guard,
+            Err(error) => service.absence = Some(error),
+        }
+        service
+    });
+    (allocator, service)
+}
+
+/// Starts the thread that keeps the daemon up to date, and attaches again when it comes back.
+pub fn keep_in_touch(runtime: &'static Runtime) {
+    let Some(service) = &runtime.service else {
+        return;
+    };
+    if let Some(error) = &service.absence {
+        let socket = service.route.socket().display();
+        runtime.note(format!(
+            "started without gpusafed, protected in-process: {socket}: {error}"
+        ));
+    }
+    if (service.hello.mode).is_some_and(|chosen| chosen != to_wire(runtime.options.mode)) {
+        runtime.note("this server's policy raised the mode to full".into());
+    }
+    if let Err(error) = process::spawn("gpusafe-service", move || service.tend(runtime)) {
+        runtime.note(format!("gpusafed is not told of launches: {error}"));
+    }
+}
+
+impl Service {
+    /// Gives the mode that the policy wants.
+    fn attach(&self) -> Result<protocol::Mode, protocol::Error> {
+        let stream = self.route.connect(self.uvm.as_ref())?;
+        let uvm = self.uvm.as_ref().map(AsFd::as_fd);
+        let (client, welcome) = Client::greet(stream, &self.hello, uvm)?;
+        self.link.attach(client, welcome.no_tables);
+        Ok(welcome.mode)
+    }
+
+    fn tend(&self, runtime: &Runtime) {
+        let wait_after = |error: Option<&protocol::Error>| match error {
+            Some(protocol::Error::Refused(_) | protocol::Error::Version(_)) => AFTER_REFUSAL,
+            _ => Duration::ZERO,
+        };
+        let mut next_attempt = Instant::now() + wait_after(self.absence.as_ref());
+        let mut told = None;
+        while !runtime.is_exiting() {
+            if self.link.is_attached() {
+                self.send_findings(runtime);
+                let activity = Some(activity(runtime));
+                if told != activity {
+                    told.clone_from(&activity);
+                    (activity.into_iter()).for_each(|it| self.link.tell(Op::Activity(it)));
+                }
+            } else if Instant::now() >= next_attempt {
+                let failure = self.attach().err();
+                next_attempt = Instant::now() + TICK + wait_after(failure.as_ref());
+                told = None;
+                continue;
+            }
+            std::thread::sleep(TICK);
+        }
+    }
+
+    /// What the summary should say about the daemon.
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        let loss = self.link.last_loss().map(|cause| {
+            format!("lost gpusafed, and was protected in-process while it was away: {cause}")
+        });
+        let tables = self.link.no_tables().filter(|_| self.uvm.is_some());
+        let tables = tables.map(|cause| format!("gpusafed cannot edit the page tables: {cause}"));
+        loss.into_iter().chain(tables)
+    }
+
+    /// Has the daemon store `finding`, now or when it is back.
+    pub fn record(&self, runtime: &Runtime, finding: &Finding) {
+        let mut unsent = self.unsent.lock();
+        if unsent.len() < MOST_UNSENT {
+            unsent.extend(encode(finding));
+        }
+        drop(unsent);
+        self.send_findings(runtime);
+    }
+
+    fn send_findings(&self, runtime: &Runtime) {
+        let mut unsent = self.unsent.lock();
+        while let Some(answer) =
+            (unsent.front()).and_then(|json| self.link.ask(Op::Finding(json.clone())))
+        {
+            unsent.pop_front();
+            if let Err(failure) = answer {
+                runtime.note(format!("gpusafed did not store a finding: {failure}"));
+            }
+        }
+    }
+}
+
+/// JSON that fits in a message: without stacks and names, if it must be.
+fn encode(finding: &Finding) -> Option<String> {
+    let fitting = |finding: &Finding| {
+        let json = serde_json::to_string(finding).ok();
+        json.filter(|json| json.len() <= MAX_MESSAGE_BYTES / 2)
+    };
+    fitting(finding).or_else(|| {
+        let mut brief = finding.clone();
+        (brief.origin, brief.stack) = (Origin::Unknown, Vec::new());
+        if let Some(object) = &mut brief.object {
+            (object.variable, object.allocated, object.freed) = Default::default();
+        }
+        fitting(&brief)
+    })
+}
+
+fn activity(runtime: &Runtime) -> Activity {
+    const LONGEST_NOTE: usize = 500;
+    let activity = runtime.activity();
+    let total = |count: fn(&KernelCoverage) -> u64| activity.kernels.values().map(count).sum();
+    let shorten = |note: &String| note.chars().take(LONGEST_NOTE).collect();
+    Activity {
+        mode: to_wire(runtime.options.mode),
+        launches: total(KernelCoverage::launches),
+        launches_checked: total(KernelCoverage::checked),
+        notes: activity.notes.iter().map(shorten).collect(),
+    }
+}
