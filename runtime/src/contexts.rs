@@ -1,7 +1,7 @@
 //! What the runtime keeps for each CUDA context, and what happens when one ends.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use gpusafe_mmu::Gpu;
 use parking_lot::{Mutex, RwLock};
@@ -20,6 +20,8 @@ pub struct Context {
     /// Never used again, unlike the handle.
     pub id: u64,
     pub gpu: Gpu,
+    /// A kernel has failed in it, for good.
+    pub failed: AtomicBool,
     stream: Mutex<Option<Stream>>,
     mirror: Mutex<Option<Mirror>>,
     pub heap: Mutex<Option<modules::DeviceHeap>>,
@@ -140,6 +142,7 @@ impl Runtime {
             handle,
             id: self.contexts.last_id.fetch_add(1, Ordering::Relaxed) + 1,
             gpu,
+            failed: AtomicBool::new(false),
             stream: Mutex::default(),
             mirror: Mutex::default(),
             heap: Mutex::default(),

@@ -27,6 +27,11 @@ impl Status {
         self == Self::SUCCESS
     }
 
+    /// Whether a kernel has failed, so that every later call in its context gives this status.
+    pub fn is_sticky(self) -> bool {
+        matches!(self.0, 700 | 702 | 710 | 714..=719)
+    }
+
     pub fn result(self) -> Result<()> {
         if self.is_ok() { Ok(()) } else { Err(self) }
     }

@@ -1,5 +1,6 @@
 //! Faults that the hardware raises, named after the allocation and the launches in flight.
 
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use gpusafe_mmu::{Access, Fault, FaultKind};
@@ -7,7 +8,7 @@ use gpusafe_report::{Detector, Finding, Kind, Operation};
 use gpusafe_uapi::address::PAGE_BYTES;
 
 use super::{attach, blame, classify, raise};
-use crate::cuda::Status;
+use crate::cuda::{self, Status};
 use crate::process::Runtime;
 
 /// How long after CUDA's error the fault's address may still arrive.
@@ -96,6 +97,12 @@ impl Runtime {
     #[cold]
     pub fn explain(&self, status: Status) {
         super::collect(self);
+        if status.is_sticky()
+            && let Some(context) =
+                cuda::current_context().and_then(|handle| self.contexts.find(handle))
+        {
+            context.failed.store(true, Ordering::Relaxed);
+        }
         let kind = match status {
             Status::ILLEGAL_ADDRESS | Status::INVALID_ADDRESS_SPACE => Kind::WildAccess,
             Status::MISALIGNED_ADDRESS => Kind::Misaligned,

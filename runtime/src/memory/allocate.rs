@@ -1,5 +1,7 @@
 //! Allocations: placed behind guard pages where possible, else made by CUDA and tracked.
 
+use std::sync::atomic::Ordering;
+
 use gpusafe_mmu::{Error, Guard, Request};
 use gpusafe_options::GuardSide;
 
@@ -26,6 +28,9 @@ fn describe(context: &Context, base: u64, size: u64, source: Source) -> Object {
 
 /// Places an object behind guard pages, or says why CUDA must serve it.
 fn place(runtime: &Runtime, context: &Context, size: u64, source: Source) -> Result<u64, Error> {
+    if context.failed.load(Ordering::Relaxed) {
+        return Err(Error::Unplaceable("the context has failed"));
+    }
     let guard = match runtime.options.guard_side {
         GuardSide::End => Guard::End,
         GuardSide::Start => Guard::Start,

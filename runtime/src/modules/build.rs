@@ -18,7 +18,7 @@ use crate::cuda::get;
 use crate::process::Runtime;
 
 /// With more PTX than this, the user is told what the wait is for.
-const SLOW_PTX_BYTES: usize = 4 << 20;
+const SLOW_PTX_BYTES: usize = 1 << 20;
 
 /// What the program asked CUDA to load.
 pub struct Request<'a> {
