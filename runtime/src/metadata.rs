@@ -9,6 +9,8 @@ use gpusafe_uapi::address::{REGION_BYTES, WINDOW_BYTES};
 use gpusafe_uapi::device::{DEFAULT_METADATA_ADDRESS, Log, Metadata, Tables};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 use parking_lot::Mutex;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 
 use crate::cuda::driver::{cuMemHostRegister_v2, cuMemHostUnregister};
 use crate::cuda::{self, ContextHandle};
@@ -25,11 +27,16 @@ pub struct SharedBlock {
     registrar: Mutex<Option<ContextHandle>>,
 }
 
+/// A generator of secrets. `rand`'s own lives in thread-local storage, which destructors outlive.
+pub fn random() -> StdRng {
+    StdRng::from_os_rng()
+}
+
 /// A random 2 MiB-aligned address in an unused region, for memory that kernels must not find.
 pub fn secret_address() -> u64 {
     DEFAULT_METADATA_ADDRESS
         + REGION_BYTES
-        + rand::random_range(0..REGION_BYTES / WINDOW_BYTES) * WINDOW_BYTES
+        + random().random_range(0..REGION_BYTES / WINDOW_BYTES) * WINDOW_BYTES
 }
 
 fn map_at(address: u64) -> nix::Result<NonNull<c_void>> {

@@ -23,11 +23,13 @@ inline cudaError_t allocate_in_stream(void **buffer, size_t size) {
 
 inline cudaError_t free_in_stream(void *buffer) { return cudaFreeAsync(buffer, 0); }
 
-inline cudaError_t allocate_in_own_pool(void **buffer, size_t size) {
+// gpusafe serves a pool itself, unless it has a size limit or the like.
+template <size_t LIMIT> cudaError_t allocate_in_own_pool(void **buffer, size_t size) {
     static cudaMemPool_t pool;
     cudaMemPoolProps properties = {};
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location.type = cudaMemLocationTypeDevice;
+    properties.maxSize = LIMIT;
     if (!pool) CHECK(cudaMemPoolCreate(&pool, &properties));
     return cudaMallocFromPoolAsync(buffer, size, pool, 0);
 }
@@ -49,7 +51,8 @@ inline cudaError_t register_new(void **buffer, size_t size) {
 
 inline const Allocator ALLOCATORS[] = {
     {"async", allocate_in_stream, free_in_stream},
-    {"pool", allocate_in_own_pool, free_in_stream},
+    {"pool", allocate_in_own_pool<0>, free_in_stream},
+    {"limited-pool", allocate_in_own_pool<1 << 30>, free_in_stream},
     {"graph", allocate_in_graph, free_in_stream},
     {"pinned", cudaMallocHost, cudaFreeHost},
     {"registered", register_new, cudaHostUnregister},

@@ -8,11 +8,13 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
+use rand::Rng;
 
 use crate::contexts::Context;
 use crate::cuda::driver::{cuMemcpyDtoHAsync_v2, cuMemcpyHtoDAsync_v2};
 use crate::cuda::{Result, Stream};
 use crate::findings::host;
+use crate::metadata::random;
 use crate::objects::Object;
 use crate::process::Runtime;
 
@@ -115,7 +117,7 @@ impl Canaries {
     pub fn new(enabled: bool) -> Self {
         Self {
             enabled,
-            key: rand::random(),
+            key: random().random(),
             any_unwritten: AtomicBool::new(false),
             state: Mutex::default(),
         }
@@ -256,6 +258,7 @@ impl Canaries {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::metadata::random;
     use crate::objects::Source;
 
     fn canary(base: u64, size: u64) -> Canary {

@@ -85,9 +85,10 @@ fn claim<F: Copy>(
         // Another thread may have been given the address already.
         if status.is_ok() && objects.at(address).is_some_and(|now| now.id == object.id) {
             objects.end(address, State::Freed(stack));
-            // A graph keeps its allocation's addresses, and keeps them mapped.
-            if object.source != Source::Graph {
-                objects.forget(address);
+            match object.source {
+                // A graph or a pool keeps its addresses, and keeps them mapped.
+                Source::Graph | Source::StreamOrdered(_) => objects.tables.remove_foreign(address),
+                _ => objects.forget(address),
             }
         }
         if status != Status::INVALID_VALUE {

@@ -14,6 +14,7 @@ use gpusafe_uapi::address::WINDOW_BYTES;
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg, sockopt,
 };
+use rand::Rng;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,7 @@ use crate::cuda::{
     self, ContextHandle, HANDLE_POSIX_FD, IpcHandle, Protection, Relaxed, Result, Status, get,
 };
 use crate::interpose::{Out, hooks};
+use crate::metadata::random;
 use crate::objects::{Object, Source, State};
 use crate::process::{self, Runtime};
 
@@ -75,7 +77,7 @@ fn socket(server: [u8; 16]) -> io::Result<SocketAddr> {
 }
 
 fn start_server(runtime: &'static Runtime) -> io::Result<[u8; 16]> {
-    let server = rand::random();
+    let server = random().random();
     let listener = UnixListener::bind_addr(&socket(server)?)?;
     process::spawn("gpusafe-ipc", move || {
         for client in listener.incoming() {

@@ -8,6 +8,7 @@ use super::queries::set_peer_access;
 use crate::cuda::driver::cuDeviceGetDefaultMemPool;
 use crate::cuda::{ALLOCATION_PINNED, AccessDesc, Location, Pool, PoolProps, get};
 use crate::interpose::{Out, hooks, read, slice};
+use crate::objects::Source;
 use crate::process::Runtime;
 
 /// `CUmemPool_attribute` values.
@@ -80,6 +81,7 @@ hooks! {
     });
     fn cuMemPoolDestroy(pool: Pool) = |runtime, call| {
         runtime.memory.pools.lock().0.remove(&pool);
+        runtime.objects.write().forget_freed(&Source::StreamOrdered(pool));
         call.forward()
     };
     fn cuMemPoolGetAttribute(pool: Pool, attribute: u32, value: Out<u64>) = |runtime, call| call.then(|| {

@@ -13,9 +13,13 @@ use crate::process::Runtime;
 /// For the functions that checks call.
 const LIBRARY_BYTES: u64 = 512;
 
-/// Frames about double. The factor is less if memory does not allow more.
+/// Above this limit the margin costs gigabytes, since each thread that can run has a stack.
+const LARGE_BYTES: u64 = 4096;
+
+/// Frames at most about double. The factor is less if memory does not allow more.
 fn set_above(own: u64) {
-    let _ = [3, 2, 1].iter().find(|&&factor| {
+    let most = if own > LARGE_BYTES { 2 } else { 3 };
+    let _ = (1..=most).rev().find(|&factor| {
         cuCtxSetLimit(
             limit::STACK_SIZE,
             own.saturating_mul(factor) + LIBRARY_BYTES,

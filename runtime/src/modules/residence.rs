@@ -4,12 +4,14 @@ use std::ffi::CString;
 
 use gpusafe_uapi::device::Env;
 use gpusafe_uapi::heap::Heap;
+use rand::Rng;
 use rustc_hash::FxHashMap;
 
 use super::Loaded;
 use crate::contexts::Context;
 use crate::cuda::driver::*;
 use crate::cuda::{Entered, Relaxed, Result, Status, get, limit};
+use crate::metadata::random;
 use crate::objects::{Object, Source};
 use crate::process::Runtime;
 
@@ -66,7 +68,7 @@ impl DeviceHeap {
         let address = get(|address| cuMemAlloc_v2(address, bytes))?;
         // SAFETY: the range was just allocated.
         context.aside(|stream| unsafe { cuMemsetD8Async(address, 0, bytes, stream) })?;
-        let fresh = Heap::new(address, bytes, limit, rand::random()).to_bytes();
+        let fresh = Heap::new(address, bytes, limit, random().random()).to_bytes();
         upload(context, address, &fresh)?;
         Ok(Self { address, fresh })
     }

@@ -186,6 +186,17 @@ impl Registry {
         self.former.push_back(object);
     }
 
+    /// Drops the freed foreign objects from `source`.
+    pub fn forget_freed(&mut self, source: &Source) {
+        let freed = self
+            .foreign
+            .iter()
+            .filter(|object| object.source == *source && !object.is_live());
+        for base in freed.map(|object| object.base).collect::<Vec<_>>() {
+            self.forget(base);
+        }
+    }
+
     /// Drops the foreign objects that overlap `range`.
     pub fn forget_range(&mut self, range: Range<u64>) {
         while let Some(base) = self.foreign.overlapping(&range) {

@@ -1,6 +1,6 @@
 // A store lands just past a buffer, where CUDA would put the next one.
 //
-// each: async pool graph pinned registered managed
+// each: async pool limited-pool graph pinned registered managed
 // finding: out-of-bounds write of 1 byte
 // at: bug
 // says: 0 bytes after a 512-byte allocation

@@ -1,6 +1,6 @@
 // A kernel is launched on a buffer that has just been given back.
 //
-// each: async pool graph pinned managed
+// each: async pool limited-pool graph pinned managed
 // finding: use-after-free write of 1 byte
 // at: bug
 // says: 1000-byte allocation
