@@ -33,6 +33,8 @@ pub enum Definition {
     Apply(Function, [Poly; 3]),
     /// Anything that agrees with the atom's facts and cases.
     Free,
+    /// Like [`Self::Free`], but the trips that a loop has completed.
+    Counter,
     /// Like [`Self::Free`], but loaded, or computed in a way that is not followed.
     Data,
 }
@@ -94,7 +96,10 @@ impl Atoms {
         let Ok(atom) = u16::try_from(self.infos.len() + 1).map(Atom) else {
             return Poly::LOST;
         };
-        if !matches!(definition, Definition::Free | Definition::Data) {
+        if !matches!(
+            definition,
+            Definition::Free | Definition::Counter | Definition::Data
+        ) {
             self.by_definition.insert(definition.clone(), atom);
         }
         let weight = match &definition {
@@ -138,6 +143,18 @@ impl Atoms {
     /// A new varying value in `range`, of which facts will say more.
     pub fn free(&mut self, range: Interval) -> Poly {
         self.add(Definition::Free, false, range, Samples::default())
+    }
+
+    /// A new count of trips, up to `most`.
+    pub fn counter(&mut self, most: i128) -> Poly {
+        let atom = self.add(
+            Definition::Counter,
+            false,
+            Interval::new(0, most.max(0)),
+            Samples::default(),
+        );
+        self.constrain(&atom, atom.clone());
+        atom
     }
 
     /// A new varying value, of which nothing is known but `range`.

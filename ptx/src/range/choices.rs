@@ -104,7 +104,7 @@ impl Symbolic<'_> {
                 let counter = zero
                     .poly
                     .atoms()
-                    .filter(|&atom| self.is_counter(atom))
+                    .filter(|&atom| self.solver.atoms[atom].definition == Definition::Counter)
                     .max();
                 let Some(counter) = counter else { continue };
                 let (factor, rest) = zero.poly.around(counter);

@@ -78,7 +78,7 @@ struct Side {
 }
 
 /// Whether a coefficient is a difference, of two strides say, which may well have either sign.
-fn is_mixed(poly: &Poly) -> bool {
+pub fn is_mixed(poly: &Poly) -> bool {
     poly.terms()
         .iter()
         .any(|term| (term.1 > 0) != (poly.leading() > 0))
@@ -166,6 +166,13 @@ impl Solver {
 
     /// The likely sign of a known polynomial. The caller requires what it relies on.
     fn sign(&self, poly: &Poly) -> i64 {
+        if is_mixed(poly)
+            && let Some(sign) = [1, -1]
+                .into_iter()
+                .find(|&sign| self.strides.contains(&(poly * sign).primitive()))
+        {
+            return sign;
+        }
         let negative = self.atoms.samples(poly)[LARGE] < 0 || self.atoms.range(poly).high <= 0;
         if negative { -1 } else { 1 }
     }

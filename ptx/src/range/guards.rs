@@ -406,7 +406,15 @@ impl Symbolic<'_> {
             }),
         };
         let atoms = self.solver.sources(&gap.poly);
+        // What the cases of a flag imply is not passed on to the atoms that they test.
+        let is_flag = gap.poly.atoms().any(|atom| {
+            self.solver.atoms[atom]
+                .cases
+                .iter()
+                .any(|case| case.value.as_constant().is_some())
+        }) && !matches!(relation, Relation::Below(_));
         if facts.is_none()
+            || is_flag
             || atoms
                 .iter()
                 .any(|&atom| self.solver.atoms[atom].definition == AtomDefinition::Data)

@@ -9,7 +9,7 @@ use super::atoms::LARGE;
 use super::facts::{Fact, Needs, Value};
 use super::guards::{Clause, Comparison, Relation};
 use super::interval::Interval;
-use super::poly::{Atom, Monomial, Poly};
+use super::poly::{Monomial, Poly};
 use super::ring::{Ring, integer_type, is_signed};
 use super::symbolic::{Scope, Symbolic};
 use crate::analysis::Analysis;
@@ -338,10 +338,15 @@ impl Symbolic<'_> {
             return counter.clone();
         }
         let entry = self.context(self.analysis.flow.loops[id].header);
-        let symbol = self.atoms().free(Interval::NATURAL);
-        self.atoms().constrain(&symbol, symbol.clone());
+        let symbol = self.atoms().counter(Interval::ANY.high);
         let mut counter = Value::from(symbol.clone());
-        for test in self.tests(id) {
+        let mut tests = self.tests(id);
+        tests.sort_by_key(|test| test.relation == Relation::Unequal);
+        for test in tests {
+            // Beside another bound an inequality is an early exit, which may well never be taken.
+            if test.relation == Relation::Unequal && counter.poly != symbol {
+                break;
+            }
             let mut walk = Walk::new(id, &symbol, None, test.ty.bits);
             if let Some(bounded) = self.bounded(&counter, test, &mut walk, &entry.facts) {
                 counter = bounded;
@@ -412,8 +417,13 @@ impl Symbolic<'_> {
             .over(atoms.range(&step))
             .high
             .min(atoms[before].range.high);
-        let atom = atoms.free(Interval::new(0, most.max(0)));
-        for fact in atoms[before].facts.clone() {
+        let atom = atoms.counter(most);
+        for fact in atoms[before]
+            .facts
+            .clone()
+            .into_iter()
+            .filter(|fact| *fact != counter.poly)
+        {
             atoms.constrain(&atom, fact.substitute(before, &atom));
         }
         atoms.constrain(&atom, &room.poly - step * &atom);
@@ -572,12 +582,5 @@ impl Symbolic<'_> {
                     .is_some_and(|divisor| (1..1 << 15).contains(&divisor));
             (body[inst].opcode == "shr" || divides) && (is_phi(source) || is_rounded(source))
         })
-    }
-
-    /// Whether `atom` counts the trips of a loop.
-    pub(super) fn is_counter(&self, atom: Atom) -> bool {
-        self.counters
-            .values()
-            .any(|counter| counter.poly.as_atom() == Some(atom))
     }
 }

@@ -15,7 +15,6 @@ impl Interval {
         low: -FAR,
         high: FAR,
     };
-    pub const NATURAL: Self = Self { low: 0, high: FAR };
 
     pub fn new(low: impl Into<i128>, high: impl Into<i128>) -> Self {
         let (low, high) = (low.into(), high.into());

@@ -1,5 +1,6 @@
 //! What each integer instruction gives.
 
+use super::eliminate::is_mixed;
 use super::facts::{Needs, Value};
 use super::interval::Interval;
 use super::poly::Poly;
@@ -7,7 +8,7 @@ use super::program::LaunchValue;
 use super::ring::{Kind, Ring, integer_type, is_signed};
 use super::symbolic::{Scope, Special, Symbolic, Unique};
 use crate::analysis::Analysis;
-use crate::flow::{BlockId, ValueId};
+use crate::flow::{BlockId, Cfg, ValueId};
 use crate::syntax::{InstId, Operand, StateSpace, SymbolKind, Type};
 
 /// A value that is `dividend * factor / 2^shift`, rounded down: half of a division by a constant.
@@ -36,6 +37,7 @@ impl Symbolic<'_> {
             .all(|element| element.register().is_some());
         match instruction.opcode {
             _ if !whole => None,
+            "shfl" if index == 0 => self.broadcast(inst, block),
             "ld" | "ldu" => {
                 let loaded = self.param(inst, index, ty).unwrap_or_else(|| {
                     let narrow = ty.bits < bits || ty.bits < 32;
@@ -162,6 +164,16 @@ impl Symbolic<'_> {
             needs.add(&operand.needs);
             operands.push(operand.poly);
         }
+        if let (Kind::Multiply | Kind::MultiplyAdd, [a, b, ..]) = (ring.kind, &operands[..]) {
+            for (stride, index) in [(a, b), (b, a)] {
+                if is_mixed(stride)
+                    && self.atoms().is_known(stride)
+                    && !self.atoms().is_known(index)
+                {
+                    self.solver.strides.insert(stride.primitive());
+                }
+            }
+        }
         let result = Value {
             poly: ring.apply(&operands),
             needs,
@@ -200,6 +212,22 @@ impl Symbolic<'_> {
         }
     }
 
+    /// A value of the warp's first lane, which is how code tells the compiler that a warp shares it.
+    fn broadcast(&mut self, inst: InstId, block: BlockId) -> Option<Value> {
+        let Analysis { body, flow, .. } = self.analysis;
+        // Before the first branch of a kernel, that lane is sure to take part.
+        let is_first =
+            self.analysis.function.is_kernel && flow.cfg[block].predecessors[..] == [Cfg::ENTRY];
+        (is_first && body[inst].has("idx") && body[inst].guard.is_none()).then_some(())?;
+        for (index, expected) in [(2, 0), (3, 31), (4, -1)] {
+            self.operand(inst, index, 32)
+                .filter(|operand| *operand == expected.into())?;
+        }
+        let source = self.operand(inst, 1, 32)?;
+        let most = self.natural_bound(&source.poly)?;
+        Some(source.join(&most, self.atoms().up_to(&most.poly)))
+    }
+
     /// The lesser of two numbers. Compilers often ask for it where a guard has already decided.
     fn minimum(&mut self, a: &Poly, b: &Poly, block: BlockId) -> Value {
         let context = self.context(block);
@@ -216,7 +244,7 @@ impl Symbolic<'_> {
     /// The product of two varying numbers, of which only a bound is kept.
     fn product(&mut self, a: &Poly, b: &Poly) -> Option<Value> {
         let (a, b) = (self.natural_bound(a)?, self.natural_bound(b)?);
-        let product = self.atoms().up_to(&(&a.poly * &b.poly));
+        let product = self.atoms().data_below(&[&a.poly * &b.poly]);
         Some(a.join(&b, product))
     }
 

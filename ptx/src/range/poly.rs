@@ -154,6 +154,12 @@ impl Poly {
         })
     }
 
+    /// The polynomial without the constant factor that all its terms share.
+    pub fn primitive(&self) -> Self {
+        self.over(&Self::content([self]).leading().into())
+            .unwrap_or(Self::LOST)
+    }
+
     /// The coefficient of the first term, or zero.
     pub fn leading(&self) -> i64 {
         self.terms.first().map_or(0, |term| term.1)

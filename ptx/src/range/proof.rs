@@ -25,6 +25,8 @@ const FEW_CONDITIONS: usize = 24;
 const MAX_RIVALS: usize = 48;
 /// How many choices between pointers, one behind the other, are followed.
 const MAX_MERGES: u32 = 2;
+/// What a block's shared memory starts at a multiple of.
+const MAX_SHARED_ALIGNMENT: u64 = 16;
 /// A variant should remove one check for this many that it leaves.
 const WORTHWHILE: u64 = 6;
 /// A kernel of more instructions takes long to compile, and gets no proved variant that gains little.
@@ -208,9 +210,11 @@ impl Symbolic<'_> {
                 offset,
                 size,
             } => {
-                module
-                    .variable(function, symbol)
-                    .filter(|variable| variable.align >= access.align.into())?;
+                let declared = module.variable(function, symbol)?.align;
+                let align = u64::from(access.align);
+                (declared >= align
+                    || (space == StateSpace::Shared && self.shared_alignment() >= align))
+                    .then_some(())?;
                 let mut origin = self.unique(Unique::Symbol(symbol));
                 match (access.space, space) {
                     (StateSpace::Generic | StateSpace::Global, _) if !is_wide => return None,
@@ -238,6 +242,38 @@ impl Symbolic<'_> {
             }
             _ => None,
         }
+    }
+
+    /// What every shared variable of a kernel starts at a multiple of, whatever it is declared with.
+    /// Programs count on that to move arrays of `float` as `float4`: variables are packed, so they
+    /// keep any alignment that all their sizes have.
+    fn shared_alignment(&mut self) -> u64 {
+        let Analysis {
+            module,
+            function,
+            body,
+            ..
+        } = self.analysis;
+        *self.shared_alignment.get_or_insert_with(|| {
+            // A function that it calls may bring more variables.
+            if !function.is_kernel
+                || body
+                    .instructions
+                    .iter()
+                    .any(|instruction| instruction.opcode == "call")
+            {
+                return 1;
+            }
+            let shared = module
+                .variables
+                .iter()
+                .chain(&body.variables)
+                .filter(|variable| variable.space == StateSpace::Shared);
+            let sizes = shared
+                .filter_map(|variable| variable.size)
+                .fold(MAX_SHARED_ALIGNMENT, |bits, size| bits | size);
+            1 << sizes.trailing_zeros()
+        })
     }
 
     fn claim(&mut self, id: AccessId) -> Option<Claim> {
@@ -426,12 +462,19 @@ fn strongest(atoms: &Atoms, mut conditions: Vec<Poly>) -> Vec<Poly> {
     kept
 }
 
-/// Sorts claims by tier, and leaves only those tiers that are worth a copy of the kernel.
+/// Sorts claims, which come busiest first, by tier, and leaves only those tiers that are worth a copy of the kernel.
 fn keep_worthwhile(analysis: &Analysis<'_, '_>, claims: &mut Vec<Claim>, unproved: u64) {
     claims.sort_by_key(|claim| claim.tier);
     let count = claims.partition_point(|claim| claim.tier == Tier::Firm);
-    let [firm, hopeful] = [&claims[..count], &claims[count..]]
-        .map(|part| traffic(analysis, part.iter().map(|claim| claim.access)));
+    let weigh = |claims: &[Claim]| traffic(analysis, claims.iter().map(|claim| claim.access));
+    // A few doubtful accesses outside the busiest loops should not put those inside at risk.
+    let busiest = claims.get(count..=count).map_or(0, weigh);
+    let busy = count
+        + claims[count..].partition_point(|claim| traffic(analysis, [claim.access]) == busiest);
+    if weigh(&claims[busy..]) * WORTHWHILE < weigh(&claims[count..busy]) {
+        claims.truncate(busy);
+    }
+    let [firm, hopeful] = [&claims[..count], &claims[count..]].map(weigh);
     if analysis.body.instructions.len() > LONG_KERNEL && (firm + hopeful) * WORTHWHILE < unproved {
         claims.clear();
     } else if firm > 0 && hopeful * WORTHWHILE < unproved {

@@ -1,6 +1,6 @@
 //! Bounds a polynomial by a known one: picks the facts that bear on it, and splits its cases.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::atoms::{Atoms, Definition, LARGE, SMALL};
 use super::eliminate::{Limit, Row};
@@ -27,6 +27,8 @@ pub struct Solver {
     pub fuel: usize,
     /// Work left for the bound under way.
     allowance: usize,
+    /// Differences that the program scales an index by, and so likely positive.
+    pub strides: FxHashSet<Poly>,
     /// What the bound under way relies on.
     pub(super) needs: Needs,
     bounds: FxHashMap<(Poly, Vec<Fact>), Option<Value>>,
@@ -233,8 +235,10 @@ impl Solver {
         let parts = self.atoms.varying(&dividend);
         if !self.atoms.is_natural(&dividend)
             || parts.iter().any(|&part| {
-                self.atoms[part].definition != Definition::Free
-                    || !self.atoms[part].cases.is_empty()
+                !matches!(
+                    self.atoms[part].definition,
+                    Definition::Free | Definition::Counter
+                ) || !self.atoms[part].cases.is_empty()
             })
         {
             return None;
@@ -354,10 +358,16 @@ impl Solver {
                     });
                 }
             }
+            // A guard such as `tid < 15 - trip` bounds the thread, though the trip is not asked about.
             let bears = |fact: &mut Fact| {
+                let follows = |atom| self.follows_from(atom, &atoms, chosen, 0);
                 fact.poly
                     .atoms()
-                    .all(|a| self.follows_from(a, &atoms, chosen, 0))
+                    .all(|atom| follows(atom) || self.atoms[atom].definition == Definition::Counter)
+                    && fact
+                        .poly
+                        .atoms()
+                        .any(|atom| !self.atoms[atom].known && follows(atom))
             };
             for fact in waiting.extract_if(.., bears) {
                 found.extend(self.atoms.varying(&fact.poly));

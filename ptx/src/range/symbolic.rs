@@ -71,6 +71,7 @@ pub struct Symbolic<'s> {
     pub(super) counters: FxHashMap<LoopId, Value>,
     /// That of the loop that is tested.
     pub(super) reserve: Option<Reserve>,
+    pub(super) shared_alignment: Option<u64>,
     /// What the phis of loop headers start as.
     pub(super) starts: FxHashMap<ValueId, Option<Value>>,
     /// Loops whose induction variables are being worked out, and cannot be used yet.
@@ -98,6 +99,7 @@ impl<'s> Symbolic<'s> {
             starts: FxHashMap::default(),
             pending: Vec::new(),
             reserve: None,
+            shared_alignment: None,
             masks: FxHashMap::default(),
             reciprocals: FxHashMap::default(),
         }

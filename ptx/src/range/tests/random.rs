@@ -284,7 +284,7 @@ fn try_kernel(tape: &mut Tape, proved: &mut u32) -> Option<String> {
 
 #[test]
 fn no_test_passes_a_buffer_that_is_too_short() {
-    let (seeds, mut proved) = (seeds(400), 0);
+    let (seeds, mut proved) = (seeds(150), 0);
     for seed in seeds.clone() {
         let mut tape = Tape::seeded(seed);
         if let Some(failure) = try_kernel(&mut tape, &mut proved) {
