@@ -11,6 +11,7 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 
 use gpusafe_report::{Config, Keyword, Name, Pattern, SPOOL_VARIABLE, keywords};
+use gpusafe_uapi::protocol;
 
 pub use settings::Settings;
 pub use table::{Shape, Spec, TABLE};
@@ -27,6 +28,24 @@ keywords! {
         Full = "full",
         /// Guard pages and canaries; kernels stay as they are.
         Guard = "guard",
+    }
+}
+
+impl From<Mode> for protocol::Mode {
+    fn from(mode: Mode) -> Self {
+        match mode {
+            Mode::Full => Self::Full,
+            Mode::Guard => Self::Guard,
+        }
+    }
+}
+
+impl From<protocol::Mode> for Mode {
+    fn from(mode: protocol::Mode) -> Self {
+        match mode {
+            protocol::Mode::Full => Self::Full,
+            protocol::Mode::Guard => Self::Guard,
+        }
     }
 }
 

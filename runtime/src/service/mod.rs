@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use gpusafe_mmu::{AddressSpace, Allocator, Driver, DriverError, Link, Policy};
-use gpusafe_options::{Mode, Options};
+use gpusafe_options::Options;
 use gpusafe_report::{Finding, KernelCoverage, Origin};
 use gpusafe_uapi::protocol::{self, Activity, Client, Hello, MAX_MESSAGE_BYTES, Op};
 use parking_lot::Mutex;
@@ -35,13 +35,6 @@ pub struct Service {
     unsent: Mutex<VecDeque<String>>,
 }
 
-fn to_wire(mode: Mode) -> protocol::Mode {
-    match mode {
-        Mode::Full => protocol::Mode::Full,
-        Mode::Guard => protocol::Mode::Guard,
-    }
-}
-
 /// Makes the allocator, with a daemon behind it if there is one. Its policy may change the mode.
 pub fn start(options: &mut Options) -> (Allocator<DriverVmm>, Option<Service>) {
     let mps = cuda::attribute(0, device_attribute::MPS_ENABLED) == Ok(1);
@@ -61,15 +54,14 @@ pub fn start(options: &mut Options) -> (Allocator<DriverVmm>, Option<Service>) {
             route,
             hello: Hello {
                 classes: allocator.owned_classes(),
-                mode: options.mode_is_chosen.then_some(to_wire(options.mode)),
+                mode: options.mode_is_chosen.then_some(options.mode.into()),
             },
             uvm: AddressSpace::of_this_process().ok().filter(|_| !mps),
             absence: None,
             unsent: Mutex::default(),
         };
         match service.attach() {
-            Ok(protocol::Mode::Full) => options.mode = Mode::Full,
-            Ok(protocol::Mode::Guard) => options.mode = Mode::Guard,
+            Ok(mode) => options.mode = mode.into(),
             Err(error) => service.absence = Some(error),
         }
         service
@@ -88,7 +80,7 @@ pub fn keep_in_touch(runtime: &'static Runtime) {
             "started without gpusafed, protected in-process: {socket}: {error}"
         ));
     }
-    if (service.hello.mode).is_some_and(|chosen| chosen != to_wire(runtime.options.mode)) {
+    if (service.hello.mode).is_some_and(|chosen| chosen != runtime.options.mode.into()) {
         runtime.note("this server's policy raised the mode to full".into());
     }
     if let Err(error) = process::spawn("gpusafe-service", move || service.tend(runtime)) {
@@ -116,10 +108,9 @@ impl Service {
         while !runtime.is_exiting() {
             if self.link.is_attached() {
                 self.send_findings(runtime);
-                let activity = Some(activity(runtime));
-                if told != activity {
-                    told.clone_from(&activity);
-                    (activity.into_iter()).for_each(|it| self.link.tell(Op::Activity(it)));
+                let activity = activity(runtime);
+                if told.replace(activity.clone()).as_ref() != Some(&activity) {
+                    self.link.tell(Op::Activity(activity));
                 }
             } else if Instant::now() >= next_attempt {
                 let failure = self.attach().err();
@@ -186,7 +177,7 @@ fn activity(runtime: &Runtime) -> Activity {
     let total = |count: fn(&KernelCoverage) -> u64| activity.kernels.values().map(count).sum();
     let shorten = |note: &String| note.chars().take(LONGEST_NOTE).collect();
     Activity {
-        mode: to_wire(runtime.options.mode),
+        mode: runtime.options.mode.into(),
         launches: total(KernelCoverage::launches),
         launches_checked: total(KernelCoverage::checked),
         notes: activity.notes.iter().map(shorten).collect(),

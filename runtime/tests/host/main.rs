@@ -1,5 +1,7 @@
 //! The runtime's host side, preloaded into a real process against a stand-in for libcuda.
 
+mod service;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;

@@ -61,12 +61,28 @@ static void fork_among_threads(void) {
     for (int i = 0; i < 3; i++) pthread_join(threads[i], NULL);
 }
 
+static void grow(void) {
+    uint64_t address;
+    int small = cuMemAlloc_v2(&address, 101), large = cuMemAlloc_v2(&address, 8 << 20);
+    printf("%d %d %d\n", small, large, cuMemAlloc_v2(&address, 50));
+}
+
+// The test's daemon hangs up at 200 bytes, and has no room for 400 once it is back.
+static void outlast(void) {
+    uint64_t address;
+    if (cuMemAlloc_v2(&address, 200) || cuMemAlloc_v2(&address, 300)) abort();
+    cuMemFree_v2(address + 1);
+    while (cuMemAlloc_v2(&address, 400) == 0) cuMemFree_v2(address), usleep(20000);
+}
+
 int main(int argc, char **argv) {
 #define ON(name) if (!strcmp(argv[1], name))
     uint64_t buffer, other;
     cuInit(0);
     cuMemAlloc_v2(&buffer, 100);
     ON("routes") routes();
+    ON("grow") grow();
+    ON("outlast") outlast();
     ON("fork") fork_among_threads();
     ON("errors") printf("%d %d\n", cuMemAlloc_v2(&other, 0), cuMemAlloc_v2(&other, 1ull << 35));
     ON("double") for (int i = 0; i < 3; i++) printf("%d\n", cuMemFree_v2(buffer));

@@ -215,10 +215,11 @@ impl Channel {
             return Err(Error::Malformed("a message cannot be decoded"));
         };
         self.input.drain(..HEADER_BYTES + length);
+        self.input.shrink_to(2 * READ_BYTES);
         Ok(Some(message))
     }
 
-    /// The descriptor that came with the latest message.
+    /// The descriptor that has come. It may come before its message, but never after.
     pub fn take_descriptor(&mut self) -> Option<OwnedFd> {
         self.descriptor.take()
     }
