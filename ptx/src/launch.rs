@@ -102,7 +102,7 @@ impl Layout {
     }
 
     /// Where a limit for the pointer at `param` lies. It is added if the pointer has fewer than
-    /// `most`, and there is room.
+    /// `most` of its kind, and there is room.
     pub(crate) fn limit(&mut self, param: u32, limit: Limit, most: usize) -> Option<u32> {
         let index = self
             .pointers
@@ -112,7 +112,10 @@ impl Layout {
         if let Some(&(_, at)) = limits.iter().find(|(known, _)| *known == limit) {
             return Some(at);
         }
-        let room = if limits.len() < most {
+        let alike = limits
+            .iter()
+            .filter(|(known, _)| known.subject.bytes() == limit.subject.bytes());
+        let room = if alike.count() < most {
             self.room.min(MAX_LIMIT_BYTES)
         } else {
             0

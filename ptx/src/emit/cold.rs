@@ -121,14 +121,14 @@ impl Writer<'_, '_, '_> {
             // Keeps an address below its object there, though it has wrapped around.
             let distance =
                 self.code
-                    .compute(32, "sub.s32", format_args!("{address}, {}", bounds.base));
+                    .compute(32, "sub.s32", format_args!("{}, {address}", bounds.base));
             let distance = self
                 .code
                 .compute(64, "cvt.s64.s32", format_args!("{distance}"));
             bounds = self.widened(bounds);
             address = self
                 .code
-                .compute(64, "add.s64", format_args!("{distance}, {}", bounds.base));
+                .compute(64, "sub.s64", format_args!("{}, {distance}", bounds.base));
         }
         let failed = Failed {
             site: self.subject.sites.get(&id).copied().unwrap_or_default(),

@@ -1,9 +1,10 @@
 //! The hot path of a wave: compares that clear one flag, and one branch.
 
 use super::Writer;
-use super::bounds::{Bounds, address_bits};
+use super::bounds::address_bits;
 use super::code::emit;
 use super::cold::Lost;
+use super::conjunction::Conjunction;
 use super::header::EXTRA;
 use super::operands::{Activity, compared_space};
 use crate::access::{AccessId, Length};
@@ -80,12 +81,19 @@ impl<'w> Writer<'w, '_, '_> {
 
     /// A predicate that is true if all of `checks` pass.
     pub(super) fn passes(&mut self, checks: &[(AccessId, &'w Check)]) -> String {
-        let ok = self.code.predicate();
-        emit!(self.code, "mov.pred {ok}, 1;");
+        let mut test = Conjunction::new(&mut self.code);
         for group in &self.groups(checks) {
-            self.test(group, &ok);
+            let Some(idle) = self.idle(group.activity) else {
+                self.compare(group, &mut test);
+                continue;
+            };
+            let mut own = Conjunction::new(&mut self.code);
+            self.compare(group, &mut own);
+            let own = own.finish(&mut self.code);
+            emit!(self.code, "or.pred {own}, {own}, {idle};");
+            emit!(self.code, "and.pred {0}, {0}, {own};", test.ok);
         }
-        ok
+        test.finish(&mut self.code)
     }
 
     /// What the hot path does once the checks have passed.
@@ -151,22 +159,11 @@ impl<'w> Writer<'w, '_, '_> {
         groups
     }
 
-    /// Clears `ok` unless the accesses of a group are surely legal.
-    fn test(&mut self, group: &Group<'_>, ok: &str) {
-        let Some(idle) = self.idle(group.activity) else {
-            return self.compare(group, ok);
-        };
-        let own = self.code.predicate();
-        emit!(self.code, "mov.pred {own}, 1;");
-        self.compare(group, &own);
-        emit!(self.code, "or.pred {own}, {own}, {idle};");
-        emit!(self.code, "and.pred {ok}, {ok}, {own};");
-    }
-
-    fn compare(&mut self, group: &Group<'_>, ok: &str) {
+    /// Adds to `test` that the accesses of a group are legal.
+    fn compare(&mut self, group: &Group<'_>, test: &mut Conjunction) {
         let access = &self.analysis.accesses[group.access];
         let root = group.check.root;
-        let known_alignment = if self.compare_with_limit(group, ok).is_some() {
+        let known_alignment = if self.compare_with_limit(group, &test.ok).is_some() {
             u64::MAX
         } else {
             let space = compared_space(access, root);
@@ -176,7 +173,13 @@ impl<'w> Writer<'w, '_, '_> {
                 Length::Scaled { .. } => self.length(access, address_bits(space)),
                 _ => (group.end - group.start).min(u32::MAX.into()).to_string(),
             };
-            self.compare_with_bounds(&first, &length, &bounds, address_bits(space), ok);
+            match address_bits(space) {
+                // Measuring from the other end keeps ptxas from saving the hot path's distances for this.
+                32 if self.is_cold => {
+                    test.within_from_end(&mut self.code, &first, &length, &bounds)
+                }
+                bits => test.within(&mut self.code, (root, bits), &first, &length, &bounds),
+            }
             self.analysis.root_alignment(root)
         };
         let doubtful = group
@@ -186,10 +189,7 @@ impl<'w> Writer<'w, '_, '_> {
         for &(offset, align, _) in doubtful {
             let base = self.base_as(access, group.check, 32);
             let address = self.plus(base, offset, 32);
-            let low = self
-                .code
-                .compute(32, "and.b32", format_args!("{address}, {}", align - 1));
-            emit!(self.code, "setp.eq.and.u32 {ok}, {low}, 0, {ok};");
+            test.aligned(&mut self.code, address, align);
         }
     }
 
@@ -272,44 +272,5 @@ impl<'w> Writer<'w, '_, '_> {
             );
         }
         Some(())
-    }
-
-    /// Clears `ok` unless `length` bytes from `first` lie within `bounds`.
-    pub(super) fn compare_with_bounds(
-        &mut self,
-        first: &str,
-        length: &str,
-        bounds: &Bounds,
-        bits: u32,
-        ok: &str,
-    ) {
-        let Bounds { base, size } = bounds;
-        let distance = self.code.compute(
-            bits,
-            &format!("sub.s{bits}"),
-            format_args!("{first}, {base}"),
-        );
-        let code = &mut self.code;
-        if let (Ok(size), Ok(length)) = (size.parse::<u64>(), length.parse::<u64>()) {
-            let places = (size + 1).saturating_sub(length);
-            emit!(
-                code,
-                "setp.lt.and.u{bits} {ok}, {distance}, {places}, {ok};"
-            );
-        } else if bits == 64 {
-            // Neither the bytes before nor those after may be negative, which the high words tell.
-            let rest = code.compute(64, "sub.s64", format_args!("{size}, {distance}"));
-            let after = code.compute(64, "sub.s64", format_args!("{rest}, {length}"));
-            let signs = code.compute(64, "or.b64", format_args!("{distance}, {after}"));
-            let high = code.compute(64, "shr.u64", format_args!("{signs}, 32"));
-            let high = code.compute(32, "cvt.u32.u64", format_args!("{high}"));
-            emit!(code, "setp.ge.and.s32 {ok}, {high}, 0, {ok};");
-        } else {
-            // How many places there are for the first byte, which ptxas can work out before a loop.
-            let beyond = code.compute(32, "sub.s32", format_args!("{length}, 1"));
-            let enough = code.compute(32, "max.u32", format_args!("{size}, {beyond}"));
-            let places = code.compute(32, "sub.s32", format_args!("{enough}, {beyond}"));
-            emit!(code, "setp.lt.and.u32 {ok}, {distance}, {places}, {ok};");
-        }
     }
 }

@@ -5,6 +5,7 @@ mod block;
 mod bounds;
 mod code;
 mod cold;
+mod conjunction;
 mod header;
 mod hot;
 mod operands;

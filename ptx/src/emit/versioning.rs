@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use super::Writer;
 use super::bounds::address_bits;
 use super::code::emit;
+use super::conjunction::Conjunction;
 use super::operands::compared_space;
 use crate::flow::BlockId;
 use crate::range::{Agreement, Function, Gate, Hoist, Input, Program, Stretch};
@@ -239,6 +240,7 @@ impl<'w> Writer<'w, '_, '_> {
         let space = compared_space(&self.analysis.accesses[stretch.access], check.root);
         self.refresh(check.root);
         let (bounds, bits) = (self.bounds(check.root, space), address_bits(space));
+        let mut inside = Conjunction::new(&mut self.code);
         for edge in stretch.edges {
             let mut address = outputs[edge].to_owned();
             if bits == 32 {
@@ -246,8 +248,10 @@ impl<'w> Writer<'w, '_, '_> {
                     .code
                     .compute(32, "cvt.u32.u64", format_args!("{address}"));
             }
-            self.compare_with_bounds(&address, "1", &bounds, bits, &ok);
+            inside.within(&mut self.code, (check.root, bits), &address, "1", &bounds);
         }
+        let inside = inside.finish(&mut self.code);
+        emit!(self.code, "and.pred {ok}, {ok}, {inside};");
         ok
     }
 

@@ -18,6 +18,9 @@ use crate::syntax::{InstId, Operand, RegId, StateSpace, SymbolKind};
 
 /// The most 32-bit words that a segment loads. All are live at once.
 const MAX_LOADED_WORDS: u32 = 32;
+/// The most words of addresses that a segment computes ahead. Those of loads count half, since
+/// their registers are free again right after the branch.
+const MAX_ADDRESS_WORDS: u32 = 8;
 /// The most instructions in a segment that wait under a predicate. The hardware has seven.
 const MAX_PREDICATED: u32 = 4;
 /// The most checked instructions in a segment: the cold path has one bit for each.
@@ -89,6 +92,8 @@ pub fn schedule<'c>(
             words: 0,
             predicated: 0,
             checked: 0,
+            bases: SmallVec::new(),
+            half_words: 0,
         };
         while start < end && builder.push(InstId::new(start), &checks(InstId::new(start))) {
             start += 1;
@@ -130,6 +135,8 @@ struct Builder<'b, 'm, 'a> {
     words: u32,
     predicated: u32,
     checked: u32,
+    bases: SmallVec<[ValueId; 8]>,
+    half_words: u32,
 }
 
 impl Builder<'_, '_, '_> {
@@ -165,7 +172,10 @@ impl Builder<'_, '_, '_> {
                 Effect::Load(_) if !self.nodes.is_empty() => return false,
                 _ => (self.check_inputs(inst, checks), self.placement(inst)),
             };
-            let Some(wave) = self.ready(&needs).filter(|_| self.admits(inst, placement)) else {
+            let Some(wave) = self
+                .ready(&needs)
+                .filter(|_| self.admits(inst, checks, placement))
+            else {
                 return false;
             };
             self.move_up(needs);
@@ -241,13 +251,21 @@ impl Builder<'_, '_, '_> {
                 values.push(flow.ssa.read(inst, register));
             }
         }
-        let inside = |value: ValueId| match flow.ssa[value].definition {
-            Definition::Instruction { inst: at, .. } if at < inst => {
-                at.index().checked_sub(self.start)
+        values
+            .into_iter()
+            .flatten()
+            .filter_map(|value| self.defined_inside(value, inst))
+            .collect()
+    }
+
+    /// The node that defines a value which `user` reads, if that is in the segment.
+    fn defined_inside(&self, value: ValueId, user: InstId) -> Option<usize> {
+        match self.analysis.flow.ssa[value].definition {
+            Definition::Instruction { inst, .. } if inst < user => {
+                inst.index().checked_sub(self.start)
             }
             _ => None,
-        };
-        values.into_iter().flatten().filter_map(inside).collect()
+        }
     }
 
     fn placement(&self, inst: InstId) -> Placement {
@@ -271,8 +289,19 @@ impl Builder<'_, '_, '_> {
     }
 
     /// Counts an instruction against the segment's share of registers.
-    fn admits(&mut self, inst: InstId, placement: Placement) -> bool {
-        let body = self.analysis.body;
+    fn admits(&mut self, inst: InstId, checks: &Checks<'_>, placement: Placement) -> bool {
+        let Analysis { body, flow, .. } = self.analysis;
+        for base in checks.iter().filter_map(|(_, check)| check.base) {
+            if self.defined_inside(base, inst).is_some() && !self.bases.contains(&base) {
+                self.bases.push(base);
+                let words = body[flow.ssa[base].register].ty.bits / 32;
+                self.half_words += if placement == Placement::Moved {
+                    words
+                } else {
+                    2 * words
+                };
+            }
+        }
         match placement {
             Placement::Moved => {
                 self.words += body[inst]
@@ -287,6 +316,7 @@ impl Builder<'_, '_, '_> {
         self.checked += 1;
         self.nodes.is_empty()
             || (self.checked <= MAX_CHECKED
+                && self.half_words <= 2 * MAX_ADDRESS_WORDS
                 && self.words <= MAX_LOADED_WORDS
                 && self.predicated <= MAX_PREDICATED)
     }
