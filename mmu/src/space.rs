@@ -31,7 +31,8 @@ fn plot_of(window: u64) -> u64 {
 
 /// A generator whose numbers no one can foresee.
 pub(crate) fn secret_rng() -> StdRng {
-    StdRng::from_rng(&mut rand::rng())
+    // Not from `rand::rng()`: that is thread-local, and a program's destructors outlive it.
+    StdRng::from_os_rng()
 }
 
 /// The class regions, and what of them is in use.

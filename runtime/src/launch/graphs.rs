@@ -6,19 +6,18 @@
 //! are given them again whenever those bounds have changed.
 
 use std::ffi::c_void;
-use std::ptr::null_mut;
 use std::sync::Arc;
 
-use gpusafe_ptx::Resolved;
 use gpusafe_stacks::StackId;
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::history::Work;
-use super::survey::{Binding, KernelNode, Survey};
+use super::nodes::KernelNode;
+use super::survey::Survey;
 use super::waits;
 use crate::contexts::Context;
-use crate::cuda::driver::{cuGraphDestroy, cuGraphExecKernelNodeSetParams_v2};
+use crate::cuda::driver::cuGraphDestroy;
 use crate::cuda::{
     AllocNodeParams, ContextHandle, Function, Graph, GraphExec, KernelNodeParams, Node, Pointers,
     Status, Stream, node_type,
@@ -109,114 +108,6 @@ impl Graphs {
             change(&mut executable.survey);
             (executable.kernels, executable.checked_at) = (None, None);
         }
-    }
-}
-
-impl Binding {
-    fn set(&self, exec: GraphExec, function: Function, context: Option<ContextHandle>) -> bool {
-        // A `CUkernel` goes in a field of its own.
-        let (function, kernel) = if context.is_some() {
-            (Function::default(), function)
-        } else {
-            (function, Function::default())
-        };
-        let (grid, block, shared, context) = (
-            self.shape.grid,
-            self.shape.block,
-            self.shape.shared,
-            context.unwrap_or_default(),
-        );
-        let status = self.arguments.submit(|params| {
-            let node = KernelNodeParams {
-                function,
-                grid,
-                block,
-                shared,
-                params,
-                extra: null_mut(),
-                kernel,
-                context,
-            };
-            // SAFETY: the arguments are those of this function.
-            unsafe { cuGraphExecKernelNodeSetParams_v2(exec, self.node, &node) }
-        });
-        status
-            .map_err(|status| tracing::debug!("cannot set a graph's kernel node: {status}"))
-            .is_ok()
-    }
-}
-
-impl KernelNode {
-    /// Gives the node the variant that suits today's objects, unless it has that already.
-    fn bind(
-        &mut self,
-        runtime: &Runtime,
-        exec: GraphExec,
-        context: &Context,
-        anything_ended: bool,
-    ) {
-        let Some(binding) = &mut self.binding else {
-            return;
-        };
-        let objects = runtime.objects.read();
-        // A dead pointer can come alive without anything ending: a graph allocates it again.
-        let holds = |&(pointer, was): &(u64, Resolved)| {
-            !anything_ended && !matches!(was, Resolved::Dead { base: 1.. })
-                || objects.resolve_whole(pointer) == was
-        };
-        if binding
-            .external
-            .as_ref()
-            .is_some_and(|external| external.iter().all(holds))
-        {
-            return;
-        }
-        let mut external = Vec::new();
-        let chosen = binding.arguments.choose(binding.shape, &mut |pointer| {
-            binding
-                .internal
-                .iter()
-                .find(|(own, _)| *own == pointer)
-                .map_or_else(
-                    || {
-                        external.push((pointer, objects.resolve_whole(pointer)));
-                        objects.resolve_whole(pointer)
-                    },
-                    |&(_, resolved)| resolved,
-                )
-        });
-        drop(objects);
-        binding.external = Some(external);
-        let kernel_context = self.entry.context.is_none().then_some(context.handle);
-        let bound =
-            chosen.filter(|&index| binding.set(exec, self.entry.variants[index], kernel_context));
-        if bound.is_none() && self.variant.is_some() {
-            binding.set(exec, binding.function, kernel_context);
-        }
-        self.variant = bound;
-    }
-
-    /// Puts the program's own function back, for good.
-    fn unbind(&mut self, exec: GraphExec) {
-        if let (Some(binding), Some(_)) = (self.binding.take(), self.variant.take()) {
-            binding.set(
-                exec,
-                binding.function,
-                crate::cuda::current_context().filter(|_| self.entry.context.is_none()),
-            );
-        }
-    }
-
-    fn is(&self, node: Node) -> bool {
-        self.binding
-            .as_ref()
-            .is_some_and(|binding| binding.node == node)
-    }
-
-    fn proved(&self) -> bool {
-        self.variant
-            .zip(self.entry.kernel.plan.as_ref().ok())
-            .is_some_and(|(index, plan)| plan.variants[index].proved)
     }
 }
 

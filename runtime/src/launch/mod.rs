@@ -5,6 +5,7 @@ mod captures;
 mod direct;
 mod graphs;
 mod history;
+mod nodes;
 mod survey;
 mod waits;
 

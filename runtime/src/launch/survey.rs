@@ -3,42 +3,16 @@
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
-use std::sync::Arc;
 
-use gpusafe_ptx::Resolved;
 use gpusafe_report::Operation;
 use rustc_hash::FxHashMap;
 
-use super::arguments::{Arguments, Shape};
+use super::nodes::KernelNode;
 use crate::cuda::driver::*;
-use crate::cuda::{
-    Copy3d, Function, Graph, KernelNodeParams, MemsetNodeParams, Node, Result, get, node_type,
-};
+use crate::cuda::{Copy3d, Graph, MemsetNodeParams, Node, Result, get, node_type};
 use crate::memory::copies::{Span, spans_3d};
-use crate::modules::Entry;
 use crate::objects::{Extents, Object, State};
 use crate::process::Runtime;
-
-/// A kernel node.
-pub struct KernelNode {
-    pub entry: Arc<Entry>,
-    /// What is needed to give the node a variant, if it can have one.
-    pub binding: Option<Binding>,
-    /// Index of the variant that the executable graph holds in its place.
-    pub variant: Option<usize>,
-}
-
-/// A kernel node's own parameters, and the bounds that it was last given.
-pub struct Binding {
-    pub node: Node,
-    pub function: Function,
-    pub shape: Shape,
-    pub arguments: Arguments,
-    /// Its pointers into the graph's own allocations, as they stand when it runs.
-    pub internal: Vec<(u64, Resolved)>,
-    /// Its other pointers, as they were resolved last. None before the first time.
-    pub external: Option<Vec<(u64, Resolved)>>,
-}
 
 #[derive(Default)]
 pub struct Survey {
@@ -107,69 +81,6 @@ fn topological(nodes: &[Node], edges: impl Iterator<Item = (Node, Node)>) -> Vec
         }
     }
     order
-}
-
-/// Whether kernels may rewrite the node's parameters, which must then stay as the program laid them out.
-fn is_device_updatable(node: Node) -> bool {
-    const DEVICE_UPDATABLE: u32 = 13;
-    get(|value| cuGraphKernelNodeGetAttribute(node, DEVICE_UPDATABLE, value))
-        .is_ok_and(|value| value[0] & 0xffff_ffff != 0)
-}
-
-impl KernelNode {
-    /// # Safety
-    /// The pointers in `params` are as `cuGraphAddKernelNode` takes them.
-    pub unsafe fn new(
-        runtime: &Runtime,
-        node: Option<Node>,
-        params: &KernelNodeParams,
-        allocations: &Extents,
-    ) -> Self {
-        let function = if params.function.0 == 0 {
-            params.kernel
-        } else {
-            params.function
-        };
-        runtime.learn_function(params.kernel);
-        let entry = runtime.entry(function);
-        let plan = entry
-            .kernel
-            .plan
-            .as_ref()
-            .ok()
-            .filter(|_| !entry.variants.is_empty());
-        let binding = plan
-            .zip(node)
-            .filter(|&(_, node)| !is_device_updatable(node))
-            .and_then(|(plan, node)| {
-                // SAFETY: the caller's promise.
-                let mut arguments = unsafe { Arguments::read(plan, params.params, params.extra) }?;
-                let shape = Shape {
-                    grid: params.grid,
-                    block: params.block,
-                    shared: params.shared,
-                };
-                let mut internal = Vec::new();
-                arguments.choose(shape, &mut |pointer| {
-                    let resolved = allocations.resolve(pointer);
-                    internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
-                    resolved
-                });
-                Some(Binding {
-                    node,
-                    function,
-                    shape,
-                    arguments,
-                    internal,
-                    external: None,
-                })
-            });
-        Self {
-            entry,
-            binding,
-            variant: None,
-        }
-    }
 }
 
 impl Survey {

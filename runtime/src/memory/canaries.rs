@@ -258,7 +258,6 @@ impl Canaries {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::metadata::random;
     use crate::objects::Source;
 
     fn canary(base: u64, size: u64) -> Canary {
