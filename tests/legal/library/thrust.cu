@@ -1,4 +1,6 @@
 // Thrust's algorithms, with their temporary buffers and fancy iterators.
+//
+// extra-seconds: 30
 
 #include <thrust/copy.h>
 #include <thrust/device_vector.h>

@@ -60,6 +60,8 @@ pub struct Case {
     pub shell: Vec<String>,
     /// Further flags for compute-sanitizer.
     pub sanitizer: Vec<String>,
+    /// Seconds that it may take beyond the usual limit.
+    pub extra_seconds: u64,
     /// Why no other test may run at the same time.
     pub alone: Option<String>,
     /// Why gpusafe cannot see this bug.
@@ -152,6 +154,7 @@ impl Case {
             "each" => self.each.extend(words),
             "sanitizer" => self.sanitizer.extend(words),
             "shell" => self.shell.push(text),
+            "extra-seconds" => self.extra_seconds = value.parse().context("bad number")?,
             "alone" => self.alone = Some(text),
             "missed" => self.missed = Some(text),
             "finding" => self.expect.findings.push(text),

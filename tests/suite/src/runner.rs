@@ -80,7 +80,7 @@ impl Runner {
         Ok(native_trouble(&self.run_native(test)?).unwrap_or(Verdict::Passed))
     }
 
-    /// Runs `command` in a folder of its own, clear of the user's settings.
+    /// Runs a `command` of `test` in a folder of its own, clear of the user's settings.
     pub fn run(&self, test: &Test, command: &mut Command) -> Result<Outcome> {
         let folder = TempDir::new_in(&self.scratch)?;
         command
