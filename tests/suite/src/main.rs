@@ -107,7 +107,13 @@ fn main() -> Result<ExitCode> {
         tests.retain(|test| test.role != Role::Twin || seen.insert(test.build.sources.clone()));
     }
     // The slow tests start first, so that the others fill the time beside them.
-    tests.sort_by_key(|test| (test.case.alone.is_some(), test.case.extra_seconds == 0, test.role != Role::Legal));
+    tests.sort_by_key(|test| {
+        (
+            test.case.alone.is_some(),
+            test.case.extra_seconds == 0,
+            test.role != Role::Legal,
+        )
+    });
     ensure!(!tests.is_empty(), "no test matches");
 
     let success = if arguments.list {

@@ -97,7 +97,8 @@ impl Runner {
         } else {
             1
         };
-        process::run(command, self.timeout * patience)
+        let extra = Duration::from_secs(test.case.extra_seconds);
+        process::run(command, self.timeout * patience + extra)
     }
 
     /// The skip of a script that needs what is not installed.
