@@ -15,6 +15,7 @@ mod launch;
 mod plan;
 pub mod range;
 pub mod roots;
+pub mod separate;
 pub mod syntax;
 mod text;
 

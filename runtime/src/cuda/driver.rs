@@ -152,6 +152,7 @@ functions! {
         library: *mut Image, code: *const c_void, jit: *mut u32, jit_values: Pointers, jit_count: u32,
         options: *mut u32, values: Pointers, count: u32
     );
+    safe fn cuLibraryUnload(library: Image);
     safe fn cuKernelGetFunction(function: &mut Function, kernel: Function);
     safe fn cuModuleGetFunctionCount(count: &mut u32, module: Image);
     safe fn cuLibraryGetKernelCount(count: &mut u32, library: Image);

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use gpusafe_options::OnError;
 use gpusafe_ptx::container::{self, CompileOptions, Cubin, Fatbin, Format, Kind, Selected};
-use gpusafe_ptx::{ModulePlan, Options};
+use gpusafe_ptx::{ModulePlan, Options, separate, syntax};
 use serde::{Deserialize, Serialize};
 
 use super::compiler::{self, Input};
@@ -17,6 +17,8 @@ use crate::cuda::driver::cuDriverGetVersion;
 use crate::cuda::get;
 use crate::process::Runtime;
 
+/// With more PTX than this, compiling it whole takes seconds.
+const LARGE_PTX_BYTES: usize = 128 << 10;
 /// With more PTX than this, the user is told what the wait is for.
 const SLOW_PTX_BYTES: usize = 1 << 20;
 
@@ -28,6 +30,8 @@ pub struct Request<'a> {
     /// The program's options for compiling PTX, as ptxas spells them.
     pub jit_options: String,
     pub sm: u32,
+    /// The one kernel to build, of a module that is built [`Form::ByKernel`].
+    pub kernel: Option<&'a str>,
 }
 
 /// Checked machine code. The plans are those of its instrumented units.
@@ -36,6 +40,14 @@ pub struct Built {
     pub plans: Vec<ModulePlan>,
     #[serde(with = "serde_bytes")]
     pub cubin: Vec<u8>,
+}
+
+/// How a module is checked.
+#[derive(Serialize, Deserialize)]
+pub enum Form {
+    Checked(Built),
+    /// Ask again for each kernel that is used.
+    ByKernel,
 }
 
 /// Why a module runs unchanged.
@@ -113,7 +125,13 @@ fn key(runtime: &Runtime, request: &Request<'_>) -> Key {
         filters,
     )
         .hash(&mut key);
-    (request.sm, &request.jit_options, halts(&runtime.options)).hash(&mut key);
+    (
+        request.sm,
+        request.kernel,
+        &request.jit_options,
+        halts(&runtime.options),
+    )
+        .hash(&mut key);
     for image in std::iter::once(&request.image).chain(&request.units) {
         hash_image(image, request.sm, &mut key);
     }
@@ -121,7 +139,7 @@ fn key(runtime: &Runtime, request: &Request<'_>) -> Key {
 }
 
 /// The checked form of `request`, or why there is none.
-pub fn build(runtime: &Runtime, request: &Request<'_>) -> Result<Built, String> {
+pub fn build(runtime: &Runtime, request: &Request<'_>) -> Result<Form, String> {
     let key = key(runtime, request);
     let (name, tag) = (key.0.finalize(), key.finish());
     let cache = runtime.modules.cache.as_ref().and_then(|cache| {
@@ -130,7 +148,7 @@ pub fn build(runtime: &Runtime, request: &Request<'_>) -> Result<Built, String> 
             .map_err(|error| runtime.note(format!("compiled modules are not cached: {error}")))
             .ok()
     });
-    let cached = || postcard::from_bytes::<Result<Built, Refusal>>(&cache?.read(&name)?).ok();
+    let cached = || postcard::from_bytes::<Result<Form, Refusal>>(&cache?.read(&name)?).ok();
     let outcome = cached().unwrap_or_else(|| {
         let _turn = cache.and_then(|cache| cache.turn(&name));
         cached().unwrap_or_else(|| {
@@ -184,11 +202,32 @@ fn halts(options: &gpusafe_options::Options) -> bool {
         && options.kernel_exclude.is_empty()
 }
 
-fn make(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Built, Refusal> {
+/// Whether to wait and see which kernels are used.
+fn pays_to_separate(selected: &Selected) -> bool {
+    let separable = |module: syntax::Module<'_>| {
+        let kernels = module
+            .functions
+            .iter()
+            .filter(|function| function.is_kernel);
+        kernels.count() > 1 && separate::is_separable(&module)
+    };
+    selected.ptx.len() > LARGE_PTX_BYTES
+        && !selected.options.relocatable
+        && syntax::parse(&selected.ptx).is_ok_and(separable)
+}
+
+fn make(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Form, Refusal> {
     if !request.units.is_empty() {
-        return make_linked(runtime, request, tag);
+        return make_linked(runtime, request, tag).map(Form::Checked);
     }
     let mut selected = select(request.image, request)?;
+    if let Some(kernel) = request.kernel {
+        let part = separate::separate(&syntax::parse(&selected.ptx)?, kernel);
+        selected.ptx =
+            part.ok_or_else(|| Refusal::Settled("it is not in its module's PTX".into()))?;
+    } else if pays_to_separate(&selected) {
+        return Ok(Form::ByKernel);
+    }
     if selected.registers.is_empty() {
         let original = compiler::compile(
             &selected.ptx,
@@ -201,10 +240,10 @@ fn make(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Built, Ref
         )?;
     }
     let (plan, cubin) = make_unit(runtime, selected, request.sm, tag)?;
-    Ok(Built {
+    Ok(Form::Checked(Built {
         plans: vec![plan],
         cubin,
-    })
+    }))
 }
 
 fn make_unit(

@@ -122,20 +122,60 @@ impl Finder {
         get(|function| unsafe { find(function, image, name.as_ptr()) })
     }
 
-    fn register(self, runtime: &Runtime, image: Image, name: &str, function: Function) {
+    /// The handle to give the program for `name`, which CUDA knows as `function`.
+    fn hand_out(self, runtime: &Runtime, image: Image, name: &str, function: Function) -> Function {
         let Some(loaded) = runtime.modules.images.read().get(&image).cloned() else {
             runtime.modules.entries.write().remove(&function);
-            return;
+            return function;
         };
-        let checked_by = loaded.units.as_ref().map_err(Arc::clone).and_then(|units| {
-            let found = units
-                .iter()
-                .find_map(|unit| Some((unit.plan.tag, unit.kernel(name)?)));
-            let (tag, plan) = found.ok_or("it was linked in as machine code, without PTX")?;
-            plan.unchecked_reason
-                .as_deref()
-                .map_or(Ok((tag, plan)), |why| Err(why.into()))
+        let refusal = match loaded
+            .parts
+            .as_ref()
+            .map(|parts| self.in_part(runtime, parts.get(runtime, name)?, name))
+        {
+            Some(Ok(checked)) => return checked,
+            Some(Err(why)) => Some(why),
+            None => loaded.units.as_ref().err().cloned(),
+        };
+        self.register(runtime, (image, loaded), name, function, refusal);
+        function
+    }
+
+    /// A handle of this finder's kind for `name` in `part`, its own library.
+    fn in_part(
+        self,
+        runtime: &Runtime,
+        part: Image,
+        name: &str,
+    ) -> std::result::Result<Function, Arc<str>> {
+        let handle = Self::Library.find(part, name).and_then(|kernel| {
+            Self::Library.hand_out(runtime, part, name, kernel);
+            match self {
+                Self::Library => Ok(kernel),
+                Self::Module => get(|function| cuKernelGetFunction(function, kernel))
+                    .inspect(|&function| function_of_kernel(runtime, function, kernel)),
+            }
         });
+        handle.map_err(|status| format!("the checked code did not load: {status}").into())
+    }
+
+    fn register(
+        self,
+        runtime: &Runtime,
+        (image, loaded): (Image, Arc<Loaded>),
+        name: &str,
+        function: Function,
+        refusal: Option<Arc<str>>,
+    ) {
+        let checked_by = refusal
+            .map_or(Ok(loaded.units.iter().flatten()), Err)
+            .and_then(|mut units| {
+                let found = units.find_map(|unit| Some((unit.plan.tag, unit.kernel(name)?)));
+                let (tag, plan) = found.ok_or("it was linked in as machine code, without PTX")?;
+                plan.unchecked_reason
+                    .as_deref()
+                    .map_or(Ok((tag, plan)), |why| Err(why.into()))
+            });
         let kernel = runtime.modules.intern_kernel(name, checked_by);
         let context = match self {
             // Launches that gpusafe does not see need the context to know the tables.
@@ -182,7 +222,7 @@ impl Finder {
         call.then(|| {
             // SAFETY: a pointer argument.
             if let (Some(function), Some(name)) = (out.get(), unsafe { cuda::string(name) }) {
-                self.register(runtime, image, &name, function);
+                out.set(self.hand_out(runtime, image, &name, function));
             }
         })
     }
@@ -206,9 +246,9 @@ impl Finder {
         Ok(functions)
     }
 
-    /// The program's own kernels among those that the driver lists, registered.
-    fn own(self, runtime: &Runtime, image: Image) -> Result<Vec<Function>> {
-        let mut functions = self.list(image)?;
+    /// The program's own kernels among those that the driver lists, with their names.
+    fn own(self, runtime: &Runtime, image: Image) -> Result<Vec<(String, Function)>> {
+        let functions = self.list(image)?;
         let loaded = runtime.modules.images.read().get(&image).cloned();
         let units = loaded
             .iter()
@@ -218,15 +258,12 @@ impl Finder {
             .flat_map(|plan| &plan.variants)
             .map(|variant| variant.name.as_str())
             .collect();
-        functions.retain(|&function| {
-            let name = cuda::kernel_name(function).unwrap_or_default();
-            let own = !hidden.contains(name.as_str()) && !name.starts_with("__gpusafe_");
-            if own {
-                self.register(runtime, image, &name, function);
-            }
-            own
-        });
-        Ok(functions)
+        let named = functions
+            .into_iter()
+            .map(|function| (cuda::kernel_name(function).unwrap_or_default(), function));
+        Ok(named
+            .filter(|(name, _)| !hidden.contains(name.as_str()) && !name.starts_with("__gpusafe_"))
+            .collect())
     }
 
     fn count<F: Copy>(
@@ -254,8 +291,11 @@ impl Finder {
         let Some(own) = self.own(runtime, image).ok().filter(|_| !out.is_null()) else {
             return call.forward();
         };
-        // SAFETY: the program's array has `room` elements.
-        unsafe { out.copy_from_nonoverlapping(own.as_ptr(), own.len().min(room as usize)) };
+        for (index, (name, function)) in own.into_iter().take(room as usize).enumerate() {
+            let function = self.hand_out(runtime, image, &name, function);
+            // SAFETY: the program's array has `room` elements.
+            unsafe { out.add(index).write(function) };
+        }
         Status::SUCCESS
     }
 }

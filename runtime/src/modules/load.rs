@@ -6,8 +6,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Loaded;
-use super::build::{self, Built, Request};
+use super::build::{self, Built, Form, Request};
 use super::image::{Jit, read_file, unwrap};
+use super::parts::Parts;
 use crate::cuda::driver::{cuLibraryLoadData, cuModuleLoadData};
 use crate::cuda::{self, Image, Pointers, Status};
 use crate::findings;
@@ -42,12 +43,18 @@ enum Code {
     File(*const c_char),
 }
 
+/// What to give CUDA.
+enum Choice {
+    Checked(Built),
+    ByKernel(Parts),
+}
+
 fn checked_form(
     runtime: &Runtime,
     code: Code,
     jit: Jit,
     is_library: bool,
-) -> Result<Built, String> {
+) -> Result<Choice, String> {
     if !runtime.checks_kernels() {
         return Err("guard mode".into());
     }
@@ -74,13 +81,17 @@ fn checked_form(
         units,
         jit_options: jit.command_line()?,
         sm: target(runtime, is_library)?,
+        kernel: None,
     };
     let linked_from = runtime.modules.links.lock().inputs_of(image);
     if let Some(inputs) = &linked_from {
         request.units = inputs.units.iter().map(Vec::as_slice).collect();
         request.jit_options.clone_from(&inputs.options);
     }
-    build::build(runtime, &request)
+    Ok(match build::build(runtime, &request)? {
+        Form::Checked(built) => Choice::Checked(built),
+        Form::ByKernel => Choice::ByKernel(Parts::new(&request)),
+    })
 }
 
 /// Loads `code` by `load_cubin` if it can be checked, and else as the program asked.
@@ -93,12 +104,44 @@ fn load<F: Copy>(
     load_cubin: impl FnOnce(*const c_void) -> Status,
 ) -> Status {
     let is_library = call.name().starts_with("cuLibrary");
-    let built = checked_form(runtime, code, jit, is_library).and_then(|built| {
-        let loaded = load_cubin(built.cubin.as_ptr().cast()).result();
-        loaded
-            .map(|()| built)
-            .map_err(|status| format!("the checked code did not load: {status}"))
-    });
+    let (built, parts) = match checked_form(runtime, code, jit, is_library) {
+        Ok(Choice::Checked(built)) => {
+            let loaded = load_cubin(built.cubin.as_ptr().cast()).result();
+            (
+                loaded
+                    .map(|()| built)
+                    .map_err(|status| format!("the checked code did not load: {status}")),
+                None,
+            )
+        }
+        Ok(Choice::ByKernel(parts)) => (
+            Err("the program got its handle in a way that gpusafe does not see".into()),
+            Some(parts),
+        ),
+        Err(why) => {
+            tracing::debug!("a module runs unchanged: {why}");
+            (Err(why), None)
+        }
+    };
+    if built.is_err()
+        && let Err(status) = call.forward().result()
+    {
+        return status;
+    }
+    if let Some(image) = out.get() {
+        adopt(runtime, image, is_library, built, parts);
+    }
+    Status::SUCCESS
+}
+
+/// Remembers what CUDA has just loaded as `image`.
+pub(super) fn adopt(
+    runtime: &Runtime,
+    image: Image,
+    is_library: bool,
+    built: Result<Built, String>,
+    parts: Option<Parts>,
+) {
     let (units, cubin) = match built {
         Ok(Built { plans, cubin }) => (
             Ok(plans
@@ -107,32 +150,24 @@ fn load<F: Copy>(
                 .collect()),
             cubin,
         ),
-        Err(why) => {
-            tracing::debug!("a module runs unchanged: {why}");
-            if let Err(status) = call.forward().result() {
-                return status;
-            }
-            (Err(why.into()), Vec::new())
-        }
+        Err(why) => (Err(why.into()), Vec::new()),
     };
-    if let Some(image) = out.get() {
-        let loaded = Loaded {
-            units,
-            image,
-            is_library,
-            _cubin: cubin,
-            residences: Mutex::default(),
-        };
-        runtime
-            .modules
-            .images
-            .write()
-            .insert(image, Arc::new(loaded));
-    }
-    Status::SUCCESS
+    let loaded = Loaded {
+        units,
+        parts,
+        image,
+        is_library,
+        _cubin: cubin,
+        residences: Mutex::default(),
+    };
+    runtime
+        .modules
+        .images
+        .write()
+        .insert(image, Arc::new(loaded));
 }
 
-fn unload(runtime: &Runtime, image: Image, unload: impl FnOnce() -> Status) -> Status {
+pub(super) fn unload(runtime: &Runtime, image: Image, unload: &dyn Fn() -> Status) -> Status {
     let Some(loaded) = runtime
         .modules
         .images
@@ -143,6 +178,9 @@ fn unload(runtime: &Runtime, image: Image, unload: impl FnOnce() -> Status) -> S
     else {
         return unload();
     };
+    if let Some(parts) = &loaded.parts {
+        parts.unload(runtime);
+    }
     if !runtime.is_exiting() {
         for context in runtime.contexts.all() {
             findings::count_repeats(runtime, &context, |other| std::ptr::eq(other, &*loaded));
@@ -213,5 +251,5 @@ hooks! {
             images.insert(module, loaded);
         }
     });
-    fn cuModuleUnload | cuLibraryUnload(image: Image) = |runtime, call| unload(runtime, image, || call.forward());
+    fn cuModuleUnload | cuLibraryUnload(image: Image) = |runtime, call| unload(runtime, image, &|| call.forward());
 }

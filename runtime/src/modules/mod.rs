@@ -8,6 +8,7 @@ mod image;
 mod limits;
 mod links;
 mod load;
+mod parts;
 mod residence;
 
 use std::collections::BTreeMap;
@@ -115,6 +116,8 @@ impl Unit {
 pub struct Loaded {
     /// Its units (several if they were linked), or why it runs unchanged.
     pub units: Result<Vec<&'static Unit>, Arc<str>>,
+    /// Its kernels, if they are checked one at a time instead.
+    parts: Option<parts::Parts>,
     image: Image,
     is_library: bool,
     /// CUDA may read a library's code at any time until it is unloaded.
