@@ -84,9 +84,11 @@ impl<'a> Accesses<'a> {
     /// Lists the accesses of a body. Parameters, textures and prefetches cannot stray, and are left out.
     pub fn new(body: &Body<'a>) -> Self {
         let mut accesses = Self::default();
+        let constants = &constants(body);
         for (inst, instruction) in body.iter() {
             match (Decoder {
                 body,
+                constants,
                 inst,
                 instruction,
             })
@@ -126,10 +128,32 @@ impl<'a> std::ops::Index<AccessId> for Accesses<'a> {
     }
 }
 
+/// For each register, the integer that is all it is ever given.
+fn constants(body: &Body<'_>) -> Vec<Option<i64>> {
+    let mut constants = vec![None; body.registers.len()];
+    let mut written = vec![false; body.registers.len()];
+    for instruction in &body.instructions {
+        let constant = match (
+            instruction.opcode,
+            instruction.guard,
+            &instruction.operands[..],
+        ) {
+            ("mov", None, [Operand::Register(_), from]) => from.int(),
+            _ => None,
+        };
+        for register in instruction.writes() {
+            let again = std::mem::replace(&mut written[register.index()], true);
+            constants[register.index()] = constant.filter(|_| !again);
+        }
+    }
+    constants
+}
+
 type Found<'a> = SmallVec<[Access<'a>; 2]>;
 
 struct Decoder<'d, 'a> {
     body: &'d Body<'a>,
+    constants: &'d [Option<i64>],
     inst: InstId,
     instruction: &'d Instruction<'a>,
 }
@@ -207,8 +231,14 @@ impl<'a> Decoder<'_, 'a> {
 
     /// The length that an operand gives.
     fn sized(&self, operand: usize) -> Option<Length> {
-        match *self.instruction.operands.get(operand)? {
-            Operand::Int(bytes) => u32::try_from(bytes).ok().map(Length::Fixed),
+        let operand = self.instruction.operands.get(operand)?;
+        let constant = operand
+            .int()
+            .or_else(|| self.constants[operand.register()?.index()]);
+        match *operand {
+            _ if constant.is_some_and(|bytes| (0..1 << 24).contains(&bytes)) => {
+                u32::try_from(constant?).ok().map(Length::Fixed)
+            }
             Operand::Register(register) if self.is_scalar(register) => Some(Length::Scaled {
                 register,
                 scale: 1,

@@ -25,12 +25,16 @@ type Part = (&'static str, bool, &'static str);
 impl Library {
     /// The text that the calls written so far need, for a module with this many sites.
     pub fn finish(&self, sites: usize) -> Linked {
-        let records = self.frees || self.used.iter().any(|used| used.verdict);
+        let records = self.frees || self.used.iter().any(|used| used.verdict || used.condemn);
         let uses_heap = self.mallocs || self.frees;
         let has_env =
             records || uses_heap || self.prints || self.used.iter().any(|used| used.lookup);
         let [standard, deferred] = self.used;
-        let cold = [("resolve", standard.lookup), ("verdict", standard.verdict)];
+        let cold = [
+            ("resolve", standard.lookup),
+            ("verdict", standard.verdict),
+            ("condemn", standard.condemn),
+        ];
         let cold = cold.iter().filter(|(_, used)| *used);
         let cold: Vec<_> = cold
             .map(|(name, _)| {
@@ -103,15 +107,20 @@ impl Library {
 }
 
 /// The functions behind lookups and verdicts, which `free` and `printf` also call.
-fn checks(used: Used, frees: bool, prints: bool) -> [Part; 3] {
-    let records = used.verdict || frees;
+fn checks(used: Used, frees: bool, prints: bool) -> [Part; 4] {
+    let resolves = used.verdict || frees;
     [
         (
             "resolve",
-            used.lookup || records || prints,
+            used.lookup || resolves || prints,
             include_str!("resolve.ptx"),
         ),
-        ("record", records, include_str!("record.ptx")),
+        (
+            "record",
+            resolves || used.condemn,
+            include_str!("record.ptx"),
+        ),
+        ("condemn", used.condemn, include_str!("condemn.ptx")),
         ("verdict", used.verdict, include_str!("verdict.ptx")),
     ]
 }

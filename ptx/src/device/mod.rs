@@ -69,6 +69,7 @@ enum Convention {
 struct Used {
     lookup: bool,
     verdict: bool,
+    condemn: bool,
 }
 
 /// Writes calls into the library for one module, and remembers which parts they need.
@@ -198,6 +199,16 @@ impl Library {
     /// Sets the predicate `ok` if the access is legal after all, and else reports it.
     pub fn verdict(&mut self, out: &mut String, failed: &Failed<'_>, ok: &str) {
         self.used[self.convention as usize].verdict = true;
+        self.consult(out, failed, Some(ok));
+    }
+
+    /// Reports an access that is a bug for sure. Not for functions that [`Library::defers`].
+    pub fn condemn(&mut self, out: &mut String, failed: &Failed<'_>) {
+        self.used[self.convention as usize].condemn = true;
+        self.consult(out, failed, None);
+    }
+
+    fn consult(&self, out: &mut String, failed: &Failed<'_>, ok: Option<&str>) {
         let root = match failed.root {
             Root::Exact => Flag::EXACT,
             Root::Pointer => 0,
@@ -215,7 +226,10 @@ impl Library {
             ("length", failed.length),
             ("base", failed.base),
             ("size", failed.size),
-            ("ok", ok),
+            ("ok", ok.unwrap_or_default()),
+            ("condemn", &symbol(self.tag, "condemn")),
+            ("asks", template::flag(ok.is_some())),
+            ("condemns", template::flag(ok.is_none())),
         ];
         if !self.defers() {
             return template::expand(out, include_str!("ask.ptx"), &[&values]);

@@ -8,7 +8,7 @@ use super::code::emit;
 use super::operands::compared_space;
 use super::shelter::MARKS;
 use crate::access::AccessId;
-use crate::device::{self, Failed};
+use crate::device::{self, Failed, Library};
 use crate::plan::{Check, Placement};
 use crate::roots::Root;
 use crate::syntax::{InstId, Instruction, RegId, StateSpace};
@@ -44,7 +44,9 @@ impl Writer<'_, '_, '_> {
                     emit!(writer.code, "@{ok} bra {next};");
                     next
                 });
-                writer.ask(access, check, device::Root::Exact, false);
+                writer.describe(access, check, false, |library, out, failed| {
+                    library.condemn(out, failed)
+                });
                 emit!(writer.code, "exit;");
                 if let Some(next) = next {
                     writer.code.place(&next);
@@ -80,7 +82,13 @@ impl Writer<'_, '_, '_> {
                         emit!(self.code, "@{idle} bra {skip};");
                         skip
                     });
-                let legal = self.ask(access, check, trust(check), placement == Placement::Fatal);
+                let legal = self.code.predicate();
+                self.describe(
+                    access,
+                    check,
+                    placement == Placement::Fatal,
+                    |library, out, failed| library.verdict(out, failed, &legal),
+                );
                 emit!(
                     self.code,
                     "@!{legal} or.b32 {findings}, {findings}, {};",
@@ -111,8 +119,14 @@ impl Writer<'_, '_, '_> {
         }
     }
 
-    /// Reports an access if it is a bug. Gives a predicate that is true if it is not.
-    fn ask(&mut self, id: AccessId, check: &Check, root: device::Root, fatal: bool) -> String {
+    /// Computes what the library needs to know about an access, and hands that to `call`.
+    fn describe(
+        &mut self,
+        id: AccessId,
+        check: &Check,
+        fatal: bool,
+        call: impl FnOnce(&mut Library, &mut String, &Failed<'_>),
+    ) {
         let access = &self.analysis.accesses[id];
         let compared = compared_space(access, check.root);
         let mut address = self.address(access, check, check.offset, compared);
@@ -143,12 +157,10 @@ impl Writer<'_, '_, '_> {
             },
             base: &bounds.base,
             size: &bounds.size,
-            root,
+            root: trust(check),
             fatal,
         };
-        let legal = self.code.predicate();
-        self.library.verdict(&mut self.code.text, &failed, &legal);
-        legal
+        call(self.library, &mut self.code.text, &failed);
     }
 
     /// Writes an instruction that gives zeros, and does nothing, if `lost` is set.

@@ -13,8 +13,6 @@ use crate::{Counts, KernelPlan, Param, Variant};
 
 /// Bytes of parameters that every driver accepts, and that those accept which take more.
 const PARAM_BYTES: [u32; 2] = [4096, 32764];
-/// Instructions above which a further copy of a kernel delays its first launch noticeably.
-const LARGE_KERNEL: usize = 1500;
 /// The first PTX version in which a device function can have a cap of its own.
 const LOCAL_MAXNREG_VERSION: (u32, u32) = (8, 8);
 /// The least cap in linked modules. Blocks of any size still launch with it.
@@ -181,8 +179,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             .as_ref()
             .map_or(&[][..], |proof| proof.tiers());
         // Only a buggy launch should fail a firm proof, and the original entry will do for that.
-        let spared = proved.first() == Some(&Tier::Firm)
-            && subject.analysis.body.instructions.len() > LARGE_KERNEL;
+        let spared = proved.first() == Some(&Tier::Firm) && self.survey.is_large;
         (!spared)
             .then_some(None)
             .into_iter()

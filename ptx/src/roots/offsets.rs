@@ -1,7 +1,7 @@
 //! What is known about the distance of a pointer from its root, and about plain numbers.
 
 use super::Root;
-use super::trace::Tracer;
+use super::trace::{Pointer, Tracer};
 use crate::flow::{Definition, ValueId};
 use crate::syntax::{InstId, Operand, SymbolKind};
 
@@ -120,7 +120,7 @@ impl Measure<'_, '_, '_> {
             Some(pointer) if !self.carries(value, pointer.root) => Offset {
                 zeros: 0,
                 wide: true,
-                addresses: offset.addresses | if pointer.sure { mark(pointer.root) } else { 0 },
+                addresses: offset.addresses | self.addresses(pointer),
             },
             _ => offset,
         }
@@ -135,6 +135,27 @@ impl Measure<'_, '_, '_> {
                 .map(|pointer| (pointer.root, pointer.space))
         });
         a.is_some() && a == b
+    }
+
+    /// The objects whose address a pointer brings along when it is used as a number.
+    fn addresses(&self, pointer: Pointer) -> u64 {
+        let Tracer { body, flow, .. } = self.tracer;
+        // What the kernel itself fetched and then subtracted may be any address.
+        let is_distance = |value| {
+            let inst = flow
+                .ssa
+                .defining(value)
+                .filter(|&inst| body[inst].opcode == "sub")?;
+            self.tracer
+                .operand(inst, body[inst].operands.last()?)
+                .root()?
+                .value()
+        };
+        match pointer.root {
+            root if pointer.sure => mark(root),
+            Root::Value(value) if is_distance(value).is_some() => u64::MAX,
+            _ => 0,
+        }
     }
 
     fn carries(&self, value: ValueId, root: Root) -> bool {
