@@ -5,6 +5,7 @@ use super::interval::Interval;
 use super::poly::Poly;
 use super::program::Function;
 use super::ring::is_signed;
+use super::solver::Solver;
 use super::symbolic::Symbolic;
 use crate::flow::{BlockId, ValueId};
 use crate::syntax::{InstId, Type};
@@ -30,78 +31,86 @@ impl Symbolic<'_> {
         ty: Type,
         block: BlockId,
     ) -> Option<Value> {
-        let instruction = &self.analysis.body[inst];
-        let mut a = self.operand(inst, 1, ty.bits)?;
-        let mut b = self.operand(
-            inst,
-            2,
-            if matches!(instruction.opcode, "and" | "or" | "xor") {
-                ty.bits
-            } else {
-                32
-            },
-        )?;
+        let opcode = self.analysis.body[inst].opcode;
+        if matches!(opcode, "and" | "or" | "xor") {
+            return self.logic(id, inst, ty.bits, block);
+        }
+        let (value, amount) = (self.operand(inst, 1, ty.bits)?, self.operand(inst, 2, 32)?);
         let count = |value: &Value| {
             u32::try_from(value.poly.as_constant()?)
                 .ok()
                 .filter(|&count| count < ty.bits)
         };
-        match instruction.opcode {
-            "shr" if count(&b).is_some() => Some(
-                self.shift_right(&a, count(&b)?, ty, block)?
-                    .needing(&b.needs),
-            ),
-            "shl" | "shr" => {
-                let shift = self.read(&b, 32, false, block);
-                if !self.atoms().is_known(&shift.poly) {
-                    let bound = (instruction.opcode == "shr")
-                        .then(|| self.read(&a, ty.bits, is_signed(ty), block))?;
-                    let bound = self.natural_bound(&bound.poly)?.needing(&bound.needs);
-                    return Some(bound.with(self.atoms().up_to(&bound.poly)));
-                }
-                let in_range = self.solver.prove(&(-&shift.poly + 62), &[])?;
-                let scale = self.atoms().apply(
-                    Function::Power,
-                    [shift.poly.clone(), Poly::ZERO, Poly::ZERO],
-                );
-                let shift = shift.needing(&in_range);
-                if instruction.opcode == "shl" {
-                    return Some(a.join(&shift, &a.poly * scale));
-                }
-                let a = self.read(&a, ty.bits, is_signed(ty), block);
-                Some(a.join(&shift, self.atoms().div(&a.poly, &scale)))
-            }
-            "bfe" => {
+        let result = match (opcode, count(&amount)) {
+            ("bfe", low) => {
                 let length = self.operand(inst, 3, 32)?;
-                let (low, high) = (count(&b)?, count(&b)? + count(&length)?);
-                let field = (!is_signed(ty) && high <= ty.bits)
-                    .then(|| self.field(&a, low, high, ty.bits))?;
-                Some(field.needing(&b.needs).needing(&length.needs))
+                let high = Some(low? + count(&length)?)
+                    .filter(|&high| high <= ty.bits && !is_signed(ty))?;
+                self.field(&value, low?, high, ty.bits)
+                    .needing(&length.needs)
             }
-            opcode => {
-                let masks = [
-                    self.mask(inst, 1, &mut a, ty.bits),
-                    self.mask(inst, 2, &mut b, ty.bits),
-                ];
-                let mask = if opcode == "and" {
-                    masks[0] & masks[1]
+            ("shr", Some(shift)) => self.shift_right(&value, shift, ty, block)?,
+            ("shr", None) => {
+                let value = self.read(&value, ty.bits, is_signed(ty), block);
+                let amount = self.read(&amount, 32, false, block);
+                if self.atoms().is_known(&amount.poly) {
+                    let scale = self.two_to_the(&amount)?;
+                    value.join(&scale, self.atoms().div(&value.poly, &scale.poly))
                 } else {
-                    masks[0] | masks[1]
-                };
-                let result = match (opcode, b.poly.as_constant()) {
-                    ("and", Some(_)) => self.masked(&a, masks[1], masks[0], ty.bits),
-                    ("and", None) => self
-                        .below(&b, masks[1], ty.bits, block)
-                        .or_else(|| self.below(&a, masks[0], ty.bits, block)),
-                    _ if masks[0] & masks[1] == 0 => Some(a.plus(&b)),
-                    ("xor", Some(-1)) => Some((-&a.poly - 1).into()),
-                    _ => self.mixed(&a, &b, mask, ty.bits, block),
-                };
-                let result = result.unwrap_or_else(|| self.within(mask, ty.bits));
-                self.masks.insert(id, (mask, a.needs.and(&b.needs)));
-                Some(result.needing(&a.needs).needing(&b.needs))
+                    let most = self.natural_bound(&value.poly)?;
+                    value.join(&most, self.atoms().up_to(&most.poly))
+                }
             }
+            _ => {
+                let amount = self.read(&amount, 32, false, block);
+                let scale = self.two_to_the(&amount)?;
+                value.join(&scale, &value.poly * &scale.poly)
+            }
+        };
+        Some(result.needing(&amount.needs))
+    }
+
+    /// Two to a power that is not negative. If that varies, only the range is kept.
+    fn two_to_the(&mut self, exponent: &Value) -> Option<Value> {
+        let most = self
+            .solver
+            .upper(&exponent.poly, &[])?
+            .needing(&exponent.needs);
+        let in_range = self.solver.prove(&(-&most.poly + 62), &[])?;
+        let atoms = self.atoms();
+        let mut power = atoms.apply(Function::Power, [most.poly.clone(), Poly::ZERO, Poly::ZERO]);
+        if !atoms.is_known(&exponent.poly) {
+            power = atoms.data_below(&[power - 1]) + 1;
         }
+        Some(most.with(power).needing(&in_range))
+    }
+
+    fn logic(&mut self, id: ValueId, inst: InstId, bits: u32, block: BlockId) -> Option<Value> {
+        let opcode = self.analysis.body[inst].opcode;
+        let (mut a, mut b) = (self.operand(inst, 1, bits)?, self.operand(inst, 2, bits)?);
+        let masks = [
+            self.mask(inst, 1, &mut a, bits),
+            self.mask(inst, 2, &mut b, bits),
+        ];
+        let mask = if opcode == "and" {
+            masks[0] & masks[1]
+        } else {
+            masks[0] | masks[1]
+        };
+        let result = match (opcode, b.poly.as_constant()) {
+            ("and", Some(_)) => self.masked(&a, masks[1], masks[0], bits),
+            ("and", None) if mask & 1 == 1 => self.below([&b, &a], bits, block),
+            ("and", None) => None,
+            _ if masks[0] & masks[1] == 0 => Some(a.plus(&b)),
+            ("xor", Some(-1)) => Some((-&a.poly - 1).into()),
+            _ => self.mixed(&a, &b, mask, bits, block),
+        };
+        let needs = a.needs.and(&b.needs);
+        let result = result
+            .unwrap_or_else(|| self.within(mask, bits))
+            .needing(&needs);
+        self.masks.insert(id, (mask, needs));
+        Some(result)
     }
 
     /// The bits that may be set in operand `index`, which is `value`.
@@ -232,14 +241,35 @@ impl Symbolic<'_> {
         Some(field.with(&field.poly * power(low)))
     }
 
-    /// A value that has no bits outside the known `mask`, such as a table's size less one.
-    fn below(&mut self, mask: &Value, possible: u64, bits: u32, block: BlockId) -> Option<Value> {
-        if !self.atoms().is_known(&mask.poly) || possible & 1 == 0 {
-            return None;
+    /// The bits that two values share, which make no more than either does if it is not negative.
+    fn below(&mut self, operands: [&Value; 2], bits: u32, block: BlockId) -> Option<Value> {
+        let (mut needs, mut highs) = (Needs::default(), Vec::new());
+        // A known mask, such as a table's size less one, is all that a program relies on.
+        let known = operands
+            .into_iter()
+            .find(|operand| self.solver.atoms.is_known(&operand.poly));
+        for operand in operands
+            .into_iter()
+            .filter(|&operand| known.is_none_or(|known| known == operand))
+        {
+            let operand = self.read(operand, bits, true, block);
+            let prove = if known.is_some() {
+                Solver::prove
+            } else {
+                Solver::prove_always
+            };
+            if let Some(natural) = prove(&mut self.solver, &operand.poly, &[]) {
+                needs = needs.and(&natural).and(&operand.needs);
+                highs.push(operand.poly);
+            }
         }
-        let mask = self.read(mask, bits, true, block);
-        let bound = self.natural_bound(&mask.poly)?.needing(&mask.needs);
-        Some(bound.with(self.atoms().up_to(&bound.poly)))
+        let first = highs.first()?;
+        let poly = if known.is_some() {
+            self.atoms().up_to(first)
+        } else {
+            self.atoms().data_below(&highs)
+        };
+        Some(Value { poly, needs })
     }
 
     /// `a | b` or `a ^ b`, which has no bit above the highest of either.

@@ -5,7 +5,7 @@
 
 use std::cmp::{Ordering, Reverse};
 
-use super::atoms::{Atoms, LARGE};
+use super::atoms::{Atoms, Definition, LARGE};
 use super::facts::Needs;
 use super::poly::{Atom, Poly};
 use super::solver::{Solver, connected};
@@ -129,12 +129,40 @@ impl Solver {
             return Limit::Unbounded;
         }
         let outer = std::mem::take(&mut self.needs);
-        let limit = self.reduce(&key.0, &key.1);
+        let limit = self.guarded(&key.0, &key.1);
         if self.spend(0) {
             self.solved.insert(key, (limit.clone(), self.needs.clone()));
         }
         self.needs.add(&outer);
         limit
+    }
+
+    /// Like [`Self::reduce`], but favours a guard on the very objective, which is the likeliest
+    /// reason for it to stay in bounds.
+    fn guarded(&mut self, objective: &Poly, rows: &[Row]) -> Limit {
+        let before = self.needs.clone();
+        let limit = self.reduce(objective, rows);
+        let Some(guard) = rows.iter().find(|row| (&row.varying + objective).is_zero()) else {
+            return limit;
+        };
+        // The test of an unrolled loop leaves out the steps that each trip reaches ahead.
+        let is_loop = objective
+            .atoms()
+            .any(|atom| self.atoms[atom].definition == Definition::Counter);
+        let is_useful = |limit: &Poly| {
+            is_loop || objective.as_atom().is_some() || self.atoms.weight(limit) <= HEAVY / 2
+        };
+        match limit {
+            Limit::Never => Limit::Never,
+            Limit::At(limit) if is_useful(&limit) => {
+                let likely = self.tighter(&guard.known, &limit);
+                Limit::At(self.atoms.min(&likely, &guard.known))
+            }
+            _ => {
+                self.needs = before;
+                Limit::At(guard.known.clone())
+            }
+        }
     }
 
     /// The lesser of two bounds; or, if that is much work for the test, the one that is likely less.

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::atoms::Definition as AtomDefinition;
-use super::facts::{Fact, Needs, Value};
+use super::facts::{Fact, Value};
 use super::interval::Interval;
 use super::poly::{Atom, Poly};
 
@@ -400,12 +400,15 @@ impl Symbolic<'_> {
             Relation::Below(least) if self.atoms().is_natural(&(-&a.poly - 1)) => {
                 Some(vec![gap.with(&gap.poly - least), gap.with(-&b.poly - 1)])
             }
-            Relation::Below(least) => self.unsigned_limit(&b.poly, context).map(|natural| {
-                let gap = gap.clone().needing(&natural);
-                vec![gap.with(&gap.poly - least), gap.with(a.poly.clone())]
-            }),
+            Relation::Below(least) => self
+                .solver
+                .prove_trusting(&b.poly, &context.facts, self.is_free_of_data(&b.poly))
+                .map(|natural| {
+                    let gap = gap.clone().needing(&natural);
+                    vec![gap.with(&gap.poly - least), gap.with(a.poly.clone())]
+                }),
         };
-        let atoms = self.solver.sources(&gap.poly);
+
         // What the cases of a flag imply is not passed on to the atoms that they test.
         let is_flag = gap.poly.atoms().any(|atom| {
             self.solver.atoms[atom]
@@ -413,24 +416,17 @@ impl Symbolic<'_> {
                 .iter()
                 .any(|case| case.value.as_constant().is_some())
         }) && !matches!(relation, Relation::Below(_));
-        if facts.is_none()
-            || is_flag
-            || atoms
-                .iter()
-                .any(|&atom| self.solver.atoms[atom].definition == AtomDefinition::Data)
-        {
-            context.doubts.extend(atoms);
+        if facts.is_none() || is_flag || !self.is_free_of_data(&gap.poly) {
+            context.doubts.extend(self.solver.sources(&gap.poly));
         }
         facts
     }
 
-    /// What keeps the top bit of the greater side of an unsigned comparison clear.
-    fn unsigned_limit(&mut self, limit: &Poly, context: &Context) -> Option<Needs> {
-        // A known limit is a size, whatever it comes to on the made-up launches.
-        let is_size = self.atoms().is_known(limit) && self.atoms().range(limit).high >= 0;
+    fn is_free_of_data(&self, poly: &Poly) -> bool {
         self.solver
-            .prove(limit, &context.facts)
-            .or_else(|| is_size.then(|| Needs::one(limit.clone())))
+            .sources(poly)
+            .iter()
+            .all(|&atom| self.solver.atoms[atom].definition != AtomDefinition::Data)
     }
 
     /// What follows if `gap` is not zero.

@@ -11,6 +11,7 @@ mod copying;
 mod eliminate;
 mod extent;
 mod facts;
+mod geometric;
 mod guards;
 mod hoist;
 mod induction;
@@ -21,10 +22,12 @@ mod poly;
 mod program;
 mod proof;
 mod ring;
+mod simplify;
 mod solver;
 mod symbolic;
 #[cfg(test)]
 mod tests;
+mod walk;
 mod wrapping;
 
 pub use atoms::Input;

@@ -1,4 +1,4 @@
-//! Loop variables that go round in circles: the stage of a pipeline, or a slot of a hash table.
+//! Loop variables that go round in circles: the stage of a pipeline, or the slot of a hash table.
 
 use super::atoms::Case;
 use super::facts::Value;

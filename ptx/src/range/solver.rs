@@ -5,7 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::atoms::{Atoms, Definition, LARGE, SMALL};
 use super::eliminate::{Limit, Row};
 use super::facts::{Fact, Needs, Value};
-use super::poly::{Atom, Poly};
+use super::poly::{Atom, Monomial, Poly};
 use super::program::Function;
 
 /// The most varying atoms in one problem.
@@ -90,6 +90,12 @@ impl Solver {
 
     /// What makes `poly` not negative, unless that is unlikely to be met.
     pub fn prove(&mut self, poly: &Poly, context: &[Fact]) -> Option<Needs> {
+        self.prove_trusting(poly, context, self.atoms.is_known(poly))
+    }
+
+    /// The same. With `trust`, an argument is taken to be as large as it needs to be, whatever it is
+    /// on the made-up launches: they say nothing about `end - begin`.
+    pub fn prove_trusting(&mut self, poly: &Poly, context: &[Fact], trust: bool) -> Option<Needs> {
         if self.atoms.is_natural(poly) {
             return Some(Needs::default());
         }
@@ -98,8 +104,16 @@ impl Solver {
             return Some(needs);
         }
         let samples = self.atoms.samples(&least.poly);
-        let likely = samples[SMALL] >= 0 || samples[LARGE] >= 0;
-        likely.then(|| least.needs.and(&Needs::one(least.poly)))
+        let is_argument =
+            |monomial: Monomial| monomial.atoms().any(|atom| self.atoms[atom].range.low < 0);
+        let is_trusted = trust
+            && least
+                .poly
+                .terms()
+                .iter()
+                .any(|term| term.1 > 0 && is_argument(term.0));
+        (is_trusted || samples[SMALL] >= 0 || samples[LARGE] >= 0)
+            .then(|| least.needs.and(&Needs::one(least.poly)))
     }
 
     /// Like [`Self::prove`], but for a claim that does not hang on the sizes in the launch.

@@ -43,7 +43,7 @@ const ARGUMENTS: [i32; 16] = [
 ];
 const INPUTS: [&str; 8] = ["%t", "%a", "%i", "%b", "%n", "%c", "%all", "%x"];
 /// Instructions that make `D` from registers `A` and `B`, a constant `K` and a count of bits `S`.
-const OPERATIONS: [&str; 36] = [
+const OPERATIONS: [&str; 37] = [
     "add.s32 D, A, K;",
     "add.s32 D, A, B;",
     "sub.s32 D, A, B;",
@@ -68,6 +68,7 @@ const OPERATIONS: [&str; 36] = [
     "xor.b32 D, A, B;",
     "shl.b32 D, A, S;",
     "shl.b32 D, A, B;",
+    "shl.b32 %r15, -1, A; not.b32 %r15, %r15; and.b32 D, B, %r15;",
     "shr.s32 D, A, S;",
     "shr.u32 D, A, S;",
     "shr.u32 D, A, B;",
