@@ -89,7 +89,7 @@ impl Writer<'_, '_, '_> {
                 fates.moved.extend(&wave.slice);
                 for &(inst, placement) in &wave.checked {
                     match placement {
-                        Placement::Moved => drop(fates.moved.insert(inst)),
+                        Placement::Moved | Placement::Ahead => drop(fates.moved.insert(inst)),
                         Placement::Predicated => fates.cuts.push(inst),
                         Placement::Halting | Placement::Fatal => {}
                     }

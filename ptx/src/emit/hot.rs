@@ -75,6 +75,13 @@ impl<'w> Writer<'w, '_, '_> {
             .flat_map(|&(inst, _)| self.checks(inst))
             .collect();
         let (ok, cold) = (self.passes(&checks), self.code.label("cold"));
+        if let &[(store, Placement::Ahead)] = checked {
+            emit!(
+                self.code,
+                "@{ok} {}",
+                self.names.unguarded(&self.analysis.body[store])
+            );
+        }
         emit!(self.code, "@!{ok} bra {cold};");
         cold
     }
@@ -110,7 +117,7 @@ impl<'w> Writer<'w, '_, '_> {
                     emit!(self.code, "mov.pred {flag}, 0;");
                     lost.insert(inst, flag);
                 }
-                Placement::Halting | Placement::Fatal => {}
+                Placement::Ahead | Placement::Halting | Placement::Fatal => {}
             }
         }
     }

@@ -20,7 +20,7 @@ use crate::analysis::Analysis;
 use crate::device::Library;
 use crate::flow::{BlockId, Cfg};
 use crate::launch::Layout;
-use crate::plan::{Arguments, Check, Finality, Homes, Subject};
+use crate::plan::{Arguments, Check, Finality, Homes, Subject, dominated};
 use crate::range::Hoist;
 use crate::roots::Root;
 use crate::syntax::{InstId, Names};
@@ -98,7 +98,11 @@ impl Subject<'_, '_> {
         };
         let outline = Outline::new(analysis);
 
-        let mut remaining = checked.to_vec();
+        let mut checked = checked.to_vec();
+        for access in dominated(self, &checked, &finality) {
+            checked[access.index()] = false;
+        }
+        let mut remaining = checked.clone();
         for access in hoists.iter().flat_map(|hoist| &hoist.covered) {
             remaining[access.index()] = false;
         }
@@ -116,7 +120,7 @@ impl Subject<'_, '_> {
                     body: analysis.body,
                     label_suffix,
                 },
-                checked,
+                checked: &checked,
                 passes_bounds,
                 layout,
                 code: Code::new(analysis),

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod check;
+mod dominated;
 mod effect;
 mod finality;
 mod fusion;
@@ -12,6 +13,7 @@ mod subject;
 
 pub use arguments::Arguments;
 pub use check::{Check, Treatment};
+pub use dominated::dominated;
 pub use finality::Finality;
 pub use fusion::Products;
 pub use homes::Homes;

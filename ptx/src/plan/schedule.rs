@@ -35,6 +35,9 @@ pub enum Placement {
     Moved,
     /// It stays, under a predicate that the cold path can clear.
     Predicated,
+    /// A store that has a halting branch to itself runs just before that, under the check's
+    /// predicate. ptxas would else load its data only after the branch.
+    Ahead,
     /// It stays as it is, and a finding ends the thread.
     Halting,
     /// It stays as it is, since leaving it out could hang the kernel. A finding traps.
@@ -311,7 +314,7 @@ impl Builder<'_, '_, '_> {
                     .sum::<u32>()
             }
             Placement::Predicated => self.predicated += 1,
-            Placement::Halting | Placement::Fatal => {}
+            Placement::Ahead | Placement::Halting | Placement::Fatal => {}
         }
         self.checked += 1;
         self.nodes.is_empty()
@@ -346,9 +349,15 @@ impl Builder<'_, '_, '_> {
                 _ => {}
             }
         }
-        Segment {
-            start: InstId::new(self.start),
-            waves,
+        let start = InstId::new(self.start);
+        let first = &self.analysis.body[start];
+        if let [Wave { checked, .. }] = &mut waves[..]
+            && let [(_, placement @ Placement::Halting)] = &mut checked[..]
+            && matches!(Effect::of(first), Effect::Store(_))
+            && first.guard.is_none()
+        {
+            *placement = Placement::Ahead;
         }
+        Segment { start, waves }
     }
 }
