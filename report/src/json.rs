@@ -40,7 +40,7 @@ impl Record {
 }
 
 /// `value` on one line that is safe to show on a terminal.
-pub(crate) fn line(value: &impl Serialize) -> String {
+pub fn line(value: &impl Serialize) -> String {
     // Serialising fails only for maps whose keys are not strings, and there are none.
     let json = serde_json::to_string(value).unwrap_or_default();
     let mut line = String::with_capacity(json.len() + 1);

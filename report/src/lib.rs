@@ -25,7 +25,7 @@ pub use finding::{
     Detector, Finding, Frame, KernelSite, Kind, Launch, Object, Operation, Origin, SourceLine,
     Space,
 };
-pub use json::Record;
+pub use json::{Record, line as json_line};
 pub use name::{Name, demangle};
 pub use output::complain;
 pub use pattern::Pattern;

@@ -9,6 +9,18 @@ use crate::{Detector, Finding, Frame, KernelSite, Kind, Object, Origin, SourceLi
 const PAGE_BYTES: u64 = 4096;
 const CANDIDATES_SHOWN: usize = 8;
 
+impl Finding {
+    /// What happened, in a few words.
+    pub fn headline(&self) -> String {
+        headline(self)
+    }
+
+    /// The report without the prefix of a live finding, escaped for a terminal.
+    pub fn to_text(&self) -> String {
+        describe(self).render_bare()
+    }
+}
+
 /// The whole report.
 pub(crate) fn finding(finding: &Finding) -> String {
     describe(finding).render(finding.pid, "ERROR")
