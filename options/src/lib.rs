@@ -106,6 +106,8 @@ pub struct Options {
     pub canaries: bool,
     /// Each of PyTorch's tensors has its own bounds and guard pages.
     pub tensors: bool,
+    /// CuPy, Numba and JAX keep their PTX, and each of their arrays has its own bounds.
+    pub arrays: bool,
     /// Where instrumented modules are kept, if not in the user's cache folder.
     pub cache_dir: Option<PathBuf>,
     /// Bytes of freed memory to hold back from reuse, where it cannot be unmapped.
@@ -133,6 +135,7 @@ impl Default for Options {
             blocking_launches: false,
             canaries: true,
             tensors: false,
+            arrays: false,
             cache_dir: None,
             quarantine_size: 8 << 20,
             socket: None,

@@ -162,6 +162,13 @@ pub static TABLE: &[Spec] = &[
         shape: Shape::Switch(|o| &mut o.tensors),
     },
     Spec {
+        name: "arrays",
+        placeholder: "on|off",
+        default: Some("off"),
+        help: "Check the kernels of CuPy, Numba and JAX exactly, and give each array its own bounds",
+        shape: Shape::Switch(|o| &mut o.arrays),
+    },
+    Spec {
         name: "quarantine-size",
         placeholder: "BYTES",
         default: Some("8M"),

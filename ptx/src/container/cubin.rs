@@ -1,5 +1,6 @@
 //! Cubins: ELF files of machine code, with notes on how they were built and sometimes their PTX.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use object::LittleEndian as Le;
@@ -82,23 +83,44 @@ impl<'a> Cubin<'a> {
 
     /// The options that ptxas ran with. Older toolkits record none.
     pub fn options(&self) -> CompileOptions {
+        let first = self.tools().next().filter(|(tool, _)| tool == "ptxas");
+        CompileOptions::parse(&first.map(|(_, line)| line).unwrap_or_default())
+    }
+
+    /// The name and command line of each tool that made it, the last first.
+    fn tools(&self) -> impl Iterator<Item = (Cow<'a, str>, Cow<'a, str>)> {
         const STRINGS: usize = 24;
-        let line = || {
-            let note = self.note(".note.nv.tkinfo")?;
+        self.notes(".note.nv.tkinfo").filter_map(|note| {
             let string = |field| {
                 Some(c_text(
                     note.0.get(STRINGS + note.u32(field).ok()? as usize..)?,
                 ))
             };
-            (string(8)? == "ptxas").then(|| string(20))?
+            string(8).zip(string(20))
+        })
+    }
+
+    /// The PTX of each unit that a cubin was linked from, and the options that all were compiled
+    /// with. None unless each unit had `-lineinfo`, since a link without one is another program.
+    pub fn linked_ptx(&self) -> Option<(Vec<String>, CompileOptions)> {
+        let is_unit = |section: &&_| {
+            let name = self.sections.section_name(Le, section);
+            name.is_ok_and(|name| name.starts_with(b".nv_debug_ptx_txt."))
         };
-        CompileOptions::parse(&line().unwrap_or_default())
+        let units: Vec<String> = (self.sections.iter().filter(is_unit))
+            .map(|section| Some(ptx_text(section.data(Le, self.bytes).ok()?)))
+            .collect::<Option<_>>()?;
+        let compiled = self.tools().filter(|(tool, _)| tool == "ptxas");
+        let lines: Vec<_> = compiled.map(|(_, line)| line).collect();
+        let first = lines.first()?;
+        (lines.len() == units.len() && lines.iter().all(|line| line == first))
+            .then(|| (units, CompileOptions::parse(first)))
     }
 
     /// The PTX that `-lineinfo` and `-G` leave in a cubin, with its source lines
     /// restored. Its debug sections are blank.
     pub fn ptx(&self) -> Option<String> {
-        let text = String::from_utf8_lossy(self.section(".nv_debug_ptx_txt")).replace('\0', "\n");
+        let text = ptx_text(self.section(".nv_debug_ptx_txt"));
         // The linker joins the text of several units, which is no module.
         let modules = text
             .lines()
@@ -199,9 +221,18 @@ impl<'a> Cubin<'a> {
 
     /// The body of the first note in a section.
     fn note(&self, name: &str) -> Option<Fields<'a>> {
-        let mut notes = NoteIterator::<FileHeader64<Le>>::new(Le, 4, self.section(name)).ok()?;
-        Some(Fields(notes.next().ok()??.desc()))
+        self.notes(name).next()
     }
+
+    fn notes(&self, name: &str) -> impl Iterator<Item = Fields<'a>> + use<'a> {
+        let mut notes = NoteIterator::<FileHeader64<Le>>::new(Le, 4, self.section(name)).ok();
+        std::iter::from_fn(move || Some(Fields(notes.as_mut()?.next().ok()??.desc())))
+    }
+}
+
+/// Debug sections end each line of PTX with a NUL.
+fn ptx_text(section: &[u8]) -> String {
+    String::from_utf8_lossy(section).replace('\0', "\n")
 }
 
 /// The names and values in an attribute section. A record is a format byte, a name byte, and

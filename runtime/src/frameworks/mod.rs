@@ -5,6 +5,7 @@
 //! But in place of a block's address the program gets an *alias*: a second mapping of the block's
 //! pages, with unmapped ones around it. Aliases are kept, since a loop meets the same blocks again.
 
+pub mod arrays;
 mod budget;
 mod pytorch;
 mod revocations;

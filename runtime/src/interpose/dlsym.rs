@@ -51,11 +51,14 @@ pub unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut
 }
 
 unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char) -> Dlsym {
+    if name.is_null() {
+        return system();
+    }
+    // SAFETY: `dlsym` takes a C string.
+    let name = unsafe { CStr::from_ptr(name) };
+    crate::frameworks::arrays::looked_up(name);
     // Whoever asks for the next definition is another interposer, and wants the driver.
-    let hooked = handle != libc::RTLD_NEXT
-        && !name.is_null()
-        // SAFETY: `dlsym` takes a C string.
-        && super::by_name(unsafe { CStr::from_ptr(name) }).is_some();
+    let hooked = handle != libc::RTLD_NEXT && super::by_name(name).is_some();
     if hooked { find_hooked } else { system() }
 }
 

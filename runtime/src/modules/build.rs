@@ -220,6 +220,15 @@ fn make(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Form, Refu
     if !request.units.is_empty() {
         return make_linked(runtime, request, tag).map(Form::Checked);
     }
+    let cubin = Cubin::parse(request.image).ok();
+    if let Some((units, options)) = cubin.and_then(|cubin| cubin.linked_ptx()) {
+        let request = Request {
+            units: units.iter().map(String::as_bytes).collect(),
+            jit_options: options.command_line(),
+            ..*request
+        };
+        return make_linked(runtime, &request, tag).map(Form::Checked);
+    }
     let mut selected = select(request.image, request)?;
     if let Some(kernel) = request.kernel {
         let part = separate::separate(&syntax::parse(&selected.ptx)?, kernel);

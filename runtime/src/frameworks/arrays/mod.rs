@@ -1,0 +1,66 @@
+//! Gets `adapt.py` into a Python program before that has imported CuPy, Numba or JAX.
+//!
+//! All three import NumPy first. To load its core, the interpreter asks `dlsym` for a function,
+//! and at that moment it holds the GIL and can run other code.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::mem::transmute;
+use std::panic::catch_unwind;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use gpusafe_options::{Mode, Options};
+
+use crate::interpose::dlsym::system_dlsym;
+use crate::process;
+
+const NUMPY_ENTRY: &CStr = c"PyInit__multiarray_umath";
+const SCRIPT: &str = include_str!("adapt.py");
+
+/// Called for each name that the program gives to `dlsym`.
+#[inline]
+pub fn looked_up(name: &CStr) {
+    static SEEN: AtomicBool = AtomicBool::new(false);
+    if name == NUMPY_ENTRY && process::wanted() && !SEEN.swap(true, Ordering::Relaxed) {
+        let _ = catch_unwind(run_script);
+    }
+}
+
+/// A statement that runs the script and leaves no name behind.
+fn statement(mode: Mode) -> Option<CString> {
+    let exact = u8::from(mode == Mode::Full);
+    let scope = format!("{{'__name__': 'gpusafe', 'EXACT': {exact}}}");
+    CString::new(format!(
+        "exec(compile(r'''{SCRIPT}''', '<gpusafe>', 'exec'), {scope})"
+    ))
+    .ok()
+}
+
+fn run_script() -> Option<()> {
+    // Bad options are reported when the runtime starts.
+    let options = Options::from_env().ok()?.filter(|options| options.arrays)?;
+    let statement = statement(options.mode)?;
+    let symbol = |name: &CStr| {
+        // SAFETY: the name is a C string.
+        let address = unsafe { system_dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+        (!address.is_null()).then_some(address)
+    };
+    type HoldsGil = extern "C" fn() -> c_int;
+    type Run = unsafe extern "C" fn(*const c_char) -> c_int;
+    // SAFETY: both have the signatures of Python.h, and code runs only under the GIL.
+    unsafe {
+        let holds_gil = transmute::<*mut c_void, HoldsGil>(symbol(c"PyGILState_Check")?);
+        let run = transmute::<*mut c_void, Run>(symbol(c"PyRun_SimpleString")?);
+        (holds_gil() == 1 && run(statement.as_ptr()) == 0).then_some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_script_fits_in_its_quotes() {
+        assert!(!SCRIPT.contains("'''") && SCRIPT.ends_with('\n'));
+        assert!(statement(Mode::Guard).is_some());
+    }
+}

@@ -1,0 +1,80 @@
+# CuPy's pool with threads, streams, graphs and limits; Numba kernels with shared and local arrays.
+#
+# needs: cupy
+# flags: --arrays
+# args: pool
+# checked: some
+#
+# case: numba
+# needs: numba_cuda
+# flags: --arrays
+# args: kernels
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from arrays import noise, show
+
+
+def pool():
+    import cupy
+
+    def recycle(seed):
+        with cupy.cuda.Stream(non_blocking=seed % 2):
+            sizes = (1 + (seed * 7919 + step * 613) % 3000 for step in range(50))
+            return [float((cupy.ones(size) + 1)[-1]) for size in sizes]
+
+    default = cupy.get_default_memory_pool()
+    values = cupy.asarray(noise(1001))
+    view = values[500:]
+    del values
+    show("view", view + 1)
+    print(default.used_bytes(), default.total_bytes())
+    with ThreadPoolExecutor(4) as threads:
+        print(sum(map(sum, threads.map(recycle, range(8)))))
+
+    # The graph's temporary arrays go back to the pool, and are used again within it.
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        ((view + 1) + 1)[:77] + 1
+        stream.begin_capture()
+        result = ((view + 1) + 1)[:77] + 1
+        graph = stream.end_capture()
+        graph.launch()
+        show("graph", result)
+
+    default.free_all_blocks()
+    default.set_limit(size=1 << 20)
+    try:
+        cupy.empty(1 << 20)
+    except cupy.cuda.memory.OutOfMemoryError:
+        print("refused")
+    cupy.cuda.set_allocator(cupy.cuda.MemoryPool(cupy.cuda.malloc_managed).malloc)
+    managed = cupy.ones(10) + 1
+    print(managed.__dlpack_device__(), managed.get())
+
+
+def kernels():
+    from numba import cuda, float32
+
+    for lto in True, False:
+
+        @cuda.jit(lto=lto)
+        def smooth(image, out, total):
+            row, window = cuda.shared.array(53, float32), cuda.local.array(3, float32)
+            y, x = cuda.blockIdx.x, cuda.threadIdx.x
+            row[x] = image[y, x]
+            cuda.syncthreads()
+            for tap in range(3):
+                window[(tap + x) % 3] = row[min(max(x + tap - 1, 0), 52)]
+            out[y, x] = window[x % 3] * 0.3 + window[(x + 1) % 3] * image[-1 - y, -1]
+            cuda.atomic.add(total, y % 5, 1)
+
+        total = cuda.to_device(np.zeros(5, np.int32))
+        columns = cuda.device_array((37, 53), np.float32, order="F")
+        smooth[37, 53](cuda.to_device(noise(37, 53)), columns, total)
+        show("smooth", [columns.copy_to_host(), total.copy_to_host()])
+
+
+{"pool": pool, "kernels": kernels}[sys.argv[1]]()
