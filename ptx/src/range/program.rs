@@ -2,7 +2,6 @@
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
 use super::atoms::{Atoms, Definition, Input};
 use super::interval::Interval;
@@ -12,6 +11,8 @@ use crate::{Launch, Resolved};
 
 /// The most values in a program, which all fit on the stack.
 const MAX_SLOTS: usize = 1024;
+/// Most programs have no more than this, and need not clear room for more.
+const FEW_SLOTS: usize = 128;
 
 /// An operation on up to three exact integers `a`, `b` and `c`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -187,8 +188,22 @@ impl<I: Source> Program<I> {
 impl Program<LaunchValue> {
     /// How many of the outputs, from the first, are not negative. An overflow makes that none.
     pub fn run(&self, launch: &Launch<'_>, resolve: &mut dyn FnMut(u64) -> Resolved) -> usize {
-        let mut slots = SmallVec::<[i64; MAX_SLOTS]>::new();
-        slots.extend_from_slice(&self.constants);
+        let passed = match self.len() {
+            length if length <= FEW_SLOTS => self.run_in::<FEW_SLOTS>(launch, resolve),
+            length if length <= MAX_SLOTS => self.run_in::<MAX_SLOTS>(launch, resolve),
+            _ => None,
+        };
+        passed.unwrap_or(0)
+    }
+
+    fn run_in<const SLOTS: usize>(
+        &self,
+        launch: &Launch<'_>,
+        resolve: &mut dyn FnMut(u64) -> Resolved,
+    ) -> Option<usize> {
+        let mut slots = [0; SLOTS];
+        let (constants, inputs) = slots.split_at_mut(self.constants.len());
+        constants.copy_from_slice(&self.constants);
         let mut object = (None, [0; 2]);
         let mut bounds = |offset| {
             if object.0 != Some(offset) {
@@ -204,10 +219,10 @@ impl Program<LaunchValue> {
             }
             Some(object.1)
         };
-        for &input in &self.inputs {
+        for (slot, &input) in inputs.iter_mut().zip(&self.inputs) {
             let along =
                 |sizes: &[u32; 3], axis: u8| sizes.get(usize::from(axis)).map(|&size| size.into());
-            let value = match input {
+            *slot = match input {
                 LaunchValue::Param {
                     offset,
                     bytes,
@@ -218,26 +233,25 @@ impl Program<LaunchValue> {
                 LaunchValue::DynamicShared => Some(launch.dynamic_shared.into()),
                 LaunchValue::Start(offset) => bounds(offset).map(|bounds| bounds[0]),
                 LaunchValue::End(offset) => bounds(offset).map(|bounds| bounds[1]),
-            };
-            let Some(value) = value else { return 0 };
-            slots.push(value);
+            }?;
         }
-        let loaded = slots.len();
-        slots.resize(self.len(), 0);
-        let slots = &mut slots[..];
-        for (index, &(function, [a, b, c])) in self.steps.iter().enumerate() {
-            let at = |slot: Slot| slots.get(usize::from(slot)).copied();
-            let Some(value) = (|| function.evaluate(at(a)?, at(b)?, at(c)?))() else {
-                return 0;
-            };
-            slots[loaded + index] = value;
+        for (next, &(function, arguments)) in
+            (self.constants.len() + self.inputs.len()..).zip(&self.steps)
+        {
+            let [a, b, c] = arguments.map(|slot| slots[usize::from(slot) % SLOTS]);
+            // Most steps are of one kind, which a plain branch predicts better than a jump table.
+            slots[next % SLOTS] = if function == Function::MulAdd {
+                Function::MulAdd.evaluate(a, b, c)
+            } else {
+                function.evaluate(a, b, c)
+            }?;
         }
-        let holds = |&&slot: &&Slot| {
-            slots
-                .get(usize::from(slot))
-                .is_some_and(|&value| value >= 0)
-        };
-        self.outputs.iter().take_while(holds).count()
+        Some(
+            self.outputs
+                .iter()
+                .take_while(|&&slot| slots[usize::from(slot) % SLOTS] >= 0)
+                .count(),
+        )
     }
 }
 

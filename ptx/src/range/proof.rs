@@ -120,13 +120,16 @@ impl Ranges {
             .flat_map(|inst| analysis.accesses.of(inst))
             .collect();
         accesses.sort_by_cached_key(|&access| Reverse(traffic(analysis, [access])));
+        // With this directive the host counts clusters, and the kernel blocks.
+        let sees_launch = analysis.function.is_kernel
+            && analysis.function.directive("blocksareclusters").is_none();
         let (mut claims, mut unproved) = (Vec::new(), 0);
         for access in accesses {
             match symbolic.claim(access) {
                 Some(claim) if claim.conditions.is_empty() => {
                     verdicts[access.index()] = Verdict::Safe
                 }
-                Some(claim) if analysis.function.is_kernel => claims.push(claim),
+                Some(claim) if sees_launch => claims.push(claim),
                 _ => unproved += traffic(analysis, [access]),
             }
         }

@@ -33,3 +33,13 @@ fn long_chains_neither_overflow_the_stack_nor_prove_too_much() {
         );
     }
 }
+
+#[test]
+fn a_grid_that_is_given_in_clusters_is_not_trusted() {
+    let ptx = kernel("STORE %i").replacen(
+        '{',
+        ".reqntid 32 .reqnctapercluster 2 .blocksareclusters {",
+        1,
+    );
+    assert_eq!(Optimised::new(&ptx).writes, [Verdict::Unproved]);
+}
