@@ -53,13 +53,19 @@ impl<'w> Writer<'w, '_, '_> {
             let cold = self.branch_unless_legal(&halting);
             self.halting_path(&halting, &cold);
             self.perform(&halting, lost);
+            self.loaded(&halting);
         }
         if !resuming.is_empty() {
             let (cold, join) = (self.branch_unless_legal(&resuming), self.code.label("join"));
             self.perform(&resuming, lost);
             self.code.place(&join);
             self.resuming_path(&resuming, lost, [&cold, &join]);
+            self.loaded(&resuming);
         }
+    }
+
+    /// Notes that the loads of a wave have replaced what was in their registers.
+    fn loaded(&mut self, checked: &[(InstId, Placement)]) {
         for &(inst, _) in checked
             .iter()
             .filter(|(_, placement)| *placement == Placement::Moved)
