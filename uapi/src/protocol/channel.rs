@@ -4,15 +4,14 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{DEADLINE, MAX_MESSAGE_BYTES, VERSION};
+use super::{DEADLINE, MAX_MESSAGE_BYTES, VERSION, Wait};
 
 const MAGIC: [u8; 2] = *b"GS";
 const HEADER_BYTES: usize = 8;
@@ -47,42 +46,6 @@ impl From<Errno> for Error {
         match errno {
             Errno::EPIPE | Errno::ECONNRESET => Self::Closed,
             other => Self::Io(other.into()),
-        }
-    }
-}
-
-/// A wait that spins at first: waking a sleeper takes as long as mapping a page.
-#[derive(Clone, Copy)]
-pub struct Wait {
-    start: Instant,
-    limit: Duration,
-}
-
-impl Wait {
-    const SPIN: Duration = Duration::from_micros(200);
-
-    /// A wait that starts now.
-    pub fn at_most(limit: Duration) -> Self {
-        let start = Instant::now();
-        Self { start, limit }
-    }
-
-    /// Returns once one of `fds` is ready, or with [`Error::Late`].
-    pub fn on(&self, fds: &mut [PollFd<'_>]) -> Result<(), Error> {
-        loop {
-            let waited = self.start.elapsed();
-            let left = self.limit.saturating_sub(waited);
-            let timeout = if waited < Self::SPIN || left.is_zero() {
-                PollTimeout::ZERO
-            } else {
-                PollTimeout::try_from(left.as_millis() + 1).unwrap_or(PollTimeout::MAX)
-            };
-            match poll(fds, timeout) {
-                Ok(0) if left.is_zero() => return Err(Error::Late),
-                // The other side may need this very processor.
-                Ok(0) | Err(Errno::EINTR) => std::thread::yield_now(),
-                ready => return Ok(ready.map(drop)?),
-            }
         }
     }
 }
@@ -201,7 +164,10 @@ impl Channel {
         };
         let version = u16::from_le_bytes([v0, v1]);
         let length = u32::from_le_bytes(length) as usize;
-        if [m0, m1] != MAGIC {
+        if m0 == b'{' {
+            // A daemon that turns a connection away before its first byte takes it for a query.
+            return Err(Error::Refused("too many connections".into()));
+        } else if [m0, m1] != MAGIC {
             return Err(Error::Malformed("this is not gpusafe's protocol"));
         } else if version != VERSION {
             return Err(Error::Version(version));

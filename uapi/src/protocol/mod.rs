@@ -6,14 +6,16 @@
 
 mod channel;
 mod client;
+mod wait;
 
 use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use channel::{Channel, Error, Wait};
+pub use channel::{Channel, Error};
 pub use client::Client;
+pub use wait::Wait;
 
 /// The environment variable that names the daemon's socket.
 pub const SOCKET_VARIABLE: &str = "GPUSAFE_SOCKET";

@@ -1,0 +1,64 @@
+//! Waiting for a peer that usually answers within microseconds.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollTimeout, poll};
+
+use super::Error;
+
+/// Longer than the peer takes to map some pages, or to open a window.
+const SPIN: Duration = Duration::from_micros(200);
+/// A yield that takes this long has lost a time slice to other work.
+const LOST_SLICE: Duration = Duration::from_micros(700);
+/// How long a thread then waits by sleeping, which the scheduler rewards with a prompt wake-up.
+const CROWDED_FOR: Duration = Duration::from_millis(200);
+
+thread_local! {
+    static CROWDED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// A wait that spins at first: waking a sleeper takes as long as mapping a page.
+#[derive(Clone, Copy)]
+pub struct Wait {
+    start: Instant,
+    limit: Duration,
+}
+
+impl Wait {
+    /// A wait that starts now.
+    pub fn at_most(limit: Duration) -> Self {
+        let start = Instant::now();
+        Self { start, limit }
+    }
+
+    /// Returns once one of `fds` is ready, or with [`Error::Late`].
+    pub fn on(&self, fds: &mut [PollFd<'_>]) -> Result<(), Error> {
+        loop {
+            let now = Instant::now();
+            let left = self.limit.saturating_sub(now - self.start);
+            let spins = now - self.start < SPIN && CROWDED_UNTIL.get().is_none_or(|end| end < now);
+            let timeout = if spins || left.is_zero() {
+                PollTimeout::ZERO
+            } else {
+                PollTimeout::try_from(left.as_millis() + 1).unwrap_or(PollTimeout::MAX)
+            };
+            match poll(fds, timeout) {
+                Ok(0) if left.is_zero() => return Err(Error::Late),
+                Ok(0) if spins => give_way(now),
+                Ok(0) | Err(Errno::EINTR) => {}
+                ready => return Ok(ready.map(drop)?),
+            }
+        }
+    }
+}
+
+/// The peer may need this very processor.
+fn give_way(since: Instant) {
+    std::thread::yield_now();
+    let now = Instant::now();
+    if now - since > LOST_SLICE {
+        CROWDED_UNTIL.set(Some(now + CROWDED_FOR));
+    }
+}
