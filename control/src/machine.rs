@@ -47,6 +47,16 @@ impl Machine {
         Self::under(Path::new("/"))
     }
 
+    /// The feature, if any, that keeps gpusafe from editing page tables here.
+    pub fn fallback(&self) -> Option<&'static str> {
+        let causes = [
+            (self.confidential, "confidential computing"),
+            (self.gpus.iter().any(|gpu| gpu.mig), "MIG"),
+            (self.mps, "MPS"),
+        ];
+        causes.into_iter().find_map(|(on, name)| on.then_some(name))
+    }
+
     /// The machine whose `/proc`, `/sys`, `/dev` and `/tmp` are in `root`.
     pub fn under(root: &Path) -> Self {
         let driver = root.join(DRIVER_FOLDER);

@@ -33,5 +33,5 @@ pub use reporter::{FindingId, Reporter, Verdict};
 pub use spool::SPOOL_VARIABLE;
 pub use summary::{Accesses, Activity, KernelCoverage, MemoryStats, Summary};
 pub use suppressions::{SuppressionError, Suppressions};
-pub use text::{counted, escape};
+pub use text::{counted, escape, size};
 pub use words::{Keyword, nearest};

@@ -4,6 +4,7 @@ mod finding;
 mod summary;
 
 pub(crate) use finding::{describe, finding};
+pub use summary::size;
 pub(crate) use summary::summary;
 
 /// The words by which scripts know a finding.

@@ -161,7 +161,8 @@ fn columns(kernel: &KernelCoverage) -> String {
     .concat()
 }
 
-fn size(bytes: u64) -> String {
+/// A number of bytes as people read it: `1.5 GiB`.
+pub fn size(bytes: u64) -> String {
     let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
     match units.into_iter().find(|(shift, _)| bytes >> shift > 0) {
         Some((shift, unit)) => format!("{:.1} {unit}", bytes as f64 / f64::from(1 << shift)),

@@ -4,6 +4,7 @@ mod demo;
 mod flags;
 mod instrument;
 mod run;
+mod server;
 mod xid;
 
 use std::io::{self, Write};
@@ -28,6 +29,12 @@ enum Command {
     Instrument(instrument::Arguments),
     /// Catch the bug in a built-in kernel; with no GPU, show its checks
     Demo(demo::Arguments),
+    /// Show the GPUs, the daemon, the protected processes and the latest events
+    Status(server::Arguments),
+    /// List the findings and Xids that the daemon has logged
+    Events(server::events::Arguments),
+    /// Say what is wrong with this machine's set-up, and how to fix it
+    Doctor(server::Arguments),
     /// Explain the GPU exceptions (Xids) in a kernel log; needs no GPU
     Xid(xid::Arguments),
 }
@@ -38,6 +45,9 @@ fn main() -> ExitCode {
         Command::Run(arguments) => (run::main(&arguments), exit::USAGE),
         Command::Instrument(arguments) => (instrument::main(&arguments).map(|()| 0), 1),
         Command::Demo(arguments) => (demo::main(&arguments).map(|()| 0), 1),
+        Command::Status(arguments) => (server::status::main(&arguments).map(|()| 0), 1),
+        Command::Events(arguments) => (server::events::main(&arguments).map(|()| 0), 1),
+        Command::Doctor(arguments) => (server::doctor::main(&arguments), 1),
         Command::Xid(arguments) => (xid::main(&arguments).map(|()| 0), 1),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {

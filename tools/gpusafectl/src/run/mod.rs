@@ -1,6 +1,6 @@
 //! `gpusafectl run`: starts a program with the runtime preloaded, and sums up its process tree.
 
-mod preload;
+pub mod preload;
 mod supervisor;
 
 use std::ffi::OsString;
