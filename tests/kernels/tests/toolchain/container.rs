@@ -1,9 +1,13 @@
 //! Images as the real tools make them.
 
+use std::fs;
+use std::process::Command;
+
 use gpusafe_ptx::container::{self, Cubin, Error, Extent, Target};
 use gpusafe_ptx::{Options, SourceLine, instrument};
+use gpusafe_suite::nvcc::{ARCH, find_tool};
 
-use crate::tools::{assemble, compile};
+use crate::tools::{assemble, cached, compile};
 
 const SOURCE: &str = r#"extern "C" __global__ void scale(float *a) { a[threadIdx.x] *= 2; }
 int main() {}"#;
@@ -58,6 +62,32 @@ fn a_cubin_with_line_information_holds_its_ptx() {
         "-maxrregcount=40 --generate-line-info"
     );
     assemble(&selected.ptx, &selected.options).unwrap();
+}
+
+#[test]
+fn a_linked_cubin_gives_its_ptx_only_if_every_unit_left_it() {
+    let link = |name: &str, second_flags: &str| {
+        let units = ["", second_flags].into_iter().zip(["first", "second"]);
+        let mut nvlink = Command::new(find_tool("nvlink").unwrap());
+        for (flags, kernel) in units {
+            let file = format!("{name}-{kernel}.cubin");
+            let flags = format!("-cubin -rdc=true -maxrregcount=40{flags}");
+            compile(&file, &SOURCE.replace("scale", kernel), &flags).unwrap();
+            nvlink.arg(cached(file));
+        }
+        let status = nvlink.args([ARCH, "-o"]).arg(cached(name)).status();
+        assert!(status.unwrap().success());
+        Cubin::parse(&fs::read(cached(name)).unwrap())
+            .unwrap()
+            .linked_ptx()
+    };
+    let (units, options) = link("whole", "").unwrap();
+    assert!(options.relocatable && options.command_line().contains("-maxrregcount=40"));
+    assert_eq!(units.len(), 2);
+    for unit in units {
+        assemble(&unit, &options).unwrap();
+    }
+    assert!(link("partial", " -gencode arch=compute_90,code=sm_90").is_none());
 }
 
 #[test]
