@@ -1,6 +1,9 @@
 //! A loaded module: where its variables lie, and how to launch its kernels.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
+
+use rustc_hash::FxBuildHasher;
 
 use super::block::Block;
 use super::decode::{Decoded, decode};
@@ -8,8 +11,11 @@ use super::memory::{Bytes, GARBAGE, SHARED_START, from_generic};
 use super::{Error, Gpu, Result, Trace, alu, fail};
 use crate::syntax::{self, Body, Function, Module, Operand, StateSpace, TypeKind, Variable};
 
-/// The address of the first function; the others follow a byte apart.
-pub(super) const CODE: u64 = 0x7d00_0000_0000;
+/// The address of a function. It goes by the name alone, so that a table of functions made for a
+/// module serves its instrumented form too.
+pub(super) fn function_address(name: &str) -> u64 {
+    0x7d00_0000_0000 | FxBuildHasher.hash_one(name) >> 24
+}
 
 /// A launch of a kernel. It starts as one thread without arguments.
 #[derive(Clone, Debug)]
@@ -287,7 +293,7 @@ impl<'a> Program<'a> {
         let function = || {
             self.function_index(text)
                 .ok()
-                .map(|index| CODE + index as u64)
+                .map(|_| function_address(text))
         };
         let number = || {
             text.trim_end_matches('U')

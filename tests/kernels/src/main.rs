@@ -5,21 +5,25 @@ mod driver;
 mod sample;
 
 use std::collections::BTreeSet;
-use std::env;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
+use std::{env, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::Parser;
 use gpusafe_report::{Origin, Record};
-use gpusafe_suite::{gpu, process};
+use gpusafe_suite::process::{self, Outcome};
+use gpusafe_suite::{gpu, parallel};
 
 use crate::driver::Driver;
 use crate::sample::Sample;
 
 const SKIPPED: u8 = 77;
-const TIME_LIMIT: Duration = Duration::from_secs(300);
+const TIME_LIMIT: Duration = Duration::from_secs(30);
+/// Starting CUDA costs about as much as compiling this many.
+const KERNELS_PER_PROCESS: usize = 4;
 /// What the protected process prints for a kernel that left the right memory.
 const SAME: &str = "same memory";
 
@@ -35,19 +39,19 @@ struct Arguments {
     /// The seed of the first kernel
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Be the protected process
+    /// Processes to run at once [default: one for each core]
+    #[arg(long, short)]
+    jobs: Option<NonZeroUsize>,
+    /// Be a protected process, which launches the kernels of these seeds
     #[arg(long, hide = true)]
-    launch: bool,
+    launch: Vec<u64>,
 }
 
 fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
-    let samples = (arguments.seed..)
-        .filter_map(Sample::draw)
-        .take(arguments.count);
-    if arguments.launch {
+    if !arguments.launch.is_empty() {
         let driver = Driver::open()?;
-        for sample in samples {
+        for sample in arguments.launch.into_iter().filter_map(Sample::draw) {
             let difference = launch(&driver, &sample).with_context(|| sample.name.clone())?;
             println!("{}: {}", sample.name, difference.as_deref().unwrap_or(SAME));
         }
@@ -59,52 +63,69 @@ fn main() -> Result<ExitCode> {
     }
 
     let this = env::current_exe()?;
-    let mut command = Command::new(
-        arguments
-            .gpusafectl
-            .unwrap_or(this.with_file_name("gpusafectl")),
+    let gpusafectl = arguments
+        .gpusafectl
+        .unwrap_or(this.with_file_name("gpusafectl"));
+    let samples = Vec::from_iter(
+        (arguments.seed..)
+            .filter_map(Sample::draw)
+            .take(arguments.count),
     );
-    command.args("run --on-error continue --format json --print-limit 100000 --".split(' '));
-    command.arg(this).arg("--launch");
-    command.args([
-        format!("--seed={}", arguments.seed),
-        format!("--count={}", arguments.count),
-    ]);
-    let run = process::run(&mut command, TIME_LIMIT)?;
-
-    let (mut wrong, mut buggy) = (0, 0);
-    for sample in samples {
-        let found = flagged_lines(&run.stderr, &sample.name);
-        let prefix = format!("{}: ", sample.name);
-        let memory = run
-            .stdout
-            .lines()
-            .find_map(|line| line.strip_prefix(&prefix));
-        let memory = memory.with_context(|| {
-            format!(
-                "{} did not finish ({}):\n{}{}",
-                sample.name, run.end, sample.ptx, run.stderr
-            )
-        })?;
-        buggy += usize::from(!sample.lines.is_empty());
-        if found != sample.lines || memory != SAME {
-            wrong += 1;
-            println!(
-                "{prefix}flagged lines {found:?} for {:?}; {memory}\n{:?}\n{}",
-                sample.lines, sample.setup, sample.ptx
-            );
-        }
-    }
-    ensure!(
-        wrong == 0,
-        "{wrong} of {} kernels differ from the oracle",
-        arguments.count
-    );
+    let jobs = arguments
+        .jobs
+        .map_or_else(thread::available_parallelism, Ok)?;
+    let batches = Vec::from_iter(samples.chunks(KERNELS_PER_PROCESS));
+    let agreeing = parallel::map(&batches, jobs, |batch| -> Result<usize> {
+        let mut command = Command::new(&gpusafectl);
+        command.args("run --on-error continue --format json --print-limit 100000 --".split(' '));
+        command.arg(&this).args(
+            batch
+                .iter()
+                .map(|sample| format!("--launch={}", sample.seed)),
+        );
+        let run = process::run(&mut command, TIME_LIMIT)?;
+        Ok(batch.iter().filter(|sample| judge(sample, &run)).count())
+    });
+    let agreeing: usize = agreeing.into_iter().sum::<Result<_>>()?;
+    let buggy = samples
+        .iter()
+        .filter(|sample| !sample.lines.is_empty())
+        .count();
     println!(
-        "{} kernels, {buggy} of them with bugs, agree with the oracle",
-        arguments.count
+        "{agreeing} of {} kernels agree with the oracle; {buggy} have bugs",
+        samples.len()
     );
-    Ok(ExitCode::SUCCESS)
+    Ok(ExitCode::from(u8::from(agreeing != samples.len())))
+}
+
+/// Prints how a sample went, and tells whether it agrees with the oracle.
+fn judge(sample: &Sample, run: &Outcome) -> bool {
+    let Sample {
+        name,
+        lines,
+        setup,
+        ptx,
+        ..
+    } = sample;
+    let prefix = format!("{name}: ");
+    let Some(memory) = run
+        .stdout
+        .lines()
+        .find_map(|line| line.strip_prefix(&prefix))
+    else {
+        println!("FAILED {name}: not finished at {}\n{}", run.end, run.stderr);
+        return false;
+    };
+    let found = flagged_lines(&run.stderr, name);
+    let agrees = found == *lines && memory == SAME;
+    if agrees {
+        println!("ok     {name}: {} bad lines", lines.len());
+    } else {
+        println!(
+            "FAILED {name}: flagged lines {found:?} for {lines:?}; {memory}\n{setup:?}\n{ptx}"
+        );
+    }
+    agrees
 }
 
 /// The source lines of the findings in `kernel`.

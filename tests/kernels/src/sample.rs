@@ -19,6 +19,7 @@ pub struct Object {
 
 /// A kernel, a launch, and what the oracle says of it.
 pub struct Sample {
+    pub seed: u64,
     pub name: String,
     pub ptx: String,
     pub setup: Setup,
@@ -36,10 +37,10 @@ impl Sample {
     pub fn draw(seed: u64) -> Option<Self> {
         let (name, mut tape) = (format!("k{seed}"), Tape::seeded(seed));
         let ptx = Kernel::generate(&mut tape).to_ptx(&name);
-        (0..LAUNCHES_TRIED).find_map(|_| Self::try_launch(&name, &ptx, &mut tape))
+        (0..LAUNCHES_TRIED).find_map(|_| Self::try_launch(seed, &name, &ptx, &mut tape))
     }
 
-    fn try_launch(name: &str, ptx: &str, tape: &mut Tape) -> Option<Self> {
+    fn try_launch(seed: u64, name: &str, ptx: &str, tape: &mut Tape) -> Option<Self> {
         let mut before = Gpu::default();
         let program = Program::load(&mut before, ptx).ok()?;
         let setup = Setup::generate(tape, &before, &program, name).ok()??;
@@ -61,6 +62,7 @@ impl Sample {
             })
         };
         (trace.accesses.len() >= MIN_ACCESSES && trace.is_determined()).then_some(Self {
+            seed,
             name: name.to_owned(),
             ptx: ptx.to_owned(),
             objects: bases.into_iter().map(object).collect::<Option<_>>()?,

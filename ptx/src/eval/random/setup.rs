@@ -14,7 +14,7 @@ const DATA: Range<i64> = -64..512;
 /// Reaches every 32-bit index of four-byte elements, so that wrapping indexes can be legal.
 const HUGE: Range<i64> = -(1 << 33)..1 << 34;
 const TRIAL_SHARED_BYTES: u32 = 32 << 10;
-const TRIAL_FUEL: u64 = 30_000;
+const TRIAL_FUEL: u64 = 40_000;
 /// Each bad access takes the cold path, which is slow to interpret.
 const MAX_FLAGGED: usize = 150;
 
@@ -84,7 +84,7 @@ impl Setup {
                 1 << 16,
                 46_341,
             ]),
-            false => tape.pick(&[1, 0, 2, 3, 4, 5, 7, 8, 9, 13, 32, 33]),
+            false => tape.pick(&[1, 0, 2, 3, 4, 5, 7, 8, 9, 13, 32, 33, 50, 64]),
         };
         let mut setup = Self {
             numbers: std::array::from_fn(|_| number()),

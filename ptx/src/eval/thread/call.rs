@@ -3,7 +3,7 @@
 use super::{Frame, State, Thread, Value};
 use crate::eval::block::Block;
 use crate::eval::memory::{GARBAGE, STACK};
-use crate::eval::program::{CODE, Place};
+use crate::eval::program::{Place, function_address};
 use crate::eval::{Error, Program, Result, fail};
 use crate::syntax::{Instruction, Operand, StateSpace, Variable};
 
@@ -54,14 +54,21 @@ impl<'r, 'a> Thread<'r, 'a> {
         inst: &Instruction<'_>,
     ) -> Result<()> {
         let call = inst.call().ok_or(Error("malformed call".into()))?;
-        let index = usize::try_from(self.get(block, call.target)?.bits.wrapping_sub(CODE))
-            .unwrap_or(usize::MAX);
-        let function = block
-            .program
-            .module
-            .functions
-            .get(index)
+        let (functions, target) = (
+            &block.program.module.functions,
+            self.get(block, call.target)?.bits,
+        );
+        let by_address = || {
+            functions
+                .iter()
+                .position(|function| function_address(function.name) == target)
+        };
+        let index = call
+            .callee()
+            .map(|id| id.index())
+            .or_else(by_address)
             .ok_or(Error("call of no function".into()))?;
+        let function = &functions[index];
         let arguments = call
             .arguments
             .iter()

@@ -4,7 +4,7 @@ use super::{Frame, Thread, Value};
 use crate::eval::alu::mask;
 use crate::eval::block::Block;
 use crate::eval::memory::{SHARED_START, to_generic};
-use crate::eval::program::{CODE, Place, float_literal};
+use crate::eval::program::{Place, float_literal, function_address};
 use crate::eval::{Error, Result, fail};
 use crate::syntax::{Operand, StateSpace, Symbol, SymbolKind};
 
@@ -22,8 +22,8 @@ impl Frame<'_, '_> {
             SymbolKind::Body(index) => self.loaded.variables[index],
             SymbolKind::Param(index) => self.loaded.params[index],
             SymbolKind::Return(index) => self.loaded.returns[index],
-            SymbolKind::Function(id) => {
-                return Ok((CODE + u64::from(id.0), StateSpace::Generic, 0));
+            SymbolKind::Function(_) => {
+                return Ok((function_address(symbol.name), StateSpace::Generic, 0));
             }
             SymbolKind::Unknown => return Err(unknown()),
         };

@@ -3,5 +3,6 @@
 mod assemble;
 mod container;
 mod fusion;
+mod idioms;
 mod nvcc_shapes;
 mod tools;
