@@ -242,14 +242,15 @@ fn float_result(inst: &Instruction<'_>, ty: Type) -> impl Fn(f64) -> u64 + use<>
 }
 
 fn convert(inst: &Instruction<'_>, to: Type, from: Type) -> Option<Compute> {
-    let roundings: [(&str, fn(f64) -> f64); 4] = [
+    type Rounding = fn(f64) -> f64;
+    let roundings: [(&str, Rounding); 4] = [
         ("rni", f64::round_ties_even),
         ("rzi", f64::trunc),
         ("rmi", f64::floor),
         ("rpi", f64::ceil),
     ];
     let rounding = roundings.iter().find(|(name, _)| inst.has(name));
-    let round = rounding.map_or(std::convert::identity as fn(f64) -> f64, |found| found.1);
+    let round = rounding.map_or(std::convert::identity as Rounding, |found| found.1);
     let finish = float_result(inst, to);
     Some(match (is_float(to), is_float(from)) {
         _ if inst.has("pack") => return None,
