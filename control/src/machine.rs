@@ -11,7 +11,7 @@ const DISPLAY_CLASS: &str = "0x03";
 /// The pipes of the MPS daemon, unless `CUDA_MPS_PIPE_DIRECTORY` moves them.
 const MPS_FOLDER: &str = "tmp/nvidia-mps";
 /// The devices by which a confidential virtual machine attests itself.
-const ATTESTATION_DEVICES: [&str; 2] = ["dev/tdx_guest", "dev/sev-guest"];
+const ATTESTATION_DEVICES: [&str; 2] = ["sys/class/misc/tdx_guest", "sys/class/misc/sev-guest"];
 
 /// What bears on gpusafe in a machine's set-up.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -57,7 +57,7 @@ impl Machine {
         causes.into_iter().find_map(|(on, name)| on.then_some(name))
     }
 
-    /// The machine whose `/proc`, `/sys`, `/dev` and `/tmp` are in `root`.
+    /// The machine whose `/proc`, `/sys` and `/tmp` are in `root`.
     pub fn under(root: &Path) -> Self {
         let driver = root.join(DRIVER_FOLDER);
         let is_card = |device: &PathBuf| {
@@ -148,7 +148,7 @@ mod tests {
             ("sys/bus/pci/devices/a/class", "0x030200\n"),
             ("sys/bus/pci/devices/switch/vendor", "0x10de\n"),
             ("sys/bus/pci/devices/switch/class", "0x068000\n"),
-            ("dev/tdx_guest", ""),
+            ("sys/class/misc/tdx_guest", ""),
         ] {
             let file = root.path().join(file);
             fs::create_dir_all(file.parent().unwrap()).unwrap();
