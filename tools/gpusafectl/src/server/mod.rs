@@ -14,6 +14,7 @@ use gpusafe_control::Client;
 use gpusafe_uapi::protocol::{DEFAULT_SOCKET, SOCKET_VARIABLE};
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Arguments {
     /// The daemon's socket [default: $GPUSAFE_SOCKET, or /run/gpusafe/gpusafed.sock]
     #[arg(long, value_name = "PATH")]
