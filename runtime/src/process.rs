@@ -193,7 +193,7 @@ impl Runtime {
         if let Some(Granularity::Coarse(why)) = granularity {
             notes.insert(format!("guards are 2 MiB coarse, not 4 KiB: {why}"));
         }
-        notes.extend(self.tensors.shortfall());
+        notes.extend(self.tensors.shortfall(self));
         let kernels = self.modules.coverage();
         let objects = self.objects.read();
         if objects.overflowed {

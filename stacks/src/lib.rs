@@ -43,12 +43,23 @@ static EPOCH: AtomicU64 = AtomicU64::new(0);
 pub struct StackId(u32);
 
 /// The stack of the calling thread; the empty one if too many distinct stacks have been seen.
-#[inline(never)]
+#[inline(always)]
 pub fn capture() -> StackId {
+    capture_with(DEPTH_BELOW_PYTHON)
+}
+
+/// As [`capture`], but only the Python frames if there are any, which is quicker.
+#[inline(always)]
+pub fn capture_script() -> StackId {
+    capture_with(0)
+}
+
+#[inline(never)]
+fn capture_with(depth_below_python: usize) -> StackId {
     let start = Registers::here();
     let mut buffer = [0; DEPTH];
     let python_key = python::calls().map(|call| call.key()).reduce(mix);
-    let depth = python_key.map_or(DEPTH, |_| DEPTH_BELOW_PYTHON);
+    let depth = python_key.map_or(DEPTH, |_| depth_below_python);
     loop {
         let epoch = EPOCH.load(Relaxed);
         let calls = walk(start, epoch, &mut buffer[..depth]);
@@ -81,7 +92,7 @@ pub fn resolve(stack: StackId) -> Vec<Frame> {
     let Some(Stack { native, python }) = STACKS.get(stack.0) else {
         return Vec::new();
     };
-    // The first is the place in `capture` itself.
+    // The first is the place in this crate.
     let calls = native.iter().skip(1).filter(|call| !call.is_in_runtime());
     if python.is_empty() {
         return trim::users_frames(calls.flat_map(symbols::frames).collect());

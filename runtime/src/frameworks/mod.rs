@@ -6,12 +6,14 @@
 //! pages, with unmapped ones around it. Aliases are kept, since a loop meets the same blocks again.
 
 pub mod arrays;
+mod bounds;
 mod budget;
 mod pytorch;
 mod revocations;
 mod shape;
 mod shelf;
+mod stock;
 mod tensors;
 
-pub use pytorch::attach;
+pub use pytorch::{attach, return_stock};
 pub use tensors::Tensors;

@@ -5,6 +5,8 @@ use std::ops::Range;
 use gpusafe_options::GuardSide;
 use gpusafe_uapi::address::PAGE_BYTES;
 
+/// PyTorch cuts blocks up to this size from segments of their own, and counts them apart.
+pub const LARGEST_SMALL: u64 = 1 << 20;
 /// Blocks in these steps need none of the smallest pages, which slow kernels down.
 const LARGEST_STEP: u64 = 64 << 10;
 
@@ -54,7 +56,7 @@ mod tests {
             let bytes = padded(size).unwrap();
             assert!(bytes >= size && bytes.is_multiple_of(PAGE_BYTES));
             assert!(bytes - size < (size / 4).clamp(PAGE_BYTES, LARGEST_STEP));
-            assert_eq!(size <= 1 << 20, bytes <= 1 << 20);
+            assert_eq!(size <= LARGEST_SMALL, bytes <= LARGEST_SMALL);
         }
         assert_eq!((padded(0), padded(u64::MAX)), (None, None));
     }

@@ -28,6 +28,7 @@ pub struct Alias {
     /// The stream in whose order the framework reuses the block.
     pub stream: Stream,
     pub context: ContextHandle,
+    pub device: i8,
 }
 
 /// A parked alias of some block.
@@ -62,10 +63,19 @@ impl Shelf {
         *count <= FINAL_AT_EACH_PLACE || self.frees <= FINAL_AT_FIRST
     }
 
-    /// Keeps the alias of the free that was counted last. True if that condemned an old one.
-    pub fn park(&mut self, alias: Alias) -> bool {
-        self.parked.insert((alias.block, self.frees), alias);
-        self.oldest_first.insert(self.frees, alias.block);
+    /// The count of frees so far.
+    pub fn now(&self) -> u64 {
+        self.frees
+    }
+
+    pub fn has_rested(&self, freed_at: u64) -> bool {
+        self.frees - freed_at >= QUARANTINE
+    }
+
+    /// Keeps an alias whose block goes back to the framework. True if that condemned an old one.
+    pub fn park(&mut self, alias: Alias, freed_at: u64) -> bool {
+        self.parked.insert((alias.block, freed_at), alias);
+        self.oldest_first.insert(freed_at, alias.block);
         let full = self.parked.len() > MOST_PARKED;
         if full
             && let Some((parked_at, block)) = self.oldest_first.pop_first()
@@ -87,7 +97,7 @@ impl Shelf {
         Some(Offer {
             block,
             parked_at,
-            rested: self.frees - parked_at >= QUARANTINE,
+            rested: self.has_rested(parked_at),
         })
     }
 
@@ -134,11 +144,9 @@ impl Shelf {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn alias(start: u64, block: u64) -> Alias {
-        Alias {
+impl Alias {
+    pub fn of_page(start: u64, block: u64) -> Self {
+        Self {
             start,
             block: Block {
                 start: block,
@@ -146,12 +154,18 @@ mod tests {
             },
             stream: Stream(0),
             context: ContextHandle(1),
+            device: 0,
         }
     }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
 
     fn free(shelf: &mut Shelf, alias: Alias) -> bool {
         shelf.is_final(StackId::default(), StackId::default());
-        shelf.park(alias)
+        shelf.park(alias, shelf.now())
     }
 
     #[test]
@@ -174,11 +188,11 @@ mod tests {
         let (mut shelf, mut used) = (Shelf::default(), Vec::new());
         for fresh in 0..1000 {
             let rested = shelf
-                .offer(alias(0, 4096).block)
+                .offer(Alias::of_page(0, 4096).block)
                 .filter(|offer| offer.rested);
             let alias = rested
                 .and_then(|offer| shelf.take(offer))
-                .unwrap_or(alias(fresh, 4096));
+                .unwrap_or(Alias::of_page(fresh, 4096));
             assert!(
                 !used
                     .iter()
@@ -196,15 +210,22 @@ mod tests {
     fn the_oldest_makes_room_and_a_segment_takes_its_own_along() {
         let mut shelf = Shelf::default();
         let most = MOST_PARKED as u64;
-        assert!(!(0..most).any(|n| free(&mut shelf, alias(n, n << 12))));
-        assert!(free(&mut shelf, alias(most, 0)));
-        assert_eq!(shelf.take_condemned(0..u64::MAX, |_| true), [alias(0, 0)]);
-        shelf.condemn(alias(77, 4096));
+        assert!(!(0..most).any(|n| free(&mut shelf, Alias::of_page(n, n << 12))));
+        assert!(free(&mut shelf, Alias::of_page(most, 0)));
+        assert_eq!(
+            shelf.take_condemned(0..u64::MAX, |_| true),
+            [Alias::of_page(0, 0)]
+        );
+        shelf.condemn(Alias::of_page(77, 4096));
         assert_eq!(
             shelf.clear(&(0..8192)),
-            [alias(77, 4096), alias(most, 0), alias(1, 4096)]
+            [
+                Alias::of_page(77, 4096),
+                Alias::of_page(most, 0),
+                Alias::of_page(1, 4096)
+            ]
         );
-        assert_eq!(shelf.offer(alias(0, 4096).block), None);
+        assert_eq!(shelf.offer(Alias::of_page(0, 4096).block), None);
         assert_eq!(shelf.parked.len(), shelf.oldest_first.len());
     }
 }

@@ -2,23 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use gpusafe_stacks::StackId;
-use gpusafe_uapi::device::Entry;
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::bounds;
 use super::budget::{Budget, Need};
 use super::revocations::{self, Revocations};
 use super::shape::Block;
 use super::shelf::{Alias, Shelf};
-use crate::cuda::driver::cuStreamWriteValue64_v2;
-use crate::cuda::{self, Entered, Stream};
-use crate::launch::Busy;
+use super::stock::{Class, Stock, Stocked};
+use crate::cuda::{self, Stream};
 use crate::objects::{Object, Source, State};
 use crate::process::Runtime;
 
@@ -34,6 +32,8 @@ pub struct Request {
     pub stream: Stream,
     /// It may belong to a graph's pool, and so be used by replays long after its free.
     pub in_pool: bool,
+    /// Its free need not reach the framework.
+    pub stockable: bool,
 }
 
 /// A live tensor.
@@ -56,10 +56,20 @@ impl Tensor {
     }
 }
 
+/// What a free leaves for the framework to do.
+pub struct Freed {
+    pub tensor: Tensor,
+    /// Its block stays with gpusafe.
+    pub stocked: bool,
+    /// Other blocks that go back now.
+    pub surplus: Vec<Alias>,
+}
+
 #[derive(Default)]
 struct Book {
     live: FxHashMap<u64, Tensor>,
     shelf: Shelf,
+    stock: Stock,
     /// The aliases of tensors in pools, by block and size. Each is live until its segment goes.
     pinned: BTreeMap<(Block, u64), Alias>,
     /// The tensors in pools that were live at each of the framework's checkpoints.
@@ -81,40 +91,53 @@ pub struct Tensors {
 }
 
 impl Tensors {
-    /// Gives a new tensor its bounds and, if possible, an alias. Returns its address.
-    pub(super) fn adopt(&self, runtime: &Runtime, request: Request) -> u64 {
-        let Request {
-            block,
-            size,
-            stream,
-            ..
-        } = request;
-        let allocated = gpusafe_stacks::capture();
-        let segment = runtime.objects.read().owner(block.start).cloned();
-        let mut book = self.book.lock();
-        book.streams.insert(stream);
-        let segment = segment.filter(|segment| segment.placed && segment.source == Source::Device);
-        let alias = match &segment {
-            Some(segment) => self.alias(runtime, &mut book, segment, request),
-            None => lack(
-                runtime,
-                "their memory is not from cudaMalloc, as with expandable_segments",
-            ),
+    /// Makes a tensor of `size` bytes from a block in stock, if one has rested. Returns its address.
+    pub(super) fn recycle(&self, runtime: &Runtime, class: Class, size: u64) -> Option<u64> {
+        let mut guard = self.book.lock();
+        let book = &mut *guard;
+        let ready = |freed_at| {
+            book.shelf.has_rested(freed_at) || !book.budget.allows(Need::Quarantine, Instant::now())
         };
-        let address = match alias.zip(segment) {
-            Some((alias, segment)) => {
-                let options = &runtime.options;
-                let base = alias.start + block.offset(size, options.alignment, options.guard_side);
-                let pages = block.pages();
-                let object = Object {
-                    extent: alias.start..alias.start + (pages.end - pages.start),
-                    placed: true,
-                    device: segment.device,
-                    ..Object::new(base, size, Source::Tensor, allocated)
-                };
-                publish(runtime, alias, object);
-                base
-            }
+        let alias = book.stock.take(class, ready)?;
+        let Class { device, stream, .. } = class;
+        let request = Request {
+            block: alias.block,
+            size,
+            device,
+            stream,
+            in_pool: false,
+            stockable: true,
+        };
+        Some(self.enter(runtime, book, request, Some(alias)))
+    }
+
+    /// Makes a tensor from a new block, with an alias if possible. Returns its address.
+    pub(super) fn adopt(&self, runtime: &Runtime, request: Request) -> u64 {
+        let segment = runtime.objects.read().owner(request.block.start).cloned();
+        let mut book = self.book.lock();
+        book.streams.insert(request.stream);
+        let alias =
+            match segment.filter(|segment| segment.placed && segment.source == Source::Device) {
+                Some(segment) => self.alias(runtime, &mut book, &segment, request),
+                None => lack(
+                    runtime,
+                    "their memory is not from cudaMalloc, as with expandable_segments",
+                ),
+            };
+        self.enter(runtime, &mut book, request, alias)
+    }
+
+    fn enter(
+        &self,
+        runtime: &Runtime,
+        book: &mut Book,
+        request: Request,
+        alias: Option<Alias>,
+    ) -> u64 {
+        let Request { block, size, .. } = request;
+        let allocated = gpusafe_stacks::capture_script();
+        let address = match alias {
+            Some(alias) => bounds::at_alias(runtime, alias, size, allocated),
             None => {
                 self.unguarded.fetch_add(1, Relaxed);
                 let mut objects = runtime.objects.write();
@@ -166,6 +189,7 @@ impl Tensors {
                         block,
                         stream,
                         context,
+                        device: request.device,
                     })
                 },
             )
@@ -204,32 +228,68 @@ impl Tensors {
         }
     }
 
-    /// Ends the tensor at `address`, if there is one. The framework frees its block next.
-    pub(super) fn release(&self, runtime: &Runtime, address: u64) -> Option<Tensor> {
-        let freed = gpusafe_stacks::capture();
+    /// Ends the tensor at `address`, if there is one.
+    pub(super) fn release(&self, runtime: &Runtime, address: u64) -> Option<Freed> {
+        let stack = gpusafe_stacks::capture_script();
         let mut book = self.book.lock();
         let tensor = book.live.remove(&address)?;
+        let mut freed = Freed {
+            tensor,
+            stocked: false,
+            surplus: Vec::new(),
+        };
         match tensor.alias {
             _ if tensor.request.in_pool => {}
             None => {
                 _ = runtime
                     .objects
                     .write()
-                    .release(address, State::Freed(freed))
+                    .release(address, State::Freed(stack))
             }
             Some(alias) => {
-                runtime.objects.write().end(address, State::Freed(freed));
-                let is_final = book.shelf.is_final(tensor.allocated, freed)
+                runtime.objects.write().end(address, State::Freed(stack));
+                let is_final = book.shelf.is_final(tensor.allocated, stack)
                     && book.budget.allows(Need::Quarantine, Instant::now());
+                let now = book.shelf.now();
+                let mut condemned = is_final;
                 if is_final {
                     book.shelf.condemn(alias);
+                } else if tensor.request.stockable && Stock::accepts(&alias) {
+                    let surplus = book.stock.add((alias, now));
+                    (freed.stocked, freed.surplus) = (true, self.unstock(&mut book, surplus));
+                } else {
+                    condemned = book.shelf.park(alias, now);
                 }
-                if is_final || book.shelf.park(alias) {
+                if condemned {
                     self.revoke_unused(runtime, &mut book);
                 }
             }
         }
-        Some(tensor)
+        Some(freed)
+    }
+
+    fn unstock(&self, book: &mut Book, surplus: Vec<Stocked>) -> Vec<Alias> {
+        let park = |(alias, freed_at)| {
+            self.any_condemned
+                .fetch_or(book.shelf.park(alias, freed_at), Relaxed);
+            alias
+        };
+        surplus.into_iter().map(park).collect()
+    }
+
+    /// Takes all blocks from the stock, for the framework to free.
+    pub(super) fn empty_stock(&self) -> Vec<Alias> {
+        let mut book = self.book.lock();
+        let all = book.stock.remove(|_| true);
+        self.unstock(&mut book, all)
+    }
+
+    /// Notes that other streams use the tensor at `address`. Only the framework knows how long.
+    pub(super) fn share(&self, address: u64) -> Option<Tensor> {
+        let mut book = self.book.lock();
+        let tensor = book.live.get_mut(&address)?;
+        tensor.request.stockable = false;
+        Some(*tensor)
     }
 
     fn revoke(&self, runtime: &Runtime, book: &mut Book, stream: Stream, aliases: Vec<Alias>) {
@@ -249,13 +309,19 @@ impl Tensors {
     /// streams may use a freed tensor harmlessly, until its block is taken again.
     fn revoke_unused(&self, runtime: &Runtime, book: &mut Book) {
         self.any_condemned.store(true, Relaxed);
-        let busy = runtime.history.lock().busy();
-        if busy == Busy::Several || runtime.captures.any() || runtime.is_exiting() {
+        if runtime.captures.any() || runtime.is_exiting() {
+            return;
+        }
+        let busy = revocations::busy_streams(runtime);
+        if busy.len() > 1 {
             return;
         }
         let unused = |alias: &Alias| {
             book.streams.contains(&alias.stream)
-                && [Busy::Nothing, Busy::Only(alias.context, alias.stream)].contains(&busy)
+                && alias.stream != Stream::PER_THREAD
+                && busy
+                    .iter()
+                    .all(|&busy| busy == (alias.context, alias.stream))
         };
         let mut by_stream = FxHashMap::<_, Vec<Alias>>::default();
         for alias in book.shelf.take_condemned(0..u64::MAX, unused) {
@@ -269,15 +335,16 @@ impl Tensors {
         }
     }
 
-    /// The program has waited for the GPU.
+    /// Unmaps what other streams kept mapped, if they are done by now.
     #[inline]
-    pub fn waited(&self, runtime: &Runtime) {
+    pub fn catch_up(&self, runtime: &Runtime) {
         if self.any_condemned.load(Relaxed) {
             self.revoke_unused(runtime, &mut self.book.lock());
         }
     }
 
-    pub fn stream_destroyed(&self, stream: Stream) {
+    pub fn stream_destroyed(&self, runtime: &Runtime, stream: Stream) {
+        runtime.history.lock().stream_destroyed(stream);
         self.book.lock().streams.remove(&stream);
     }
 
@@ -291,6 +358,10 @@ impl Tensors {
         let mut book = self.book.lock();
         let mut aliases = book.shelf.clear(&range);
         aliases.extend(self.revocations.clear(&range));
+        let stocked = book
+            .stock
+            .remove(|(alias, _)| range.contains(&alias.block.start));
+        aliases.extend(stocked.into_iter().map(|(alias, _)| alias));
         book.pinned.retain(|(block, _), alias| {
             aliases.extend(range.contains(&block.start).then_some(*alias));
             !range.contains(&block.start)
@@ -305,16 +376,7 @@ impl Tensors {
         });
         let state = State::Freed(gpusafe_stacks::capture());
         for &alias in &aliases {
-            let base = runtime
-                .objects
-                .read()
-                .owner(alias.start)
-                .map(|tensor| tensor.base);
-            runtime
-                .objects
-                .write()
-                .end(base.unwrap_or(alias.start), state);
-            revocations::withdraw(runtime, alias);
+            bounds::withdraw(runtime, alias, state);
         }
         let _relaxed = cuda::Relaxed::new();
         revocations::close(runtime, aliases);
@@ -372,10 +434,10 @@ impl Tensors {
     }
 
     /// What the summary must say about tensors.
-    pub fn shortfall(&self) -> Option<String> {
+    pub fn shortfall(&self, runtime: &Runtime) -> Option<String> {
         let [count, unguarded, made] =
             [&self.count, &self.unguarded, &self.aliases_made].map(|counter| counter.load(Relaxed));
-        if count > 0 {
+        if count > 0 && !runtime.is_exiting() {
             tracing::debug!("{count} tensors, {unguarded} unguarded, {made} aliases made");
         }
         (unguarded > 0)
@@ -386,39 +448,4 @@ impl Tensors {
 fn lack(runtime: &Runtime, why: impl Display) -> Option<Alias> {
     runtime.note(format!("some tensors have no guard pages: {why}"));
     None
-}
-
-/// Makes `tensor` the object at `alias`. Queued kernels may yet look the one before it up, so the
-/// table's entry changes in stream order.
-fn publish(runtime: &Runtime, alias: Alias, tensor: Object) {
-    let (base, size) = (tensor.base, tensor.size);
-    let looked_up = runtime.history.lock().any_checked();
-    let mut objects = runtime.objects.write();
-    let before = objects
-        .owner(base)
-        .filter(|_| objects.tables.slot(base).size & Entry::DEAD == 0);
-    let same = before.map(|before| (before.base, before.size) == (base, size));
-    let (Some(same), Some(tables)) = (
-        same.filter(|&same| same || looked_up),
-        runtime.shared.writable_tables(),
-    ) else {
-        return objects.insert(tensor);
-    };
-    objects.succeed(tensor);
-    if same {
-        return;
-    }
-    let entry = tables + (objects.tables.lend_slot(base) - offset_of!(Entry, size)) as u64;
-    drop(objects);
-    let _relaxed = cuda::Relaxed::new();
-    let write = |offset: usize, value| {
-        // SAFETY: the address is in the alias's own entry, which outlives its stream's work.
-        unsafe { cuStreamWriteValue64_v2(alias.stream, entry + offset as u64, value, 0) }
-    };
-    let queued = Entered::new(alias.context).and_then(|_entered| {
-        write(offset_of!(Entry, base), base).and_then(|()| write(offset_of!(Entry, size), size))
-    });
-    if queued.is_err() {
-        runtime.objects.write().tables.set_slot(base, size);
-    }
 }

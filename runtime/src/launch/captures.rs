@@ -66,7 +66,7 @@ hooks! {
     };
     fn cuStreamDestroy | cuStreamDestroy_v2(stream: Stream) = |runtime, call| {
         runtime.captures.ended(stream);
-        runtime.tensors.stream_destroyed(stream);
+        runtime.tensors.stream_destroyed(runtime, stream);
         call.forward()
     };
 }

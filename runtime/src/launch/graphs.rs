@@ -181,6 +181,7 @@ fn launch<F: Copy>(
     let Some((executable, context)) = executable.zip(runtime.context_of(stream).ok()) else {
         return call.forward();
     };
+    runtime.tensors.catch_up(runtime);
     let mut executable = executable.lock();
     if !executable.prepare(runtime, exec, &context) {
         return Status::INVALID_VALUE;

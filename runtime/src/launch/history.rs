@@ -38,14 +38,6 @@ struct Launched {
     position: u64,
 }
 
-/// The streams that have been given work which the host has not waited for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Busy {
-    Nothing,
-    Only(ContextHandle, Stream),
-    Several,
-}
-
 /// A ring of launches. Each has a position, counted from zero.
 #[derive(Default)]
 pub struct History {
@@ -75,13 +67,16 @@ impl History {
         self.any_checked
     }
 
-    pub fn busy(&self) -> Busy {
-        match self.busy.keys().next() {
-            None => Busy::Nothing,
-            Some(&(context, stream)) if self.busy.len() == 1 && stream != Stream::PER_THREAD => {
-                Busy::Only(context, stream)
-            }
-            Some(_) => Busy::Several,
+    /// The streams that have been given work which the host has not waited for. The per-thread
+    /// stream stands for all that cannot be asked whether they are done.
+    pub fn busy(&self) -> Vec<(ContextHandle, Stream)> {
+        self.busy.keys().copied().collect()
+    }
+
+    pub fn stream_destroyed(&mut self, stream: Stream) {
+        if let Some(&(context, _)) = self.busy.keys().find(|&&(_, busy)| busy == stream) {
+            self.busy.remove(&(context, stream));
+            self.occupy(context, Stream::PER_THREAD);
         }
     }
 
@@ -238,12 +233,14 @@ mod tests {
         let mut history = history(&[("a", 10), ("b", 11), ("a", 10), ("c", 10)]);
         assert_eq!(running(&history), ["c", "a", "b"]);
         history.stream_done(CONTEXT, Stream(10), 3);
-        assert_eq!(history.busy(), Busy::Several);
+        assert_eq!(history.busy().len(), 2);
         assert_eq!((running(&history), history.settled()), (vec!["c", "b"], 1));
         history.stream_done(CONTEXT, Stream(10), 4);
-        assert_eq!(history.busy(), Busy::Only(CONTEXT, Stream(11)));
+        assert_eq!(history.busy(), [(CONTEXT, Stream(11))]);
+        history.stream_destroyed(Stream(11));
+        assert_eq!(history.busy(), [(CONTEXT, Stream::PER_THREAD)]);
         history.context_done(CONTEXT, u64::MAX);
-        assert_eq!(history.busy(), Busy::Nothing);
+        assert_eq!(history.busy(), []);
         assert_eq!((running(&history), history.settled()), (vec![], 4));
         assert_eq!(history.since(3, |_| true).len(), 1);
     }

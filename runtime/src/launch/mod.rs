@@ -11,7 +11,7 @@ mod waits;
 
 pub use captures::Captures;
 pub use graphs::Graphs;
-pub use history::{Busy, History};
+pub use history::History;
 
 use crate::interpose::Hooks;
 

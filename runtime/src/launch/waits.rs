@@ -17,7 +17,7 @@ fn for_context(
         findings::collect(runtime);
         runtime.history.lock().context_done(context, launched);
         memory::reap(runtime);
-        runtime.tensors.waited(runtime);
+        runtime.tensors.catch_up(runtime);
     }
     status
 }
@@ -34,7 +34,7 @@ fn for_stream(runtime: &Runtime, stream: Stream, wait: impl FnOnce() -> Status) 
                 .stream_done(context.handle, stream, launched);
         }
         memory::reap(runtime);
-        runtime.tensors.waited(runtime);
+        runtime.tensors.catch_up(runtime);
     }
     status
 }

@@ -182,7 +182,12 @@ hooks! {
         crate::frameworks::attach(runtime);
         // SAFETY: the program's own call, for another size.
         let native = |size| call.with(|driver| unsafe { driver(out, size) });
-        serve(runtime, runtime.context().ok().as_deref(), out, size, Source::Device, native)
+        let status = serve(runtime, runtime.context().ok().as_deref(), out, size, Source::Device, native);
+        if status == Status::OUT_OF_MEMORY {
+            // PyTorch frees its empty segments next, and tries again.
+            crate::frameworks::return_stock();
+        }
+        status
     };
     fn cuMemAllocPitch_v2(out: Out<u64>, pitch: Out<u64>, width: u64, height: u64, element: u32) = |runtime, call| {
         let Some(context) = runtime.context().ok().filter(|_| !out.is_null() && !pitch.is_null()) else {

@@ -1,6 +1,6 @@
-# PyTorch's own kernel writes through a view that is longer than its tensor.
+# PyTorch's own kernel adds to a view that is longer than its tensor.
 #
-# finding: out-of-bounds write
+# finding: out-of-bounds read
 # at: made bug
 # says: 4096-byte allocation
 # checked: any

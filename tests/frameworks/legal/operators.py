@@ -24,7 +24,11 @@ argwhere diff aminmax std_mean var_mean clone ravel zeros_like rand_like randn_l
 OF_ONE_WIDE = """lgamma digamma i0 sinc frexp cov corrcoef histc mode poisson special.erfcx
 special.i1 special.ndtr special.entr fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft fft.fft2
 fft.ifft2 fft.rfft2 fft.irfft2 fft.fftn fft.rfftn fft.fftshift linalg.qr linalg.svdvals linalg.pinv
-linalg.matrix_rank linalg.matrix_norm linalg.vector_norm linalg.cond geqrf pdist"""
+linalg.matrix_rank linalg.matrix_norm linalg.vector_norm linalg.cond geqrf pdist special.i0e
+special.i1e special.ndtri special.log_ndtr special.expit special.bessel_j0 special.bessel_j1
+special.bessel_y0 special.bessel_y1 special.airy_ai special.modified_bessel_i0
+special.modified_bessel_k0 special.spherical_bessel_j0 fft.ifftn fft.irfftn fft.hfft2 fft.ihfft2
+fft.ifftshift trapezoid cumulative_trapezoid gradient diag_embed angle sgn"""
 ACTIVATIONS = """relu relu6 elu selu celu gelu silu mish softplus softsign hardtanh hardswish
 hardsigmoid hardshrink softshrink tanhshrink leaky_relu logsigmoid normalize dropout alpha_dropout
 rrelu"""
@@ -40,6 +44,7 @@ OF_LIST = "cat stack hstack vstack dstack column_stack _foreach_sqrt _foreach_ne
 OF_SQUARE = """inv det slogdet cholesky eigh eigvalsh svd lu lu_factor ldl_factor matrix_exp"""
 OF_SYSTEM = "solve lstsq matmul vecdot"
 OF_INTEGERS = "bitwise_and bitwise_or bitwise_xor bitwise_left_shift gcd lcm isin"
+NO_GRADIENT = {"geqrf", "unique", "unique_consecutive", "floor_divide", "ldl_factor"}
 WINDOWS = "max_pool avg_pool adaptive_avg_pool adaptive_max_pool"
 
 
@@ -107,11 +112,11 @@ def families():
         yield F, convolutions, REAL, lambda n=n: [image(n), values(5, 5, *[3] * n)]
 
 
-def run(operator, arguments):
-    result = operator(*arguments)
+def run(owner, name, arguments):
+    result = attrgetter(name)(owner)(*arguments)
     results = list(result) if isinstance(result, tuple | list) else [result]
     inputs = [x for x in arguments if torch.is_tensor(x) and x.requires_grad]
-    if inputs and results[0].requires_grad and operator is not torch.geqrf:
+    if inputs and results[0].requires_grad and name not in NO_GRADIENT:
         # Many gradients add in any order, so only the results must equal the native run's.
         torch.autograd.grad(results[0].abs().sum(), inputs, allow_unused=True)
     return digest(*results)
@@ -129,10 +134,10 @@ def main():
             for dtype in types:
                 torch.set_default_dtype(dtype)
                 try:
-                    print(name, dtype, run(attrgetter(name)(owner), arguments()))
+                    print(name, dtype, run(owner, name, arguments()))
                     ran.add((owner, name))
-                except NotImplementedError:
-                    print(name, dtype, "is not implemented")
+                except RuntimeError as error:
+                    print(name, dtype, "is refused:", str(error)[:60])
     print(len(ran), "operators:", "enough" if len(ran) >= 300 else "too few")
 
 

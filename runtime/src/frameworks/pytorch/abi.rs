@@ -15,16 +15,30 @@ pub struct DataPtr {
     pub data: u64,
     pub deleter: usize,
     /// What the deleter is given.
-    pub context: u64,
-    pub device_type: i8,
+    context: u64,
+    device_type: i8,
     pub device: i8,
+}
+
+impl DataPtr {
+    pub fn new(address: u64, device: i8, deleter: Deleter) -> Self {
+        const CUDA: i8 = 1;
+        Self {
+            data: address,
+            deleter: deleter as usize,
+            context: address,
+            device_type: CUDA,
+            device,
+        }
+    }
 }
 
 /// `c10::cuda::CUDAStream`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct TorchStream {
-    device: u64,
+    device_type: i8,
+    pub device: i8,
     id: i64,
 }
 
@@ -144,7 +158,10 @@ pub type Stats = [Stat; 3];
 #[repr(C)]
 #[derive(Default)]
 pub struct DeviceStats {
-    pub counts: [Stats; 4],
+    pub allocation: Stats,
+    pub segment: Stats,
+    pub active: Stats,
+    pub inactive_split: Stats,
     pub allocated_bytes: Stats,
     pub reserved_bytes: Stats,
     pub active_bytes: Stats,

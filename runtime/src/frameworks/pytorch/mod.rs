@@ -4,6 +4,7 @@
 //! methods differ is not recognised, and runs untouched.
 
 mod abi;
+mod bridge;
 mod methods;
 mod statistics;
 
@@ -15,16 +16,19 @@ use object::read::elf::ElfFile64;
 use object::{Object, ObjectSymbol};
 use rustc_hash::FxHashMap;
 
+pub use bridge::return_stock;
+
 use crate::process::Runtime;
 
 const LIBRARY: &str = "libc10_cuda.so";
+const BASE_LIBRARY: &str = "libc10.so";
 const CURRENT_ALLOCATOR: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
 /// The class of the default backend.
 const CLASS: &str = "3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator";
 /// The words of a virtual table that come before its methods.
 const TABLE_HEADER: usize = 2;
 
-/// The library's symbols, most of which it does not export.
+/// The symbols of PyTorch's libraries, most of which they do not export.
 struct Symbols(FxHashMap<String, Range<usize>>);
 
 impl Symbols {
@@ -44,14 +48,37 @@ impl Symbols {
     }
 
     fn find(&self, name: &str) -> Result<Range<usize>, String> {
-        let missing = || format!("its {LIBRARY} has no {}", gpusafe_report::demangle(name));
-        self.0.get(name).cloned().ok_or_else(missing)
+        self.0.get(name).cloned().ok_or_else(|| lacks(name))
     }
+
+    /// The place of a method in `table`. A name that ends in `*` takes any parameters.
+    fn slot<'a>(&self, table: &'a mut [usize], name: &str) -> Result<&'a mut usize, String> {
+        let fits = |symbol: &str| {
+            name.strip_suffix('*')
+                .map_or(symbol == name, |start| symbol.starts_with(start))
+        };
+        let fitting = self.0.iter().filter(|(symbol, _)| fits(symbol));
+        let addresses: Vec<usize> = fitting.map(|(_, place)| place.start).collect();
+        table
+            .iter_mut()
+            .find(|slot| addresses.contains(slot))
+            .ok_or_else(|| lacks(name))
+    }
+}
+
+fn lacks(name: &str) -> String {
+    format!(
+        "this version or build has no {}",
+        gpusafe_report::demangle(name)
+    )
 }
 
 /// False if the library is not ready yet.
 fn install(library: &Library) -> Result<bool, String> {
-    let symbols = Symbols::read(library).ok_or_else(|| format!("its {LIBRARY} cannot be read"))?;
+    let read = |library| Symbols::read(library).ok_or("its libraries cannot be read");
+    let mut symbols = read(library)?;
+    let base = gpusafe_stacks::library(BASE_LIBRARY).ok_or_else(|| lacks(BASE_LIBRARY))?;
+    symbols.0.extend(read(&base)?.0);
     let table = symbols.find(&format!("_ZTVN{CLASS}E"))?;
     let current = symbols.find(CURRENT_ALLOCATOR)?.start as *const AtomicPtr<AtomicPtr<usize>>;
     // SAFETY: the variable points to the allocator, whose first word points into its virtual table.
@@ -67,7 +94,7 @@ fn install(library: &Library) -> Result<bool, String> {
     let mut table =
         unsafe { std::slice::from_raw_parts(table_start, table.len() / size_of::<usize>()) }
             .to_vec();
-    methods::take_over(&symbols, &mut table)?;
+    bridge::take_over(&symbols, table_pointer.as_ptr().cast(), &mut table)?;
     table_pointer.store(table.leak()[TABLE_HEADER..].as_mut_ptr(), Ordering::Release);
     Ok(true)
 }

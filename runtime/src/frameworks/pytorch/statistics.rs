@@ -1,68 +1,89 @@
-//! Takes gpusafe's padding out of the memory statistics that PyTorch shows.
+//! Takes gpusafe's padding and stock out of the memory statistics that PyTorch shows.
 
 use super::abi::{DeviceStats, Stat, Stats};
-use crate::frameworks::tensors::Request;
+use crate::frameworks::shape::LARGEST_SMALL;
 
 /// PyTorch rounds every size up to a multiple of this.
 const ROUNDING: u64 = 512;
-/// It counts larger blocks apart.
-const LARGEST_SMALL: u64 = 1 << 20;
 
-/// One device's tensors, added up by three measures of their size.
+/// Some allocations, added up as PyTorch does it.
 #[derive(Default)]
-pub struct Ledger {
-    padded: Stats,
+pub struct Tally {
+    count: Stats,
     rounded: Stats,
     requested: Stats,
 }
 
-impl Ledger {
-    fn each(&mut self, request: &Request, change: impl Fn(&mut Stat, i64)) {
-        let pool = if request.size <= LARGEST_SMALL { 1 } else { 2 };
-        for (stats, bytes) in [
-            (&mut self.padded, request.block.bytes),
-            (&mut self.rounded, request.size.next_multiple_of(ROUNDING)),
-            (&mut self.requested, request.size),
+impl Tally {
+    fn each(&mut self, size: u64, change: impl Fn(&mut Stat, i64)) {
+        let pool = if size <= LARGEST_SMALL { 1 } else { 2 };
+        for (stats, amount) in [
+            (&mut self.count, 1),
+            (&mut self.rounded, size.next_multiple_of(ROUNDING)),
+            (&mut self.requested, size),
         ] {
             for index in [0, pool] {
-                change(&mut stats[index], bytes.cast_signed());
+                change(&mut stats[index], amount.cast_signed());
             }
         }
     }
 
-    pub fn allocated(&mut self, request: &Request) {
-        self.each(request, |stat, bytes| {
-            stat.current += bytes;
-            stat.allocated += bytes;
+    pub fn allocated(&mut self, size: u64) {
+        self.each(size, |stat, amount| {
+            stat.current += amount;
+            stat.allocated += amount;
             stat.peak = stat.peak.max(stat.current);
         });
     }
 
-    pub fn freed(&mut self, request: &Request) {
-        self.each(request, |stat, bytes| {
-            stat.current -= bytes;
-            stat.freed += bytes;
+    pub fn freed(&mut self, size: u64) {
+        self.each(size, |stat, amount| {
+            stat.current -= amount;
+            stat.freed += amount;
         });
     }
+}
 
+/// One device's memory, from both sides.
+#[derive(Default)]
+pub struct Ledger {
+    /// What gpusafe has from PyTorch.
+    pub blocks: Tally,
+    /// What the program has from gpusafe.
+    pub tensors: Tally,
+}
+
+impl Ledger {
     pub fn reset(&mut self, reset: impl Fn(&mut Stat)) {
-        [&mut self.padded, &mut self.rounded, &mut self.requested]
+        [&mut self.blocks, &mut self.tensors]
             .into_iter()
+            .flat_map(|tally| [&mut tally.count, &mut tally.rounded, &mut tally.requested])
             .flatten()
             .for_each(reset);
     }
 
     pub fn correct(&self, stats: &mut DeviceStats) {
-        for (shown, plain) in [
-            (&mut stats.allocated_bytes, &self.rounded),
-            (&mut stats.active_bytes, &self.rounded),
-            (&mut stats.requested_bytes, &self.requested),
+        let Self { blocks, tensors } = self;
+        for (shown, counted, meant) in [
+            (&mut stats.allocation, &blocks.count, &tensors.count),
+            (&mut stats.active, &blocks.count, &tensors.count),
+            (
+                &mut stats.allocated_bytes,
+                &blocks.rounded,
+                &tensors.rounded,
+            ),
+            (&mut stats.active_bytes, &blocks.rounded, &tensors.rounded),
+            (
+                &mut stats.requested_bytes,
+                &blocks.requested,
+                &tensors.requested,
+            ),
         ] {
-            for ((shown, padded), plain) in shown.iter_mut().zip(&self.padded).zip(plain) {
-                shown.current -= padded.current - plain.current;
-                shown.peak = shown.current.max(shown.peak - (padded.peak - plain.peak));
-                shown.allocated -= padded.allocated - plain.allocated;
-                shown.freed -= padded.freed - plain.freed;
+            for ((shown, counted), meant) in shown.iter_mut().zip(counted).zip(meant) {
+                shown.current += meant.current - counted.current;
+                shown.peak = shown.current.max(shown.peak + meant.peak - counted.peak);
+                shown.allocated += meant.allocated - counted.allocated;
+                shown.freed += meant.freed - counted.freed;
             }
         }
     }
@@ -71,28 +92,24 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cuda::Stream;
-    use crate::frameworks::shape::Block;
 
     #[test]
     fn the_program_sees_the_sizes_that_it_asked_for() {
-        let request = |size| Request {
-            block: Block {
-                start: 0,
-                bytes: 4096,
-            },
-            size,
-            device: 0,
-            stream: Stream(0),
-            in_pool: false,
-        };
         let mut ledger = Ledger::default();
-        ledger.allocated(&request(1000));
-        ledger.allocated(&request(4));
-        ledger.freed(&request(1000));
+        for size in [1000, 4] {
+            ledger.blocks.allocated(4096);
+            ledger.tensors.allocated(size);
+        }
+        ledger.tensors.freed(1000);
+        let Tally {
+            count,
+            rounded,
+            requested,
+        } = ledger.blocks;
         let mut stats = DeviceStats {
-            allocated_bytes: ledger.padded,
-            requested_bytes: ledger.padded,
+            allocation: count,
+            allocated_bytes: rounded,
+            requested_bytes: requested,
             ..DeviceStats::default()
         };
         ledger.correct(&mut stats);
@@ -104,11 +121,8 @@ mod tests {
         };
         assert_eq!(stats.allocated_bytes, [small, small, Stat::default()]);
         assert_eq!(
-            (
-                stats.requested_bytes[0].current,
-                stats.requested_bytes[0].peak
-            ),
-            (4, 1004)
+            (stats.allocation[0].current, stats.requested_bytes[0].peak),
+            (1, 1004)
         );
     }
 }
