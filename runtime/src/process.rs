@@ -67,6 +67,7 @@ pub fn terminate(status: u8) -> ! {
         static stdout: *mut libc::FILE;
         fn ftrylockfile(file: *mut libc::FILE) -> c_int;
     }
+    service::leave();
     // SAFETY: `stdout` is libc's, and is flushed only under its lock.
     unsafe {
         if ftrylockfile(stdout) == 0 {
@@ -251,6 +252,7 @@ static FINALISE: extern "C" fn() = finalise;
 
 extern "C" fn finish_exit(_: *mut c_void) {
     let status = std::panic::catch_unwind(|| findings::conclude(runtime()?));
+    service::leave();
     if let Ok(Some(status)) = status {
         // SAFETY: a null stream means all, as `exit` would flush next.
         unsafe { libc::fflush(std::ptr::null_mut()) };

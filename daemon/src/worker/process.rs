@@ -17,8 +17,8 @@ use nix::unistd::Pid;
 use super::faults::Witness;
 use super::ledger::Ledger;
 use super::parent::{Holding, Message, Parent, Setup};
+use super::privileges;
 use super::throttle::Throttle;
-use super::{MOST_SLACK, privileges};
 
 /// How soon the main process hears of a change. A lease lasts no longer.
 const TICK: Duration = Duration::from_millis(100);
@@ -37,6 +37,8 @@ struct Worker {
     witness: Witness,
     ledger: Ledger,
     lease: Holding,
+    /// What the latest lease gave beyond the need.
+    slack: Holding,
     admitted: Option<(Holding, Instant)>,
     activity: Option<Activity>,
     /// When the main process is to hear of what has changed.
@@ -115,6 +117,7 @@ impl Worker {
             witness: Witness::default(),
             ledger: Ledger::default(),
             lease: Holding::default(),
+            slack: Holding::default(),
             admitted: None,
             activity: Some(Activity {
                 mode,
@@ -209,7 +212,7 @@ impl Worker {
             }
         }
         // The user's other processes must not wait for a large free, or miss what came unadmitted.
-        let (held, slack) = (self.held(), MOST_SLACK.plus(MOST_SLACK));
+        let (held, slack) = (self.held(), self.slack.plus(self.slack));
         if !self.lease.covers(held) || !held.plus(slack).covers(self.lease) {
             self.report_usage(parent)?;
         }
@@ -230,7 +233,7 @@ impl Worker {
                     let Some(lease) = parent.lease(needed)? else {
                         return Ok(Err(Failure::OverQuota));
                     };
-                    self.lease = lease;
+                    (self.lease, self.slack) = (lease, lease.minus(needed));
                 }
                 self.admitted = Some((Holding::one(bytes), Instant::now()));
             }

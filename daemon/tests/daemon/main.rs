@@ -7,6 +7,7 @@ mod harness;
 mod limits;
 mod observers;
 mod policy;
+mod workers;
 mod xids;
 
 use std::os::unix::net::UnixStream;

@@ -80,7 +80,7 @@ impl Link {
         self.0.lock()
     }
 
-    /// For a report, which must not wait for a worker that is stuck.
+    /// For a report or an exit, which must not wait for a worker that is stuck.
     fn try_state(&self) -> Option<MutexGuard<'_, State>> {
         self.0.try_lock_for(Duration::from_millis(50))
     }
@@ -95,6 +95,13 @@ impl Link {
         (state.client, state.no_tables) = (Some(client), no_tables);
         state.flush();
         state.queue.shrink_to_fit();
+    }
+
+    /// Lets the worker go, unless it is stuck.
+    pub fn detach(&self) {
+        if let Some(mut state) = self.try_state() {
+            state.client = None;
+        }
     }
 
     /// Sends what is queued, and says whether the worker is still there.

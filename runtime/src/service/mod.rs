@@ -88,6 +88,13 @@ pub fn keep_in_touch(runtime: &'static Runtime) {
     }
 }
 
+/// Lets the worker go as the process exits, so that the GPU memory is free by the time it has.
+pub fn leave() {
+    if let Some(link) = process::runtime().and_then(Runtime::link) {
+        link.detach();
+    }
+}
+
 impl Service {
     /// Gives the mode that the policy wants.
     fn attach(&self) -> Result<protocol::Mode, protocol::Error> {
