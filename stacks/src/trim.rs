@@ -13,7 +13,15 @@ const CUDA_FUNCTIONS: [&str; 6] = [
     "cudaError cuda",
 ];
 /// Between Python code and CUDA, the frames of these libraries say nothing that the Python does not.
-const FRAMEWORK_LIBRARIES: [&str; 4] = ["libtorch", "libc10", "libcublas", "libcudnn"];
+const FRAMEWORK_LIBRARIES: [&str; 7] = [
+    "libffi",
+    "_ctypes.",
+    "__triton_launcher.",
+    "libtorch",
+    "libc10",
+    "libcublas",
+    "libcudnn",
+];
 const CUDA_HEADERS: [&str; 2] = ["cuda_runtime.h", "cuda_runtime_api.h"];
 
 /// `frames` without CUDA's below the program's call, and without the C library's above it all.
@@ -35,7 +43,7 @@ pub(crate) fn users_frames(mut frames: Vec<Frame>) -> Vec<Frame> {
     frames
 }
 
-/// Whether the library at `path` is part of CUDA or of a framework on top of it.
+/// Whether the library at `path` is part of CUDA, or of the way from Python to it.
 pub(crate) fn is_framework(path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or(path);
     let mut libraries = CUDA_LIBRARIES.iter().chain(&FRAMEWORK_LIBRARIES);

@@ -1,5 +1,6 @@
 //! The runtime's host side, preloaded into a real process against a stand-in for libcuda.
 
+mod python;
 mod service;
 
 use std::path::{Path, PathBuf};
@@ -40,6 +41,14 @@ struct Run {
 }
 
 fn run(switch: &str, options: &str, scenario: &str) -> Run {
+    preloaded(
+        Command::new(&*PROGRAM).arg(scenario).env_clear(),
+        switch,
+        options,
+    )
+}
+
+fn preloaded(command: &mut Command, switch: &str, options: &str) -> Run {
     let library = std::env::current_exe()
         .unwrap()
         .with_file_name("libgpusafe.so");
@@ -48,12 +57,7 @@ fn run(switch: &str, options: &str, scenario: &str) -> Run {
         ("GPUSAFE_OPTIONS", options),
         ("LD_PRELOAD", library.to_str().unwrap()),
     ];
-    let output = Command::new(&*PROGRAM)
-        .arg(scenario)
-        .env_clear()
-        .envs(variables)
-        .output()
-        .unwrap();
+    let output = command.envs(variables).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Run {
         status: output.status.code().expect("it was not killed"),

@@ -1,0 +1,22 @@
+//! Python frames in reports.
+
+use super::*;
+
+#[test]
+fn a_report_names_the_python_lines_and_not_the_interpreters_own_code() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/script.py");
+    let mut python = Command::new("python3");
+    python
+        .arg(script)
+        .arg(PROGRAM.with_file_name("libcuda.so.1"));
+    let version = "import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 14))";
+    let known = Command::new("python3").args(["-c", version]).status();
+    let known = known.expect("these tests need python3").success();
+    let run = preloaded(&mut python, "1", "");
+    run.ends(86, &["double-free"]);
+    for (function, line) in [("größe", 12), ("釋放", 17), ("<module>", 20)] {
+        let frame = format!(" {function} {script}:{line}\n");
+        assert_eq!(run.err.contains(&frame), known, "{}", run.err);
+    }
+    assert!(!known || !run.err.contains("_PyEval"), "{}", run.err);
+}
