@@ -77,7 +77,7 @@ impl Context {
         let _entered = Entered::new(self.handle)?;
         let launched = runtime.history.lock().position();
         cuCtxSynchronize()?;
-        findings::collect(runtime);
+        findings::after_wait(runtime);
         runtime.history.lock().context_done(self.handle, launched);
         Ok(())
     }

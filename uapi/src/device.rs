@@ -80,7 +80,8 @@ pub struct Env {
 /// Records in [`Log::records`].
 pub const LOG_RECORDS: usize = 1024;
 
-/// A ring of findings. Each site of a module writes one record, at its first failure.
+/// A ring of findings. A site writes one record, at its first failure since the runtime last
+/// set its count back.
 #[repr(C, align(4096))]
 pub struct Log {
     /// Tickets handed out. Ticket `t` owns `records[t % LOG_RECORDS]`.

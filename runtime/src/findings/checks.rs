@@ -11,9 +11,7 @@ use gpusafe_uapi::device::{Cause, LOG_RECORDS, Record, Space};
 use rustc_hash::FxHashMap;
 
 use super::{attach, classify, raise};
-use crate::contexts::Context;
-use crate::cuda::driver::cuMemcpyDtoHAsync_v2;
-use crate::modules::{Kernel, Loaded, Unit};
+use crate::modules::{Kernel, Unit};
 use crate::objects::Object;
 use crate::process::Runtime;
 
@@ -22,7 +20,7 @@ pub struct LogReader {
     /// The sequence number last taken from each place in the ring.
     taken: Vec<u32>,
     /// What became of each site's record, by unit and site.
-    verdicts: FxHashMap<(u64, u32), Verdict>,
+    pub verdicts: FxHashMap<(u64, u32), Verdict>,
 }
 
 /// Reports the records that have appeared. Costs one read if there are none.
@@ -199,53 +197,4 @@ fn add_origin(
         finding.notes.push("that is the first of several launches that were queued; --blocking-launches tells which it was".into());
     }
     runtime.options.checks_kernel(kernel)
-}
-
-/// Adds to each finding's count the failures of its site since it was recorded.
-pub fn count_repeats(runtime: &Runtime, context: &Context, wanted: impl Fn(&Loaded) -> bool) {
-    let verdicts = runtime.findings.log.lock().verdicts.clone();
-    if verdicts.is_empty() {
-        return;
-    }
-    for loaded in runtime
-        .modules
-        .loaded()
-        .iter()
-        .filter(|loaded| wanted(loaded))
-    {
-        let mut residences = loaded.residences.lock();
-        let Some(residence) = residences
-            .iter_mut()
-            .find(|residence| residence.context == context.id)
-        else {
-            continue;
-        };
-        for (&(tag, site), &verdict) in &verdicts {
-            let unit = loaded
-                .units
-                .iter()
-                .flatten()
-                .find(|unit| unit.plan.tag == tag);
-            let Some(symbol) = unit.and_then(|unit| unit.plan.hits_symbol.as_ref()) else {
-                continue;
-            };
-            let mut hits = [0; size_of::<u32>()];
-            let read = context.aside(|stream| {
-                let address = loaded.variable(symbol)?.0 + u64::from(site) * hits.len() as u64;
-                // SAFETY: `hits` has this length, and outlives the wait for the stream.
-                unsafe { cuMemcpyDtoHAsync_v2(hits.as_mut_ptr(), address, hits.len(), stream) }
-            });
-            let counted = residence.counted.entry((tag, site)).or_insert(1);
-            if let (Ok(()), Some(more @ 1..)) =
-                (read, u32::from_le_bytes(hits).checked_sub(*counted))
-            {
-                *counted += more;
-                runtime
-                    .findings
-                    .reporter
-                    .lock()
-                    .repeat(verdict, more.into());
-            }
-        }
-    }
 }

@@ -3,11 +3,12 @@
 mod checks;
 mod faults;
 pub mod host;
+mod repeats;
 
 use std::fmt::Display;
 use std::os::fd::AsFd;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
 use gpusafe_mmu::FaultListener;
@@ -19,7 +20,8 @@ use gpusafe_stacks::{StackId, resolve};
 use nix::poll::{PollFd, PollFlags, poll};
 use parking_lot::Mutex;
 
-pub use checks::{collect, count_repeats};
+pub use checks::collect;
+pub use repeats::{Tally, after_wait, count_repeats};
 
 use crate::modules::Kernel;
 use crate::objects::{Object, Source, State};
@@ -36,6 +38,8 @@ pub struct Findings {
     reporter: Mutex<Reporter>,
     /// Records of the log that have been dealt with.
     taken: AtomicU32,
+    /// Some site has written its one record since the counts were last set back.
+    spent: AtomicBool,
     log: Mutex<checks::LogReader>,
     listener: OnceLock<Option<FaultListener>>,
     /// Whether a hardware fault has been reported. The first ends its context, so it is the last.
@@ -47,6 +51,7 @@ impl Findings {
         Self {
             reporter: Mutex::new(reporter),
             taken: AtomicU32::new(0),
+            spent: AtomicBool::new(false),
             log: Mutex::default(),
             listener: OnceLock::new(),
             faulted: Mutex::new(false),

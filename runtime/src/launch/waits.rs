@@ -14,7 +14,7 @@ fn for_context(
     let launched = runtime.history.lock().position();
     let status = wait();
     if let Some(context) = context.filter(|_| status.is_ok()) {
-        findings::collect(runtime);
+        findings::after_wait(runtime);
         runtime.history.lock().context_done(context, launched);
         memory::reap(runtime);
         runtime.tensors.catch_up(runtime);
@@ -26,7 +26,7 @@ fn for_stream(runtime: &Runtime, stream: Stream, wait: impl FnOnce() -> Status) 
     let launched = runtime.history.lock().position();
     let status = wait();
     if status.is_ok() {
-        findings::collect(runtime);
+        findings::after_wait(runtime);
         if let Ok(context) = runtime.context_of(stream) {
             runtime
                 .history

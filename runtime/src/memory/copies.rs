@@ -160,7 +160,7 @@ fn checked<F: Copy>(
     if let Some(context) = crate::cuda::current_context() {
         runtime.history.lock().occupy(context, call.stream(stream));
     }
-    call.then(|| findings::collect(runtime))
+    call.then(|| findings::after_wait(runtime))
 }
 
 /// As [`checked`]. What goes into a graph is checked when the graph is launched.

@@ -11,6 +11,7 @@ use super::Loaded;
 use crate::contexts::Context;
 use crate::cuda::driver::*;
 use crate::cuda::{Entered, Relaxed, Result, Status, get, limit};
+use crate::findings::Tally;
 use crate::metadata::random;
 use crate::objects::{Object, Source};
 use crate::process::Runtime;
@@ -23,8 +24,8 @@ pub struct Residence {
     environments: Vec<u64>,
     /// The bases of its variables.
     pub(super) variables: Vec<u64>,
-    /// By unit and site, the failures that have been added to a finding's count.
-    pub counted: FxHashMap<(u64, u32), u32>,
+    /// By unit and site, for those that have failed.
+    pub tallies: FxHashMap<(u64, u32), Tally>,
 }
 
 fn upload(context: &Context, address: u64, bytes: &[u8]) -> Result<()> {
@@ -167,7 +168,7 @@ impl Loaded {
             context: context.id,
             environments,
             variables,
-            counted: FxHashMap::default(),
+            tallies: FxHashMap::default(),
         });
     }
 }
