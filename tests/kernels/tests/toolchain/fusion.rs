@@ -141,7 +141,46 @@ fn check_seeds(count: u64, write: impl Fn(u64, &Kernel) -> Result<String> + Sync
 
 #[test]
 fn the_same_pairs_are_fused() {
-    check_seeds(40, |_, kernel| Ok(kernel.to_ptx("k")));
+    // A signed division parts a pair, unless ptxas finds it dead or constant. nvcc leaves none of
+    // those, but random kernels do.
+    check_seeds(40, |_, kernel| {
+        Ok(kernel
+            .to_ptx("k")
+            .replace("div.s32", "div.u32")
+            .replace("rem.s32", "rem.u32"))
+    });
+}
+
+#[test]
+fn a_division_between_a_pair_has_the_same_effect() {
+    let divisions = [
+        ("div.u32 %r0, %r0, %r1", true),
+        ("rem.s32 %r0, %r0, %r1", false),
+        ("div.s32 %r0, %r0, 33", false),
+        ("div.u64 %rd1, %rd1, 33", false),
+    ];
+    test_each(&divisions, |&(division, fuses)| {
+        let ptx = format!(
+            ".version 8.0\n.target sm_90\n.address_size 64\n.file 1 \"k.cu\"
+            .entry k(.param .u64 a) {{
+                .reg .b32 %r<5>; .reg .b64 %rd<3>;
+                ld.param.u64 %rd0, [a];
+                ld.global.v4.u32 {{%r0, %r1, %r2, %r3}}, [%rd0];
+                mov.b64 %rd1, {{%r2, %r3}};
+                mul.f32 %r4, %r2, %r3;
+                {division};
+                mad.wide.s32 %rd2, %r0, 4, %rd0;
+                shl.b64 %rd1, %rd1, 2;
+                add.s64 %rd2, %rd2, %rd1;
+                ld.global.u32 %r1, [%rd2];
+                sub.f32 %r1, %r1, %r4;
+                st.global.u32 [%rd0], %r1;
+            }}"
+        );
+        let fused = check(&ptx, true).context(division)?;
+        ensure!(fused == fuses, "{division}: the original is fused: {fused}");
+        Ok(())
+    });
 }
 
 #[test]
