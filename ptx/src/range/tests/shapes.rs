@@ -153,3 +153,15 @@ fn a_chosen_pointer_is_held_to_the_object_chosen() {
     assert!(optimised.proves((1, 9, [0; 3]), 0..36) && optimised.proves((1, 8, [1; 3]), 0..0));
     assert!(!optimised.proves((1, 9, [0; 3]), 0..32) && !optimised.proves((1, 9, [1; 3]), 0..36));
 }
+
+#[test]
+fn a_float_array_holds_vectors_only_if_no_neighbour_can_shift_it() {
+    for (other, verdict) in [(32, Verdict::Safe), (36, Verdict::Unproved)] {
+        let body = format!(
+            ".shared .align 4 .b8 other[{other}]; .shared .align 4 .b8 tile[64];
+            and.b32 %r0, %t, 3; mov.u32 %r1, tile; mad.lo.s32 %r1, %r0, 16, %r1;
+            st.shared.v4.u32 [%r1], {{%t, %t, %t, %t}};"
+        );
+        assert_eq!(Optimised::new(&kernel(&body)).writes, [verdict]);
+    }
+}
