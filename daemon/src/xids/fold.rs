@@ -19,6 +19,8 @@ const GAP_MS: u64 = 10_000;
 const SPAN_MS: u64 = 600_000;
 /// Past this many new events in one gap, repeats are told apart by user and not by process.
 const EVENTS_PER_GAP: u32 = 1000;
+/// Different messages of one process get events of their own, up to this many. The last takes the rest.
+const VARIANTS: u8 = 8;
 const MAX_FOLDS: usize = 4096;
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// The driver often logs a kernel's exception with no process, and names it as it stops the channel.
@@ -31,6 +33,7 @@ struct Key {
     pci: Pci,
     xid: u32,
     culprit: Culprit,
+    variant: u8,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -42,7 +45,12 @@ enum Culprit {
 impl Key {
     fn new(xid: &Xid, culprit: Culprit) -> Self {
         let (pci, xid) = (xid.pci, xid.xid);
-        Self { pci, xid, culprit }
+        Self {
+            pci,
+            xid,
+            culprit,
+            variant: 0,
+        }
     }
 }
 
@@ -51,6 +59,8 @@ struct Fold {
     /// `None` if no repeat may join it.
     key: Option<Key>,
     event: Event,
+    /// Unlike that of the event, it is not cut short.
+    message: String,
     series: [Series; 2],
     saved: u64,
     counted: u64,
@@ -90,13 +100,13 @@ impl Folds {
     /// Returns the index of the fold that took it.
     fn place(&mut self, sighting: &Sighting, time_ms: u64, attribution: &mut Attribution) -> usize {
         let xid = &sighting.xid;
-        let mut key = Key::new(xid, Culprit::Process(xid.pid));
+        let mut key = self.key_of_process(xid, time_ms);
         if let Some(index) = self.repeat(key, time_ms) {
             return index;
         }
         let mut actor = attribution.actor(sighting);
         if !self.may_start_event(time_ms) {
-            key.culprit = Culprit::User(actor.uid);
+            key = Key::new(xid, Culprit::User(actor.uid));
             if let Some(index) = self.repeat(key, time_ms) {
                 return index;
             }
@@ -116,6 +126,7 @@ impl Folds {
         self.folds.push(Fold {
             key: Some(key),
             event,
+            message: xid.message.clone(),
             series: [Series::Xids(xid.meaning().blame.word()), of_gpu],
             saved: 0,
             counted: 0,
@@ -123,6 +134,19 @@ impl Folds {
             logged_at: Instant::now(),
         });
         index
+    }
+
+    fn key_of_process(&self, xid: &Xid, time_ms: u64) -> Key {
+        let mut key = Key::new(xid, Culprit::Process(xid.pid));
+        let is_taken = |key: &Key| {
+            let fold = self.latest.get(key).map(|index| &self.folds[*index]);
+            fold.is_some_and(|fold| fold.takes_repeat_at(time_ms) && fold.message != xid.message)
+        };
+        // One exception of a kernel is logged in several lines for each multiprocessor.
+        while xid.xid != KERNEL_EXCEPTION && key.variant + 1 < VARIANTS && is_taken(&key) {
+            key.variant += 1;
+        }
+        key
     }
 
     fn repeat(&mut self, key: Key, time_ms: u64) -> Option<usize> {

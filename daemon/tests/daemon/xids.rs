@@ -83,6 +83,15 @@ fn a_storm_is_one_event_whose_count_a_follower_sees_grow() {
 }
 
 #[test]
+fn different_messages_of_one_process_stay_apart_unless_they_are_many() {
+    let daemon = Daemon::running("");
+    let at = |page| xid_31(NO_PID).replace("0729b000", &format!("{page:05x}000"));
+    daemon.append_to_kernel_log(&(0..100).chain([0]).map(at).collect::<String>());
+    let counts = daemon.events_counting(101).into_iter().map(|it| it.count);
+    assert_eq!(Vec::from_iter(counts), [2, 1, 1, 1, 1, 1, 1, 93]);
+}
+
+#[test]
 fn a_log_is_followed_through_partial_lines_rotation_and_truncation() {
     let daemon = Daemon::running("");
     let (log, line) = (daemon.path("kernel.log"), xid_31(NO_PID + 1));

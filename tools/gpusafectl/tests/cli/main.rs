@@ -3,6 +3,7 @@
 mod demo;
 mod instrument;
 mod run;
+mod server;
 mod xid;
 
 use std::fs;
