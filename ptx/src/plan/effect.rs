@@ -60,7 +60,7 @@ impl Effect {
             }
             _ if MOVABLE.contains(&opcode) => {
                 let float = instruction.types().any(|ty| ty.kind == TypeKind::Float);
-                if float || instruction.has("cc") || splits_block(instruction) {
+                if float || instruction.has("cc") {
                     Self::Fixed
                 } else {
                     Self::Pure
@@ -89,11 +89,7 @@ pub(super) fn splits_block(instruction: &Instruction<'_>) -> bool {
             instruction.guard.is_some()
         }
         ("div" | "rem", Some(ty)) if ty.is_integer() => {
-            ty.bits == 64
-                && instruction
-                    .operands
-                    .last()
-                    .is_some_and(|by| by.int().is_none())
+            ty.bits != 32 || ty.kind != TypeKind::Unsigned
         }
         ("div" | "rcp" | "sqrt", _) => !instruction.has("approx") && !instruction.has("full"),
         _ => false,

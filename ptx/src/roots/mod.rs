@@ -213,7 +213,9 @@ fn provenance(origin: Origin, offset: Offset, space: StateSpace) -> Option<Prove
     let exact =
         matches!(pointer.root, Root::Variable { .. }) || pointer.root.space() == StateSpace::Shared;
     let may_leave = offset.addresses & offsets::mark(pointer.root) != 0;
-    if pointer.space != trace::address_form(space) || (exact && may_leave) {
+    // These may turn out to be arrays, from which the cold path forgives no straying.
+    let may_be_exact = exact || matches!(pointer.root, Root::Argument { .. } | Root::Merge { .. });
+    if pointer.space != trace::address_form(space) || (may_be_exact && may_leave) {
         return None;
     }
     Some(Provenance {
