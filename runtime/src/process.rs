@@ -94,10 +94,22 @@ pub fn start() {
     }
 }
 
+/// The log's buffer is thread-local, and a program's destructors outlive that. So a thread's log
+/// ends when a thread-local of our own does.
+fn start_log() {
+    use tracing_subscriber::prelude::*;
+    thread_local!(static ALIVE: Box<()> = Box::default());
+    let alive =
+        tracing_subscriber::filter::dynamic_filter_fn(|_, _| ALIVE.try_with(|_| ()).is_ok());
+    let log = tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::DEBUG)
+        .with_writer(std::io::stderr);
+    let _ = log.finish().with(alive).try_init();
+}
+
 fn start_with(mut options: Options) {
     if options.verbose {
-        let log = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
-        let _ = log.with_writer(std::io::stderr).try_init();
+        start_log();
     }
     let reporter = Reporter::new(options.report.clone()).unwrap_or_else(|error| refuse(error));
     let shared = match SharedBlock::map() {

@@ -289,6 +289,7 @@ fn give_back(runtime: &Runtime, object: &Object) {
 /// Frees what dies with `context`, whose work is done.
 pub fn context_ended(runtime: &Runtime, context: &Context) {
     let owned = |object: &Object| object.context == Some(context.handle);
+    tracing::debug!("context {} ends", context.id);
     reap(runtime);
     let mut dying: Vec<Object> = runtime
         .objects

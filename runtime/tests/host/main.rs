@@ -177,3 +177,13 @@ fn a_bad_option_is_refused_by_name() {
         run.err
     );
 }
+
+#[test]
+fn the_log_survives_calls_from_destructors() {
+    let run = run("1", "verbose", "late-destroy");
+    assert!(
+        run.ends(3, &[]).err.contains("started") && !run.err.contains("panicked"),
+        "{}",
+        run.err
+    );
+}

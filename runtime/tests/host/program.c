@@ -15,9 +15,12 @@ Allocate cuMemAlloc_v2;
 int cuInit(unsigned), cuMemFree_v2(uint64_t), cuMemsetD8_v2(uint64_t, char, uint64_t), cuCtxDestroy_v2(uint64_t);
 int driver_is_last(void);
 
-static uint64_t freed_late;
+static uint64_t freed_late, destroyed_late;
 
-__attribute__((destructor)) static void free_late(void) { cuMemFree_v2(freed_late); }
+__attribute__((destructor)) static void free_late(void) {
+    cuMemFree_v2(freed_late);
+    if (destroyed_late) cuCtxDestroy_v2(destroyed_late);
+}
 
 static void tell(const char *route, Allocate *allocate) {
     uint64_t address;
@@ -90,6 +93,7 @@ int main(int argc, char **argv) {
     ON("stack") cuMemFree_v2((uint64_t)&other);
     ON("memset") for (int count = 100; count < 102; count++) cuMemsetD8_v2(buffer, 0, count);
     ON("destructor") freed_late = buffer;
+    ON("late-destroy") destroyed_late = 0x100;
     ON("late-double") cuMemFree_v2(freed_late = buffer);
     ON("after-destroy") cuCtxDestroy_v2(0x100), printf("%d\n", cuMemFree_v2(buffer));
     return 3;
