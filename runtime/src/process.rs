@@ -226,7 +226,10 @@ extern "C" fn forked() {
 
 /// Registered after `cuInit`, so it runs while CUDA is still whole.
 extern "C" fn begin_exit() {
-    let Some(runtime) = runtime() else { return };
+    let _ = std::panic::catch_unwind(|| runtime().map(wind_down));
+}
+
+fn wind_down(runtime: &'static Runtime) {
     let (done, wait) = mpsc::channel();
     let settled = spawn("gpusafe-exit", move || {
         for context in runtime.contexts.all() {
