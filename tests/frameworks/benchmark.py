@@ -1,10 +1,12 @@
 """Times PyTorch and Triton workloads natively and under gpusafe, and prints a Markdown table.
 
-All processes start at once, to share the seconds that importing takes, and then have the GPU in
-turns. Exits with 1 if a workload misses its target.
+All processes start and warm up at once, and then have the GPU in turns. A process's memory is what
+the GPU gets back when it ends, so nothing else may be running.
+Exits with 1 if a target is missed.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -31,31 +33,26 @@ def prepare(name):
 
     return {
         "gpt2": lambda: (models.gpt2_trainer(models.gpt2()), 5),
-        "generation": lambda: (models.generator(models.gpt2(), 64), 1),
+        "generation": lambda: (models.generator(models.gpt2(), 32), 1),
         "matmul": lambda: (repeated(kernels.matmul, halves(2, 4096, 4096)), 5),
         "attention": lambda: (repeated(kernels.attention, halves(3, 32, 4096, 64)), 5),
     }[name]()
 
 
 def work(name):
-    """Answers each line of input with the times of a turn, and the GPU's memory in use."""
+    """Warms up, and then answers each line of input with the times of a turn."""
     import torch
+
+    def timed():
+        start = time.perf_counter()
+        round_()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
 
     torch.manual_seed(0)
     round_, rounds = prepare(name)
-    if name != "gpt2":
-        round_()
-    print("null", flush=True)
-    for _ in sys.stdin:
-        times, before = [], torch.cuda.mem_get_info()[0]
-        for _ in range(rounds):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            round_()
-            torch.cuda.synchronize()
-            times.append(time.perf_counter() - start)
-        grown = before - torch.cuda.mem_get_info()[0]
-        print(json.dumps([times, grown]), flush=True)
+    for _ in itertools.chain([None], sys.stdin):
+        print(json.dumps([timed() for _ in range(rounds)]), flush=True)
 
 
 def turn(process):
@@ -64,26 +61,31 @@ def turn(process):
 
 
 def compare(name, pair, turns):
-    """Prints the workload's row, and tells whether it meets its targets."""
-    runs = list(zip(*([turn(process) for process in pair] for _ in range(1 + turns)), strict=True))
-    native, protected = (statistics.median(t for ts, _ in run[1:] for t in ts) for run in runs)
-    row = f"| {name} | {native * 1e3:.1f} | {protected * 1e3:.1f} | {protected / native:.3f} |"
-    met = protected / native <= TARGETS[name]
-    if name == "gpt2":
-        native, protected = (sum(grown for _, grown in run) for run in runs)
-        row += f" {native >> 20} | {protected >> 20} |"
-        met &= protected / native <= MOST_GPT2_MEMORY
-    else:
-        row += " | |"
-    print(row, "met |" if met else "missed |", flush=True)
-    return met
+    """Prints the workload's times, and tells whether they meet its target."""
+    runs = zip(*([turn(process) for process in pair] for _ in range(turns)), strict=True)
+    times = [statistics.median(itertools.chain(*run)) * 1e3 for run in runs]
+    return row(f"{name}, ms", *times, TARGETS[name])
+
+
+def held(process):
+    """Ends `process`, and gives the MiB of GPU memory that it had."""
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    before = sum(map(int, subprocess.check_output(query).split()))
+    process.communicate()
+    return before - sum(map(int, subprocess.check_output(query).split()))
+
+
+def row(name, native, protected, target):
+    ratio = protected / native
+    print(f"| {name} | {native:.1f} | {protected:.1f} | {ratio:.3f} | {target:.3f} |", flush=True)
+    return ratio <= target
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(TARGETS)}; default: all")
     parser.add_argument("--gpusafectl", default="target/release/gpusafectl")
-    parser.add_argument("--turns", type=int, default=5, help="after one to warm up")
+    parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
@@ -101,11 +103,13 @@ def main():
     processes = [process for pair in pairs.values() for process in pair]
     if not all(process.stdout.readline() for process in processes):
         sys.exit("a workload did not start")
-    print("| Workload | Native, ms | gpusafe, ms | Ratio | Native, MiB | gpusafe, MiB | Target |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Workload | Native | gpusafe | Ratio | At most |\n|---|---|---|---|---|")
     met = [compare(name, pair, arguments.turns) for name, pair in pairs.items()]
+    if "gpt2" in pairs:
+        met.append(row("gpt2, MiB", *map(held, pairs["gpt2"]), MOST_GPT2_MEMORY))
     for process in processes:
-        process.communicate()
+        if process.returncode is None:
+            process.communicate()
     sys.exit(not all(met) or any(process.returncode for process in processes))
 
 
