@@ -31,7 +31,8 @@ use crate::{clock, queries, spawn_vital, worker};
 /// How long a client may take to start talking.
 const GREETING_TIME: Duration = Duration::from_secs(60);
 const STACK_BYTES: usize = 512 << 10;
-const DESCRIPTORS_PER_CONNECTION: u64 = 4;
+/// An attached process takes the socket to its worker and its pidfd.
+const DESCRIPTORS_PER_CONNECTION: u64 = 2;
 const SPARE_DESCRIPTORS: u64 = 768;
 const MIN_CONNECTIONS: usize = 64;
 const TIDY_INTERVAL: Duration = Duration::from_secs(2);

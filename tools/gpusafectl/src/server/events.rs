@@ -13,7 +13,7 @@ use nix::unistd::User;
 
 use super::time;
 
-/// Between questions to a daemon that has nothing more, or is away.
+/// Between questions to a daemon that is away.
 const FOLLOW_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
