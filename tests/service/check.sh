@@ -5,14 +5,14 @@
 #   sudo tests/service/check.sh target/release
 #
 # Further arguments go to gpusafe-suite; every user must be able to read its folders. TENANT may
-# name a build of tenant.cu. Exits 77, for skipped, without root or a GPU.
+# name a build of tenant.cu, and VERBOSE=1 prints the logs. Without root or a GPU it exits 77.
 set -u
 readonly ALICE=61001 BOB=61002 MIB=$((1 << 20)) OUT_OF_MEMORY=2
 build=${1:?give the folder that holds gpusafed}; shift
 [ "$(id -u)" = 0 ] && [ -e /dev/nvidiactl ] || { echo "skipped: needs root and a GPU"; exit 77; }
 
 work=$(mktemp -d); chmod 755 "$work"
-trap 'kill -KILL $(jobs -p) 2>/dev/null; rm -rf "$work"' EXIT
+trap 'exec 2> /dev/null; kill -KILL $(jobs -p); rm -rf "$work"' EXIT
 trap '' PIPE
 install "$build"/{gpusafed,gpusafectl,gpusafe-suite,libgpusafe.so} "$work" || exit 1
 if [ -n "${TENANT:-}" ]; then install "$TENANT" "$work/tenant"
@@ -34,7 +34,6 @@ within() { # MILLISECONDS COMMAND...
 as() { setpriv --reuid "$1" --regid "$1" --clear-groups env XDG_CACHE_HOME="$work/cache/$1" "${@:2}"; }
 query() { as "$1" "$work/gpusafectl" "$2" --json | tr -d ' '; }
 shows() { query "$1" status | tr -d '\n' | grep -q "\"pid\":${pid[$2]}[,}]"; }
-hides() { ! shows "$@"; }
 logged() { query 0 events | grep "\"uid\":$1[,}]" | grep -q "$2"; }
 
 start_daemon() {
@@ -70,10 +69,10 @@ echo "     1024 bytes after a pause: $(ask alice time-idle 1024) ns, $(ask alone
 for name in alice bob victim crasher plain; do
     for size in $((3 * MIB)) 100000 4096; do ask $name allocate $size > /dev/null; done
 done
-check "status shows alice her process" shows $ALICE alice
-check "status shows bob his process" shows $BOB bob
+check "status shows alice only her own" eval "shows $ALICE alice && ! shows $ALICE bob"
+check "status shows bob only his own" eval "shows $BOB bob && ! shows $BOB alice"
 check "status shows root both" eval 'shows 0 alice && shows 0 bob'
-check "status hides each from the other" eval "hides $ALICE bob && hides $BOB alice"
+[ -z "${VERBOSE:-}" ] || { "$work/gpusafectl" status; "$work/gpusafectl" doctor; }
 
 check "an allocation within the quota succeeds" gives 0 bob allocate $((8192 * MIB))
 check "one over it is out of memory" gives $OUT_OF_MEMORY bob allocate $((8192 * MIB))
@@ -117,7 +116,7 @@ check "their findings went through the daemon" \
 tail -qn1 "$work"/suite-*.log
 
 if [ $failures != 0 ] || [ -n "${VERBOSE:-}" ]; then
-    query 0 status | tr -d '\n' | cut -c-3000
-    for log in "$work"/*.log; do echo "--- ${log##*/}"; grep -v '^ok ' "$log" | head -n 40 | cut -c-300; done
+    "$work/gpusafectl" events | tail -n 8
+    for log in "$work"/*.log; do echo "--- ${log##*/}"; grep -v '^ok ' "$log" | head -n 12 | cut -c-300; done
 fi
 [ $failures = 0 ]
