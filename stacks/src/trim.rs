@@ -22,6 +22,8 @@ const FRAMEWORK_LIBRARIES: [&str; 7] = [
     "libcublas",
     "libcudnn",
 ];
+/// Nor do those of the libraries in these packages.
+const FRAMEWORK_FOLDERS: [&str; 4] = ["/cupy/", "/cupy_backends/", "/jaxlib/", "/jax_plugins/"];
 const CUDA_HEADERS: [&str; 2] = ["cuda_runtime.h", "cuda_runtime_api.h"];
 
 /// `frames` without CUDA's below the program's call, and without the C library's above it all.
@@ -48,6 +50,7 @@ pub(crate) fn is_framework(path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or(path);
     let mut libraries = CUDA_LIBRARIES.iter().chain(&FRAMEWORK_LIBRARIES);
     libraries.any(|library| name.starts_with(library))
+        || FRAMEWORK_FOLDERS.iter().any(|folder| path.contains(folder))
 }
 
 fn function(frame: &Frame) -> &str {

@@ -6,6 +6,8 @@ import sys
 import numpy as np
 
 BUG = sys.argv[-1] != "fixed"
+# numba-cuda 0.30 refers to this name, which NumPy 2.5 has dropped.
+np.row_stack = np.vstack
 RANDOM = np.random.default_rng(0)
 
 

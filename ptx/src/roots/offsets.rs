@@ -246,17 +246,18 @@ impl Measure<'_, '_, '_> {
                 .fold(Offset::ANY_NUMBER, Offset::join),
         };
         // Halves that are put together, and doubles, can carry a distance too.
-        let assembled = match instruction.opcode {
-            "shl" => instruction
-                .operands
-                .last()
-                .and_then(Operand::int)
-                .is_some_and(|by| by >= 32),
-            "cvt" => instruction.has("f64"),
-            _ => false,
+        let by = instruction.operands.last().and_then(Operand::int);
+        let by_half = by.is_some_and(|by| by >= 32);
+        let wide = match instruction.opcode {
+            "shl" if by_half => true,
+            "cvt" if instruction.has("f64") => true,
+            // These are how an `int` is taken from a 64-bit register.
+            "shr" if by_half => false,
+            "cvt" if instruction.ty().is_some_and(|from| from.bits < 64) => false,
+            _ => offset.wide,
         };
         Offset {
-            wide: (offset.wide || assembled) && self.tracer.bits(value) == 64,
+            wide: wide && self.tracer.bits(value) == 64,
             ..offset
         }
     }

@@ -1,8 +1,9 @@
-# Runs NumPy's operators at odd sizes, in CuPy or in JAX.
+# Runs NumPy's operators at odd sizes, in JAX or, a sixth at a time, in CuPy.
 #
 # needs: cupy
 # flags: --arrays
 # args: cupy
+# each: 0 1 2 3 4 5
 # checked: some
 #
 # case: jax
@@ -54,9 +55,9 @@ def operators(xp):
 if sys.argv[1] == "cupy":
     import cupy as xp
 
-    for shape in (37, 53), (3, 1001):
-        a, b = xp.asarray(noise(*shape)), xp.asarray(noise(*shape))
-        for name, operator in operators(xp):
+    for name, operator in list(operators(xp))[int(sys.argv[2]) :: 6]:
+        for shape in (37, 53), (3, 1001):
+            a, b = xp.asarray(noise(*shape)), xp.asarray(noise(*shape))
             show(name, operator(a, b))
 else:
     # XLA otherwise picks among kernels by timing them, and so may round differently in each run.
