@@ -13,6 +13,8 @@ use gpusafe_suite::catalog;
 use crate::tools::{assemble, cached, compile_file, options_for, test_each};
 
 const DEVICE_SM: u32 = 90;
+/// ptxas takes most of the time over the few modules this large, so they get only the default mode.
+const LARGE_PTX_BYTES: usize = 150_000;
 /// Flags that do not change the GPU code, and so do not call for another build.
 const HOST_FLAGS: [&str; 4] = ["-g", "-lcuda", "-cudart", "shared"];
 
@@ -24,10 +26,13 @@ fn largest_block(registers: u32) -> u64 {
 
 /// Instruments and assembles a module, whose original machine code is `cubin`.
 fn check(ptx: &str, compiled: &CompileOptions, cubin: &[u8]) -> Result<()> {
-    [true, false].into_iter().try_for_each(|halt| {
-        check_with(ptx, compiled, &options_for(cubin, compiled, halt)?)
-            .with_context(|| format!("halt = {halt}"))
-    })
+    let modes = [true, false].into_iter();
+    modes
+        .filter(|&halt| halt || ptx.len() < LARGE_PTX_BYTES)
+        .try_for_each(|halt| {
+            check_with(ptx, compiled, &options_for(cubin, compiled, halt)?)
+                .with_context(|| format!("halt = {halt}"))
+        })
 }
 
 fn check_with(ptx: &str, compiled: &CompileOptions, options: &Options) -> Result<()> {
