@@ -41,7 +41,12 @@ fn launch<F: Copy>(
     if unchecked {
         runtime.canaries.write_missing(runtime, &context);
     }
-    let stack = gpusafe_stacks::capture();
+    // Most launches of a Python program are the framework's own, whose native frames say nothing.
+    let stack = if unchecked {
+        gpusafe_stacks::capture_script()
+    } else {
+        gpusafe_stacks::capture()
+    };
     runtime.history.lock().push(
         Work::Kernel(kernel),
         unchecked,

@@ -8,6 +8,7 @@ mod bridge;
 mod methods;
 mod statistics;
 
+use std::ffi::CStr;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
@@ -18,11 +19,12 @@ use rustc_hash::FxHashMap;
 
 pub use bridge::return_stock;
 
+use crate::interpose::dlsym::system_dlsym;
 use crate::process::Runtime;
 
 const LIBRARY: &str = "libc10_cuda.so";
 const BASE_LIBRARY: &str = "libc10.so";
-const CURRENT_ALLOCATOR: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
+const CURRENT_ALLOCATOR: &CStr = c"_ZN3c104cuda20CUDACachingAllocator9allocatorE";
 /// The class of the default backend.
 const CLASS: &str = "3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator";
 /// The words of a virtual table that come before its methods.
@@ -73,6 +75,20 @@ fn lacks(name: &str) -> String {
     )
 }
 
+/// The address of the variable that says which allocator is in use. An executable that is linked
+/// to the library has a copy, which then counts in place of the library's own.
+fn current_allocator(symbols: &Symbols) -> Result<usize, String> {
+    // SAFETY: the name is a C string.
+    match unsafe { system_dlsym(libc::RTLD_DEFAULT, CURRENT_ALLOCATOR.as_ptr()) } as usize {
+        0 => {
+            // SAFETY: no preconditions. The program must not find our error in `dlerror`.
+            unsafe { libc::dlerror() };
+            Ok(symbols.find(&CURRENT_ALLOCATOR.to_string_lossy())?.start)
+        }
+        global => Ok(global),
+    }
+}
+
 /// False if the library is not ready yet.
 fn install(library: &Library) -> Result<bool, String> {
     let read = |library| Symbols::read(library).ok_or("its libraries cannot be read");
@@ -80,7 +96,7 @@ fn install(library: &Library) -> Result<bool, String> {
     let base = gpusafe_stacks::library(BASE_LIBRARY).ok_or_else(|| lacks(BASE_LIBRARY))?;
     symbols.0.extend(read(&base)?.0);
     let table = symbols.find(&format!("_ZTVN{CLASS}E"))?;
-    let current = symbols.find(CURRENT_ALLOCATOR)?.start as *const AtomicPtr<AtomicPtr<usize>>;
+    let current = current_allocator(&symbols)? as *const AtomicPtr<AtomicPtr<usize>>;
     // SAFETY: the variable points to the allocator, whose first word points into its virtual table.
     let Some(table_pointer) = (unsafe { (*current).load(Ordering::Acquire).as_ref() }) else {
         return Ok(false);
