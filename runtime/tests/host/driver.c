@@ -8,6 +8,7 @@
 #include <string.h>
 
 #define NATIVE 0x7e0000000000
+#define MPS_ENABLED 133
 #define CAPACITY (1ull << 30)
 #define SUCCEEDS(name) int name() { return 0; }
 #define GIVES(name, type, value) int name(type *out) { *out = value; return 0; }
@@ -16,7 +17,12 @@ SUCCEEDS(cuInit) SUCCEEDS(cuCtxPushCurrent_v2) SUCCEEDS(cuCtxPopCurrent_v2) SUCC
 SUCCEEDS(cuDeviceGetUuid_v2) SUCCEEDS(cuThreadExchangeStreamCaptureMode) SUCCEEDS(cuMemAddressFree)
 SUCCEEDS(cuMemHostRegister_v2) SUCCEEDS(cuMemHostUnregister) SUCCEEDS(cuMemMap) SUCCEEDS(cuMemUnmap)
 SUCCEEDS(cuMemSetAccess) SUCCEEDS(cuMemRelease) SUCCEEDS(cuCtxDestroy_v2)
-GIVES(cuCtxGetCurrent, uint64_t, 0x100) GIVES(cuCtxGetDevice, int, 0) GIVES(cuDeviceGetAttribute, int, 0)
+GIVES(cuCtxGetCurrent, uint64_t, 0x100) GIVES(cuCtxGetDevice, int, 0)
+
+int cuDeviceGetAttribute(int *out, int attribute) {
+    *out = attribute == MPS_ENABLED && getenv("UNDER_MPS");
+    return 0;
+}
 
 int cuMemAddressReserve(uint64_t *out, uint64_t size, uint64_t alignment, uint64_t hint) {
     *out = hint;

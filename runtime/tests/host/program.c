@@ -81,6 +81,7 @@ static void outlast(void) {
 int main(int argc, char **argv) {
 #define ON(name) if (!strcmp(argv[1], name))
     uint64_t buffer, other;
+    ON("mps") setenv("UNDER_MPS", "1", 1);
     cuInit(0);
     cuMemAlloc_v2(&buffer, 100);
     ON("routes") routes();

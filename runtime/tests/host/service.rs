@@ -139,3 +139,15 @@ fn forked_children_leave_the_connection_alone() {
     assert!(!run.ends(3, &[]).err.contains("gpusafed"), "{}", run.err);
     assert_eq!(sizes(&daemon.heard.join().unwrap()[0].1).len(), 901);
 }
+
+#[test]
+fn under_mps_it_attaches_with_coarse_guards_and_says_so() {
+    let daemon = daemon(vec![welcome(Mode::Full)], agree);
+    let run = run("1", &daemon.option, "mps");
+    assert!(
+        run.ends(3, &[]).err.contains("a client of MPS"),
+        "{}",
+        run.err
+    );
+    assert_eq!(sizes(&daemon.heard.join().unwrap()[0].1), [100]);
+}

@@ -118,7 +118,7 @@ impl Channel {
 
     /// Waits for the next message.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
-        let wait = Wait::at_most(DEADLINE);
+        let wait = Wait::due();
         loop {
             if let Some(message) = self.buffered()? {
                 return Ok(message);

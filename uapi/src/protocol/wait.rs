@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollTimeout, poll};
 
-use super::Error;
+use super::{DEADLINE, Error};
 
-/// Longer than the peer takes to map some pages, or to open a window.
+/// Longer than a client takes to open a window, and so to come back.
 const SPIN: Duration = Duration::from_micros(200);
+/// Longer than a worker takes to wake up and import memory.
+const SPIN_WHEN_DUE: Duration = Duration::from_millis(1);
 /// A yield that takes this long has lost a time slice to other work.
 const LOST_SLICE: Duration = Duration::from_micros(700);
 /// How long a thread then waits by sleeping, which the scheduler rewards with a prompt wake-up.
@@ -23,14 +25,24 @@ thread_local! {
 #[derive(Clone, Copy)]
 pub struct Wait {
     start: Instant,
+    spin: Duration,
     limit: Duration,
 }
 
 impl Wait {
     /// A wait that starts now.
     pub fn at_most(limit: Duration) -> Self {
-        let start = Instant::now();
-        Self { start, limit }
+        let (start, spin) = (Instant::now(), SPIN);
+        Self { start, spin, limit }
+    }
+
+    /// A wait for a message that is sure to come soon.
+    pub(super) fn due() -> Self {
+        let spin = SPIN_WHEN_DUE;
+        Self {
+            spin,
+            ..Self::at_most(DEADLINE)
+        }
     }
 
     /// Returns once one of `fds` is ready, or with [`Error::Late`].
@@ -38,7 +50,8 @@ impl Wait {
         loop {
             let now = Instant::now();
             let left = self.limit.saturating_sub(now - self.start);
-            let spins = now - self.start < SPIN && CROWDED_UNTIL.get().is_none_or(|end| end < now);
+            let spins =
+                now - self.start < self.spin && CROWDED_UNTIL.get().is_none_or(|end| end < now);
             let timeout = if spins || left.is_zero() {
                 PollTimeout::ZERO
             } else {
