@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use gpusafe_stacks::StackId;
-use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 
 use super::shape::Block;
 use crate::cuda::{ContextHandle, Stream};
@@ -15,9 +15,8 @@ const QUARANTINE: u64 = 16;
 const MOST_PARKED: usize = 8192;
 /// The process's first frees are final, however alike they are.
 const FINAL_AT_FIRST: u64 = 256;
-/// So are the first of those that share an allocation stack and a free stack.
-const FINAL_AT_EACH_PLACE: u8 = 2;
-const MOST_PLACES: usize = 1 << 16;
+/// So is the first of each kind. When this many kinds have been seen, all count as new again.
+const MOST_KINDS: usize = 1 << 16;
 
 /// A guarded mapping of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,20 +46,19 @@ pub struct Shelf {
     oldest_first: BTreeMap<u64, Block>,
     /// Never to be used again, but mapped while queued work may need them. By block and alias.
     condemned: BTreeMap<(u64, u64), Alias>,
-    frees_by_place: FxHashMap<[StackId; 2], u8>,
+    /// Kinds of free: the stacks of the allocation and the free, and the block's size.
+    kinds: FxHashSet<([StackId; 2], u64)>,
 }
 
 impl Shelf {
     /// Counts a free, and says whether it is one of those whose alias is to be unmapped. That is
     /// too slow for all, but most bugs show the first time that their code runs.
-    pub fn is_final(&mut self, allocated: StackId, freed: StackId) -> bool {
-        if self.frees_by_place.len() == MOST_PLACES {
-            self.frees_by_place.clear();
+    pub fn is_final(&mut self, stacks: [StackId; 2], block: Block) -> bool {
+        if self.kinds.len() == MOST_KINDS {
+            self.kinds.clear();
         }
-        let count = self.frees_by_place.entry([allocated, freed]).or_default();
-        *count = count.saturating_add(1);
         self.frees += 1;
-        *count <= FINAL_AT_EACH_PLACE || self.frees <= FINAL_AT_FIRST
+        self.kinds.insert((stacks, block.bytes)) || self.frees <= FINAL_AT_FIRST
     }
 
     /// The count of frees so far.
@@ -164,23 +162,20 @@ mod tests {
     use super::*;
 
     fn free(shelf: &mut Shelf, alias: Alias) -> bool {
-        shelf.is_final(StackId::default(), StackId::default());
+        shelf.is_final(Default::default(), alias.block);
         shelf.park(alias, shelf.now())
     }
 
     #[test]
-    fn a_loop_soon_stops_unmapping_but_a_new_place_starts_again() {
+    fn a_loop_soon_stops_unmapping_but_a_new_place_or_size_does_not() {
         let mut shelf = Shelf::default();
-        let mut finals = |freed| {
-            (0..1000)
-                .filter(|_| shelf.is_final(StackId::default(), freed))
-                .count() as u64
+        let mut finals = |freed, bytes| {
+            let (stacks, block) = ([StackId::default(), freed], Block { start: 0, bytes });
+            (0..1000).filter(|_| shelf.is_final(stacks, block)).count() as u64
         };
-        assert_eq!(finals(StackId::default()), FINAL_AT_FIRST);
-        assert_eq!(
-            finals(gpusafe_stacks::capture()),
-            u64::from(FINAL_AT_EACH_PLACE)
-        );
+        assert_eq!(finals(StackId::default(), 4096), FINAL_AT_FIRST);
+        assert_eq!(finals(gpusafe_stacks::capture(), 4096), 1);
+        assert_eq!(finals(StackId::default(), 8192), 1);
     }
 
     #[test]

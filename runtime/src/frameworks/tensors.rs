@@ -248,7 +248,7 @@ impl Tensors {
             }
             Some(alias) => {
                 runtime.objects.write().end(address, State::Freed(stack));
-                let is_final = book.shelf.is_final(tensor.allocated, stack)
+                let is_final = book.shelf.is_final([tensor.allocated, stack], alias.block)
                     && book.budget.allows(Need::Quarantine, Instant::now());
                 let now = book.shelf.now();
                 let mut condemned = is_final;
