@@ -63,8 +63,9 @@ impl Lines {
             }
             let end = memchr::memchr2(b'\n', b'\r', bytes);
             let length = end.unwrap_or(bytes.len());
-            self.line
-                .extend(&bytes[..length.min(LONGEST_LINE - self.line.len())]);
+            // A crash leaves a run of zeros in a log, and the next line straight after it.
+            let text = bytes[..length].iter().filter(|&&byte| byte != 0);
+            self.line.extend(text.take(LONGEST_LINE - self.line.len()));
             self.after_return = bytes.get(length) == Some(&b'\r');
             self.input.consume(length + usize::from(end.is_some()));
             if end.is_some() {
