@@ -31,7 +31,7 @@ pub enum Source {
     Callback,
     /// Another module held that callback when the shim was loaded.
     CallbackTaken,
-    /// No open NVIDIA driver was loaded before the shim.
+    /// No open NVIDIA driver was loaded before the shim, or the shim was built without it.
     NoDriver,
 }
 
@@ -48,7 +48,7 @@ impl fmt::Display for Source {
             Self::Tracepoint => "hears Xids through the driver's tracepoint",
             Self::Callback => "hears Xids through the driver's callback",
             Self::CallbackTaken => "hears no Xids: another module holds the driver's callback",
-            Self::NoDriver => "hears no Xids: no open NVIDIA driver was loaded before it",
+            Self::NoDriver => "hears no Xids: it was built or loaded without NVIDIA's open driver",
         })
     }
 }
