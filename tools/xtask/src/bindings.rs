@@ -1,17 +1,11 @@
-//! Regenerates uapi's bindings from Debian's source package of NVIDIA's open kernel modules.
-//!
-//! Needs apt-get, tar and libclang. It needs no root and leaves the system's package lists alone.
+//! Regenerates uapi's bindings: to NVIDIA's kernel driver, and to the shim. Needs libclang.
 
-use crate::{succeed, target_folder};
-use anyhow::{Context, Result, ensure};
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
 
-const PACKAGE: &str = "nvidia-open-gpu-kernel-modules";
-const VERSION: &str = "550.163.01";
-const SOURCE_LIST: &str = "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] \
-        http://deb.debian.org/debian trixie contrib\n";
+use anyhow::{Context, Result};
+
+use crate::debian::{NVIDIA_PACKAGE, NVIDIA_VERSION, nvidia_source};
+use crate::target_folder;
 
 const INCLUDE_FOLDERS: &[&str] = &[
     "src/common/sdk/nvidia/inc",
@@ -55,70 +49,40 @@ const EXTRACTS: &str = "
         static const NvU32 EVENT_ENTRY_BYTES = sizeof(UvmEventEntry_V1);
     ";
 
-/// Rewrites `uapi/src/nvidia/generated.rs`.
+/// Rewrites each `generated.rs` in uapi.
 pub fn run() -> Result<()> {
-    let work = target_folder()?.join("nvidia-source");
-    let source = fetch(&work)?;
+    let source = nvidia_source()?;
     let includes: String = HEADERS
         .iter()
         .map(|header| format!("#include <{header}>\n"))
         .collect();
-    let wrapper = work.join("wrapper.h");
+    let wrapper = source.with_file_name("wrapper.h");
     fs::write(&wrapper, includes + EXTRACTS)?;
     let folders = INCLUDE_FOLDERS.iter().map(|folder| source.join(folder));
-    bindgen::builder()
+    let nvidia = bindgen::builder()
         .header(wrapper.to_string_lossy())
         .clang_args(folders.map(|folder| format!("-I{}", folder.display())))
-        .allowlist_item(ITEMS.join("|"))
+        .allowlist_item(ITEMS.join("|"));
+    let origin = format!("{NVIDIA_PACKAGE} {NVIDIA_VERSION} (MIT)");
+    generate(nvidia, &origin, "nvidia")?;
+
+    let header = "uapi/include/gpusafe.h";
+    let shim = bindgen::builder().header(header);
+    generate(shim.allowlist_item("GPUSAFE_.*|gpusafe_.*"), header, "shim")
+}
+
+fn generate(builder: bindgen::Builder, origin: &str, module: &str) -> Result<()> {
+    builder
         // Without the fallback, the ioctl numbers are dropped in silence.
         .clang_macro_fallback()
-        .clang_macro_fallback_build_dir(&work)
+        .clang_macro_fallback_build_dir(target_folder()?)
         .derive_default(true)
         .generate_comments(false)
         .layout_tests(false)
         .prepend_enum_name(false)
-        .raw_line(format!(
-            "// From {PACKAGE} {VERSION} (MIT), by `cargo xtask bindings`."
-        ))
+        .raw_line(format!("// From {origin}, by `cargo xtask bindings`."))
         .generate()
         .context("bindgen failed")?
-        .write_to_file("uapi/src/nvidia/generated.rs")?;
+        .write_to_file(format!("uapi/src/{module}/generated.rs"))?;
     Ok(())
-}
-
-/// Downloads and unpacks the source under `work`, unless it is there already.
-fn fetch(work: &Path) -> Result<PathBuf> {
-    let source = work.join(VERSION);
-    if source.exists() {
-        return Ok(source);
-    }
-    let unpacking = work.join("unpacking");
-    for folder in [&work.join("lists/partial"), &unpacking] {
-        fs::create_dir_all(folder)?;
-    }
-    fs::write(work.join("sources.list"), SOURCE_LIST)?;
-    let apt_get = || {
-        let mut command = Command::new("apt-get");
-        let work_name = work.display();
-        command.current_dir(work).args([
-            "-oDir::Etc::SourceParts=-".to_owned(),
-            format!("-oDir::Etc::SourceList={work_name}/sources.list"),
-            format!("-oDir::State::Lists={work_name}/lists"),
-            format!("-oDir::Cache={work_name}"),
-        ]);
-        command
-    };
-    succeed(apt_get().arg("update"))?;
-    succeed(apt_get().args(["source", "--download-only", "--tar-only", PACKAGE]))?;
-    let archive = work.join(format!("{PACKAGE}_{VERSION}.orig.tar.xz"));
-    ensure!(
-        archive.exists(),
-        "Debian no longer ships {PACKAGE} {VERSION}"
-    );
-    let mut tar = Command::new("tar");
-    tar.current_dir(&unpacking)
-        .args(["--strip-components=1", "-xf"]);
-    succeed(tar.arg(archive))?;
-    fs::rename(unpacking, &source)?;
-    Ok(source)
 }

@@ -2,11 +2,14 @@
 
 #[cfg(feature = "bindgen")]
 mod bindings;
+mod debian;
+mod shim;
 mod test;
 mod toolkit;
 
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -15,10 +18,12 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Regenerate the bindings to NVIDIA's kernel driver
+    /// Regenerate the bindings to NVIDIA's kernel driver and to the shim
     Bindings,
     /// Check formatting and lints, and run every test that this machine can
     Test,
+    /// Build the kernel shim with DKMS for two Debian kernels, and test it in QEMU
+    TestShim(shim::Arguments),
     /// Print the folder of nvcc and ptxas, fetching them if they are missing
     Toolkit,
 }
@@ -35,6 +40,7 @@ fn main() -> Result<()> {
             "run --package xtask --features bindgen -- bindings",
         )),
         Task::Test => test::run(),
+        Task::TestShim(arguments) => shim::run(&arguments),
         Task::Toolkit => toolkit::provide().map(|folder| println!("{}", folder.display())),
     }
 }
@@ -64,4 +70,21 @@ fn succeed(command: &mut Command) -> Result<()> {
         .with_context(|| format!("cannot run {command:?}"))?;
     ensure!(status.success(), "{command:?} ended with {status}");
     Ok(())
+}
+
+/// What `command` prints.
+fn output(command: &mut Command) -> Result<String> {
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot run {command:?}"))?;
+    let status = output.status;
+    ensure!(status.success(), "{command:?} ended with {status}");
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// Makes `folder` exist and hold nothing.
+fn empty_folder(folder: &Path) -> Result<()> {
+    if folder.exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    Ok(fs::create_dir_all(folder)?)
 }

@@ -1,0 +1,108 @@
+//! The Debian kernels that the shim is tested on.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::debian::{Archive, cached};
+
+/// Each series, and what follows `linux-image-` in the package that leads to its latest release.
+/// The cloud flavour is small, and has a serial console built in.
+pub const SERIES: [(&str, &str); 2] = [("6.1", "cloud-amd64"), ("6.12", "6.12-cloud-amd64")];
+
+const SOURCES: [(&str, &str); 2] = [
+    ("deb", "debian bookworm main"),
+    ("deb", "debian-security bookworm-security main"),
+];
+
+/// A kernel, with its headers and DKMS, unpacked under `root`.
+pub struct Kernel {
+    pub series: &'static str,
+    /// As `uname -r` gives it.
+    pub release: String,
+    pub root: PathBuf,
+}
+
+impl Kernel {
+    pub fn image(&self) -> PathBuf {
+        self.root.join(format!("boot/vmlinuz-{}", self.release))
+    }
+
+    pub fn dkms(&self) -> PathBuf {
+        self.root.join("usr/sbin/dkms")
+    }
+
+    pub fn headers(&self) -> PathBuf {
+        self.root
+            .join(format!("usr/src/linux-headers-{}", self.release))
+    }
+}
+
+/// Every kernel of [`SERIES`], fetched on first use.
+pub fn provide(work: &Path) -> Result<Vec<Kernel>> {
+    let mut archive = None;
+    let mut kernels = Vec::new();
+    for (series, flavour) in SERIES {
+        let root = cached(work.join(format!("linux-{series}")), |root| {
+            let archive = match &mut archive {
+                Some(archive) => archive,
+                None => archive.insert(Archive::open(&work.join("apt"), &SOURCES)?),
+            };
+            archive.unpack(&packages(archive, flavour)?, root)
+        })?;
+        let release = fs::read_dir(root.join("boot"))?
+            .flatten()
+            .find_map(|file| {
+                Some(
+                    file.file_name()
+                        .to_str()?
+                        .strip_prefix("vmlinuz-")?
+                        .to_owned(),
+                )
+            })
+            .with_context(|| format!("{} has no kernel", root.display()))?;
+        let kernel = Kernel {
+            series,
+            release,
+            root,
+        };
+        relocate(&kernel)?;
+        kernels.push(kernel);
+    }
+    Ok(kernels)
+}
+
+/// DKMS, the image, the headers, and the parts of Linux that those depend on.
+fn packages(archive: &Archive, flavour: &str) -> Result<Vec<String>> {
+    let mut packages = vec!["dkms".to_owned()];
+    let mut pending = vec![
+        format!("linux-image-{flavour}"),
+        format!("linux-headers-{flavour}"),
+    ];
+    while let Some(package) = pending.pop() {
+        let needed = archive.dependencies(&package)?.into_iter().filter(|name| {
+            let mut parts = ["image", "binary", "headers", "kbuild"].iter();
+            parts.any(|part| name.starts_with(&format!("linux-{part}-")))
+        });
+        pending.extend(needed.filter(|name| !packages.contains(name)));
+        packages.push(package);
+    }
+    Ok(packages)
+}
+
+/// Points what was unpacked at itself, instead of at the system.
+fn relocate(kernel: &Kernel) -> Result<()> {
+    for (file, folder) in [
+        (kernel.headers().join("Makefile"), " /usr/src/"),
+        (kernel.dkms(), " /etc/dkms/"),
+    ] {
+        let moved = format!(" {}{}", kernel.root.display(), folder.trim_start());
+        fs::write(&file, fs::read_to_string(&file)?.replace(folder, &moved))?;
+    }
+    // Given a way to sign, DKMS would make a key on this machine, and might enrol it.
+    Ok(fs::write(
+        kernel.root.join("etc/dkms/framework.conf"),
+        "sign_file=/nonexistent\n",
+    )?)
+}
