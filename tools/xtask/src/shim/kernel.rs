@@ -100,6 +100,11 @@ fn relocate(kernel: &Kernel) -> Result<()> {
         let moved = format!(" {}{}", kernel.root.display(), folder.trim_start());
         fs::write(&file, fs::read_to_string(&file)?.replace(folder, &moved))?;
     }
+    // With this file, a build also makes type information, which needs pahole.
+    let types = kernel.headers().join("vmlinux");
+    if types.exists() {
+        fs::remove_file(types)?;
+    }
     // Given a way to sign, DKMS would make a key on this machine, and might enrol it.
     Ok(fs::write(
         kernel.root.join("etc/dkms/framework.conf"),
