@@ -16,6 +16,8 @@ pub struct Options {
     pub tag: u64,
     /// The module will be linked with others, which may call its visible functions.
     pub relocatable: bool,
+    /// Though relocatable, it is the only unit of its link, so all its callers and callees are known.
+    pub linked_alone: bool,
     /// The first finding stops the program, so a thread that makes one may just end. Checks are
     /// then much cheaper than if the access must be suppressed and the thread go on.
     pub halt: bool,
@@ -24,6 +26,13 @@ pub struct Options {
     /// Registers per thread of the original kernels, by mangled name. No variant may fit fewer
     /// threads in a block, or fewer blocks of a cooperative grid, than the original.
     pub registers: BTreeMap<String, u32>,
+}
+
+impl Options {
+    /// Whether other modules may call this one's functions, or replace its weak ones.
+    pub(crate) fn has_neighbours(&self) -> bool {
+        self.relocatable && !self.linked_alone
+    }
 }
 
 /// An instrumented module.

@@ -153,6 +153,7 @@ impl Writer<'_, '_, '_> {
                 StateSpace::Shared => Some(Space::Shared),
                 StateSpace::Local => Some(Space::Local),
                 StateSpace::Const => Some(Space::Constant),
+                _ if check.root.space() == StateSpace::Const => Some(Space::Constant),
                 _ => (access.space == StateSpace::Global).then_some(Space::Global),
             },
             base: &bounds.base,

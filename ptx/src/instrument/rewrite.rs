@@ -41,7 +41,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             arguments: Arguments::new(
                 survey.module,
                 &survey.calls,
-                survey.options.relocatable,
+                survey.options.has_neighbours(),
                 subjects,
             ),
             library,

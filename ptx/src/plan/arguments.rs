@@ -29,7 +29,7 @@ impl Arguments {
     pub fn new(
         module: &Module<'_>,
         calls: &CallGraph,
-        relocatable: bool,
+        has_neighbours: bool,
         subjects: &[Subject<'_, '_>],
     ) -> Self {
         let mut arguments = Self {
@@ -37,7 +37,7 @@ impl Arguments {
         };
         let is_private = |id: FuncId| {
             let function = &module.functions[id.index()];
-            let linked = relocatable && function.linkage != Linkage::Internal;
+            let linked = has_neighbours && function.linkage != Linkage::Internal;
             !function.is_kernel
                 && !calls.address_taken[id.index()]
                 && !linked

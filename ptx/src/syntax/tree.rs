@@ -79,19 +79,24 @@ impl<'a> Module<'a> {
     /// The source line of an instruction, then the lines that it was inlined at.
     pub fn source_lines(&self, body: &Body<'_>, instruction: InstId) -> Vec<SourceLine> {
         let at = |id: LocId| &body.locations[id.index()];
-        std::iter::successors(body[instruction].location.map(at), |loc| {
-            loc.inlined_at.map(at)
-        })
-        .take(super::MAX_NESTING)
-        .filter(|loc| loc.line != 0)
-        .filter_map(|loc| {
-            let file = (*self.files.get(&loc.file)?).to_owned();
-            Some(SourceLine {
-                file,
-                line: loc.line,
+        // Code that the compiler made up has line zero, and is put down to the line before it.
+        let earlier = body[instruction]
+            .location
+            .map_or(&[][..], |id| &body.locations[..=id.index()]);
+        let mut nearest = earlier.iter().rev().take(super::MAX_NESTING);
+        let own =
+            nearest.find(|loc| !loc.text.is_empty() && (loc.line != 0 || loc.inlined_at.is_some()));
+        std::iter::successors(own, |loc| loc.inlined_at.map(at))
+            .take(super::MAX_NESTING)
+            .filter(|loc| loc.line != 0)
+            .filter_map(|loc| {
+                let file = (*self.files.get(&loc.file)?).to_owned();
+                Some(SourceLine {
+                    file,
+                    line: loc.line,
+                })
             })
-        })
-        .collect()
+            .collect()
     }
 }
 

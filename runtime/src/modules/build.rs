@@ -248,7 +248,7 @@ fn make(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Form, Refu
             &original.map_err(|why| Refusal::Failed(format!("its PTX does not compile: {why}")))?,
         )?;
     }
-    let (plan, cubin) = make_unit(runtime, selected, request.sm, tag)?;
+    let (plan, cubin) = make_unit(runtime, request, selected, tag)?;
     Ok(Form::Checked(Built {
         plans: vec![plan],
         cubin,
@@ -257,8 +257,8 @@ fn make(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Form, Refu
 
 fn make_unit(
     runtime: &Runtime,
+    request: &Request<'_>,
     mut selected: Selected,
-    sm: u32,
     tag: u64,
 ) -> Result<(ModulePlan, Vec<u8>), Refusal> {
     selected.limit_version(compiler::newest_ptx());
@@ -272,6 +272,7 @@ fn make_unit(
         metadata_address: runtime.shared.address(),
         tag,
         relocatable: selected.options.relocatable,
+        linked_alone: request.units.len() == 1,
         halt: halts(&runtime.options),
         skip: selected
             .registers
@@ -282,7 +283,7 @@ fn make_unit(
         registers: selected.registers,
     };
     let checked = gpusafe_ptx::instrument(&selected.ptx, &options)?;
-    let cubin = compiler::compile(&checked.ptx, selected.target, &selected.options, sm);
+    let cubin = compiler::compile(&checked.ptx, selected.target, &selected.options, request.sm);
     Ok((
         checked.plan,
         cubin.map_err(|why| Refusal::Failed(format!("the checked PTX did not compile: {why}")))?,
@@ -308,8 +309,7 @@ fn make_linked(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Bui
             Ok(mut selected) => {
                 selected.options.relocatable = true;
                 selected.registers.clone_from(&linked_registers);
-                let (plan, code) =
-                    make_unit(runtime, selected, request.sm, tag.wrapping_add(index))?;
+                let (plan, code) = make_unit(runtime, request, selected, tag.wrapping_add(index))?;
                 plans.push(plan);
                 inputs.push(code);
             }

@@ -4,6 +4,18 @@
 // at: bug
 // says: 0 bytes after
 // says: 16-byte
+//
+// case: debug
+// nvcc: -G
+// finding: out-of-bounds write of 1 byte in local memory
+// at: bug
+// says: 16-byte
+//
+// case: linked
+// nvcc: -rdc=true
+// finding: out-of-bounds write of 1 byte in local memory
+// at: bug
+// says: 16-byte
 
 #include "../bug.cuh"
 

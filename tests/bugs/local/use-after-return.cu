@@ -7,6 +7,11 @@
 // nvcc: -G
 // finding: use-after-return read of 4 bytes in local memory
 // at: bug
+//
+// case: linked
+// nvcc: -rdc=true
+// finding: use-after-return read of 4 bytes in local memory
+// at: bug
 
 #include "../bug.cuh"
 

@@ -189,7 +189,7 @@ impl Graph<'_, '_> {
     fn parameter(&self, callee: usize, position: usize) -> Option<Holder> {
         let function = &self.module.functions[callee];
         function.body.as_ref()?;
-        let shared = self.options.relocatable && function.linkage != Linkage::Internal;
+        let shared = self.options.has_neighbours() && function.linkage != Linkage::Internal;
         // Unoptimised code often hides which operand is the pointer, and is slow anyway.
         let gets_bounds = !shared && !self.calls.address_taken[callee] && !self.module.debug;
         Some(match function.params.get(position) {

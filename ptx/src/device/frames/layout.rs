@@ -67,6 +67,7 @@ impl Frame {
                     .is_some_and(|own| [local, generic].contains(&Some(own))),
             };
             match (inst.mnemonic, &inst.operands[..]) {
+                ("mov.u64", [Operand::Register(to), _]) if body[*to].name == super::ARRAY => {}
                 ("mov.u64" | "mov.b64", [Operand::Register(to), from @ Operand::Symbol(_, 0)])
                     if local.is_none() && is_base(from) =>
                 {

@@ -26,6 +26,8 @@ pub(super) const PLAIN: &str = "%gs_plain";
 /// keeps the two in order.
 pub(super) const TAGGED: &str = "%gs_tagged";
 pub(super) const DELTA: &str = "%gs_delta";
+/// Holds the address of an array for the added code, which is no use of the depot by the program.
+const ARRAY: &str = "%gs_array";
 /// Stands for the function that takes the tags off `printf`'s arguments.
 pub(super) const PRINT: &str = "gs_print";
 
@@ -85,7 +87,7 @@ fn calls_foreign_code(module: &Module<'_>, calls: &CallGraph, options: &Options)
     let is_foreign = |index: usize| {
         let function = &module.functions[index];
         match function.body {
-            Some(_) => options.relocatable && function.linkage == Linkage::Weak,
+            Some(_) => options.has_neighbours() && function.linkage == Linkage::Weak,
             None => !KNOWN_EXTERNALS.contains(&function.name),
         }
     };
@@ -95,7 +97,7 @@ fn calls_foreign_code(module: &Module<'_>, calls: &CallGraph, options: &Options)
     };
     called.into_iter().any(is_foreign)
         || (0..module.functions.len()).any(is_taken_external)
-        || (options.relocatable && calls.calls_indirectly.contains(&true))
+        || (options.has_neighbours() && calls.calls_indirectly.contains(&true))
 }
 
 /// Whether only the program's run can tell how deep its stack gets.

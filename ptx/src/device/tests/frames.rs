@@ -290,3 +290,25 @@ fn a_function_with_alloca_gets_a_frame_pointer() {
     assert!(instrumented.ends_with("[] = {f};\n"));
     assert_eq!(run(&ptx, 0), Ok(0));
 }
+
+#[test]
+fn a_frame_keeps_its_arrays_apart_when_one_escapes() {
+    let body = "st.global.u64 [kept], %a; add.s64 %x, %a, %p1; st.u64 [%x], 1;";
+    assert_exact(&program(&[("k", body)]));
+}
+
+#[test]
+fn a_unit_that_is_linked_alone_has_epochs_despite_weak_callees() {
+    let caller = call("leak", ["%a", "%b"]);
+    let ptx = program(&[("leak", "mov.u64 %result, %a;"), ("k", &caller)])
+        .replace(".func", ".weak .func");
+    let has_epochs = |linked_alone| {
+        let options = crate::Options {
+            relocatable: true,
+            linked_alone,
+            ..options()
+        };
+        frames::rewrite(&parse(&ptx).unwrap(), &options).is_some()
+    };
+    assert_eq!([false, true].map(has_epochs), [false, true]);
+}
