@@ -33,8 +33,8 @@ within() { # MILLISECONDS COMMAND...
 }
 as() { setpriv --reuid "$1" --regid "$1" --clear-groups env XDG_CACHE_HOME="$work/cache/$1" "${@:2}"; }
 query() { as "$1" "$work/gpusafectl" "$2" --json | tr -d ' '; }
-shows() { query "$1" status | tr -d '\n' | grep -q "\"pid\":${pid[$2]}[,}]"; }
-logged() { query 0 events | grep "\"uid\":$1[,}]" | grep -q "$2"; }
+shows() { query "$1" status | tr -d '\n' | grep "\"pid\":${pid[$2]}[,}]" > /dev/null; }
+logged() { query 0 events | grep "\"uid\":$1[,}]" | grep "$2" > /dev/null; }
 
 start_daemon() {
     "$work/gpusafed" --socket "$GPUSAFE_SOCKET" --config "$work/policy.toml" \
