@@ -64,6 +64,7 @@ fn take_records(runtime: &Runtime) {
             reader
                 .verdicts
                 .insert((record.module, record.site), verdict);
+            runtime.findings.spent.store(true, Ordering::Relaxed);
         }
     }
     // Only now, so that another thread that waits for the same kernel does not run ahead.
