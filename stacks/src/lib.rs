@@ -84,6 +84,18 @@ fn capture_with(depth_below_python: usize) -> StackId {
     }
 }
 
+/// Whether a near caller of this function is in a library whose file name starts with `name`.
+pub fn called_from(name: &str) -> bool {
+    let calls = STACKS
+        .get(capture().0)
+        .into_iter()
+        .flat_map(|stack| stack.native.iter());
+    calls.filter_map(|call| call.module).any(|module| {
+        let file = module.name.rsplit('/').next();
+        file.is_some_and(|file| file.starts_with(name))
+    })
+}
+
 /// The program's own frames of a stack, innermost first: from its call into CUDA up to `main`, or
 /// through its extension modules and then its Python code.
 ///

@@ -23,7 +23,14 @@ const FRAMEWORK_LIBRARIES: [&str; 7] = [
     "libcudnn",
 ];
 /// Nor do those of the libraries in these packages.
-const FRAMEWORK_FOLDERS: [&str; 4] = ["/cupy/", "/cupy_backends/", "/jaxlib/", "/jax_plugins/"];
+const FRAMEWORK_FOLDERS: [&str; 6] = [
+    "/cuda/bindings/",
+    "/cuda/core/",
+    "/cupy/",
+    "/cupy_backends/",
+    "/jaxlib/",
+    "/jax_plugins/",
+];
 const CUDA_HEADERS: [&str; 2] = ["cuda_runtime.h", "cuda_runtime_api.h"];
 
 /// `frames` without CUDA's below the program's call, and without the C library's above it all.
