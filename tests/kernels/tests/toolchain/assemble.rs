@@ -116,7 +116,8 @@ fn tests_folder() -> &'static Path {
 #[test]
 fn the_suite_assembles() {
     let mut sources = BTreeSet::new();
-    for test in catalog::load(tests_folder(), &cached("unused")).unwrap() {
+    let tests = catalog::load(tests_folder(), &cached("unused")).unwrap();
+    for test in tests.into_iter().filter(|test| !test.build.is_script()) {
         let mut flags = test.build.flags;
         flags.retain(|flag| !HOST_FLAGS.contains(&flag.as_str()));
         sources.extend(
