@@ -13,7 +13,7 @@ mod symbols;
 mod trim;
 mod walk;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use gpusafe_report::Frame;
 
@@ -49,9 +49,38 @@ pub fn capture() -> StackId {
 }
 
 /// As [`capture`], but only the Python frames if there are any, which is quicker.
+///
+/// PyTorch's backward pass runs in threads that have none. They get the last stack that had some,
+/// which is normally the call of `backward`.
 #[inline(always)]
 pub fn capture_script() -> StackId {
-    capture_with(0)
+    static LAST: AtomicU32 = AtomicU32::new(0);
+    let in_python = || python::calls().next().is_some();
+    if runs_backward_passes() {
+        let last = LAST.load(Relaxed);
+        return if last == 0 || in_python() {
+            capture_with(0)
+        } else {
+            StackId(last)
+        };
+    }
+    let stack = capture_with(0);
+    if in_python() {
+        LAST.store(stack.0, Relaxed);
+    }
+    stack
+}
+
+fn runs_backward_passes() -> bool {
+    thread_local! {
+        static ANSWER: bool = {
+            let mut name = [0_u8; 16];
+            // SAFETY: the kernel writes at most 16 bytes.
+            unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+            name.starts_with(b"pt_autograd")
+        };
+    }
+    ANSWER.with(|answer| *answer)
 }
 
 #[inline(never)]

@@ -30,20 +30,20 @@ def matmul(a, b):
 
 
 @triton.jit
-def tma_matmul_kernel(a, b, c, depth, tile: tl.constexpr, specialise: tl.constexpr):
+def tma_matmul_kernel(a, b, c, depth, tile: tl.constexpr):
     row, column = tl.program_id(0) * tile, tl.program_id(1) * tile
     total = tl.zeros((tile, tile), tl.float32)
-    for start in tl.range(0, depth, 64, warp_specialize=specialise):
+    for start in range(0, depth, 64):
         total = tl.dot(a.load([row, start]), b.load([column, start]).T, total)
     c.store([row, column], total.to(tl.float16))
 
 
-def tma_matmul(a, b_transposed, specialise=False):
+def tma_matmul(a, b_transposed):
     c = a.new_empty(len(a), len(b_transposed))
     boxes = [(a, [128, 64]), (b_transposed, [128, 64]), (c, [128, 128])]
     maps = [TensorDescriptor.from_tensor(tensor, box) for tensor, box in boxes]
     grid = tuple(triton.cdiv(size, 128) for size in c.shape)
-    tma_matmul_kernel[grid](*maps, a.shape[1], tile=128, specialise=specialise)
+    tma_matmul_kernel[grid](*maps, a.shape[1], tile=128)
     return c
 
 

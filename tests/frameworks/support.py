@@ -19,6 +19,12 @@ def over(address, count, dtype=torch.float32):
     return torch.empty(0, dtype=dtype, device=device).set_(storage)
 
 
+def stall(ballast, rounds):
+    """Keeps the current stream busy, by passes over a large tensor."""
+    for _ in range(rounds):
+        ballast.fill_(1)
+
+
 def digest(*tensors):
     """A short hash of every bit of `tensors`."""
     hasher = hashlib.sha256()

@@ -6,14 +6,14 @@
 
 import torch
 
-from support import BUG
+from support import BUG, stall
 
-side = torch.cuda.Stream()
+side, ballast = torch.cuda.Stream(), torch.empty(1 << 28, device="cuda")
 tensor = torch.ones(1 << 20, device="cuda")  # <- made
 result = tensor * 2
 side.wait_stream(torch.cuda.current_stream())
 with torch.cuda.stream(side):
-    torch.cuda._sleep(1_000_000_000)
+    stall(ballast, 300)
     torch.mul(tensor, 2, out=result)  # <- bug
 if not BUG:
     tensor.record_stream(side)

@@ -6,11 +6,12 @@
 
 import torch
 
-from support import BUG, over
+from support import BUG, over, stall
 
 tensor = torch.zeros(3 << 20, device="cuda")  # <- made
 view = over(tensor.data_ptr(), tensor.numel())
-torch.cuda._sleep(100_000_000)
+ballast = torch.empty(1 << 28, device="cuda")
+stall(ballast, 50)
 if BUG:
     del tensor  # <- freed
 view.add_(1)  # <- bug

@@ -1,6 +1,6 @@
 # Runs Triton kernels at sizes that their tiles do not divide, and compares them with PyTorch's.
 #
-# each: matmul tma specialised softmax attention
+# each: matmul tma softmax attention
 # checked: some
 
 import torch
@@ -23,13 +23,9 @@ def matmul():
     show(kernels.matmul(a, b), a @ b)
 
 
-def tma(specialise=False):
+def tma():
     a, b = halves(333, 520), halves(264, 520)
-    show(kernels.tma_matmul(a, b, specialise), a @ b.T)
-
-
-def specialised():
-    tma(specialise=True)
+    show(kernels.tma_matmul(a, b), a @ b.T)
 
 
 def softmax():
