@@ -22,6 +22,11 @@ const LARGE_PTX_BYTES: usize = 128 << 10;
 /// With more PTX than this, the user is told what the wait is for.
 const SLOW_PTX_BYTES: usize = 1 << 20;
 
+/// cuFFT rejects a checked module, and then picks another kernel or fails to make its plan.
+pub const CUFFT_REFUSAL: &str = "cuFFT accepts only its own code";
+/// In the names of its transforms, by which it is known where it is linked statically.
+const CUFFT_TYPE: &str = "loadstore_modifier_t";
+
 /// What the program asked CUDA to load.
 pub struct Request<'a> {
     pub image: &'a [u8],
@@ -230,6 +235,9 @@ fn make(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Form, Refu
         return make_linked(runtime, &request, tag).map(Form::Checked);
     }
     let mut selected = select(request.image, request)?;
+    if selected.ptx.contains(CUFFT_TYPE) {
+        return Err(Refusal::Settled(CUFFT_REFUSAL.into()));
+    }
     if let Some(kernel) = request.kernel {
         let part = separate::separate(&syntax::parse(&selected.ptx)?, kernel);
         selected.ptx =

@@ -58,9 +58,8 @@ fn checked_form(
     if !runtime.checks_kernels() {
         return Err("guard mode".into());
     }
-    // It rejects a checked module, and then picks another kernel or fails to make its plan.
     if gpusafe_stacks::called_from("libcufft") {
-        return Err("cuFFT accepts only its own code".into());
+        return Err(build::CUFFT_REFUSAL.into());
     }
     if let Some(Err(status)) = cuda::current_context().map(|context| runtime.context_for(context)) {
         return Err(format!(

@@ -6,19 +6,19 @@ mod sanitizer;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
-use std::path::{self, Path, PathBuf};
+use std::path::{self, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Parser;
 use gpusafe_suite::catalog::{self, Role, Test};
-use gpusafe_suite::nvcc::{self, Build, Nvcc};
+use gpusafe_suite::nvcc::{Build, Nvcc};
 use gpusafe_suite::{gpu, parallel};
 
 use crate::runner::{Runner, Verdict};
-use crate::sanitizer::Answer;
+use crate::sanitizer::Table;
 
 /// Builds the CUDA test programs and runs them under gpusafe.
 #[derive(Parser)]
@@ -58,7 +58,7 @@ struct Arguments {
     /// Run only the correct programs, without gpusafe
     #[arg(long, group = "action")]
     native: bool,
-    /// Also run compute-sanitizer on the bugs, and write a Markdown table of both to FILE
+    /// Run only the bugs, also under compute-sanitizer, and write a Markdown table of both to FILE
     #[arg(long, value_name = "FILE", group = "action")]
     sanitizer: Option<PathBuf>,
 }
@@ -69,6 +69,7 @@ impl Arguments {
         let matches = |patterns: &[String]| patterns.iter().any(|text| name.contains(text));
         (self.filters.is_empty() || matches(&self.filters))
             && !matches(&self.skip)
+            && (self.sanitizer.is_none() || test.is_primary_bug())
             && (!self.native || matches!(test.role, Role::Twin | Role::Legal))
     }
 
@@ -154,6 +155,7 @@ fn build(tests: &[Test], jobs: NonZeroUsize) -> Result<BTreeMap<&Build, String>>
 fn run(tests: &[Test], arguments: &Arguments) -> Result<Vec<Verdict>> {
     let runner = arguments.runner()?;
     let broken = build(tests, arguments.jobs())?;
+    let table = arguments.sanitizer.as_deref().map(Table::new).transpose()?;
     let budget = arguments.budget.map_or(Duration::MAX, Duration::from_secs);
     let start = Instant::now();
     let judge = |test: &Test| {
@@ -168,14 +170,17 @@ fn run(tests: &[Test], arguments: &Arguments) -> Result<Vec<Verdict>> {
         };
         let verdict = verdict.unwrap_or_else(|error| Verdict::Failed(format!("{error:#}")));
         println!("{}", describe(test, &verdict, began.elapsed()));
+        if let Some(Err(error)) = table
+            .as_ref()
+            .map(|table| table.add(test, &verdict, &runner))
+        {
+            eprintln!("{}: {error:#}", test.name);
+        }
         verdict
     };
     let (together, alone) = tests.split_at(tests.partition_point(|test| test.case.alone.is_none()));
     let mut verdicts = parallel::map(together, arguments.jobs(), judge);
     verdicts.extend(alone.iter().map(judge));
-    if let Some(file) = &arguments.sanitizer {
-        compare(tests, &verdicts, &runner, arguments.jobs(), file)?;
-    }
     Ok(verdicts)
 }
 
@@ -187,26 +192,6 @@ fn describe(test: &Test, verdict: &Verdict, took: Duration) -> String {
         (Verdict::Failed(text), _) => ("FAIL", format!("\n{text}").replace('\n', "\n     ")),
     };
     format!("{word} {} ({took:.1?}){detail}", test.name)
-}
-
-/// Writes the table of gpusafe against memcheck to `file`.
-fn compare(
-    tests: &[Test],
-    verdicts: &[Verdict],
-    runner: &Runner,
-    jobs: NonZeroUsize,
-    file: &Path,
-) -> Result<()> {
-    let tool = nvcc::find_tool("compute-sanitizer").context("cannot find compute-sanitizer")?;
-    let results = tests.iter().zip(verdicts);
-    let bugs = Vec::from_iter(results.filter(|(test, _)| test.is_primary_bug()));
-    let rows = parallel::map(&bugs, jobs, |&(test, verdict)| {
-        let memcheck = Answer::of_memcheck(test, &tool, runner)?;
-        Ok((test, [Answer::of_gpusafe(test, verdict), memcheck]))
-    });
-    let rows = rows.into_iter().collect::<Result<Vec<_>>>()?;
-    fs::write(file, sanitizer::table(&rows))
-        .with_context(|| format!("cannot write {}", file.display()))
 }
 
 /// Prints the totals, and tells whether nothing failed.

@@ -1,11 +1,14 @@
 //! Runs compute-sanitizer's memcheck on the bug programs, and tabulates it beside gpusafe.
 
 use std::fmt::Write;
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use gpusafe_suite::catalog::Test;
+use gpusafe_suite::nvcc::find_tool;
 
 use crate::runner::{Runner, Verdict};
 
@@ -56,8 +59,36 @@ impl Answer {
     }
 }
 
+/// A file that is written again after each bug, so that a run which is cut short leaves its rows.
+pub struct Table {
+    file: PathBuf,
+    sanitizer: PathBuf,
+    rows: Mutex<Vec<(Test, [Answer; 2])>>,
+}
+
+impl Table {
+    /// Finds compute-sanitizer.
+    pub fn new(file: &Path) -> Result<Self> {
+        Ok(Self {
+            file: file.to_owned(),
+            sanitizer: find_tool("compute-sanitizer").context("cannot find compute-sanitizer")?,
+            rows: Mutex::default(),
+        })
+    }
+
+    /// Runs `test` under memcheck, and adds the answer beside gpusafe's `verdict`.
+    pub fn add(&self, test: &Test, verdict: &Verdict, runner: &Runner) -> Result<()> {
+        let memcheck = Answer::of_memcheck(test, &self.sanitizer, runner)?;
+        let mut rows = self.rows.lock().unwrap_or_else(PoisonError::into_inner);
+        rows.push((test.clone(), [Answer::of_gpusafe(test, verdict), memcheck]));
+        rows.sort_by(|a, b| a.0.name.cmp(&b.0.name));
+        fs::write(&self.file, table(&rows))
+            .with_context(|| format!("cannot write {}", self.file.display()))
+    }
+}
+
 /// A Markdown table of gpusafe's and memcheck's answers, with totals.
-pub fn table(rows: &[(&Test, [Answer; 2])]) -> String {
+fn table(rows: &[(Test, [Answer; 2])]) -> String {
     let mut text = String::from("| Program | Bug | gpusafe | memcheck |\n|---|---|---|---|\n");
     for (test, answers) in rows {
         let name = test.name.trim_start_matches("bugs/");
