@@ -4,16 +4,27 @@ Machine code that is built with line information holds its own PTX, so each comp
 that. The request becomes part of the library's cache key, so no older kernel is used in its place.
 """
 
+from __future__ import annotations
+
 import functools
 import os
 import sys
 
+# Spares each program the import of `typing`.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Sequence
+    from importlib.machinery import ModuleSpec
+    from typing import Any
 
-def cupy_compiler(module):
+    Change = Callable[[Any], None]
+
+
+def cupy_compiler(module: Any) -> None:
     compile_cached = module._compile_with_cache_cuda
 
     @functools.wraps(compile_cached)
-    def with_lines(source, options, *args, **kwargs):
+    def with_lines(source: str, options: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
         # The last two hold the PTX as well, and a second request would only bring a warning.
         given = {"-lineinfo", "--generate-line-info", "-G", "--device-debug"} & set(options)
         options = options if given else (*options, "--generate-line-info")
@@ -22,7 +33,7 @@ def cupy_compiler(module):
     module._compile_with_cache_cuda = with_lines
 
 
-def cupy_pool(cuda):
+def cupy_pool(cuda: Any) -> None:
     """Makes device pools, the default among them, tell the runtime of each array."""
     import ctypes
 
@@ -38,19 +49,19 @@ def cupy_pool(cuda):
 
         __slots__ = ("block",)
 
-        def __init__(self, block):
+        def __init__(self, block: Any) -> None:
             self.block = block
 
-        def __del__(self):
+        def __del__(self) -> None:
             release(self.block.ptr, 0)
 
-    class MemoryPool(cuda.MemoryPool):
-        def __init__(self, allocator=None):
+    class MemoryPool(cuda.MemoryPool):  # type: ignore[misc]
+        def __init__(self, allocator: Any = None) -> None:
             super().__init__(allocator)
             # CuPy knows managed memory by its class, which a lease would hide.
             self._plain = allocator is None
 
-        def malloc(self, size):
+        def malloc(self, size: int) -> Any:
             block = super().malloc(size)
             if not (size and self._plain):
                 return block
@@ -60,27 +71,27 @@ def cupy_pool(cuda):
     cuda.MemoryPool = MemoryPool
 
 
-def numba_linker(driver):
+def numba_linker(driver: Any) -> None:
     # Older versions link through the driver, where the runtime sees their PTX.
     if not hasattr(driver, "_Linker"):
         return
     start = driver._Linker.__init__
 
     @functools.wraps(start)
-    def with_lines(linker, *args, **kwargs):
+    def with_lines(linker: Any, *args: Any, **kwargs: Any) -> None:
         start(linker, *args, **kwargs)
         linker.lineinfo = True
 
     driver._Linker.__init__ = with_lines
 
 
-def numba_cache(codegen):
+def numba_cache(codegen: Any) -> None:
     key = codegen.JITCUDACodegen.magic_tuple
     codegen.JITCUDACodegen.magic_tuple = lambda self: (*key(self), "lineinfo")
 
 
 # JAX imports its plugin when it first needs a device, which is after the program's own settings.
-def jax_compiler(_plugin):
+def jax_compiler(_plugin: Any) -> None:
     from jaxlib.version import __version_info__ as version
 
     flag, flags = "--xla_gpu_generate_line_info", os.environ.get("XLA_FLAGS", "")
@@ -91,7 +102,7 @@ def jax_compiler(_plugin):
         os.environ["XLA_FLAGS"] = f"{flags} {flag}=true".lstrip()
 
 
-def jax_allocator(_plugin):
+def jax_allocator(_plugin: Any) -> None:
     """Makes each buffer an allocation of its own, unless the user has sized or chosen a pool."""
     pool_settings = ("XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_MEM_FRACTION")
     if not any(name in os.environ for name in (*pool_settings, "XLA_CLIENT_MEM_FRACTION")):
@@ -100,8 +111,11 @@ def jax_allocator(_plugin):
 
 
 JAX_PLUGINS = ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13")
-FOR_BOUNDS = [("cupy.cuda", cupy_pool), *((name, jax_allocator) for name in JAX_PLUGINS)]
-FOR_PTX = [
+FOR_BOUNDS: list[tuple[str, Change]] = [
+    ("cupy.cuda", cupy_pool),
+    *((name, jax_allocator) for name in JAX_PLUGINS),
+]
+FOR_PTX: list[tuple[str, Change]] = [
     ("cupy.cuda.compiler", cupy_compiler),
     ("numba.cuda.cudadrv.driver", numba_linker),
     ("numba.cuda.codegen", numba_cache),
@@ -112,14 +126,16 @@ FOR_PTX = [
 class Adapter:
     """A finder that finds nothing itself, but adapts some modules once they have run."""
 
-    def __init__(self, changes):
-        self.changes = {}
+    def __init__(self, changes: Iterable[tuple[str, Change]]) -> None:
+        self.changes: dict[str, list[Change]] = {}
         for name, change in changes:
             self.changes.setdefault(name, []).append(change)
         # Numba's finder, like this one, asks all the others.
-        self.searching = set()
+        self.searching: set[str] = set()
 
-    def find_spec(self, name, path=None, target=None):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: Any = None
+    ) -> ModuleSpec | None:
         if name not in self.changes or name in self.searching:
             return None
         self.searching.add(name)
@@ -129,12 +145,12 @@ class Adapter:
         finally:
             self.searching.discard(name)
         # Only such a loader is the module's own, and so may be changed.
-        if spec and getattr(spec.loader, "name", None) == name:
-            run = spec.loader.exec_module
-            spec.loader.exec_module = functools.partial(self.run_and_adapt, run, name)
+        loader: Any = spec and spec.loader
+        if getattr(loader, "name", None) == name:
+            loader.exec_module = functools.partial(self.run_and_adapt, loader.exec_module, name)
         return spec
 
-    def run_and_adapt(self, run, name, module):
+    def run_and_adapt(self, run: Change, name: str, module: Any) -> None:
         run(module)
         for change in self.changes.pop(name, ()):
             try:
@@ -144,4 +160,4 @@ class Adapter:
                 print(f"=={os.getpid()}== WARNING: gpusafe: {warning}", file=sys.stderr)
 
 
-sys.meta_path.insert(0, Adapter(FOR_BOUNDS + (FOR_PTX if EXACT else [])))  # noqa: F821
+sys.meta_path.insert(0, Adapter(FOR_BOUNDS + (FOR_PTX if globals()["EXACT"] else [])))
