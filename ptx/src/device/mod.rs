@@ -4,7 +4,7 @@
 
 pub mod frames;
 mod link;
-mod stack;
+pub(crate) mod stack;
 mod template;
 #[cfg(test)]
 mod tests;

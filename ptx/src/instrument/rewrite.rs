@@ -3,6 +3,7 @@
 use super::survey::Survey;
 use crate::analysis::Analysis;
 use crate::device::Library;
+use crate::device::stack::has_frame_pointer;
 use crate::emit::{Signature, Version, prototype};
 use crate::launch::Layout;
 use crate::plan::{Arguments, Subject, register_cap};
@@ -15,8 +16,8 @@ use crate::{Counts, KernelPlan, Param, Variant};
 const PARAM_BYTES: [u32; 2] = [4096, 32764];
 /// The first PTX version in which a device function can have a cap of its own.
 const LOCAL_MAXNREG_VERSION: (u32, u32) = (8, 8);
-/// The least cap in linked modules. Blocks of any size still launch with it.
-const LINKED_REGISTERS: u32 = 64;
+/// The most registers with which blocks of any size still launch.
+const ANY_BLOCK_REGISTERS: u32 = 64;
 
 /// What a kernel's plan needs to know about a function that it can reach.
 #[derive(Clone, Copy, Default)]
@@ -32,12 +33,17 @@ pub(super) struct Rewriter<'r, 'm, 'a> {
     pub library: Library,
     pub edits: Vec<(Span, String)>,
     summaries: Vec<Summary>,
+    /// No function's cap is below this.
+    least_registers: u32,
 }
 
 impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
     pub fn new(survey: &'r Survey<'m, 'a>, subjects: &[Subject<'m, 'a>], library: Library) -> Self {
+        let needs_room =
+            survey.options.relocatable || survey.module.functions.iter().any(has_frame_pointer);
         Self {
             survey,
+            least_registers: if needs_room { ANY_BLOCK_REGISTERS } else { 0 },
             arguments: Arguments::new(
                 survey.module,
                 &survey.calls,
@@ -115,7 +121,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             ..
         } = self.survey;
         let function = subject.analysis.function;
-        let cap = |original: &u32| register_cap(*original);
+        let cap = |original: &u32| register_cap(*original).max(self.least_registers);
         if !options.relocatable {
             // ptxas holds the functions that a kernel calls to the kernel's cap.
             return options.registers.get(function.name).map(cap);
@@ -134,7 +140,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
                 .min()
                 .filter(|_| can_cap_functions)
         };
-        original.map(|original| cap(original).max(LINKED_REGISTERS))
+        original.map(cap)
     }
 
     /// Rewrites a kernel and adds its variants. The functions that it calls must come first.

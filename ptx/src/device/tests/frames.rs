@@ -292,6 +292,23 @@ fn a_function_with_alloca_gets_a_frame_pointer() {
 }
 
 #[test]
+fn a_function_with_alloca_gets_all_the_registers_that_a_launch_allows() {
+    let cap = |body: &str, original| {
+        let ptx = program(&[("f", body), ("k", &call("f", ["%a", "%p1"]))]);
+        let options = crate::Options {
+            registers: [("k".into(), original)].into(),
+            ..options()
+        };
+        let checked = crate::instrument(&ptx, &options).unwrap().ptx;
+        let (_, rest) = checked.split_once(".maxnreg ").unwrap();
+        rest.lines().next().unwrap().parse::<u32>().unwrap()
+    };
+    let alloca = format!("alloca.u64 %x, %p1, 16; {STORE}");
+    assert_eq!(cap(STORE, 40), 40);
+    assert_eq!([40, 90].map(|original| cap(&alloca, original)), [64, 96]);
+}
+
+#[test]
 fn a_frame_keeps_its_arrays_apart_when_one_escapes() {
     let body = "st.global.u64 [kept], %a; add.s64 %x, %a, %p1; st.u64 [%x], 1;";
     assert_exact(&program(&[("k", body)]));
