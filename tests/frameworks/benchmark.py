@@ -97,7 +97,7 @@ def main():
         command = [*prefix, sys.executable, __file__, "--worker", name]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    prefixes = [[], [arguments.gpusafectl, "run", "--"]]
+    prefixes = [[], [arguments.gpusafectl, "run", "--tensors", "--"]]
     names = arguments.workloads or TARGETS
     pairs = {name: [start(name, prefix) for prefix in prefixes] for name in names}
     processes = [process for pair in pairs.values() for process in pair]

@@ -2,6 +2,7 @@
 #
 # finding: out-of-bounds read
 # at: made bug
+# flags: --tensors
 # checked: any
 
 import torch

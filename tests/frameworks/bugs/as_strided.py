@@ -3,6 +3,7 @@
 # finding: out-of-bounds read
 # at: made bug
 # says: 4096-byte allocation
+# flags: --tensors
 # checked: any
 
 import torch

@@ -3,6 +3,7 @@
 # finding: out-of-bounds write
 # at: bug made
 # says: before a
+# flags: --tensors
 # checked: some
 
 import torch

@@ -2,6 +2,7 @@
 #
 # finding: use-after-free
 # at: made freed bug
+# flags: --tensors
 # checked: any
 
 import torch

@@ -2,6 +2,7 @@
 #
 # finding: out-of-bounds write
 # at: bug launch
+# flags: --tensors
 # checked: some
 
 import torch

@@ -1,6 +1,7 @@
 # Uses all that PyTorch's caching allocator offers.
 #
 # each: statistics out_of_memory streams graphs pools workers sharing nccl
+# flags: --tensors
 # checked: any
 
 import tempfile

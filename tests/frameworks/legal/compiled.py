@@ -1,6 +1,7 @@
 # Runs torch.compile, plainly and with trees of CUDA graphs that branch and so restore their pool.
 #
 # each: plain graph_trees
+# flags: --tensors
 # checked: some
 
 import torch

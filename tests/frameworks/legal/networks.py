@@ -2,6 +2,7 @@
 #
 # needs: transformers torchvision
 # each: gpt2 resnet50 generation gpt2_graphed gpt2_compiled resnet50_compiled generation_compiled
+# flags: --tensors
 # checked: any
 
 import os

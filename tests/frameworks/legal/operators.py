@@ -1,6 +1,7 @@
 # Runs over 300 operators, and their gradients, at odd sizes and in several types.
 #
 # prints: enough
+# flags: --tensors
 # checked: any
 
 import os

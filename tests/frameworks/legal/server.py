@@ -2,6 +2,7 @@
 # memory that they hold, on the host and the GPU, must not grow.
 #
 # alone: it watches the GPU's free memory
+# flags: --tensors
 # checked: any
 
 import resource

@@ -1,6 +1,7 @@
 # Runs Triton kernels at sizes that their tiles do not divide, and compares them with PyTorch's.
 #
 # each: matmul tma softmax attention
+# flags: --tensors
 # checked: some
 
 import torch
