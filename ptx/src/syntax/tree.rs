@@ -79,14 +79,7 @@ impl<'a> Module<'a> {
     /// The source line of an instruction, then the lines that it was inlined at.
     pub fn source_lines(&self, body: &Body<'_>, instruction: InstId) -> Vec<SourceLine> {
         let at = |id: LocId| &body.locations[id.index()];
-        // Code that the compiler made up has line zero, and is put down to the line before it.
-        let earlier = body[instruction]
-            .location
-            .map_or(&[][..], |id| &body.locations[..=id.index()]);
-        let mut nearest = earlier.iter().rev().take(super::MAX_NESTING);
-        let own =
-            nearest.find(|loc| !loc.text.is_empty() && (loc.line != 0 || loc.inlined_at.is_some()));
-        std::iter::successors(own, |loc| loc.inlined_at.map(at))
+        std::iter::successors(body.place_of(instruction), |loc| loc.inlined_at.map(at))
             .take(super::MAX_NESTING)
             .filter(|loc| loc.line != 0)
             .filter_map(|loc| {
@@ -232,6 +225,14 @@ pub struct Body<'a> {
 }
 
 impl<'a> Body<'a> {
+    /// Where an instruction comes from. Code that the compiler made up has line zero, and is put
+    /// down to the line before it.
+    pub fn place_of(&self, instruction: InstId) -> Option<&Location<'a>> {
+        let earlier = &self.locations[..=self[instruction].location?.index()];
+        let mut nearest = earlier.iter().rev().take(super::MAX_NESTING);
+        nearest.find(|loc| !loc.text.is_empty() && (loc.line != 0 || loc.inlined_at.is_some()))
+    }
+
     /// The instructions with their ids.
     pub fn iter(&self) -> impl Iterator<Item = (InstId, &Instruction<'a>)> {
         self.instructions

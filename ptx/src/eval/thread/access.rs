@@ -201,8 +201,11 @@ impl<'r, 'a> Thread<'r, 'a> {
                 (None, StateSpace::Local) => inner >= self.stack,
                 (None, _) => true,
             };
-            let location = self.frame.body.instructions[self.frame.pc].location;
-            let line = location.map_or(0, |location| self.frame.body[location].line);
+            let place = self
+                .frame
+                .body
+                .place_of(crate::syntax::InstId::new(self.frame.pc));
+            let line = place.map_or(0, |place| place.line);
             let access = Access {
                 operation,
                 phase: self.phase,
