@@ -67,7 +67,9 @@ pub fn boot(kernel: &Kernel, root: &Path, filter: Option<&str>) -> Result<()> {
         LIMIT_SECONDS,
         "qemu-system-x86_64",
         "-accel",
-        "tcg",
+        // With a thread for each CPU, QEMU can run a stale breakpoint in code that the kernel has
+        // just patched, as it does to turn a tracepoint on or off, and the guest panics.
+        "tcg,thread=single",
     ]);
     qemu.args([
         "-nodefaults",
