@@ -108,15 +108,16 @@ fn capture_with(python_key: Option<u64>, depth_below_python: usize) -> StackId {
 }
 
 /// Whether a near caller of this function is in a library whose file name starts with `name`.
+///
+/// It keeps no stack, so the answer does not depend on there being room for one.
+#[inline(never)]
 pub fn called_from(name: &str) -> bool {
-    let calls = STACKS
-        .get(capture().0)
-        .into_iter()
-        .flat_map(|stack| stack.native.iter());
-    calls.filter_map(|call| call.module).any(|module| {
-        let file = module.name.rsplit('/').next();
-        file.is_some_and(|file| file.starts_with(name))
-    })
+    let mut buffer = [0; DEPTH];
+    let calls = walk(Registers::here(), modules::unloads(), &mut buffer);
+    let calls = modules::locate(calls).into_iter();
+    calls
+        .filter_map(|call| call.module)
+        .any(|module| trim::base_name(&module.name).starts_with(name))
 }
 
 /// The program's own frames of a stack, innermost first: from its call into CUDA up to `main`, or
@@ -149,4 +150,20 @@ fn frames_of(stack: StackId) -> Vec<Frame> {
     let mut frames = trim::users_frames(extensions.flat_map(symbols::frames).collect());
     frames.extend(python.iter().copied().cloned());
     frames
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn callers_are_known_even_when_no_more_stacks_are_kept() {
+        let empty = || Stack {
+            native: Vec::new(),
+            python: Vec::new(),
+        };
+        while STACKS.add(0, empty).is_some() {}
+        assert_eq!(capture(), StackId::default());
+        assert!(called_from("gpusafe_stacks-") && !called_from("libcufft"));
+    }
 }

@@ -56,7 +56,7 @@ pub(crate) fn users_frames(mut frames: Vec<Frame>) -> Vec<Frame> {
 
 /// Whether the library at `path` is part of CUDA, or of the way from Python to it.
 pub(crate) fn is_framework(path: &str) -> bool {
-    let name = path.rsplit('/').next().unwrap_or(path);
+    let name = base_name(path);
     let mut libraries = CUDA_LIBRARIES.iter().chain(&FRAMEWORK_LIBRARIES);
     libraries.any(|library| name.starts_with(library))
         || FRAMEWORK_FOLDERS.iter().any(|folder| path.contains(folder))
@@ -67,13 +67,24 @@ fn function(frame: &Frame) -> &str {
 }
 
 fn file_name(path: &Option<String>) -> &str {
-    let path = path.as_deref().unwrap_or_default();
+    base_name(path.as_deref().unwrap_or_default())
+}
+
+pub(crate) fn base_name(path: &str) -> &str {
     path.rsplit_once('/').map_or(path, |(_, name)| name)
 }
 
+fn without_parameters(function: &str) -> &str {
+    let mut heads = function
+        .match_indices('(')
+        .map(|(at, _)| function.split_at(at));
+    let split = heads.find(|(_, rest)| !rest.starts_with("(anonymous namespace)"));
+    split.map_or(function, |(name, _)| name)
+}
+
 fn is_cudas(frame: &Frame) -> bool {
-    let (module, function) = (file_name(&frame.module), function(frame));
-    let name = function.split('(').next().unwrap_or(function);
+    let module = file_name(&frame.module);
+    let name = without_parameters(function(frame));
     CUDA_LIBRARIES
         .iter()
         .any(|library| module.starts_with(library))
@@ -119,6 +130,17 @@ mod tests {
             "_start",
         ];
         assert_eq!(trimmed(&stack), ["step()", "main"]);
+    }
+
+    #[test]
+    fn stubs_in_an_anonymous_namespace_go_too() {
+        let stack = [
+            "__device_stub__ZN12_GLOBAL__N_14fillIiEEvPT_(int*)",
+            "void (anonymous namespace)::__wrapper__device_stub_fill<int>(int*&)",
+            "void (anonymous namespace)::fill<int>(int*)",
+            "(anonymous namespace)::run(cudart::Options)",
+        ];
+        assert_eq!(trimmed(&stack), stack[2..]);
     }
 
     #[test]
