@@ -86,8 +86,7 @@ impl Symbols {
             .functions
             .partition_point(|(range, _)| range.start <= offset);
         let (range, name) = self.functions[..after].last()?;
-        // The compiler's copies of a function have endings such as `.cold` and `.constprop.0`.
-        range.contains(&offset).then(|| name.split('.').next())?
+        range.contains(&offset).then(|| without_endings(name))
     }
 
     fn describe(&self, bare: Frame) -> Vec<Frame> {
@@ -117,5 +116,39 @@ impl Symbols {
         outermost.function = symbol.or(outermost.function);
         frames.push(outermost);
         frames
+    }
+}
+
+/// The compiler's copies of a function have endings such as `.cold` and `.constprop.0`. Rust's
+/// older names have dots too, but the `E` that closes them is in no such ending.
+fn without_endings(mut name: &str) -> &str {
+    while let Some((rest, ending)) = name.rsplit_once('.')
+        && !ending.ends_with('E')
+    {
+        name = rest;
+    }
+    name
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_compilers_endings_are_cut_from_a_name() {
+        let method = "_ZN38_$LT$app..Gpu$u20$as$u20$app..Load$GT$4load17h8d0c70cc20a88085E";
+        for (name, ending) in [
+            ("main", ".cold"),
+            ("_Z4stepi", ".constprop.0.isra.0"),
+            ("_Z4stepi", "._omp_fn.1"),
+            (method, ""),
+            (method, ".llvm.4711"),
+        ] {
+            let symbols = Symbols {
+                functions: vec![(0..1, format!("{name}{ending}").leak())],
+                dwarf: None,
+            };
+            assert_eq!(symbols.function(0), Some(name));
+        }
     }
 }
