@@ -12,6 +12,7 @@ pub use meaning::{Blame, Meaning};
 pub use pci::{BadPci, Pci};
 
 use crate::escape;
+use crate::json::optional_hex;
 
 /// One Xid. What its line does not tell is `None`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -29,7 +30,7 @@ pub struct Xid {
     /// The command channel.
     pub channel: Option<u32>,
     /// The page of a memory fault. JSON has it as a hex string, which no reader rounds.
-    #[serde(with = "hex_string")]
+    #[serde(with = "optional_hex")]
     pub address: Option<u64>,
     /// The kind of memory fault, such as `FAULT_PDE`.
     pub fault: Option<String>,
@@ -73,21 +74,5 @@ impl fmt::Display for Xid {
             Some(name) => write!(out, " ({})", escape(name)),
             None => Ok(()),
         }
-    }
-}
-
-mod hex_string {
-    use serde::de::Error;
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    pub fn serialize<S: Serializer>(value: &Option<u64>, out: S) -> Result<S::Ok, S::Error> {
-        value.map(|value| format!("{value:#x}")).serialize(out)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
-        Option::<String>::deserialize(input)?
-            .map(|text| u64::from_str_radix(text.trim_start_matches("0x"), 16))
-            .transpose()
-            .map_err(D::Error::custom)
     }
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use gpusafe_report::xid::{Blame, Line, Meaning, Xid};
-use gpusafe_report::{counted, escape};
+use gpusafe_report::{counted, escape, json_line};
 use serde::Serialize;
 
 use lines::Lines;
@@ -74,7 +74,7 @@ fn explain(mut lines: Lines, json: bool, out: &mut impl Write) -> io::Result<()>
                     meaning: xid.meaning(),
                 };
                 let text = match json {
-                    true => serde_json::to_string(&explained)? + "\n",
+                    true => json_line(&explained),
                     false => explained.to_text(),
                 };
                 out.write_all(text.as_bytes())?;

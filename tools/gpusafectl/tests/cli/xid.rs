@@ -77,6 +77,16 @@ fn text_names_the_cause() {
 }
 
 #[test]
+fn a_name_cannot_drive_the_terminal_through_json() {
+    let name = "\u{9b}2J\u{202e}";
+    let log = LOG.replace("fit", name);
+    let stdout = explain(log.as_bytes(), &["--json"]).stdout;
+    assert!(stdout.is_ascii(), "{stdout:?}");
+    let first: Value = serde_json::from_str(stdout.lines().next().unwrap()).unwrap();
+    assert_eq!(first["name"], name);
+}
+
+#[test]
 fn what_cannot_be_read_is_named() {
     explain(b"", &["absent"]).expect(1, "cannot read absent");
     explain(b"\x1f\x8b\x08", &["log"]).expect(1, "zcat");
