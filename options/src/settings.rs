@@ -44,6 +44,11 @@ impl Settings {
             };
             match (&*key, value) {
                 ("", None) => {}
+                (key, _) if runs_on(key) => {
+                    return Err(malformed(
+                        "put `=` before a value, and a colon between options",
+                    ));
+                }
                 (key, Some(value)) => settings.push(find(key)?, &value),
                 (key, None) => match find(key)? {
                     spec @ Spec {
@@ -165,6 +170,12 @@ fn starts_setting(text: &[u8]) -> bool {
     let key = text.split(|byte| b"=:\n".contains(byte)).next();
     let key = String::from_utf8_lossy(key.unwrap_or_default().trim_ascii());
     key.is_empty() || Spec::named(&key).is_some()
+}
+
+/// Whether `key` is a known one that goes on after a blank, comma or semicolon.
+fn runs_on(key: &str) -> bool {
+    key.split_once([' ', '\t', ',', ';'])
+        .is_some_and(|(first, _)| Spec::named(first).is_some())
 }
 
 /// Whether a further `key=` follows a blank, comma or semicolon in `value`.

@@ -73,6 +73,8 @@ fn mistakes_get_advice() {
         ("format", "needs `=` and a value"),
         ("log_file='x", "a quote is not closed"),
         ("log_file=x stats=1", "put a colon between options"),
+        ("leak_check,stats", "a colon between options"),
+        ("--mode guard", "put `=` before a value"),
         ("kernel_include=cub::scan", "put quotes around"),
     ] {
         let error = parse(text).unwrap_err().to_string();
