@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -27,6 +28,22 @@ const FROM_TERMINAL: [Signal; 3] = [SIGINT, SIGQUIT, SIGWINCH];
 /// How long a process that outlives the program has for its first CUDA call.
 const GRACE: Duration = Duration::from_secs(2);
 const ORPHAN_POLL_MS: u8 = 100;
+
+/// Whether this process was started with SIGPIPE ignored, as systemd starts its services.
+static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+/// Rust ignores SIGPIPE before `main` and resets it in children, so only a constructor can tell.
+#[used]
+// SAFETY: the section holds functions for the loader to call, and this one needs nothing set up.
+#[unsafe(link_section = ".init_array")]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        // SAFETY: no handler is installed, and Rust is about to do the same.
+        let inherited = unsafe { signal(SIGPIPE, SigHandler::SigIgn) };
+        SIGPIPE_WAS_IGNORED.store(matches!(inherited, Ok(SigHandler::SigIgn)), Relaxed);
+    }
+    note
+};
 
 /// Receives this process's signals in line, and adopts the orphans of its descendants.
 pub struct Supervisor {
@@ -63,6 +80,10 @@ impl Supervisor {
         let restore = move || {
             // SAFETY: what survives an `exec` is the default or to ignore, never a handler.
             unsafe { signal(SIGCHLD, sigchld) }?;
+            if SIGPIPE_WAS_IGNORED.load(Relaxed) {
+                // SAFETY: no handler is installed.
+                unsafe { signal(SIGPIPE, SigHandler::SigIgn) }?;
+            }
             mask.thread_set_mask()?;
             // SIGKILL cannot be forwarded, so the kernel does it.
             Ok(prctl::set_pdeathsig(SIGKILL)?)
