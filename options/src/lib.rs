@@ -10,7 +10,7 @@ use std::env;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 
-use gpusafe_report::{Config, Keyword, Name, Pattern, SPOOL_VARIABLE, keywords};
+use gpusafe_report::{Config, Keyword, Name, Pattern, inherited_spool, keywords};
 use gpusafe_uapi::protocol;
 
 pub use settings::Settings;
@@ -194,7 +194,7 @@ impl Options {
         let settings = Settings::from_env(switch)?;
         let mut options = settings.options()?;
         options.mode_is_chosen = settings.has("mode");
-        options.report.spool = env::var_os(SPOOL_VARIABLE).map(Into::into);
+        options.report.spool = inherited_spool();
         Ok(Some(options))
     }
 

@@ -34,7 +34,7 @@ pub use output::complain;
 pub use pattern::Pattern;
 pub use reporter::{FindingId, Reporter, Verdict};
 pub use room::{STACK_FOR_NAMES, with_stack};
-pub use spool::SPOOL_VARIABLE;
+pub use spool::{SPOOL_VARIABLE, inherited_spool};
 pub use summary::{Accesses, Activity, KernelCoverage, MemoryStats, Summary};
 pub use suppressions::{SuppressionError, Suppressions};
 pub use text::{counted, escape, size};

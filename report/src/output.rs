@@ -14,7 +14,11 @@ use crate::{Config, Error, Finding, Format, Record, Summary, exit, sarif};
 
 /// Tells the user, on standard error, of a problem that is not a finding.
 pub fn complain(message: impl std::fmt::Display) {
-    to_stderr(&Paragraph::new(message.to_string()).render(std::process::id(), "WARNING"));
+    to_stderr(&warning_text(message.to_string()));
+}
+
+fn warning_text(message: String) -> String {
+    Paragraph::new(message).render(std::process::id(), "WARNING")
 }
 
 fn to_stderr(text: &str) {
@@ -46,12 +50,17 @@ pub(crate) struct Output {
 impl Output {
     /// The log file of this process.
     fn path(&self) -> Option<PathBuf> {
+        self.path_of(std::process::id())
+    }
+
+    /// The log file, with `process` in place of `%p`.
+    fn path_of(&self, process: impl std::fmt::Display) -> Option<PathBuf> {
         let mut rest = self.config.log_file.as_ref()?.as_os_str().as_bytes();
         let mut path = Vec::new();
         while let Some((&byte, tail)) = rest.split_first() {
             rest = match (byte, tail) {
                 (b'%', [b'p', tail @ ..]) => {
-                    path.extend(std::process::id().to_string().bytes());
+                    path.extend(process.to_string().bytes());
                     tail
                 }
                 (b'%', [b'%', tail @ ..]) | (_, tail) => {
@@ -86,40 +95,36 @@ impl Output {
         open().map_err(Error::io("write the log file", &path))
     }
 
-    fn write(&self, text: &str) {
-        // A SARIF file holds one document, so each replaces the last.
-        let written = self
-            .prepare(self.config.format == Format::Sarif)
-            .and_then(|()| match self.path() {
-                Some(path) => append(&path, text).map_err(Error::io("write the log file", path)),
-                None => {
-                    to_stderr(text);
-                    Ok(())
-                }
-            });
-        if let Err(error) = written {
-            complain(error);
+    /// Writes to the log file or, failing that, to standard error. Tells whether the file took it.
+    fn write(&self, text: &str) -> bool {
+        let logged = self.path().is_some_and(|path| {
+            // A SARIF file holds one document, so each replaces the last.
+            self.prepare(self.config.format == Format::Sarif)
+                .and_then(|()| append(&path, text).map_err(Error::io("write the log file", path)))
+                .map_err(complain)
+                .is_ok()
+        });
+        if !logged {
             to_stderr(text);
         }
+        logged
     }
 
     /// Prints `finding`, unless the format holds all findings in one document.
     pub fn finding(&self, finding: &Finding) {
-        match self.config.format {
-            Format::Text => self.write(&text::finding(finding)),
-            Format::Json => self.write(&Record::Finding(finding.clone().into()).to_line()),
-            Format::Sarif => {}
-        }
+        self.write(&match self.config.format {
+            Format::Text => text::finding(finding),
+            Format::Json => Record::Finding(finding.clone().into()).to_line(),
+            Format::Sarif => return,
+        });
     }
 
     pub fn warning(&self, message: String) {
-        match self.config.format {
-            Format::Text => {
-                self.write(&Paragraph::new(message).render(std::process::id(), "WARNING"))
-            }
-            Format::Json => self.write(&Record::Warning { message }.to_line()),
-            Format::Sarif => complain(message),
-        }
+        self.write(&match self.config.format {
+            Format::Text => warning_text(message),
+            Format::Json => Record::Warning { message }.to_line(),
+            Format::Sarif => return complain(message),
+        });
     }
 
     /// Keeps a SARIF file current, in case the process is killed.
@@ -140,13 +145,13 @@ impl Output {
         summary.activity.notes.extend(shortfall);
 
         let as_text = |stats| text::summary(&summary, stats).render(std::process::id(), "SUMMARY");
-        self.write(&match self.config.format {
+        let logged = self.write(&match self.config.format {
             Format::Text => as_text(self.config.stats),
             Format::Json => Record::Summary(summary.clone()).to_line(),
             Format::Sarif => sarif::document(findings, &summary),
         });
         // A run must not fail without a word on the terminal.
-        if let Some(path) = self.config.log_file.as_ref().filter(|_| status.is_some()) {
+        if let Some(path) = self.path_of("%p").filter(|_| logged && status.is_some()) {
             let path = text::escape(&path.to_string_lossy());
             to_stderr(&format!("{}    the report is in {path}\n", as_text(false)));
         }

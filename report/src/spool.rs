@@ -15,6 +15,12 @@ use crate::{Finding, Summary, json};
 /// The environment variable that names the folder.
 pub const SPOOL_VARIABLE: &str = "GPUSAFE_SPOOL";
 
+/// The folder of the run that this process is part of, if there is one.
+pub fn inherited_spool() -> Option<PathBuf> {
+    let folder = std::env::var_os(SPOOL_VARIABLE).filter(|folder| !folder.is_empty());
+    folder.map(PathBuf::from)
+}
+
 const FINDINGS: &str = "findings";
 const SNAPSHOT: &str = "snapshot";
 

@@ -1,6 +1,6 @@
 //! The option table as command-line flags.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use gpusafe_options::{Error, Settings, Shape, Spec, Switch, TABLE};
@@ -21,6 +21,22 @@ impl Flags {
         }
         Ok(settings)
     }
+
+    /// Advice, if `program` looks like the value of a switch, as in memcheck's `--leak-check full`.
+    pub fn stray_value(&self, program: &OsStr) -> Option<String> {
+        let values = ["on", "off", "full", "no", "1", "0"];
+        let value = values.into_iter().find(|value| program == *value)?;
+        let (Spec { name, .. }, _) = self.0.iter().find(|(spec, _)| stands_alone(spec))?;
+        Some(format!(
+            "`{value}` was taken for the program; a switch stands alone, as in `--{name}`, \
+             or takes `=off`"
+        ))
+    }
+}
+
+/// Whether the word after this flag is the program, and not its value.
+fn stands_alone(spec: &Spec) -> bool {
+    matches!(spec.shape, Shape::Switch(_)) && spec.default == Some("off")
 }
 
 fn flag(spec: &Spec) -> Arg {
@@ -34,14 +50,13 @@ fn flag(spec: &Spec) -> Arg {
     if spec.name.contains('-') {
         flag = flag.alias(spec.name.replace('-', "_"));
     }
-    match (&spec.shape, spec.default) {
-        // The word after such a flag is the program.
-        (Shape::Switch(_), Some("off")) => flag
+    match spec.default {
+        _ if stands_alone(spec) => flag
             .num_args(0..=1)
             .require_equals(true)
             .default_missing_value("on"),
-        (_, Some(default)) => flag.help(format!("{} [default: {default}]", spec.help)),
-        (_, None) => flag,
+        Some(default) => flag.help(format!("{} [default: {default}]", spec.help)),
+        None => flag,
     }
 }
 

@@ -12,6 +12,7 @@ mod xid;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{Parser, Subcommand};
 use gpusafe_report::{escape, exit};
 
@@ -76,10 +77,15 @@ fn print(text: &str) -> anyhow::Result<()> {
         .and_then(|()| stdout.flush())
     {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
+        written => written.context("cannot write to standard output"),
     }
 }
 
 fn print_error(message: impl std::fmt::Display) {
-    eprintln!("gpusafectl: {}", escape(&message.to_string()));
+    remark(&format!("gpusafectl: {}\n", escape(&message.to_string())));
+}
+
+/// Writes to standard error. If that fails, `eprintln!` would panic and so change the exit status.
+fn remark(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
 }

@@ -12,7 +12,7 @@ use std::process::{Command, ExitStatus};
 
 use anyhow::Result;
 use gpusafe_options::{OPTIONS_VARIABLE, SWITCH_VARIABLE, Settings};
-use gpusafe_report::{Collector, SPOOL_VARIABLE};
+use gpusafe_report::{Collector, SPOOL_VARIABLE, inherited_spool};
 
 use crate::flags::Flags;
 use preload::Preload;
@@ -38,6 +38,11 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     let mut command = Command::new(&arguments.command[0]);
     command.args(&arguments.command[1..]);
     let status = protect(command, &arguments.flags.over_environment()?)?;
+    if status.code() == Some(NOT_FOUND.into())
+        && let Some(advice) = arguments.flags.stray_value(&arguments.command[0])
+    {
+        crate::print_error(advice);
+    }
     if let Some(signal) = status.signal() {
         supervisor::die_by(signal);
     }
@@ -51,7 +56,7 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
 pub fn protect(mut command: Command, settings: &Settings) -> Result<ExitStatus> {
     let exited = |code: u8| ExitStatus::from_raw(i32::from(code) << 8);
     let mut options = settings.options()?;
-    options.report.spool = std::env::var_os(SPOOL_VARIABLE).map(Into::into);
+    options.report.spool = inherited_spool();
     let preload = Preload::find()?;
     let collector = Collector::new(options.report)?;
     command

@@ -97,7 +97,11 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
 fn runtime() -> Check {
     match run::library::Library::find() {
         Ok(library) => fine("runtime", library.path().display()),
-        Err(error) => problem("runtime", error, "build or install gpusafe again"),
+        Err(error) => problem(
+            "runtime",
+            format!("{error:#}"),
+            "build or install gpusafe again",
+        ),
     }
 }
 

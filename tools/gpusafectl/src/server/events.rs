@@ -73,7 +73,7 @@ fn list(client: &Client, arguments: &Arguments) -> Result<()> {
     };
     let mut page = client.events(filter, start)?;
     if page.events.is_empty() && !arguments.follow && !arguments.server.json {
-        eprintln!("No events.");
+        crate::remark("No events.\n");
     }
     let mut away = false;
     while arguments.follow || !page.events.is_empty() {

@@ -100,6 +100,7 @@ fn exit_statuses() {
             "cannot write the log file",
         ),
         (&["--log-file", "pipe"], "true", 2, "it is a named pipe"),
+        (&["--leak-check", "full"], "", 127, "as in `--leak-check`"),
         (&["./absent"], "", 127, "cannot run ./absent"),
         (&["./library.c"], "", 126, "cannot run ./library.c"),
     ] {
@@ -143,6 +144,51 @@ fn signals_reach_the_program() {
             (signal == Signal::SIGTERM).then_some(9)
         );
     }
+}
+
+#[test]
+fn the_program_ignores_the_signals_that_it_would_without_gpusafe() {
+    let installation = Installation::new();
+    for trap in ["", "trap '' PIPE HUP"] {
+        let show = "grep SigIgn /proc/self/status";
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("{trap}\n{show}; ./gpusafectl run {show}")]);
+        let stdout = Outcome::of(shell.current_dir(&installation.0)).stdout;
+        let (native, protected) = stdout.split_at(stdout.len() / 2);
+        assert!(native.starts_with("SigIgn"), "{stdout}");
+        assert_eq!(native, protected);
+    }
+}
+
+#[test]
+fn a_closed_standard_error_changes_no_status() {
+    let installation = Installation::new();
+    for (flag, code) in [("./absent", 127), ("--mode=fast", 2), ("--stats", 86)] {
+        let (_, closed) = std::io::pipe().unwrap();
+        let mut command = installation.script(&[flag], "cuda buggy");
+        assert_eq!(command.stderr(closed).status().unwrap().code(), Some(code));
+    }
+}
+
+#[test]
+fn an_empty_spool_variable_names_no_folder() {
+    let installation = Installation::new();
+    let files = || fs::read_dir(&installation.0).unwrap().count();
+    let before = files();
+    Outcome::of(installation.script(&[], "true").env("GPUSAFE_SPOOL", "")).expect(0, "0 findings");
+    assert_eq!(files(), before);
+}
+
+#[test]
+fn a_failed_run_says_where_its_report_really_is() {
+    let installation = Installation::new();
+    installation
+        .run(&["--log-file", "100%%.%p"], "cuda buggy")
+        .expect(86, "/100%.%p\n");
+    let outcome = installation.run(&["--log-file", "/dev/full"], "cuda buggy");
+    let outcome = outcome.expect(86, "ERROR: gpusafe: null-access");
+    assert_eq!(outcome.stderr.matches("SUMMARY").count(), 1);
+    assert!(!outcome.stderr.contains("the report is in"), "{outcome:#?}");
 }
 
 #[test]
