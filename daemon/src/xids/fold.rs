@@ -216,12 +216,15 @@ impl Folds {
     }
 
     /// Logs new events at once and their repeats now and then, and forgets those that are over.
-    pub fn log_and_close(&mut self) {
+    ///
+    /// Until the log `is_read` to its end, even an old event may have repeats to come.
+    pub fn log_and_close(&mut self, is_read: bool) {
         let (now_ms, crowded) = (clock::wall_ms(), self.is_full());
         let before = self.folds.len();
         self.folds.retain_mut(|fold| {
             let count = fold.event.count;
-            let over = fold.saved == count && (crowded || !fold.takes_repeat_at(now_ms));
+            let lapsed = is_read && !fold.takes_repeat_at(now_ms);
+            let over = fold.saved == count && (crowded || lapsed);
             let due = over || fold.logged == 0 || fold.logged_at.elapsed() >= LOG_INTERVAL;
             if due && fold.logged < count {
                 logging::event(&fold.event, fold.logged > 0);

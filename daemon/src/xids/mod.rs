@@ -98,7 +98,7 @@ impl Reader {
                 logged = self.folds.count(&self.server.metrics);
             }
             if due || save_at.is_none() {
-                self.folds.log_and_close();
+                self.folds.log_and_close(self.log.is_at_end());
             }
             self.publish(logged);
             self.wait(save_at.is_some());

@@ -83,6 +83,15 @@ fn a_storm_is_one_event_whose_count_a_follower_sees_grow() {
 }
 
 #[test]
+fn a_storm_from_before_the_start_is_one_event_too() {
+    let mut daemon = Daemon::new("");
+    let line = format!("[    1.000000] {}", xid_31(NO_PID));
+    daemon.append_to_kernel_log(&line.repeat(50_000));
+    daemon.start(daemon.command(&[]));
+    assert_eq!(daemon.events_counting(50_000).len(), 1);
+}
+
+#[test]
 fn different_messages_of_one_process_stay_apart_unless_they_are_many() {
     let daemon = Daemon::running("");
     let at = |page| xid_31(NO_PID).replace("0729b000", &format!("{page:05x}000"));
