@@ -9,12 +9,14 @@ use super::parent::Setup;
 /// Takes the client's ids for good, and gives up every capability.
 pub fn drop_to(client: &Setup) -> nix::Result<()> {
     let (uid, gid) = (Uid::from_raw(client.uid), Gid::from_raw(client.gid));
-    // A daemon that an ordinary user started can serve that user, and no other.
-    if uid != Uid::effective() {
-        let groups: Vec<_> = client.groups.iter().copied().map(Gid::from_raw).collect();
-        setgroups(&groups)?;
-        setresgid(gid, gid, gid)?;
-        setresuid(uid, uid, uid)?;
+    let groups: Vec<_> = client.groups.iter().copied().map(Gid::from_raw).collect();
+    let is_own_user = uid == Uid::effective();
+    let switched = setgroups(&groups)
+        .and_then(|()| setresgid(gid, gid, gid))
+        .and_then(|()| setresuid(uid, uid, uid));
+    // A daemon that may not change its ids can serve its own user, and no other.
+    if !is_own_user {
+        switched?;
     }
     drop_capabilities()?;
     prctl::set_no_new_privs()?;

@@ -203,3 +203,14 @@ fn a_worker_has_its_clients_ids_and_nothing_more() {
     }
     assert!(as_user(61001, &[], || fs::read_dir(format!("{folder}/fd"))).is_err());
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_worker_of_root_has_its_clients_groups_and_no_capability() {
+    let daemon = Daemon::running("");
+    let _program = Program::attach(as_user(0, &[61005], || daemon.connect())).unwrap();
+    let status = fs::read_to_string(format!("/proc/{}/status", workers(&daemon)[0])).unwrap();
+    for line in ["Groups:\t61005 \n", "CapPrm:\t0000000000000000"] {
+        assert!(status.contains(line), "{status}");
+    }
+}
