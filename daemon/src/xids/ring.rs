@@ -91,6 +91,7 @@ impl Ring {
 
     /// The events that have waited long enough. `position` moves past them.
     pub fn read(&mut self, position: &mut Option<Position>, log_is_read: bool) -> Vec<Sighting> {
+        self.refresh_status();
         if self.reading.is_none() {
             self.resume(*position);
         }
@@ -115,6 +116,13 @@ impl Ring {
             sequence: last.sequence + 1,
         });
         self.held.drain(..).map(sighting).collect()
+    }
+
+    /// A driver with the tracepoint may come and go while the shim stays.
+    fn refresh_status(&self) {
+        if let Ok((service, status)) = &mut *self.opened.lock() {
+            *status = service.status().unwrap_or(*status);
+        }
     }
 
     fn resume(&mut self, position: Option<Position>) {

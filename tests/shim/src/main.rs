@@ -38,6 +38,7 @@ const TESTS: &[(&str, fn())] = tests![
     service::overflow_is_counted,
     service::the_kernel_log_adds_the_user,
     service::xids_are_logged_with_the_callback_taken,
+    service::status_follows_a_driver_that_comes_and_goes,
     service::a_container_allocates_through_the_device_alone,
     // Last, since it taints the kernel.
     events::a_proprietary_driver_is_not_heard,

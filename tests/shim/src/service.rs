@@ -163,6 +163,21 @@ pub fn xids_are_logged_with_the_callback_taken() {
     );
 }
 
+pub fn status_follows_a_driver_that_comes_and_goes() {
+    load_shim();
+    let _daemon = Daemon::start();
+    let expect = |hears: bool| {
+        eventually("the shim's state in status", || {
+            daemon_status(0)["xids"]["shim"] == hears
+        });
+    };
+    expect(false);
+    load_driver("tracepoint");
+    expect(true);
+    unload("nvidia").unwrap();
+    expect(false);
+}
+
 pub fn a_container_allocates_through_the_device_alone() {
     load_both("tracepoint");
     let _daemon = Daemon::start();
