@@ -38,7 +38,7 @@ fn a_frame_has_these_bytes_and_may_come_in_pieces() {
 fn a_bad_frame_is_refused_by_its_cause() {
     for (frame, cause) in [
         (&b"GET / HTTP/1.1"[..], "not gpusafe's protocol"),
-        (br#"{"error":1}"#, "refused"),
+        (br#"{"busy":"this user connects too often"}"#, "too often"),
         (b"GS\x09\x00\x00\x00\x00\x00", "speaks protocol 9"),
         (b"GS\x01\x00\xff\xff\xff\xff", "too long"),
         (b"GS\x01\x00\x02\x00\x00\x00\x06\x07", "cannot be decoded"),

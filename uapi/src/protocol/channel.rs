@@ -166,7 +166,8 @@ impl Channel {
         let length = u32::from_le_bytes(length) as usize;
         if m0 == b'{' {
             // A daemon that turns a connection away before its first byte takes it for a query.
-            return Err(Error::Refused("too many connections".into()));
+            let reason = "too many connections are open, or this user connects too often";
+            return Err(Error::Refused(reason.into()));
         } else if [m0, m1] != MAGIC {
             return Err(Error::Malformed("this is not gpusafe's protocol"));
         } else if version != VERSION {
