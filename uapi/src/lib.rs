@@ -1,4 +1,4 @@
-//! Binary contracts: what gpusafe shares with the GPU and with NVIDIA's kernel driver.
+//! Binary contracts: what gpusafe shares with the GPU, NVIDIA's driver, the shim and the daemon.
 
 pub mod address;
 pub mod device;

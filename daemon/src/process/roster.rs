@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use gpusafe_control::Actor;
+use gpusafe_uapi::nvidia::CONTROL_DEVICE;
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use parking_lot::Mutex;
@@ -16,8 +17,6 @@ use parking_lot::Mutex;
 use super::{Snapshot, inspect};
 use crate::{clock, deadline, spawn_vital};
 
-/// Every CUDA program opens this well before it can fault.
-const CONTROL_DEVICE: &str = "/dev/nvidiactl";
 const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 const SCAN_PAUSE: Duration = Duration::from_millis(50);
 /// A younger process may yet change its user, its cgroup or its program.

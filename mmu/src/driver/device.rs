@@ -2,8 +2,8 @@
 
 use crate::DriverError;
 use gpusafe_uapi::nvidia::{
-    DriverAbi, Ioctl, NV_RM_API_VERSION_CMD_QUERY, UVM_PAGEABLE_MEM_ACCESS_PARAMS,
-    nv_ioctl_rm_api_version_t,
+    CONTROL_DEVICE, DriverAbi, Ioctl, NV_RM_API_VERSION_CMD_QUERY, UVM_DEVICE,
+    UVM_PAGEABLE_MEM_ACCESS_PARAMS, nv_ioctl_rm_api_version_t,
 };
 use nix::sys::stat::{fstat, stat};
 use std::fs::{self, File};
@@ -11,8 +11,6 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::path::Path;
 
-const UVM_PATH: &str = "/dev/nvidia-uvm";
-pub(super) const CONTROL_PATH: &str = "/dev/nvidiactl";
 const DESCRIPTORS_PATH: &str = "/proc/self/fd";
 /// A confidential virtual machine has one of these. Unlike its node, a container sees it too.
 const ATTESTERS: [&str; 2] = ["/sys/class/misc/tdx_guest", "/sys/class/misc/sev-guest"];
@@ -31,7 +29,7 @@ impl Device {
         if ATTESTERS.iter().any(|path| Path::new(path).exists()) {
             return Err(DriverError::Confidential);
         }
-        let control = Self::open(CONTROL_PATH)?;
+        let control = Self::open(CONTROL_DEVICE)?;
         let mut query = nv_ioctl_rm_api_version_t {
             cmd: NV_RM_API_VERSION_CMD_QUERY.into(),
             ..Default::default()
@@ -77,12 +75,12 @@ pub struct AddressSpace(pub(super) Device);
 impl AddressSpace {
     /// A copy of the one that CUDA has opened.
     pub fn of_this_process() -> Result<Self, DriverError> {
-        fs::metadata(UVM_PATH).map_err(failed(UVM_PATH))?;
+        fs::metadata(UVM_DEVICE).map_err(failed(UVM_DEVICE))?;
         fs::read_dir(DESCRIPTORS_PATH)
             .map_err(failed(DESCRIPTORS_PATH))?
             .flatten()
             // Closing a copy of any other file would drop the program's locks on it.
-            .filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == Path::new(UVM_PATH)))
+            .filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == Path::new(UVM_DEVICE)))
             .filter_map(|entry| duplicate(entry.file_name().to_str()?.parse().ok()?))
             .find_map(|descriptor| Self::verify(descriptor).ok())
             .ok_or(DriverError::NoAddressSpace)
@@ -92,7 +90,7 @@ impl AddressSpace {
     ///
     /// CUDA holds two of this device, and only the right one answers questions.
     pub fn verify(descriptor: OwnedFd) -> Result<Self, DriverError> {
-        expect_device(descriptor.as_fd(), UVM_PATH)?;
+        expect_device(descriptor.as_fd(), UVM_DEVICE)?;
         let device = Device(descriptor.into());
         // SAFETY: the parameters hold no pointer.
         unsafe { device.call(&mut UVM_PAGEABLE_MEM_ACCESS_PARAMS::default()) }

@@ -8,9 +8,9 @@ pub use device::AddressSpace;
 pub use faults::{Access, Fault, FaultKind, FaultListener};
 
 use crate::{DriverError, Gpu, Mapping, MemoryId, PageTables};
-use device::{CONTROL_PATH, Device, expect_device};
+use device::{Device, expect_device};
 use gpusafe_uapi::nvidia::{
-    NvProcessorUuid, UVM_MAP_EXTERNAL_ALLOCATION_PARAMS, UVM_UNMAP_EXTERNAL_PARAMS,
+    CONTROL_DEVICE, NvProcessorUuid, UVM_MAP_EXTERNAL_ALLOCATION_PARAMS, UVM_UNMAP_EXTERNAL_PARAMS,
     UvmGpuMappingTypeReadOnly, UvmGpuMappingTypeReadWriteAtomic,
 };
 use std::ops::Range;
@@ -39,7 +39,7 @@ impl Driver {
 
 impl PageTables for Driver {
     fn import(&mut self, gpu: Gpu, exported: BorrowedFd<'_>) -> Result<MemoryId, DriverError> {
-        expect_device(exported, CONTROL_PATH)?;
+        expect_device(exported, CONTROL_DEVICE)?;
         self.client.import(gpu.uuid, exported).map(MemoryId)
     }
 

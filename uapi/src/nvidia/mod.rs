@@ -10,6 +10,11 @@ pub use versions::{DriverAbi, SUPPORTED_DRIVERS, TrackerAbi};
 
 use memoffset::offset_of;
 
+/// The resource manager's device. Every CUDA program opens it well before it can fault.
+pub const CONTROL_DEVICE: &str = "/dev/nvidiactl";
+/// The device of unified memory. An open one stands for a GPU address space.
+pub const UVM_DEVICE: &str = "/dev/nvidia-uvm";
+
 /// The parameters of an ioctl.
 ///
 /// # Safety
