@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gpusafe_report::keywords;
 use parking_lot::Mutex;
 
-use crate::session::Amount;
+use crate::amount::Amount;
 
 /// Connections of all users together.
 pub const MAX_CONNECTIONS: usize = 4096;

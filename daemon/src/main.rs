@@ -1,6 +1,7 @@
 //! The system service of gpusafe: allocations for its clients, and a log of findings and Xids.
 
 mod accounts;
+mod amount;
 mod clock;
 mod deadline;
 mod discard;

@@ -8,6 +8,7 @@ use gpusafe_report::{Finding, Keyword};
 use parking_lot::Mutex;
 
 use crate::accounts::{Account, Refusal, Slot};
+use crate::amount::Amount;
 use crate::metrics::Series;
 use crate::peer::Peer;
 use crate::policy::Grant;
@@ -17,22 +18,6 @@ use crate::{clock, logging, process};
 /// Of a process's GPUs, and of its notes, `status` keeps this many, at this length.
 const MAX_LINES: usize = 16;
 const MAX_LINE_BYTES: usize = 200;
-
-/// GPU memory, as a quota counts it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Amount {
-    pub bytes: u64,
-    pub allocations: u64,
-}
-
-impl Amount {
-    fn combine(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
-        Self {
-            bytes: operation(self.bytes, other.bytes),
-            allocations: operation(self.allocations, other.allocations),
-        }
-    }
-}
 
 /// The user's processes together would hold more than the policy allows.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -93,25 +78,23 @@ impl Session {
 
     /// Sets it whatever the quota, for memory that is already in use.
     pub fn adopt(&self, total: Amount) {
-        let _ = self.charge_within(total, Grant::NO_QUOTA);
+        let _ = self.charge_within(total, Amount::UNLIMITED);
     }
 
     /// How much more the user's processes may take.
     pub fn headroom(&self) -> Amount {
         let quota = self.grant().quota;
-        quota.combine(*self.account.charged.lock(), u64::saturating_sub)
+        quota.minus(*self.account.charged.lock())
     }
 
     fn charge_within(&self, total: Amount, quota: Amount) -> Result<(), OverQuota> {
         let mut of_user = self.account.charged.lock();
         let mut own = self.charged.lock();
-        let growth = total.combine(*own, u64::saturating_sub);
-        let room = quota.combine(*of_user, u64::saturating_sub);
-        if growth.combine(room, u64::saturating_sub) != Amount::default() {
+        let (room, growth) = (quota.minus(*of_user), total.minus(*own));
+        if !room.covers(growth) {
             return Err(OverQuota);
         }
-        let of_others = of_user.combine(*own, u64::saturating_sub);
-        (*of_user, *own) = (of_others.combine(total, u64::saturating_add), total);
+        (*of_user, *own) = (of_user.minus(*own).plus(total), total);
         Ok(())
     }
 

@@ -14,8 +14,8 @@ use gpusafe_options::Mode;
 use gpusafe_report::text_file;
 use nix::unistd::geteuid;
 
+use crate::amount::Amount;
 use crate::peer::Peer;
-use crate::session::Amount;
 use crate::store::Retention;
 use file::Rule;
 
@@ -44,11 +44,6 @@ pub struct Grant {
 }
 
 impl Grant {
-    pub const NO_QUOTA: Amount = Amount {
-        bytes: u64::MAX,
-        allocations: u64::MAX,
-    };
-
     /// Each setting comes from the first of `rules` that has it.
     fn from_rules<'a>(rules: impl Iterator<Item = &'a Rule>) -> Self {
         let rule = rules.fold(Rule::default(), Rule::or);

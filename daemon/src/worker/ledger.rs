@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use gpusafe_uapi::address::{SLOT_ENTRIES, class_of, slot_bytes};
 use gpusafe_uapi::protocol::{Allocation, Failure, Uuid};
 
-use super::parent::Holding;
+use crate::amount::Amount;
 
 /// All that can be placed, and as many again that CUDA serves.
 const MOST_LIVE: u64 = 2 * SLOT_ENTRIES;
@@ -33,12 +33,12 @@ impl Extent {
 pub struct Ledger {
     live: BTreeMap<u64, u64>,
     freed: VecDeque<Extent>,
-    total: Holding,
+    total: Amount,
     gpus: BTreeSet<Uuid>,
 }
 
 impl Ledger {
-    pub fn total(&self) -> Holding {
+    pub fn total(&self) -> Amount {
         self.total
     }
 
@@ -52,7 +52,7 @@ impl Ledger {
             return Err(Failure::Other("too many allocations".into()));
         }
         self.live.insert(base, size);
-        self.total = self.total.plus(Holding::one(size));
+        self.total = self.total.plus(Amount::one(size));
         self.gpus
             .extend((self.gpus.len() < MOST_GPUS).then_some(gpu));
         Ok(())
@@ -60,7 +60,7 @@ impl Ledger {
 
     pub fn remove(&mut self, base: u64) {
         if let Some(size) = self.live.remove(&base) {
-            self.total = self.total.minus(Holding::one(size));
+            self.total = self.total.minus(Amount::one(size));
             self.freed.truncate(MOST_FREED - 1);
             self.freed.push_front(Extent { base, size });
         }

@@ -20,14 +20,15 @@ use std::time::Duration;
 use gpusafe_uapi::protocol::{self, Channel, Greeting, Uuid, Wait};
 use nix::poll::{PollFd, PollFlags};
 
-use crate::session::{Amount, Session};
-use parent::{Holding, Message, Setup};
+use crate::amount::Amount;
+use crate::session::Session;
+use parent::{Message, Setup};
 pub use process::main;
 
 /// How long a worker may outlive its client. Until it ends, it keeps the client's GPU memory.
 const GRACE: Duration = Duration::from_millis(500);
 /// The most that a worker is lent beyond its need, so that it seldom has to ask.
-const MOST_SLACK: Holding = Holding {
+const MOST_SLACK: Amount = Amount {
     bytes: 64 << 20,
     allocations: 1024,
 };
@@ -106,7 +107,7 @@ fn handle(message: Message, control: &mut Channel, session: &Session) {
     match message {
         Message::Lease(needed) => _ = control.send(&lend(session, needed), None),
         Message::Usage { live, held, gpus } => {
-            session.adopt(held.into());
+            session.adopt(held);
             session.update(|shown| {
                 (shown.bytes, shown.allocations) = (live.bytes, live.allocations);
                 shown.gpus = gpus.iter().map(gpu_name).collect();
@@ -131,22 +132,16 @@ fn handle(message: Message, control: &mut Channel, session: &Session) {
 }
 
 /// What the worker may hold from now on, unless `needed` is over the quota.
-fn lend(session: &Session, needed: Holding) -> Option<Holding> {
+fn lend(session: &Session, needed: Amount) -> Option<Amount> {
     // Other processes of the user draw on the same room.
     const SHARE: u64 = 16;
-    session.charge(needed.into()).ok()?;
+    session.charge(needed).ok()?;
     let room = session.headroom();
-    let lease = needed.plus(Holding {
+    let lease = needed.plus(Amount {
         bytes: MOST_SLACK.bytes.min(room.bytes / SHARE),
         allocations: MOST_SLACK.allocations.min(room.allocations / SHARE),
     });
-    Some(session.charge(lease.into()).map_or(needed, |()| lease))
-}
-
-impl From<Holding> for Amount {
-    fn from(Holding { bytes, allocations }: Holding) -> Self {
-        Self { bytes, allocations }
-    }
+    Some(session.charge(lease).map_or(needed, |()| lease))
 }
 
 /// As `nvidia-smi -L` spells it.

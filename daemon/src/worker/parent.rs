@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::throttle::Throttle;
+use crate::amount::Amount;
 
 /// Messages that a worker sends the main process in a second, at most.
 const MESSAGES_PER_SECOND: u32 = 20_000;
@@ -23,47 +24,15 @@ pub struct Setup {
     pub minimum_mode: Mode,
 }
 
-/// What counts against a quota.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holding {
-    pub bytes: u64,
-    pub allocations: u64,
-}
-
-impl Holding {
-    pub fn one(bytes: u64) -> Self {
-        let allocations = 1;
-        Self { bytes, allocations }
-    }
-
-    pub fn plus(self, other: Self) -> Self {
-        Self {
-            bytes: self.bytes.saturating_add(other.bytes),
-            allocations: self.allocations.saturating_add(other.allocations),
-        }
-    }
-
-    pub fn minus(self, other: Self) -> Self {
-        Self {
-            bytes: self.bytes.saturating_sub(other.bytes),
-            allocations: self.allocations.saturating_sub(other.allocations),
-        }
-    }
-
-    pub fn covers(self, other: Self) -> bool {
-        self.bytes >= other.bytes && self.allocations >= other.allocations
-    }
-}
-
 /// From a worker.
 #[derive(Serialize, Deserialize)]
 pub enum Message {
-    /// Asks to hold this much in all. The reply is an `Option<Holding>` with what it may hold.
-    Lease(Holding),
+    /// Asks to hold this much in all. The reply is an `Option<Amount>` with what it may hold.
+    Lease(Amount),
     /// Ends the lease. `held` is `live` and an allocation that is being made.
     Usage {
-        live: Holding,
-        held: Holding,
+        live: Amount,
+        held: Amount,
         gpus: Vec<Uuid>,
     },
     Activity(Activity),
@@ -97,7 +66,7 @@ impl Parent {
         self.channel.send(message, None)
     }
 
-    pub fn lease(&mut self, needed: Holding) -> Result<Option<Holding>, Error> {
+    pub fn lease(&mut self, needed: Amount) -> Result<Option<Amount>, Error> {
         self.ask(&Message::Lease(needed))
     }
 

@@ -16,9 +16,10 @@ use nix::unistd::Pid;
 
 use super::faults::Witness;
 use super::ledger::Ledger;
-use super::parent::{Holding, Message, Parent, Setup};
+use super::parent::{Message, Parent, Setup};
 use super::privileges;
 use super::throttle::Throttle;
+use crate::amount::Amount;
 
 /// How soon the main process hears of a change. A lease lasts no longer.
 const TICK: Duration = Duration::from_millis(100);
@@ -36,10 +37,10 @@ struct Worker {
     listener: Option<FaultListener>,
     witness: Witness,
     ledger: Ledger,
-    lease: Holding,
+    lease: Amount,
     /// What the latest lease gave beyond the need.
-    slack: Holding,
-    admitted: Option<(Holding, Instant)>,
+    slack: Amount,
+    admitted: Option<(Amount, Instant)>,
     activity: Option<Activity>,
     /// When the main process is to hear of what has changed.
     report_at: Option<Instant>,
@@ -116,8 +117,8 @@ impl Worker {
             listener,
             witness: Witness::default(),
             ledger: Ledger::default(),
-            lease: Holding::default(),
-            slack: Holding::default(),
+            lease: Amount::default(),
+            slack: Amount::default(),
             admitted: None,
             activity: Some(Activity {
                 mode,
@@ -231,14 +232,14 @@ impl Worker {
         match op {
             Op::Admit { bytes } => {
                 self.admitted = None;
-                let needed = self.ledger.total().plus(Holding::one(bytes));
+                let needed = self.ledger.total().plus(Amount::one(bytes));
                 if !self.lease.covers(needed) {
                     let Some(lease) = parent.lease(needed)? else {
                         return Ok(Err(Failure::OverQuota));
                     };
                     (self.lease, self.slack) = (lease, lease.minus(needed));
                 }
-                self.admitted = Some((Holding::one(bytes), Instant::now()));
+                self.admitted = Some((Amount::one(bytes), Instant::now()));
             }
             Op::Allocated(allocation) => {
                 self.admitted = None;
@@ -264,8 +265,8 @@ impl Worker {
         Ok(Ok(()))
     }
 
-    fn held(&self) -> Holding {
-        let admitted = self.admitted.map(|(holding, _)| holding);
+    fn held(&self) -> Amount {
+        let admitted = self.admitted.map(|(amount, _)| amount);
         self.ledger.total().plus(admitted.unwrap_or_default())
     }
 
