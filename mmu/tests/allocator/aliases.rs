@@ -1,9 +1,7 @@
 //! Second views of a large object's pages.
 
-use super::*;
-
-const KIB: u64 = 1 << 10;
-const MIB: u64 = 1 << 20;
+use crate::Rig;
+use crate::model::{KIB, MIB};
 
 #[test]
 fn an_alias_shows_its_pages_alone_in_the_largest_that_fit() {
