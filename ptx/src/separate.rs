@@ -5,6 +5,7 @@
 
 use crate::flow::CallGraph;
 use crate::syntax::{FuncId, Function, Module, Operand, StateSpace, SymbolKind, Variable};
+use crate::text::splice;
 
 /// How the compiler's own constants are named: string literals, `__func__`, and libdevice's tables.
 const LITERALS: [&str; 3] = ["$str", "__unnamed_", "__cudart_"];
@@ -24,8 +25,7 @@ fn is_state(variable: &Variable<'_>) -> bool {
 
 fn uses_state(module: &Module<'_>, function: &Function<'_>) -> bool {
     let mut found = false;
-    let instructions = function.body.iter().flat_map(|body| &body.instructions);
-    for operand in instructions.flat_map(|instruction| &instruction.operands) {
+    for operand in function.instructions().flat_map(|own| &own.operands) {
         operand.for_each_leaf(&mut |leaf| {
             if let Operand::Symbol(symbol, _) = leaf {
                 found |= symbol.kind == SymbolKind::Unknown
@@ -67,14 +67,8 @@ pub fn separate(module: &Module<'_>, kernel: &str) -> Option<String> {
     let dropped = module.functions.iter().zip(kept).filter(|(_, kept)| !kept);
     let headers =
         dropped.flat_map(|(function, _)| function.prototypes.iter().chain([&function.header]));
-    let mut spans: Vec<_> = headers.map(|header| &header.span).collect();
-    spans.sort_by_key(|span| span.start);
-    let (mut text, mut from) = (String::new(), 0);
-    for span in spans {
-        text.push_str(&module.text[from..span.start.max(from)]);
-        from = span.end;
-    }
-    Some(text + &module.text[from..])
+    let cuts = headers.map(|header| (header.span.clone(), String::new()));
+    Some(splice(module.text, cuts.collect()))
 }
 
 #[cfg(test)]

@@ -16,6 +16,7 @@ mod tests;
 use std::fmt::Write;
 use std::mem::offset_of;
 
+use gpusafe_uapi::device::shadow::BIAS_BYTES;
 use gpusafe_uapi::device::{Metadata, Space};
 
 use crate::Options;
@@ -23,6 +24,14 @@ use crate::syntax::Function;
 use template::Flag;
 
 pub use link::Linked;
+
+/// Size and alignment of the generic windows onto local memory and a block's shared memory.
+pub(crate) const SPACE_BYTES: u64 = 1 << 24;
+/// From sm_80 the system's share of shared memory comes first, and `%total_smem_size` leaves it out.
+pub(crate) const RESERVED_SHARED_BYTES: u64 = 1 << 10;
+/// How far before its object a pointer may lie: the largest element of a 1-based array.
+pub(crate) const MAX_BIAS_BYTES: u64 = 256;
+const _: () = assert!(BIAS_BYTES <= MAX_BIAS_BYTES);
 
 /// How sure it is that an access belongs to the object whose bounds it was checked against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,10 +146,7 @@ impl Library {
     /// ptxas serialises the asynchronous tensor-core instructions of a kernel that has a standard
     /// call anywhere. Such a kernel decides at once only what is plain, and asks when it ends.
     pub fn begin_function(&mut self, function: &Function<'_>) {
-        let has = |opcode: &str| {
-            let mut all = function.body.iter().flat_map(|body| &body.instructions);
-            all.any(|instruction| instruction.opcode == opcode)
-        };
+        let has = |opcode| function.has(opcode);
         self.multiplies = has("wgmma");
         let defers = function.is_kernel && (self.multiplies || has("setmaxnreg")) && !has("call");
         self.inlines = defers && has("setmaxnreg");
@@ -175,11 +181,7 @@ impl Library {
         let mut out = String::new();
         template::expand(&mut out, include_str!("notes.ptx"), &[]);
         for line in body.lines() {
-            let ends = |last: &str| {
-                line.strip_suffix(last)
-                    .filter(|guard| guard.ends_with(char::is_whitespace))
-            };
-            let _ = match ["ret;", "ret.uni;", "exit;"].into_iter().find_map(ends) {
+            let _ = match guard_of_end(line) {
                 Some(guard) => writeln!(out, "{guard}bra $gs_judge;"),
                 None => writeln!(out, "{line}"),
             };
@@ -331,6 +333,14 @@ impl Library {
     fn host(&self, offset: usize) -> String {
         format!("{:#x}", self.metadata + offset as u64)
     }
+}
+
+/// What stands before the instruction on a `line` of a kernel, if that ends the thread.
+fn guard_of_end(line: &str) -> Option<&str> {
+    let mut guards = ["ret;", "ret.uni;", "exit;"]
+        .into_iter()
+        .filter_map(|end| line.strip_suffix(end));
+    guards.find(|guard| guard.ends_with(char::is_whitespace))
 }
 
 fn symbol(tag: u64, name: &str) -> String {

@@ -12,6 +12,7 @@ use gpusafe_uapi::device::{self, Cause, Entry, Env, Log, Record, Space, Tables};
 use gpusafe_uapi::heap::{self, Block, Heap, Page};
 
 use super::shared::List;
+use super::{MAX_BIAS_BYTES, RESERVED_SHARED_BYTES, SPACE_BYTES};
 
 /// What lies at an address. Templates rely on the order: placed memory first, the heap last.
 enum Kind {
@@ -93,9 +94,6 @@ impl Note {
 }
 
 const _: () = assert!(device::LOG_RECORDS.is_power_of_two());
-
-/// Size and alignment of the generic windows onto local memory and a block's shared memory.
-const SPACE_BYTES: u64 = 1 << 24;
 
 macro_rules! constants {
     (
@@ -184,10 +182,8 @@ constants! {
     "ADDRESS_LIMIT" = 1 << 57,
     // Untracked memory this close to a root is an overflow, whatever the offset was made of.
     "NEAR_BYTES" = 1 << 20,
-    // The largest element of a 1-based array in the heap that raises no false alarm.
-    "MAX_BIAS_BYTES" = 256,
-    // From sm_80 the system's share comes first, and `%total_smem_size` leaves it out.
-    "RESERVED_SHARED_BYTES" = 1 << 10,
+    "MAX_BIAS_BYTES" = MAX_BIAS_BYTES,
+    "RESERVED_SHARED_BYTES" = RESERVED_SHARED_BYTES,
     // About 10 ms.
     "LINGER_CYCLES" = 1 << 24,
     "Heap.pages" = size_of::<Heap>() as u64,

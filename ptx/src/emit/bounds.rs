@@ -1,22 +1,13 @@
 //! Fetches the bounds of roots, and carries them through joins and calls.
 
-use gpusafe_uapi::device::shadow::BIAS_BYTES;
-
 use super::Writer;
 use super::code::emit;
 use super::header::{EXTRA, hidden_names};
 use super::shelter::MARKS;
+use crate::device::{MAX_BIAS_BYTES, RESERVED_SHARED_BYTES};
 use crate::flow::{Definition, ValueId};
 use crate::roots::Root;
 use crate::syntax::{InstId, Operand, StateSpace, SymbolKind};
-
-/// The low bits of a shared address, which leave out the block's rank in its cluster.
-pub(super) const SHARED_OFFSET_MASK: u32 = (1 << 24) - 1;
-/// Shared memory that the driver may keep before the program's own.
-const RESERVED_SHARED_BYTES: u32 = 1024;
-/// How far before its object the library takes a pointer to be able to lie.
-const MAX_BIAS_BYTES: u64 = 256;
-const _: () = assert!(BIAS_BYTES <= MAX_BIAS_BYTES);
 
 /// The first byte and the size of an object, as operands.
 #[derive(Clone, Debug)]

@@ -110,39 +110,39 @@ impl Subject<'_, '_> {
         for access in hoists.iter().flat_map(|hoist| &hoist.covered) {
             remaining[access.index()] = false;
         }
-        let mut writer =
-            Writer {
-                copy: None,
-                subject: self,
-                analysis,
-                arguments,
-                library,
-                outline: &outline,
-                homes: &homes,
-                finality,
-                names: Names {
-                    body: analysis.body,
-                    label_suffix,
-                },
-                checked: &checked,
-                passes_bounds,
-                layout,
-                code: Code::new(analysis),
-                cold: vec![String::new()],
-                is_cold: false,
-                is_fenced: !analysis.function.is_kernel
-                    || analysis.body.instructions.iter().any(|instruction| {
-                        matches!(instruction.opcode, "membar" | "fence" | "call")
-                    }),
-                ballast: None,
-                block: Cfg::ENTRY,
-                fetched: FxHashSet::default(),
-                uses_table: false,
-            };
+        let function = analysis.function;
+        let is_fenced = !function.is_kernel
+            || ["membar", "fence", "call"]
+                .iter()
+                .any(|own| function.has(own));
+        let mut writer = Writer {
+            copy: None,
+            subject: self,
+            analysis,
+            arguments,
+            library,
+            outline: &outline,
+            homes: &homes,
+            finality,
+            names: Names {
+                body: analysis.body,
+                label_suffix,
+            },
+            checked: &checked,
+            passes_bounds,
+            layout,
+            code: Code::new(analysis),
+            cold: vec![String::new()],
+            is_cold: false,
+            is_fenced,
+            ballast: None,
+            block: Cfg::ENTRY,
+            fetched: FxHashSet::default(),
+            uses_table: false,
+        };
         writer.ballast = writer.halts_in_loop().then_some(0);
         writer.blocks(hoists, &remaining);
-        let calls_others = (analysis.body.instructions.iter()).any(|own| own.opcode == "call");
-        let listing = listing.filter(|_| writer.uses_table || calls_others);
+        let listing = listing.filter(|_| writer.uses_table || function.has("call"));
         let mut written = writer.finish(listing);
         if let Some(sheltered) = registers
             .filter(|_| calls)

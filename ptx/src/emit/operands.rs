@@ -1,13 +1,17 @@
 //! The address, the length and the condition of an access, as operands of inserted code.
 
 use super::Writer;
-use super::bounds::{SHARED_OFFSET_MASK, address_bits};
+use super::bounds::address_bits;
 use super::code::emit;
 use crate::access::{Access, Condition, Descriptor, Length};
+use crate::device::SPACE_BYTES;
 use crate::flow::ValueId;
 use crate::plan::Check;
 use crate::roots::Root;
 use crate::syntax::StateSpace;
+
+/// The low bits of a shared address, which leave out the block's rank in its cluster.
+const SHARED_OFFSET_MASK: u64 = SPACE_BYTES - 1;
 
 /// When an access happens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -14,6 +14,7 @@ use survey::Survey;
 
 /// Bytes of a module's constant variables above which the library leaves the rest of the bank alone.
 const FULL_CONSTANT_BANK: u64 = 60 << 10;
+
 /// Why a module cannot be instrumented.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

@@ -175,8 +175,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
         };
         // A function may serve kernels of all sizes, so it and its callers get room. Any other kernel
         // keeps its occupancy, from which programs choose their blocks and grids.
-        let mut instructions = function.body.iter().flat_map(|body| &body.instructions);
-        let is_leaf = function.is_kernel && instructions.all(|own| own.opcode != "call");
+        let is_leaf = function.is_kernel && !function.has("call");
         let least = if is_leaf && can_cap_functions {
             0
         } else {

@@ -107,7 +107,7 @@ impl<'m, 'a> Survey<'m, 'a> {
                 lines: module.source_lines(analysis.body, inst),
                 object: object.map(|variable| variable.name.to_owned()),
             });
-            InstId::new(sites.len() - 1).0
+            u32::try_from(sites.len() - 1).expect("the limit on text size bounds the sites")
         };
         let checks = analysis
             .accesses

@@ -159,7 +159,17 @@ pub struct Function<'a> {
     pub prototypes: Vec<Header>,
 }
 
-impl Function<'_> {
+impl<'a> Function<'a> {
+    /// Its instructions; none if it is only declared.
+    pub fn instructions(&self) -> impl Iterator<Item = &Instruction<'a>> {
+        self.body.iter().flat_map(|body| &body.instructions)
+    }
+
+    /// Whether it has an instruction with this opcode.
+    pub fn has(&self, opcode: &str) -> bool {
+        self.instructions().any(|own| own.opcode == opcode)
+    }
+
     /// Where each parameter of a kernel lies in its packed parameter buffer.
     pub fn param_layout(&self) -> Vec<Param> {
         let narrow = |bytes: u64| u32::try_from(bytes).unwrap_or(u32::MAX);

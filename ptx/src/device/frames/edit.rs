@@ -11,7 +11,7 @@ use crate::device::template::{self, Descriptor};
 use crate::syntax::{
     Body, Function, InstId, Instruction, Module, Operand, RegId, Span, StateSpace, SymbolKind,
 };
-use crate::text::splice;
+use crate::text::{offset_in, splice};
 
 /// The most bytes of arguments that `printf` reads.
 const MAX_PRINTED_BYTES: u64 = 32 * 8;
@@ -76,7 +76,7 @@ impl<'e, 'a> Edits<'e, 'a> {
 
     /// Where a slice of the module's text starts.
     fn position(&self, slice: &str) -> usize {
-        slice.as_ptr().addr() - self.module.text.as_ptr().addr()
+        offset_in(self.module.text, slice)
     }
 
     /// The place after the first `mark` from `from` on.

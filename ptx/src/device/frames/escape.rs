@@ -1,7 +1,7 @@
 //! Finds the arrays whose address goes where static bounds cannot follow it.
 //!
-//! A tag too many costs time, and one too few leaves a
-//! pointer that is checked against the whole stack. So the order of instructions is ignored.
+//! A tag too many costs time, and one too few leaves a pointer that is checked against the whole
+//! stack. So the order of instructions is ignored.
 
 use std::collections::BTreeSet;
 

@@ -24,10 +24,8 @@ pub struct Leaks {
 impl Leaks {
     /// Whether the module makes a generic pointer to shared memory.
     pub fn are_possible(module: &Module<'_>) -> bool {
-        let bodies = module.functions.iter().flat_map(|function| &function.body);
-        bodies
-            .flat_map(|body| &body.instructions)
-            .any(is_from_shared)
+        let mut all = module.functions.iter().flat_map(Function::instructions);
+        all.any(is_from_shared)
     }
 
     /// Those of one function.

@@ -16,7 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use leaks::Leaks;
 
 use super::frames::MIN_VERSION;
-use super::{Library, symbol, template};
+use super::{Library, guard_of_end, symbol, template};
 use crate::flow::CallGraph;
 use crate::syntax::{
     FuncId, Linkage, Module, Operand, StateSpace, Statement, SymbolKind, Variable,
@@ -121,8 +121,7 @@ fn visible<'m, 'a>(
     while let Some(&id) = reached.get(next) {
         next += 1;
         let function = &module.functions[id.index()];
-        let instructions = function.body.iter().flat_map(|body| &body.instructions);
-        for operand in instructions.flat_map(|inst| &inst.operands) {
+        for operand in function.instructions().flat_map(|inst| &inst.operands) {
             if let Operand::Symbol(symbol, _) = operand
                 && (id == kernel || matches!(symbol.kind, SymbolKind::Module(_)))
             {
@@ -192,9 +191,7 @@ impl Library {
 pub fn withdraw_at_ends(body: &str) -> String {
     let mut out = String::new();
     for line in body.lines() {
-        let ends =
-            |last| (line.strip_suffix(last)).filter(|own| own.ends_with(char::is_whitespace));
-        if let Some(guard) = ["ret;", "ret.uni;", "exit;"].into_iter().find_map(ends) {
+        if let Some(guard) = guard_of_end(line) {
             template::expand(
                 &mut out,
                 include_str!("withdraw.ptx"),

@@ -11,6 +11,7 @@ use super::memory::{Bytes, GARBAGE, STACK, from_generic, space_of, to_generic};
 use super::program::{Loaded, array_start};
 use super::{Error, Result, fail};
 use crate::syntax::{Body, Function, InstId, Instruction, LabelKind, Operand, StateSpace};
+use crate::text::offset_in;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -103,8 +104,7 @@ impl<'r, 'a> Thread<'r, 'a> {
         for frame in std::iter::once(&self.frame).chain(self.callers.iter().rev()) {
             if let Some(inst) = frame.body.instructions.get(frame.pc) {
                 let ptx = block.program.module.text;
-                let (before, from) =
-                    ptx.split_at(inst.mnemonic.as_ptr().addr() - ptx.as_ptr().addr());
+                let (before, from) = ptx.split_at(offset_in(ptx, inst.mnemonic));
                 let (line, code) = (
                     before.matches('\n').count() + 1,
                     from.split(';').next().unwrap_or(from),
