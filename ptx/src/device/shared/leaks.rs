@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::syntax::{
-    Body, Function, Instruction, Module, Operand, RegId, StateSpace, SymbolKind, Variable,
+    Body, Function, Instruction, Module, Operand, RegId, StateSpace, SymbolKind, TypeKind, Variable,
 };
 
 /// Rounds after which a function's registers are given up on.
@@ -17,7 +17,8 @@ pub struct Leaks {
     pub arrays: BTreeMap<String, bool>,
     /// A pointer of unknown origin is moved, so it may be an end pointer or just before its array.
     pub has_ends: bool,
-    /// One is moved backwards or by the distance between two others, so it may lie anywhere.
+    /// One may be moved backwards or by the distance between two others, or is looked up half-way
+    /// through its arithmetic. So it may lie anywhere.
     pub has_strays: bool,
 }
 
@@ -77,12 +78,43 @@ struct Value {
     is_generic: bool,
     /// It may be made from a pointer from elsewhere.
     is_unknown: bool,
+    /// It may be made from 64 bits of a kernel's parameters. Those are no pointer to shared memory,
+    /// but a check cannot tell.
+    is_given: bool,
+    sum: Sum,
     /// The least and the most by which it was moved, if those are known.
     moved: Option<(i64, i64)>,
-    /// Something was subtracted on the way.
+    /// A term on the way was subtracted, or may be negative.
     is_reduced: bool,
     /// That may have been a pointer.
     is_distance: bool,
+}
+
+/// How a value is related to a sum of which either term may be the pointer. A check looks such a sum
+/// up, though only the finished address need lie in an array: nvcc makes `(p + n) - 1` of `p[n - 1]`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Sum {
+    #[default]
+    Unrelated,
+    Itself,
+    Moved,
+}
+
+impl Sum {
+    /// That of the result of an instruction.
+    fn after(opcode: &str, inputs: &[Value]) -> Self {
+        let carried = match opcode {
+            "mad" => inputs.last().map(|addend| addend.sum),
+            _ => inputs.iter().map(|input| input.sum).max(),
+        };
+        match (opcode, inputs, carried.unwrap_or_default()) {
+            (_, _, carried) if CHOICES.contains(&opcode) => carried,
+            (_, _, Self::Itself | Self::Moved) => Self::Moved,
+            ("add", [a, b], _) if a.is_opaque() && b.is_opaque() => Self::Itself,
+            ("sub", [_, b], _) if b.is_opaque() => Self::Itself,
+            _ => Self::Unrelated,
+        }
+    }
 }
 
 impl Value {
@@ -98,6 +130,11 @@ impl Value {
         self.is_unknown || !self.arrays.is_empty()
     }
 
+    /// Whether the code does not show if it is a pointer or a number, nor its sign.
+    fn is_opaque(&self) -> bool {
+        self.is_unknown || self.is_given
+    }
+
     fn or(mut self, other: Self) -> Self {
         self.moved = match (self.is_pointer(), other.is_pointer()) {
             (true, false) => self.moved,
@@ -107,6 +144,8 @@ impl Value {
         self.arrays.extend(other.arrays);
         self.is_generic |= other.is_generic;
         self.is_unknown |= other.is_unknown;
+        self.is_given |= other.is_given;
+        self.sum = self.sum.max(other.sum);
         self.is_reduced |= other.is_reduced;
         self.is_distance |= other.is_distance;
         self
@@ -144,6 +183,11 @@ const NUMBERS: [&str; 12] = [
 fn is_from_shared(inst: &Instruction<'_>) -> bool {
     let is_shared = matches!(inst.space(), StateSpace::Shared | StateSpace::SharedCluster);
     inst.opcode == "cvta" && is_shared && !inst.has("to")
+}
+
+/// Whether an instruction with a 64-bit result makes it from a narrower signed number.
+fn extends_sign(inst: &Instruction<'_>) -> bool {
+    (inst.ty()).is_some_and(|ty| ty.kind == TypeKind::Signed && ty.bits < 64)
 }
 
 /// Whether the values of an instruction's operands are followed into its result.
@@ -206,25 +250,46 @@ impl Tracer<'_, '_> {
         }
     }
 
+    /// The 64-bit result of an instruction that is not followed.
+    fn fresh(&self, inst: &Instruction<'_>) -> Value {
+        let is_own = |operand: &Operand<'_>| {
+            matches!(operand, Operand::Address(base, _)
+                if matches!(**base, Operand::Symbol(own, _) if matches!(own.kind, SymbolKind::Param(_))))
+        };
+        if inst.opcode == "ld" && inst.ty().is_some_and(|ty| ty.bits < 64) {
+            Value {
+                is_reduced: extends_sign(inst),
+                ..Value::default()
+            }
+        } else if self.function.is_kernel && inst.operands.iter().any(is_own) {
+            Value {
+                is_given: true,
+                ..Value::default()
+            }
+        } else {
+            Value::unknown()
+        }
+    }
+
     fn result(&mut self, inst: &Instruction<'_>, to: RegId) -> Value {
         let is_wide = self.body[to].ty.bits == 64;
-        if !is_followed(inst) {
-            let is_own = |operand: &Operand<'_>| {
-                matches!(operand, Operand::Address(base, _)
-                    if matches!(**base, Operand::Symbol(own, _) if matches!(own.kind, SymbolKind::Param(_))))
-            };
-            let from_host = self.function.is_kernel && inst.operands.iter().any(is_own);
-            let is_narrow = inst.opcode == "ld" && inst.ty().is_some_and(|ty| ty.bits < 64);
-            return if is_wide && !from_host && !is_narrow {
-                Value::unknown()
-            } else {
-                Value::default()
-            };
+        match (is_followed(inst), is_wide) {
+            (true, _) => {}
+            (false, true) => return self.fresh(inst),
+            (false, false) => return Value::default(),
         }
         let operands = inst.operands.get(1..).unwrap_or_default();
         let inputs: Vec<_> = operands.iter().map(|own| self.value(own)).collect();
         let subtracts_pointer = inputs.last().is_some_and(Value::is_pointer);
+        let sum = Sum::after(inst.opcode, &inputs);
+        let scales_opaque = match (inst.opcode, &inputs[..]) {
+            ("mul" | "mad" | "shl", [a, b, ..]) => a.is_opaque() || b.is_opaque(),
+            _ => false,
+        };
         let mut value = inputs.into_iter().reduce(Value::or).unwrap_or_default();
+        value.sum = sum;
+        value.is_reduced |= sum != Sum::Unrelated || scales_opaque;
+        value.is_reduced |= is_wide && extends_sign(inst);
         if matches!(inst.opcode, "sub" | "neg" | "not") {
             value.is_reduced = true;
             value.is_distance |= subtracts_pointer;
@@ -244,6 +309,7 @@ impl Tracer<'_, '_> {
             },
             ("cvt", _) if inst.types().any(|ty| ty.bits < 64) => Value {
                 is_unknown: false,
+                is_given: false,
                 ..value
             },
             (opcode, _) if CHOICES.contains(&opcode) => value,
@@ -279,9 +345,13 @@ impl Tracer<'_, '_> {
             return;
         }
         for operand in sources {
-            if let Operand::Address(base, _) = operand {
+            if let Operand::Address(base, offset) = operand {
                 let address = self.value(base);
+                let is_past_sum =
+                    address.sum == Sum::Moved || (address.sum == Sum::Itself && *offset != 0);
                 leaks.has_strays |= address.is_unknown && address.is_distance;
+                leaks.has_strays |=
+                    is_past_sum && address.is_pointer() && inst.space() != StateSpace::Global;
                 continue;
             }
             for element in operand.elements() {

@@ -23,7 +23,7 @@ pub(super) fn function(name: &str, body: &str) -> String {
             .local .align 8 .b8 __local_depot0[64];
             .reg .b64 %SP, %SPL, %a, %b, %p0, %p1, %result, %x, %y; .reg .pred %q;
             mov.u64 %SPL, __local_depot0; cvta.local.u64 %SP, %SPL;
-            ld.param.u64 %p0, [p0]; ld.param.u64 %p1, [p1]; cvt.s64.s32 %p1, %p1; mov.u64 %result, 0;
+            ld.param.u64 %p0, [p0]; ld.param.s32 %p1, [p1]; mov.u64 %result, 0;
             add.u64 %a, %SP, 0; add.u64 %b, %SP, 32;
             {body}
             {tail} ret;

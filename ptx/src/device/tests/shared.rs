@@ -90,6 +90,58 @@ fn end_pointers_and_biased_ones_raise_no_alarm() {
 }
 
 #[test]
+fn a_callee_may_index_a_stored_end_pointer_backwards() {
+    let f = format!("ld.global.u64 %p0, [kept]; {STORE}");
+    let keep_end = "add.s64 %x, %s1, 48; st.global.u64 [kept], %x;";
+    let ptx = module(&f, &(keep_all() + keep_end + &call("f", ["0", "%p1"])));
+    assert_eq!([-8, -48].map(|at| finding_at(&ptx, at)), [None; 2]);
+}
+
+#[test]
+fn a_callee_may_move_a_pointer_far_back_by_adding() {
+    // `third`, through a pointer that lies at the start of `first`.
+    let kernel = keep_all() + &call("f", ["%s2", "%p1"]) + "st.u64 [%result+80], 1;";
+    for moves in [
+        "add.s64 %result, %p0, %p1;",
+        ".reg .b32 %i; ld.param.u32 %i, [p1]; cvt.s64.s32 %y, %i; add.s64 %result, %p0, %y;",
+        "ld.param.u64 %y, [p1]; add.s64 %result, %p0, %y;",
+        "ld.param.u64 %y, [p1]; shl.b64 %x, %y, 0; add.s64 %result, %p0, %x;",
+        ".reg .b32 %i; ld.param.u32 %i, [p1]; mad.wide.s32 %result, %i, 1, %p0;",
+    ] {
+        assert_eq!(finding_at(&module(moves, &kernel), -80), None, "{moves}");
+    }
+}
+
+#[test]
+fn an_unsigned_index_that_is_passed_on_leaves_arrays_exact() {
+    let f = ".reg .b32 %i; ld.param.u32 %i, [p1]; mad.wide.u32 %result, %i, 8, %p0;";
+    let kernel = keep_all() + &call("f", ["%s1", "0"]) + &through_memory("%s1");
+    assert_eq!(finding_at(&module(f, &kernel), 48), Some(48));
+}
+
+#[test]
+fn a_sum_that_is_looked_up_may_lie_outside_its_array() {
+    // As nvcc compiles `bytes[n - 8]` and the like, where `n` has 64 bits.
+    let keep = keep_all() + "st.global.u64 [kept], %s1;";
+    let load = "ld.global.u64 %x, [kept]; ld.param.u64 %y, [p1];";
+    let in_kernel = |access| module("", &format!("{keep} {load} {access}"));
+    for (access, n) in [
+        ("add.s64 %b, %x, %y; st.u64 [%b+-8], 1;", 48),
+        (
+            "add.s64 %b, %x, %y; add.s64 %a, %b, -16; st.u64 [%a], 1;",
+            56,
+        ),
+        ("sub.s64 %b, %x, %y; st.u64 [%b+32], 1;", 32),
+        ("sub.s64 %b, %s1, %y; st.u64 [%b+32], 1;", 32),
+    ] {
+        assert_eq!(finding_at(&in_kernel(access), n), None, "{access}");
+    }
+    let f = format!("{load} add.s64 %b, %x, %y; st.u64 [%b+-16], 1;");
+    let kernel = keep + &call("f", ["0", "%p1"]);
+    assert_eq!(finding_at(&module(&f, &kernel), 56), None);
+}
+
+#[test]
 fn the_distance_between_two_arrays_raises_no_alarm() {
     let kernel = "st.global.u64 [kept], %s2; ld.global.u64 %x, [kept];
                   st.global.u64 [kept], %s0; ld.global.u64 %y, [kept];
