@@ -185,7 +185,7 @@ pub struct LaunchConfig {
 /// The `kernelParams` or `extra` array of a launch.
 pub type Pointers = *mut *mut c_void;
 
-/// `CUDA_KERNEL_NODE_PARAMS_v2`. The first version ends after `extra`.
+/// `CUDA_KERNEL_NODE_PARAMS_v2`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct KernelNodeParams {
@@ -197,6 +197,42 @@ pub struct KernelNodeParams {
     pub extra: Pointers,
     pub kernel: Function,
     pub context: ContextHandle,
+}
+
+/// `CUDA_KERNEL_NODE_PARAMS_v1`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct OldKernelNodeParams {
+    function: Function,
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared: u32,
+    params: Pointers,
+    extra: Pointers,
+}
+
+impl From<OldKernelNodeParams> for KernelNodeParams {
+    fn from(old: OldKernelNodeParams) -> Self {
+        Self {
+            function: old.function,
+            grid: old.grid,
+            block: old.block,
+            shared: old.shared,
+            params: old.params,
+            extra: old.extra,
+            kernel: Function::default(),
+            context: ContextHandle::default(),
+        }
+    }
+}
+
+/// `CUgraphNodeParams`, as the node type `T`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct NodeParams<T> {
+    pub kind: u32,
+    reserved: [u32; 3],
+    pub of_kind: T,
 }
 
 /// `CUDA_MEM_ALLOC_NODE_PARAMS`.

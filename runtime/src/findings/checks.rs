@@ -118,7 +118,7 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
 /// Finds the object that a global access was meant for, and with it tells what the bug is.
 fn add_global_object(runtime: &Runtime, record: &Record, finding: &mut Finding) {
     let (base, size) = (record.object_base, record.object_size);
-    let in_graph = runtime.graphs.allocation_at(base);
+    let in_graph = runtime.graphs.allocations.at(base);
     let object: Option<Object> = {
         let objects = runtime.objects.read();
         match base {

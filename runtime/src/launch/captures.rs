@@ -120,7 +120,8 @@ hooks! {
     };
     fn cuStreamDestroy | cuStreamDestroy_v2(stream: Stream) = |runtime, call| {
         runtime.captures.ended(runtime, stream);
-        runtime.tensors.stream_destroyed(runtime, stream);
+        runtime.history.lock().stream_destroyed(stream);
+        runtime.tensors.stream_destroyed(stream);
         call.forward()
     };
 }

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use super::arguments::{Arguments, Shape};
 use super::history::Work;
-use super::waits;
+use super::{announce, waits};
 use crate::cuda::{Function, LaunchConfig, Pointers, Status, Stream};
 use crate::interpose::{Call, hooks, read};
 use crate::pools::Lookups;
@@ -39,20 +39,18 @@ fn launch<F: Copy>(
     let entry = runtime.entry(request.function);
     entry.make_ready(runtime, &context);
     let (kernel, unchecked) = (entry.kernel, entry.kernel.is_unchecked());
-    if unchecked {
-        runtime.canaries.write_missing(runtime, &context);
-    }
     // Most launches of a Python program are the framework's own, whose native frames say nothing.
     let stack = if unchecked {
         gpusafe_stacks::capture_script()
     } else {
         gpusafe_stacks::capture()
     };
-    runtime.history.lock().push(
+    announce(
+        runtime,
         Work::Kernel(kernel),
         unchecked,
         stack,
-        context.handle,
+        &context,
         stream,
     );
 

@@ -3,12 +3,72 @@
 //! CUDA is asked for some more bytes than the program wants, so that no two allocations touch.
 
 use std::ffi::c_void;
+use std::ops::Range;
 
-use super::graphs::{NodeParams, node_params};
-use crate::cuda::{AllocNodeParams, Graph, Node, Status, node_type};
+use gpusafe_stacks::StackId;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::nodes::node_params;
+use crate::cuda::{AllocNodeParams, Graph, Node, NodeParams, Status, node_type};
 use crate::interpose::{Out, hooks};
 use crate::memory::PADDING;
+use crate::objects::{Object, Source, State};
 use crate::process::Runtime;
+
+/// Allocation nodes whose stacks are remembered.
+const MOST_ALLOCATIONS: usize = 1 << 16;
+
+/// By base, the last allocation node there. Its `state` tells where its free node was added.
+#[derive(Default)]
+pub struct AllocationNodes(Mutex<FxHashMap<u64, Object>>);
+
+impl AllocationNodes {
+    pub fn added(&self, base: u64, size: u64) {
+        let object = Object::new(base, size, Source::Graph, gpusafe_stacks::capture());
+        let mut allocations = self.0.lock();
+        if allocations.len() == MOST_ALLOCATIONS {
+            allocations.clear();
+        }
+        allocations.insert(base, object);
+    }
+
+    pub fn free_added(&self, base: u64) {
+        if let Some(object) = self.0.lock().get_mut(&base) {
+            object.state = State::Freed(gpusafe_stacks::capture());
+        }
+    }
+
+    /// The last allocation node at `base`.
+    pub fn at(&self, base: u64) -> Option<Object> {
+        self.0.lock().get(&base).cloned()
+    }
+
+    /// A live object for the node at `base`, with the stack that added it.
+    pub(super) fn object(&self, base: u64, size: u64) -> Object {
+        let allocated = self.at(base).map(|object| object.allocated);
+        Object {
+            extent: base..base + padded(size),
+            ..Object::new(base, size, Source::Graph, allocated.unwrap_or_default())
+        }
+    }
+
+    pub(super) fn freed_at(&self, base: u64) -> StackId {
+        match self.at(base).map(|object| object.state) {
+            Some(State::Freed(stack)) => stack,
+            _ => StackId::default(),
+        }
+    }
+}
+
+/// Tells kernels of the allocation nodes in `new`, which an executable graph has in place of `old`.
+pub fn replace_nodes(runtime: &Runtime, old: &[Range<u64>], new: &[Range<u64>]) {
+    if old != new {
+        let mut objects = runtime.objects.write();
+        new.iter().for_each(|range| objects.add_node(range.clone()));
+        old.iter().for_each(|range| objects.remove_node(range));
+    }
+}
 
 /// The size of the node that stands for an allocation of `size` bytes.
 pub fn padded(size: u64) -> u64 {
@@ -43,7 +103,7 @@ fn add_allocation<T: Copy>(
     };
     let status = add();
     if let Some(added) = resize(&|_| size).filter(|_| status.is_ok()) {
-        runtime.graphs.allocation_added(added.address, size);
+        runtime.graphs.allocations.added(added.address, size);
     }
     status
 }
@@ -63,7 +123,7 @@ fn add_node(
     // SAFETY: a pointer argument.
     let freed = unsafe { node_params(params.as_ptr().cast(), node_type::FREE) };
     if let Some(base) = freed.filter(|_| status.is_ok()) {
-        runtime.graphs.free_added(base);
+        runtime.graphs.allocations.free_added(base);
     }
     status
 }
@@ -72,7 +132,7 @@ hooks! {
     fn cuGraphAddMemAllocNode(node: Out<Node>, graph: Graph, after: *const Node, count: usize, params: Out<AllocNodeParams>) =
         |runtime, call| add_allocation(runtime, params, |params| params, || call.forward());
     fn cuGraphAddMemFreeNode(node: Out<Node>, graph: Graph, after: *const Node, count: usize, base: u64) =
-        |runtime, call| call.then(|| runtime.graphs.free_added(base));
+        |runtime, call| call.then(|| runtime.graphs.allocations.free_added(base));
     fn cuGraphAddNode(node: Out<Node>, graph: Graph, after: *const Node, count: usize, params: Out<NodeParams<AllocNodeParams>>) =
         |runtime, call| add_node(runtime, params, || call.forward());
     fn cuGraphAddNode_v2(

@@ -5,37 +5,29 @@
 //! At launch the executable graph's nodes are given faster variants with bounds as parameters, and
 //! are given them again whenever those bounds have changed.
 
-use std::ffi::c_void;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpusafe_stacks::StackId;
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::graph_memory::padded;
+use super::graph_memory::{AllocationNodes, replace_nodes};
 use super::history::Work;
 use super::nodes::KernelNode;
 use super::survey::Survey;
-use super::waits;
+use super::{announce, waits};
 use crate::contexts::Context;
 use crate::cuda::driver::cuGraphDestroy;
-use crate::cuda::{
-    ContextHandle, Function, Graph, GraphExec, KernelNodeParams, Node, Pointers, Status, Stream,
-    node_type,
-};
-use crate::interpose::{Call, Out, hooks, read};
+use crate::cuda::{Graph, GraphExec, Node, Status, Stream};
+use crate::interpose::{Call, Out, hooks};
 use crate::memory::copies;
 use crate::modules::Kernel;
-use crate::objects::{Object, Registry, Source, State};
+use crate::objects::{Registry, Source, State};
 use crate::pools::Lookups;
 use crate::process::Runtime;
 
 /// `CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH`: kernels may launch it, unseen.
 const DEVICE_LAUNCH: u64 = 4;
-/// Allocation nodes whose stacks are remembered.
-const MOST_ALLOCATIONS: usize = 1 << 16;
 
 struct Executable {
     /// The graph that it was made from, whose node handles name its nodes.
@@ -59,53 +51,26 @@ struct Executables {
 #[derive(Default)]
 pub struct Graphs {
     executables: Mutex<Executables>,
-    /// By base, the last allocation node there. `state` tells where its free node was added.
-    allocations: Mutex<FxHashMap<u64, Object>>,
+    pub allocations: AllocationNodes,
     /// Some graph may be launched by the kernels of any other.
     launched_unseen: AtomicBool,
 }
 
 impl Graphs {
-    pub fn allocation_added(&self, base: u64, size: u64) {
-        let object = Object::new(base, size, Source::Graph, gpusafe_stacks::capture());
-        let mut allocations = self.allocations.lock();
-        if allocations.len() == MOST_ALLOCATIONS {
-            allocations.clear();
-        }
-        allocations.insert(base, object);
-    }
-
-    pub fn free_added(&self, base: u64) {
-        if let Some(object) = self.allocations.lock().get_mut(&base) {
-            object.state = State::Freed(gpusafe_stacks::capture());
-        }
-    }
-
-    /// The last allocation node at `base`.
-    pub fn allocation_at(&self, base: u64) -> Option<Object> {
-        self.allocations.lock().get(&base).cloned()
-    }
-
-    pub(super) fn allocation(&self, base: u64, size: u64) -> Object {
-        let allocated = self.allocation_at(base).map(|object| object.allocated);
-        Object {
-            extent: base..base + padded(size),
-            ..Object::new(base, size, Source::Graph, allocated.unwrap_or_default())
-        }
-    }
-
-    pub(super) fn freed_at(&self, base: u64) -> StackId {
-        match self.allocation_at(base).map(|object| object.state) {
-            Some(State::Freed(stack)) => stack,
-            _ => StackId::default(),
-        }
-    }
-
     fn find(&self, exec: GraphExec) -> Option<Arc<Mutex<Executable>>> {
         self.executables.lock().all.get(&exec).cloned()
     }
 
-    fn change(&self, exec: GraphExec, change: impl FnOnce(&mut Survey)) {
+    pub(super) fn handles(&self) -> Vec<GraphExec> {
+        self.executables.lock().all.keys().copied().collect()
+    }
+
+    pub(super) fn source_of(&self, exec: GraphExec) -> Option<Graph> {
+        self.find(exec).map(|executable| executable.lock().source)
+    }
+
+    /// Changes what is known of `exec`, so that its next launch checks all anew.
+    pub(super) fn change(&self, exec: GraphExec, change: impl FnOnce(&mut Survey)) {
         if let Some(executable) = self.find(exec) {
             let mut executable = executable.lock();
             change(&mut executable.survey);
@@ -152,6 +117,17 @@ impl Executable {
         true
     }
 
+    fn kernels(&mut self) -> Arc<[&'static Kernel]> {
+        let list = || {
+            self.survey
+                .kernels
+                .iter()
+                .map(|node| node.entry.kernel)
+                .collect()
+        };
+        self.kernels.get_or_insert_with(list).clone()
+    }
+
     /// Records the allocations that outlive a launch, and the ends of those that it frees.
     fn launched(&self, runtime: &Runtime) {
         for node in &self.survey.kernels {
@@ -172,7 +148,7 @@ impl Executable {
             }
         }
         for &base in &self.survey.frees {
-            let state = State::Freed(runtime.graphs.freed_at(base));
+            let state = State::Freed(runtime.graphs.allocations.freed_at(base));
             runtime.objects.write().end(base, state);
         }
     }
@@ -196,32 +172,20 @@ fn launch<F: Copy>(
     if !executable.prepare(runtime, exec, &context) {
         return Status::INVALID_VALUE;
     }
-    let Executable {
-        kernels, survey, ..
-    } = &mut *executable;
-    let kernels = kernels
-        .get_or_insert_with(|| {
-            survey
-                .kernels
-                .iter()
-                .map(|node| node.entry.kernel)
-                .collect()
-        })
-        .clone();
+    let kernels = executable.kernels();
+    let survey = &executable.survey;
     let unchecked = survey.opaque || kernels.iter().any(|kernel| kernel.is_unchecked());
     let looks_up = survey.opaque
         || survey.outdated
         || runtime.graphs.launched_unseen.load(Ordering::Relaxed)
         || survey.kernels.iter().any(KernelNode::looks_up);
-    if unchecked {
-        runtime.canaries.write_missing(runtime, &context);
-    }
     let stack = gpusafe_stacks::capture();
-    runtime.history.lock().push(
+    announce(
+        runtime,
         Work::Graph(kernels),
         unchecked,
         stack,
-        context.handle,
+        &context,
         stream,
     );
     let lookups = looks_up.then(|| Lookups::begin(runtime, &context, stream));
@@ -232,15 +196,6 @@ fn launch<F: Copy>(
     executable.launched(runtime);
     drop(executable);
     waits::after_launch(runtime, stream)
-}
-
-/// Tells kernels of the allocation nodes in `new`, which an executable graph has in place of `old`.
-fn replace_nodes(runtime: &Runtime, old: &[Range<u64>], new: &[Range<u64>]) {
-    if old != new {
-        let mut objects = runtime.objects.write();
-        new.iter().for_each(|range| objects.add_node(range.clone()));
-        old.iter().for_each(|range| objects.remove_node(range));
-    }
 }
 
 fn instantiated(runtime: &Runtime, exec: Out<GraphExec>, source: Graph, flags: u64) {
@@ -322,83 +277,6 @@ fn destroy_executable(
     status
 }
 
-/// The program has given a node new parameters, in place of any variant.
-fn kernel_node_set(
-    runtime: &Runtime,
-    exec: GraphExec,
-    node: Node,
-    params: Option<KernelNodeParams>,
-) {
-    runtime.captures.show_objects(runtime);
-    runtime.graphs.change(exec, |survey| {
-        if let Some((old, params)) = survey
-            .kernels
-            .iter_mut()
-            .find(|old| old.is(node))
-            .zip(params)
-        {
-            // Where in the graph's order the node runs is not known here.
-            let bindable = survey.allocations.iter().next().is_none().then_some(node);
-            // SAFETY: the driver has just accepted these parameters.
-            *old = unsafe { KernelNode::new(runtime, bindable, &params, &survey.allocations) };
-        } else {
-            survey.outdated = true;
-        }
-    });
-}
-
-/// What a node copies is no longer known. After an update, neither is which node is which.
-fn forget_spans(runtime: &Runtime, exec: GraphExec, node: Node) {
-    runtime.graphs.change(exec, |survey| {
-        let known = survey.spans.iter().any(|&(own, _)| own == node)
-            || survey.kernels.iter().any(|kernel| kernel.is(node));
-        survey.spans.retain(|&(own, _)| known && own != node);
-    });
-}
-
-fn updated(runtime: &Runtime, exec: GraphExec, graph: Graph) {
-    let source = runtime
-        .graphs
-        .find(exec)
-        .map(|executable| executable.lock().source);
-    let new = Survey::of(runtime, graph, source == Some(graph));
-    runtime.captures.finished(runtime, graph);
-    runtime.graphs.change(exec, |survey| {
-        replace_nodes(runtime, &survey.ranges, &new.ranges);
-        *survey = new;
-    });
-}
-
-/// The first version of [`KernelNodeParams`].
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct OldKernelNodeParams {
-    function: Function,
-    grid: [u32; 3],
-    block: [u32; 3],
-    shared: u32,
-    params: Pointers,
-    extra: Pointers,
-}
-
-/// `CUgraphNodeParams`, as the node type `T`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(super) struct NodeParams<T> {
-    pub kind: u32,
-    reserved: [u32; 3],
-    pub of_kind: T,
-}
-
-/// # Safety
-/// `params` is null or a `CUgraphNodeParams`, and `T` is the member for `kind`.
-pub(super) unsafe fn node_params<T: Copy>(params: *const c_void, kind: u32) -> Option<T> {
-    // SAFETY: the caller's promise; the union is larger than any member.
-    unsafe { read(params.cast::<NodeParams<T>>()) }
-        .filter(|params| params.kind == kind)
-        .map(|params| params.of_kind)
-}
-
 hooks! {
     fn cuGraphInstantiate | cuGraphInstantiate_v2(exec: Out<GraphExec>, graph: Graph, node: *mut Node, log: *mut u8, log_size: usize) =
         |runtime, call| call.then(|| instantiated(runtime, exec, graph, 0));
@@ -418,38 +296,4 @@ hooks! {
         }
         if executables.doomed.insert(graph) { Status::SUCCESS } else { Status::INVALID_VALUE }
     };
-    fn cuGraphDestroyNode(node: Node) = |runtime, call| {
-        let all: Vec<GraphExec> = runtime.graphs.executables.lock().all.keys().copied().collect();
-        for exec in all {
-            runtime.graphs.change(exec, |survey| survey.kernels.iter_mut().filter(|kernel| kernel.is(node)).for_each(|kernel| kernel.unbind(exec)));
-        }
-        call.forward()
-    };
-    fn cuGraphExecUpdate(exec: GraphExec, graph: Graph, node: *mut Node, result: *mut u32) =
-        |runtime, call| call.then(|| updated(runtime, exec, graph));
-    fn cuGraphExecUpdate_v2(exec: GraphExec, graph: Graph, result: *mut c_void) =
-        |runtime, call| call.then(|| updated(runtime, exec, graph));
-    fn cuGraphExecKernelNodeSetParams(exec: GraphExec, node: Node, params: *const OldKernelNodeParams) = |runtime, call| call.then(|| {
-        // SAFETY: a pointer argument.
-        let params = unsafe { read(params) }.map(|OldKernelNodeParams { function, grid, block, shared, params, extra }| {
-            KernelNodeParams { function, grid, block, shared, params, extra, kernel: Function::default(), context: ContextHandle::default() }
-        });
-        kernel_node_set(runtime, exec, node, params);
-    });
-    fn cuGraphExecKernelNodeSetParams_v2(exec: GraphExec, node: Node, params: *const KernelNodeParams) =
-        // SAFETY: a pointer argument.
-        |runtime, call| call.then(|| kernel_node_set(runtime, exec, node, unsafe { read(params) }));
-    fn cuGraphExecNodeSetParams(exec: GraphExec, node: Node, params: *const c_void) = |runtime, call| call.then(|| {
-        forget_spans(runtime, exec, node);
-        // SAFETY: a pointer argument.
-        kernel_node_set(runtime, exec, node, unsafe { node_params(params, node_type::KERNEL) });
-    });
-    fn cuGraphExecMemcpyNodeSetParams | cuGraphExecMemsetNodeSetParams(exec: GraphExec, node: Node, params: *const c_void, context: ContextHandle) =
-        |runtime, call| call.then(|| forget_spans(runtime, exec, node));
-    fn cuGraphExecChildGraphNodeSetParams(exec: GraphExec, node: Node, child: Graph) = |runtime, call| call.then(|| {
-        forget_spans(runtime, exec, node);
-        kernel_node_set(runtime, exec, node, None);
-    });
-    fn cuGraphNodeSetEnabled(exec: GraphExec, node: Node, enabled: u32) =
-        |runtime, call| call.then(|| forget_spans(runtime, exec, node));
 }

@@ -1,5 +1,6 @@
 //! The kernel nodes of an executable graph, and the variants that they are given.
 
+use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -8,7 +9,8 @@ use gpusafe_ptx::Resolved;
 use super::arguments::{Arguments, Shape};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuGraphExecKernelNodeSetParams_v2, cuGraphKernelNodeGetAttribute};
-use crate::cuda::{ContextHandle, Function, GraphExec, KernelNodeParams, Node, get};
+use crate::cuda::{ContextHandle, Function, GraphExec, KernelNodeParams, Node, NodeParams, get};
+use crate::interpose::read;
 use crate::modules::Entry;
 use crate::objects::Extents;
 use crate::process::Runtime;
@@ -66,6 +68,17 @@ impl Binding {
             .map_err(|status| tracing::debug!("cannot set a graph's kernel node: {status}"))
             .is_ok()
     }
+}
+
+/// The parameters of a node, if it is of `kind`.
+///
+/// # Safety
+/// `params` is null or a `CUgraphNodeParams`, and `T` is the member for `kind`.
+pub unsafe fn node_params<T: Copy>(params: *const c_void, kind: u32) -> Option<T> {
+    // SAFETY: the caller's promise; the union is larger than any member.
+    unsafe { read(params.cast::<NodeParams<T>>()) }
+        .filter(|params| params.kind == kind)
+        .map(|params| params.of_kind)
 }
 
 /// Whether kernels may rewrite the node's parameters, which must then stay as the program laid them out.

@@ -146,7 +146,8 @@ impl Survey {
                     }?;
                     let object = runtime
                         .graphs
-                        .allocation(params.address, unpadded(params.size));
+                        .allocations
+                        .object(params.address, unpadded(params.size));
                     self.ranges.push(object.base..object.end());
                     self.allocations.insert(object);
                 }
@@ -175,7 +176,9 @@ impl Survey {
 
     fn free(&mut self, runtime: &Runtime, base: u64) {
         match self.allocations.at_mut(base) {
-            Some(Object { state, .. }) => *state = State::Freed(runtime.graphs.freed_at(base)),
+            Some(Object { state, .. }) => {
+                *state = State::Freed(runtime.graphs.allocations.freed_at(base))
+            }
             None => self.frees.push(base),
         }
     }

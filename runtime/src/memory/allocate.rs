@@ -163,7 +163,7 @@ fn stream_ordered(
     if runtime.captures.holds(stream) {
         let status = native(crate::launch::padded(size));
         if let Some(base) = out.get().filter(|_| status.is_ok()) {
-            runtime.graphs.allocation_added(base, size);
+            runtime.graphs.allocations.added(base, size);
         }
         return status;
     }

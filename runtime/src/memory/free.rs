@@ -391,7 +391,7 @@ hooks! {
     fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: u64, stream: Stream) = |runtime, call| {
         let stream = call.stream(stream);
         if runtime.captures.holds(stream) {
-            return call.then(|| runtime.graphs.free_added(address));
+            return call.then(|| runtime.graphs.allocations.free_added(address));
         }
         free(runtime, call, address, Family::Ordered, |object| free_in_stream(runtime, object, stream))
     };

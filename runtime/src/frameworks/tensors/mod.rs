@@ -411,8 +411,7 @@ impl Tensors {
         }
     }
 
-    pub fn stream_destroyed(&self, runtime: &Runtime, stream: Stream) {
-        runtime.history.lock().stream_destroyed(stream);
+    pub fn stream_destroyed(&self, stream: Stream) {
         self.book.lock().streams.remove(&stream);
     }
 

@@ -1,0 +1,88 @@
+//! Changes that the program makes to an executable graph, which its survey must follow.
+
+use std::ffi::c_void;
+
+use super::graph_memory::replace_nodes;
+use super::nodes::{KernelNode, node_params};
+use super::survey::Survey;
+use crate::cuda::{
+    ContextHandle, Graph, GraphExec, KernelNodeParams, Node, OldKernelNodeParams, node_type,
+};
+use crate::interpose::{hooks, read};
+use crate::process::Runtime;
+
+/// The program has given a node new parameters, in place of any variant.
+fn kernel_node_set(
+    runtime: &Runtime,
+    exec: GraphExec,
+    node: Node,
+    params: Option<KernelNodeParams>,
+) {
+    runtime.captures.show_objects(runtime);
+    runtime.graphs.change(exec, |survey| {
+        if let Some((old, params)) = survey
+            .kernels
+            .iter_mut()
+            .find(|old| old.is(node))
+            .zip(params)
+        {
+            // Where in the graph's order the node runs is not known here.
+            let bindable = survey.allocations.iter().next().is_none().then_some(node);
+            // SAFETY: the driver has just accepted these parameters.
+            *old = unsafe { KernelNode::new(runtime, bindable, &params, &survey.allocations) };
+        } else {
+            survey.outdated = true;
+        }
+    });
+}
+
+/// What a node copies is no longer known. After an update, neither is which node is which.
+fn forget_spans(runtime: &Runtime, exec: GraphExec, node: Node) {
+    runtime.graphs.change(exec, |survey| {
+        let known = survey.spans.iter().any(|&(own, _)| own == node)
+            || survey.kernels.iter().any(|kernel| kernel.is(node));
+        survey.spans.retain(|&(own, _)| known && own != node);
+    });
+}
+
+fn updated(runtime: &Runtime, exec: GraphExec, graph: Graph) {
+    let source = runtime.graphs.source_of(exec);
+    let new = Survey::of(runtime, graph, source == Some(graph));
+    runtime.captures.finished(runtime, graph);
+    runtime.graphs.change(exec, |survey| {
+        replace_nodes(runtime, &survey.ranges, &new.ranges);
+        *survey = new;
+    });
+}
+
+hooks! {
+    fn cuGraphDestroyNode(node: Node) = |runtime, call| {
+        for exec in runtime.graphs.handles() {
+            runtime.graphs.change(exec, |survey| survey.kernels.iter_mut().filter(|kernel| kernel.is(node)).for_each(|kernel| kernel.unbind(exec)));
+        }
+        call.forward()
+    };
+    fn cuGraphExecUpdate(exec: GraphExec, graph: Graph, node: *mut Node, result: *mut u32) =
+        |runtime, call| call.then(|| updated(runtime, exec, graph));
+    fn cuGraphExecUpdate_v2(exec: GraphExec, graph: Graph, result: *mut c_void) =
+        |runtime, call| call.then(|| updated(runtime, exec, graph));
+    fn cuGraphExecKernelNodeSetParams(exec: GraphExec, node: Node, params: *const OldKernelNodeParams) =
+        // SAFETY: a pointer argument.
+        |runtime, call| call.then(|| kernel_node_set(runtime, exec, node, unsafe { read(params) }.map(Into::into)));
+    fn cuGraphExecKernelNodeSetParams_v2(exec: GraphExec, node: Node, params: *const KernelNodeParams) =
+        // SAFETY: a pointer argument.
+        |runtime, call| call.then(|| kernel_node_set(runtime, exec, node, unsafe { read(params) }));
+    fn cuGraphExecNodeSetParams(exec: GraphExec, node: Node, params: *const c_void) = |runtime, call| call.then(|| {
+        forget_spans(runtime, exec, node);
+        // SAFETY: a pointer argument.
+        kernel_node_set(runtime, exec, node, unsafe { node_params(params, node_type::KERNEL) });
+    });
+    fn cuGraphExecMemcpyNodeSetParams | cuGraphExecMemsetNodeSetParams(exec: GraphExec, node: Node, params: *const c_void, context: ContextHandle) =
+        |runtime, call| call.then(|| forget_spans(runtime, exec, node));
+    fn cuGraphExecChildGraphNodeSetParams(exec: GraphExec, node: Node, child: Graph) = |runtime, call| call.then(|| {
+        forget_spans(runtime, exec, node);
+        kernel_node_set(runtime, exec, node, None);
+    });
+    fn cuGraphNodeSetEnabled(exec: GraphExec, node: Node, enabled: u32) =
+        |runtime, call| call.then(|| forget_spans(runtime, exec, node));
+}
