@@ -1,22 +1,18 @@
 //! Turns an image into checked machine code, through the cache.
 
 use std::collections::BTreeMap;
-use std::hash::{Hash, Hasher};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
 use gpusafe_options::OnError;
-use gpusafe_ptx::container::{self, CompileOptions, Cubin, Fatbin, Format, Kind, Selected};
+use gpusafe_ptx::container::{self, CompileOptions, Cubin, Kind, Selected};
 use gpusafe_ptx::{Link, ModulePlan, Options, Unit, separate, syntax};
 use serde::{Deserialize, Serialize};
 
 use super::compiler::{self, Input};
 use super::costs::Costs;
-use crate::cuda::driver::cuDriverGetVersion;
-use crate::cuda::get;
+use super::key::key;
 use crate::process::Runtime;
 
 /// With more PTX than this, compiling it whole takes seconds.
@@ -74,89 +70,12 @@ impl<E: std::error::Error> From<E> for Refusal {
     }
 }
 
-/// Feeds `Hash` values to BLAKE3.
-struct Key(blake3::Hasher);
-
-impl Hasher for Key {
-    fn write(&mut self, bytes: &[u8]) {
-        self.0.update(bytes);
-    }
-
-    fn finish(&self) -> u64 {
-        u64::from_le_bytes(std::array::from_fn(|index| {
-            self.0.finalize().as_bytes()[index]
-        }))
-    }
-}
-
-/// The size and time of this library's file, which tell one build of it from another.
-fn own_identity() -> Option<(u64, i64, i64)> {
-    // SAFETY: all zeroes is a valid `Dl_info`, and on success `dladdr` gives a C string.
-    let path = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(own_identity as *const _, &mut info) != 0)
-            .then(|| std::ffi::CStr::from_ptr(info.dli_fname))
-    }?;
-    let file = std::fs::metadata(std::ffi::OsStr::from_bytes(path.to_bytes())).ok()?;
-    Some((file.len(), file.mtime(), file.mtime_nsec()))
-}
-
-/// Hashes what of `image` matters to a device of `sm`. The libraries' fatbins are mostly code for
-/// other GPUs, which is never read from disk otherwise.
-fn hash_image(image: &[u8], sm: u32, key: &mut Key) {
-    let Some(fatbin) = (container::sniff(image) == Format::Fatbin)
-        .then(|| Fatbin::parse(image).ok())
-        .flatten()
-    else {
-        return image.hash(key);
-    };
-    let chosen = fatbin.choice(sm).ok();
-    for entry in &fatbin.entries {
-        let matters = entry.kind == Kind::Ptx && entry.target.sm <= sm
-            || chosen.is_some_and(|chosen| std::ptr::eq(chosen, entry));
-        (entry.target.to_string(), matters.then(|| entry.stored())).hash(key);
-    }
-}
-
-fn key(runtime: &Runtime, request: &Request<'_>) -> Key {
-    static IDENTITY: std::sync::LazyLock<Option<(u64, i64, i64)>> =
-        std::sync::LazyLock::new(own_identity);
-    let mut key = Key(blake3::Hasher::new());
-    let filters = format!(
-        "{:?}{:?}",
-        runtime.options.kernel_include, runtime.options.kernel_exclude
-    );
-    (
-        env!("CARGO_PKG_VERSION"),
-        *IDENTITY,
-        get(cuDriverGetVersion).ok(),
-        runtime.shared.address(),
-        filters,
-    )
-        .hash(&mut key);
-    (
-        request.sm,
-        request.kernel,
-        &request.jit_options,
-        halts(&runtime.options),
-    )
-        .hash(&mut key);
-    for image in std::iter::once(&request.image).chain(&request.units) {
-        hash_image(image, request.sm, &mut key);
-    }
-    key
-}
-
 /// The checked form of `request`, or why there is none.
 pub fn build(runtime: &Runtime, request: &Request<'_>) -> Result<Form, String> {
-    let key = key(runtime, request);
-    let (name, tag) = (key.0.finalize(), key.finish());
-    let cache = runtime.modules.cache.as_ref().and_then(|cache| {
-        cache
-            .open()
-            .map_err(|error| runtime.note(format!("compiled modules are not cached: {error}")))
-            .ok()
-    });
+    let (name, tag) = key(runtime, request);
+    let not_cached = |error| runtime.note(format!("compiled modules are not cached: {error}"));
+    let cache =
+        (runtime.modules.cache.as_ref()).and_then(|cache| cache.open().map_err(not_cached).ok());
     let cached = || postcard::from_bytes::<Result<Form, Refusal>>(&cache?.read(&name)?).ok();
     let outcome = cached().unwrap_or_else(|| {
         let _turn = cache.and_then(|cache| cache.turn(&name));
@@ -173,7 +92,7 @@ pub fn build(runtime: &Runtime, request: &Request<'_>) -> Result<Form, String> {
                 && !matches!(outcome, Err(Refusal::Failed(_)))
                 && let Err(error) = cache.write(&name, &bytes)
             {
-                runtime.note(format!("compiled modules are not cached: {error}"));
+                not_cached(error);
             }
             outcome
         })
@@ -204,7 +123,7 @@ fn select(image: &[u8], request: &Request<'_>) -> Result<Selected, container::Er
 }
 
 /// Whether every finding ends the process, so that a thread which makes one need not go on.
-fn halts(options: &gpusafe_options::Options) -> bool {
+pub fn halts(options: &gpusafe_options::Options) -> bool {
     options.on_error == OnError::Stop
         && options.report.suppressions.is_empty()
         && options.kernel_include.is_empty()

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Loaded;
 use super::build::{self, Built, Form, Request};
 use super::image::{Jit, read_file, unwrap};
 use super::parts::Parts;
+use super::{GUARD_MODE, Loaded, not_loaded};
 use crate::cuda::driver::{cuLibraryLoadData, cuModuleLoadData};
 use crate::cuda::{self, Image, Pointers, Status};
 use crate::findings;
@@ -56,7 +56,7 @@ fn checked_form(
     is_library: bool,
 ) -> Result<Choice, String> {
     if !runtime.checks_kernels() {
-        return Err("guard mode".into());
+        return Err(GUARD_MODE.into());
     }
     if gpusafe_stacks::called_from("libcufft") {
         return Err(build::CUFFT_REFUSAL.into());
@@ -113,12 +113,7 @@ fn load<F: Copy>(
     let (built, parts) = match checked_form(runtime, code, jit, is_library) {
         Ok(Choice::Checked(built)) => {
             let loaded = load_cubin(built.cubin.as_ptr().cast()).result();
-            (
-                loaded
-                    .map(|()| built)
-                    .map_err(|status| format!("the checked code did not load: {status}")),
-                None,
-            )
+            (loaded.map(|()| built).map_err(not_loaded), None)
         }
         Ok(Choice::ByKernel(parts)) => (
             Err("the program got its handle in a way that gpusafe does not see".into()),

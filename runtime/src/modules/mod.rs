@@ -4,8 +4,10 @@ mod build;
 mod cache;
 mod compiler;
 mod costs;
+mod entries;
 mod functions;
 mod image;
+mod key;
 mod limits;
 mod links;
 mod load;
@@ -23,15 +25,23 @@ use gpusafe_report::{Accesses, KernelCoverage};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
-pub use functions::Entry;
+pub use entries::Entry;
 pub use residence::{DeviceHeap, Residence};
 
 use crate::contexts::Context;
-use crate::cuda::{Function, Image};
+use crate::cuda::{Function, Image, Status};
 use crate::interpose::Hooks;
 use crate::process::Runtime;
 
 pub const HOOKS: &[Hooks] = &[functions::HOOKS, links::HOOKS, load::HOOKS, limits::HOOKS];
+
+/// Why no kernel has checks, if the user wants none.
+const GUARD_MODE: &str = "guard mode";
+
+/// Why a kernel has no checks, if CUDA refused them with `status`.
+fn not_loaded(status: Status) -> String {
+    format!("the checked code did not load: {status}")
+}
 
 /// How one launch was checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

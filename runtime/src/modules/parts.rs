@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::build::{self, Form, Request};
 use super::costs::Costs;
 use super::load::{adopt, unload};
-use super::threads;
+use super::{not_loaded, threads};
 use crate::cuda::driver::{cuLibraryLoadData, cuLibraryUnload};
 use crate::cuda::{Image, Relaxed, get};
 use crate::process::Runtime;
@@ -60,8 +60,7 @@ impl Parts {
             let library = get(|library| unsafe {
                 cuLibraryLoadData(library, code, none, null_mut(), 0, none, null_mut(), 0)
             });
-            let library =
-                library.map_err(|status| format!("the checked code did not load: {status}"))?;
+            let library = library.map_err(not_loaded)?;
             adopt(runtime, library, true, Ok(built), None);
             Ok(library)
         };
