@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use gpusafe_mmu::{Error, Guard, Request};
 use gpusafe_options::GuardSide;
 
-use super::{free, ordered_pools};
+use super::{limbo, ordered_pools};
 use crate::contexts::Context;
 use crate::cuda::driver::cuDeviceGetMemPool;
 use crate::cuda::{self, Pool, Relaxed, Status, Stream, device_attribute, get};
@@ -47,7 +47,7 @@ fn place(runtime: &Runtime, context: &Context, size: u64, source: Source) -> Res
             .allocate(context.gpu, request)
             .map(|placement| (placement, allocator.statistics()))
     };
-    free::reap(runtime);
+    limbo::reap(runtime);
     let adopt = |base, extent, source| {
         let object = Object {
             extent,
@@ -66,7 +66,7 @@ fn place(runtime: &Runtime, context: &Context, size: u64, source: Source) -> Res
         }
     }
     let (placement, held) = match attempt() {
-        Err(Error::OutOfMemory | Error::OverQuota) if free::reclaim(runtime) => attempt(),
+        Err(Error::OutOfMemory | Error::OverQuota) if limbo::reclaim(runtime) => attempt(),
         outcome => outcome,
     }?;
     let base = adopt(placement.base, placement.mapped, source);
@@ -95,7 +95,7 @@ fn track(
     let mut taken = size.saturating_add(PADDING);
     let mut status = allocate(taken);
     if status == Status::OUT_OF_MEMORY {
-        free::reclaim(runtime);
+        limbo::reclaim(runtime);
         taken = size;
         status = allocate(taken);
     }

@@ -5,6 +5,7 @@ mod canaries;
 pub mod copies;
 mod free;
 pub mod ipc;
+mod limbo;
 mod mapped;
 mod ordered_pools;
 mod queries;
@@ -17,7 +18,7 @@ use parking_lot::Mutex;
 
 pub use allocate::PADDING;
 pub use canaries::Canaries;
-pub use free::{context_ended, reap};
+pub use limbo::{context_ended, reap};
 
 use crate::interpose::Hooks;
 
@@ -35,7 +36,7 @@ pub const HOOKS: &[Hooks] = &[
 /// What these calls must remember, besides the objects.
 #[derive(Default)]
 pub struct Memory {
-    limbo: Mutex<free::Limbo>,
+    limbo: Mutex<limbo::Limbo>,
     pools: Mutex<ordered_pools::Pools>,
     recycler: Mutex<recycling::Recycler>,
     ranges: Mutex<mapped::Ranges>,

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::sync::atomic::Ordering;
 
-use super::free;
+use super::limbo;
 use crate::cuda::{self, ContextHandle, Image, Relaxed, Status, Stream};
 use crate::interpose::{Out, hooks, slice};
 use crate::objects::{Object, Source};
@@ -163,8 +163,8 @@ hooks! {
     // Programs size their buffers by the answer, so memory held only for speed goes back first.
     fn cuMemGetInfo_v2(available: Out<u64>, total: Out<u64>) = |runtime, call| {
         if let Ok(context) = runtime.context() {
-            free::reap(runtime);
-            free::stop_recycling(runtime);
+            limbo::reap(runtime);
+            limbo::stop_recycling(runtime);
             let _relaxed = Relaxed::new();
             runtime.allocator.lock().trim(context.gpu.ordinal);
         }
