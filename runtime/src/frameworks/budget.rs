@@ -34,7 +34,11 @@ impl Default for Budget {
 }
 
 impl Budget {
-    pub fn allows(&self, need: Need, now: Instant) -> bool {
+    pub fn affords(&self, need: Need) -> bool {
+        self.allows(need, Instant::now())
+    }
+
+    fn allows(&self, need: Need, now: Instant) -> bool {
         let owed = self.even_at[need as usize].saturating_duration_since(now) / SHARE;
         owed < match need {
             Need::Guards => BURST,

@@ -49,7 +49,7 @@ impl Shelf {
     }
 
     pub fn has_rested(&self, freed_at: u64) -> bool {
-        self.frees - freed_at >= QUARANTINE
+        has_rested(self.frees, freed_at)
     }
 
     /// Keeps an alias whose block goes back to the framework. True if that condemned old ones.
@@ -97,7 +97,7 @@ impl Shelf {
     /// Takes the alias of `block` that has been parked longest, if it has rested or need not.
     pub fn take(&mut self, block: Block, must_rest: bool) -> Option<Alias> {
         let queue = self.parked.get_mut(&block)?;
-        if must_rest && self.frees - queue[0].1 < QUARANTINE {
+        if must_rest && !has_rested(self.frees, queue[0].1) {
             return None;
         }
         let (alias, _) = queue.remove(0);
@@ -132,6 +132,10 @@ impl Shelf {
         taken.extend(self.unpark(|(alias, _)| segment.contains(&alias.block.start)));
         taken
     }
+}
+
+fn has_rested(frees: u64, freed_at: u64) -> bool {
+    frees - freed_at >= QUARANTINE
 }
 
 /// The count of frees before which half of `all` came. There must be some.

@@ -1,12 +1,10 @@
 //! The life of each tensor: which address it gets, and what becomes of that when it is freed.
 
+mod aliases;
 mod checkpoints;
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
-use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
 
 use gpusafe_stacks::StackId;
 use parking_lot::Mutex;
@@ -19,12 +17,9 @@ use super::revocations::{self, Revocations};
 use super::shape::Block;
 use super::shelf::{Alias, Resting, Shelf};
 use super::stock::{Class, Stock};
-use crate::cuda::{self, Stream};
-use crate::objects::{Object, Source, State};
+use crate::cuda::Stream;
+use crate::objects::State;
 use crate::process::Runtime;
-
-/// Bounds the page tables that graphs' pools take.
-const MOST_PINNED: usize = 1 << 15;
 
 /// A block that the framework has just taken for a tensor.
 #[derive(Clone, Copy, Debug)]
@@ -92,10 +87,6 @@ struct Book {
 }
 
 impl Book {
-    fn affords(&self, need: Need) -> bool {
-        self.budget.allows(need, Instant::now())
-    }
-
     /// Whether a new tensor's slack is to hold canaries. They are written out of stream order, so
     /// the block must have no earlier user left, and its pages no other.
     fn takes_canaries(&mut self, runtime: &Runtime, request: Request, allocated: StackId) -> bool {
@@ -103,7 +94,7 @@ impl Book {
         let wanted = !request.in_pool
             && block.pages() == (block.start..block.end())
             && self.allocations.is_novel([allocated; 2], block.bytes)
-            && self.affords(Need::Quarantine);
+            && self.budget.affords(Need::Quarantine);
         if wanted && self.unsettled {
             let _ = runtime.captures.exclude(|| {
                 self.unsettled = !revocations::all_idle(runtime, stream);
@@ -130,9 +121,8 @@ impl Tensors {
     pub(super) fn recycle(&self, runtime: &Runtime, class: Class, size: u64) -> Option<u64> {
         let mut guard = self.book.lock();
         let book = &mut *guard;
-        let ready = |freed_at| {
-            book.shelf.has_rested(freed_at) || !book.budget.allows(Need::Quarantine, Instant::now())
-        };
+        let ready =
+            |freed_at| book.shelf.has_rested(freed_at) || !book.budget.affords(Need::Quarantine);
         let alias = book.stock.take(class, ready)?;
         let Class { device, stream, .. } = class;
         let request = Request {
@@ -204,79 +194,6 @@ impl Tensors {
         address
     }
 
-    fn alias(&self, runtime: &Runtime, book: &mut Book, request: Request) -> Option<Alias> {
-        let Request {
-            block,
-            size,
-            stream,
-            ..
-        } = request;
-        let owner = runtime.objects.read().owner(block.start).cloned();
-        let Some(segment) = owner.filter(|owner| owner.placed && owner.source == Source::Device)
-        else {
-            return lack(
-                runtime,
-                "their memory is not from cudaMalloc, as with expandable_segments",
-            );
-        };
-        let context = segment.context?;
-        let make = |budget: &mut Budget| {
-            let made = budget.spend(|| {
-                let _relaxed = cuda::Relaxed::new();
-                runtime.allocator.lock().alias(segment.base, block.pages())
-            });
-            self.aliases_made.fetch_add(1, Relaxed);
-            made.map_or_else(
-                |why| lack(runtime, why),
-                |pages| {
-                    Some(Alias {
-                        start: pages.start,
-                        block,
-                        stream,
-                        context,
-                        device: request.device,
-                        published: false,
-                    })
-                },
-            )
-        };
-        const CHURN: &str = "their sizes and places changed too often";
-
-        if request.in_pool {
-            if let Some(&alias) = book.pinned.get(&(block, size)) {
-                return Some(alias);
-            }
-            // What a capture costs is paid once, for all replays.
-            let affordable = runtime.captures.any() || book.affords(Need::Guards);
-            if !affordable || book.pinned.len() == MOST_PINNED {
-                return lack(runtime, CHURN);
-            }
-            let alias = make(&mut book.budget)?;
-            book.pinned.insert((block, size), alias);
-            return Some(alias);
-        }
-
-        // From here on in its stream the block is another tensor's, whatever other streams do.
-        if book.shelf.any_condemned() {
-            let _ = runtime.captures.exclude(|| {
-                let overlaps = |old: &Alias| old.block.end() > block.start;
-                let overlapped = book
-                    .shelf
-                    .take_condemned(segment.base..block.end(), overlaps);
-                self.revoke(runtime, book, stream, overlapped);
-                Ok(())
-            });
-        }
-        let must_rest = book.affords(Need::Quarantine);
-        if let Some(alias) = book.shelf.take(block, must_rest) {
-            Some(alias)
-        } else if book.shelf.has_parked(block) || book.affords(Need::Guards) {
-            make(&mut book.budget).or_else(|| book.shelf.take(block, false))
-        } else {
-            lack(runtime, CHURN)
-        }
-    }
-
     /// Ends the tensor at `address`, if there is one.
     pub(super) fn release(&self, runtime: &Runtime, address: u64) -> Option<Freed> {
         let stack = gpusafe_stacks::capture_script();
@@ -306,7 +223,7 @@ impl Tensors {
                 let novel = book
                     .frees
                     .is_novel([tensor.allocated, stack], alias.block.bytes);
-                let is_final = (novel || in_a_graph) && book.affords(Need::Quarantine);
+                let is_final = (novel || in_a_graph) && book.budget.affords(Need::Quarantine);
                 let now = book.shelf.count_free();
                 let mut condemned = is_final;
                 if is_final {
@@ -354,101 +271,6 @@ impl Tensors {
         Some(*tensor)
     }
 
-    fn revoke(&self, runtime: &Runtime, book: &mut Book, stream: Stream, aliases: Vec<Alias>) {
-        if !aliases.is_empty() {
-            for kept in book
-                .budget
-                .spend(|| self.revocations.revoke(runtime, stream, aliases))
-            {
-                book.shelf.condemn(kept);
-            }
-        }
-        self.any_condemned
-            .store(book.shelf.any_condemned(), Relaxed);
-    }
-
-    /// Revokes the condemned aliases that only their own stream can still be using. Work in other
-    /// streams may use a freed tensor harmlessly, until its block is taken again.
-    fn revoke_unused(&self, runtime: &Runtime, book: &mut Book) {
-        self.any_condemned.store(true, Relaxed);
-        if !runtime.is_exiting() {
-            let _ = runtime.captures.exclude(|| {
-                self.revoke_in_streams(runtime, book);
-                Ok(())
-            });
-        }
-    }
-
-    fn revoke_in_streams(&self, runtime: &Runtime, book: &mut Book) {
-        let busy = revocations::busy_streams(runtime);
-        if busy.len() > 1 {
-            return;
-        }
-        let unused = |alias: &Alias| {
-            book.streams.contains(&alias.stream)
-                && alias.stream != Stream::PER_THREAD
-                && busy
-                    .iter()
-                    .all(|&busy| busy == (alias.context, alias.stream))
-        };
-        let mut by_stream = FxHashMap::<_, Vec<Alias>>::default();
-        for alias in book.shelf.take_condemned(0..u64::MAX, unused) {
-            by_stream
-                .entry((alias.context, alias.stream))
-                .or_default()
-                .push(alias);
-        }
-        for ((_, stream), aliases) in by_stream {
-            self.revoke(runtime, book, stream, aliases);
-        }
-    }
-
-    /// Unmaps what other streams kept mapped, if they are done by now.
-    #[inline]
-    pub fn catch_up(&self, runtime: &Runtime) {
-        if self.any_condemned.load(Relaxed) {
-            self.revoke_unused(runtime, &mut self.book.lock());
-        }
-    }
-
-    pub fn stream_destroyed(&self, stream: Stream) {
-        self.book.lock().streams.remove(&stream);
-    }
-
-    /// Closes the aliases of memory that has been freed, and that no queued work uses.
-    pub fn segment_freed(&self, runtime: &Runtime, segment: &Object) {
-        if self.aliases_made.load(Relaxed) == 0 {
-            return;
-        }
-        let range: Range<u64> = segment.extent.clone();
-        let inside = |tensor: &Tensor| range.contains(&tensor.request.block.start);
-        let mut book = self.book.lock();
-        let mut aliases = book.shelf.clear(&range);
-        aliases.extend(self.revocations.clear(&range));
-        let stocked = book
-            .stock
-            .remove(|(alias, _)| range.contains(&alias.block.start));
-        aliases.extend(stocked.into_iter().map(|(alias, _)| alias));
-        book.pinned.retain(|(block, _), alias| {
-            aliases.extend(range.contains(&block.start).then_some(*alias));
-            !range.contains(&block.start)
-        });
-        // Only a reset takes a segment from under live tensors. The framework still frees those.
-        for tensor in book.live.values_mut().filter(|tensor| inside(tensor)) {
-            aliases.extend(tensor.alias.take().filter(|_| !tensor.request.in_pool));
-        }
-        book.checkpoints.retain(|_, tensors| {
-            tensors.retain(|tensor| !inside(tensor));
-            !tensors.is_empty()
-        });
-        let state = State::Freed(gpusafe_stacks::capture());
-        for &alias in &aliases {
-            bounds::withdraw(runtime, alias, state);
-        }
-        let _relaxed = cuda::Relaxed::new();
-        revocations::close(runtime, aliases);
-    }
-
     /// The live tensor at `address`.
     pub(super) fn find(&self, address: u64) -> Option<Tensor> {
         self.book.lock().live.get(&address).copied()
@@ -464,9 +286,4 @@ impl Tensors {
         (unguarded > 0)
             .then(|| format!("{unguarded} of {count} tensors had no guard pages of their own"))
     }
-}
-
-fn lack(runtime: &Runtime, why: impl Display) -> Option<Alias> {
-    runtime.note(format!("some tensors have no guard pages: {why}"));
-    None
 }
