@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::types::*;
-use crate::interpose::dlsym::system_dlsym;
+use crate::interpose::dlsym::address_of;
 
 /// A function of libcuda, found on demand.
 pub struct Symbol {
@@ -43,13 +43,8 @@ impl Symbol {
 
     #[cold]
     fn look_up(&self) -> Option<usize> {
-        // SAFETY: the handle is libcuda's and stays open, and the name is a C string.
-        let address = unsafe { system_dlsym(library()?, self.name.as_ptr()) } as usize;
-        if address == 0 {
-            // SAFETY: no preconditions. The program must not find our error in `dlerror`.
-            unsafe { libc::dlerror() };
-            return None;
-        }
+        // SAFETY: the handle is libcuda's, and stays open.
+        let address = unsafe { address_of(library()?, self.name) }?;
         self.address.store(address, Ordering::Relaxed);
         Some(address)
     }

@@ -25,7 +25,7 @@ pub fn create(device: i32, bytes: u64) -> Result<u64> {
     get(|handle| cuMemCreate(handle, bytes, &prop, 0))
 }
 
-fn protect(address: u64, bytes: u64, device: i32, protection: Protection) -> Result<()> {
+pub fn protect(address: u64, bytes: u64, device: i32, protection: Protection) -> Result<()> {
     let access = AccessDesc {
         location: Location::device(device),
         flags: protection as u32,

@@ -24,9 +24,23 @@ fn system() -> Dlsym {
 ///
 /// # Safety
 /// As for `dlsym`.
-pub unsafe fn system_dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+unsafe fn system_dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
     // SAFETY: the caller's promise.
     unsafe { system()(handle, name) }
+}
+
+/// Looks `name` up for gpusafe's own use. The program does not find a failure in `dlerror`.
+///
+/// # Safety
+/// `handle` is as `dlsym` takes it.
+pub unsafe fn address_of(handle: *mut c_void, name: &CStr) -> Option<usize> {
+    // SAFETY: the caller's promise.
+    let address = unsafe { system_dlsym(handle, name.as_ptr()) } as usize;
+    if address == 0 {
+        // SAFETY: no preconditions.
+        unsafe { libc::dlerror() };
+    }
+    (address != 0).then_some(address)
 }
 
 /// glibc reads the return address to learn whose scope `RTLD_NEXT` and `RTLD_DEFAULT` mean, so

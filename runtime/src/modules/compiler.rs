@@ -11,7 +11,7 @@ use gpusafe_ptx::container::{self, CompileOptions, Format, Target};
 
 use crate::cuda::driver::*;
 use crate::cuda::{self, Entered, LinkState, Relaxed, get};
-use crate::interpose::dlsym::system_dlsym;
+use crate::interpose::dlsym::address_of;
 use crate::interpose::slice;
 
 type Handle = *mut c_void;
@@ -52,10 +52,7 @@ impl Library {
         /// `F` is the type of the function `name`.
         unsafe fn find<F>(library: Handle, name: &CStr) -> Option<F> {
             // SAFETY: the caller's promise; function pointers have the size of any other.
-            unsafe {
-                let address = system_dlsym(library, name.as_ptr());
-                (!address.is_null()).then(|| std::mem::transmute_copy(&address))
-            }
+            unsafe { address_of(library, name).map(|address| std::mem::transmute_copy(&address)) }
         }
         // SAFETY: the driver loads this library itself to compile PTX, and the types above are
         // those of nvPTXCompiler.h.

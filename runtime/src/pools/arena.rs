@@ -8,7 +8,7 @@ use gpusafe_uapi::address::WINDOW_BYTES;
 use gpusafe_uapi::device::shadow::{MOST_BYTES, STROKES, Stroke};
 
 use crate::cuda::driver::*;
-use crate::cuda::{AccessDesc, Function, Location, Protection, Result, Status, Stream, get, vmm};
+use crate::cuda::{Function, Protection, Result, Status, Stream, get, vmm};
 use crate::metadata::secret_address;
 
 const BLOCK_THREADS: u32 = 256;
@@ -40,12 +40,7 @@ impl View {
         let start = self.address + self.bytes();
         cuMemMap(start, bytes, 0, handle, 0)?;
         self.ends.push(self.bytes() + bytes);
-        let access = AccessDesc {
-            location: Location::device(device),
-            flags: self.protection as u32,
-        };
-        // SAFETY: `access` is one valid descriptor.
-        unsafe { cuMemSetAccess(start, bytes, &access, 1) }
+        vmm::protect(start, bytes, device, self.protection)
     }
 }
 

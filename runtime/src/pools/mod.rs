@@ -48,12 +48,12 @@ fn release(runtime: &Runtime, call: &str, address: u64) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn gpusafe_register_v1(address: u64, size: u64) {
+pub extern "C" fn gpusafe_register_v1(address: u64, size: u64) {
     enter(|runtime| register(runtime, address, size));
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn gpusafe_release_v1(address: u64, _size: u64) {
+pub extern "C" fn gpusafe_release_v1(address: u64, _size: u64) {
     enter(|runtime| release(runtime, "gpusafe_release", address));
 }
 

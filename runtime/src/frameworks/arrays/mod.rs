@@ -5,7 +5,7 @@
 
 mod xla;
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::transmute;
 use std::panic::catch_unwind;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,7 +14,7 @@ use gpusafe_options::{Mode, Options};
 
 pub use xla::is_tuning;
 
-use crate::interpose::dlsym::system_dlsym;
+use crate::interpose::dlsym::address_of;
 use crate::process;
 
 const NUMPY_ENTRY: &CStr = c"PyInit__multiarray_umath";
@@ -62,17 +62,14 @@ fn statement(mode: Mode) -> Option<CString> {
 
 fn run_script() -> Option<()> {
     let statement = statement(options()?.mode)?;
-    let symbol = |name: &CStr| {
-        // SAFETY: the name is a C string.
-        let address = unsafe { system_dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
-        (!address.is_null()).then_some(address)
-    };
+    // SAFETY: the default handle is always valid.
+    let symbol = |name| unsafe { address_of(libc::RTLD_DEFAULT, name) };
     type HoldsGil = extern "C" fn() -> c_int;
     type Run = unsafe extern "C" fn(*const c_char) -> c_int;
     // SAFETY: both have the signatures of Python.h, and code runs only under the GIL.
     unsafe {
-        let holds_gil = transmute::<*mut c_void, HoldsGil>(symbol(c"PyGILState_Check")?);
-        let run = transmute::<*mut c_void, Run>(symbol(c"PyRun_SimpleString")?);
+        let holds_gil = transmute::<usize, HoldsGil>(symbol(c"PyGILState_Check")?);
+        let run = transmute::<usize, Run>(symbol(c"PyRun_SimpleString")?);
         (holds_gil() == 1 && run(statement.as_ptr()) == 0).then_some(())
     }
 }

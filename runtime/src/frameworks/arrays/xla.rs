@@ -18,6 +18,7 @@ use object::read::elf::ElfFile64;
 use object::{Object, ObjectSymbol};
 
 use crate::objects::Source;
+use crate::pools::{gpusafe_register_v1, gpusafe_release_v1};
 use crate::process;
 
 pub const LIBRARY: &str = "xla_cuda_plugin.so";
@@ -41,12 +42,6 @@ static DEALLOCATE: AtomicUsize = AtomicUsize::new(0);
 static PROFILE: AtomicUsize = AtomicUsize::new(0);
 
 thread_local!(static TUNING: Cell<bool> = const { Cell::new(false) });
-
-// What `include/gpusafe.h` calls.
-unsafe extern "C" {
-    safe fn gpusafe_register_v1(address: u64, size: u64);
-    safe fn gpusafe_release_v1(address: u64, size: u64);
-}
 
 /// Whether this thread is timing one of the candidates for a kernel. XLA tries dozens, on buffers of
 /// its own, and then compiles and loads the best anew. Checks would take minutes to add, and would

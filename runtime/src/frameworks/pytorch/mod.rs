@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 
 pub use bridge::return_stock;
 
-use crate::interpose::dlsym::system_dlsym;
+use crate::interpose::dlsym::address_of;
 use crate::process::Runtime;
 
 const LIBRARY: &str = "libc10_cuda.so";
@@ -98,14 +98,10 @@ fn lacks(name: &str) -> String {
 /// The address of the variable that says which allocator is in use. An executable that is linked
 /// to the library has a copy, which then counts in place of the library's own.
 fn current_allocator(symbols: &Symbols) -> Result<usize, String> {
-    // SAFETY: the name is a C string.
-    match unsafe { system_dlsym(libc::RTLD_DEFAULT, CURRENT_ALLOCATOR.as_ptr()) } as usize {
-        0 => {
-            // SAFETY: no preconditions. The program must not find our error in `dlerror`.
-            unsafe { libc::dlerror() };
-            Ok(symbols.find(&CURRENT_ALLOCATOR.to_string_lossy())?.start)
-        }
-        global => Ok(global),
+    // SAFETY: the default handle is always valid.
+    match unsafe { address_of(libc::RTLD_DEFAULT, CURRENT_ALLOCATOR) } {
+        Some(global) => Ok(global),
+        None => Ok(symbols.find(&CURRENT_ALLOCATOR.to_string_lossy())?.start),
     }
 }
 
