@@ -67,6 +67,9 @@ impl Registry {
 
     /// Forgets the pooled objects that overlap `range`, live or not. Its bytes may be used anew.
     pub fn uncarve(&mut self, range: Range<u64>) {
+        if range.is_empty() {
+            return;
+        }
         self.give_up(&range, |_| true);
         self.carved.clear(&range);
         if self.shadows.is_read {

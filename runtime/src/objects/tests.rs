@@ -272,6 +272,14 @@ fn painting_the_changes_gives_what_painting_all_would() {
 }
 
 #[test]
+fn forgetting_no_bytes_forgets_no_object() {
+    let (mut registry, pool) = with_pool();
+    registry.carve(pool, 200, StackId::default());
+    registry.uncarve(pool + 100..pool + 100);
+    assert_eq!(registry.innermost(pool).unwrap().size, 200);
+}
+
+#[test]
 fn only_pools_get_a_shadow_and_it_ends_with_them() {
     let (mut registry, pool) = with_pool();
     assert_eq!(registry.shadow_demand(), None);
