@@ -152,7 +152,7 @@ pub fn attach(runtime: &Runtime) {
     match install(&library) {
         Ok(installed) => SETTLED.store(installed, Ordering::Release),
         Err(why) => runtime.note(format!(
-            "PyTorch's tensors have no bounds of their own: {why}"
+            "PyTorch's tensors have only the bounds of the CUDA allocations that hold them: {why}"
         )),
     }
 }
