@@ -126,6 +126,10 @@ impl Contexts {
         share.map_or(handle, |green| green.primary)
     }
 
+    fn remove(&self, context: &Context) {
+        self.live.write().retain(|live| live.id != context.id);
+    }
+
     fn retained(&self, device: i32, handle: ContextHandle) {
         let mut primary = self.primary.lock();
         let known = primary.entry(device).or_default();
@@ -232,11 +236,7 @@ pub fn settle(runtime: &Runtime, context: &Context) {
 
 /// Lets go of everything that dies with a context.
 fn dissolve(runtime: &Runtime, context: &Context) {
-    runtime
-        .contexts
-        .live
-        .write()
-        .retain(|live| live.id != context.id);
+    runtime.contexts.remove(context);
     runtime
         .history
         .lock()
@@ -286,9 +286,6 @@ fn primary(runtime: &Runtime, device: i32) -> Option<Arc<Context>> {
 /// Libraries can retain a primary context unseen, so only the driver knows whether this release
 /// was the last, and only afterwards.
 fn release(runtime: &Runtime, device: i32, release: impl FnOnce() -> Status) -> Status {
-    let Some(context) = primary(runtime, device).filter(|_| !runtime.is_exiting()) else {
-        return release();
-    };
     let last = runtime
         .contexts
         .primary
@@ -298,6 +295,9 @@ fn release(runtime: &Runtime, device: i32, release: impl FnOnce() -> Status) -> 
             *retained = retained.saturating_sub(1);
             *retained == 0
         });
+    let Some(context) = primary(runtime, device).filter(|_| !runtime.is_exiting()) else {
+        return release();
+    };
     if last {
         settle(runtime, &context);
     }
@@ -305,11 +305,7 @@ fn release(runtime: &Runtime, device: i32, release: impl FnOnce() -> Status) -> 
     let status = release();
     let ended = get(|active| cuDevicePrimaryCtxGetState(device, &mut 0, active)) == Ok(0);
     if ended {
-        runtime
-            .contexts
-            .live
-            .write()
-            .retain(|live| live.id != context.id);
+        runtime.contexts.remove(&context);
     }
     drop(paused);
     if ended {

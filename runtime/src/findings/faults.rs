@@ -98,8 +98,8 @@ impl Runtime {
     pub fn explain(&self, status: Status) {
         super::collect(self);
         if status.is_sticky()
-            && let Some(context) =
-                cuda::current_context().and_then(|handle| self.contexts.find(handle))
+            && let Some(context) = cuda::current_context()
+                .and_then(|handle| self.contexts.find(self.contexts.whole(handle)))
         {
             context.failed.store(true, Ordering::Relaxed);
         }

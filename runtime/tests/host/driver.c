@@ -8,20 +8,33 @@
 #include <string.h>
 
 #define NATIVE 0x7e0000000000
+#define PRIMARY 0x100
+#define GREEN 0x200
+#define TEXTURE_ALIGNMENT 14
 #define MPS_ENABLED 133
 #define CAPACITY (1ull << 30)
 #define SUCCEEDS(name) int name() { return 0; }
 #define GIVES(name, type, value) int name(type *out) { *out = value; return 0; }
 
-SUCCEEDS(cuInit) SUCCEEDS(cuCtxPushCurrent_v2) SUCCEEDS(cuCtxPopCurrent_v2) SUCCEEDS(cuCtxSynchronize)
+SUCCEEDS(cuInit) SUCCEEDS(cuCtxPushCurrent_v2) SUCCEEDS(cuCtxPopCurrent_v2)
 SUCCEEDS(cuDeviceGetUuid_v2) SUCCEEDS(cuThreadExchangeStreamCaptureMode) SUCCEEDS(cuMemAddressFree)
 SUCCEEDS(cuMemHostRegister_v2) SUCCEEDS(cuMemHostUnregister) SUCCEEDS(cuMemMap) SUCCEEDS(cuMemUnmap)
 SUCCEEDS(cuMemSetAccess) SUCCEEDS(cuMemRelease) SUCCEEDS(cuCtxDestroy_v2) SUCCEEDS(cuCtxDetach)
-GIVES(cuCtxAttach, uint64_t, 0x100)
-GIVES(cuCtxGetCurrent, uint64_t, 0x100) GIVES(cuCtxGetDevice, int, 0)
+SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
+GIVES(cuCtxAttach, uint64_t, PRIMARY) GIVES(cuDevicePrimaryCtxRetain, uint64_t, PRIMARY)
+GIVES(cuGreenCtxCreate, uint64_t, 1) GIVES(cuCtxFromGreenCtx, uint64_t, GREEN)
+GIVES(cuCtxGetCurrent, uint64_t, getenv("IN_GREEN") ? GREEN : PRIMARY) GIVES(cuCtxGetDevice, int, 0)
+
+static int waits;
+int driver_waits(void) { return waits; }
+
+// What every call gives once a kernel has failed an assertion.
+static int failure(void) { return getenv("FAILED") ? 710 : 0; }
+
+int cuCtxSynchronize(void) { return __atomic_add_fetch(&waits, 1, __ATOMIC_RELAXED), failure(); }
 
 int cuDeviceGetAttribute(int *out, int attribute) {
-    *out = attribute == MPS_ENABLED && getenv("UNDER_MPS");
+    *out = attribute == TEXTURE_ALIGNMENT ? 512 : attribute == MPS_ENABLED && getenv("UNDER_MPS");
     return 0;
 }
 
@@ -38,8 +51,16 @@ int cuMemCreate(uint64_t *handle, uint64_t size) {
 
 int cuMemAlloc_v2(uint64_t *out, uint64_t size) {
     *out = NATIVE;
-    return size == 0 ? 1 : size > CAPACITY ? 2 : 0;
+    return size == 0 ? 1 : size > CAPACITY ? 2 : failure();
 }
+
+// It has room where cuMemCreate has none.
+int cuMemAllocPitch_v2(uint64_t *out, uint64_t *pitch, uint64_t width) {
+    *out = NATIVE, *pitch = width;
+    return 0;
+}
+
+int cuMemFreeHost(void) { return 1; }
 
 // An ABI from the future, which no hook was written for.
 int cuMemAlloc_v9(uint64_t *out) { *out = NATIVE + 9; return 0; }

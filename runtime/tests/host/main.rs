@@ -175,6 +175,16 @@ fn only_the_last_detach_ends_a_context() {
 }
 
 #[test]
+fn the_last_release_waits_for_findings_even_after_one_that_came_before_any_use() {
+    assert_eq!(run("1", "", "probe").ends(3, &[]).out, "1\n");
+}
+
+#[test]
+fn after_a_failure_in_a_green_context_allocations_fail_as_cudas_do() {
+    assert_eq!(run("1", "", "green").ends(3, &[]).out, "710 710\n");
+}
+
+#[test]
 fn a_program_with_address_sanitizer_starts() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     std::fs::write(folder.path().join("main.c"), "int main() { return 3; }").unwrap();

@@ -13,7 +13,10 @@ typedef int Allocate(uint64_t *, uint64_t);
 typedef int Find(const char *, void **, int, uint64_t, int *);
 Allocate cuMemAlloc_v2;
 int cuInit(unsigned), cuMemFree_v2(uint64_t), cuMemsetD8_v2(uint64_t, char, uint64_t), cuCtxDestroy_v2(uint64_t);
-int cuCtxAttach(uint64_t *, unsigned), cuCtxDetach(uint64_t), driver_is_last(void);
+int cuCtxAttach(uint64_t *, unsigned), cuCtxDetach(uint64_t), driver_is_last(void), driver_waits(void);
+int cuDevicePrimaryCtxRetain(uint64_t *, int), cuDevicePrimaryCtxRelease_v2(int), cuCtxSynchronize(void);
+int cuGreenCtxCreate(uint64_t *, void *, int, unsigned), cuMemFreeHost(uint64_t);
+int cuMemAllocPitch_v2(uint64_t *, uint64_t *, uint64_t, uint64_t, unsigned);
 
 static uint64_t freed_late, destroyed_late;
 
@@ -83,7 +86,9 @@ int main(int argc, char **argv) {
     uint64_t buffer, other;
     ON("mps") setenv("UNDER_MPS", "1", 1);
     cuInit(0);
+    ON("probe") cuDevicePrimaryCtxRetain(&other, 0), cuDevicePrimaryCtxRelease_v2(0), cuDevicePrimaryCtxRetain(&other, 0);
     cuMemAlloc_v2(&buffer, 100);
+    ON("probe") cuDevicePrimaryCtxRelease_v2(0), printf("%d\n", driver_waits());
     ON("routes") routes();
     ON("grow") grow();
     ON("outlast") outlast();
@@ -102,6 +107,17 @@ int main(int argc, char **argv) {
         cuMemAlloc_v2(&other, 100), cuCtxAttach(&context, 0);
         cuCtxDetach(context), printf("%d ", cuMemFree_v2(other));
         cuCtxDetach(context), printf("%d\n", cuMemFree_v2(buffer));
+    }
+    ON("green") {
+        cuGreenCtxCreate(&other, NULL, 0, 0), setenv("IN_GREEN", "1", 1), setenv("FAILED", "1", 1);
+        printf("%d ", cuCtxSynchronize());
+        printf("%d\n", cuMemAlloc_v2(&other, 100));
+    }
+    ON("pitched") cuMemAllocPitch_v2(&buffer, &other, 1 << 20, 2048, 4), cuMemFree_v2(buffer);
+    ON("wrong-family") {
+        uint64_t pitch;
+        cuMemAllocPitch_v2(&other, &pitch, 1 << 20, 2048, 4);
+        cuMemFreeHost(buffer), cuMemFreeHost(other);
     }
     return 3;
 }
