@@ -112,6 +112,10 @@ fn track(
     status
 }
 
+fn note_unguarded(runtime: &Runtime, why: &Error) {
+    runtime.note(format!("some allocations have no guard pages: {why}"));
+}
+
 /// Serves device memory. Whatever gpusafe cannot place goes to `native`, so that errors, out of
 /// memory among them, are CUDA's own.
 fn serve(
@@ -134,7 +138,7 @@ fn serve(
         Err(why) => {
             let status = track(runtime, Some(context), out, size, source, native);
             if status.is_ok() {
-                runtime.note(format!("some allocations have no guard pages: {why}"));
+                note_unguarded(runtime, &why);
             }
             status
         }
@@ -150,6 +154,42 @@ fn pitched(context: &Context, width: u64, height: u64, element: u32) -> Option<(
         .checked_mul(height)
         .filter(|&size| size != 0 && matches!(element, 4 | 8 | 16))?;
     Some((pitch, size))
+}
+
+/// As [`serve`], for `height` rows. What CUDA serves has CUDA's pitch, and no padding.
+fn serve_rows(
+    runtime: &Runtime,
+    context: &Context,
+    [out, pitch]: [Out<u64>; 2],
+    (width, height, element): (u64, u64, u32),
+    native: impl FnOnce() -> Status,
+) -> Status {
+    // An empty object cannot be placed, so CUDA judges what it is expected to refuse.
+    let (row, size) = pitched(context, width, height, element).unwrap_or_default();
+    let why = match place(runtime, context, size, Source::Pitched) {
+        Ok(base) => {
+            out.set(base);
+            pitch.set(row);
+            return Status::SUCCESS;
+        }
+        Err(Error::OverQuota) => return Status::OUT_OF_MEMORY,
+        Err(why) => why,
+    };
+    let Ok(_admission) = runtime.link().map(|link| link.admit(size)).transpose() else {
+        return Status::OUT_OF_MEMORY;
+    };
+    let status = native();
+    if status.is_ok()
+        && let (Some(base @ 1..), Some(row)) = (out.get(), pitch.get())
+    {
+        let object = describe(context, base, row * height, Source::Pitched);
+        runtime.objects.write().insert(object);
+        if let Some(link) = runtime.link() {
+            link.allocated(context.gpu, base, row * height);
+        }
+        note_unguarded(runtime, &why);
+    }
+    status
 }
 
 fn stream_ordered(
@@ -204,21 +244,7 @@ hooks! {
         let Some(context) = runtime.context().ok().filter(|_| !out.is_null() && !pitch.is_null()) else {
             return call.forward();
         };
-        if let Some((row, size)) = pitched(&context, width, height, element) {
-            match place(runtime, &context, size, Source::Pitched) {
-                Ok(base) => {
-                    out.set(base);
-                    pitch.set(row);
-                    return Status::SUCCESS;
-                }
-                Err(Error::OverQuota) => return Status::OUT_OF_MEMORY,
-                Err(_) => {}
-            }
-        }
-        call.then(|| if let (Some(base @ 1..), Some(row)) = (out.get(), pitch.get()) {
-            let object = describe(&context, base, row * height, Source::Pitched);
-            runtime.objects.write().insert(object);
-        })
+        serve_rows(runtime, &context, [out, pitch], (width, height, element), || call.forward())
     };
     fn cuMemAllocAsync | cuMemAllocAsync_ptsz(out: Out<u64>, size: u64, stream: Stream) = |runtime, call| {
         // SAFETY: the program's own call, for another size.

@@ -72,8 +72,14 @@ fn leave_to_cuda(
     free: impl FnOnce() -> Status,
 ) -> Status {
     let address = object.base;
-    refund(runtime, address);
+    // First, since another thread may be given the address right after.
+    if !object.placed {
+        refund(runtime, address);
+    }
     let status = free();
+    if !status.is_ok() && !object.placed {
+        charge_again(runtime, object);
+    }
     let position = runtime.history.lock().position();
     let mut objects = runtime.objects.write();
     // Another thread may have been given the address already.
@@ -89,6 +95,18 @@ fn leave_to_cuda(
     drop(objects);
     bury_nodes(runtime);
     status
+}
+
+/// Undoes [`refund`]. Only the program's own device memory counts against the quota.
+fn charge_again(runtime: &Runtime, object: &Object) {
+    if let Some(link) = runtime.link()
+        && object.source.is_allocation()
+        && object.source != Source::Pinned
+        && let Some(context) =
+            (runtime.contexts.all().iter()).find(|context| context.gpu.ordinal == object.device)
+    {
+        link.allocated(context.gpu, object.base, object.size);
+    }
 }
 
 /// Reports a refused free of `address`, unless its object died with its context.

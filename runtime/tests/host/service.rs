@@ -80,6 +80,40 @@ fn over_the_quota_the_error_is_cudas_own() {
     assert_eq!(sizes(&daemon.heard.join().unwrap()[0].1), [100, 50]);
 }
 
+/// The sizes of the allocations that the daemon counts after `ops`.
+fn held(ops: &[Op]) -> Vec<u64> {
+    let mut held = std::collections::BTreeMap::new();
+    for op in ops {
+        match op {
+            Op::Allocated(allocation) => _ = held.insert(allocation.base, allocation.size),
+            Op::Freed(base) => _ = held.remove(base),
+            _ => {}
+        }
+    }
+    held.into_values().collect()
+}
+
+#[test]
+fn a_pitched_allocation_that_cuda_serves_is_counted_and_said_to_have_no_guards() {
+    let daemon = daemon(vec![welcome(Mode::Full)], agree);
+    let run = run("1", &daemon.option, "pitched");
+    let (_, ops) = &daemon.heard.join().unwrap()[0];
+    assert_eq!((sizes(ops), held(ops)), (vec![100, 2 << 30], vec![100]));
+    assert!(
+        run.ends(3, &[]).err.contains("no guard pages"),
+        "{}",
+        run.err
+    );
+}
+
+#[test]
+fn a_refused_free_leaves_its_allocation_on_the_quota() {
+    let daemon = daemon(vec![welcome(Mode::Full)], agree);
+    let options = format!("{}:on_error=continue", daemon.option);
+    assert_eq!(run("1", &options, "wrong-family").status, 86);
+    assert_eq!(held(&daemon.heard.join().unwrap()[0].1), [100, 2 << 30]);
+}
+
 #[test]
 fn the_policy_can_raise_the_mode_and_the_user_is_told() {
     let daemon = daemon(vec![welcome(Mode::Full)], agree);
