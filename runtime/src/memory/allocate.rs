@@ -175,7 +175,8 @@ fn serve_rows(
         Err(Error::OverQuota) => return Status::OUT_OF_MEMORY,
         Err(why) => why,
     };
-    let Ok(_admission) = runtime.link().map(|link| link.admit(size)).transpose() else {
+    let asked = runtime.link().filter(|_| size != 0);
+    let Ok(_admission) = asked.map(|link| link.admit(size)).transpose() else {
         return Status::OUT_OF_MEMORY;
     };
     let status = native();
