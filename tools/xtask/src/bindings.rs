@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result};
 
 use crate::debian::{NVIDIA_PACKAGE, NVIDIA_VERSION, nvidia_source};
-use crate::target_folder;
+use crate::folders::target_folder;
 
 const INCLUDE_FOLDERS: &[&str] = &[
     "src/common/sdk/nvidia/inc",

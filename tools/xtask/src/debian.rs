@@ -9,7 +9,8 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::{output, succeed, target_folder};
+use crate::folders::{cached, target_folder};
+use crate::{output, succeed};
 
 /// The source package of NVIDIA's open kernel modules.
 pub const NVIDIA_PACKAGE: &str = "nvidia-open-gpu-kernel-modules";
@@ -71,17 +72,6 @@ impl Archive {
         }
         Ok(())
     }
-}
-
-/// Has `fill` make `folder`, unless it is there. An interrupted one is started again.
-pub fn cached(folder: PathBuf, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    let stamp = folder.join(".complete");
-    if !stamp.exists() {
-        crate::empty_folder(&folder)?;
-        fill(&folder)?;
-        fs::write(stamp, "")?;
-    }
-    Ok(folder)
 }
 
 /// The unpacked source of NVIDIA's open kernel modules.

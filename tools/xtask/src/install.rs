@@ -10,9 +10,10 @@ use std::{fs, thread};
 
 use anyhow::Result;
 
-use crate::debian::{Archive, KEYRING, MIRROR, cached};
+use crate::debian::{Archive, KEYRING, MIRROR};
+use crate::folders::{cached, target_folder};
 use crate::shim::kernel::{self, Kernel};
-use crate::{package, python, succeed, target_folder};
+use crate::{package, python, succeed};
 
 const REQUIREMENTS: [&str; 2] = ["--requirement", "tests/install/requirements.txt"];
 /// What the packages and the tests want in the root. The last two bring 32-bit programs and ASan.

@@ -4,6 +4,7 @@
 mod bindings;
 mod corpus;
 mod debian;
+mod folders;
 mod install;
 mod package;
 mod python;
@@ -11,8 +12,7 @@ mod shim;
 mod test;
 mod toolkit;
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -58,16 +58,6 @@ fn main() -> Result<()> {
     }
 }
 
-/// Cargo's build folder, which this program lies two levels below.
-fn target_folder() -> Result<PathBuf> {
-    let executable = std::env::current_exe()?;
-    Ok(executable
-        .ancestors()
-        .nth(2)
-        .context("xtask is not in a build folder")?
-        .into())
-}
-
 /// Cargo with `arguments`, which are split at blanks.
 fn cargo(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO"));
@@ -92,12 +82,4 @@ fn output(command: &mut Command) -> Result<String> {
     let status = output.status;
     ensure!(status.success(), "{command:?} ended with {status}");
     Ok(String::from_utf8(output.stdout)?)
-}
-
-/// Makes `folder` exist and hold nothing.
-fn empty_folder(folder: &Path) -> Result<()> {
-    if folder.exists() {
-        fs::remove_dir_all(folder)?;
-    }
-    Ok(fs::create_dir_all(folder)?)
 }

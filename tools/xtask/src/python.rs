@@ -5,8 +5,8 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::debian::cached;
-use crate::{succeed, target_folder};
+use crate::folders::{cached, target_folder};
+use crate::succeed;
 
 /// The interpreter of an environment that has `requirements`.
 pub fn provide(requirements: &[&str]) -> Result<PathBuf> {

@@ -4,7 +4,8 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::{cargo, succeed, target_folder, toolkit};
+use crate::folders::target_folder;
+use crate::{cargo, succeed, toolkit};
 
 const STEPS: [&str; 4] = [
     "fmt --all --check",

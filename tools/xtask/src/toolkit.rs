@@ -6,7 +6,8 @@ use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{succeed, target_folder};
+use crate::folders::target_folder;
+use crate::succeed;
 
 /// Tells the tests the folder of nvcc and ptxas.
 pub const VARIABLE: &str = "GPUSAFE_CUDA_BIN";

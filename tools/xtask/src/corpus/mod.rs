@@ -12,7 +12,8 @@ use std::thread;
 
 use anyhow::{Result, ensure};
 
-use crate::{cargo, empty_folder, succeed, target_folder, toolkit};
+use crate::folders::{empty_folder, target_folder};
+use crate::{cargo, succeed, toolkit};
 use sources::Sample;
 use trial::Tally;
 

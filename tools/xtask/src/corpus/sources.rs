@@ -7,8 +7,8 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::Bench;
-use crate::debian::cached;
-use crate::{output, target_folder};
+use crate::folders::{cached, target_folder};
+use crate::output;
 
 const TRITON: &str = "triton==3.6.0";
 const CUTLASS: &str = "nvidia-cutlass==4.2.0.0";

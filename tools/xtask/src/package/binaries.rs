@@ -7,8 +7,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::debian::cached;
-use crate::{cargo, empty_folder, output, succeed, target_folder, toolkit};
+use crate::folders::{cached, empty_folder, target_folder};
+use crate::{cargo, output, succeed, toolkit};
 
 /// Released binaries need no newer glibc than 2.28, that of RHEL 8 and Debian 10.
 const GLIBC_MINOR: u32 = 28;

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::{empty_folder, target_folder};
+use crate::folders::{empty_folder, target_folder};
 use binaries::Binaries;
 pub use binaries::old_glibc;
 pub use deb::SHIM_SOURCES;

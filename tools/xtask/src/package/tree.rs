@@ -8,7 +8,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::VERSION;
-use crate::{empty_folder, succeed};
+use crate::folders::empty_folder;
+use crate::succeed;
 
 pub struct Tree(PathBuf);
 

@@ -8,7 +8,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 use super::kernel::Kernel;
-use crate::{cargo, output, succeed, target_folder};
+use crate::folders::target_folder;
+use crate::{cargo, output, succeed};
 
 const PROGRAMS: [&str; 3] = ["gpusafe-shim-tests", "gpusafed", "gpusafectl"];
 

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::debian::{Archive, cached};
-use crate::target_folder;
+use crate::debian::Archive;
+use crate::folders::{cached, target_folder};
 
 /// Each series, and what follows `linux-image-` in the package that leads to its latest release.
 /// The cloud flavour is small, and has a serial console built in.

@@ -9,7 +9,7 @@ mod modules;
 
 use anyhow::Result;
 
-use crate::{empty_folder, target_folder};
+use crate::folders::{empty_folder, target_folder};
 
 #[derive(clap::Args)]
 pub struct Arguments {
