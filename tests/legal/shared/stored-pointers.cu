@@ -18,10 +18,16 @@ __device__ int (*SUM)(const int *, int, int) = sum_range;
 
 __device__ __noinline__ const int *shifted(const int *pointer, int by) { return pointer + by; }
 __device__ __noinline__ const int *lowered(const int *pointer, int by) { return pointer - by; }
+__device__ __noinline__ const int *raised(const int *pointer, unsigned by) { return pointer + by; }
+__device__ __noinline__ const int *previous(const int *pointer) { return pointer - 1; }
 
-enum Way { PLAIN, END, ONE_BASED, BY_BLOCK, END_BY_CALL, ONE_BASED_BY_CALL, LOWERED, DISTANCE };
+enum Way {
+    PLAIN, END, ONE_BASED, BY_BLOCK, END_BY_CALL, ONE_BASED_BY_CALL, LOWERED, DISTANCE,
+    RAISED, PREVIOUS, FAR_BELOW, LAST_BYTE, WAYS
+};
 
-template <Way WAY, int COUNT> __global__ void sum_middle(const int *in, int *out, int one) {
+template <Way WAY, int COUNT>
+__global__ void sum_middle(const int *in, int *out, int one, size_t bytes) {
     __shared__ int before[COUNT], middle[COUNT];
     extern __shared__ int after[];
     int own = threadIdx.x, first = blockIdx.x * COUNT;
@@ -38,17 +44,22 @@ template <Way WAY, int COUNT> __global__ void sum_middle(const int *in, int *out
         if (WAY == ONE_BASED_BY_CALL) sum += SUM(shifted(start, -one), 1, COUNT + 1);
         if (WAY == LOWERED) sum += SUM(lowered(start, first), first, first + COUNT);
         if (WAY == DISTANCE) sum += start[other - start + own];
+        if (WAY == RAISED) sum += SUM(raised(start, one * COUNT), -COUNT, 0);
+        if (WAY == PREVIOUS) sum += SUM(previous(start), 1, COUNT + 1);
+        if (WAY == FAR_BELOW) sum += SUM(shifted(start, -first), first, first + COUNT);
+        if (WAY == LAST_BYTE) sum += reinterpret_cast<const unsigned char *>(start)[bytes - 1];
     }
     out[thread_index()] = sum;
 }
 
 template <Way WAY, int COUNT> void launch(const int *in, int *out) {
-    sum_middle<WAY, COUNT><<<3, COUNT, COUNT * sizeof(int), new_stream()>>>(in, out + WAY * 512, 1);
+    sum_middle<WAY, COUNT><<<3, COUNT, COUNT * sizeof(int), new_stream()>>>(
+        in, out + WAY * 512, 1, COUNT * sizeof(int));
 }
 
 int main() {
     const int *in = device_noise<int>(200);
-    int *out = device_array<int>(8 * 512);
+    int *out = device_array<int>(WAYS * 512);
     launch<PLAIN, 4>(in, out);
     launch<END, 32>(in, out);
     launch<ONE_BASED, 8>(in, out);
@@ -57,5 +68,9 @@ int main() {
     launch<ONE_BASED_BY_CALL, 100>(in, out);
     launch<LOWERED, 128>(in, out);
     launch<DISTANCE, 16>(in, out);
-    print_digest("out", out, 8 * 512);
+    launch<RAISED, 96>(in, out);
+    launch<PREVIOUS, 100>(in, out);
+    launch<FAR_BELOW, 128>(in, out);
+    launch<LAST_BYTE, 64>(in, out);
+    print_digest("out", out, WAYS * 512);
 }
