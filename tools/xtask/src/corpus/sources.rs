@@ -12,6 +12,7 @@ use crate::output;
 
 const TRITON: &str = "triton==3.6.0";
 const CUTLASS: &str = "nvidia-cutlass==4.2.0.0";
+const CURAND: &str = "nvidia-curand-cu12==10.3.10.19";
 
 /// Modules of one of NVIDIA's libraries, numbered as `gpusafectl instrument` does.
 struct Library {
@@ -26,7 +27,7 @@ struct Library {
 #[rustfmt::skip]
 const LIBRARIES: [Library; 7] = [
     Library { group: "cuBLAS, CUDA 13", wheel: "nvidia-cublas==13.1.0.3", file: "cu13/lib/libcublas.so.13", slice: &[], all: &[1..=12, 14..=43, 45..=78] },
-    Library { group: "cuRAND, CUDA 12", wheel: "nvidia-curand-cu12==10.3.10.19", file: "curand/lib/libcurand.so.10", slice: &[], all: &[3..=4] },
+    Library { group: "cuRAND, CUDA 12", wheel: CURAND, file: "curand/lib/libcurand.so.10", slice: &[], all: &[3..=4] },
     Library { group: "cuSOLVER, CUDA 12", wheel: "nvidia-cusolver-cu12==11.7.5.82", file: "cusolver/lib/libcusolver.so.11", slice: &[], all: &[5..=100] },
     Library { group: "cuSPARSE, CUDA 13", wheel: "nvidia-cusparse==12.6.3.3", file: "cu13/lib/libcusparse.so.12", slice: &[], all: &[1..=11, 32..=37, 39..=100] },
     Library { group: "NPP, CUDA 13", wheel: "nvidia-npp==13.0.1.2", file: "cu13/lib/libnppist.so.13", slice: &[], all: &[1..=3, 9..=15] },
@@ -113,8 +114,12 @@ fn unpacked(wheel: &str) -> Result<PathBuf> {
 pub fn gather(all: bool) -> Result<Vec<Sample>> {
     let mut samples = Vec::new();
     let cutlass = unpacked(CUTLASS)?.join("cutlass_library/source");
-    let headers =
-        ["include", "tools/util/include", "examples/common"].map(|folder| cutlass.join(folder));
+    let folders = ["include", "tools/util/include", "examples/common"];
+    let mut headers = Vec::from(folders.map(|folder| cutlass.join(folder)));
+    if all {
+        // The larger examples fill their matrices with it.
+        headers.push(unpacked(CURAND)?.join("nvidia/curand/include"));
+    }
     for (group, programs, folder, includes) in [
         (
             "CUTLASS",
