@@ -44,6 +44,10 @@ def test_bash_completes_a_flag(installed):
     assert installed.sh(script) == "--leak-check\n"
 
 
+def test_the_linked_crates_are_credited(installed):
+    assert "\nrusqlite v" in (installed / "usr/share/doc/gpusafe/THIRD-PARTY-NOTICES").read_text()
+
+
 def test_the_header_compiles(installed):
     source = "#include <gpusafe.h>\nint main(void) { gpusafe_release(0); }"
     installed.sh(f"echo '{source}' | gcc -Wall -Werror -x c -o /tmp/pool -; /tmp/pool")

@@ -1,5 +1,6 @@
 """The wheel and its pytest plugin, in a new virtual environment."""
 
+import re
 import shutil
 import sys
 import sysconfig
@@ -37,6 +38,13 @@ def python(scripts, cuda, tmp_path):
 
 def test_gpusafectl_catches_a_bug(scripts, cuda):
     assert DOUBLE_FREE in run(scripts / "gpusafectl", "run", cuda / "program", "double", status=86)
+
+
+def test_the_linked_crates_are_credited_and_no_others(scripts):
+    notices = only(scripts.parent.glob("**/licenses/THIRD-PARTY-NOTICES")).read_text()
+    assert re.search(r"^libloading v\S+: ISC$", notices, re.M)
+    assert "Permission to use, copy, modify, and/or distribute" in notices
+    assert not re.search(r"^(clap_derive|bindgen|gpusafe-ptx) v", notices, re.M)
 
 
 @pytest.mark.parametrize("flags", [[], ["-n2"], ["-s"]], ids=["alone", "xdist", "uncaptured"])

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use super::notices;
 use crate::folders::{cached, empty_folder, target_folder};
 use crate::{cargo, output, succeed, toolkit};
 
@@ -25,7 +26,7 @@ const LOADER_FLAGS: &str = "-O2 -Wall -Wextra -Werror -ffreestanding -fPIC -shar
 /// A 32-bit program gets an empty library, where ld.so would complain of a 64-bit one.
 const EMPTY_FLAGS: &str = "-m32 -shared -nostdlib -s -Wl,-z,noseparate-code -x c /dev/null";
 
-/// A folder of binaries, ready to be packed.
+/// A folder of binaries and their notices, ready to be packed.
 pub struct Binaries {
     folder: PathBuf,
     /// They need glibc 2.`glibc_minor`.
@@ -71,6 +72,7 @@ impl Binaries {
             "the binaries in {} need glibc 2.{glibc_minor}",
             folder.display()
         );
+        fs::write(folder.join(notices::NAME), notices::gather()?)?;
         Ok(Self {
             folder,
             glibc_minor: glibc_minor.max(GLIBC_MINOR),

@@ -2,6 +2,7 @@
 
 mod binaries;
 mod deb;
+mod notices;
 mod tree;
 mod wheel;
 

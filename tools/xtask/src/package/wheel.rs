@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::{Binaries, Tree, VERSION};
+use super::{Binaries, Tree, VERSION, notices};
 use crate::{python, succeed};
 
 pub fn build(binaries: &Binaries, tree: &Tree, dist: &Path) -> Result<()> {
@@ -23,8 +23,9 @@ pub fn build(binaries: &Binaries, tree: &Tree, dist: &Path) -> Result<()> {
         let (template, place) = (format!("packaging/wheel/{name}"), format!("{info}/{name}"));
         tree.fill_in(template, &place, &[("PLATFORM", &platform)])?;
     }
-    for name in ["LICENSE-APACHE", "LICENSE-MIT"] {
-        tree.copy(name, &format!("{info}/licenses"))?;
+    let notices = binaries.path(notices::NAME);
+    for file in ["LICENSE-APACHE".as_ref(), "LICENSE-MIT".as_ref(), &*notices] {
+        tree.copy(file, &format!("{info}/licenses"))?;
     }
     tree.set_modes()?;
     let mut pack = Command::new(python::provide(&["wheel>=0.43,<1"])?);
