@@ -3,7 +3,7 @@
 use super::atoms::{Case, Definition};
 use super::facts::{Fact, Needs, Value};
 use super::guards::Context;
-use super::poly::Poly;
+use super::poly::{Atom, Poly};
 use super::program::Function;
 use super::symbolic::Symbolic;
 use crate::analysis::Analysis;
@@ -179,12 +179,6 @@ impl Symbolic<'_> {
         let error = poly - &case.value;
         if error.is_zero() {
             return Some(Needs::default());
-        } else if let Some(zero) = self
-            .zeros(&case.facts)
-            .iter()
-            .find(|zero| error.over(&zero.poly).is_some())
-        {
-            return Some(zero.needs.clone());
         }
         // An atom from another way need not exist on this one, and its facts need not hold.
         let mut present: Vec<_> = case
@@ -193,6 +187,15 @@ impl Symbolic<'_> {
             .flat_map(|fact| fact.poly.atoms())
             .collect();
         present.extend(case.value.atoms());
+        let cancels = |zero: &&Fact| {
+            // A constant says that the case never occurs.
+            let never = zero.poly.as_constant().is_some();
+            let times = error.over(&zero.poly);
+            times.is_some_and(|times| never || self.adds_no_facts(&times, &present))
+        };
+        if let Some(zero) = self.zeros(&case.facts).iter().find(cancels) {
+            return Some(zero.needs.clone());
+        }
         let has_quotient = error.atoms().any(|atom| {
             matches!(
                 self.solver.atoms[atom].definition,
@@ -212,6 +215,21 @@ impl Symbolic<'_> {
                 .prove_always(&error, &facts)?
                 .and(&self.solver.prove_always(&-error, &facts)?),
         )
+    }
+
+    /// Whether the atoms of `poly` that are not `present` say nothing about any other. Even times
+    /// zero, the counter of a loop would bring along the guard before that loop.
+    fn adds_no_facts(&self, poly: &Poly, present: &[Atom]) -> bool {
+        let atoms = &self.solver.atoms;
+        let stands_alone = |atom: Atom| {
+            let is_own = |fact| atoms.varying(fact).iter().all(|&other| other == atom);
+            atoms[atom].cases.is_empty() && atoms[atom].facts.iter().all(is_own)
+        };
+        let mut harmless = self.solver.sources(poly);
+        harmless.retain(|&atom| stands_alone(atom));
+        harmless.extend(present);
+        poly.atoms()
+            .all(|atom| self.solver.follows_from(atom, &harmless, &[], 0))
     }
 
     /// One polynomial for two cases that the test can tell apart, and that differ by a known amount.

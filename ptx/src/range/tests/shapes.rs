@@ -165,3 +165,18 @@ fn a_float_array_holds_vectors_only_if_no_neighbour_can_shift_it() {
         assert_eq!(Optimised::new(&kernel(&body)).writes, [verdict]);
     }
 }
+
+#[test]
+fn a_loop_on_one_way_says_nothing_of_the_threads_on_the_other() {
+    // Only threads from 5 on enter the loop, but all write if `%a` is zero.
+    let ptx = kernel(
+        "mov.u32 %r0, %t; setp.eq.s32 %p0, %a, 0; @%p0 bra JOIN;
+        setp.lt.s32 %p0, %t, 5; @%p0 bra END; mov.u32 %r1, 5;
+        LOOP: add.s32 %r0, %r0, %a; add.s32 %r1, %r1, 1; setp.le.s32 %p0, %r1, %t; @%p0 bra LOOP;
+        JOIN: add.s32 %r0, %r0, -5;\nSTORE %r0",
+    );
+    let (optimised, sizes) = (Optimised::new(&ptx), (1, 8, [0; 3]));
+    assert_eq!(written(&ptx, sizes), Some((-20..12, true)));
+    assert!(!optimised.proves(sizes, 0..1000));
+    assert!(optimised.proves(sizes, -20..1000));
+}
