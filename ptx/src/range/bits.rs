@@ -185,6 +185,8 @@ impl Symbolic<'_> {
         if let Some(reciprocal) = self
             .reciprocals
             .get(&(value.poly.clone(), ty.bits))
+            // Lost polynomials are all equal, whatever they stood for.
+            .filter(|_| !value.poly.is_lost())
             .cloned()
         {
             // Without a sign, it does not matter how the shift treats one.

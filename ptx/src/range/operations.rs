@@ -309,7 +309,8 @@ impl Symbolic<'_> {
         };
         let half = self.unknown(ty.bits);
         // Where the factor reads as negative, the code adds the dividend to make up for it.
-        let whole = if factor < 0 && is_signed(ty) {
+        let is_short = factor < 0 && is_signed(ty) && !reciprocal.dividend.poly.is_zero();
+        let whole = if is_short {
             &half.poly + &reciprocal.dividend.poly
         } else {
             half.poly.clone()
@@ -320,10 +321,7 @@ impl Symbolic<'_> {
             0.into()
         };
         reciprocal.dividend.needs.add(&addend.needs);
-        let result = match self
-            .quotient(&reciprocal, 0, block)
-            .filter(|_| whole == half.poly)
-        {
+        let result = match self.quotient(&reciprocal, 0, block).filter(|_| !is_short) {
             Some(quotient) => quotient,
             None => {
                 self.reciprocals.insert((whole, ty.bits), reciprocal);

@@ -5,6 +5,9 @@ use super::interval::Interval;
 use super::poly::Poly;
 use super::program::Function;
 
+/// How many minima, one inside the other, a division is moved into.
+const MAX_MINIMA: u32 = 64;
+
 impl Atoms {
     pub fn min(&mut self, a: &Poly, b: &Poly) -> Poly {
         if self.is_natural(&(b - a)) {
@@ -28,6 +31,10 @@ impl Atoms {
 
     /// The quotient, rounded down. `divisor` is known, and the caller sees to it that it is positive.
     pub fn div(&mut self, dividend: &Poly, divisor: &Poly) -> Poly {
+        self.div_within(dividend, divisor, MAX_MINIMA)
+    }
+
+    fn div_within(&mut self, dividend: &Poly, divisor: &Poly, depth: u32) -> Poly {
         if let Some(quotient) = dividend.over(divisor) {
             return quotient;
         }
@@ -41,7 +48,7 @@ impl Atoms {
                 return whole + i64::try_from(range.low).map_or(Poly::LOST, Poly::from);
             }
         }
-        if let Some(quotient) = self.div_minimum(&rest, divisor) {
+        if let Some(quotient) = self.div_minimum(&rest, divisor, depth) {
             return whole + quotient;
         }
         // A remainder inside the dividend stays in one piece, for the solver to recognise.
@@ -60,7 +67,8 @@ impl Atoms {
     }
 
     /// The quotient of a known minimum as the minimum of quotients, if one of them then comes out even.
-    fn div_minimum(&mut self, dividend: &Poly, divisor: &Poly) -> Option<Poly> {
+    fn div_minimum(&mut self, dividend: &Poly, divisor: &Poly, depth: u32) -> Option<Poly> {
+        let depth = depth.checked_sub(1)?;
         let constant = dividend.constant_term();
         let atom = (dividend - constant)
             .as_atom()
@@ -72,7 +80,7 @@ impl Atoms {
             poly.as_constant().is_none() && (poly - poly.constant_term()).over(divisor).is_some()
         };
         (is_even(&a) || is_even(&b)).then(|| {
-            let [a, b] = [a, b].map(|poly| self.div(&(poly + constant), divisor));
+            let [a, b] = [a, b].map(|poly| self.div_within(&(poly + constant), divisor, depth));
             self.min(&a, &b)
         })
     }

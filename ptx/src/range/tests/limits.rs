@@ -1,6 +1,13 @@
 //! Input that the optimiser must give up on, without harm.
 
 use super::*;
+use crate::range::symbolic::{Scope, Symbolic};
+
+fn on_a_small_stack(ptx: String) -> Optimised {
+    let thread = std::thread::Builder::new().stack_size(512 << 10);
+    let optimiser = thread.spawn(move || Optimised::new(&ptx)).unwrap();
+    optimiser.join().unwrap()
+}
 
 #[test]
 fn a_cycle_with_two_entries_proves_nothing() {
@@ -20,18 +27,47 @@ fn long_chains_neither_overflow_the_stack_nor_prove_too_much() {
         let ptx = kernel(&format!("mov.u32 %r0, %i; {}\nSTORE %r0", step.repeat(300)));
         let sizes = (1, 2, [1, 3, 0]);
         let (bytes, _) = written(&ptx, sizes).unwrap();
-        let thread = std::thread::Builder::new().stack_size(512 << 10);
-        let optimised = thread
-            .spawn(move || Optimised::new(&ptx))
-            .unwrap()
-            .join()
-            .unwrap();
+        let optimised = on_a_small_stack(ptx);
         assert!(
             too_short(&bytes)
                 .into_iter()
                 .all(|short| !optimised.proves(sizes, short))
         );
     }
+}
+
+#[test]
+fn dividing_a_long_chain_of_minima_does_not_overflow_the_stack() {
+    // The writes on the way have the chain worked out a little at a time, so no question leads deep.
+    let step = |index| {
+        let write = if index % 16 == 0 { "STORE %r0" } else { "" };
+        format!(
+            "mad.lo.s32 %r1, %b, {}, 0; min.s32 %r0, %r0, %r1;\n{write}\n",
+            4 * index
+        )
+    };
+    let chain: String = (1..1000).map(step).collect();
+    let body = format!("mov.u32 %r0, %a; {chain} shr.s32 %r0, %r0, 2;\nSTORE %r0");
+    let writes = on_a_small_stack(kernel(&body)).writes;
+    assert_eq!(writes.last(), Some(&Verdict::Unproved));
+}
+
+#[test]
+fn values_are_not_confused_once_the_atoms_run_out() {
+    let ptx = kernel("mul.hi.s32 %r0, %t, 1717986919; shr.u32 %r1, %x, 31;");
+    let module = syntax::parse(&ptx).unwrap();
+    let analysis = Analysis::new(&module, module.function("k").unwrap()).unwrap();
+    let ssa = &analysis.flow.ssa;
+    let [product, sign] = ["mul", "shr"].map(|opcode| {
+        let instructions = analysis.body.iter();
+        let found = instructions.filter(|(_, instruction)| instruction.opcode == opcode);
+        found.last().unwrap().0
+    });
+    let mut symbolic = Symbolic::new(&analysis, Scope::Launch(&[]), 100_000);
+    symbolic.value(ssa.reads(product)[0]);
+    while !symbolic.unknown(32).poly.is_lost() {}
+    let [_, sign] = [product, sign].map(|inst| symbolic.value(ssa.results(inst).next().unwrap()));
+    assert_eq!(sign.poly.as_constant(), None);
 }
 
 #[test]
