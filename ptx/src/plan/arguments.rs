@@ -4,9 +4,9 @@
 //! whose callers are all known takes the bounds of the pointer arguments that it uses. A caller
 //! that knows no better than a lookup passes zeros.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Homes, Subject};
+use super::Subject;
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, CallGraph, ValueId};
 use crate::roots::Root;
@@ -47,34 +47,36 @@ impl Arguments {
             .filter(|&index| is_private(subjects[index].id))
             .collect();
         let mut callers = vec![Vec::new(); module.functions.len()];
+        let mut calls_of = vec![Vec::new(); module.functions.len()];
+        let mut searches = vec![Search::default(); subjects.len()];
         for &index in &pending {
-            for callee in &calls.callees[subjects[index].id.index()] {
+            let subject @ Subject { id, analysis, .. } = &subjects[index];
+            for callee in &calls.callees[id.index()] {
                 callers[callee.index()].push(index);
             }
+            for (position, inst) in analysis.flow.cfg.instructions().enumerate() {
+                if let Some(callee) = analysis.body[inst].call().and_then(|call| call.callee()) {
+                    calls_of[callee.index()].push((index, (position, inst)));
+                }
+            }
+            let needs = subject.needs(&subject.checked(None));
+            searches[index].roots = needs.into_iter().map(|(root, _)| root).collect();
         }
         while let Some(index) = pending.pop() {
-            let subject @ Subject { id, analysis, .. } = &subjects[index];
-            let homes = Homes::new(
-                analysis,
-                subject
-                    .needs(&subject.checked(None))
-                    .into_iter()
-                    .chain(arguments.needs(analysis)),
-            );
+            let Subject { id, analysis, .. } = &subjects[index];
+            let found = searches[index].resume(analysis, &arguments);
             let places = &mut arguments.places[id.index()];
             let known = places.len();
-            for root in homes.roots {
-                match root {
-                    Root::Argument { index, offset, .. }
-                        if places.len() < MAX_POINTERS && !places.contains(&(index, offset)) =>
-                    {
-                        places.push((index, offset))
-                    }
-                    _ => {}
+            for place in found {
+                if places.len() < MAX_POINTERS && !places.contains(&place) {
+                    places.push(place);
                 }
             }
             if places.len() > known {
                 pending.extend(&callers[id.index()]);
+                for &(caller, call) in &calls_of[id.index()] {
+                    searches[caller].calls.push(call);
+                }
             }
         }
         arguments
@@ -117,6 +119,42 @@ impl Arguments {
             (!provenance.ambiguous && !as_looked_up).then_some(provenance.root)
         };
         self.of(callee).iter().map(passed).collect()
+    }
+}
+
+/// The search for the arguments whose bounds one function needs. It goes on whenever a callee comes
+/// to take more, and looks only at what is new, as a function may have thousands of callees.
+#[derive(Clone, Default)]
+struct Search {
+    /// The roots that are yet to be followed.
+    roots: Vec<Root>,
+    /// The calls that pass more than when they were last seen, each with its position in the function.
+    calls: Vec<(usize, InstId)>,
+    seen: FxHashSet<Root>,
+}
+
+impl Search {
+    /// The arguments that have come to be needed, in the order of their uses.
+    fn resume(&mut self, analysis: &Analysis<'_, '_>, arguments: &Arguments) -> Vec<Place> {
+        self.calls.sort_unstable();
+        for (_, call) in self.calls.drain(..) {
+            self.roots
+                .extend(arguments.passed(analysis, call).into_iter().flatten());
+        }
+        self.roots.reverse();
+        let mut found = Vec::new();
+        while let Some(root) = self.roots.pop() {
+            match root {
+                _ if !self.seen.insert(root) => {}
+                Root::Argument { index, offset, .. } => found.push((index, offset)),
+                Root::Merge { value, .. } => {
+                    let inputs = analysis.roots.merge_inputs(value);
+                    self.roots.extend(inputs.iter().flatten());
+                }
+                _ => {}
+            }
+        }
+        found
     }
 }
 

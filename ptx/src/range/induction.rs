@@ -16,6 +16,7 @@ use crate::flow::{BlockId, Definition, LoopId, ValueId};
 
 /// The most tests of one loop that are tried as bounds.
 const MAX_TESTS: usize = 4;
+
 /// About how far a loop is from its end: `first + slope * trips`, in a number of so many bits.
 pub struct Reserve {
     pub first: Poly,
@@ -108,7 +109,15 @@ impl Symbolic<'_> {
     }
 
     /// Comparisons that hold on every trip that is followed by another.
-    pub(super) fn tests(&self, id: LoopId) -> Vec<Comparison> {
+    pub(super) fn tests(&mut self, id: LoopId) -> Vec<Comparison> {
+        // Finding them walks the loop, and each of its phis may ask.
+        if !self.loop_tests.contains_key(&id) {
+            self.loop_tests.insert(id, self.find_tests(id));
+        }
+        self.loop_tests[&id].clone()
+    }
+
+    fn find_tests(&self, id: LoopId) -> Vec<Comparison> {
         let flow = &self.analysis.flow;
         let the_loop = &flow.loops[id];
         let way = std::iter::successors(the_loop.latches.first().copied(), |&block| {

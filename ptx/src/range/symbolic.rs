@@ -10,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::atoms::{Atoms, Definition as Origin, Input, Samples};
 use super::facts::{Fact, Needs, Value};
-use super::guards::Context;
+use super::guards::{Comparison, Context};
 use super::induction::Reserve;
 use super::interval::Interval;
 use super::operations::Reciprocal;
@@ -69,6 +69,7 @@ pub struct Symbolic<'s> {
     wrapped: FxHashMap<(Poly, u32, bool), Poly>,
     pub(super) contexts: FxHashMap<BlockId, Rc<Context>>,
     pub(super) counters: FxHashMap<LoopId, Value>,
+    pub(super) loop_tests: FxHashMap<LoopId, Vec<Comparison>>,
     /// That of the loop that is tested.
     pub(super) reserve: Option<Reserve>,
     pub(super) shared_alignment: Option<u64>,
@@ -96,6 +97,7 @@ impl<'s> Symbolic<'s> {
             wrapped: FxHashMap::default(),
             contexts: FxHashMap::default(),
             counters: FxHashMap::default(),
+            loop_tests: FxHashMap::default(),
             starts: FxHashMap::default(),
             pending: Vec::new(),
             reserve: None,

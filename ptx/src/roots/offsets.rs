@@ -74,7 +74,11 @@ pub(super) fn measure(tracer: &Tracer<'_, '_>) -> Vec<Offset> {
     let mut measure = Measure {
         tracer,
         offsets: vec![Offset::NONE; ssa.values.len()],
+        merged: vec![Offset::NONE; ssa.values.len()],
     };
+    for index in 0..ssa.values.len() {
+        measure.pass_on(ValueId::new(index));
+    }
     let mut pending: Vec<_> = (0..ssa.values.len()).rev().map(ValueId::new).collect();
     let mut is_pending = vec![true; ssa.values.len()];
     while let Some(value) = pending.pop() {
@@ -83,6 +87,7 @@ pub(super) fn measure(tracer: &Tracer<'_, '_>) -> Vec<Offset> {
         let weaker = known.join(measure.of(value));
         if weaker != known {
             measure.offsets[value.index()] = weaker;
+            measure.pass_on(value);
             let results = ssa.users(value).iter().flat_map(|&user| ssa.results(user));
             let affected = ssa.merged_into(value).iter().copied().chain(results);
             let is_new = |own: &ValueId| !std::mem::replace(&mut is_pending[own.index()], true);
@@ -95,13 +100,22 @@ pub(super) fn measure(tracer: &Tracer<'_, '_>) -> Vec<Offset> {
 struct Measure<'m, 't, 'a> {
     tracer: &'m Tracer<'t, 'a>,
     offsets: Vec<Offset>,
+    /// What each value gets from those that it merges. It is kept up to date input by input, since a
+    /// phi may have thousands.
+    merged: Vec<Offset>,
 }
 
 impl Measure<'_, '_, '_> {
+    /// Weakens the values that `input` is merged into.
+    fn pass_on(&mut self, input: ValueId) {
+        for &value in self.tracer.flow.ssa.merged_into(input) {
+            self.merged[value.index()] = self.merged[value.index()].join(self.input(value, input));
+        }
+    }
+
     fn of(&self, value: ValueId) -> Offset {
         let root = self.tracer.origins[value.index()].root();
-        let defined = &self.tracer.flow.ssa[value];
-        let own = match defined.definition {
+        let own = match self.tracer.flow.ssa[value].definition {
             _ if self.tracer.bits(value) == 0 => return Offset::ANY_NUMBER,
             _ if root == Some(Root::Value(value)) => return Offset::NONE,
             Definition::Entry => Offset::ANY_NUMBER,
@@ -111,10 +125,7 @@ impl Measure<'_, '_, '_> {
             }
             Definition::Instruction { inst, .. } => self.result(value, inst),
         };
-        defined
-            .merges()
-            .map(|input| self.input(value, input))
-            .fold(own, Offset::join)
+        own.join(self.merged[value.index()])
     }
 
     /// What `input` adds to `value`: its offset if its root carries over, and else all of it.
