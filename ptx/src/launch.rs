@@ -173,7 +173,10 @@ fn is_beyond_doubt(
     }
     let end = base.saturating_add(size);
     // Where objects touch, a pointer into one may be the end of the other, or a biased pointer to it.
-    let mut touches = |address| matches!(resolve(address), Resolved::Live { base: other, size } if other == end || other.saturating_add(size) == base);
+    let mut touches = |address| match resolve(address) {
+        Resolved::Live { base: other, size } => other == end || other.saturating_add(size) == base,
+        _ => false,
+    };
     let apart = class_of(base).is_some() || !(touches(base.saturating_sub(1)) || touches(end));
     apart && (size == 0 || (base.saturating_sub(PAGE_BYTES)..=end).contains(&pointer))
 }

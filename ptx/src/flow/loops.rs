@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use super::{BlockId, Cfg, Dominators};
 use crate::id::index_type;
-use crate::syntax::MAX_NESTING;
+use crate::syntax::{InstId, MAX_NESTING};
 
 index_type! {
     /// An index into [`Loops::loops`].
@@ -30,6 +30,13 @@ impl Loop {
     /// Whether a block belongs to it.
     pub fn contains(&self, block: BlockId) -> bool {
         self.blocks.binary_search(&block).is_ok()
+    }
+
+    /// Its instructions, in the order of the text.
+    pub fn instructions(&self, cfg: &Cfg) -> impl Iterator<Item = InstId> {
+        self.blocks
+            .iter()
+            .flat_map(|&block| cfg[block].instructions())
     }
 }
 

@@ -8,7 +8,7 @@ use crate::access::{Access, AccessId};
 use crate::analysis::Analysis;
 use crate::device::Library;
 use crate::flow::BlockId;
-use crate::range::{self, Hoist, Ranges, Tier};
+use crate::range::{Hoist, Ranges, Tier, Verdict};
 use crate::roots::Root;
 use crate::syntax::{FuncId, InstId, Linkage, Operand};
 
@@ -64,27 +64,20 @@ impl Subject<'_, '_> {
             .iter()
             .flat_map(|hoist| &hoist.covered)
             .collect();
-        let mut treatments = &self.treatments[..];
+        let treatment = |id: AccessId| self.treatments[id.index()];
+        let is_checked = |id| treatment(id).check().is_some();
+        let is_unchecked =
+            |id| matches!(treatment(id), Treatment::Unchecked) || accesses[id].is_prefix;
         for instruction in accesses.list.chunk_by(|a, b| a.inst == b.inst) {
-            let own;
-            (own, treatments) = treatments.split_at(instruction.len());
-            if own
-                .iter()
-                .any(|treatment| matches!(treatment, Treatment::Unchecked))
-                || instruction.iter().any(|access| access.is_prefix)
-            {
+            let own = || accesses.of(instruction[0].inst);
+            if own().any(is_unchecked) {
                 counts.unchecked += 1;
-            } else if own.iter().any(|treatment| treatment.check().is_some()) {
-                let is_hoisted = accesses.of(instruction[0].inst).all(|id| {
-                    hoisted.contains(&id) || self.treatments[id.index()].check().is_none()
-                });
+            } else if own().any(is_checked) {
+                let is_hoisted = own().all(|id| hoisted.contains(&id) || !is_checked(id));
+                let is_provable = own().all(|id| self.ranges.of(id) != Verdict::Unproved);
                 counts.hoisted += u32::from(is_hoisted);
                 counts.checked += u32::from(!is_hoisted);
-                counts.provable += u32::from(
-                    accesses
-                        .of(instruction[0].inst)
-                        .all(|id| self.ranges.of(id) != range::Verdict::Unproved),
-                );
+                counts.provable += u32::from(is_provable);
             } else {
                 counts.safe += 1;
             }

@@ -80,12 +80,7 @@ impl<'c> Copying<'c> {
     /// Who must agree on the copy to take; `None` if the loop cannot be copied.
     pub fn agreement(&mut self, the_loop: &Loop) -> Option<Agreement> {
         let Analysis { body, flow, .. } = self.analysis;
-        let instructions = || {
-            the_loop
-                .blocks
-                .iter()
-                .flat_map(|&block| flow.cfg[block].instructions())
-        };
+        let instructions = || the_loop.instructions(&flow.cfg);
         let mut needed = Agreement::Thread;
         for inst in instructions() {
             needed = needed.max(agreement(&body[inst]).filter(|_| !self.scoped[inst.index()])?);

@@ -96,7 +96,15 @@ impl Symbolic<'_> {
         let is_sign =
             |value| parts(value) == Some(("shr", phi, None, Some(i64::from(self.bits(phi)) - 1)));
         // A signed halving first adds the sign bit, which is clear.
-        let is_rounded = |value| matches!(parts(value), Some(("add", source, Some(sign), _)) if source == phi && is_sign(sign));
-        matches!(parts(next), Some(("shr", source, ..) | ("div", source, _, Some(1..0x8000))) if source == phi || is_rounded(source))
+        let is_rounded = |value| match parts(value) {
+            Some(("add", source, Some(sign), _)) => source == phi && is_sign(sign),
+            _ => false,
+        };
+        match parts(next) {
+            Some(("shr", source, ..) | ("div", source, _, Some(1..0x8000))) => {
+                source == phi || is_rounded(source)
+            }
+            _ => false,
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! What the branches on the way to a block  say.
+//! What the branches on the way to a block say.
 
 use std::rc::Rc;
 
@@ -6,13 +6,13 @@ use super::atoms::Definition as AtomDefinition;
 use super::facts::{Fact, Value};
 use super::interval::Interval;
 use super::poly::{Atom, Poly};
-
 use super::ring::{integer_type, is_signed, wrap};
 use super::symbolic::Symbolic;
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, Definition, ValueId};
 use crate::syntax::{InstId, Operand, Type, TypeKind};
 
+/// The most facts, and the most doubts, that are kept for one place.
 const MAX_FACTS: usize = 32;
 /// How many levels of `or` a comparison is followed through.
 const OR_DEPTH: u32 = 2;

@@ -100,17 +100,9 @@ pub fn hoist(analysis: &Analysis<'_, '_>, checked: &[bool]) -> Vec<Hoist> {
     let mut chosen = Vec::new();
     for (index, the_loop) in loops.iter().enumerate().rev() {
         let (levels, mut saved, mut best) = std::mem::take(&mut inside[index]);
-        if let Some(own) = (levels <= MAX_LEVELS)
-            .then(|| {
-                test(
-                    analysis,
-                    LoopId::new(index),
-                    checked,
-                    &mut copying,
-                    &mut fuel,
-                )
-            })
-            .flatten()
+        let id = LoopId::new(index);
+        if levels <= MAX_LEVELS
+            && let Some(own) = test(analysis, id, checked, &mut copying, &mut fuel)
         {
             let own_saved = traffic(analysis, own.covered.iter().copied());
             if own_saved >= saved {
@@ -155,6 +147,7 @@ struct Group {
 /// The root and space of a group, when it is live, its known base, and the range of the rest.
 type Key = (usize, Poly, Poly, [Poly; 2]);
 
+/// The test for one loop, if it can be copied and that pays.
 fn test(
     analysis: &Analysis<'_, '_>,
     id: LoopId,
@@ -164,17 +157,12 @@ fn test(
 ) -> Option<Hoist> {
     let Analysis { flow, accesses, .. } = analysis;
     let the_loop = &flow.loops[id];
-    let instructions = || {
-        the_loop
-            .blocks
-            .iter()
-            .flat_map(|&block| flow.cfg[block].instructions())
-    };
     let length = length(flow, the_loop);
     if length > MAX_INSTRUCTIONS || *fuel < length {
         return None;
     }
-    let wanted: Vec<_> = instructions()
+    let wanted: Vec<_> = the_loop
+        .instructions(&flow.cfg)
         .flat_map(|inst| accesses.of(inst))
         .filter(|access| checked[access.index()])
         .collect();
@@ -185,33 +173,7 @@ fn test(
     let agreement = (!candidates.is_empty()).then(|| copying.agreement(the_loop))??;
 
     let mut symbolic = Symbolic::new(analysis, Scope::Loop(id), *fuel - length);
-    let (mut groups, mut objects) = (BTreeMap::<Key, Group>::new(), Vec::new());
-    for (access, root) in candidates {
-        let object = super::position(&mut objects, (root, accesses[access].space));
-        let Some((live, base, span)) = symbolic.stretch(access, root) else {
-            continue;
-        };
-        let constants = [&span.first, &span.end]
-            .map(|edge| edge.constant_term().checked_add(base.constant_term()));
-        let [Some(first), Some(end)] =
-            constants.map(|constant| constant.filter(|c| c.unsigned_abs() < 1 << 40))
-        else {
-            continue;
-        };
-        let [base, edges @ ..] =
-            [&base, &span.first, &span.end].map(|poly| poly - poly.constant_term());
-        let key = (object, live, base, edges);
-        if groups.len() < MAX_STRETCHES || groups.contains_key(&key) {
-            let group = groups.entry(key).or_insert(Group {
-                accesses: Vec::new(),
-                constants: (first, end),
-                conditions: BTreeSet::new(),
-            });
-            group.accesses.push(access);
-            group.constants = (group.constants.0.min(first), group.constants.1.max(end));
-            group.conditions.extend(span.conditions);
-        }
-    }
+    let groups = symbolic.group(candidates);
     *fuel = symbolic.solver.fuel;
     let covered: Vec<_> = groups
         .values()
@@ -267,6 +229,39 @@ fn independent(atoms: &Atoms, mut conditions: Vec<Poly>) -> Vec<Poly> {
 }
 
 impl Symbolic<'_> {
+    /// Gathers those of the `candidates` that a test can cover.
+    fn group(&mut self, candidates: Vec<(AccessId, Root)>) -> BTreeMap<Key, Group> {
+        let accesses = &self.analysis.accesses;
+        let (mut groups, mut objects) = (BTreeMap::<Key, Group>::new(), Vec::new());
+        for (access, root) in candidates {
+            let object = super::position(&mut objects, (root, accesses[access].space));
+            let Some((live, base, span)) = self.stretch(access, root) else {
+                continue;
+            };
+            let constants = [&span.first, &span.end]
+                .map(|edge| edge.constant_term().checked_add(base.constant_term()));
+            let [Some(first), Some(end)] =
+                constants.map(|constant| constant.filter(|c| c.unsigned_abs() < 1 << 40))
+            else {
+                continue;
+            };
+            let [base, edges @ ..] =
+                [&base, &span.first, &span.end].map(|poly| poly - poly.constant_term());
+            let key = (object, live, base, edges);
+            if groups.len() < MAX_STRETCHES || groups.contains_key(&key) {
+                let group = groups.entry(key).or_insert(Group {
+                    accesses: Vec::new(),
+                    constants: (first, end),
+                    conditions: BTreeSet::new(),
+                });
+                group.accesses.push(access);
+                group.constants = (group.constants.0.min(first), group.constants.1.max(end));
+                group.conditions.extend(span.conditions);
+            }
+        }
+        groups
+    }
+
     /// When an access is live, the part of its address that is known before the loop, and the span of the rest.
     fn stretch(&mut self, id: AccessId, root: Root) -> Option<(Poly, Poly, Span)> {
         let extent = self.extent(id)?;

@@ -270,28 +270,20 @@ impl Symbolic<'_> {
         let positive = self.prove(&(&divisor.poly - 1), block)?;
         let natural = self.prove(&dividend.poly, block)?;
         let is_quotient = self.analysis.body[inst].opcode == "div";
-        let result = if self.atoms().is_known(&divisor.poly) {
+        let poly = if self.atoms().is_known(&divisor.poly) {
             let quotient = self.atoms().div(&dividend.poly, &divisor.poly);
             if is_quotient {
                 quotient
             } else {
                 &dividend.poly - quotient * &divisor.poly
             }
-            .into()
         } else {
             let highs = [dividend.poly.clone(), &divisor.poly - 1];
             self.atoms()
                 .data_below(&highs[..if is_quotient { 1 } else { 2 }])
-                .into()
         };
-        Some(Value::needing(
-            result,
-            &dividend
-                .needs
-                .and(&divisor.needs)
-                .and(&positive)
-                .and(&natural),
-        ))
+        let result = dividend.join(&divisor, poly);
+        Some(result.needing(&positive).needing(&natural))
     }
 
     /// `mul.hi` and `mad.hi` by a constant, which compilers use to divide.

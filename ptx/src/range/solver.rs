@@ -188,7 +188,14 @@ impl Solver {
         };
         // A maximum in a count of trips is not held down by its own facts.
         let is_counted = |atom| {
-            atoms.iter().any(|&other| matches!(&self.atoms[other].definition, Definition::Apply(Function::Div, [dividend, ..]) if dividend.around(atom).0.leading() < 0))
+            atoms
+                .iter()
+                .any(|&other| match &self.atoms[other].definition {
+                    Definition::Apply(Function::Div, [dividend, ..]) => {
+                        dividend.around(atom).0.leading() < 0
+                    }
+                    _ => false,
+                })
         };
         let is_choice = |atom: Atom| self.atoms[atom].definition == Definition::Free;
         let is_lowered = |atom| objective.around(atom).0.leading() < 0;

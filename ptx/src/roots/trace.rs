@@ -11,6 +11,7 @@ use crate::syntax::{Body, Function, Module, Operand, StateSpace};
 
 /// Rounds of guessing that loops keep their roots, before every loop is taken to change them.
 const OPTIMISTIC_ROUNDS: usize = 8;
+
 /// What an integer is known to be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Origin {
@@ -241,7 +242,10 @@ impl<'t, 'a> Tracer<'t, 'a> {
     /// The roots that each [`Root::Merge`] chooses between.
     pub fn merge_inputs(&self) -> FxHashMap<ValueId, Vec<Option<Root>>> {
         let values = (0..self.origins.len()).map(ValueId::new);
-        let merges = values.filter(|&own| matches!(self.origins[own.index()].root(), Some(Root::Merge { value, .. }) if value == own));
+        let merges = values.filter(|&own| {
+            let root = self.origins[own.index()].root();
+            matches!(root, Some(Root::Merge { value, .. }) if value == own)
+        });
         let inputs = |merge| match self.choices(merge) {
             Some(choices) => choices.map(Origin::root).to_vec(),
             None => self.flow.ssa[merge]
