@@ -10,7 +10,9 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use crate::text::{self, Paragraph};
-use crate::{Config, Error, Finding, Format, Record, Summary, exit, sarif};
+use crate::{
+    Config, Error, Finding, Format, Record, Stderr, Summary, exit, sarif, without_sigpipe,
+};
 
 /// Tells the user, on standard error, of a problem that is not a finding.
 pub fn complain(message: impl std::fmt::Display) {
@@ -22,14 +24,13 @@ fn warning_text(message: String) -> String {
 }
 
 fn to_stderr(text: &str) {
-    // With standard error closed there is nobody left to tell.
-    let _ = io::stderr().write_all(text.as_bytes());
+    let _ = Stderr.write_all(text.as_bytes());
 }
 
 /// Adds `text` to a file in one write, so that the lines of concurrent processes do not mix.
 pub(crate) fn append(path: &Path, text: &str) -> io::Result<()> {
     let mut file = File::options().create(true).append(true).open(path)?;
-    file.write_all(text.as_bytes())
+    without_sigpipe(|| file.write_all(text.as_bytes()))
 }
 
 /// Whether `path` stands for a descriptor, and so for whatever that was redirected to.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use gpusafe_mmu::{Allocator, Granularity, Link};
 use gpusafe_options::{Mode, Options, Provenance, Switch};
-use gpusafe_report::{Activity, Reporter};
+use gpusafe_report::{Activity, Reporter, Stderr, without_sigpipe};
 use parking_lot::{Mutex, RwLock};
 
 use crate::contexts::{self, Contexts};
@@ -71,7 +71,7 @@ pub fn terminate(status: u8) -> ! {
     // SAFETY: `stdout` is libc's, and is flushed only under its lock.
     unsafe {
         if ftrylockfile(stdout) == 0 {
-            libc::fflush(stdout);
+            without_sigpipe(|| libc::fflush(stdout));
         }
         libc::_exit(status.into())
     }
@@ -103,11 +103,16 @@ fn start_log() {
         tracing_subscriber::filter::dynamic_filter_fn(|_, _| ALIVE.try_with(|_| ()).is_ok());
     let log = tracing_subscriber::fmt()
         .with_max_level(tracing::Level::DEBUG)
-        .with_writer(std::io::stderr);
+        .with_writer(|| Stderr);
     let _ = log.finish().with(alive).try_init();
 }
 
 fn start_with(mut options: Options) {
+    // This library has a copy of `std` to itself, so no hook of the program's is touched.
+    let tell_of_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        without_sigpipe(|| tell_of_panic(panic))
+    }));
     if options.verbose {
         start_log();
     }
@@ -299,7 +304,7 @@ extern "C" fn finish_exit(_: *mut c_void) {
     service::leave();
     if let Ok(Some(status)) = status {
         // SAFETY: a null stream means all, as `exit` would flush next.
-        unsafe { libc::fflush(std::ptr::null_mut()) };
+        without_sigpipe(|| unsafe { libc::fflush(std::ptr::null_mut()) });
         terminate(status);
     }
 }

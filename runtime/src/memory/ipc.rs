@@ -124,7 +124,7 @@ fn answer(runtime: &Runtime, mut client: UnixStream) -> io::Result<()> {
 fn fetch(ticket: &Ticket) -> io::Result<OwnedFd> {
     let mut server = UnixStream::connect_addr(&socket(ticket.server)?)?;
     server.set_read_timeout(Some(PATIENCE))?;
-    server.write_all(&ticket.base.to_le_bytes())?;
+    gpusafe_report::without_sigpipe(|| server.write_all(&ticket.base.to_le_bytes()))?;
     let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
     let mut data = [IoSliceMut::new(&mut byte)];
     let message = recvmsg::<()>(

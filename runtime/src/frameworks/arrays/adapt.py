@@ -161,6 +161,23 @@ FOR_PTX: list[tuple[str, Change]] = [
 ]
 
 
+def warn(message: str) -> None:
+    """If nobody reads it, SIGPIPE dies with the thread, and no buffer is left to fail at exit."""
+    import contextlib
+    import signal
+    import threading
+
+    def write() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+        line = f"=={os.getpid()}== WARNING: gpusafe: {message}\n"
+        with contextlib.suppress(OSError):
+            os.write(2, line.encode(errors="replace"))
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    writer.join()
+
+
 class Adapter:
     """A finder that finds nothing itself, but adapts some modules once they have run."""
 
@@ -194,8 +211,7 @@ class Adapter:
             try:
                 change(module)
             except Exception as error:  # Another version must still run, with fewer checks.
-                warning = f"cannot adapt this version of {name}: {error!r}"
-                print(f"=={os.getpid()}== WARNING: gpusafe: {warning}", file=sys.stderr)
+                warn(f"cannot adapt this version of {name}: {error!r}")
 
 
 sys.meta_path.insert(0, Adapter(FOR_BOUNDS + (FOR_PTX if globals()["EXACT"] else [])))

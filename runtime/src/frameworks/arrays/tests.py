@@ -2,12 +2,12 @@
 
 import ctypes
 import importlib
-import io
+import os
 import runpy
+import subprocess
 import sys
 import tempfile
 import unittest
-from contextlib import redirect_stderr
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -90,13 +90,23 @@ class CuPy(unittest.TestCase):
 
 class Imports(unittest.TestCase):
     def test_an_unknown_version_runs_as_it_is_after_a_warning(self):
-        with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()) as errors:
+        with tempfile.TemporaryDirectory() as folder, mock.patch("os.write") as write:
             Path(folder, "cupy").mkdir()
             Path(folder, "cupy", "__init__.py").touch()
             Path(folder, "cupy", "cuda.py").write_text("answer = 42")
             with mock.patch.object(sys, "path", [folder, *sys.path]):
                 self.assertEqual(importlib.import_module("cupy.cuda").answer, 42)
-        self.assertIn("cannot adapt this version of cupy.cuda", errors.getvalue())
+        self.assertIn(b"cannot adapt this version of cupy.cuda", write.call_args.args[1])
+
+    def test_a_warning_that_nobody_reads_does_no_harm(self):
+        reader, writer = os.pipe()
+        os.close(reader)
+        script = f"""if True:
+            import runpy, signal
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            runpy.run_path({ADAPT["__file__"]!r}, {{"EXACT": True}})["warn"]("lost")"""
+        with open(writer) as broken:
+            subprocess.run([sys.executable, "-c", script], stderr=broken, check=True)
 
 
 unittest.main()
