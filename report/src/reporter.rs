@@ -103,6 +103,15 @@ impl Reporter {
         }
         let id = *state.seen.entry(finding.identity()).or_insert(fresh);
         if id != fresh {
+            if let Some(first) = state
+                .printed
+                .get_mut(id.0)
+                .filter(|first| first.kind == Kind::Leak)
+            {
+                first.size = first
+                    .size
+                    .map(|size| size.saturating_add(finding.size.unwrap_or(0)));
+            }
             self.transcript.add_repeat(&finding);
             self.repeat(Verdict::Repeated(id), finding.count);
             return Verdict::Repeated(id);

@@ -31,6 +31,9 @@ pub(crate) struct Snapshot {
     pub summary: Summary,
     /// How often each of its spooled findings has happened by now.
     pub counts: Vec<u64>,
+    /// Their sizes by now. A leak's grows with its count.
+    #[serde(default)]
+    pub sizes: Vec<Option<u64>>,
 }
 
 /// The files of one process.
@@ -74,6 +77,7 @@ impl Member {
             pid: std::process::id(),
             summary: summary.clone(),
             counts: findings.iter().map(|finding| finding.count).collect(),
+            sizes: findings.iter().map(|finding| finding.size).collect(),
         };
         let draft = self.stem.with_extension("draft");
         fs::write(&draft, json::line(&snapshot))?;
@@ -89,6 +93,7 @@ impl Member {
         let Snapshot {
             mut summary,
             counts,
+            sizes,
             ..
         } = self.snapshot().unwrap_or_else(|| {
             let mut snapshot = Snapshot::default();
@@ -104,6 +109,9 @@ impl Member {
             .collect();
         for (finding, count) in findings.iter_mut().zip(counts) {
             finding.count = count;
+        }
+        for (finding, size) in findings.iter_mut().zip(sizes) {
+            finding.size = size;
         }
         (findings, summary)
     }

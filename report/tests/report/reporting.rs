@@ -103,3 +103,27 @@ fn the_collector_merges_finished_and_unfinished_reporters() {
     assert_eq!([&summary["processes"], &summary["incomplete"]], [2, 1]);
     assert_eq!(summary["kernels"]["a"]["proved"], 3);
 }
+
+#[test]
+fn a_leak_that_is_folded_adds_its_bytes_with_its_count() {
+    let folder = tempfile::tempdir().unwrap();
+    let log = folder.path().join("log");
+    let config = Config {
+        log_file: Some(log.clone()),
+        ..in_format(Format::Sarif)
+    };
+    let collector = Collector::new(config.clone()).unwrap();
+    let spool = Some(collector.spool().into());
+    let mut reporter = Reporter::new(Config { spool, ..config }).unwrap();
+    for (size, count) in [(100, 1), (601, 2)] {
+        reporter.report(Finding {
+            size: Some(size),
+            count,
+            ..Finding::new(Kind::Leak, Detector::LeakCheck)
+        });
+    }
+    reporter.finish(&Activity::default());
+    collector.finish();
+    let text = std::fs::read_to_string(log).unwrap();
+    assert!(text.contains("leak of 701 bytes"), "{text}");
+}

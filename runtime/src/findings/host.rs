@@ -4,7 +4,7 @@ use gpusafe_report::{Detector, Finding, Kind, Operation, Origin};
 use gpusafe_stacks::{capture, resolve};
 use rustc_hash::FxHashMap;
 
-use super::{attach, blame, classify, collect, raise};
+use super::{attach, blame, classify, collect, raise, space_of};
 use crate::memory::copies::Span;
 use crate::objects::Object;
 use crate::process::Runtime;
@@ -76,12 +76,21 @@ pub fn leaks(runtime: &Runtime, objects: &[Object]) {
     if !runtime.options.leak_check {
         return;
     }
-    let mut by_place = FxHashMap::<_, Vec<&Object>>::default();
+    let mut by_stack = FxHashMap::<_, Vec<&Object>>::default();
     for object in objects
         .iter()
         .filter(|object| object.source.is_allocation())
     {
-        by_place.entry(object.allocated).or_default().push(object);
+        let key = (space_of(object), object.allocated);
+        by_stack.entry(key).or_default().push(object);
+    }
+    // Stacks that differ only in frames which no report shows make one finding.
+    let mut by_place = FxHashMap::<_, Vec<&Object>>::default();
+    for ((space, stack), group) in by_stack {
+        by_place
+            .entry((space, resolve(stack)))
+            .or_default()
+            .extend(group);
     }
     let bytes = |group: &[&Object]| group.iter().map(|object| object.size).sum::<u64>();
     let mut groups: Vec<_> = by_place.into_values().collect();

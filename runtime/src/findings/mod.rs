@@ -135,14 +135,18 @@ pub fn watch(runtime: &'static Runtime) {
     }
 }
 
+fn space_of(object: &Object) -> Space {
+    match object.source {
+        Source::Managed => Space::Managed,
+        Source::Pinned | Source::Registered => Space::Host,
+        _ => Space::Global,
+    }
+}
+
 /// Adds `object` to a finding. Where it was freed is told only if that bears on the finding: an
 /// overflow may come to light in the very call that frees the object.
 fn attach(finding: &mut Finding, object: Option<&Object>) {
-    finding.space = Some(match object.map(|object| &object.source) {
-        Some(Source::Managed) => Space::Managed,
-        Some(Source::Pinned | Source::Registered) => Space::Host,
-        _ => Space::Global,
-    });
+    finding.space = Some(object.map_or(Space::Global, space_of));
     finding.object = object.map(|object| report::Object {
         base: object.base,
         size: object.size,
