@@ -244,6 +244,7 @@ fn dissolve(runtime: &Runtime, context: &Context) {
     context.mirror.lock().take();
     modules::context_ended(runtime, context);
     memory::context_ended(runtime, context);
+    runtime.captures.context_ended(runtime, context.handle);
 }
 
 /// Hands the shared block to another context if `ended` had registered it.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashSet;
 
-use crate::cuda::{self, Graph, Node, Result, Status, Stream};
+use crate::cuda::{self, ContextHandle, Graph, Node, Result, Status, Stream};
 use crate::interpose::{Out, hooks};
 use crate::process::Runtime;
 
@@ -21,12 +21,20 @@ pub struct Captures {
     any: AtomicBool,
     /// The graphs that the program builds node by node, until it first uses or destroys them.
     by_hand: Mutex<FxHashSet<Graph>>,
-    origins: Mutex<Vec<(Stream, Option<ThreadId>)>>,
+    origins: Mutex<Vec<Capture>>,
     /// Held for reading by each wait for a context.
     waits: RwLock<()>,
 }
 
-fn origin(stream: Stream) -> (Stream, Option<ThreadId>) {
+type Origin = (Stream, Option<ThreadId>);
+
+struct Capture {
+    origin: Origin,
+    /// The context that its stream dies with.
+    context: Option<ContextHandle>,
+}
+
+fn origin(stream: Stream) -> Origin {
     (
         stream,
         (stream == Stream::PER_THREAD).then(|| std::thread::current().id()),
@@ -80,18 +88,41 @@ impl Captures {
     }
 
     fn begun(&self, runtime: &Runtime, stream: Stream) {
+        let context = runtime
+            .context_of(stream)
+            .ok()
+            .map(|context| context.handle);
         let mut origins = self.origins.lock();
-        origins.push(origin(stream));
+        origins.push(Capture {
+            origin: origin(stream),
+            context,
+        });
         self.any.store(true, Ordering::Release);
         self.show_objects(runtime);
     }
 
     fn ended(&self, runtime: &Runtime, stream: Stream) {
+        self.remove(runtime, |origins| {
+            // Only once: a refused second begin must not end the first.
+            if let Some(index) = origins
+                .iter()
+                .position(|begun| begun.origin == origin(stream))
+            {
+                origins.swap_remove(index);
+            }
+        });
+    }
+
+    /// Forgets the captures whose streams die with `context`.
+    pub fn context_ended(&self, runtime: &Runtime, context: ContextHandle) {
+        self.remove(runtime, |origins| {
+            origins.retain(|begun| begun.context != Some(context))
+        });
+    }
+
+    fn remove(&self, runtime: &Runtime, remove: impl FnOnce(&mut Vec<Capture>)) {
         let mut origins = self.origins.lock();
-        // Only once: a refused second begin must not end the first.
-        if let Some(index) = origins.iter().position(|&begun| begun == origin(stream)) {
-            origins.swap_remove(index);
-        }
+        remove(&mut origins);
         if self.any.swap(!origins.is_empty(), Ordering::AcqRel) {
             self.show_objects(runtime);
         }
