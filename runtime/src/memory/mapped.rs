@@ -87,6 +87,16 @@ impl Ranges {
         }
     }
 
+    /// Likewise for each reservation that `range` touches.
+    fn publish_all(&self, objects: &mut Registry, range: Range<u64>) {
+        let first = self
+            .reservation(range.start)
+            .map_or(range.start, |first| first.start);
+        for (&start, _) in self.reservations.range(first..range.end) {
+            self.publish(objects, start);
+        }
+    }
+
     fn register(
         &mut self,
         objects: &mut Registry,
@@ -166,13 +176,13 @@ hooks! {
     fn cuMemMap(address: u64, size: u64, offset: u64, handle: u64, flags: u64) = |runtime, call| call.then(|| {
         change(runtime, |ranges, objects| {
             ranges.mapped.insert(address..address + size);
-            ranges.publish(objects, address);
+            ranges.publish_all(objects, address..address + size);
         });
     });
     fn cuMemUnmap(address: u64, size: u64) = |runtime, call| call.then(|| {
         change(runtime, |ranges, objects| {
             ranges.mapped.remove(address..address + size);
-            ranges.publish(objects, address);
+            ranges.publish_all(objects, address..address + size);
         });
     });
     fn cuMemHostRegister | cuMemHostRegister_v2(host: u64, size: u64, flags: u32) = |runtime, call| call.then(|| {
