@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::nodes::node_params;
-use crate::cuda::{AllocNodeParams, Graph, Node, NodeParams, Status, node_type};
+use crate::cuda::{AllocNodeParams, ContextHandle, Graph, Node, NodeParams, Status, node_type};
 use crate::interpose::{Out, hooks};
 use crate::memory::PADDING;
 use crate::objects::{Object, Source, State};
@@ -61,12 +61,21 @@ impl AllocationNodes {
     }
 }
 
+/// An allocation node of an executable graph.
+#[derive(PartialEq, Eq)]
+pub struct NodeRange {
+    pub bytes: Range<u64>,
+    /// The context that it dies with, if that is known.
+    pub context: Option<ContextHandle>,
+}
+
 /// Tells kernels of the allocation nodes in `new`, which an executable graph has in place of `old`.
-pub fn replace_nodes(runtime: &Runtime, old: &[Range<u64>], new: &[Range<u64>]) {
+pub fn replace_nodes(runtime: &Runtime, old: &[NodeRange], new: &[NodeRange]) {
     if old != new {
         let mut objects = runtime.objects.write();
-        new.iter().for_each(|range| objects.add_node(range.clone()));
-        old.iter().for_each(|range| objects.remove_node(range));
+        new.iter()
+            .for_each(|node| objects.add_node(node.bytes.clone(), node.context));
+        old.iter().for_each(|node| objects.remove_node(&node.bytes));
     }
 }
 

@@ -32,7 +32,21 @@ fn kernel_node_set(
             *old = unsafe { KernelNode::new(runtime, bindable, &params, &survey.allocations) };
         } else {
             survey.outdated = true;
+            if let Some(params) = params {
+                // SAFETY: the driver has just accepted these parameters.
+                let new = unsafe { KernelNode::new(runtime, None, &params, &survey.allocations) };
+                survey.replacements.insert(node, vec![new.entry.kernel]);
+            }
         }
+    });
+}
+
+/// The program has given a node the contents of another child graph.
+fn child_set(runtime: &Runtime, exec: GraphExec, node: Node, child: Graph) {
+    let child = Survey::of(runtime, child, false);
+    runtime.graphs.change(exec, |survey| {
+        survey.opaque |= child.opaque;
+        survey.replacements.insert(node, child.all_kernels());
     });
 }
 
@@ -76,12 +90,17 @@ hooks! {
         forget_spans(runtime, exec, node);
         // SAFETY: a pointer argument.
         kernel_node_set(runtime, exec, node, unsafe { node_params(params, node_type::KERNEL) });
+        // SAFETY: a pointer argument.
+        if let Some(child) = unsafe { node_params(params, node_type::GRAPH) } {
+            child_set(runtime, exec, node, child);
+        }
     });
     fn cuGraphExecMemcpyNodeSetParams | cuGraphExecMemsetNodeSetParams(exec: GraphExec, node: Node, params: *const c_void, context: ContextHandle) =
         |runtime, call| call.then(|| forget_spans(runtime, exec, node));
     fn cuGraphExecChildGraphNodeSetParams(exec: GraphExec, node: Node, child: Graph) = |runtime, call| call.then(|| {
         forget_spans(runtime, exec, node);
         kernel_node_set(runtime, exec, node, None);
+        child_set(runtime, exec, node, child);
     });
     fn cuGraphNodeSetEnabled(exec: GraphExec, node: Node, enabled: u32) =
         |runtime, call| call.then(|| forget_spans(runtime, exec, node));

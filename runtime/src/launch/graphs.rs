@@ -111,20 +111,14 @@ impl Executable {
             self.survey
                 .ranges
                 .iter()
-                .for_each(|range| objects.revive_node(range));
+                .for_each(|node| objects.revive_node(&node.bytes));
         }
         self.checked_at = Some(endings);
         true
     }
 
     fn kernels(&mut self) -> Arc<[&'static Kernel]> {
-        let list = || {
-            self.survey
-                .kernels
-                .iter()
-                .map(|node| node.entry.kernel)
-                .collect()
-        };
+        let list = || self.survey.all_kernels().into();
         self.kernels.get_or_insert_with(list).clone()
     }
 
@@ -132,6 +126,10 @@ impl Executable {
     fn launched(&self, runtime: &Runtime) {
         for node in &self.survey.kernels {
             node.entry.kernel.count_launch(node.proved());
+        }
+        let all = self.kernels.as_deref().unwrap_or_default();
+        for replacement in all.iter().skip(self.survey.kernels.len()) {
+            replacement.count_launch(false);
         }
         for object in self
             .survey

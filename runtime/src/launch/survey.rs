@@ -2,17 +2,17 @@
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
-use std::ops::Range;
 use std::ptr::null_mut;
 
 use gpusafe_report::Operation;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::graph_memory::unpadded;
+use super::graph_memory::{NodeRange, unpadded};
 use super::nodes::KernelNode;
 use crate::cuda::driver::*;
 use crate::cuda::{Copy3d, Graph, MemsetNodeParams, Node, Result, get, node_type};
 use crate::memory::copies::{Span, spans_3d};
+use crate::modules::Kernel;
 use crate::objects::{Extents, Object, State};
 use crate::process::Runtime;
 
@@ -24,13 +24,15 @@ pub struct Survey {
     /// Its allocations, as they stand when it has run.
     pub allocations: Extents,
     /// The bytes of each of its allocation nodes.
-    pub ranges: Vec<Range<u64>>,
+    pub ranges: Vec<NodeRange>,
     /// The allocations of other graphs that it frees.
     pub frees: Vec<u64>,
     /// It has conditional nodes, whose bodies cannot be read.
     pub opaque: bool,
     /// Some nodes may have been given other kernels than those listed.
     pub outdated: bool,
+    /// The kernels that those nodes were last given.
+    pub replacements: FxHashMap<Node, Vec<&'static Kernel>>,
 }
 
 /// The nodes of `graph`, each after those that it depends on.
@@ -101,6 +103,17 @@ impl Survey {
         survey
     }
 
+    /// The kernels of its nodes in order, and then the replacements that are not among those.
+    pub fn all_kernels(&self) -> Vec<&'static Kernel> {
+        let mut all: Vec<_> = self.kernels.iter().map(|node| node.entry.kernel).collect();
+        if !self.replacements.is_empty() {
+            let mut seen: FxHashSet<_> = all.iter().copied().map(std::ptr::from_ref).collect();
+            let replacements = self.replacements.values().flatten().copied();
+            all.extend(replacements.filter(|&kernel| seen.insert(std::ptr::from_ref(kernel))));
+        }
+        all
+    }
+
     /// Any order that respects the edges will do: a correct kernel node comes after the allocation
     /// and before the free of whatever it uses.
     fn add(&mut self, runtime: &Runtime, graph: Graph, bindable: bool) -> Result<()> {
@@ -148,7 +161,14 @@ impl Survey {
                         .graphs
                         .allocations
                         .object(params.address, unpadded(params.size));
-                    self.ranges.push(object.base..object.end());
+                    // A node on another device is not the current context's.
+                    let context = runtime.context().ok();
+                    let context =
+                        context.filter(|context| context.gpu.ordinal == params.pool.location.id);
+                    self.ranges.push(NodeRange {
+                        bytes: object.base..object.end(),
+                        context: context.map(|context| context.handle),
+                    });
                     self.allocations.insert(object);
                 }
                 node_type::FREE => self.free(

@@ -265,7 +265,7 @@ pub fn context_ended(runtime: &Runtime, context: &Context) {
             runtime.objects.write().forget(object.base);
         }
     }
-    runtime.objects.write().drop_clusters(&(0..u64::MAX));
+    runtime.objects.write().drop_nodes_of(context.handle);
     runtime.memory.shadow.context_ended(runtime, context);
     mapped::context_ended(runtime, context);
     ipc::context_ended(runtime, context);

@@ -8,6 +8,7 @@ use std::ops::Range;
 use gpusafe_uapi::device::Entry;
 
 use super::{Registry, Source};
+use crate::cuda::ContextHandle;
 
 /// Allocations that overlap.
 pub(super) struct Cluster {
@@ -18,11 +19,13 @@ pub(super) struct Cluster {
     mixed: bool,
     /// The program has freed them, and kernels have been told.
     dead: bool,
+    /// The context that their graphs die with. Without one, it may be any.
+    context: Option<ContextHandle>,
 }
 
 impl Registry {
-    /// Adds an allocation node of an executable graph.
-    pub fn add_node(&mut self, range: Range<u64>) {
+    /// Adds an allocation node of an executable graph that dies with `context`, if that is known.
+    pub fn add_node(&mut self, range: Range<u64>, mut context: Option<ContextHandle>) {
         if range.is_empty() {
             return;
         }
@@ -35,6 +38,7 @@ impl Registry {
             && let Some(other) = self.remove_cluster(start)
         {
             mixed |= other.mixed || (start..other.end) != range;
+            context = context.filter(|&own| other.context == Some(own));
             (base, end, nodes) = (base.min(start), end.max(other.end), nodes + other.nodes);
         }
         self.clusters.insert(
@@ -44,6 +48,7 @@ impl Registry {
                 nodes,
                 mixed,
                 dead: false,
+                context,
             },
         );
         self.publish_cluster(base, false);
@@ -118,8 +123,17 @@ impl Registry {
         }
     }
 
-    /// Drops the entries that overlap `range`, whose graphs died unseen with their context.
-    pub fn drop_clusters(&mut self, range: &Range<u64>) {
+    /// Drops the entries of the graphs that may have died, unseen, with `context`.
+    pub fn drop_nodes_of(&mut self, context: ContextHandle) {
+        let dying = (self.clusters.iter())
+            .filter(|(_, cluster)| cluster.context.is_none_or(|own| own == context));
+        for base in dying.map(|(&base, _)| base).collect::<Vec<_>>() {
+            self.remove_cluster(base);
+        }
+    }
+
+    /// Drops the entries that overlap `range`, which CUDA has given to something else.
+    pub(super) fn drop_clusters(&mut self, range: &Range<u64>) {
         while let Some(base) = self.cluster_in(range) {
             self.remove_cluster(base);
         }

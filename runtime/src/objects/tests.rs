@@ -200,11 +200,11 @@ fn allocation_nodes_that_overlap_share_an_entry_while_a_graph_has_one() {
     let (mut registry, tables) = registry();
     let nodes = [HOST..HOST + 400, HOST..HOST + 400, HOST + 256..HOST + 1000];
     for node in &nodes[..2] {
-        registry.add_node(node.clone());
+        registry.add_node(node.clone(), None);
     }
     assert_eq!(published(tables), [(HOST, 400)]);
-    registry.add_node(nodes[2].clone());
-    registry.add_node(HOST + 2048..HOST + 2056);
+    registry.add_node(nodes[2].clone(), None);
+    registry.add_node(HOST + 2048..HOST + 2056, None);
     let both = [(HOST | Entry::PARTS, 1000), (HOST + 2048, 8)];
     assert_eq!(published(tables), both);
 
@@ -218,6 +218,23 @@ fn allocation_nodes_that_overlap_share_an_entry_while_a_graph_has_one() {
     assert_eq!(published(tables), both[1..]);
     registry.insert(foreign(HOST + 2000, 100, 0, Source::Pinned));
     assert_eq!(published(tables), [(HOST + 2000, 100)]);
+}
+
+#[test]
+fn allocation_nodes_outlive_a_context_that_is_surely_not_theirs() {
+    let (mut registry, tables) = registry();
+    let [ending, other] = [1, 2].map(ContextHandle);
+    for (offset, context) in [
+        (0, Some(other)),
+        (1024, Some(ending)),
+        (2048, None),
+        (3072, Some(ending)),
+        (3072, Some(other)),
+    ] {
+        registry.add_node(HOST + offset..HOST + offset + 400, context);
+    }
+    registry.drop_nodes_of(ending);
+    assert_eq!(published(tables), [(HOST, 400)]);
 }
 
 /// A registry with one pool of 4 KiB.
@@ -336,7 +353,7 @@ fn the_gap_is_the_least_that_live_objects_ever_had() {
 fn a_freed_node_is_dead_from_its_last_launch_to_its_graphs_next() {
     let (mut registry, tables) = registry();
     let node = HOST..HOST + 400;
-    registry.add_node(node.clone());
+    registry.add_node(node.clone(), None);
     registry.doom_node(HOST, 7);
     registry.bury_nodes(6);
     assert_eq!(published(tables), [(HOST, 400)]);
