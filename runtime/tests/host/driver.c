@@ -20,7 +20,11 @@ SUCCEEDS(cuInit) SUCCEEDS(cuCtxPushCurrent_v2) SUCCEEDS(cuCtxPopCurrent_v2)
 SUCCEEDS(cuDeviceGetUuid_v2) SUCCEEDS(cuThreadExchangeStreamCaptureMode) SUCCEEDS(cuMemAddressFree)
 SUCCEEDS(cuMemHostRegister_v2) SUCCEEDS(cuMemHostUnregister) SUCCEEDS(cuMemMap) SUCCEEDS(cuMemUnmap)
 SUCCEEDS(cuMemSetAccess) SUCCEEDS(cuMemRelease) SUCCEEDS(cuCtxDestroy_v2) SUCCEEDS(cuCtxDetach)
-SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
+SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuDevicePrimaryCtxReset_v2) SUCCEEDS(cuStreamBeginCapture_v2)
+SUCCEEDS(cuStreamCreateWithPriority) SUCCEEDS(cuStreamSynchronize) SUCCEEDS(cuGraphLaunch)
+SUCCEEDS(cuGraphGetEdges_v2) SUCCEEDS(cuGraphNodeGetType) SUCCEEDS(cuGraphKernelNodeGetParams_v2)
+SUCCEEDS(cuGraphExecKernelNodeSetParams_v2) SUCCEEDS(cuGraphExecChildGraphNodeSetParams) SUCCEEDS(cuGraphExecNodeSetParams)
+GIVES(cuGraphInstantiateWithFlags, uint64_t, 1)
 GIVES(cuCtxAttach, uint64_t, PRIMARY) GIVES(cuDevicePrimaryCtxRetain, uint64_t, PRIMARY)
 GIVES(cuGreenCtxCreate, uint64_t, 1) GIVES(cuCtxFromGreenCtx, uint64_t, GREEN)
 GIVES(cuCtxGetCurrent, uint64_t, getenv("IN_GREEN") ? GREEN : PRIMARY) GIVES(cuCtxGetDevice, int, 0)
@@ -39,7 +43,22 @@ int cuDeviceGetAttribute(int *out, int attribute) {
 }
 
 int cuMemAddressReserve(uint64_t *out, uint64_t size, uint64_t alignment, uint64_t hint) {
-    *out = hint;
+    static _Atomic uint64_t next = NATIVE + CAPACITY;
+    *out = hint ? hint : (next += size) - size;
+    return 0;
+}
+
+// A stream's handle is that of its context.
+int cuStreamGetCtx(uint64_t stream, uint64_t *out) { return stream ? *out = stream, 0 : cuCtxGetCurrent(out); }
+
+// A graph's handle is the number of its nodes, which are kernels.
+int cuGraphGetNodes(uint64_t graph, uint64_t *nodes, size_t *count) { return *count = graph, 0; }
+
+static uint64_t watched;
+void driver_watch(uint64_t address) { watched = address; }
+
+int cuMemcpyHtoDAsync_v2(uint64_t to) {
+    if (to == watched) puts("written");
     return 0;
 }
 

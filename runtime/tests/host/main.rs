@@ -1,6 +1,7 @@
 //! The runtime's host side, preloaded into a real process against a stand-in for libcuda.
 
 mod limits;
+mod pipes;
 mod python;
 mod service;
 
@@ -42,14 +43,16 @@ struct Run {
 }
 
 fn run(switch: &str, options: &str, scenario: &str) -> Run {
-    preloaded(
-        Command::new(&*PROGRAM).arg(scenario).env_clear(),
-        switch,
-        options,
-    )
+    preloaded(&mut program(scenario), switch, options)
 }
 
-fn preloaded(command: &mut Command, switch: &str, options: &str) -> Run {
+fn program(scenario: &str) -> Command {
+    let mut command = Command::new(&*PROGRAM);
+    command.args(scenario.split(' ')).env_clear();
+    command
+}
+
+fn preload<'a>(command: &'a mut Command, switch: &str, options: &str) -> &'a mut Command {
     let library = std::env::current_exe()
         .unwrap()
         .with_file_name("libgpusafe.so");
@@ -58,7 +61,11 @@ fn preloaded(command: &mut Command, switch: &str, options: &str) -> Run {
         ("GPUSAFE_OPTIONS", options),
         ("LD_PRELOAD", library.to_str().unwrap()),
     ];
-    let output = command.envs(variables).output().unwrap();
+    command.envs(variables)
+}
+
+fn preloaded(command: &mut Command, switch: &str, options: &str) -> Run {
+    let output = preload(command, switch, options).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Run {
         status: output.status.code().expect("it was not killed"),
@@ -162,6 +169,36 @@ fn destructors_run_before_the_summary() {
     run("1", "leak-check=1", "destructor").ends(3, &[]);
     run("1", "leak-check=1", "nothing").ends(86, &["leak"]);
     run("1", "on-error=continue", "late-double").ends(86, &["double-free"]);
+}
+
+#[test]
+fn a_leak_has_the_bytes_of_all_stacks_that_read_the_same() {
+    run("1", "leak-check=1", "two-routes").ends(86, &["leak of 401 bytes"]);
+}
+
+#[test]
+fn a_capture_ends_with_its_own_context() {
+    for (scenario, waits) in [
+        ("destroy-capturing", "1\n"),
+        ("reset-capturing", "1\n"),
+        ("destroy-other", "0\n"),
+    ] {
+        assert_eq!(run("1", "", scenario).ends(3, &[]).out, waits, "{scenario}");
+    }
+}
+
+#[test]
+fn one_unmap_ends_the_objects_of_all_reservations_that_it_spans() {
+    run("1", "", "unmap-both").ends(86, &["use-after-free"]);
+}
+
+#[test]
+fn an_unchecked_kernel_that_is_swapped_into_a_graph_gets_canaries_and_is_counted() {
+    for how in ["kernel", "child", "any"] {
+        let run = run("1", "require-checked=100", &format!("swap {how}"));
+        assert_eq!(run.out, "swap\nwritten\n", "{how}");
+        assert!(run.err.contains("0 of 1 launch"), "{}", run.err);
+    }
 }
 
 #[test]

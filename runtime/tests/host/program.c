@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,6 +18,14 @@ int cuCtxAttach(uint64_t *, unsigned), cuCtxDetach(uint64_t), driver_is_last(voi
 int cuDevicePrimaryCtxRetain(uint64_t *, int), cuDevicePrimaryCtxRelease_v2(int), cuCtxSynchronize(void);
 int cuGreenCtxCreate(uint64_t *, void *, int, unsigned), cuMemFreeHost(uint64_t);
 int cuMemAllocPitch_v2(uint64_t *, uint64_t *, uint64_t, uint64_t, unsigned);
+int cuDevicePrimaryCtxReset_v2(int), cuStreamBeginCapture_v2(uint64_t, unsigned), cuMemUnmap(uint64_t, uint64_t);
+int cuMemAddressReserve(uint64_t *, uint64_t, uint64_t, uint64_t, uint64_t);
+int cuMemMap(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);
+int cuGraphInstantiateWithFlags(uint64_t *, uint64_t, uint64_t), cuGraphLaunch(uint64_t, uint64_t);
+int cuGraphExecKernelNodeSetParams_v2(uint64_t, uint64_t, void *), cuGraphExecNodeSetParams(uint64_t, uint64_t, void *);
+int cuGraphExecChildGraphNodeSetParams(uint64_t, uint64_t, uint64_t);
+Find cuGetProcAddress_v2;
+void driver_watch(uint64_t);
 
 static uint64_t freed_late, destroyed_late;
 
@@ -81,6 +90,56 @@ static void outlast(void) {
     while (cuMemAlloc_v2(&address, 400) == 0) cuMemFree_v2(address), usleep(20000);
 }
 
+// One line allocates by two routes, whose stacks differ only in frames that no report shows.
+static void leak_by_two_routes(void) {
+    Allocate *routes[2] = {cuMemAlloc_v2};
+    uint64_t address;
+    cuGetProcAddress_v2("cuMemAlloc", (void **)&routes[1], 12000, 0, NULL);
+    for (int i = 0; i < 2; i++) routes[i](&address, 200 + i);
+}
+
+// Prints whether a free waits for the GPU, as it does unless a stream is being captured.
+static void tell_if_free_waits(void) {
+    uint64_t address;
+    cuMemAlloc_v2(&address, 100);
+    int before = driver_waits();
+    cuMemFree_v2(address);
+    printf("%d\n", driver_waits() > before);
+}
+
+// Maps two reservations that happen to touch, and gives the second.
+static uint64_t map_neighbours(uint64_t size) {
+    uint64_t first, second;
+    cuMemAddressReserve(&first, size, 0, 0, 0), cuMemAddressReserve(&second, size, 0, 0, 0);
+    cuMemMap(first, size, 0, 1, 0), cuMemMap(second, size, 0, 2, 0);
+    return second;
+}
+
+// Launches a graph without kernels, and again with one that `how` has put in.
+static void swap_kernel_in(const char *how, uint64_t canary) {
+    enum { CHILD_NODE = 4 };
+    uint64_t exec, kernel[16] = {1}, child[32] = {CHILD_NODE, 0, 1};
+    driver_watch(canary);
+    cuGraphInstantiateWithFlags(&exec, 0, 0), cuGraphLaunch(exec, 0), puts("swap");
+    if (!strcmp(how, "kernel")) cuGraphExecKernelNodeSetParams_v2(exec, 1, kernel);
+    if (!strcmp(how, "child")) cuGraphExecChildGraphNodeSetParams(exec, 1, 1);
+    if (!strcmp(how, "any")) cuGraphExecNodeSetParams(exec, 1, child);
+    cuGraphLaunch(exec, 0);
+}
+
+// Makes a finding with SIGPIPE blocked and sent to `whom`. Prints how often it is pending then.
+static void count_sigpipes(const char *whom, uint64_t buffer) {
+    sigset_t set;
+    int count = 0;
+    sigemptyset(&set), sigaddset(&set, SIGPIPE), sigprocmask(SIG_BLOCK, &set, NULL);
+    if (!strcmp(whom, "thread")) raise(SIGPIPE);
+    if (!strcmp(whom, "process")) kill(getpid(), SIGPIPE);
+    cuMemFree_v2(buffer + 4);
+    while (sigtimedwait(&set, NULL, &(struct timespec){0}) == SIGPIPE) count++;
+    sigprocmask(SIG_BLOCK, NULL, &set);
+    printf("%d %d\n", count, sigismember(&set, SIGPIPE));
+}
+
 int main(int argc, char **argv) {
 #define ON(name) if (!strcmp(argv[1], name))
     uint64_t buffer, other;
@@ -119,5 +178,16 @@ int main(int argc, char **argv) {
         cuMemAllocPitch_v2(&other, &pitch, 1 << 20, 2048, 4);
         cuMemFreeHost(buffer), cuMemFreeHost(other);
     }
+    ON("two-routes") cuMemFree_v2(buffer), leak_by_two_routes();
+    ON("destroy-capturing") cuStreamBeginCapture_v2(0x100, 0), cuCtxDestroy_v2(0x100), tell_if_free_waits();
+    ON("reset-capturing") {
+        cuDevicePrimaryCtxRetain(&other, 0), cuStreamBeginCapture_v2(0x100, 0);
+        cuDevicePrimaryCtxReset_v2(0), tell_if_free_waits();
+    }
+    ON("destroy-other") cuStreamBeginCapture_v2(0x300, 0), cuCtxDestroy_v2(0x100), tell_if_free_waits();
+    ON("unmap-both") other = map_neighbours(2 << 20), cuMemUnmap(other - (2 << 20), 4 << 20), cuMemsetD8_v2(other, 0, 1);
+    ON("swap") swap_kernel_in(argv[2], buffer + 100);
+    ON("sigpipes") count_sigpipes(argv[2], buffer);
+    ON("own-sigpipe") cuMemFree_v2(buffer + 4), fputs("lost", stderr);
     return 3;
 }
