@@ -20,7 +20,7 @@ const FULL_CONSTANT_BANK: u64 = 60 << 10;
 pub enum Error {
     /// The text is not PTX.
     #[error("not valid PTX: {0}")]
-    Syntax(#[from] SyntaxError),
+    Syntax(SyntaxError),
     /// The module is for a 32-bit host.
     #[error("the PTX has {0}-bit addresses; build it for a 64-bit host")]
     AddressSize(u32),
@@ -32,6 +32,13 @@ pub enum Error {
         "a device function uses alloca; checking that needs driver 580 and a GPU from Ampere on"
     )]
     Alloca,
+}
+
+// Not `#[from]`: that makes it the source too, and a chain of causes would print it twice.
+impl From<SyntaxError> for Error {
+    fn from(error: SyntaxError) -> Self {
+        Self::Syntax(error)
+    }
 }
 
 /// Adds a bounds check to every memory access of a PTX module that needs one.

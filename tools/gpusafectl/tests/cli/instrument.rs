@@ -88,6 +88,18 @@ fn each_module_of_an_executable_is_listed() {
 }
 
 #[test]
+fn a_syntax_error_is_told_once() {
+    let installation = Installation::new();
+    let ptx = ".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry broken(;\n";
+    std::fs::write(installation.path("broken.ptx"), ptx).unwrap();
+    let outcome = installation
+        .instrument(&["broken.ptx"])
+        .expect(1, "not valid PTX");
+    let text = outcome.stdout + &outcome.stderr;
+    assert_eq!(text.matches("line 4: ").count(), 1, "{text}");
+}
+
+#[test]
 fn other_files_are_refused_with_the_reason() {
     let installation = Installation::new();
     for (file, reason) in [
