@@ -7,16 +7,15 @@ use gpusafe_control::machine::Machine;
 use gpusafe_control::{DEFAULT_CONFIG, Status};
 use gpusafe_options::{Settings, Switch};
 use gpusafe_report::{counted, escape, json_line, keywords};
-use gpusafe_uapi::nvidia::DriverAbi;
+use gpusafe_uapi::nvidia::{CONTROL_DEVICE, DriverAbi, UVM_DEVICE};
 use libloading::Library;
 use nix::unistd::{AccessFlags, access};
 use serde::Serialize;
 
 use super::Arguments;
-use super::facts::{CONTROL_DEVICE, Facts};
+use super::facts::Facts;
 use crate::run;
 
-const UVM_DEVICE: &str = "/dev/nvidia-uvm";
 const LIBRARIES: [&str; 2] = ["libcuda.so.1", "libnvidia-ptxjitcompiler.so.1"];
 
 keywords! {

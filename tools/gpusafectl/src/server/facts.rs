@@ -6,10 +6,9 @@ use std::process::Command;
 
 use gpusafe_control::machine::{Gpu, Machine};
 use gpusafe_control::{Client, Error, Status};
+use gpusafe_uapi::nvidia::CONTROL_DEVICE;
 use gpusafe_uapi::shim;
 use serde::Serialize;
-
-pub const CONTROL_DEVICE: &str = "/dev/nvidiactl";
 
 /// Also the JSON of `status`.
 #[derive(Default, Serialize)]
