@@ -17,8 +17,9 @@ use crate::process::Runtime;
 
 /// With more PTX than this, compiling it whole takes seconds.
 const LARGE_PTX_BYTES: usize = 128 << 10;
-/// With more PTX than this, the user is told what the wait is for.
-const SLOW_PTX_BYTES: usize = 1 << 20;
+/// With more checked PTX than this, ptxas takes over ten seconds, and the user is told why. The
+/// original's size is no guide: a kernel that is mostly accesses grows more than tenfold.
+const SLOW_PTX_BYTES: usize = 2 << 20;
 /// For the analyses and the driver's compiler, which recurse. The program's thread may have little.
 const STACK_BYTES: usize = 64 << 20;
 
@@ -190,12 +191,6 @@ fn make_unit(
 ) -> Result<(ModulePlan, Vec<u8>), Refusal> {
     let (major, minor) = compiler::newest_ptx();
     selected.limit_version((major, minor));
-    if selected.ptx.len() > SLOW_PTX_BYTES {
-        runtime.findings.warn(format_args!(
-            "adding checks to {} MB of PTX; later runs take it from the cache",
-            selected.ptx.len() >> 20
-        ));
-    }
     let options = Options {
         metadata_address: runtime.shared.address(),
         tag,
@@ -214,6 +209,12 @@ fn make_unit(
         device_sm: request.sm,
     };
     let checked = gpusafe_ptx::instrument(&selected.ptx, &options)?;
+    if checked.ptx.len() > SLOW_PTX_BYTES {
+        runtime.findings.warn(format_args!(
+            "compiling {} MB of checked PTX; later runs take it from the cache",
+            checked.ptx.len() >> 20
+        ));
+    }
     let cubin = compiler::compile(&checked.ptx, selected.target, &selected.options, request.sm);
     Ok((
         checked.plan,
