@@ -174,8 +174,9 @@ def warn(message: str) -> None:
             os.write(2, line.encode(errors="replace"))
 
     writer = threading.Thread(target=write)
-    writer.start()
-    writer.join()
+    with contextlib.suppress(RuntimeError):  # No thread can be had, and the import must go on.
+        writer.start()
+        writer.join()
 
 
 class Adapter:

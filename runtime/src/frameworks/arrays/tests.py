@@ -98,6 +98,11 @@ class Imports(unittest.TestCase):
                 self.assertEqual(importlib.import_module("cupy.cuda").answer, 42)
         self.assertIn(b"cannot adapt this version of cupy.cuda", write.call_args.args[1])
 
+    def test_a_warning_that_gets_no_thread_does_no_harm(self):
+        with mock.patch("threading.Thread.start", side_effect=RuntimeError) as start:
+            ADAPT["warn"]("lost")
+        start.assert_called_once()
+
     def test_a_warning_that_nobody_reads_does_no_harm(self):
         reader, writer = os.pipe()
         os.close(reader)
