@@ -1,8 +1,10 @@
 // An unchecked kernel takes the place of a checked one in an executable graph, and writes into the slack.
 //
 // each: node child
+// nvcc: -g
 // flags: --kernel-exclude append
 // finding: canary-overwritten
+// at: made
 // says: after a 1000-byte allocation
 // says: append(long*, int)
 // checked: some
@@ -50,7 +52,7 @@ const struct {
 } WAYS[] = {{"node", swap_node}, {"child", swap_child}};
 
 void run(bool bug) {
-    long *log = device_array<long>(125);
+    long *log = device_array<long>(125); // <- made
     int length = bug ? 125 : 124;
     void *arguments[] = {&log, &length};
     clear<<<1, 1>>>(log, 0);
