@@ -58,7 +58,8 @@ impl<'a> Parser<'a> {
                 }
                 _ => {}
             }
-            if !lexer.eat(",") {
+            // Of several `.target` directives, ptxas takes the last architecture.
+            if !lexer.eat(",") && !lexer.eat(".target") {
                 break;
             }
         }
@@ -104,8 +105,9 @@ impl<'a> Parser<'a> {
                 }
                 lexer.expect(";")
             }
-            token if token == ";" || token.starts_with('.') => lexer.skip_past(";"),
-            _ => Err(lexer.expected("a directive")),
+            ".pragma" | ";" => lexer.skip_past(";"),
+            // Not every directive ends in a semicolon, so skipping an unknown one could hide code.
+            _ => Err(lexer.expected("a declaration")),
         }
     }
 

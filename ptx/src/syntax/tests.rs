@@ -87,6 +87,26 @@ fn errors_name_the_line_and_the_cause() {
 }
 
 #[test]
+fn the_header_may_name_several_targets() {
+    let module = parse(".version 8.0 .target sm_80 .target sm_90 .address_size 64 .entry k() {}");
+    let module = module.unwrap();
+    assert_eq!((module.sm(), module.address_bits), (90, 64));
+    assert_eq!(module.functions[0].name, "k");
+}
+
+#[test]
+fn a_stray_directive_is_refused_and_hides_nothing() {
+    let text = |item: &str| format!(".version 8.0 .target sm_90 .func f() .entry k() {{}}\n{item}");
+    assert!(parse(&text(".pragma \"nounroll\";")).is_ok());
+    for name in [".version", ".target", ".address_size", ".novel"] {
+        assert_eq!(
+            error(&text(&format!("{name} 9.0 .global .u32 hidden;"))),
+            format!("line 2: expected a declaration, found `{name}`")
+        );
+    }
+}
+
+#[test]
 fn nesting_is_limited() {
     assert!(error(&kernel(&"{".repeat(100_000))).contains("scopes nest more than 64"));
     assert!(
