@@ -9,6 +9,9 @@ use gpusafe_report::{Keyword, nearest};
 
 use crate::{Error, OPTIONS_VARIABLE, Options, Shape, Spec, Switch, TABLE};
 
+/// What users put between options by mistake, in place of a colon.
+const WRONG_SEPARATORS: [u8; 4] = *b" \t,;";
+
 /// Options as the user gave them, in order, but with absolute paths.
 #[derive(Clone, Debug, Default)]
 pub struct Settings(Vec<(&'static Spec, OsString)>);
@@ -174,12 +177,12 @@ fn starts_setting(text: &[u8]) -> bool {
 
 /// Whether `key` is a known one that goes on after a blank, comma or semicolon.
 fn runs_on(key: &str) -> bool {
-    key.split_once([' ', '\t', ',', ';'])
+    key.split_once(WRONG_SEPARATORS.map(char::from))
         .is_some_and(|(first, _)| Spec::named(first).is_some())
 }
 
 /// Whether a further `key=` follows a blank, comma or semicolon in `value`.
 fn holds_setting(value: &[u8]) -> bool {
-    let mut words = value.split(|byte| b" \t,;".contains(byte)).skip(1);
+    let mut words = value.split(|byte| WRONG_SEPARATORS.contains(byte)).skip(1);
     words.any(|word| word.contains(&b'=') && starts_setting(word))
 }
