@@ -51,6 +51,8 @@ impl CompileOptions {
                 "c" | "compile-only" => options.relocatable = true,
                 // The device decides these, or they only concern the tool's own output.
                 "arch" | "gpu-name" | "m" | "machine" | "o" | "output-file" => drop(value()),
+                // With threads of its own, the compiler answers an error by aborting the program.
+                "split-compile" => drop(value()),
                 "m64" | "v" | "verbose" | "Werror" | "warning-as-error" => {}
                 _ => options.other.push(word.to_owned()),
             }

@@ -251,6 +251,13 @@ fn options_survive_packing() {
 }
 
 #[test]
+fn the_compiler_gets_no_threads_of_its_own() {
+    for words in ["-split-compile 4 -O2", "--split-compile=0 -O2"] {
+        assert_eq!(CompileOptions::parse(words).command_line(), "-O2");
+    }
+}
+
+#[test]
 fn a_version_is_lowered_but_never_raised() {
     let mut selected = select(ptx("sm_90").as_bytes(), 90).unwrap();
     selected.limit_version((9, 0));
