@@ -116,7 +116,7 @@ impl Link {
             let mut all = Leaks::default();
             for reached in upstream(&graph.callees, [name]) {
                 leaks.get(reached).into_iter().for_each(|own| all.add(own));
-                all.has_ends |= graph.foreign.contains(reached);
+                all.has_strays |= graph.foreign.contains(reached);
             }
             (str::to_owned(name), all)
         };

@@ -15,6 +15,7 @@ __device__ int sum_range(const int *base, int from, int to) {
 }
 
 __device__ int (*SUM)(const int *, int, int) = sum_range;
+__device__ unsigned long long CURSORS[512];
 
 __device__ __noinline__ const int *shifted(const int *pointer, int by) { return pointer + by; }
 __device__ __noinline__ const int *lowered(const int *pointer, int by) { return pointer - by; }
@@ -23,7 +24,7 @@ __device__ __noinline__ const int *previous(const int *pointer) { return pointer
 
 enum Way {
     PLAIN, END, ONE_BASED, BY_BLOCK, END_BY_CALL, ONE_BASED_BY_CALL, LOWERED, DISTANCE,
-    RAISED, PREVIOUS, FAR_BELOW, LAST_BYTE, WAYS
+    RAISED, PREVIOUS, FAR_BELOW, FAR_ABOVE, BUMPED, NARROW, LAST_BYTE, WAYS
 };
 
 template <Way WAY, int COUNT>
@@ -47,6 +48,17 @@ __global__ void sum_middle(const int *in, int *out, int one, size_t bytes) {
         if (WAY == RAISED) sum += SUM(raised(start, one * COUNT), -COUNT, 0);
         if (WAY == PREVIOUS) sum += SUM(previous(start), 1, COUNT + 1);
         if (WAY == FAR_BELOW) sum += SUM(shifted(start, -first), first, first + COUNT);
+        if (WAY == FAR_ABOVE) sum += SUM(raised(start, one * 3 * COUNT / 2), -3 * COUNT / 2, -COUNT);
+        if (WAY == BUMPED) {
+            unsigned long long *cursor = &CURSORS[thread_index()];
+            *reinterpret_cast<const int *volatile *>(cursor) = start;
+            atomicAdd(cursor, 3 * COUNT / 2 * sizeof(int));
+            sum += SUM(*reinterpret_cast<const int *volatile *>(cursor), -3 * COUNT / 2, -COUNT);
+        }
+        if (WAY == NARROW) {
+            volatile unsigned below = __cvta_generic_to_shared(middle) - COUNT * sizeof(int);
+            sum += SUM(static_cast<const int *>(__cvta_shared_to_generic(below)), COUNT, 2 * COUNT);
+        }
         if (WAY == LAST_BYTE) sum += reinterpret_cast<const unsigned char *>(start)[bytes - 1];
     }
     out[thread_index()] = sum;
@@ -71,6 +83,9 @@ int main() {
     launch<RAISED, 96>(in, out);
     launch<PREVIOUS, 100>(in, out);
     launch<FAR_BELOW, 128>(in, out);
+    launch<FAR_ABOVE, 128>(in, out);
+    launch<BUMPED, 128>(in, out);
+    launch<NARROW, 128>(in, out);
     launch<LAST_BYTE, 64>(in, out);
     print_digest("out", out, WAYS * 512);
 }

@@ -15,7 +15,7 @@ const MAX_ROUNDS: usize = 32;
 pub struct Leaks {
     /// The arrays whose pointers get away, and whether one of those may lie outside its array.
     pub arrays: BTreeMap<String, bool>,
-    /// A pointer of unknown origin is moved, so it may be an end pointer or just before its array.
+    /// A pointer of unknown origin is moved, so it may lie anywhere above its array, or just below.
     pub has_ends: bool,
     /// One may be moved backwards or by the distance between two others, or is looked up half-way
     /// through its arithmetic. So it may lie anywhere.
@@ -185,6 +185,12 @@ fn is_from_shared(inst: &Instruction<'_>) -> bool {
     inst.opcode == "cvta" && is_shared && !inst.has("to")
 }
 
+/// Whether an instruction may move a pointer that no register holds.
+fn adds_in_memory(inst: &Instruction<'_>) -> bool {
+    let is_wide = inst.ty().is_some_and(|ty| ty.is_integer() && ty.bits == 64);
+    matches!(inst.opcode, "atom" | "red") && inst.has("add") && is_wide
+}
+
 /// Whether an instruction with a 64-bit result makes it from a narrower signed number.
 fn extends_sign(inst: &Instruction<'_>) -> bool {
     (inst.ty()).is_some_and(|ty| ty.kind == TypeKind::Signed && ty.bits < 64)
@@ -298,6 +304,7 @@ impl Tracer<'_, '_> {
             ("cvta", _) if is_from_shared(inst) && !value.is_pointer() => Value {
                 is_unknown: true,
                 moved: None,
+                is_reduced: true,
                 ..value
             },
             ("cvta", _) if matches!(inst.space(), StateSpace::Global | StateSpace::Local) => {
@@ -361,6 +368,11 @@ impl Tracer<'_, '_> {
                     self.leak(&value, leaks);
                 }
             }
+        }
+        if let (true, Some(term)) = (adds_in_memory(inst), sources.get(1)) {
+            let term = self.value(term);
+            leaks.has_ends = true;
+            leaks.has_strays |= term.is_reduced || term.is_opaque();
         }
     }
 

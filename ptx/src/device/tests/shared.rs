@@ -113,6 +113,60 @@ fn a_callee_may_move_a_pointer_far_back_by_adding() {
 }
 
 #[test]
+fn a_callee_may_move_a_pointer_far_into_a_later_array() {
+    // `first`, through a pointer that lies in the middle of `third`.
+    let kernel = keep_all() + &call("f", ["%s0", "%p1"]) + "st.u64 [%result+-96], 1;";
+    for moves in [
+        "add.s64 %result, %p0, 96;",
+        ".reg .b32 %i; ld.param.u32 %i, [p1]; cvt.u64.u32 %y, %i; add.s64 %result, %p0, %y;",
+        ".reg .b32 %i; ld.param.u32 %i, [p1]; mad.wide.u32 %result, %i, 1, %p0;",
+    ] {
+        assert_eq!(finding_at(&module(moves, &kernel), 96), None, "{moves}");
+    }
+}
+
+#[test]
+fn an_atomic_may_move_a_stored_pointer() {
+    for (pointer, by) in [("%s0", 96), ("%s2", -72)] {
+        for moves in [
+            format!("red.global.add.u64 [kept], {by};"),
+            format!("atom.global.add.u64 %x, [kept], {by};"),
+            "red.global.add.u64 [kept], %p1;".to_owned(),
+        ] {
+            let kernel = format!(
+                "{} st.global.u64 [kept], {pointer}; {moves}
+                 ld.global.u64 %y, [kept]; st.u64 [%y+{}], 1;",
+                keep_all(),
+                -by
+            );
+            assert_eq!(finding_at(&module("", &kernel), by), None, "{kernel}");
+        }
+    }
+}
+
+#[test]
+fn a_pointer_that_was_kept_in_32_bits_may_lie_anywhere() {
+    // `third`, through a pointer that lies in `first`.
+    let narrow =
+        ".reg .b32 %i, %j; mov.u32 %i, third; add.s32 %i, %i, -80; st.global.u32 [kept], %i;
+                  ld.global.u32 %j, [kept]; cvt.u64.u32 %x, %j; cvta.shared.u64 %x, %x;";
+    let kernel = keep_all() + narrow + &through_memory("%x");
+    assert_eq!(finding_at(&module("", &kernel), 80), None);
+}
+
+#[test]
+fn a_kernel_that_may_call_machine_code_has_no_list() {
+    let kernel = format!("{ARRAYS} {} {}", keep_all(), call("f", ["%s1", "%p1"]));
+    let [kernel, _] = linked::units(&kernel, &["f"], "");
+    let options = Options {
+        relocatable: true,
+        ..options()
+    };
+    let checked = crate::instrument(&kernel.replace(".visible .global", DYNAMIC), &options);
+    assert!(!checked.unwrap().ptx.contains("gs_list"));
+}
+
+#[test]
 fn an_unsigned_index_that_is_passed_on_leaves_arrays_exact() {
     let f = ".reg .b32 %i; ld.param.u32 %i, [p1]; mad.wide.u32 %result, %i, 8, %p0;";
     let kernel = keep_all() + &call("f", ["%s1", "0"]) + &through_memory("%s1");
