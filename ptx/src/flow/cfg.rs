@@ -42,6 +42,8 @@ pub struct Cfg {
     pub blocks: Vec<Block>,
     /// The reachable blocks in reverse postorder.
     pub order: Vec<BlockId>,
+    /// The same in preorder, each with the position of the block from which the search reached it.
+    pub(super) search: Vec<(BlockId, usize)>,
     block_of: Vec<BlockId>,
 }
 
@@ -97,7 +99,7 @@ impl Cfg {
             block.successors = taken.chain(next).filter(is_new).collect();
         }
 
-        let order = reverse_postorder(&blocks);
+        let (order, search) = depth_first(&blocks);
         for &from in &order {
             for to in blocks[from.index()].successors.clone() {
                 blocks[to.index()].predecessors.push(from);
@@ -106,6 +108,7 @@ impl Cfg {
         Self {
             blocks,
             order,
+            search,
             block_of,
         }
     }
@@ -151,19 +154,23 @@ fn targets<'b>(body: &'b Body<'_>, jump: &'b Instruction<'_>) -> impl Iterator<I
     })
 }
 
-fn reverse_postorder(blocks: &[Block]) -> Vec<BlockId> {
-    let mut order = Vec::with_capacity(blocks.len());
+/// [`Cfg::order`] and [`Cfg::search`].
+fn depth_first(blocks: &[Block]) -> (Vec<BlockId>, Vec<(BlockId, usize)>) {
+    let (mut order, mut search) = (Vec::with_capacity(blocks.len()), vec![(Cfg::ENTRY, 0)]);
     let mut seen = vec![false; blocks.len()];
-    let mut stack = vec![(Cfg::ENTRY, blocks[0].successors.iter())];
-    while let Some((block, successors)) = stack.last_mut() {
+    let mut stack = vec![(0, blocks[0].successors.iter())];
+    while let Some((position, successors)) = stack.last_mut() {
         match successors.find(|next| !std::mem::replace(&mut seen[next.index()], true)) {
-            Some(&next) => stack.push((next, blocks[next.index()].successors.iter())),
+            Some(&next) => {
+                search.push((next, *position));
+                stack.push((search.len() - 1, blocks[next.index()].successors.iter()));
+            }
             None => {
-                order.push(*block);
+                order.push(search[*position].0);
                 stack.pop();
             }
         }
     }
     order.reverse();
-    order
+    (order, search)
 }

@@ -1,6 +1,8 @@
-//! The dominator tree, by the iterative method of Cooper, Harvey and Kennedy.
+//! The dominator tree, by the method of Lengauer and Tarjan, which no shape of graph makes quadratic.
 
 use std::ops::Range;
+
+use smallvec::SmallVec;
 
 use super::{BlockId, Cfg};
 
@@ -55,60 +57,76 @@ impl Dominators {
         !below.is_empty() && self.subtree[above.index()].contains(&below.start)
     }
 
-    /// For each block, the joins at which its dominance ends.
-    pub(super) fn frontiers(&self, cfg: &Cfg) -> Vec<Vec<BlockId>> {
-        let mut frontiers = vec![Vec::new(); cfg.blocks.len()];
-        for &join in cfg
-            .order
-            .iter()
-            .filter(|&&block| cfg[block].predecessors.len() > 1)
-        {
-            for &from in &cfg[join].predecessors {
-                for block in std::iter::successors(Some(from), |&block| self.parent(block)) {
-                    let frontier = &mut frontiers[block.index()];
-                    if Some(block) == self.parent(join) || frontier.last() == Some(&join) {
-                        break;
-                    }
-                    frontier.push(join);
-                }
-            }
-        }
-        frontiers
+    /// A reachable block's index in [`Self::preorder`].
+    pub(super) fn position(&self, block: BlockId) -> usize {
+        self.subtree[block.index()].start
     }
 }
 
+/// Works on positions in [`Cfg::search`].
 fn parents(cfg: &Cfg) -> Vec<Option<BlockId>> {
-    const UNSET: usize = usize::MAX;
-    let mut rank = vec![UNSET; cfg.blocks.len()];
-    for (position, block) in cfg.order.iter().enumerate() {
-        rank[block.index()] = position;
+    let count = cfg.search.len();
+    let mut position = vec![0; cfg.blocks.len()];
+    for (own, (block, _)) in cfg.search.iter().enumerate() {
+        position[block.index()] = own;
     }
-    let mut above = vec![UNSET; cfg.order.len()];
-    above[0] = 0;
-    let mut changed = true;
-    while std::mem::take(&mut changed) {
-        for (position, &block) in cfg.order.iter().enumerate().skip(1) {
-            // Latest first, so that a join of many early exits walks their chain only once.
-            let known = cfg[block]
-                .predecessors
-                .iter()
-                .rev()
-                .map(|from| rank[from.index()]);
-            let common = known
-                .filter(|&from| above[from] != UNSET)
-                .reduce(|mut a, mut b| {
-                    while a != b {
-                        if a > b { a = above[a] } else { b = above[b] }
-                    }
-                    a
-                });
-            let common = common.unwrap_or(0);
-            changed |= std::mem::replace(&mut above[position], common) != common;
+    let mut forest = Forest::new(count);
+    let mut above = vec![0; count];
+    // For each block, those whose semidominator it is.
+    let mut waiting = vec![SmallVec::<[usize; 2]>::new(); count];
+    for (own, &(block, parent)) in cfg.search.iter().enumerate().skip(1).rev() {
+        for from in &cfg[block].predecessors {
+            let least = forest.least_above(position[from.index()]);
+            forest.semi[own] = forest.semi[own].min(forest.semi[least]);
+        }
+        waiting[forest.semi[own]].push(own);
+        forest.ancestor[own] = Some(parent);
+        for below in std::mem::take(&mut waiting[parent]) {
+            let least = forest.least_above(below);
+            let is_bypassed = forest.semi[least] < forest.semi[below];
+            above[below] = if is_bypassed { least } else { parent };
         }
     }
     let mut parent = vec![None; cfg.blocks.len()];
-    for (position, block) in cfg.order.iter().enumerate().skip(1) {
-        parent[block.index()] = Some(cfg.order[above[position]]);
+    for (own, (block, _)) in cfg.search.iter().enumerate().skip(1) {
+        if above[own] != forest.semi[own] {
+            above[own] = above[above[own]];
+        }
+        parent[block.index()] = Some(cfg.search[above[own]].0);
     }
     parent
+}
+
+/// The part of the search's tree that has been worked through, with its paths compressed.
+struct Forest {
+    /// Each block's semidominator: the earliest with a path to it through later blocks only.
+    semi: Vec<usize>,
+    ancestor: Vec<Option<usize>>,
+    /// The block with the earliest semidominator on the path that `ancestor` skips.
+    least: Vec<usize>,
+}
+
+impl Forest {
+    fn new(count: usize) -> Self {
+        Self {
+            semi: (0..count).collect(),
+            ancestor: vec![None; count],
+            least: (0..count).collect(),
+        }
+    }
+
+    /// The block with the earliest semidominator from `block` up to, but without, its tree's root.
+    fn least_above(&mut self, block: usize) -> usize {
+        let upwards = std::iter::successors(Some(block), |&own| self.ancestor[own]);
+        let mut path: SmallVec<[usize; 8]> = upwards.collect();
+        let root = path.pop();
+        for pair in path.windows(2).rev() {
+            let (own, next) = (pair[0], pair[1]);
+            if self.semi[self.least[next]] < self.semi[self.least[own]] {
+                self.least[own] = self.least[next];
+            }
+            self.ancestor[own] = root;
+        }
+        self.least[block]
+    }
 }

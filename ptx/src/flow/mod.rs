@@ -6,6 +6,8 @@ mod dominators;
 mod liveness;
 mod loops;
 mod ssa;
+#[cfg(test)]
+mod tests;
 
 pub use calls::CallGraph;
 pub use cfg::{Block, BlockId, Cfg};

@@ -1,5 +1,6 @@
 //! Static single assignment as a view: the code keeps its registers, and each use is tied to a value.
 
+use std::collections::BinaryHeap;
 use std::ops::{Index, Range};
 
 use smallvec::SmallVec;
@@ -138,8 +139,8 @@ impl Ssa {
     }
 
     fn place_phis(&mut self, body: &Body<'_>, cfg: &Cfg, dominators: &Dominators) {
-        let frontiers = dominators.frontiers(cfg);
         let (mut live_in, mut joined) = (LiveIn::new(cfg), BlockSet::new(cfg));
+        let (mut walked, mut pending) = (BlockSet::new(cfg), Vec::new());
         for (register, occurrences) in occurrences(body, cfg).iter().enumerate() {
             let Occurrences { written, exposed } = occurrences;
             let dominated = |only| {
@@ -151,19 +152,27 @@ impl Ssa {
                 continue;
             }
             live_in.trace(cfg, register, occurrences, drop);
-            let mut pending = written.clone();
-            while let Some(block) = pending.pop() {
-                for &join in &frontiers[block.index()] {
-                    if live_in.live.contains(register, join) && joined.insert(register, join) {
-                        let phi = self.add(
-                            RegId::new(register),
-                            Definition::Phi {
-                                block: join,
+            // A value needs a phi where it is live and its block's dominance ends. The deepest
+            // definition goes first, so a block is walked once, for the value that reaches it.
+            let positions = written.iter().map(|&block| dominators.position(block));
+            let mut definitions: BinaryHeap<_> = positions.collect();
+            while let Some(position) = definitions.pop() {
+                let home = dominators.preorder[position];
+                pending.extend(walked.insert(register, home).then_some(home));
+                while let Some(block) = pending.pop() {
+                    let successors = cfg[block].successors.iter();
+                    for &next in successors.filter(|&&next| live_in.live.contains(register, next)) {
+                        if next != home && dominators.dominates(home, next) {
+                            pending.extend(walked.insert(register, next).then_some(next));
+                        } else if joined.insert(register, next) {
+                            let definition = Definition::Phi {
+                                block: next,
                                 inputs: Vec::new(),
-                            },
-                        );
-                        self.phis[join.index()].push(phi);
-                        pending.push(join);
+                            };
+                            let phi = self.add(RegId::new(register), definition);
+                            self.phis[next.index()].push(phi);
+                            definitions.push(dominators.position(next));
+                        }
                     }
                 }
             }

@@ -16,7 +16,7 @@ use crate::access::AccessId;
 use crate::analysis::Analysis;
 use crate::flow::ValueId;
 use crate::roots::Root;
-use crate::syntax::StateSpace;
+use crate::syntax::{StateSpace, Variable};
 use crate::{Launch, Resolved};
 
 /// A list of more conditions than this is worth shortening, at the price of failing a negative stride.
@@ -267,14 +267,8 @@ impl Symbolic<'_> {
             {
                 return 1;
             }
-            let shared = module
-                .variables
-                .iter()
-                .chain(&body.variables)
-                .filter(|variable| variable.space == StateSpace::Shared);
-            let sizes = shared
-                .filter_map(|variable| variable.size)
-                .fold(MAX_SHARED_ALIGNMENT, |bits, size| bits | size);
+            let own = Variable::shared_size_bits(&body.variables);
+            let sizes = MAX_SHARED_ALIGNMENT | module.shared_size_bits | own;
             1 << sizes.trailing_zeros()
         })
     }

@@ -31,6 +31,7 @@ pub fn parse(text: &str) -> Result<Module<'_>> {
     while !parser.lexer.token.is_empty() {
         parser.item()?;
     }
+    parser.module.shared_size_bits = Variable::shared_size_bits(&parser.module.variables);
     Ok(parser.module)
 }
 

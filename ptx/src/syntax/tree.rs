@@ -41,6 +41,8 @@ pub struct Module<'a> {
     pub header_end: usize,
     /// Variables at module scope.
     pub variables: Vec<Variable<'a>>,
+    /// [`Variable::shared_size_bits`] of those.
+    pub shared_size_bits: u64,
     /// One for each name: its definition, or else its first prototype.
     pub functions: Vec<Function<'a>>,
     /// Paths of the `.file` directives, by number.
@@ -134,6 +136,14 @@ pub struct Variable<'a> {
     pub initializer: Option<&'a str>,
     /// The register that stands for it in the body, if its space is [`StateSpace::Reg`].
     pub register: Option<RegId>,
+}
+
+impl Variable<'_> {
+    /// The bits that are set in the size of any shared one among `variables`.
+    pub fn shared_size_bits(variables: &[Self]) -> u64 {
+        let shared = (variables.iter()).filter(|own| own.space == StateSpace::Shared);
+        shared.fold(0, |bits, own| bits | own.size.unwrap_or(0))
+    }
 }
 
 /// A kernel or device function.

@@ -3,6 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rustc_hash::FxHashMap;
+
 use crate::syntax::{
     Body, Function, Instruction, Module, Operand, RegId, StateSpace, SymbolKind, TypeKind, Variable,
 };
@@ -39,6 +41,7 @@ impl Leaks {
             function,
             body,
             arrays: Vec::new(),
+            indexes: FxHashMap::default(),
             values: vec![None; body.registers.len()],
         };
         for register in function.params.iter().filter_map(|param| param.register) {
@@ -157,6 +160,8 @@ struct Tracer<'t, 'a> {
     function: &'t Function<'a>,
     body: &'t Body<'a>,
     arrays: Vec<&'t Variable<'a>>,
+    /// Where each is in `arrays`.
+    indexes: FxHashMap<SymbolKind, usize>,
     values: Vec<Option<Value>>,
 }
 
@@ -244,10 +249,12 @@ impl Tracer<'_, '_> {
                 let Some(array) = variable.filter(|own| own.space == StateSpace::Shared) else {
                     return Value::default();
                 };
-                let known = self.arrays.iter().position(|&own| std::ptr::eq(own, array));
-                self.arrays.extend(known.is_none().then_some(array));
+                let index = *self.indexes.entry(symbol.kind).or_insert_with(|| {
+                    self.arrays.push(array);
+                    self.arrays.len() - 1
+                });
                 Value {
-                    arrays: [known.unwrap_or(self.arrays.len() - 1)].into(),
+                    arrays: [index].into(),
                     moved: Some((offset, offset)),
                     ..Value::default()
                 }

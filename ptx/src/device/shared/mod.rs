@@ -65,7 +65,7 @@ impl<'m, 'a> Listing<'m, 'a> {
             has_ends: leaks.has_ends,
         };
         for (name, &is_loose) in &leaks.arrays {
-            match visible.iter().find(|array| array.name == name) {
+            match visible.get(name.as_str()) {
                 Some(array) if listing.arrays.len() < MAX_ARRAYS => {
                     listing.arrays.push((array, is_loose))
                 }
@@ -111,13 +111,14 @@ pub fn hoist(module: &Module<'_>, options: &Options, link: &Link) -> Option<Stri
     (!edits.is_empty()).then(|| splice(module.text, edits))
 }
 
-/// The shared arrays that a kernel can name, and has room for already.
+/// The shared arrays that a kernel can name, and has room for already, by name.
 fn visible<'m, 'a>(
     module: &'m Module<'a>,
     calls: &CallGraph,
     kernel: FuncId,
-) -> Vec<&'m Variable<'a>> {
+) -> FxHashMap<&'a str, &'m Variable<'a>> {
     let (mut arrays, mut reached, mut next) = (Vec::new(), vec![kernel], 0);
+    let mut seen = FxHashSet::from_iter([kernel]);
     while let Some(&id) = reached.get(next) {
         next += 1;
         let function = &module.functions[id.index()];
@@ -128,17 +129,16 @@ fn visible<'m, 'a>(
                 arrays.extend(module.variable(function, symbol.kind));
             }
         }
-        for callee in &calls.callees[id.index()] {
-            if !reached.contains(callee) {
-                reached.push(*callee);
-            }
-        }
+        let callees = calls.callees[id.index()].iter();
+        reached.extend(callees.filter(|&&callee| seen.insert(callee)));
     }
     arrays.retain(|array| {
         let has_size = array.size.is_some() || array.linkage == Linkage::Extern;
         array.space == StateSpace::Shared && !array.nested && has_size
     });
-    arrays
+    // The kernel's own come first, and hide those of the module.
+    let named = arrays.into_iter().rev().map(|array| (array.name, array));
+    named.collect()
 }
 
 impl Library {
