@@ -353,6 +353,22 @@ pub struct BatchCopy3d {
     pub flags: u32,
 }
 
+/// `CUstreamBatchMemOpParams`. Only waits and writes have an address.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct BatchWord {
+    pub kind: u32,
+    pub address: u64,
+    pub rest: [u64; 4],
+}
+
+impl BatchWord {
+    pub const WAIT_32: u32 = 1;
+    pub const WRITE_32: u32 = 2;
+    pub const WAIT_64: u32 = 4;
+    pub const WRITE_64: u32 = 5;
+}
+
 /// `CUipcMemHandle`.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -367,4 +383,5 @@ const _: () = {
     assert!(size_of::<Copy2d>() == 128);
     assert!(size_of::<Copy3d>() == 200);
     assert!(size_of::<BatchCopy3d>() == 112);
+    assert!(size_of::<BatchWord>() == 48);
 };

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use gpusafe_report::Operation::{self, Read, Write};
 
 use crate::cuda::{
-    BatchCopy3d, BatchSide, Copy2d, Copy3d, Side2d, Side3d, Status, Stream, memory_type,
+    BatchCopy3d, BatchSide, BatchWord, Copy2d, Copy3d, Side2d, Side3d, Status, Stream, memory_type,
 };
 use crate::findings::{self, host};
 use crate::interpose::{Call, hooks, read, slice};
@@ -130,6 +130,17 @@ fn spans_in_batch(copy: &BatchCopy3d) -> [Span; 2] {
             if is_pointer { copy.extent } else { [0; 3] },
         )
     })
+}
+
+fn word_in_batch(word: &BatchWord) -> Option<Span> {
+    let (operation, length) = match word.kind {
+        BatchWord::WAIT_32 => (Read, 4),
+        BatchWord::WAIT_64 => (Read, 8),
+        BatchWord::WRITE_32 => (Write, 4),
+        BatchWord::WRITE_64 => (Write, 8),
+        _ => return None,
+    };
+    Some(Span::new(operation, word.address, length))
 }
 
 fn linear(to: u64, from: u64, length: u64) -> [Span; 2] {
@@ -272,6 +283,9 @@ operations! {
         |runtime, call| queued(runtime, call, stream, [Span::new(Read, at, 4)]);
     fn cuStreamWaitValue64 | cuStreamWaitValue64_ptsz | cuStreamWaitValue64_v2 | cuStreamWaitValue64_v2_ptsz(stream: Stream, at: u64, value: u64, flags: u32) =
         |runtime, call| queued(runtime, call, stream, [Span::new(Read, at, 8)]);
+    fn cuStreamBatchMemOp | cuStreamBatchMemOp_ptsz | cuStreamBatchMemOp_v2 | cuStreamBatchMemOp_v2_ptsz(stream: Stream, count: u32, words: *const BatchWord, flags: u32) =
+        // SAFETY: a pointer argument.
+        |runtime, call| queued(runtime, call, stream, unsafe { slice(words, count as usize) }.iter().filter_map(word_in_batch));
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 // A copy or memset reaches past the end of a device buffer, by a byte, a row or a plane.
 //
 // nvcc: -g -lcuda
-// each: to-device to-host target source async peer set set-async 2d set-2d 3d set-3d batch-3d word captured
+// each: to-device to-host target source async peer set set-async 2d set-2d 3d set-3d batch-3d word batch-word captured
 // finding: out-of-bounds
 // at: bug
 // says: 1000-byte allocation
@@ -43,6 +43,16 @@ cudaError_t write_word(char *buffer, size_t extra) {
     return (cudaError_t)cuStreamWriteValue32(0, (CUdeviceptr)buffer + 996 + 4 * extra, 7, 0);
 }
 
+// The barrier has no address, so what is left in that field must not count.
+cudaError_t write_words(char *buffer, size_t extra) {
+    CUstreamBatchMemOpParams words[2] = {};
+    words[0].writeValue.address = (CUdeviceptr)buffer + 1000;
+    words[0].operation = CU_STREAM_MEM_OP_BARRIER;
+    words[1].writeValue.address = (CUdeviceptr)buffer + 992 + 8 * extra;
+    words[1].operation = CU_STREAM_MEM_OP_WRITE_VALUE_64;
+    return (cudaError_t)cuStreamBatchMemOp(0, 2, words, 0);
+}
+
 cudaError_t set_volume(char *buffer, size_t extra) {
     return cudaMemset3D(make_cudaPitchedPtr(buffer, 20, 20, 10), 0, {20, 10, 5 + extra});
 }
@@ -71,6 +81,7 @@ const Call CALLS[] = {
     {"set-3d", set_volume},
     {"batch-3d", copy_batch},
     {"word", write_word},
+    {"batch-word", write_words},
     {"captured", set_in_graph},
 };
 
