@@ -87,6 +87,7 @@ fn raise(runtime: &Runtime, finding: Finding) -> Verdict {
 /// Reports what is left and the summary. Gives the status to exit with, if not the program's.
 pub fn conclude(runtime: &Runtime) -> Option<u8> {
     collect(runtime);
+    runtime.canaries.await_reports();
     if runtime.options.leak_check {
         let live: Vec<Object> = runtime.objects.read().live().cloned().collect();
         host::leaks(runtime, &live);

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use rand::Rng;
 
 use crate::contexts::Context;
@@ -29,7 +29,10 @@ struct Canary {
     size: u64,
     sides: [Range<u64>; 2],
     device: i32,
-    /// No launch before this position in the history can have changed it.
+    /// The position in the history at which it was written.
+    written_at: u64,
+    /// Launches before this position seemed done when it was last seen whole. One that another
+    /// thread was still queueing may not have been, so its last reading goes by `written_at`.
     since: u64,
     /// The background scan reads it. Tensors are too many for that.
     scanned: bool,
@@ -47,6 +50,7 @@ impl Canary {
             size: object.size,
             sides: [head, tail],
             device: object.device,
+            written_at: 0,
             since: 0,
             scanned: object.source != Source::Tensor,
         }
@@ -114,6 +118,8 @@ pub struct Canaries {
     key: [u8; 32],
     any_unwritten: AtomicBool,
     state: Mutex<State>,
+    /// Shared by the threads that have taken a changed canary out of `state` to report it.
+    reporting: RwLock<()>,
 }
 
 impl Canaries {
@@ -123,6 +129,7 @@ impl Canaries {
             key: random().random(),
             any_unwritten: AtomicBool::new(false),
             state: Mutex::default(),
+            reporting: RwLock::default(),
         }
     }
 
@@ -140,7 +147,7 @@ impl Canaries {
         if !self.any_unwritten.load(Ordering::Acquire) {
             return;
         }
-        let since = runtime.history.lock().position();
+        let position = runtime.history.lock().position();
         let mut state = self.state.lock();
         let (here, elsewhere): (BTreeMap<_, _>, _) = std::mem::take(&mut state.unwritten)
             .into_iter()
@@ -154,10 +161,10 @@ impl Canaries {
                 })
                 .is_ok()
         {
-            state.written.extend(
-                here.into_iter()
-                    .map(|(base, canary)| (base, Canary { since, ..canary })),
-            );
+            for (base, mut canary) in here {
+                (canary.written_at, canary.since) = (position, position);
+                state.written.insert(base, canary);
+            }
         }
         self.any_unwritten
             .store(!state.unwritten.is_empty(), Ordering::Release);
@@ -188,16 +195,23 @@ impl Canaries {
                 Some(Err(_)) | None => {}
             }
         }
+        // This does not queue behind a waiting writer, as it must not while `state` is held.
+        let _reporting = self.reporting.read_recursive();
         drop(state);
         for (address, canary) in damaged {
             host::bad_canary(runtime, canary.base, address, canary.since);
         }
     }
 
-    /// Whether a launch without exact checks may have run since `canary` was last seen whole.
-    fn suspects(runtime: &Runtime) -> impl Fn(&Canary) -> bool + use<> {
+    /// Waits until other threads have reported what they found, so that the program cannot end first.
+    pub fn await_reports(&self) {
+        drop(self.reporting.write());
+    }
+
+    /// Whether there has been a launch without exact checks at or after a position.
+    fn suspects(runtime: &Runtime) -> impl Fn(u64) -> bool + use<> {
         let last = runtime.history.lock().last_unchecked();
-        move |canary| last.is_some_and(|last| last >= canary.since)
+        move |position| last.is_some_and(|last| last >= position)
     }
 
     /// Verifies and forgets the canary of an object that is about to be unmapped.
@@ -205,11 +219,14 @@ impl Canaries {
         let suspect = Self::suspects(runtime);
         let mut state = self.state.lock();
         if state.unwritten.remove(&base).is_none() {
-            if state.written.get(&base).is_some_and(suspect) {
+            let canary = state.written.get(&base);
+            if canary.is_some_and(|canary| suspect(canary.written_at)) {
                 self.verify(runtime, state, [base]);
                 state = self.state.lock();
             }
             state.written.remove(&base);
+            drop(state);
+            self.await_reports();
         }
     }
 
@@ -219,9 +236,10 @@ impl Canaries {
         let here = state
             .written
             .values()
-            .filter(|canary| canary.device == context.gpu.ordinal && suspect(canary));
+            .filter(|canary| canary.device == context.gpu.ordinal && suspect(canary.written_at));
         let bases: BTreeSet<u64> = here.map(|canary| canary.base).collect();
         self.verify(runtime, state, bases);
+        self.await_reports();
     }
 
     /// Verifies the next few canaries, in the background.
@@ -237,7 +255,7 @@ impl Canaries {
             .collect();
         let bases: Vec<u64> = next
             .iter()
-            .filter(|canary| suspect(canary))
+            .filter(|canary| suspect(canary.since))
             .map(|canary| canary.base)
             .collect();
         state.cursor = next.get(SCAN_STEP - 1).map_or(0, |last| last.base + 1);

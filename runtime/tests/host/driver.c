@@ -1,4 +1,4 @@
-// A stand-in for libcuda with one context and no GPU. Device memory is only addresses.
+// A stand-in for libcuda with one context and no GPU. Device memory is little more than addresses.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -57,8 +57,22 @@ int cuGraphGetNodes(uint64_t graph, uint64_t *nodes, size_t *count) { return *co
 static uint64_t watched;
 void driver_watch(uint64_t address) { watched = address; }
 
-int cuMemcpyHtoDAsync_v2(uint64_t to) {
+// Copies reach one page, wherever they aim. That holds the canaries of one small buffer.
+static _Atomic char page[4096];
+static _Atomic int reads;
+int driver_reads(void) { return reads; }
+void driver_clear(uint64_t address) { page[address % sizeof page] = 0; }
+
+int cuMemcpyHtoDAsync_v2(uint64_t to, const char *from, size_t count) {
     if (to == watched) puts("written");
+    while (count--) page[to++ % sizeof page] = *from++;
+    return 0;
+}
+
+int cuMemcpyDtoHAsync_v2(char *to, uint64_t from, size_t count) {
+    int is_watched = from == watched;
+    while (count--) *to++ = page[from++ % sizeof page];
+    reads += is_watched;
     return 0;
 }
 

@@ -202,6 +202,21 @@ fn an_unchecked_kernel_that_is_swapped_into_a_graph_gets_canaries_and_is_counted
 }
 
 #[test]
+fn a_canary_that_the_scan_has_just_found_is_reported_before_the_program_goes_on() {
+    for next in ["exit", "free", "destroy"] {
+        run("1", "", &format!("race-scan before {next}")).ends(86, &["canary"]);
+    }
+}
+
+/// A wait can return while another thread's launch is entered in the history but not yet queued.
+#[test]
+fn a_canary_that_the_scan_saw_whole_after_a_wait_is_still_read_at_its_end() {
+    for next in ["exit", "free", "destroy"] {
+        run("1", "", &format!("race-scan after {next}")).ends(86, &["canary"]);
+    }
+}
+
+#[test]
 fn freeing_what_died_with_its_context_is_only_an_error() {
     assert_eq!(run("1", "", "after-destroy").ends(3, &[]).out, "1\n");
 }

@@ -25,7 +25,8 @@ int cuGraphInstantiateWithFlags(uint64_t *, uint64_t, uint64_t), cuGraphLaunch(u
 int cuGraphExecKernelNodeSetParams_v2(uint64_t, uint64_t, void *), cuGraphExecNodeSetParams(uint64_t, uint64_t, void *);
 int cuGraphExecChildGraphNodeSetParams(uint64_t, uint64_t, uint64_t);
 Find cuGetProcAddress_v2;
-void driver_watch(uint64_t);
+void driver_watch(uint64_t), driver_clear(uint64_t);
+int driver_reads(void);
 
 static uint64_t freed_late, destroyed_late;
 
@@ -127,6 +128,19 @@ static void swap_kernel_in(const char *how, uint64_t canary) {
     cuGraphLaunch(exec, 0);
 }
 
+// Changes a canary `when` the background scan first reads it, and takes the `next` step at once.
+static void race_scan(const char *when, const char *next, uint64_t buffer, uint64_t canary) {
+    uint64_t exec;
+    cuGraphInstantiateWithFlags(&exec, 1, 0), cuGraphLaunch(exec, 0);
+    if (!strcmp(when, "before")) driver_clear(canary);
+    else cuCtxSynchronize();
+    driver_watch(canary);
+    for (int i = 0; i < 100000 && !driver_reads(); i++) usleep(10);
+    driver_clear(canary);
+    if (!strcmp(next, "free")) cuMemFree_v2(buffer), _exit(3);
+    if (!strcmp(next, "destroy")) cuCtxDestroy_v2(0x100), _exit(3);
+}
+
 // Makes a finding with SIGPIPE blocked and sent to `whom`. Prints how often it is pending then.
 static void count_sigpipes(const char *whom, uint64_t buffer) {
     sigset_t set;
@@ -187,6 +201,7 @@ int main(int argc, char **argv) {
     ON("destroy-other") cuStreamBeginCapture_v2(0x300, 0), cuCtxDestroy_v2(0x100), tell_if_free_waits();
     ON("unmap-both") other = map_neighbours(2 << 20), cuMemUnmap(other - (2 << 20), 4 << 20), cuMemsetD8_v2(other, 0, 1);
     ON("swap") swap_kernel_in(argv[2], buffer + 100);
+    ON("race-scan") race_scan(argv[2], argv[3], buffer, buffer + 100);
     ON("sigpipes") count_sigpipes(argv[2], buffer);
     ON("own-sigpipe") cuMemFree_v2(buffer + 4), fputs("lost", stderr);
     return 3;
