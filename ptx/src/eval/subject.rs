@@ -209,9 +209,10 @@ impl<'a> Subject<'a> {
         let mut first = None;
         for &route in routes {
             let mut actual = start.clone();
-            let outcome = self
-                .launch(&program, &mut actual, call, route)
-                .map_err(|error| Error(format!("{route:?}: {error}")))?;
+            let outcome = match self.launch(&program, &mut actual, call, route) {
+                Err(error) if route == Route::Lagging && is_wild_fault(&oracle, &error) => continue,
+                result => result.map_err(|error| Error(format!("{route:?}: {error}")))?,
+            };
             let private = |at| {
                 ignored.iter().any(|range| range.contains(&at)) || !expected.allows(at, 1, false)
             };
@@ -297,6 +298,13 @@ impl<'a> Subject<'a> {
             Some(describe(&fault, bad.next(), first))
         })
     }
+}
+
+/// Whether the hardware stopped a bad access outside the size classes. If the root is unknown,
+/// checks must let that pass: it could be memory that gpusafe does not track.
+fn is_wild_fault(oracle: &Trace, error: &Error) -> bool {
+    let mut wild = (oracle.flagged.iter()).filter(|bad| class_of(bad.address).is_none());
+    wild.any(|bad| error.0.contains(&format!("at {:#x} (Global)", bad.address)))
 }
 
 fn describe(fault: &str, bad: Option<&Access>, record: Option<&Record>) -> String {
