@@ -69,6 +69,14 @@ impl Test {
         self.role == Role::Bug && self.first_case && !self.build.is_script()
     }
 
+    /// The same test of a program that is built without PTX, if it can be.
+    pub fn as_machine_code(&self) -> Option<Self> {
+        let mut test = self.clone();
+        test.build = self.build.without_ptx()?;
+        test.case.expect.lines.clear();
+        Some(test)
+    }
+
     fn twin(&self) -> Self {
         let mut twin = self.clone();
         twin.name = format!("{}:{FIXED}", self.name);

@@ -32,6 +32,9 @@ struct Arguments {
     /// Run only the first fixed twin of each bug program
     #[arg(long)]
     quick: bool,
+    /// Build the programs without PTX, and leave out those that need it and the scripts
+    #[arg(long)]
+    machine_code: bool,
     /// The tool under test [default: the one beside this program]
     #[arg(long, value_name = "FILE")]
     gpusafectl: Option<PathBuf>,
@@ -111,6 +114,9 @@ impl Arguments {
 fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
     let mut tests = catalog::load(&arguments.tests, &path::absolute(&arguments.build_dir)?)?;
+    if arguments.machine_code {
+        tests = tests.iter().filter_map(Test::as_machine_code).collect();
+    }
     tests.retain(|test| arguments.selects(test));
     if arguments.quick {
         let mut seen = BTreeSet::new();

@@ -111,6 +111,27 @@ impl Build {
                 && matches!((stamp, self.fingerprint()), (Ok(old), Ok(new)) if old == new)
     }
 
+    /// The same program without PTX, in a file of its own. None if its flags are about the PTX.
+    pub fn without_ptx(&self) -> Option<Self> {
+        let mut flags = self.flags.clone();
+        let has = |prefix| self.flags.iter().any(|flag| flag.starts_with(prefix));
+        if self.is_script() || ["-G", "-gencode", "-arch=compute"].into_iter().any(has) {
+            return None;
+        }
+        let target = flags
+            .extract_if(.., |flag| flag.starts_with("-arch"))
+            .last();
+        let sm = target.as_deref().unwrap_or(ARCH).rsplit('_').next()?;
+        flags.extend(["-gencode".into(), format!("arch=compute_{sm},code=sm_{sm}")]);
+        let mut output = self.output.clone().into_os_string();
+        output.push("-machine-code");
+        Some(Self {
+            output: output.into(),
+            sources: self.sources.clone(),
+            flags,
+        })
+    }
+
     fn all_flags(&self) -> Vec<&str> {
         let own = self.flags.iter().map(String::as_str);
         let has = |prefix| own.clone().any(|flag| flag.starts_with(prefix));
