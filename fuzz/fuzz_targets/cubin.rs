@@ -1,7 +1,7 @@
 //! Everything that is read from a cubin: notes, kernels, PTX and line tables.
 #![no_main]
 
-use gpusafe_ptx::container::Cubin;
+use gpusafe_container::Cubin;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(cubin) = Cubin::parse(bytes) {

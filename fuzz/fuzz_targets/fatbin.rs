@@ -1,7 +1,7 @@
 //! Any image, as the runtime measures it and picks its code, and as `gpusafectl instrument` does.
 #![no_main]
 
-use gpusafe_ptx::container::{Extent, choose, embedded, extent, pack, select};
+use gpusafe_container::{Extent, choose, embedded, extent, pack, select};
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let mut known = 0;

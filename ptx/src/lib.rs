@@ -1,9 +1,8 @@
-//! Reads CUDA binaries and adds exact bounds checks to their PTX. Pure: no GPU and no I/O.
+//! Adds exact bounds checks to the PTX of CUDA kernels. Pure: no GPU and no I/O.
 
 pub mod access;
 pub mod analysis;
 mod api;
-pub mod container;
 pub mod device;
 mod emit;
 #[cfg(any(test, feature = "eval"))]

@@ -106,6 +106,7 @@ impl<'m, 'a> Survey<'m, 'a> {
                 operation,
                 lines: module.source_lines(analysis.body, inst),
                 object: object.map(|variable| variable.name.to_owned()),
+                offset: None,
             });
             u32::try_from(sites.len() - 1).expect("the limit on text size bounds the sites")
         };

@@ -5,8 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
+use gpusafe_container::{self as container, CompileOptions, Cubin, Kind, Selected};
 use gpusafe_options::OnError;
-use gpusafe_ptx::container::{self, CompileOptions, Cubin, Kind, Selected};
 use gpusafe_ptx::{Link, ModulePlan, Options, Unit, separate, syntax};
 use serde::{Deserialize, Serialize};
 

@@ -7,7 +7,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use gpusafe_ptx::container::{self, CompileOptions, Format, Target};
+use gpusafe_container::{self as container, CompileOptions, Format, Target};
 
 use crate::cuda::driver::*;
 use crate::cuda::{self, Entered, LinkState, Relaxed, get};

@@ -4,7 +4,7 @@ use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::null_mut;
 
-use gpusafe_ptx::container::{self, Extent, Format, Wrapper};
+use gpusafe_container::{self as container, Extent, Format, Wrapper};
 
 use crate::cuda::Pointers;
 use crate::interpose::{read, slice};

@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 
-use gpusafe_ptx::container::{self, Fatbin, Format, Kind};
+use gpusafe_container::{self as container, Fatbin, Format, Kind};
 
 use super::build::{Request, halts};
 use crate::cuda::driver::cuDriverGetVersion;

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use gpusafe_ptx::container::{self, Cubin, Embedded, Fatbin, Kind, MAX_IMAGE_BYTES};
+use gpusafe_container::{self as container, Cubin, Embedded, Fatbin, Kind, MAX_IMAGE_BYTES};
 use gpusafe_ptx::{Instrumented, KernelPlan, Options};
 use gpusafe_report::{counted, demangle, escape};
 use gpusafe_uapi::device::DEFAULT_METADATA_ADDRESS;

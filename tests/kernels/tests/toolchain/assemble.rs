@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use gpusafe_ptx::container::{self, CompileOptions, Cubin, Kind};
+use gpusafe_container::{self as container, CompileOptions, Cubin, Kind};
 use gpusafe_ptx::eval::random::{Kernel, Tape, seeds};
 use gpusafe_ptx::{Options, instrument, syntax};
 use gpusafe_suite::catalog;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use gpusafe_ptx::container::{self, Cubin, Error, Extent, Target};
+use gpusafe_container::{self as container, Cubin, Error, Extent, Target};
 use gpusafe_ptx::{Options, SourceLine, instrument};
 use gpusafe_suite::nvcc::{ARCH, find_tool};
 

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use gpusafe_container::{CompileOptions, Cubin, Target};
 use gpusafe_ptx::Options;
-use gpusafe_ptx::container::{CompileOptions, Cubin, Target};
 use gpusafe_ptx::eval::Gpu;
 use gpusafe_suite::nvcc::{self, Build, Nvcc};
 use gpusafe_suite::parallel;

@@ -6,8 +6,8 @@ use std::collections::HashSet;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use gpusafe_container::Embedded;
 use gpusafe_options::Settings;
-use gpusafe_ptx::container::Embedded;
 use gpusafe_report::exit;
 
 use crate::{instrument, print, run};

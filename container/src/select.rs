@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 
 use super::target::ptx_version;
 use super::{CompileOptions, Cubin, Entry, Error, Fatbin, Format, Kind, Target, c_text, sniff};
-use crate::text::offset_in;
 
 /// The PTX of the code that a device would run.
 #[derive(Clone, Debug)]
@@ -26,7 +25,7 @@ impl Selected {
     /// really uses something newer still fails to compile.
     pub fn limit_version(&mut self, (major, minor): (u16, u16)) {
         if let Some((text, _)) = ptx_version(&self.ptx).filter(|found| found.1 > (major, minor)) {
-            let start = offset_in(&self.ptx, text);
+            let start = text.as_ptr().addr() - self.ptx.as_ptr().addr();
             self.ptx
                 .replace_range(start..start + text.len(), &format!("{major}.{minor}"));
         }

@@ -8,8 +8,6 @@ use std::fmt::Write;
 
 use gimli::{DebugLine, DebugLineOffset, DwLne, LineInstruction, LineRow, LittleEndian, Reader};
 
-use crate::syntax::MAX_NESTING;
-
 /// NVIDIA's opcode that names the row, counted from 1, at which the next rows were inlined.
 const INLINED_AT: DwLne = DwLne(0x90);
 /// An inlined `.loc` must name its function, which nothing reads.
@@ -18,6 +16,8 @@ const NO_NAME: &str = "$L__gpusafe_inlined";
 /// The most source files, and the longest part of a path, in a table that is read.
 const MAX_FILES: usize = 1 << 14;
 const MAX_PATH_BYTES: usize = 4096;
+/// The most inlined calls that are told for one place.
+const MAX_INLINING: usize = 64;
 
 /// A place in the machine code: a section's index and an offset.
 pub(super) type Place = (usize, u64);
@@ -107,7 +107,7 @@ impl LineTable {
     /// whether there were any.
     fn write_location(&self, out: &mut String, row: Row) -> bool {
         let calls = std::iter::successors(Some(row), |row| Some(self.rows[row.inlined_at?]));
-        let chain: Vec<_> = calls.take(MAX_NESTING).collect();
+        let chain: Vec<_> = calls.take(MAX_INLINING).collect();
         let mut caller = None;
         for &Row { file, line, .. } in chain.iter().rev() {
             let _ = write!(out, ".loc {file} {line} 0");

@@ -1,0 +1,112 @@
+//! What the host knows of a checked kernel, whether its checks went into PTX or machine code.
+
+use serde::{Deserialize, Serialize};
+
+/// A place in a packed parameter buffer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Param {
+    /// Bytes from the start of the buffer.
+    pub offset: u32,
+    /// Size in bytes.
+    pub size: u32,
+}
+
+/// Memory instructions by how they are checked. Each counts once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    /// In bounds for every launch, so without a check.
+    pub safe: u32,
+    /// Checked where they stand.
+    pub checked: u32,
+    /// Covered by one test before their loop.
+    pub hoisted: u32,
+    /// Not understood, or checked only in part.
+    pub unchecked: u32,
+    /// Those of `checked` and `hoisted` that a proof at launch can remove.
+    pub provable: u32,
+}
+
+impl std::iter::Sum for Counts {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            safe: sum.safe + part.safe,
+            checked: sum.checked + part.checked,
+            hoisted: sum.hoisted + part.hoisted,
+            unchecked: sum.unchecked + part.unchecked,
+            provable: sum.provable + part.provable,
+        })
+    }
+}
+
+/// A checked instruction.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Site {
+    /// Mangled name of the kernel or device function that holds it.
+    pub function: String,
+    /// The kernels that can reach it, by their index in its module's plan.
+    pub kernels: Vec<u32>,
+    /// What it does to memory.
+    pub operation: Operation,
+    /// Its source line, then the lines it was inlined at. Empty without line information.
+    pub lines: Vec<SourceLine>,
+    /// Mangled name of the variable that its pointer comes from, if that is known statically.
+    pub object: Option<String>,
+    /// Where it lies in the original machine code of `function`, if that is what was checked.
+    pub offset: Option<u32>,
+}
+
+/// What an instruction does to memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Operation {
+    /// Loads.
+    #[default]
+    Read,
+    /// Stores.
+    Write,
+    /// Loads and stores in one step.
+    Atomic,
+    /// Calls in-kernel `free`.
+    Free,
+}
+
+/// A line of the program's source.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SourceLine {
+    /// Path as the compiler recorded it.
+    pub file: String,
+    /// Line number, from 1.
+    pub line: u32,
+}
+
+/// One launch, as the program asked for it.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch<'a> {
+    /// Blocks in the grid.
+    pub grid: [u32; 3],
+    /// Threads in a block.
+    pub block: [u32; 3],
+    /// Bytes of dynamic shared memory.
+    pub dynamic_shared: u32,
+    /// The original parameters, each at its [`Param::offset`].
+    pub params: &'a [u8],
+}
+
+/// The object that a pointer argument belongs to. The pointer may lie outside it, as a 1-based
+/// or end pointer does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resolved {
+    /// A live object.
+    Live {
+        /// Its first byte.
+        base: u64,
+        /// Its size.
+        size: u64,
+    },
+    /// A freed object, or (with base zero) no object at all: null, or gpusafe's unmapped space.
+    Dead {
+        /// Its first byte.
+        base: u64,
+    },
+    /// Memory that the host does not know, perhaps the device heap; or not a pointer.
+    Unknown,
+}
