@@ -11,7 +11,7 @@ fn parse(text: &str) -> Result<Options, Error> {
 
 #[test]
 fn the_stated_defaults_are_the_real_ones_and_all_options_are_documented() {
-    let manual = include_str!("../../docs/options.md");
+    let manual = include_str!("../../docs/reference/options.md");
     for spec in TABLE {
         let row = manual
             .lines()

@@ -1,4 +1,5 @@
-//! Reads the cases that the opening comment of a test program describes. See docs/testing.md.
+//! Reads the cases that the opening comment of a test program describes.
+//! See docs/internals/testing.md.
 
 use std::collections::BTreeMap;
 
