@@ -132,7 +132,7 @@ fn hardware(machine: &Machine) -> Vec<Check> {
         None => warning(
             "driver",
             format!("gpusafe does not know {version}, so guards are 2 MiB coarse"),
-            "use a driver that the README lists, or a newer gpusafe",
+            "use a driver that the support matrix lists, or a newer gpusafe",
         ),
     };
     let gpus = match (machine.gpus.len(), machine.fallback()) {

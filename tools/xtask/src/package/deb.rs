@@ -59,6 +59,7 @@ pub fn main_package(binaries: &Binaries, tree: &Tree, dist: &Path) -> Result<()>
     }
     let manual = tree.folder("usr/share/doc/gpusafe")?;
     succeed(Command::new("cp").args(["-rT", "docs"]).arg(manual))?;
+    tree.copy("CHANGELOG.md", "usr/share/doc/gpusafe")?;
     tree.copy(binaries.path(notices::NAME), "usr/share/doc/gpusafe")?;
     for (shell, place) in COMPLETIONS {
         let script = output(Command::new(&gpusafectl).args(["completions", shell]))?;
