@@ -1,0 +1,12 @@
+//! What can be known of a kernel without running it.
+
+mod blocks;
+mod liveness;
+mod roots;
+mod transfer;
+mod value;
+
+pub use blocks::Blocks;
+pub use liveness::live_predicates;
+pub use roots::{Address, Addresses, Root};
+pub use value::{Known, Origin, RootSet, Rounding, Source, Value};

@@ -1,0 +1,248 @@
+//! What is known of the 32 bits in a register, and what arithmetic makes of that.
+
+use std::ops::{BitAnd, BitOr};
+
+/// Roots, by their index in [`super::Addresses::roots`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RootSet([u64; 2]);
+
+impl RootSet {
+    /// The most roots that are told apart in one kernel.
+    pub const CAPACITY: usize = 128;
+
+    fn of(index: usize) -> Self {
+        let mut set = Self::default();
+        set.0[index / 64] = 1 << (index % 64);
+        set
+    }
+
+    pub fn is_empty(self) -> bool {
+        self == Self::default()
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = usize> {
+        (0..Self::CAPACITY).filter(move |index| self.0[index / 64] >> (index % 64) & 1 == 1)
+    }
+}
+
+impl BitOr for RootSet {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self([self.0[0] | other.0[0], self.0[1] | other.0[1]])
+    }
+}
+
+impl BitAnd for RootSet {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self([self.0[0] & other.0[0], self.0[1] & other.0[1]])
+    }
+}
+
+/// The exact value, where that is the same in every thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Known {
+    Nothing,
+    Constant(u32),
+    /// So far from a thread's first stack pointer.
+    Stack(i32),
+}
+
+/// Whether a root is among a value's terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    /// The value is zero, which may stand for no pointer at all.
+    Null,
+    /// On every path.
+    Rooted,
+    /// Not on every path.
+    Other,
+}
+
+/// The instruction that read a term which may be a pointer, though it is no root.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Source {
+    /// From an array among the parameters.
+    Indexed(u32),
+    /// From memory, or as a function's result.
+    Loaded(u32),
+    None,
+}
+
+/// The steps by which an address is rounded down to its word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    None,
+    /// The lowest bits of something.
+    Remainder,
+    /// Something without its lowest bits.
+    Down,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Value {
+    /// The roots that may be added into it unscaled.
+    pub roots: RootSet,
+    pub origin: Origin,
+    /// How many different roots it may be based on, depending on the path.
+    pub choices: u8,
+    pub source: Source,
+    pub known: Known,
+    /// Low bits that are zero, if that many are in each root.
+    pub zeros: u8,
+    /// As a high word: its terms other than one root come from 32-bit numbers.
+    pub narrow: bool,
+    pub rounding: Rounding,
+    /// An instruction that a scoreboard tracks may have written it.
+    pub is_async: bool,
+}
+
+/// Alignment beyond this many bits is of no use.
+const ALL_ZEROS: u8 = 32;
+/// Choices beyond this many are not counted.
+const MAX_CHOICES: u8 = 8;
+
+impl Value {
+    pub const UNKNOWN: Self = Self {
+        roots: RootSet([0; 2]),
+        origin: Origin::Other,
+        choices: 0,
+        source: Source::None,
+        known: Known::Nothing,
+        zeros: 0,
+        narrow: false,
+        rounding: Rounding::None,
+        is_async: false,
+    };
+    /// The high word of a 32-bit number, or of a product of two.
+    pub const NARROW: Self = Self { narrow: true, ..Self::UNKNOWN };
+
+    pub fn constant(value: u32) -> Self {
+        Self {
+            origin: if value == 0 { Origin::Null } else { Origin::Other },
+            known: Known::Constant(value),
+            zeros: value.trailing_zeros().to_le_bytes()[0],
+            ..Self::NARROW
+        }
+    }
+
+    pub fn root(index: usize) -> Self {
+        Self { roots: RootSet::of(index), origin: Origin::Rooted, choices: 1, zeros: ALL_ZEROS, ..Self::NARROW }
+    }
+
+    pub fn from(source: Source) -> Self {
+        Self { source, ..Self::UNKNOWN }
+    }
+
+    pub fn as_constant(self) -> Option<u32> {
+        match self.known {
+            Known::Constant(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    /// The same number, in a place where it cannot be a pointer.
+    pub fn scalar(self) -> Self {
+        match self.as_constant() {
+            Some(value) => Self::constant(value),
+            None if self.roots.is_empty() => Self { zeros: self.zeros, narrow: self.narrow, ..Self::UNKNOWN },
+            None => Self::UNKNOWN,
+        }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        let known = match (self.known, other.known) {
+            (Known::Constant(0), _) => return other,
+            (_, Known::Constant(0)) => return self,
+            (Known::Constant(a), Known::Constant(b)) => return Self::constant(a.wrapping_add(b)),
+            (Known::Stack(a), Known::Constant(b)) | (Known::Constant(b), Known::Stack(a)) => {
+                Known::Stack(a.wrapping_add(b.cast_signed()))
+            }
+            _ => Known::Nothing,
+        };
+        let rounding = match (self.rounding, other.rounding) {
+            (Rounding::Down, _) | (_, Rounding::Down) => Rounding::Down,
+            _ => Rounding::None,
+        };
+        Self {
+            roots: self.roots | other.roots,
+            origin: if [self.origin, other.origin].contains(&Origin::Rooted) { Origin::Rooted } else { Origin::Other },
+            choices: self.choices.max(other.choices),
+            source: self.source.min(other.source),
+            known,
+            zeros: self.zeros.min(other.zeros),
+            narrow: self.narrow && other.narrow && (self.roots.is_empty() || other.roots.is_empty()),
+            rounding,
+            is_async: false,
+        }
+    }
+
+    /// Negated, or for the high word of a subtraction, inverted.
+    pub fn negated(self, is_high: bool) -> Self {
+        match (self.as_constant(), self.rounding) {
+            (Some(value), _) => Self::constant(if is_high { !value } else { value.wrapping_neg() }),
+            // What it is added to loses its lowest bits.
+            (None, Rounding::Remainder) => Self { rounding: Rounding::Down, ..Self::UNKNOWN },
+            (None, _) => self.scalar(),
+        }
+    }
+
+    pub fn times(self, other: Self) -> Self {
+        match (self.as_constant(), other.as_constant()) {
+            (Some(a), Some(b)) => Self::constant(a.wrapping_mul(b)),
+            (Some(0), _) | (_, Some(0)) => Self::constant(0),
+            (Some(1), _) => other,
+            (_, Some(1)) => self,
+            (_, Some(u32::MAX)) => self.negated(false),
+            _ => {
+                let (a, b) = (self.scalar(), other.scalar());
+                Self { zeros: (a.zeros + b.zeros).min(ALL_ZEROS), narrow: a.narrow && b.narrow, ..Self::UNKNOWN }
+            }
+        }
+    }
+
+    pub fn shifted_left(self, count: u32) -> Self {
+        self.times(Self::constant(1_u32.checked_shl(count).unwrap_or(0)))
+    }
+
+    pub fn masked(self, mask: u32) -> Self {
+        let zeros = mask.trailing_zeros().to_le_bytes()[0];
+        match self.as_constant() {
+            Some(value) => Self::constant(value & mask),
+            // Aligning a pointer leaves it a pointer.
+            None if mask.leading_ones() >= 16 => Self {
+                known: Known::Nothing,
+                zeros: self.zeros.max(zeros),
+                rounding: if zeros == 2 { Rounding::Down } else { Rounding::None },
+                ..self
+            },
+            None => Self {
+                zeros: self.scalar().zeros.max(zeros),
+                rounding: if mask < 4 { Rounding::Remainder } else { Rounding::None },
+                ..Self::UNKNOWN
+            },
+        }
+    }
+
+    /// Either of the two. Repeated merging comes to rest.
+    pub fn or(self, other: Self) -> Self {
+        if self == other {
+            return self;
+        }
+        let roots = self.roots | other.roots;
+        let is_new = roots != self.roots && roots != other.roots;
+        Self {
+            roots,
+            origin: self.origin.max(other.origin),
+            choices: if is_new { (self.choices + other.choices).min(MAX_CHOICES) } else { self.choices.max(other.choices) },
+            source: self.source.min(other.source),
+            known: if self.known == other.known { self.known } else { Known::Nothing },
+            zeros: self.zeros.min(other.zeros),
+            narrow: self.narrow && other.narrow,
+            rounding: if self.rounding == other.rounding { self.rounding } else { Rounding::None },
+            is_async: self.is_async || other.is_async,
+        }
+    }
+}
