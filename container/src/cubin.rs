@@ -138,13 +138,18 @@ impl<'a> Cubin<'a> {
         }
         Some(
             match self
-                .line_table(".debug_line")
+                .source_lines()
                 .zip(self.line_table(".nv_debug_line_sass"))
             {
                 Some((source, own)) => lines::restore(&text, &source, &own),
                 None => text,
             },
         )
+    }
+
+    /// The source lines of its machine code, if it was built with them.
+    pub fn source_lines(&self) -> Option<LineTable> {
+        self.line_table(".debug_line")
     }
 
     fn line_table(&self, name: &str) -> Option<LineTable> {

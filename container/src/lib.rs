@@ -17,6 +17,7 @@ pub use cubin::{Cubin, Kernel};
 pub use fatbin::{Entry, Fatbin, Kind, pack};
 pub use host::{Embedded, embedded};
 pub use image::{Extent, Format, Wrapper, extent, sniff};
+pub use lines::LineTable;
 pub use options::CompileOptions;
 pub use select::{Code, Selected, choose, select};
 pub use target::{Scope, Target};

@@ -33,7 +33,7 @@ pub(super) struct Row {
 
 /// Where machine code came from.
 #[derive(Debug, Default)]
-pub(super) struct LineTable {
+pub struct LineTable {
     /// Paths, for file numbers from 1.
     files: Vec<String>,
     rows: Vec<Row>,
@@ -43,7 +43,7 @@ pub(super) struct LineTable {
 
 impl LineTable {
     /// Reads a table whose sequences begin at `starts`, which its relocations give.
-    pub fn parse(section: &[u8], starts: &[Place]) -> Option<Self> {
+    pub(super) fn parse(section: &[u8], starts: &[Place]) -> Option<Self> {
         let table = DebugLine::new(section, LittleEndian);
         let mut program = table.program(DebugLineOffset(0), 8, None, None).ok()?;
         let header = program.header().clone();
@@ -103,11 +103,24 @@ impl LineTable {
         Some(self.rows[row]).filter(|row| (1..=self.files.len() as u64).contains(&row.file))
     }
 
+    /// The file and line of the code at `offset` in a section, then those that it was inlined at.
+    pub fn lines(&self, section: usize, offset: u64) -> impl Iterator<Item = (&str, u32)> {
+        let rows = self.at((section, offset)).into_iter().flat_map(|row| self.calls(row));
+        rows.filter_map(|row| {
+            let file = self.files.get(usize::try_from(row.file).ok()?.checked_sub(1)?)?;
+            Some((file.as_str(), row.line.try_into().ok().filter(|&line| line > 0)?))
+        })
+    }
+
+    /// A row, and those of the calls that it was inlined at.
+    fn calls(&self, row: Row) -> impl Iterator<Item = Row> {
+        std::iter::successors(Some(row), |row| Some(self.rows[row.inlined_at?])).take(MAX_INLINING)
+    }
+
     /// Writes the `.loc` of a row after those of the calls that it was inlined at, and tells
     /// whether there were any.
     fn write_location(&self, out: &mut String, row: Row) -> bool {
-        let calls = std::iter::successors(Some(row), |row| Some(self.rows[row.inlined_at?]));
-        let chain: Vec<_> = calls.take(MAX_INLINING).collect();
+        let chain: Vec<_> = self.calls(row).collect();
         let mut caller = None;
         for &Row { file, line, .. } in chain.iter().rev() {
             let _ = write!(out, ".loc {file} {line} 0");

@@ -1,2 +1,105 @@
-//! x
+//! Adds exact bounds checks to the machine code of a CUDA kernel.
+//!
+//! [`rewrite`] takes one kernel of a cubin. It gives a cubin that holds only the checked kernel, and
+//! a [`Plan`] by which the host fills that kernel's one extra parameter at each launch. Nothing here
+//! needs a GPU, a driver or a toolkit. `docs/internals/machine-code.md` has the design.
+
+mod analysis;
+mod checks;
+mod cubin;
+mod emit;
 pub mod isa;
+mod links;
+mod parameter;
+mod pipeline;
+mod plan;
+mod resources;
+mod sites;
+
+pub use cubin::{MAX_INSTRUCTIONS, Variable};
+pub use parameter::Environment;
+pub use pipeline::rewrite;
+pub use plan::{Constants, Plan};
+
+/// What is compiled into the checks.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// Where the runtime maps [`gpusafe_uapi::device::Metadata`].
+    pub metadata_address: u64,
+    /// Tells this kernel's records in the log from those of others.
+    pub tag: u64,
+    /// Whether a finding ends the program. Then a kernel that keeps failing is stopped.
+    pub halts: bool,
+}
+
+/// What only the loaded program can tell.
+pub trait Program {
+    /// The address of a variable of the original module.
+    fn variable(&mut self, name: &str) -> Option<u64>;
+    /// The functions that serve in-kernel `malloc` and `free`. Without them, CUDA's own do.
+    fn heap_functions(&mut self) -> Option<HeapFunctions>;
+}
+
+/// Device functions that take the place of `malloc` and `free`. After the original's argument they
+/// take the heap and the original function. `free` then takes a site and a tag, too.
+#[derive(Clone, Copy, Debug)]
+pub struct HeapFunctions {
+    /// The address of the one.
+    pub malloc: u64,
+    /// The address of the other.
+    pub free: u64,
+    /// The registers that they need.
+    pub registers: u8,
+    /// The bytes of stack that they need.
+    pub stack: u32,
+}
+
+/// A checked kernel.
+#[derive(Debug)]
+pub struct Rewritten {
+    /// Holds the kernel under its own name.
+    pub cubin: Vec<u8>,
+    /// What its launches and reports need.
+    pub plan: Plan,
+}
+
+/// Why a kernel stays as it is. The text is meant for users.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// The cubin does not follow its format.
+    #[error("its cubin is damaged: {0}")]
+    Damaged(String),
+    /// It is for GPUs whose instructions are not known.
+    #[error("gpusafe cannot check machine code for sm_{0}")]
+    Architecture(u32),
+    /// It has an opcode, attribute or relocation that is not known.
+    #[error("its machine code has {0}, which gpusafe does not know")]
+    Unknown(String),
+    /// The cubin has no kernel of that name.
+    #[error("its cubin has no such kernel")]
+    NoKernel,
+    /// A copy of the kernel would have its functions at other addresses.
+    #[error("its machine code uses pointers to functions")]
+    FunctionAddress,
+    /// It calls into NVIDIA's own code.
+    #[error("its machine code uses CUDA's device runtime")]
+    DeviceRuntime,
+    /// The original module would not give the address of a variable.
+    #[error("the address of {0} is not known")]
+    NoVariable(String),
+    /// It has too much of something.
+    #[error("its machine code has too many {0}")]
+    Limit(&'static str),
+}
+
+impl Refusal {
+    fn damaged(what: impl ToString) -> Self {
+        Self::Damaged(what.to_string())
+    }
+}
+
+impl From<object::Error> for Refusal {
+    fn from(error: object::Error) -> Self {
+        Self::damaged(error)
+    }
+}

@@ -116,6 +116,21 @@ pub struct Env {
 /// Records in [`Log::records`].
 pub const LOG_RECORDS: usize = 1024;
 
+/// Counters in [`Log::hits`]. A power of two.
+pub const HIT_COUNTERS: usize = 1 << 16;
+
+/// The counter in [`Log::hits`] of a site in the machine code that has this tag.
+pub const fn hit_counter(tag: u64, site: u32) -> usize {
+    (tag.wrapping_add(site as u64) % HIT_COUNTERS as u64) as usize
+}
+
+/// Addresses below this are a null pointer with an offset.
+pub const NULL_BYTES: u64 = 64 << 10;
+/// No address is as high as this.
+pub const ADDRESS_LIMIT: u64 = 1 << 57;
+/// Untracked memory this close to a pointer's object is an overflow, whatever the offset was made of.
+pub const NEAR_BYTES: u64 = 1 << 20;
+
 /// A ring of findings. A site writes one record, at its first failure since the runtime last
 /// set its count back.
 #[repr(C, align(4096))]
@@ -124,6 +139,8 @@ pub struct Log {
     pub tickets: u32,
     /// The ring.
     pub records: [Record; LOG_RECORDS],
+    /// Failures at the sites in machine code, by [`hit_counter`].
+    pub hits: [u32; HIT_COUNTERS],
 }
 
 /// One failed check.

@@ -177,11 +177,9 @@ constants! {
     "LOG_RECORDS" = device::LOG_RECORDS as u64,
     "SPACE_BYTES" = SPACE_BYTES,
     "SPACE_MASK" = !(SPACE_BYTES - 1),
-    // Nothing is ever mapped below the first or above the second.
-    "NULL_BYTES" = 64 << 10,
-    "ADDRESS_LIMIT" = 1 << 57,
-    // Untracked memory this close to a root is an overflow, whatever the offset was made of.
-    "NEAR_BYTES" = 1 << 20,
+    "NULL_BYTES" = device::NULL_BYTES,
+    "ADDRESS_LIMIT" = device::ADDRESS_LIMIT,
+    "NEAR_BYTES" = device::NEAR_BYTES,
     "MAX_BIAS_BYTES" = MAX_BIAS_BYTES,
     "RESERVED_SHARED_BYTES" = RESERVED_SHARED_BYTES,
     // About 10 ms.

@@ -45,8 +45,10 @@ pub struct Addresses {
     pub roots: Vec<Root>,
     /// By instruction, for those that can run.
     pub accesses: BTreeMap<usize, SmallVec<[Address; 2]>>,
-    /// The entries of [`ADDRESS_BANK`] that are read. None if that could be any.
-    pub bank_entries: Option<BTreeSet<u32>>,
+    /// How many instructions go to memory in a way that cannot be checked.
+    pub uncheckable: u32,
+    /// By instruction, the entry of [`ADDRESS_BANK`] that it reads. None if that could be any.
+    pub bank_reads: BTreeMap<usize, Option<u32>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -151,7 +153,7 @@ struct Tracer<'a> {
 
 impl Addresses {
     pub fn trace(kernel: &Kernel<'_>, blocks: &Blocks) -> Result<Self, Refusal> {
-        let mut found = Self { bank_entries: Some(BTreeSet::new()), ..Self::default() };
+        let mut found = Self::default();
         let tracer = Tracer::new(kernel, blocks, &mut found.roots);
         for (block, state) in blocks.0.iter().zip(tracer.solve(blocks)?) {
             let Some(mut state) = state else { continue };
@@ -168,12 +170,10 @@ impl Addresses {
         let view = tracer.view(state, instruction);
         if let Some((ADDRESS_BANK, offset, register)) = instruction.constant() {
             let added = register.map_or(Some(0), |register| view.operand(Operand::Register(register)).as_constant());
-            match (added, &mut self.bank_entries) {
-                (Some(added), Some(entries)) => _ = entries.insert(added.wrapping_add_signed(offset) & !7),
-                _ => self.bank_entries = None,
-            }
+            self.bank_reads.insert(index, added.map(|added| added.wrapping_add_signed(offset) & !7));
         }
-        for access in instruction.accesses().into_iter().flatten() {
+        let Some(accesses) = instruction.accesses() else { return self.uncheckable += 1 };
+        for access in accesses {
             let view = View { guard: if instruction.is_guarded() { view.guard } else { access.condition }, ..view };
             self.accesses.entry(index).or_default().push(Address {
                 access,

@@ -16,17 +16,8 @@ pub trait Inputs {
 /// The value of a word of a constant bank that is no root.
 pub fn constant_word(bank: u8, offset: u32) -> Value {
     match (bank, offset) {
-        (0, STACK_TOP) => Value { known: Known::Stack(0), ..Value::UNKNOWN },
+        (0, STACK_TOP) => Value { known: Known::Stack(0), zeros: 4, ..Value::UNKNOWN },
         _ => Value::UNKNOWN,
-    }
-}
-
-/// The second register or constant of a 64-bit operand.
-fn high_half(operand: Operand) -> Operand {
-    match operand {
-        Operand::Register(register) => Operand::Register(register.after(1)),
-        Operand::Immediate(value) => Operand::Immediate((value.cast_signed() >> 31).cast_unsigned()),
-        Operand::Constant { bank, offset } => Operand::Constant { bank, offset: offset + 4 },
     }
 }
 
@@ -45,7 +36,7 @@ pub fn evaluate(instruction: &Instruction, index: u32, inputs: &impl Inputs) -> 
         }
     };
     let term = |slot: usize| signed(slot, sources[slot], is_high);
-    let high_term = |slot: usize| signed(slot, high_half(sources[slot]), true);
+    let high_term = |slot: usize| signed(slot, sources[slot].high_half(), true);
     let carried = |sum: Value| if is_high { sum.plus(Value::NARROW) } else { sum };
     let loaded = Value::from(Source::Loaded(index));
     let words = || 0..instruction.result().map_or(0, |result| result.1);

@@ -8,10 +8,12 @@ use super::attributes::{self, Attribute};
 use super::elf::Elf;
 use super::relocations::{self, Link, Relocation};
 use crate::Refusal;
-use crate::isa::{Arch, Instruction, WORD_BYTES, Word, encode, op};
+use crate::isa::{Arch, Flow, Instruction, WORD_BYTES, Word, encode, op};
 
 /// The most instructions in a kernel and all that it calls.
 pub const MAX_INSTRUCTIONS: usize = 1 << 19;
+/// Where bank 0 tells of the shared memory that the driver reserves.
+const RESERVED_SHARED_FIELDS: std::ops::Range<i32> = 0x110..0x130;
 /// Marks a kernel in a symbol's `st_other`.
 const ENTRY: u8 = 0x10;
 
@@ -42,13 +44,14 @@ pub struct Kernel<'a> {
     pub params: Vec<Param>,
     /// Registers for each thread, of which code never names the last two.
     pub registers: u8,
+    uses_reserved_shared: bool,
 }
 
 fn index_of(offset: u32) -> usize {
     (offset / WORD_BYTES) as usize
 }
 
-fn offset_of(index: usize) -> u32 {
+pub fn offset_of(index: usize) -> u32 {
     u32::try_from(index).map_or(u32::MAX, |index| index.saturating_mul(WORD_BYTES))
 }
 
@@ -69,12 +72,15 @@ impl<'a> Kernel<'a> {
             addresses: addresses.transpose()?.unwrap_or_default(),
             params: Vec::new(),
             registers: 0,
+            uses_reserved_shared: false,
             file,
         };
         kernel.link(kernel.file.symbols[symbol].section.into())?;
         if kernel.functions.first().is_none_or(|first| (first.symbol, first.start) != (symbol, 0)) {
             return Err(Refusal::damaged("a kernel does not start its section"));
         }
+        let mut constants = kernel.code.iter().filter_map(Instruction::constant);
+        kernel.uses_reserved_shared = constants.any(|(bank, offset, _)| bank == 0 && RESERVED_SHARED_FIELDS.contains(&offset));
         kernel.read_params()?;
         kernel.read_registers()?;
         kernel.refuse_other_relocations()?;
@@ -240,6 +246,26 @@ impl<'a> Kernel<'a> {
         section.map_or(0, |section| self.file.sections[section].zeroed)
     }
 
+    /// Where the shared memory starts that it may use. Before that lies what the driver reserves, which
+    /// a kernel reaches through addresses from the driver.
+    pub fn shared_start(&self) -> u32 {
+        if self.uses_reserved_shared { 0 } else { self.arch.reserved_shared_bytes() }
+    }
+
+    /// For each instruction, whether it can be reached other than from the one before.
+    pub fn targets(&self) -> Vec<bool> {
+        let named = self.code.iter().enumerate().flat_map(|(index, one)| {
+            let is_call = matches!(one.flow(index), Flow::Call(_) | Flow::IndirectCall);
+            one.target(index).into_iter().chain(is_call.then_some(index + 1))
+        });
+        let starts = self.functions.iter().map(|function| function.start);
+        let mut targets = vec![false; self.code.len()];
+        for target in named.chain(starts).chain(self.jump_tables().into_values().flatten()) {
+            targets.get_mut(target).into_iter().for_each(|is_target| *is_target = true);
+        }
+        targets
+    }
+
     /// The function that holds instruction `index`.
     pub fn function_at(&self, index: usize) -> &Function {
         let after = self.functions.partition_point(|function| function.start <= index);
@@ -293,7 +319,7 @@ impl<'a> Kernel<'a> {
 }
 
 /// Whether a function belongs to the library behind dynamic parallelism, which is NVIDIA's own.
-fn is_device_runtime(name: &[u8]) -> bool {
+pub fn is_device_runtime(name: &[u8]) -> bool {
     let is_api = name.strip_prefix(b"cuda").is_some_and(|rest| rest.first().is_some_and(u8::is_ascii_uppercase));
     is_api || name.starts_with(b"__cudaCDP") || name.starts_with(b"cnp")
 }

@@ -6,7 +6,7 @@ mod kernel;
 mod relocations;
 mod write;
 
-pub use kernel::{Function, Kernel};
+pub use kernel::{Kernel, MAX_INSTRUCTIONS, is_device_runtime, offset_of};
 pub use relocations::{Link, Relocation, Variable};
 pub use write::{Changes, write};
 

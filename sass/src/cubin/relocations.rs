@@ -7,7 +7,7 @@ use super::elf::Elf;
 use crate::Refusal;
 
 /// A whole address, in a constant bank.
-pub const ADDRESS: u32 = 0x02;
+const ADDRESS: u32 = 0x02;
 /// The low and the high word of an address, as an instruction's immediate.
 const LOW_WORD: u32 = 0x38;
 const HIGH_WORD: u32 = 0x39;
@@ -17,6 +17,7 @@ const HIGH_WORD: u32 = 0x39;
 pub struct Variable {
     /// Mangled name.
     pub name: String,
+    /// In bytes.
     pub size: u64,
 }
 
@@ -46,8 +47,21 @@ pub struct Relocation {
 
 impl Relocation {
     /// Which word of the address it puts into an immediate, if it does that.
-    pub fn half(&self) -> Option<u32> {
-        [LOW_WORD, HIGH_WORD].into_iter().zip(0..).find(|&(kind, _)| kind == self.kind).map(|found| found.1)
+    pub fn half(&self) -> Option<usize> {
+        [LOW_WORD, HIGH_WORD].iter().position(|&kind| kind == self.kind)
+    }
+
+    pub fn is_address(&self) -> bool {
+        self.kind == ADDRESS
+    }
+
+    /// The same symbol, as one word of its address in an immediate.
+    pub fn as_half(&self, half: usize) -> Self {
+        Self { kind: [LOW_WORD, HIGH_WORD][half], ..self.clone() }
+    }
+
+    pub fn unknown(&self) -> Refusal {
+        Refusal::Unknown(format!("relocation {:#04x}", self.kind))
     }
 }
 

@@ -45,6 +45,13 @@ pub struct Access {
     pub synchronises: bool,
 }
 
+impl Access {
+    /// Whether its address has 64 bits.
+    pub fn is_wide(&self) -> bool {
+        matches!(self.space, Space::Global | Space::Generic)
+    }
+}
+
 pub(super) fn load_bytes(word: Word) -> u8 {
     [1, 1, 2, 2, 4, 8, 16, 16][usize::from(word.small(73, 3))]
 }

@@ -32,6 +32,17 @@ pub enum Operand {
     },
 }
 
+impl Operand {
+    /// The second register or constant of a 64-bit operand.
+    pub(crate) fn high_half(self) -> Self {
+        match self {
+            Self::Register(register) => Self::Register(register.after(1)),
+            Self::Immediate(value) => Self::Immediate((value.cast_signed() >> 31).cast_unsigned()),
+            Self::Constant { bank, offset } => Self::Constant { bank, offset: offset.wrapping_add(4) },
+        }
+    }
+}
+
 /// What an instruction does to the order of execution. Targets are indices of instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {
@@ -153,6 +164,16 @@ impl Instruction {
         match self.word.form() {
             2 | 3 | 7 => [register(24), register(64), variable],
             _ => [register(24), variable, register(64)],
+        }
+    }
+
+    /// The register that it copies, if it does only that.
+    pub(crate) fn moved(&self) -> Option<Register> {
+        let zero = Operand::Register(Register::General(super::RZ));
+        match (self.opcode(), self.sources()) {
+            (op::MOV | op::UMOV, [_, Operand::Register(source), _]) => Some(source),
+            (op::IMAD, [factor, _, Operand::Register(source)]) if factor == zero => Some(source),
+            _ => None,
         }
     }
 

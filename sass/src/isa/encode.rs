@@ -281,17 +281,17 @@ pub fn volatile(access: Word) -> Word {
     access.with(77, 4, 10)
 }
 
-pub fn load_global(result: u8, bytes: u8, pair: u8, offset: u32) -> Word {
-    sized(word(0x381, 0x1e_0100, result, pair), bytes).with(40, 24, offset)
+pub fn load_global(result: u8, bytes: u8, pair: u8, offset: usize) -> Word {
+    sized(word(0x381, 0x1e_0100, result, pair), bytes).with(40, 24, offset as u64)
 }
 
-pub fn store_global(pair: u8, offset: u32, source: u8, bytes: u8) -> Word {
-    volatile(sized(word(0x386, 0x10_0100, 0, pair), bytes).with(32, 8, source).with(40, 24, offset))
+pub fn store_global(pair: u8, offset: usize, source: u8, bytes: u8) -> Word {
+    volatile(sized(word(0x386, 0x10_0100, 0, pair), bytes).with(32, 8, source).with(40, 24, offset as u64))
 }
 
 /// Adds `source` to a word that the host shares, and gives what it held.
-pub fn fetch_add(result: u8, pair: u8, offset: u32, source: u8) -> Word {
-    volatile(word(0x3a8, 0x1e_0100, result, pair).with(32, 8, source).with(40, 24, offset))
+pub fn fetch_add(result: u8, pair: u8, offset: usize, source: u8) -> Word {
+    volatile(word(0x3a8, 0x1e_0100, result, pair).with(32, 8, source).with(40, 24, offset as u64))
 }
 
 /// Whether the generic address in `pair` is of local memory.
@@ -328,6 +328,11 @@ pub fn branch_if_any() -> Word {
 
 pub fn call() -> Word {
     word(0x944, 0x3c0_0000, 0, 0)
+}
+
+/// Calls the address in `pair`.
+pub fn call_absolute(pair: u8) -> Word {
+    word(0x343, 0x3c0_0000, 0, pair)
 }
 
 /// Goes to its own address field plus the offset in `pair`.

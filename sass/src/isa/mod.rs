@@ -3,7 +3,7 @@
 
 mod access;
 mod decode;
-pub mod encode;
+pub(crate) mod encode;
 mod registers;
 mod table;
 mod word;
@@ -11,7 +11,7 @@ mod word;
 pub use access::{Access, Space};
 pub use decode::{Flow, Instruction, Operand};
 pub use registers::{Predicate, RZ, Register, RegisterSet, URZ};
-pub use table::{Timing, op};
+pub(crate) use table::{Timing, op};
 pub use word::Word;
 
 /// Bytes in one instruction.
@@ -44,6 +44,14 @@ impl Arch {
         }
     }
 
+    /// The predicates that it takes to compare addresses.
+    pub(crate) fn wide_compare_predicates(self) -> usize {
+        match self {
+            Self::Ampere => 2,
+            Self::Hopper => 1,
+        }
+    }
+
     /// The shared memory that the driver keeps in front of a block's own.
     pub(crate) fn reserved_shared_bytes(self) -> u32 {
         match self {
@@ -57,3 +65,8 @@ impl Arch {
 pub const STACK_TOP: u32 = 0x28;
 /// The register that holds the stack pointer.
 pub const STACK_POINTER: u8 = 1;
+
+/// The low and the high word of `value`.
+pub(crate) fn halves(value: u64) -> [u32; 2] {
+    [value & u64::from(u32::MAX), value >> 32].map(|half| half.try_into().unwrap_or_default())
+}

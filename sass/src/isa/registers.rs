@@ -21,6 +21,19 @@ impl Predicate {
     /// How many a thread has.
     pub const COUNT: u8 = PT;
 
+    /// A bit for each.
+    pub const ALL: u8 = (1 << PT) - 1;
+
+    /// Those with a bit in `mask`.
+    pub fn each(mask: u8) -> impl Iterator<Item = Self> {
+        (0..PT).filter(move |number| mask >> number & 1 == 1).map(Self)
+    }
+
+    /// A bit for each of `predicates`.
+    pub fn mask(predicates: &[Self]) -> u8 {
+        predicates.iter().fold(0, |mask, predicate| mask | 1 << predicate.number())
+    }
+
     /// `P0` to `P6`.
     pub const fn new(number: u8) -> Self {
         Self(number)
@@ -138,6 +151,20 @@ impl RegisterSet {
     /// Its predicates `P0` to `P6`, a bit each.
     pub fn predicates(&self) -> u8 {
         self.0[5].to_le_bytes()[0]
+    }
+
+    /// Without predicates of either kind.
+    #[must_use]
+    pub fn without_predicates(mut self) -> Self {
+        self.0[5] = 0;
+        self
+    }
+
+    /// Without uniform registers and predicates.
+    #[must_use]
+    pub fn without_uniform(mut self) -> Self {
+        (self.0[4], self.0[5]) = (0, self.predicates().into());
+        self
     }
 
     /// Its registers, in order.

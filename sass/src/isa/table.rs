@@ -130,7 +130,7 @@ rows! {
     0x003 P2R as P2R: ALU, DAB, ONE, 1;
     0x004 R2P as R2P: ALU, AB, ONE, 1;
     0x005 CS2R as CS2R: LONG, D, TwoIf(80), 1;
-    0x006 VOTE as VOTE: ALU, D | O81 | I87, ONE, 1;
+    0x006 VOTE: ALU, D | O81 | I87, ONE, 1;
     0x007 SEL as SEL: ALU, DAB | I87, ONE, 1;
     0x008 FSEL as FSEL: ALU, DAB | I87, ONE, 1;
     0x009 FMNMX: ALU, DAB | I87, ONE, 1;
@@ -149,7 +149,7 @@ rows! {
     0x019 SHF as SHF: ALU, DABC, ONE, 1;
     0x01a SGXT: ALU, DAB, ONE, 1;
     0x01b BMSK: ALU, DAB, ONE, 1;
-    0x01c PLOP3 as PLOP3: ALU, O81 | O84 | I87 | I77 | I68, ONE, 1;
+    0x01c PLOP3: ALU, O81 | O84 | I87 | I77 | I68, ONE, 1;
     0x01d PLOP3: ALU, B | O81 | O84 | I87 | I68, ONE, 1;
     0x01e PLOP3: ALU, B | C | O81 | O84 | I87, ONE, 1;
     0x01f PLOP3: ALU, AB | C | O81 | O84, ONE, 1;
@@ -267,7 +267,7 @@ rows! {
     0xf55 BMOV: CONTROL, 0, ONE, 1;
     0xf56 BMOV: CONTROL, 0, ONE, 1;
     0x158 BRXU as BRXU: CONTROL, U24 | I87, ONE, 2;
-    0x15c BPT as BPT: CONTROL, 0, ONE, 1;
+    0x15c BPT: CONTROL, 0, ONE, 1;
     0x15d NANOSLEEP: CONTROL, B | I87, ONE, 1;
 
     0x160 TEX: ASYNC, TEXTURE, TWO, 4;
@@ -315,7 +315,7 @@ rows! {
     0x1a2 ATOM as ATOM_FLOAT: ASYNC, ATOM | U64, Atomic, 4;
     0x1a3 ATOMG as ATOMG_FLOAT: ASYNC, ATOM | U64, Atomic, 4;
     0x1a6 RED as RED_FLOAT: ASYNC, A | R32 | U64, ONE, 4;
-    0x1a7 SYNCS as SYNCS: CONTROL, D | A | R32 | U64, TWO, 2;
+    0x1a7 SYNCS: CONTROL, D | A | R32 | U64, TWO, 2;
     0x5a7 SYNCS: CONTROL, A | R32 | U64 | O81, ONE, 2;
     0x1a8 ATOMG as ATOMG: ASYNC, ATOM | U64, Atomic, 4;
     0x1a9 ATOMG as ATOMG_CAS: ASYNC, ATOM | C, Atomic, 4;
@@ -327,7 +327,7 @@ rows! {
     0x1b0 ARRIVES: CONTROL, A | U64, ONE, 1;
     0x1b1 SYNCS: CONTROL, A | U64, ONE, 1;
     0x5b1 SYNCS: CONTROL, D | A | U64, TWO, 1;
-    0x1b2 SYNCS as SYNCS_UNIFORM: CONTROL, U | D | A | R32, TWO, 2;
+    0x1b2 SYNCS: CONTROL, U | D | A | R32, TWO, 2;
     0x1b4 UTMALDG: CONTROL, U | A | R32 | U40, ONE, 10;
     0x1b5 UTMASTG: CONTROL, U | A | R32 | U40, ONE, 10;
     0x1b6 UTMAREDG: CONTROL, U | A | R32 | U40, ONE, 10;
@@ -349,9 +349,9 @@ rows! {
     0x1c9 USETSHMSZ: CONTROL, U, ONE, 1;
     0x1f0 HGMMA as HGMMA: CONTROL, D | C | U24, Accumulator, 4;
     0xdf0 HGMMA: CONTROL, D | A | C | U32, Accumulator, 4;
-    0x1f1 IGMMA as IGMMA: CONTROL, D | C | U24, Accumulator, 4;
+    0x1f1 IGMMA: CONTROL, D | C | U24, Accumulator, 4;
     0xdf1 IGMMA: CONTROL, D | A | C | U32, Accumulator, 4;
-    0x1f2 BGMMA as BGMMA: CONTROL, D | C | U24, Accumulator, 4;
+    0x1f2 BGMMA: CONTROL, D | C | U24, Accumulator, 4;
     0xdf2 BGMMA: CONTROL, D | A | C | U32, Accumulator, 4;
     0x1f3 QGMMA as QGMMA: CONTROL, D | C | U24, Accumulator, 4;
     0xdf3 QGMMA: CONTROL, D | A | C | U32, Accumulator, 4;

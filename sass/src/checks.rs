@@ -1,0 +1,250 @@
+//! Joins accesses into tests and tests into checks, and finds each check a predicate.
+//!
+//! A test compares one address register with one set of bounds, for all the accesses that go
+//! through it. A check is a few tests and one branch to the slow path.
+
+use std::ops::Range;
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::analysis::Blocks;
+use crate::cubin::Kernel;
+use crate::isa::{Arch, Instruction, Predicate, Register, RegisterSet, Timing, URZ};
+use crate::resources::Resources;
+use crate::sites::{Alignment, Bounds, Site, Sites};
+
+/// A test joins a check whose branch is at most so many instructions before its first access.
+const REACH: usize = 16;
+const MAX_TESTS: usize = 8;
+/// Leaves predicates to borrow.
+const MAX_GUARDS: usize = 4;
+
+/// What the accesses of one test have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subject {
+    pub bounds: Bounds,
+    pub base: u8,
+    pub scale: u8,
+    /// A uniform register whose value is not known, or [`URZ`].
+    pub uniform: u8,
+    /// Threads in which this is false do not fail.
+    pub guard: Predicate,
+}
+
+#[derive(Clone, Debug)]
+pub struct Test {
+    pub subject: Subject,
+    /// The bytes that are used, from the address in the registers.
+    pub bytes: Range<i32>,
+    /// The bits of `base` that must be zero.
+    pub mask: u8,
+    /// What the roots must be multiples of.
+    pub root_alignment: u8,
+    /// The first instruction that it can stand before.
+    pub ready: usize,
+    /// There it must wait for the same scoreboards as that instruction.
+    pub is_async: bool,
+    inputs: RegisterSet,
+    sites: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Check {
+    /// One with several ranges comes first.
+    pub tests: Vec<Test>,
+    /// The instructions that its first part and its branch may stand before.
+    pub earliest: usize,
+    pub branch: usize,
+    /// Its last access.
+    pub last: usize,
+    /// Gathers failures. Ampere needs a second one to compare 64 bits.
+    pub predicates: SmallVec<[Predicate; 2]>,
+    /// The register that keeps the program's own values of those predicates meanwhile.
+    pub keeper: Option<u8>,
+}
+
+/// In the order of the code.
+#[derive(Debug, Default)]
+pub struct Checks(pub Vec<Check>);
+
+impl Test {
+    pub fn of(site: &Site, instruction: &Instruction) -> Self {
+        let access = site.access;
+        let subject = Subject {
+            bounds: site.bounds,
+            base: access.base,
+            scale: access.scale,
+            uniform: if site.uniform.is_some() { URZ } else { access.uniform },
+            guard: if access.condition == Predicate::TRUE { instruction.word.guard() } else { access.condition },
+        };
+        let mut inputs: RegisterSet = [Register::Uniform(subject.uniform), subject.guard.register()].into_iter().collect();
+        inputs.insert_run(Register::General(access.base), 1 + u8::from(access.is_wide()));
+        if site.bounds == Bounds::Local(None) {
+            inputs.insert(Register::General(crate::isa::STACK_POINTER));
+        }
+        let [start, end] = [site.used.start, site.used.end].map(|byte| access.offset.wrapping_add(site.uniform.unwrap_or(0)).wrapping_add(byte.into()));
+        Self {
+            subject,
+            bytes: start..end,
+            mask: if site.alignment == Alignment::Tested { (access.bytes - 1) >> access.scale } else { 0 },
+            root_alignment: if site.alignment == Alignment::ByRoots { access.bytes } else { 1 },
+            ready: site.index,
+            is_async: site.is_async,
+            inputs,
+            sites: 1,
+        }
+    }
+
+    fn absorb(&mut self, other: &Self) {
+        self.bytes = self.bytes.start.min(other.bytes.start)..self.bytes.end.max(other.bytes.end);
+        self.mask |= other.mask;
+        self.root_alignment = self.root_alignment.max(other.root_alignment);
+        self.sites += other.sites;
+    }
+
+    pub fn is_wide(&self) -> bool {
+        matches!(self.subject.bounds, Bounds::Roots(_) | Bounds::Cached(_))
+    }
+
+    fn has_choices(&self, sites: &Sites) -> bool {
+        matches!(self.subject.bounds, Bounds::Roots(group) if sites.groups[group].ranges > 1)
+    }
+
+    fn is_possible(&self, resources: &Resources) -> bool {
+        let has_uniform = self.subject.uniform != URZ;
+        match self.subject.bounds {
+            Bounds::Roots(_) => true,
+            Bounds::Cached(class) => resources.cache(class).is_some(),
+            Bounds::Shared => !has_uniform || resources.scratch.is_some() && self.subject.scale == 0,
+            Bounds::Local(_) => resources.scratch.is_some(),
+        }
+    }
+}
+
+impl Checks {
+    pub fn place(kernel: &Kernel<'_>, blocks: &Blocks, live: &[u8], sites: &mut Sites, resources: &mut Resources) -> Self {
+        let mut is_barrier: Vec<bool> = kernel.code.iter().map(|one| one.timing() == Timing::Control).collect();
+        kernel.listed().for_each(|index| is_barrier[index] = true);
+        let mut checks = Vec::new();
+        for block in &blocks.0 {
+            let mut start = block.instructions.start;
+            for run in is_barrier[block.instructions.clone()].split(|&is_barrier| is_barrier) {
+                let run = start..start + run.len();
+                start = run.end + 1;
+                for mut check in join(kernel, sites, resources, run.clone()) {
+                    let has_predicate = check.find_predicates(kernel, live) || check.borrow_predicates(kernel, live, run.end, resources);
+                    checks.extend(has_predicate.then_some(check));
+                }
+            }
+        }
+        sites.counts.checked = checks.iter().flat_map(|check| &check.tests).map(|test| test.sites).sum();
+        sites.counts.unchecked += u32::try_from(sites.list.len()).unwrap_or(u32::MAX) - sites.counts.checked;
+        Self(checks)
+    }
+}
+
+/// The checks for instructions that always run one after the other.
+fn join(kernel: &Kernel<'_>, sites: &Sites, resources: &Resources, run: Range<usize>) -> Vec<Check> {
+    let mut checks: Vec<Check> = Vec::new();
+    // The tests whose inputs are unchanged, by check and place.
+    let mut open: Vec<(usize, usize)> = Vec::new();
+    for index in run.clone() {
+        let instruction = &kernel.code[index];
+        for site in &sites.list[sites.at(index)] {
+            let mut test = Test::of(site, instruction);
+            if !test.is_possible(resources) {
+                continue;
+            }
+            if let Some(&(check, place)) = open.iter().find(|&&(check, place)| checks[check].tests[place].subject == test.subject) {
+                checks[check].tests[place].absorb(&test);
+                checks[check].last = index;
+                continue;
+            }
+            test.is_async |= test.inputs.predicates() & resources.async_predicates != 0;
+            let floor = checks.last().map_or(run.start, |check| check.branch);
+            let holds_back = |at: usize| test.is_async && kernel.code[at].word.waits() != 0 || kernel.code[at - 1].writes.meets(&test.inputs);
+            test.ready = (floor + 1..=index).rfind(|&at| holds_back(at)).unwrap_or(floor);
+            match checks.last_mut() {
+                Some(check) if check.takes(&test, index, sites) => {
+                    // What held it back may lie before that check's branch.
+                    test.ready = (check.earliest + 1..=floor).rfind(|&at| holds_back(at)).unwrap_or(check.earliest);
+                    check.tests.push(test);
+                    check.last = index;
+                }
+                previous => {
+                    let earliest = previous.map_or(run.start, |check| index.min(check.branch + 1));
+                    checks.push(Check { tests: vec![test], earliest, branch: index, last: index, predicates: smallvec![], keeper: None });
+                }
+            }
+            open.push((checks.len() - 1, checks[checks.len() - 1].tests.len() - 1));
+        }
+        open.retain(|&(check, place)| !checks[check].tests[place].inputs.meets(&instruction.writes));
+    }
+    for check in &mut checks {
+        check.tests.sort_by_key(|test| (!test.has_choices(sites), !test.is_wide(), test.ready));
+    }
+    checks
+}
+
+impl Check {
+    fn guards(&self) -> u8 {
+        self.tests.iter().fold(0, |all, test| all | test.inputs.predicates())
+    }
+
+    fn takes(&self, test: &Test, index: usize, sites: &Sites) -> bool {
+        let has_room = index - self.branch <= REACH
+            && self.tests.len() < MAX_TESTS
+            && (self.guards() | test.inputs.predicates()).count_ones() as usize <= MAX_GUARDS
+            && !(test.has_choices(sites) && self.tests.iter().any(|other| other.has_choices(sites)));
+        // The two addresses of a copy go together in any case.
+        index == self.branch || has_room && test.ready <= self.branch
+    }
+
+    fn predicates_needed(&self, arch: Arch) -> usize {
+        if self.tests.iter().any(Test::is_wide) { arch.wide_compare_predicates() } else { 1 }
+    }
+
+    /// Takes the predicates that are free for longest before the branch.
+    fn find_predicates(&mut self, kernel: &Kernel<'_>, live: &[u8]) -> bool {
+        let needed = self.predicates_needed(kernel.arch);
+        let (mut free, mut at) = (!live[self.branch] & Predicate::ALL, self.branch);
+        while at > self.earliest {
+            let longer = free & !live[at - 1] & !kernel.code[at - 1].writes.predicates();
+            if (longer.count_ones() as usize) < needed {
+                break;
+            }
+            (free, at) = (longer, at - 1);
+        }
+        self.earliest = at;
+        self.predicates = Predicate::each(free).take(needed).collect();
+        self.predicates.len() == needed
+    }
+
+    fn borrow_predicates(&mut self, kernel: &Kernel<'_>, live: &[u8], end: usize, resources: &mut Resources) -> bool {
+        let needed = self.predicates_needed(kernel.arch);
+        let taken = self.guards() | resources.async_predicates & live[self.branch];
+        self.earliest = self.branch;
+        self.predicates = Predicate::each(!taken).take(needed).collect();
+        self.keeper = resources.spare().or_else(|| about_to_be_overwritten(&kernel.code[self.branch..end]));
+        self.predicates.len() == needed && self.keeper.is_some()
+    }
+}
+
+/// A register whose value is of no use before `code`, once that has waited for its scoreboards.
+fn about_to_be_overwritten(code: &[Instruction]) -> Option<u8> {
+    let mut used = RegisterSet::default();
+    for (at, instruction) in code.iter().enumerate() {
+        if at > 0 && instruction.word.waits() != 0 {
+            break;
+        }
+        used |= instruction.reads;
+        if let Some((register @ Register::General(number), _)) = instruction.result()
+            && instruction.writes.contains(register)
+            && !(used.contains(register) || instruction.is_guarded() || instruction.is_async())
+        {
+            return Some(number);
+        }
+        used |= instruction.writes;
+    }
+    None
+}

@@ -1,0 +1,182 @@
+//! The program's own code, with checks between its instructions.
+
+use std::collections::BTreeMap;
+
+use super::assembler::{Assembler, Label};
+use super::compare::Chain;
+use super::{Job, timing};
+use crate::analysis::Source;
+use crate::checks::Check;
+use crate::cubin::{Link, Relocation};
+use crate::isa::encode::{self, imm, param, reg};
+use crate::isa::{Flow, Instruction, Predicate, Register, URZ, Word, halves};
+use crate::links::Callee;
+use crate::parameter::header;
+use crate::resources::UniformRange;
+
+/// As the high word of a start, no address passes it: neither as an integer nor as a double.
+const NO_START: u32 = 0x7ff8_0000;
+/// Where a function takes its second to fifth argument.
+const HEAP: u8 = 6;
+const NATIVE: u8 = 8;
+const SITE: u8 = 10;
+const TAG: u8 = 12;
+
+/// The places that the two copies of the code know of each other.
+pub struct Labels {
+    /// Before each instruction and what is added for it.
+    pub entries: Vec<Label>,
+    /// The slow path of each check.
+    pub slow: Vec<Label>,
+    /// The branches that lead from old offsets to new ones.
+    pub pads: Label,
+}
+
+#[derive(Default)]
+pub struct Hot {
+    /// The offset of each instruction.
+    pub offsets: Vec<u32>,
+    /// For each check, the instruction that its first part stands before.
+    pub starts: Vec<usize>,
+    pub relocations: Vec<Relocation>,
+}
+
+pub fn emit(job: &Job<'_>, labels: &Labels, asm: &mut Assembler) -> Hot {
+    let (kernel, mut hot) = (job.kernel, Hot::default());
+    let mut parts = BTreeMap::<usize, Vec<Word>>::new();
+    for check in &job.checks.0 {
+        let placed = hoist(job, check, asm);
+        hot.starts.push(placed.first().map_or(check.branch, |first| first.0));
+        placed.into_iter().for_each(|(at, word)| parts.entry(at).or_default().push(word));
+    }
+    let mut fills = BTreeMap::<usize, Vec<UniformRange>>::new();
+    for (number, class) in job.sites.classes.iter().enumerate() {
+        if let (Source::Indexed(load), Some(cache)) = (class.source, job.resources.cache(number)) {
+            fills.entry(load as usize).or_default().push(cache);
+        }
+    }
+    let heap_calls: BTreeMap<_, _> = job.links.heap_calls().zip(job.sites.list.len()..).map(|((index, callee), site)| (index, (callee, site))).collect();
+    let is_target = kernel.targets();
+    let mut checks = job.checks.0.iter().zip(&labels.slow).peekable();
+
+    reset_caches(job, asm);
+    for (index, &instruction) in kernel.code.iter().enumerate() {
+        match is_target[index] {
+            true => asm.bind_target(labels.entries[index]),
+            false => asm.mark(labels.entries[index]),
+        }
+        if index.checked_sub(1).is_some_and(|call| job.links.calls.contains_key(&call)) {
+            reset_caches(job, asm);
+        }
+        let check = checks.next_if(|(check, _)| check.branch == index);
+        let borrowed = check.and_then(|(check, _)| Some((check.keeper?, Predicate::mask(&check.predicates))));
+        asm.add_all(borrowed.map(|(keeper, mask)| encode::save_predicates(keeper, mask).waiting_for(instruction.word.waits())));
+        asm.add_all(parts.remove(&index).into_iter().flatten());
+        if let Some((check, &slow)) = check {
+            asm.branch_if_any(check.predicates[0], slow);
+        }
+        asm.add_all(borrowed.map(|(keeper, mask)| encode::restore_predicates(keeper, mask)));
+        for &cache in fills.get(&index).into_iter().flatten() {
+            fill_cache(job, &instruction, cache, asm);
+        }
+        match heap_calls.get(&index) {
+            Some(&(callee, site)) => call_heap(job, index, callee, site, &mut hot.relocations, asm),
+            None => copy(job, index, labels, &mut hot.relocations, asm),
+        }
+        hot.offsets.push(asm.last_offset());
+    }
+    hot
+}
+
+/// The parts of a check, each before the instruction that leaves time for the next part.
+fn hoist(job: &Job<'_>, check: &Check, asm: &Assembler) -> Vec<(usize, Word)> {
+    let code = &job.kernel.code;
+    let chain = Chain::of(job, &check.tests, &check.predicates);
+    let floors = chain.words.iter().scan(check.earliest, |floor, (_, test)| Some(test.ready.max(*floor)).inspect(|&ready| *floor = ready));
+    let floors: Vec<usize> = floors.collect();
+    let (mut at, mut next) = (check.branch, asm.decode(encode::branch().when(check.predicates[0])));
+    let mut placed = Vec::new();
+    for (&(word, test), floor) in chain.words.iter().zip(floors).rev() {
+        let part = asm.decode(word);
+        let mut cycles = timing::distance(&part, &next).saturating_sub(1);
+        while cycles > 0 && at > floor {
+            at -= 1;
+            cycles = cycles.saturating_sub(code[at].word.stall().into());
+        }
+        placed.push((at, word.waiting_for(if test.is_async { code[at].word.waits() } else { 0 })));
+        next = part;
+    }
+    placed.reverse();
+    placed
+}
+
+fn copy(job: &Job<'_>, index: usize, labels: &Labels, relocations: &mut Vec<Relocation>, asm: &mut Assembler) {
+    let mut instruction = job.kernel.code[index];
+    if let Some(&value) = job.links.immediates.get(&index) {
+        instruction.word = instruction.word.with(32, 32, value);
+    }
+    asm.copy(instruction);
+    match (instruction.target(index), instruction.adds_offset()) {
+        (Some(base), true) => asm.refer(labels.pads, crate::cubin::offset_of(base)),
+        (Some(target), false) => asm.refer(labels.entries[target], 0),
+        (None, _) => {}
+    }
+    let relocation = job.kernel.relocations.get(&index).filter(|one| matches!(one.link, Link::Extern(_) | Link::Code(_)));
+    relocations.extend(relocation.map(|one| Relocation { offset: asm.last_offset(), ..one.clone() }));
+}
+
+/// At the start, and after a function of the driver, which may change any uniform register.
+fn reset_caches(job: &Job<'_>, asm: &mut Assembler) {
+    for (class, cache) in job.sites.classes.iter().zip(&job.resources.caches) {
+        match class.group {
+            Some(group) => load_cache(job, *cache, URZ, job.parameter.objects(group).start.cast_signed(), asm),
+            None => asm.add(encode::mov_uniform(cache.start + 1, NO_START)),
+        }
+    }
+}
+
+fn load_cache(job: &Job<'_>, cache: UniformRange, index: u8, start: i32, asm: &mut Assembler) {
+    asm.add(encode::load_param_uniform(cache.start, 8, index, start));
+    asm.add(encode::load_param_uniform(cache.end, 8, index, start.wrapping_add_unsigned(job.parameter.ends())));
+}
+
+/// Remembers the object of the pointer that `load` is about to take from an array of parameters.
+fn fill_cache(job: &Job<'_>, load: &Instruction, cache: UniformRange, asm: &mut Assembler) {
+    let Some((_, offset, Some(index))) = load.constant().filter(|_| !load.is_guarded()) else { return };
+    asm.add_all((load.word.waits() != 0).then(|| encode::nop().waiting_for(load.word.waits())));
+    let index = match index {
+        Register::General(index) => {
+            asm.add(encode::to_uniform(asm.arch, cache.end, index));
+            cache.end
+        }
+        Register::Uniform(index) => index,
+        _ => return,
+    };
+    load_cache(job, cache, index, offset.wrapping_add_unsigned(job.parameter.indexed_objects().1), asm);
+}
+
+/// Calls one of [`crate::HeapFunctions`] in place of the driver's, which it is given to fall back on.
+fn call_heap(job: &Job<'_>, index: usize, callee: Callee, site: usize, relocations: &mut Vec<Relocation>, asm: &mut Assembler) {
+    let (call, Some(heap)) = (job.kernel.code[index], job.links.heap) else { return };
+    debug_assert_eq!(call.flow(index), Flow::IndirectCall);
+    asm.add(encode::nop().waiting_for(call.word.waits()));
+    asm.when(call.word.guard(), |asm| {
+        for half in 0..2 {
+            match job.kernel.relocations.get(&index) {
+                Some(native) => {
+                    asm.add(encode::mov(NATIVE + half, imm(0)));
+                    relocations.push(Relocation { offset: asm.last_offset(), ..native.as_half(half.into()) });
+                }
+                None => asm.add(encode::mov(NATIVE + half, reg(call.word.small(24, 8).saturating_add(half)))),
+            }
+        }
+        let function = if callee == Callee::Malloc { heap.malloc } else { heap.free };
+        for (half, step) in [(0, 0), (1, 4)] {
+            asm.add(encode::mov(HEAP + half, param(job.parameter.field(header::HEAP) + step)));
+            asm.add(encode::mov(TAG + half, imm(halves(job.options.tag)[usize::from(half)])));
+            asm.add(encode::mov(TAG + 2 + half, imm(halves(function)[usize::from(half)])));
+        }
+        asm.add(encode::mov(SITE, imm(site as u64)));
+        asm.add(encode::call_absolute(TAG + 2));
+    });
+}

@@ -1,0 +1,108 @@
+//! The routine that judges one access of a warp, and records it if it is a bug.
+//!
+//! It takes [`ADDRESS`], [`FLAGS`], [`LENGTH`], and in [`ROOT`] the range of the parameter bank that
+//! holds the starts of the objects that the pointer may belong to. It gives in [`FLAGS`] whether the
+//! access is bad, and in [`ROOT`] bounds that some thread's access lay in.
+//!
+//! Its branches take all active threads along. What only some of them do is guarded.
+
+mod lookup;
+mod pairs;
+mod record;
+mod verdict;
+
+use super::Job;
+use super::assembler::{Assembler, Label};
+use crate::isa::encode::{self, imm};
+use crate::isa::{Predicate, STACK_POINTER};
+
+/// A pair.
+pub const ADDRESS: u8 = 4;
+/// The number of the site, and [`flag`]s.
+pub const FLAGS: u8 = 6;
+/// Zero in threads that skip the access.
+pub const LENGTH: u8 = 7;
+/// Two pairs: the start and the end of the pointer's own object.
+pub const ROOT: u8 = 8;
+const ROOT_END: u8 = 10;
+/// Likewise of the object at the address.
+const TARGET: u8 = 12;
+const TARGET_END: u8 = 14;
+/// A pair with the offset to return to.
+pub const RETURN: u8 = 20;
+/// For the moment: a single register, and four pairs. `X` and `Y` can be loaded as one.
+const V: u8 = 0;
+const W: u8 = 2;
+const X: u8 = 16;
+const Y: u8 = 18;
+const Z: u8 = RETURN;
+
+/// The access has not been found legal.
+const BAD: Predicate = Predicate::new(0);
+/// And it may yet be.
+const OPEN: Predicate = Predicate::new(1);
+/// The target is freed, or is a gap between the objects that gpusafe knows.
+const DEAD: Predicate = Predicate::new(2);
+const UNTRACKED: Predicate = Predicate::new(3);
+/// For the moment. Arithmetic on pairs changes `CARRY`.
+const P: Predicate = Predicate::new(4);
+const Q: Predicate = Predicate::new(5);
+const CARRY: Predicate = Predicate::new(6);
+
+pub mod flag {
+    use gpusafe_uapi::device::Space;
+
+    pub(super) const SITE: u32 = (1 << SPACE_SHIFT) - 1;
+    pub(super) const SPACE_SHIFT: u32 = 20;
+    pub(super) const SPACE: u32 = 7 << SPACE_SHIFT;
+    /// Only 32-bit offsets lie between the root and the address.
+    pub const NARROW: u32 = 1 << 23;
+    /// The root is a variable.
+    pub const EXACT: u32 = 1 << 24;
+    /// The pointer may not come from the root.
+    pub const DOUBTFUL: u32 = 1 << 25;
+    /// The kernel is stopped if it fails here again and again.
+    pub const FATAL: u32 = 1 << 26;
+    pub const MISALIGNED: u32 = 1 << 27;
+    /// It is a bug if the address is in untracked memory, in another object, or elsewhere in the
+    /// allocation that the root is a part of.
+    pub(super) const NOT_UNTRACKED: u32 = 1 << 28;
+    pub(super) const NOT_OTHER: u32 = 1 << 29;
+    pub(super) const NOT_AROUND: u32 = 1 << 30;
+    /// The address is in a freed block of the device heap.
+    pub(super) const FREED: u32 = 1 << 31;
+
+    pub const fn space(space: Space) -> u32 {
+        (space as u32) << SPACE_SHIFT
+    }
+}
+
+/// What the slow path keeps below the stack pointer.
+pub mod frame {
+    pub const ARGUMENTS: i32 = -40;
+    pub const BORROWED: i32 = -44;
+    pub const SCRATCH: i32 = -48;
+    pub(super) const PAIRS: i32 = -96;
+    pub(super) const SINGLE: i32 = -100;
+    pub(super) const PREDICATES: i32 = -104;
+    pub(super) const VERSION: i32 = -108;
+    pub const BYTES: u32 = 112;
+}
+
+/// `start` is the first instruction of the kernel, which return offsets count from.
+pub fn emit(job: &Job<'_>, start: Label, asm: &mut Assembler) {
+    let slots = || [W, TARGET, TARGET_END, X, Y, RETURN].into_iter().zip((frame::PAIRS..).step_by(8));
+    asm.add_all(slots().map(|(pair, slot)| encode::store_local(STACK_POINTER, slot, pair, 8)));
+    asm.add(encode::store_local(STACK_POINTER, frame::SINGLE, V, 4));
+    asm.add_all([encode::save_predicates(V, Predicate::ALL), encode::store_local(STACK_POINTER, frame::PREDICATES, V, 4)]);
+
+    verdict::emit(job, asm);
+    record::emit(job, asm);
+    verdict::share_bounds(asm);
+
+    asm.add_all([encode::mov(FLAGS, imm(0)), encode::mov(FLAGS, imm(1)).when(BAD)]);
+    asm.add_all([encode::load_local(V, 4, STACK_POINTER, frame::PREDICATES), encode::restore_predicates(V, Predicate::ALL)]);
+    asm.add(encode::load_local(V, 4, STACK_POINTER, frame::SINGLE));
+    asm.add_all(slots().map(|(pair, slot)| encode::load_local(pair, 8, STACK_POINTER, slot)));
+    asm.jump(encode::ret(RETURN), start);
+}

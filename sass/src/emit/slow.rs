@@ -1,0 +1,240 @@
+//! A second copy of the code behind each check, in which every access is judged by itself.
+//!
+//! The whole warp comes here if a check fails in any thread, and goes back together. So the program
+//! never sees its threads diverge where it did not expect that.
+
+use std::ops::Range;
+
+use gpusafe_plan::Operation;
+use gpusafe_uapi::device;
+
+use super::assembler::{Assembler, Label};
+use super::compare::Chain;
+use super::hot::Labels;
+use super::routine::{ADDRESS, FLAGS, LENGTH, RETURN, ROOT, flag, frame};
+use super::Job;
+use crate::analysis::Source;
+use crate::checks::Test;
+use crate::isa::encode::{self, Combine, Compare, imm, reg, special, ureg};
+use crate::isa::{Instruction, Predicate, RZ, Register, STACK_POINTER, Space, Timing, URZ, Word};
+use crate::resources::SLOW_REGISTERS;
+use crate::sites::{Bounds, Site};
+
+/// The pairs that a call of the routine takes its arguments in.
+const ARGUMENTS: [u8; 5] = [ADDRESS, FLAGS, ROOT, ROOT + 2, RETURN];
+
+struct Slow<'a> {
+    job: &'a Job<'a>,
+    routine: Label,
+    /// An instruction of each kind that may be in flight without a scoreboard.
+    untracked: Vec<Word>,
+    /// The longest that an instruction without a scoreboard takes.
+    longest: u32,
+}
+
+/// `starts` tells where each check begins in the hot code.
+pub fn emit(job: &Job<'_>, labels: &Labels, starts: &[usize], routine: Label, asm: &mut Assembler) {
+    let (slow, checks) = (Slow::new(job, routine), &job.checks.0);
+    let mut next = 0;
+    while let Some(first) = checks.get(next) {
+        // The way back must not pass by a part of a check whose accesses are still to come.
+        let (mut index, mut last) = (first.branch, first.last);
+        while index <= last || starts.get(next).is_some_and(|&start| start < index) {
+            if let Some(check) = checks.get(next).filter(|check| check.branch == index) {
+                let common = asm.label();
+                if let Some(keeper) = check.keeper {
+                    asm.jump(encode::branch(), common);
+                    asm.bind_target(labels.slow[next]);
+                    asm.add(encode::restore_predicates(keeper, Predicate::mask(&check.predicates)));
+                }
+                asm.settle();
+                asm.bind_target(if check.keeper.is_some() { common } else { labels.slow[next] });
+                (last, next) = (last.max(check.last), next + 1);
+            }
+            slow.instruction(index, asm);
+            index += 1;
+        }
+        asm.jump(encode::branch(), labels.entries[index.min(job.kernel.code.len() - 1)]);
+    }
+}
+
+impl<'a> Slow<'a> {
+    fn new(job: &'a Job<'a>, routine: Label) -> Self {
+        let mut slow = Self { job, routine, untracked: Vec::new(), longest: 0 };
+        let is_saved = |register| matches!(register, Register::General(..SLOW_REGISTERS) | Register::Predicate(_));
+        for instruction in &job.kernel.code {
+            let word = instruction.word;
+            let is_untracked = word.write_scoreboard().is_none()
+                && (instruction.writes.iter().any(is_saved) || word.read_scoreboard().is_none() && instruction.reads.iter().any(is_saved));
+            match instruction.timing() {
+                Timing::Fixed(cycles) => slow.longest = slow.longest.max(cycles.into()),
+                Timing::Scoreboard if is_untracked && slow.untracked.iter().all(|other| other.opcode() != word.opcode()) => slow.untracked.push(word),
+                _ => {}
+            }
+        }
+        slow
+    }
+
+    fn instruction(&self, index: usize, asm: &mut Assembler) {
+        let (mut instruction, sites) = (self.job.kernel.code[index], self.job.sites.at(index));
+        instruction.word = instruction.word.without_reuse();
+        if sites.is_empty() {
+            return asm.copy(instruction);
+        }
+        let unused = !(instruction.reads | instruction.writes).predicates();
+        let dead: Vec<_> = Predicate::each(unused & !self.job.live[index]).collect();
+        let done = asm.label();
+        if let [site] = &self.job.sites.list[sites.clone()] {
+            self.try_cache(site, instruction, &dead, done, asm);
+        }
+        // An access names at most three predicates.
+        let bad = dead.first().copied().or(Predicate::each(unused).next()).unwrap_or(Predicate::TRUE);
+        self.drain(asm);
+        for site in sites.clone() {
+            self.judge(site, &sites, bad, dead.is_empty(), asm);
+        }
+        run_unless(bad, instruction, &self.job.sites.list[sites.start], asm);
+        if dead.is_empty() {
+            give_back(bad, &instruction, asm);
+        }
+        asm.settle();
+        asm.bind_target(done);
+    }
+
+    /// A miss for one access need not slow down the others.
+    fn try_cache(&self, site: &Site, instruction: Instruction, dead: &[Predicate], done: Label, asm: &mut Assembler) {
+        let is_cached = matches!(site.bounds, Bounds::Cached(class) if self.job.resources.cache(class).is_some());
+        let Some(predicates) = dead.get(..asm.arch.wide_compare_predicates()).filter(|_| is_cached) else { return };
+        let (tests, missed) = ([Test::of(site, &instruction)], asm.label());
+        asm.add(encode::nop().waiting_for(instruction.word.waits()));
+        asm.add_all(Chain::of(self.job, &tests, predicates).words.iter().map(|part| part.0));
+        asm.branch_if_any(predicates[0], missed);
+        asm.copy(instruction);
+        asm.jump(encode::branch(), done);
+        asm.bind(missed);
+    }
+
+    /// Waits until none of the program's instructions is in flight.
+    fn drain(&self, asm: &mut Assembler) {
+        asm.add(encode::nop().waiting_for(Word::ALL_SCOREBOARDS));
+        asm.wait(self.longest + Word::MAX_STALL as u32);
+        self.untracked.iter().for_each(|&kind| asm.flush(kind));
+        asm.add(encode::nop().waiting_for(Word::ALL_SCOREBOARDS));
+    }
+
+    /// Calls the routine for one of an instruction's sites. After the last, `bad` tells the outcome.
+    fn judge(&self, number: usize, all: &Range<usize>, bad: Predicate, is_borrowed: bool, asm: &mut Assembler) {
+        let site = &self.job.sites.list[number];
+        let slots = || ARGUMENTS.into_iter().zip((frame::ARGUMENTS..).step_by(8));
+        asm.add_all(slots().map(|(pair, slot)| encode::store_local(STACK_POINTER, slot, pair, 8)));
+        asm.add(encode::mov(ADDRESS, reg(site.access.base)));
+        asm.add_all(site.access.is_wide().then(|| encode::mov(ADDRESS + 1, reg(site.access.base.saturating_add(1)))));
+        if is_borrowed && number == all.start {
+            asm.add_all([encode::save_predicates(RETURN, Predicate::ALL), encode::store_local(STACK_POINTER, frame::BORROWED, RETURN, 4)]);
+        }
+        self.arguments(number, bad, asm);
+        let back = asm.label();
+        asm.load_offset(RETURN, back);
+        asm.add(encode::mov(RETURN + 1, imm(0)));
+        asm.jump(encode::call(), self.routine);
+        asm.bind(back);
+
+        if let Bounds::Cached(class) = site.bounds
+            && let Some(cache) = self.job.resources.cache(class)
+        {
+            let uniform = [cache.start, cache.start + 1, cache.end, cache.end + 1];
+            let arch = asm.arch;
+            asm.add_all(uniform.into_iter().zip(ROOT..).map(|(uniform, source)| encode::to_uniform(arch, uniform, source)));
+        }
+        if number != all.start {
+            asm.add_all([encode::load_local(RETURN, 4, STACK_POINTER, frame::SCRATCH), encode::or(FLAGS, FLAGS, reg(RETURN))]);
+        }
+        asm.add(match number + 1 == all.end {
+            true => encode::compare(bad, FLAGS, Compare::Unequal, reg(RZ), Combine::ALONE),
+            false => encode::store_local(STACK_POINTER, frame::SCRATCH, FLAGS, 4),
+        });
+        asm.add_all(slots().map(|(pair, slot)| encode::load_local(pair, 8, STACK_POINTER, slot)));
+    }
+
+    /// With the base in [`ADDRESS`], computes what the routine takes.
+    fn arguments(&self, number: usize, scratch: Predicate, asm: &mut Assembler) {
+        let site = &self.job.sites.list[number];
+        let (access, guard) = (site.access, self.job.kernel.code[site.index].word.guard());
+        let offset = access.offset.wrapping_add(site.used.start.into());
+        if access.is_wide() {
+            asm.add(encode::add_carry(ADDRESS, scratch, ADDRESS, imm(offset)));
+            asm.add(encode::add_extended(ADDRESS + 1, ADDRESS + 1, imm(offset >> 31), scratch));
+        } else {
+            asm.add_all((access.scale != 0).then(|| encode::shift_left(ADDRESS, ADDRESS, imm(access.scale))));
+            asm.add_all((access.uniform != URZ).then(|| encode::add(ADDRESS, ADDRESS, ureg(access.uniform))));
+            asm.add_all([encode::add(ADDRESS, ADDRESS, imm(offset)), encode::shift_right(ADDRESS + 1, ADDRESS, imm(31), true)]);
+        }
+        let (flags, objects) = self.bounds(site);
+        asm.add(encode::mov(FLAGS, imm(flags | u32::try_from(number).unwrap_or(0))));
+        asm.add(encode::mov(LENGTH, imm(site.used.end - site.used.start)));
+        asm.add_all([encode::mov(ROOT, imm(objects.start)), encode::mov(ROOT + 1, imm(objects.end))]);
+        let low_bits = imm(access.bytes - 1);
+        if access.partial {
+            asm.add_all([encode::and(RETURN, ADDRESS, low_bits), encode::xor(ADDRESS, ADDRESS, reg(RETURN))]);
+            asm.add(encode::negating_first(encode::add(LENGTH, RETURN, reg(LENGTH))));
+        } else if access.bytes > 1 && site.used.start == 0 {
+            asm.add_all([encode::test(scratch, ADDRESS, low_bits, Predicate::FALSE), encode::or(FLAGS, FLAGS, imm(flag::MISALIGNED)).when(scratch)]);
+        }
+        let mut idle = vec![!guard, !access.condition];
+        if let Some(lanes) = access.lanes {
+            asm.add_all([encode::read_special(RETURN, special::LANE), encode::compare(scratch, RETURN, Compare::AtLeast, imm(lanes), Combine::ALONE)]);
+            idle.push(scratch);
+        }
+        asm.add_all(idle.into_iter().filter(|&idle| idle != Predicate::FALSE).map(|idle| encode::mov(LENGTH, imm(0)).when(idle)));
+    }
+
+    /// A site's flags, and the objects that its pointer may belong to.
+    fn bounds(&self, site: &Site) -> (u32, Range<u32>) {
+        let (job, mut flags) = (self.job, 0);
+        let mut set = |flag: u32, is_set: bool| flags |= if is_set { flag } else { 0 };
+        set(flag::FATAL, job.options.halts || site.access.synchronises);
+        set(flag::space(device::Space::Shared), site.access.space == Space::Shared);
+        set(flag::space(device::Space::Local), site.access.space == Space::Local);
+        let objects = match site.bounds {
+            Bounds::Roots(group) => {
+                set(flag::NARROW, job.sites.groups[group].narrow);
+                set(flag::EXACT, job.parameter.is_exact(group));
+                job.parameter.objects(group)
+            }
+            Bounds::Cached(class) => {
+                set(flag::DOUBTFUL, true);
+                match job.sites.classes[class] {
+                    class if matches!(class.source, Source::Indexed(_)) => job.parameter.indexed_objects().0,
+                    class => class.group.map_or(0..0, |group| job.parameter.objects(group)),
+                }
+            }
+            Bounds::Shared | Bounds::Local(_) => 0..0,
+        };
+        (flags, objects)
+    }
+}
+
+/// Runs an access in the threads where it is legal. In the others a load gives zero.
+fn run_unless(bad: Predicate, instruction: Instruction, site: &Site, asm: &mut Assembler) {
+    let guard = instruction.word.guard();
+    asm.add_all(site.access.lanes.map(|_| encode::vote(RZ, bad, bad)));
+    if let Some((Register::General(first), count)) = instruction.result().filter(|_| site.access.operation != Operation::Write) {
+        asm.add_all((first..first.saturating_add(count)).map(|register| encode::mov(register, imm(0)).when(bad)));
+    }
+    asm.add_all((guard != Predicate::TRUE).then(|| encode::set_predicate(bad, Predicate::TRUE).when(!guard)));
+    let access = asm.decode(instruction.word.when(!bad));
+    asm.copy(access);
+    asm.wait(2);
+}
+
+/// Restores a borrowed predicate, through a register that the access has no business with.
+fn give_back(borrowed: Predicate, access: &Instruction, asm: &mut Assembler) {
+    let is_unused = |&number: &u8| !(access.reads | access.writes).contains(Register::General(number));
+    let register = (ADDRESS..SLOW_REGISTERS).find(is_unused).unwrap_or(0);
+    asm.add_all([
+        encode::store_local(STACK_POINTER, frame::SCRATCH, register, 4),
+        encode::load_local(register, 4, STACK_POINTER, frame::BORROWED),
+        encode::restore_predicates(register, Predicate::mask(&[borrowed])),
+        encode::load_local(register, 4, STACK_POINTER, frame::SCRATCH),
+    ]);
+}

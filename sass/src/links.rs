@@ -1,0 +1,112 @@
+//! What a kernel refers to outside its code. Its checked copy must refer to the very same.
+
+use std::collections::BTreeMap;
+
+use crate::analysis::Addresses;
+use crate::cubin::{Kernel, Link, Relocation, Variable};
+use crate::isa::{Flow, Register};
+use crate::{HeapFunctions, Program, Refusal};
+
+/// A function of the driver that a kernel calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Callee {
+    Malloc,
+    Free,
+    Other,
+}
+
+#[derive(Debug, Default)]
+pub struct Links {
+    /// The variables that it uses, with their addresses.
+    pub variables: Vec<(Variable, u64)>,
+    /// Entries of the address bank, by offset, and immediates, by instruction.
+    pub addresses: Vec<(u32, u64)>,
+    pub immediates: BTreeMap<usize, u32>,
+    /// The entries of the address bank that the driver fills in.
+    pub externs: Vec<Relocation>,
+    /// By instruction.
+    pub calls: BTreeMap<usize, Callee>,
+    /// If it calls `malloc` or `free`, what it will call instead.
+    pub heap: Option<HeapFunctions>,
+}
+
+impl Links {
+    pub fn resolve(kernel: &Kernel<'_>, addresses: &Addresses, program: &mut dyn Program) -> Result<Self, Refusal> {
+        let mut links = Self::default();
+        let is_read = |entry: &&Relocation| addresses.bank_reads.values().any(|read| read.is_none_or(|read| read == entry.offset));
+        for entry in kernel.addresses.iter().filter(is_read) {
+            match &entry.link {
+                Link::Variable(variable) if entry.is_address() => {
+                    let address = links.address(variable, program)?.wrapping_add_signed(entry.addend);
+                    links.addresses.push((entry.offset, address));
+                }
+                Link::Extern(_) => links.externs.push(entry.clone()),
+                Link::Code(_) => return Err(Refusal::FunctionAddress),
+                _ => return Err(entry.unknown()),
+            }
+        }
+        for (&index, relocation) in &kernel.relocations {
+            match (&relocation.link, relocation.half()) {
+                (Link::Variable(variable), Some(half)) => {
+                    let address = links.address(variable, program)?.wrapping_add_signed(relocation.addend);
+                    links.immediates.insert(index, crate::isa::halves(address)[half]);
+                }
+                (Link::Extern(_) | Link::Code(_), _) => {}
+                _ => return Err(relocation.unknown()),
+            }
+        }
+        for (index, instruction) in kernel.code.iter().enumerate() {
+            if instruction.flow(index) == Flow::IndirectCall && !instruction.adds_offset() {
+                links.calls.insert(index, callee(kernel, addresses, index)?);
+            }
+        }
+        if links.calls.values().any(|&callee| callee != Callee::Other) {
+            links.heap = program.heap_functions();
+        }
+        Ok(links)
+    }
+
+    fn address(&mut self, variable: &Variable, program: &mut dyn Program) -> Result<u64, Refusal> {
+        if let Some(address) = self.known(variable) {
+            return Ok(address);
+        }
+        let address = program.variable(&variable.name).ok_or_else(|| Refusal::NoVariable(variable.name.clone()))?;
+        self.variables.push((variable.clone(), address));
+        Ok(address)
+    }
+
+    pub fn known(&self, variable: &Variable) -> Option<u64> {
+        self.variables.iter().find(|known| known.0 == *variable).map(|known| known.1)
+    }
+
+    /// The calls that go to [`Links::heap`].
+    pub fn heap_calls(&self) -> impl Iterator<Item = (usize, Callee)> {
+        let calls = self.calls.iter().map(|(&index, &callee)| (index, callee));
+        calls.filter(|call| self.heap.is_some() && call.1 != Callee::Other)
+    }
+}
+
+/// What the absolute call at `index` calls. Code of the original module would run with the copy's
+/// constant banks, so it must be a function of the driver.
+fn callee(kernel: &Kernel<'_>, addresses: &Addresses, index: usize) -> Result<Callee, Refusal> {
+    let relocation = kernel.relocations.get(&index).or_else(|| {
+        let (mut register, mut before) = (Register::General(kernel.code[index].word.small(24, 8)), index);
+        loop {
+            before = kernel.code[..before].iter().rposition(|one| one.writes.contains(register))?;
+            match (addresses.bank_reads.get(&before), kernel.code[before].moved()) {
+                (Some(&read), _) => return kernel.addresses.iter().find(|entry| Some(entry.offset) == read),
+                (None, Some(source)) => register = source,
+                _ => return kernel.relocations.get(&before),
+            }
+        }
+    });
+    match relocation.map(|relocation| &relocation.link) {
+        Some(Link::Extern(name)) => match name.as_str() {
+            "malloc" => Ok(Callee::Malloc),
+            "free" => Ok(Callee::Free),
+            _ if crate::cubin::is_device_runtime(name.as_bytes()) => Err(Refusal::DeviceRuntime),
+            _ => Ok(Callee::Other),
+        },
+        _ => Err(Refusal::FunctionAddress),
+    }
+}

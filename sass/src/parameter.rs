@@ -1,0 +1,268 @@
+//! The parameter that a checked kernel has beyond its own: where each bound lies in it, and how the
+//! host fills it for a launch.
+//!
+//! After a header come the limits, which hot checks compare with and which have their offsets folded
+//! in. Then come the starts and the ends of the objects as they are, which the slow path reads.
+
+use std::ops::Range;
+
+use gpusafe_plan::{Launch, Param, Resolved};
+use gpusafe_uapi::device::{ADDRESS_LIMIT, NULL_BYTES};
+use smallvec::SmallVec;
+
+use crate::Refusal;
+use crate::analysis::{Addresses, Root, Source};
+use crate::checks::{Checks, Test};
+use crate::cubin::Kernel;
+use crate::links::Links;
+use crate::sites::{Bounds, Group, Sites, intern};
+
+/// The fields of the header, in bytes from its start.
+pub mod header {
+    /// [`super::Environment::tables`].
+    pub const TABLES: u32 = 0;
+    /// [`super::Environment::heap`].
+    pub const HEAP: u32 = 8;
+    /// The end of a block's shared memory.
+    pub const SHARED_END: u32 = 16;
+    /// [`super::Environment::cluster_blocks`].
+    pub const CLUSTER_BLOCKS: u32 = 20;
+    pub(super) const BYTES: u32 = 24;
+}
+
+/// The start and the end of a range that no address lies in.
+pub const NOTHING: u64 = 1 << 62;
+/// A shared address holds the block's rank in its cluster from this bit up.
+pub const RANK_SHIFT: u32 = 24;
+/// Numbers below this are not taken for pointers into memory that the host does not know.
+const LEAST_POINTER: u64 = 1 << 32;
+/// The most that an instruction can name of the bank that holds the parameters.
+const BANK_BYTES: u32 = 0x7ff8;
+const WORD: u32 = 8;
+
+/// What a launch's bounds depend on besides its arguments.
+#[derive(Clone, Copy, Debug)]
+pub struct Environment {
+    /// The tables that lookups try first: the GPU's copy, or the host's.
+    pub tables: u64,
+    /// The context's device heap, or zero.
+    pub heap: u64,
+    /// The kernel's static shared memory, as CUDA reports it.
+    pub static_shared: u32,
+    /// Blocks in a cluster; one without clusters.
+    pub cluster_blocks: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Limit {
+    /// The least and the greatest address for each range of a group.
+    Roots { group: usize, bytes: Range<i32>, alignment: u8 },
+    /// The greatest value of an address register.
+    Shared { end: i32, scale: u8 },
+}
+
+#[derive(Clone, Debug)]
+enum Pointer {
+    Param(u32),
+    Variable(Range<u64>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    pub place: Param,
+    /// Where the kernel's own parameters start in their bank.
+    bank_start: u32,
+    reserved_shared: u32,
+    limits: Vec<Limit>,
+    /// The first word of each limit, and the end of the last.
+    limit_words: Vec<u32>,
+    groups: Vec<(Group, SmallVec<[Pointer; 2]>)>,
+    /// The first object of each group, and the end of the last.
+    group_objects: Vec<u32>,
+    /// The parameters that arrays of pointers may lie in. An object for each word follows the groups'.
+    indexed: Range<u32>,
+}
+
+fn starts(sizes: impl Iterator<Item = u32>) -> Vec<u32> {
+    let ends = sizes.scan(0, |sum, size| Some(*sum + size).inspect(|&end| *sum = end));
+    [0].into_iter().chain(ends).collect()
+}
+
+impl Limit {
+    fn of(test: &Test) -> Option<Self> {
+        match test.subject.bounds {
+            Bounds::Roots(group) => Some(Self::Roots { group, bytes: test.bytes.clone(), alignment: test.root_alignment }),
+            Bounds::Shared => Some(Self::Shared { end: test.bytes.end, scale: test.subject.scale }),
+            Bounds::Cached(_) | Bounds::Local(_) => None,
+        }
+    }
+}
+
+impl Parameter {
+    pub fn lay_out(kernel: &Kernel<'_>, addresses: &Addresses, links: &Links, sites: &Sites, checks: &Checks) -> Result<Self, Refusal> {
+        let (bank_start, own_bytes) = (kernel.arch.parameter_base(), kernel.param_bytes());
+        let mut limits = Vec::new();
+        for limit in checks.0.iter().flat_map(|check| &check.tests).filter_map(Limit::of) {
+            intern(&mut limits, limit);
+        }
+        let pointer = |root: usize| match &addresses.roots[root] {
+            Root::Param(offset) => Some(Pointer::Param(*offset)),
+            Root::Variable(variable) => links.known(variable).map(|start| Pointer::Variable(start..start.saturating_add(variable.size))),
+        };
+        let words = |limit: &Limit| match limit {
+            Limit::Roots { group, .. } => 2 * u32::from(sites.groups[*group].ranges),
+            Limit::Shared { .. } => 1,
+        };
+        let arrays = sites.classes.iter().filter_map(|class| match class.source {
+            Source::Indexed(load) => kernel.code[load as usize].constant(),
+            _ => None,
+        });
+        let first_array = arrays.map(|(_, offset, _)| offset.cast_unsigned().checked_sub(bank_start).filter(|&at| at < own_bytes).unwrap_or(0)).min();
+        let mut parameter = Self {
+            place: Param { offset: own_bytes.next_multiple_of(WORD), size: 0 },
+            bank_start,
+            reserved_shared: kernel.arch.reserved_shared_bytes(),
+            limit_words: starts(limits.iter().map(words)),
+            limits,
+            groups: sites.groups.iter().map(|group| (*group, group.roots.iter().filter_map(pointer).collect())).collect(),
+            group_objects: starts(sites.groups.iter().map(|group| group.ranges.into())),
+            indexed: first_array.map_or(0..0, |first| first..own_bytes / WORD * WORD),
+        };
+        parameter.place.size = parameter.first_object() + 2 * parameter.ends();
+        if parameter.field(parameter.place.size) > BANK_BYTES {
+            return Err(Refusal::Limit("parameters"));
+        }
+        Ok(parameter)
+    }
+
+    /// Where a field is in the bank.
+    pub fn field(&self, offset: u32) -> u32 {
+        self.bank_start + self.place.offset + offset
+    }
+
+    /// Where the limits of `test` are in the bank.
+    pub fn limit(&self, test: &Test) -> u32 {
+        let limit = Limit::of(test);
+        let index = self.limits.iter().position(|other| Some(other) == limit.as_ref());
+        self.field(header::BYTES + WORD * self.limit_words[index.unwrap_or_default()])
+    }
+
+    fn first_object(&self) -> u32 {
+        header::BYTES + WORD * self.limit_words[self.limits.len()]
+    }
+
+    /// How far the end of an object lies behind its start.
+    pub fn ends(&self) -> u32 {
+        WORD * self.group_objects[self.groups.len()] + self.indexed.end.saturating_sub(self.indexed.start)
+    }
+
+    /// Where the starts of a group's objects are in the bank.
+    pub fn objects(&self, group: usize) -> Range<u32> {
+        let [start, end] = [group, group + 1].map(|group| self.field(self.first_object() + WORD * self.group_objects[group]));
+        start..end
+    }
+
+    /// Likewise for the objects of pointers in arrays, and how far each is from its pointer.
+    pub fn indexed_objects(&self) -> (Range<u32>, u32) {
+        let start = self.field(self.first_object() + WORD * self.group_objects[self.groups.len()]);
+        (start..self.field(self.first_object() + self.ends()), start - self.bank_start - self.indexed.start)
+    }
+
+    /// Whether all the roots of a group are variables, whose bounds admit no doubt.
+    pub fn is_exact(&self, group: usize) -> bool {
+        self.groups[group].1.iter().all(|pointer| matches!(pointer, Pointer::Variable(_)))
+    }
+
+    pub fn fill(&self, launch: &Launch<'_>, environment: &Environment, resolve: &mut dyn FnMut(u64) -> Resolved, out: &mut Vec<u8>) {
+        let read = |offset: u32| launch.params.get(offset as usize..).and_then(|rest| rest.first_chunk()).map_or(0, |&word| u64::from_le_bytes(word));
+        let mut known = SmallVec::<[(u64, Resolved); 16]>::new();
+        let mut resolve_once = |value: u64| match known.iter().find(|known| known.0 == value) {
+            Some(known) => known.1,
+            None => {
+                known.push((value, resolve(value)));
+                known[known.len() - 1].1
+            }
+        };
+        let groups = self.groups.iter().map(|(group, pointers)| {
+            let candidates = pointers.iter().map(|pointer| match pointer {
+                &Pointer::Param(offset) => (read(offset), resolve_once(read(offset))),
+                Pointer::Variable(range) => (range.start, Resolved::Live { base: range.start, size: range.end - range.start }),
+            });
+            Objects::choose(*group, candidates)
+        });
+        let groups: SmallVec<[Objects; 8]> = groups.collect();
+
+        let shared_end = self.reserved_shared.wrapping_add(environment.static_shared).wrapping_add(launch.dynamic_shared);
+        out.clear();
+        out.reserve(self.place.size as usize);
+        let mut put = |word: u64| out.extend(word.to_le_bytes());
+        [environment.tables, environment.heap, u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32].into_iter().for_each(&mut put);
+        for limit in &self.limits {
+            match limit {
+                Limit::Roots { group, bytes, alignment } => {
+                    let is_aligned = groups[*group].low_bits % u64::from(*alignment) == 0;
+                    for &(start, end) in &groups[*group].ranges {
+                        put(if is_aligned { start.saturating_add_signed(-i64::from(bytes.start)) } else { NOTHING });
+                        put(end.saturating_add_signed(-i64::from(bytes.end)));
+                    }
+                }
+                Limit::Shared { end, scale } => {
+                    let last_rank = i64::from(environment.cluster_blocks.saturating_sub(1)) << RANK_SHIFT;
+                    put(((last_rank + i64::from(shared_end) - i64::from(*end)) >> scale).cast_unsigned());
+                }
+            }
+        }
+        let in_arrays = self.indexed.clone().step_by(WORD as usize).map(read).map(|value| {
+            match (LEAST_POINTER..ADDRESS_LIMIT).contains(&value).then(|| resolve(value)) {
+                Some(Resolved::Live { base, size }) => (base, base + size),
+                _ => (NOTHING, NOTHING),
+            }
+        });
+        let objects: SmallVec<[_; 16]> = groups.iter().flat_map(|group| group.ranges.iter().copied()).chain(in_arrays).collect();
+        objects.iter().for_each(|object| put(object.0));
+        objects.iter().for_each(|object| put(object.1));
+    }
+}
+
+/// What the roots of a group point into in one launch.
+struct Objects {
+    /// Starts and ends: in order, apart, and as many as the group has ranges.
+    ranges: SmallVec<[(u64, u64); 4]>,
+    /// All the roots, one over the other.
+    low_bits: u64,
+}
+
+impl Objects {
+    fn choose(group: Group, candidates: impl Iterator<Item = (u64, Resolved)>) -> Self {
+        let (mut live, mut dead) = (SmallVec::<[_; 4]>::new(), SmallVec::<[_; 4]>::new());
+        let (mut low_bits, mut has_unknown, wanted) = (0, false, usize::from(group.ranges));
+        for (value, resolved) in candidates {
+            low_bits |= value;
+            match resolved {
+                Resolved::Live { base, size } => live.push((base, base + size)),
+                Resolved::Dead { base: 0 } => {}
+                Resolved::Dead { base } => dead.push((base, base)),
+                Resolved::Unknown => has_unknown |= (LEAST_POINTER..ADDRESS_LIMIT).contains(&value),
+            }
+        }
+        // Without a pointer among the roots, a wide offset may be the whole address.
+        let is_open = has_unknown && live.len() < wanted || live.is_empty() && dead.is_empty() && !group.narrow;
+        let mut ranges = live;
+        if is_open && !group.doubtful {
+            ranges.push((NULL_BYTES, ADDRESS_LIMIT));
+        }
+        ranges.extend(dead.into_iter().take(wanted.saturating_sub(ranges.len())));
+        ranges.sort_unstable();
+        ranges.dedup_by(|next, kept| {
+            let overlaps = next.0 <= kept.1;
+            kept.1 = if overlaps { kept.1.max(next.1) } else { kept.1 };
+            overlaps
+        });
+        let last_end = ranges.last().map_or(NOTHING, |last| last.1);
+        if let Some(last) = ranges.get_mut(wanted - 1) {
+            last.1 = last_end;
+        }
+        ranges.resize(wanted, (NOTHING, NOTHING));
+        Self { ranges, low_bits }
+    }
+}

@@ -1,0 +1,31 @@
+//! The passes, in order.
+
+use crate::analysis::{Addresses, Blocks, live_predicates};
+use crate::checks::Checks;
+use crate::cubin::{self, Kernel};
+use crate::emit::{self, Job};
+use crate::isa::Arch;
+use crate::links::Links;
+use crate::parameter::Parameter;
+use crate::resources::Resources;
+use crate::sites::Sites;
+use crate::{Options, Plan, Program, Refusal, Rewritten};
+
+/// Adds checks to kernel `name` of `cubin`, which is for `sm_NN`.
+pub fn rewrite(cubin: &[u8], sm: u32, name: &str, options: &Options, program: &mut dyn Program) -> Result<Rewritten, Refusal> {
+    let arch = Arch::of(sm).ok_or(Refusal::Architecture(sm))?;
+    let kernel = Kernel::read(cubin, name, arch)?;
+    let blocks = Blocks::find(&kernel)?;
+    let live = live_predicates(&kernel.code, &blocks);
+    let addresses = Addresses::trace(&kernel, &blocks)?;
+    let links = Links::resolve(&kernel, &addresses, program)?;
+    let mut sites = Sites::classify(&kernel, &addresses);
+    let mut resources = Resources::find(&kernel, &sites, &links)?;
+    let checks = Checks::place(&kernel, &blocks, &live, &mut sites, &mut resources);
+    let parameter = Parameter::lay_out(&kernel, &addresses, &links, &sites, &checks)?;
+    let job = Job { kernel: &kernel, live: &live, links: &links, sites: &sites, resources: &resources, checks: &checks, parameter: &parameter, options };
+    let changes = emit::kernel(&job)?;
+    let rewritten = cubin::write(&kernel, &changes)?;
+    let plan = Plan::new(cubin, &kernel, links, &sites, parameter);
+    Ok(Rewritten { cubin: rewritten, plan })
+}

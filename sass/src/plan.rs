@@ -1,0 +1,101 @@
+//! What the host keeps of a checked kernel.
+
+use gpusafe_container::Cubin;
+use gpusafe_plan::{Counts, Launch, Operation, Param, Resolved, Site, SourceLine};
+
+use crate::cubin::{Kernel, VARIABLE_BANK, Variable, offset_of};
+use crate::links::Links;
+use crate::parameter::{Environment, Parameter};
+use crate::sites::{Bounds, Sites};
+
+/// The `__constant__` variables. A checked kernel has a copy of its own, to be kept up to date.
+#[derive(Clone, Debug)]
+pub struct Constants {
+    /// One of them, by which to find them all.
+    pub variable: String,
+    /// Where that one lies among them.
+    pub offset: u64,
+    /// The size of them all.
+    pub bytes: u64,
+}
+
+/// A site, without a copy of its function's name.
+#[derive(Clone, Debug)]
+struct Place {
+    function: usize,
+    offset: u32,
+    operation: Operation,
+    lines: Vec<SourceLine>,
+}
+
+/// What the launches and reports of a checked kernel need.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// The original's parameters.
+    pub params: Vec<Param>,
+    /// How its accesses are checked.
+    pub counts: Counts,
+    /// Whether it looks up pointers that the host does not see.
+    pub looks_up: bool,
+    /// Whether it calls [`crate::HeapFunctions`].
+    pub uses_heap: bool,
+    /// The variables that it uses, with their addresses.
+    pub variables: Vec<(Variable, u64)>,
+    /// If it reads any.
+    pub constants: Option<Constants>,
+    parameter: Parameter,
+    functions: Vec<String>,
+    places: Vec<Place>,
+}
+
+impl Plan {
+    pub(crate) fn new(cubin: &[u8], kernel: &Kernel<'_>, links: Links, sites: &Sites, parameter: Parameter) -> Self {
+        let lines = Cubin::parse(cubin).ok().and_then(|cubin| cubin.source_lines());
+        let place = |(index, operation): (usize, Operation)| {
+            let function = kernel.functions.partition_point(|function| function.start <= index) - 1;
+            let (section, start) = kernel.functions[function].section;
+            let offset = offset_of(index - start);
+            let lines = lines.iter().flat_map(|lines| lines.lines(section, offset.into()));
+            Place { function, offset, operation, lines: lines.map(|(file, line)| SourceLine { file: file.into(), line }).collect() }
+        };
+        let accesses = sites.list.iter().map(|site| (site.index, site.access.operation));
+        let calls = links.heap_calls().map(|(index, _)| (index, Operation::Free));
+        let reads_constants = kernel.code.iter().any(|one| matches!(one.constant(), Some((VARIABLE_BANK, ..))));
+        Self {
+            params: kernel.params.clone(),
+            counts: sites.counts,
+            looks_up: sites.list.iter().any(|site| matches!(site.bounds, Bounds::Cached(_))),
+            uses_heap: links.heap.is_some(),
+            constants: kernel.constants().filter(|_| reads_constants).map(|(variable, offset, bytes)| Constants { variable, offset, bytes }),
+            parameter,
+            functions: kernel.functions.iter().map(|function| function.name.clone()).collect(),
+            places: accesses.chain(calls).map(place).collect(),
+            variables: links.variables,
+        }
+    }
+
+    /// Whether the checked kernel does anything that the original does not.
+    pub fn has_checks(&self) -> bool {
+        self.counts.checked > 0 || self.uses_heap
+    }
+
+    /// Puts the value of the appended parameter for `launch` into `out`.
+    pub fn prepare(&self, launch: &Launch<'_>, environment: &Environment, resolve: &mut dyn FnMut(u64) -> Resolved, out: &mut Vec<u8>) {
+        self.parameter.fill(launch, environment, resolve, out);
+    }
+
+    /// The site that a record names.
+    pub fn site(&self, number: u32) -> Option<Site> {
+        let place = self.places.get(number as usize)?;
+        // A function that ptxas placed within its caller is named `$caller$function`.
+        let name = &self.functions[place.function];
+        Some(Site {
+            function: name.rsplit('$').next().unwrap_or(name).into(),
+            kernels: vec![0],
+            operation: place.operation,
+            lines: place.lines.clone(),
+            object: None,
+            offset: Some(place.offset),
+        })
+    }
+}

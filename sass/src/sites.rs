@@ -1,0 +1,184 @@
+//! Decides, for each access, what it is compared with.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use gpusafe_plan::Counts;
+use rustc_hash::FxHashSet;
+
+use crate::analysis::{Address, Addresses, Known, Origin, RootSet, Rounding, Source};
+use crate::cubin::Kernel;
+use crate::isa::{Access, Predicate, STACK_POINTER, Space, URZ};
+
+/// The most objects that one access is compared with. The host joins those beyond.
+const MAX_RANGES: u8 = 4;
+
+/// The roots of an address, of which the host finds those that point into an object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Group {
+    pub roots: RootSet,
+    /// How many objects the address may lie in.
+    pub ranges: u8,
+    /// Only 32-bit offsets are added, so it cannot be meant for another object.
+    pub narrow: bool,
+    /// The pointer may come from elsewhere, too.
+    pub doubtful: bool,
+}
+
+/// Addresses that are likely to lie in the same object, which the warp remembers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Class {
+    pub source: Source,
+    /// The group whose object is remembered at first.
+    pub group: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bounds {
+    /// The objects of a [`Group`].
+    Roots(usize),
+    /// The last object of a [`Class`].
+    Cached(usize),
+    /// The block's shared memory.
+    Shared,
+    /// The stack, from the stack pointer on. With that pointer's distance from the top, if it is fixed.
+    Local(Option<i32>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alignment {
+    /// It is aligned, or the GPU is left to find out.
+    Untested,
+    /// It is aligned if its roots are, which the host sees.
+    ByRoots,
+    Tested,
+}
+
+/// An access that needs a check.
+#[derive(Clone, Debug)]
+pub struct Site {
+    /// Its instruction.
+    pub index: usize,
+    pub access: Access,
+    pub bounds: Bounds,
+    /// The bytes that the program uses, from the start of the access.
+    pub used: Range<u8>,
+    /// The value of its uniform register, if that is fixed.
+    pub uniform: Option<i32>,
+    pub alignment: Alignment,
+    /// A scoreboard may tell when its address is ready.
+    pub is_async: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Sites {
+    /// In the order of the code.
+    pub list: Vec<Site>,
+    pub groups: Vec<Group>,
+    pub classes: Vec<Class>,
+    pub counts: Counts,
+}
+
+/// The index of `item` in `list`, which gets it if it is new.
+pub fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|other| *other == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
+}
+
+impl Sites {
+    pub fn classify(kernel: &Kernel<'_>, addresses: &Addresses) -> Self {
+        let mut sites = Self::default();
+        sites.counts.unchecked = addresses.uncheckable;
+        let widened: BTreeMap<_, _> = kernel.widened_loads().collect();
+        let (listed, spills): (FxHashSet<_>, FxHashSet<_>) = (kernel.listed().collect(), kernel.spills().collect());
+        let shared = i64::from(kernel.shared_start())..kernel.static_shared_end().cast_signed();
+        for (&index, accesses) in &addresses.accesses {
+            let never_runs = kernel.code[index].word.guard() == Predicate::FALSE;
+            for address in accesses.iter().filter(|_| !never_runs) {
+                if spills.contains(&index) || is_safe(address, &shared) {
+                    sites.counts.safe += 1;
+                } else if listed.contains(&index) {
+                    sites.counts.unchecked += 1;
+                } else {
+                    sites.add(index, address, widened.get(&index).copied());
+                }
+            }
+        }
+        sites
+    }
+
+    fn add(&mut self, index: usize, address: &Address, used_bytes: Option<u32>) {
+        let (access, Address { low, high, uniform, .. }) = (address.access, address);
+        let roots = low.roots & high.roots;
+        let (bounds, zeros) = match access.space {
+            Space::Global | Space::Generic => match self.global_bounds(address) {
+                bounds @ Bounds::Roots(_) if roots == low.roots => (bounds, low.zeros),
+                bounds => (bounds, low.scalar().zeros),
+            },
+            Space::Shared => (Bounds::Shared, low.scalar().zeros + access.scale),
+            Space::Local => match address.stack_pointer {
+                Known::Stack(depth) => (Bounds::Local(Some(depth)), low.scalar().zeros),
+                _ => (Bounds::Local(None), low.scalar().zeros),
+            },
+        };
+        let needed = access.bytes.trailing_zeros();
+        let is_rounded = low.rounding == Rounding::Down && access.bytes <= 4;
+        let others_are_aligned = access.offset.trailing_zeros().min(uniform.scalar().zeros.into()) >= needed;
+        let alignment = match (u32::from(zeros) >= needed, bounds) {
+            _ if needed == 0 || is_rounded || access.partial || !others_are_aligned => Alignment::Untested,
+            (true, Bounds::Roots(_)) => Alignment::ByRoots,
+            (true, _) => Alignment::Untested,
+            (false, _) => Alignment::Tested,
+        };
+        let used = match used_bytes.map(|used| used & ((1 << access.bytes) - 1)) {
+            Some(used @ 1..) => [used.trailing_zeros(), used.ilog2() + 1].map(|byte| byte.to_le_bytes()[0]),
+            // The way to change a byte or a half with an atomic on the word around it.
+            _ if is_rounded && !matches!(bounds, Bounds::Local(_)) => [0, 1],
+            _ => [0, access.bytes],
+        };
+        self.list.push(Site {
+            index,
+            access,
+            bounds,
+            used: used[0]..used[1],
+            uniform: uniform.as_constant().map(u32::cast_signed),
+            alignment,
+            is_async: low.is_async || uniform.is_async || high.is_async && access.is_wide(),
+        });
+    }
+
+    fn global_bounds(&mut self, Address { low, high, .. }: &Address) -> Bounds {
+        let roots = low.roots & high.roots;
+        let source = if high.source == Source::None { Source::None } else { high.source.min(low.source) };
+        let doubtful = source != Source::None || low.origin.max(high.origin) == Origin::Other;
+        let ranges = roots.iter().zip(1..=low.choices.max(high.choices).clamp(1, MAX_RANGES)).last();
+        let group = ranges.map(|(_, ranges)| Group { roots, ranges, narrow: high.narrow && !doubtful, doubtful });
+        match group.map(|group| intern(&mut self.groups, group)) {
+            Some(group) if !doubtful => Bounds::Roots(group),
+            group => Bounds::Cached(intern(&mut self.classes, Class { source, group })),
+        }
+    }
+
+    /// The sites of instruction `index`, by their place in the list.
+    pub fn at(&self, index: usize) -> Range<usize> {
+        let first = self.list.partition_point(|site| site.index < index);
+        first..first + self.list[first..].iter().take_while(|site| site.index == index).count()
+    }
+}
+
+/// Whether it is in bounds and aligned in every launch.
+fn is_safe(address: &Address, shared: &Range<i64>) -> bool {
+    let access = address.access;
+    let base = if access.scale == 0 { address.low } else { address.low.shifted_left(access.scale.into()) };
+    let (start, bounds) = match (access.space, base.plus(address.uniform).known, address.stack_pointer) {
+        (Space::Shared, Known::Constant(start), _) => (start.cast_signed(), shared.clone()),
+        (Space::Local, Known::Stack(start), Known::Stack(depth)) => (start, depth.into()..0),
+        // The frame of a function that is called at several depths.
+        (Space::Local, ..) => return access.base == STACK_POINTER && access.uniform == URZ && access.offset >= 0,
+        _ => return false,
+    };
+    let (start, bytes) = (i64::from(start) + i64::from(access.offset), i64::from(access.bytes));
+    bounds.start <= start && start + bytes <= bounds.end && start % bytes == 0
+}
