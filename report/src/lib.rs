@@ -3,6 +3,7 @@
 //! The runtime feeds a [`Reporter`]. `gpusafectl run` gathers the reporters of a whole process
 //! tree with a [`Collector`].
 
+mod closed;
 mod collector;
 mod config;
 mod finding;
@@ -23,6 +24,7 @@ mod transcript;
 mod words;
 pub mod xid;
 
+pub use closed::{closed_kernel, closed_library, closed_ptx, closed_reason};
 pub use collector::Collector;
 pub use config::{Config, Error, Format, exit};
 pub use finding::{
