@@ -13,13 +13,14 @@ mod symbols;
 mod trim;
 mod walk;
 
+use std::path::Path;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use gpusafe_report::Frame;
 
 use memo::{Interner, mix};
 use modules::Location;
-pub use modules::{Library, library};
+pub use modules::{Library, libraries, library, library_at, unloads};
 use walk::{Registers, walk};
 
 /// Most calls kept of one stack, the innermost ones.
@@ -118,6 +119,16 @@ pub fn called_from(name: &str) -> bool {
     calls
         .filter_map(|call| call.module)
         .any(|module| trim::base_name(&module.name).starts_with(name))
+}
+
+/// The files of the near callers of this function, innermost first, as they were loaded. Code
+/// that is in no file gives `None`.
+#[inline(never)]
+pub fn callers() -> Vec<Option<&'static Path>> {
+    let mut buffer = [0; DEPTH];
+    let calls = walk(Registers::here(), modules::unloads(), &mut buffer);
+    let calls = modules::locate(calls).into_iter();
+    calls.map(|call| Some(&*call.module?.path)).collect()
 }
 
 /// The program's own frames of a stack, innermost first: from its call into CUDA up to `main`, or

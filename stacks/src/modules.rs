@@ -86,6 +86,13 @@ impl Loaded<'_> {
         unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes()
     }
 
+    fn library(&self) -> Library {
+        Library {
+            path: OsStr::from_bytes(self.name()).into(),
+            bias: self.0.dlpi_addr,
+        }
+    }
+
     fn module(&self) -> Option<&'static Module> {
         let name = self.name();
         let key = name
@@ -122,9 +129,9 @@ pub(crate) fn for_each<F: FnMut(Loaded<'_>) -> ControlFlow<()>>(mut visit: F) {
 }
 
 /// A library that is loaded.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Library {
-    /// Its file.
+    /// Its file, as it was loaded; empty for the executable.
     pub path: PathBuf,
     /// What to add to an address in the file to get that in the process.
     pub bias: u64,
@@ -137,17 +144,37 @@ pub fn library(name: &str) -> Option<Library> {
         if loaded.name().rsplit(|&byte| byte == b'/').next() != Some(name.as_bytes()) {
             return ControlFlow::Continue(());
         }
-        found = Some(Library {
-            path: OsStr::from_bytes(loaded.name()).into(),
-            bias: loaded.0.dlpi_addr,
-        });
+        found = Some(loaded.library());
         ControlFlow::Break(())
     });
     found
 }
 
+/// The loaded library or executable that holds `address`.
+pub fn library_at(address: u64) -> Option<Library> {
+    let mut found = None;
+    for_each(|loaded| {
+        if !loaded.contains(address) {
+            return ControlFlow::Continue(());
+        }
+        found = Some(loaded.library());
+        ControlFlow::Break(())
+    });
+    found
+}
+
+/// The executable and all libraries, in the order of their loading.
+pub fn libraries() -> Vec<Library> {
+    let mut all = Vec::new();
+    for_each(|loaded| {
+        all.push(loaded.library());
+        ControlFlow::Continue(())
+    });
+    all
+}
+
 /// How many modules the process has unloaded.
-pub(crate) fn unloads() -> u64 {
+pub fn unloads() -> u64 {
     let mut count = 0;
     for_each(|loaded| {
         count = loaded.0.dlpi_subs;

@@ -1,6 +1,6 @@
 //! Findings that the host makes itself: bad calls, changed canaries and leaks.
 
-use gpusafe_report::{Detector, Finding, Kind, Operation, Origin};
+use gpusafe_report::{Detector, Finding, Kind, Operation, Origin, Verdict};
 use gpusafe_stacks::{capture, resolve};
 use rustc_hash::FxHashMap;
 
@@ -9,7 +9,12 @@ use crate::memory::copies::Span;
 use crate::objects::Object;
 use crate::process::Runtime;
 
-fn bad_call(runtime: &Runtime, name: &str, mut finding: Finding, object: Option<&Object>) {
+fn bad_call(
+    runtime: &Runtime,
+    name: &str,
+    mut finding: Finding,
+    object: Option<&Object>,
+) -> Verdict {
     // What a kernel did before this call comes first.
     collect(runtime);
     finding.origin = Origin::Call {
@@ -17,7 +22,7 @@ fn bad_call(runtime: &Runtime, name: &str, mut finding: Finding, object: Option<
     };
     finding.stack = resolve(capture());
     attach(&mut finding, object);
-    raise(runtime, finding);
+    raise(runtime, finding)
 }
 
 pub fn bad_free(runtime: &Runtime, name: &str, kind: Kind, address: u64, object: Option<&Object>) {
@@ -44,6 +49,25 @@ fn of_span(span: Span, object: Option<&Object>) -> Finding {
 
 pub fn bad_span(runtime: &Runtime, name: &str, span: Span, object: Option<&Object>) {
     bad_call(runtime, name, of_span(span, object), object);
+}
+
+/// `span` is an operand of the library call `name`, and `notes` say which.
+pub fn bad_operand(
+    runtime: &Runtime,
+    name: &str,
+    span: Span,
+    object: Option<&Object>,
+    notes: Vec<String>,
+) -> Verdict {
+    bad_call(
+        runtime,
+        name,
+        Finding {
+            notes,
+            ..of_span(span, object)
+        },
+        object,
+    )
 }
 
 pub fn bad_tensor_map(runtime: &Runtime, name: &str, span: Span, object: Option<&Object>) {

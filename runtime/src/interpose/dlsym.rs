@@ -1,4 +1,4 @@
-//! The exported `dlsym`, through which cudart and the frameworks find the driver.
+//! The exported `dlsym`, through which cudart and the frameworks find the driver and the libraries.
 
 use std::arch::naked_asm;
 use std::ffi::{CStr, c_char, c_void};
@@ -24,7 +24,7 @@ fn system() -> Dlsym {
 ///
 /// # Safety
 /// As for `dlsym`.
-unsafe fn system_dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+pub unsafe fn system_dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
     // SAFETY: the caller's promise.
     unsafe { system()(handle, name) }
 }
@@ -44,7 +44,8 @@ pub unsafe fn address_of(handle: *mut c_void, name: &CStr) -> Option<usize> {
 }
 
 /// glibc reads the return address to learn whose scope `RTLD_NEXT` and `RTLD_DEFAULT` mean, so
-/// this must jump, not call, to whichever implementation [`route`] picks.
+/// this must jump, not call, to whichever implementation [`route`] picks. That and `route` get the
+/// return address as a third argument.
 ///
 /// # Safety
 /// As for glibc's `dlsym`.
@@ -52,6 +53,7 @@ pub unsafe fn address_of(handle: *mut c_void, name: &CStr) -> Option<usize> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
     naked_asm!(
+        "mov rdx, [rsp]",
         "push rdi",
         "push rsi",
         "push rax",
@@ -59,21 +61,29 @@ pub unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut
         "pop rsi",
         "pop rsi",
         "pop rdi",
+        "mov rdx, [rsp]",
         "jmp rax",
         route = sym route,
     )
 }
 
-unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char) -> Dlsym {
+unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: u64) -> *const () {
     if name.is_null() {
-        return system();
+        return system() as *const ();
     }
     // SAFETY: `dlsym` takes a C string.
     let name = unsafe { CStr::from_ptr(name) };
     crate::frameworks::arrays::looked_up(name);
+    if crate::libraries::dlsym::answers(handle, name, caller) {
+        return crate::libraries::dlsym::find as *const ();
+    }
     // Whoever asks for the next definition is another interposer, and wants the driver.
     let hooked = handle != libc::RTLD_NEXT && super::by_name(name).is_some();
-    if hooked { find_hooked } else { system() }
+    if hooked {
+        find_hooked as *const ()
+    } else {
+        system() as *const ()
+    }
 }
 
 unsafe extern "C" fn find_hooked(handle: *mut c_void, name: *const c_char) -> *mut c_void {

@@ -1,5 +1,6 @@
 //! The runtime's host side, preloaded into a real process against a stand-in for libcuda.
 
+mod libraries;
 mod limits;
 mod pipes;
 mod python;
@@ -10,31 +11,28 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/host");
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))
         .unwrap()
         .keep();
-    let compile = |source: &str, flags: &str| {
-        let mut cc = Command::new("cc");
-        assert!(
-            cc.arg(sources.join(source))
-                .args(flags.split(' '))
-                .current_dir(&folder)
-                .status()
-                .unwrap()
-                .success()
-        );
-    };
     compile(
+        &folder,
         "driver.c",
         "-shared -fPIC -Wl,-Bsymbolic,-soname,libcuda.so.1 -o libcuda.so.1 -ldl",
     );
     compile(
+        &folder,
         "program.c",
         "-g -D_GNU_SOURCE -o program libcuda.so.1 -Wl,-rpath,$ORIGIN -ldl -pthread",
     );
     folder.join("program")
 });
+
+fn compile(folder: &Path, source: &str, flags: &str) {
+    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/host");
+    let mut cc = Command::new("cc");
+    let cc = cc.arg(sources.join(source)).args(flags.split(' '));
+    assert!(cc.current_dir(folder).status().unwrap().success());
+}
 
 struct Run {
     status: i32,
