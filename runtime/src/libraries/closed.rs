@@ -78,7 +78,7 @@ mod tests {
             let cc = cc.args(["-O0", "-shared", "-fPIC", "library.c", "-o", name]);
             assert!(cc.current_dir(&folder).status().unwrap().success());
             let path = CString::new(folder.path().join(name).to_str().unwrap()).unwrap();
-            let heap = vec![0_u8; 16];
+            let heap = Box::new([0_u8; 16]);
             // SAFETY: the library has no constructor, and its symbols are as above.
             unsafe {
                 let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);

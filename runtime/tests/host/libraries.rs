@@ -36,7 +36,7 @@ static FOLDER: LazyLock<&Path> = LazyLock::new(|| {
     }
     compile(
         "linked.c",
-        "libcuda.so.1 libcublas.so.13 libcublasLt.so.13 libnccl.so.2 -o linked",
+        "libcuda.so.1 libcublas.so.13 libcublasLt.so.13 libnccl.so.2 -ldl -o linked",
     );
     compile("loading.c", "-fPIE -pie libcuda.so.1 -ldl -o loading");
     folder
@@ -88,6 +88,10 @@ fn each_operand_may_fill_its_object_and_no_more() {
         ("gemm", "out-of-bounds read", "A"),
         ("captured", "out-of-bounds read", "A"),
         ("freed", "use-after-free read", "A"),
+        ("pooled", "out-of-bounds read of 192 bytes", "A"),
+        ("released", "use-after-free read", "A"),
+        ("dot", "out-of-bounds read of 156 bytes", "y"),
+        ("result", "out-of-bounds write of 4 bytes", "result"),
         ("strided", "out-of-bounds read of 176 bytes", "A"),
         ("backwards", "out-of-bounds read of 176 bytes", "A"),
         ("scattered", "out-of-bounds read", "A"),

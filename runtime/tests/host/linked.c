@@ -5,13 +5,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../../../include/gpusafe.h"
 #include "stand_ins.h"
 
 int cuInit(unsigned), cuMemAlloc_v2(Address *, size_t), cuMemFree_v2(Address), cuStreamBeginCapture_v2(long, int);
 int cuMemAddressReserve(Address *, size_t, size_t, Address, long), cuMemMap(Address, size_t, size_t, long, long);
 
 enum { NCCL_FLOAT = 7, COMPUTE_FLOAT = 68 };
-static int handle, communicator[] = {4, 1};
+static int handle, on_device = 1, communicator[] = {4, 1};
 static const float one = 1, zero = 0;
 
 static Address floats(size_t count) {
@@ -41,6 +42,14 @@ static Address mapped(void) {
     return address + (2 << 20) - 160;
 }
 
+// 40 floats in the middle of a pool.
+static Address pooled(int is_released) {
+    Address address = floats(1024) + 1024;
+    gpusafe_register((void *)address, 160);
+    if (is_released) gpusafe_release((void *)address);
+    return address;
+}
+
 int main(int argc, char **argv) {
 #define ON(name) if (!strcmp(argv[1], name))
     int extra = atoi(argv[2]), status = -1;
@@ -51,6 +60,10 @@ int main(int argc, char **argv) {
     ON("gemm") status = gemm(a, 5 + extra, &one);
     ON("captured") status = gemm(a, 5 + extra, &one);
     ON("freed") status = (extra && cuMemFree_v2(a), gemm(a, 5, &one));
+    ON("pooled") status = gemm(pooled(0), 5 + extra, &one);
+    ON("released") status = gemm(pooled(extra), 5, &one);
+    ON("dot") status = cublasSdot_v2(&on_device, 20, floats(99), 1, a + 4 + 4 * extra, -2, floats(1));
+    ON("result") status = cublasSdot_v2(&on_device, 20, a, 1, a, 1, gathered + 156 + 4 * extra);
     ON("strided") status = strided(a, 4, 10 + extra);
     ON("backwards") status = strided(a + 144, -4, 10 + extra);
     ON("scattered") status = strided(a, (long)(gathered - a) / 4 + 36 + extra, 2);

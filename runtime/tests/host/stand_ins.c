@@ -17,6 +17,8 @@ int cublasSgemm_v2(int *handle, int ta, int tb, int m, int n, int k, const float
     return REACHED(ldc);
 }
 
+int cublasSdot_v2(int *handle, int n, Address x, int incx, Address y, int incy, Address result) { return REACHED(incy); }
+
 // Calls an export of its own with an operand that is too short.
 int cublasSgemmBatched(int *handle, int ta, int tb, int m, int n, int k, const float *alpha, Address a,
                        int lda, Address b, int ldb, const float *beta, Address c, int ldc, int batch) {

@@ -12,6 +12,7 @@ typedef int Gemm(int *, int, int, int, int, int, const float *, Address, int, Ad
 Gemm cublasSgemm_v2;
 int cublasSgemmBatched(int *, int, int, int, int, int, const float *, Address, int, Address, int, const float *,
                        Address, int, int);
+int cublasSdot_v2(int *, int, Address, int, Address, int, Address);
 int cublasSsyrk_v2(int *, const float *, Address);
 int cublasGemmStridedBatchedEx_64(int *, int, int, long, long, long, const float *, Address, int, long, long, Address,
                                   int, long, long, const float *, Address, int, long, long, long, int, int);
