@@ -44,6 +44,7 @@ fn parse_arch(text: &str) -> Result<u32, &'static str> {
 pub fn main(arguments: &Arguments) -> Result<()> {
     let name = arguments.file.display();
     let bytes = read(&arguments.file).with_context(|| format!("cannot read {name}"))?;
+    crate::closed::refuse(&arguments.file, &bytes)?;
     let mut images = container::embedded(&bytes).with_context(|| name.to_string())?;
     if images.len() > 1 {
         images.retain(|embedded| !is_empty(embedded));
@@ -135,6 +136,7 @@ fn checked(
     halt: bool,
 ) -> Result<(Instrumented, usize)> {
     let selected = container::select(embedded.image, arch)?;
+    crate::closed::refuse_module(&selected.ptx)?;
     let options = Options {
         metadata_address: DEFAULT_METADATA_ADDRESS,
         tag: number,

@@ -1,5 +1,6 @@
 //! The command line of gpusafe.
 
+mod closed;
 mod demo;
 mod flags;
 mod instrument;

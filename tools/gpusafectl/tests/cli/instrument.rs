@@ -111,3 +111,34 @@ fn other_files_are_refused_with_the_reason() {
         installation.instrument(&[file]).expect(1, reason);
     }
 }
+
+#[test]
+fn closed_libraries_are_refused_by_file_name_or_soname() {
+    let installation = Installation::new();
+    std::fs::copy(PTX, installation.0.path().join("libcudnn_ops.so.9")).unwrap();
+    installation
+        .instrument(&["libcudnn_ops.so.9"])
+        .expect(1, "is not instrumented: cuDNN is NVIDIA's closed code");
+    for (soname, words) in [
+        ("libnccl.so.2", "is not instrumented: NCCL"),
+        ("libnccl_helpers.so", "it holds no CUDA code"),
+    ] {
+        let mut cc = Command::new("cc");
+        cc.args("-shared -x c /dev/null -o renamed.so".split(' '));
+        let cc = cc.arg(format!("-Wl,-soname,{soname}"));
+        assert!(cc.current_dir(&installation.0).status().unwrap().success());
+        installation.instrument(&["renamed.so"]).expect(1, words);
+    }
+}
+
+#[test]
+fn a_closed_library_under_another_name_is_refused_by_its_kernels() {
+    let installation = Installation::new();
+    let ptx = std::fs::read_to_string(PTX).unwrap();
+    let ptx = ptx.replace("_Z5scale", "_ZN8cusparse5scaleE");
+    std::fs::write(installation.0.path().join("app.ptx"), ptx).unwrap();
+    installation
+        .instrument(&["app.ptx", "-o", "out.ptx"])
+        .expect(1, "app.ptx: cuSPARSE is NVIDIA's closed code");
+    assert!(!installation.0.path().join("out.ptx").exists());
+}
