@@ -14,7 +14,7 @@ const COPIES: [usize; 3] = [10, 100, 1000];
 
 /// Prints a table for Triton's matmul, repeated as many kernels and within one kernel.
 pub(super) fn measure(bench: &Bench) -> Result<()> {
-    let (cubin, _) = Sample::triton("matmul", 90)?.image(bench)?;
+    let cubin = Sample::triton("matmul", 90)?.image(bench)?;
     let ptx = fs::read_to_string(cubin.with_extension("ptx"))?;
     let kernel = Kernel::new(&ptx).context("Triton's PTX has an unknown form")?;
     println!("| Input | MB of PTX | CPU seconds | Peak MB |\n|---|---|---|---|");

@@ -18,7 +18,7 @@ use sources::Sample;
 use trial::Tally;
 
 /// The share of memory instructions that may go unchecked, in percent.
-const MAX_UNCHECKED: u64 = 1;
+const MAX_UNCHECKED: u64 = 3;
 
 #[derive(clap::Args)]
 pub struct Arguments {

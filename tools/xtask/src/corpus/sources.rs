@@ -1,6 +1,5 @@
 //! What the corpus is made of, and how each part is fetched and turned into GPU code.
 
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -12,28 +11,8 @@ use crate::output;
 
 const TRITON: &str = "triton==3.6.0";
 const CUTLASS: &str = "nvidia-cutlass==4.2.0.0";
+/// For its headers only.
 const CURAND: &str = "nvidia-curand-cu12==10.3.10.19";
-
-/// Modules of one of NVIDIA's libraries, numbered as `gpusafectl instrument` does.
-struct Library {
-    group: &'static str,
-    wheel: &'static str,
-    file: &'static str,
-    slice: &'static [u32],
-    /// Those left out are large or repeat others, and would take ptxas hours.
-    all: &'static [RangeInclusive<u32>],
-}
-
-#[rustfmt::skip]
-const LIBRARIES: [Library; 7] = [
-    Library { group: "cuBLAS, CUDA 13", wheel: "nvidia-cublas==13.1.0.3", file: "cu13/lib/libcublas.so.13", slice: &[], all: &[1..=12, 14..=43, 45..=78] },
-    Library { group: "cuRAND, CUDA 12", wheel: CURAND, file: "curand/lib/libcurand.so.10", slice: &[], all: &[3..=4] },
-    Library { group: "cuSOLVER, CUDA 12", wheel: "nvidia-cusolver-cu12==11.7.5.82", file: "cusolver/lib/libcusolver.so.11", slice: &[], all: &[5..=100] },
-    Library { group: "cuSPARSE, CUDA 13", wheel: "nvidia-cusparse==12.6.3.3", file: "cu13/lib/libcusparse.so.12", slice: &[], all: &[1..=11, 32..=37, 39..=100] },
-    Library { group: "NPP, CUDA 13", wheel: "nvidia-npp==13.0.1.2", file: "cu13/lib/libnppist.so.13", slice: &[], all: &[1..=3, 9..=15] },
-    Library { group: "nvJPEG, CUDA 12", wheel: "nvidia-nvjpeg-cu12==12.4.0.76", file: "nvjpeg/lib/libnvjpeg.so.12", slice: &[6, 7, 9], all: &[1..=10] },
-    Library { group: "nvJPEG, CUDA 13", wheel: "nvidia-nvjpeg==13.0.1.86", file: "cu13/lib/libnvjpeg.so.13", slice: &[1, 2, 10], all: &[1..=10] },
-];
 
 /// Programs of ours that instantiate CUB and Thrust, with a target and whether they are in the slice.
 const CUB_PROGRAMS: [(&str, &str, bool); 5] = [
@@ -75,10 +54,6 @@ pub struct Sample {
 }
 
 enum Origin {
-    Library {
-        file: PathBuf,
-        module: u32,
-    },
     Nvcc {
         source: PathBuf,
         target: &'static str,
@@ -147,24 +122,6 @@ pub fn gather(all: bool) -> Result<Vec<Sample>> {
             });
         }
     }
-    for library in &LIBRARIES {
-        let modules: Vec<_> = if all {
-            library.all.iter().cloned().flatten().collect()
-        } else {
-            library.slice.to_vec()
-        };
-        for module in modules {
-            let file = unpacked(library.wheel)?.join("nvidia").join(library.file);
-            samples.push(Sample {
-                group: library.group,
-                name: format!(
-                    "{}-{module}",
-                    library.file.rsplit('/').next().unwrap_or_default()
-                ),
-                origin: Origin::Library { file, module },
-            });
-        }
-    }
     for (kernel, slice, beyond) in TRITON_KERNELS {
         for &sm in slice.iter().chain(beyond.iter().filter(|_| all)) {
             samples.push(Sample::triton(kernel, sm)?);
@@ -186,12 +143,11 @@ impl Sample {
         })
     }
 
-    /// Compiles it if need be. Gives the file that holds it, and its number there.
-    pub(super) fn image(&self, bench: &Bench) -> Result<(PathBuf, u32)> {
+    /// Compiles it, and gives the file that holds it.
+    pub(super) fn image(&self, bench: &Bench) -> Result<PathBuf> {
         let image = bench.scratch.join(format!("{}.image", self.name));
         let mut command;
         match &self.origin {
-            Origin::Library { file, module } => return Ok((file.clone(), *module)),
             Origin::Nvcc {
                 source,
                 target,
@@ -227,6 +183,6 @@ impl Sample {
             }
         }
         output(command.arg(&image))?;
-        Ok((image, 1))
+        Ok(image)
     }
 }

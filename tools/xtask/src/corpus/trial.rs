@@ -89,7 +89,7 @@ impl Display for Tally {
 
 /// Fails if the sample cannot be instrumented, or if ptxas objects to the result.
 pub(super) fn run(bench: &Bench, sample: &Sample) -> Result<Tally> {
-    let (image, module) = sample.image(bench)?;
+    let image = sample.image(bench)?;
     let checked = bench.scratch.join(format!("{}.checked.ptx", sample.name));
     let mut tally = Tally::default();
     // The two differ only in their cold paths, so machine code for the default will do.
@@ -100,7 +100,7 @@ pub(super) fn run(bench: &Bench, sample: &Sample) -> Result<Tally> {
             .arg(&image)
             .arg("-o")
             .arg(&checked);
-        instrument.args(["--modules", &module.to_string(), "--on-error", on_error]);
+        instrument.args(["--on-error", on_error]);
         tally = Tally::read(&output(&mut instrument)?)?;
 
         let text = fs::read_to_string(&checked)?;
