@@ -67,7 +67,7 @@ pub static TABLE: &[Spec] = &[
         name: "require-checked",
         placeholder: "PERCENT",
         default: None,
-        help: "Fail the run if fewer of its launches were checked exactly",
+        help: "Fail the run if fewer of its launches were checked exactly or by operands",
         shape: Shape::Text(|o, text| percent(text).map(|p| o.report.require_checked = Some(p))),
     },
     Spec {

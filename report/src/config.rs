@@ -11,7 +11,7 @@ pub mod exit {
     pub const USAGE: u8 = 2;
     /// There was a finding, unless another status was asked for.
     pub const FINDING: u8 = 86;
-    /// Too few launches were checked exactly.
+    /// Too few launches were checked exactly or by their operands.
     pub const UNCHECKED: u8 = 87;
 }
 
@@ -40,7 +40,7 @@ pub struct Config {
     pub print_limit: u64,
     /// The exit status of a run with a finding; zero to leave it alone.
     pub error_exitcode: u8,
-    /// The least percentage of launches that must be checked exactly.
+    /// The least percentage of launches that must be checked exactly or by their operands.
     pub require_checked: Option<f64>,
     /// The text summary lists allocations and every kernel.
     pub stats: bool,

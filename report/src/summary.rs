@@ -42,11 +42,14 @@ pub struct KernelCoverage {
     pub proved: u64,
     /// With every access checked.
     pub exact: u64,
+    /// By a library call whose operands were all checked on the host.
+    #[serde(default)]
+    pub operands: u64,
     /// With some accesses unchecked.
     pub partial: u64,
     /// Behind guard pages only.
     pub guarded: u64,
-    /// Why some were `partial` or `guarded`. Kernels with the same reason are listed together.
+    /// Why some were not checked exactly. Kernels with the same reason are listed together.
     pub reason: Option<String>,
     /// Its memory instructions, if it was instrumented.
     pub accesses: Option<Accesses>,
@@ -94,7 +97,7 @@ macro_rules! add {
 impl KernelCoverage {
     /// All launches.
     pub fn launches(&self) -> u64 {
-        self.checked()
+        self.covered()
             .saturating_add(self.partial)
             .saturating_add(self.guarded)
     }
@@ -104,9 +107,14 @@ impl KernelCoverage {
         self.proved.saturating_add(self.exact)
     }
 
+    /// Those, and the launches that were checked by their operands.
+    pub fn covered(&self) -> u64 {
+        self.checked().saturating_add(self.operands)
+    }
+
     /// Adds the launches of `other`.
     pub fn merge(&mut self, other: &Self) {
-        add!(self, other; proved, exact, partial, guarded);
+        add!(self, other; proved, exact, operands, partial, guarded);
         self.accesses = self.accesses.or(other.accesses);
         if self.reason.is_none() {
             self.reason.clone_from(&other.reason);
@@ -137,19 +145,20 @@ impl Summary {
         total
     }
 
-    /// Why the run falls short of `percent` of its launches checked exactly, if it does.
+    /// Why the run falls short of `percent` of its launches covered, if it does.
     pub(crate) fn shortfall(&self, percent: f64) -> Option<String> {
         let coverage = self.coverage();
-        let (checked, launches) = (coverage.checked(), coverage.launches());
+        let (checked, launches) = (coverage.covered(), coverage.launches());
         let cause = if self.processes == 0 {
             "the runtime never loaded, or saw no CUDA call".to_owned()
         } else if launches == 0 && percent > 0.0 {
             "no kernel was launched".to_owned()
         } else if (checked as f64) * 100.0 < percent * launches as f64 {
             format!(
-                "{checked} of {launches} launches were checked exactly. Exact checks need \
-                 `--mode full` and PTX for this GPU in the binary: build with `nvcc -arch=sm_XX`, \
-                 or add `-gencode arch=compute_XX,code=compute_XX` (XX is 90 for an H100)"
+                "{checked} of {launches} launches were checked exactly or by their operands. The \
+                 summary says why the others were not, and `--stats` counts them by kernel. Exact \
+                 checks need `--mode full`. Where gpusafe cannot check a kernel's machine code, add \
+                 its PTX with `-gencode arch=compute_XX,code=compute_XX` (XX is 90 for an H100)"
             )
         } else {
             return None;

@@ -54,14 +54,14 @@ pub(crate) fn summary(summary: &Summary, stats: bool) -> Paragraph {
     text
 }
 
-/// The kernels with a launch that was not checked exactly, by how and why.
+/// The kernels with a launch that was checked neither exactly nor by its operands, by how and why.
 type Gaps<'a> = BTreeMap<(&'static str, &'a str), Vec<&'a str>>;
 
 fn gaps(summary: &Summary) -> Gaps<'_> {
     let mut gaps = Gaps::new();
     for (name, kernel) in &summary.activity.kernels {
         let how = match kernel.launches() {
-            all if all == kernel.checked() => continue,
+            all if all == kernel.covered() => continue,
             all if all == kernel.guarded => GUARDED,
             _ => PARTLY,
         };
@@ -106,12 +106,18 @@ fn kernels(summary: &Summary, gaps: &Gaps<'_>) -> String {
         groups.map(|(_, names)| names.len()).sum()
     };
     let (partly, guarded) = (count(PARTLY), count(GUARDED));
-    let all = summary.activity.kernels.values();
-    let all = all.filter(|kernel| kernel.launches() > 0).count();
+    let kernels = || summary.activity.kernels.values();
+    let all = kernels().filter(|kernel| kernel.launches() > 0).count();
+    let by_operands = kernels()
+        .filter(|kernel| kernel.operands > 0 && kernel.covered() == kernel.launches())
+        .count();
     let mut text = format!(
         "{} of {all} kernels checked exactly",
-        all - partly - guarded
+        all - by_operands - partly - guarded
     );
+    if by_operands > 0 {
+        text += &format!(", {by_operands} by operands");
+    }
     if partly > 0 {
         text += &format!(", {partly} partly");
     }
@@ -137,7 +143,7 @@ fn add_stats(text: &mut Paragraph, summary: &Summary) {
     );
     text.add(
         0,
-        " launches    proved     exact    partly   guarded  kernel",
+        " launches    proved     exact  operands    partly   guarded  kernel",
     );
     for (name, kernel) in &summary.activity.kernels {
         let mut row = format!("{} {}", columns(kernel), demangle(name));
@@ -154,6 +160,7 @@ fn columns(kernel: &KernelCoverage) -> String {
         kernel.launches(),
         kernel.proved,
         kernel.exact,
+        kernel.operands,
         kernel.partial,
         kernel.guarded,
     ]

@@ -125,8 +125,29 @@ fn a_summary_says_what_was_not_checked() {
 }
 
 #[test]
+fn a_kernel_counts_as_checked_by_operands_only_if_no_launch_was_left_out() {
+    let activity = with_operands(activity(&[("mixed", [0, 0, 0, 1])]), "mixed", 2);
+    let activity = with_operands(activity, "whole", 3);
+    let summary = |format| {
+        log_of(in_format(format), |it| {
+            assert_eq!(it.finish(&activity), None)
+        })
+    };
+    assert_eq!(
+        summary(Format::Text),
+        "\
+==PID== SUMMARY: gpusafe: 0 findings; 0 of 2 kernels checked exactly, 1 by operands, 1 partly, 0 by guard pages only
+    1 kernel partly checked: no PTX
+      mixed
+"
+    );
+    let json: Value = serde_json::from_str(&summary(Format::Json)).unwrap();
+    assert_eq!(json["kernels"]["whole"]["operands"], 3);
+}
+
+#[test]
 fn stats_list_memory_and_every_kernel() {
-    let mut activity = activity(&[("a", [2, 1, 0, 0])]);
+    let mut activity = with_operands(activity(&[("a", [2, 1, 0, 0])]), "b", 4);
     activity.memory = MemoryStats {
         allocations: 2,
         frees: 1,
@@ -145,12 +166,13 @@ fn stats_list_memory_and_every_kernel() {
             None
         )),
         "\
-==PID== SUMMARY: gpusafe: 0 findings; 1 of 1 kernels checked exactly, 0 by guard pages only
+==PID== SUMMARY: gpusafe: 0 findings; 1 of 2 kernels checked exactly, 1 by operands, 0 by guard pages only
     2 allocations of 3.0 MiB in all, the largest 2.0 MiB; 1 freed
     at the peak: 3.0 MiB live, 96 bytes of overhead
-     launches    proved     exact    partly   guarded  kernel
-            3         2         1         0         0  a
-            3         2         1         0         0  in all
+     launches    proved     exact  operands    partly   guarded  kernel
+            3         2         1         0         0         0  a
+            4         0         0         4         0         0  b
+            7         2         1         4         0         0  in all
 "
     );
 }

@@ -1,5 +1,6 @@
 //! The reporter, seen through the files that it writes.
 
+mod compatibility;
 mod formats;
 mod reporting;
 mod suppressions;
@@ -93,6 +94,12 @@ fn in_format(format: Format) -> Config {
     }
 }
 
+/// `activity` with `launches` more of `kernel`, which were checked by their operands.
+fn with_operands(mut activity: Activity, kernel: &str, launches: u64) -> Activity {
+    activity.kernels.entry(kernel.into()).or_default().operands += launches;
+    activity
+}
+
 fn activity(kernels: &[(&str, [u64; 4])]) -> Activity {
     let coverage = |&(name, [proved, exact, partial, guarded]): &(&str, [u64; 4])| {
         let reason = (partial + guarded > 0).then(|| "no PTX".to_owned());
@@ -102,7 +109,7 @@ fn activity(kernels: &[(&str, [u64; 4])]) -> Activity {
             partial,
             guarded,
             reason,
-            accesses: None,
+            ..KernelCoverage::default()
         };
         (name.to_owned(), coverage)
     };

@@ -46,7 +46,8 @@ fn require_checked_counts_launches_and_names_the_flag() {
             require_checked: Some(percent),
             ..Config::default()
         };
-        let activity = activity(&[("a", [2, 1, 0, 0]), ("b", [0, 0, 0, 1])]);
+        let activity = activity(&[("a", [2, 1, 0, 0]), ("b", [0, 0, 0, 2])]);
+        let activity = with_operands(activity, "c", 3);
         let text = log_of(config, |reporter| {
             assert_eq!(reporter.finish(&activity), status)
         });
