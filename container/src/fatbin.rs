@@ -154,6 +154,13 @@ impl<'a> Entry<'a> {
         [self.header, self.payload]
     }
 
+    /// A fatbin that holds only this entry.
+    pub(super) fn alone(&self) -> Vec<u8> {
+        let mut fatbin = [&[0; HEADER_BYTES], self.header, self.payload].concat();
+        put_header(&mut fatbin);
+        fatbin
+    }
+
     /// The code, decompressed.
     pub fn contents(&self) -> Result<Cow<'a, [u8]>, Error> {
         let fields = Fields(self.header);
@@ -222,11 +229,8 @@ pub fn pack(ptx: &str, options: &CompileOptions) -> Result<Vec<u8>, Error> {
     let debug = if options.debug { flag::DEBUG } else { 0 };
 
     let mut fatbin = vec![0; HEADER_BYTES + header_size + padded_size];
-    let (header, entry) = fatbin.split_at_mut(HEADER_BYTES);
-    put(header, 0, 4, MAGIC.into());
-    put(header, 4, 2, 1);
-    put(header, 6, 2, HEADER_BYTES as u64);
-    put(header, 8, 8, entry.len() as u64);
+    put_header(&mut fatbin);
+    let entry = &mut fatbin[HEADER_BYTES..];
     for (offset, width, value) in [
         (field::KIND, 2, 1),
         (field::VERSION, 2, 0x101),
@@ -248,6 +252,15 @@ pub fn pack(ptx: &str, options: &CompileOptions) -> Result<Vec<u8>, Error> {
     entry[line_at..][..line.len()].copy_from_slice(line.as_bytes());
     entry[header_size..][..ptx.len()].copy_from_slice(ptx.as_bytes());
     Ok(fatbin)
+}
+
+/// Fills in the first bytes of a fatbin whose entries are all that follows them.
+fn put_header(fatbin: &mut [u8]) {
+    let (header, entries) = fatbin.split_at_mut(HEADER_BYTES);
+    put(header, 0, 4, MAGIC.into());
+    put(header, 4, 2, 1);
+    put(header, 6, 2, HEADER_BYTES as u64);
+    put(header, 8, 8, entries.len() as u64);
 }
 
 pub(super) fn put(bytes: &mut [u8], offset: usize, width: usize, value: u64) {

@@ -19,7 +19,7 @@ pub use host::{Embedded, embedded};
 pub use image::{Extent, Format, Wrapper, extent, sniff};
 pub use lines::LineTable;
 pub use options::CompileOptions;
-pub use select::{Code, Selected, choose, select};
+pub use select::{Code, Selected, choose, extract, select};
 pub use target::{Scope, Target};
 
 /// The most bytes that an image may have.

@@ -89,6 +89,15 @@ pub fn choose(image: &[u8], device_sm: u32) -> Result<Code<'_>, Error> {
     Ok(Code { kind, bytes })
 }
 
+/// A copy of `image` with only the code that CUDA would take from it, still compressed.
+pub fn extract(image: &[u8], device_sm: u32) -> Result<Vec<u8>, Error> {
+    match sniff(image) {
+        Format::Fatbin => Ok(Fatbin::parse(image)?.choice(device_sm)?.alone()),
+        Format::Elf | Format::Ptx => Ok(image.into()),
+        Format::Wrapper => Err(wrapper_error()),
+    }
+}
+
 /// The PTX of what a device would run from `image`: a fatbin, a cubin or PTX text.
 ///
 /// Without a device, it is the newest PTX in the image.

@@ -79,6 +79,18 @@ keywords! {
     }
 }
 
+keywords! {
+    /// The GPUs on which kernels without usable PTX are checked in their machine code.
+    MachineCode {
+        /// None.
+        Off = "off",
+        /// Those on which these checks have run: sm_90.
+        Tested = "tested",
+        /// Also sm_80, sm_86, sm_87 and sm_89.
+        All = "all",
+    }
+}
+
 /// The value of every option.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {
@@ -94,6 +106,8 @@ pub struct Options {
     pub guard_side: GuardSide,
     /// Whether a pointer may be moved from one live object into another.
     pub provenance: Provenance,
+    /// The GPUs on which machine code is checked.
+    pub machine_code: MachineCode,
     /// If not empty, only these kernels get exact checks.
     pub kernel_include: Vec<Pattern>,
     /// These kernels get no exact checks.
@@ -133,6 +147,7 @@ impl Default for Options {
             alignment: 512,
             guard_side: GuardSide::End,
             provenance: Provenance::Relaxed,
+            machine_code: MachineCode::Tested,
             kernel_include: Vec::new(),
             kernel_exclude: Vec::new(),
             leak_check: false,

@@ -134,6 +134,13 @@ pub static TABLE: &[Spec] = &[
         shape: Shape::Text(|o, text| keyword(text).map(|rule| o.provenance = rule)),
     },
     Spec {
+        name: "machine-code",
+        placeholder: "off|tested|all",
+        default: Some("tested"),
+        help: "GPUs on which kernels without PTX are checked: tested is sm_90, all adds sm_80 to sm_89",
+        shape: Shape::Text(|o, text| keyword(text).map(|gpus| o.machine_code = gpus)),
+    },
+    Spec {
         name: "alignment",
         placeholder: "BYTES",
         default: Some("512"),

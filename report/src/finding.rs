@@ -148,6 +148,9 @@ pub struct KernelSite {
     pub function: Option<Name>,
     /// The source line, then the lines that it was inlined at.
     pub lines: Vec<SourceLine>,
+    /// Bytes from the start of the original machine code, if that is what was checked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u32>,
     /// `threadIdx`.
     pub thread: Option<[u32; 3]>,
     /// `blockIdx`.
@@ -232,7 +235,10 @@ impl Finding {
         let mut hasher = DefaultHasher::new();
         (self.kind, self.detector, self.operation, self.space).hash(&mut hasher);
         match &self.origin {
-            Origin::Kernel(site) => (&site.kernel, &site.function, &site.lines).hash(&mut hasher),
+            Origin::Kernel(site) => {
+                let offset = site.offset.filter(|_| site.lines.is_empty());
+                (&site.kernel, &site.function, &site.lines, offset).hash(&mut hasher);
+            }
             Origin::Call { name } => (name, &self.stack).hash(&mut hasher),
             Origin::Candidates { .. } | Origin::Unknown => {}
         }

@@ -1,6 +1,6 @@
 //! What the runtime keeps for each CUDA context, and what happens when one ends.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use gpusafe_mmu::Gpu;
@@ -27,6 +27,10 @@ pub struct Context {
     stream: Mutex<Option<Stream>>,
     mirror: Mutex<Option<Mirror>>,
     pub heap: Mutex<Option<modules::DeviceHeap>>,
+    /// The address of `heap`, or zero.
+    pub heap_address: AtomicU64,
+    /// How machine code reaches `heap`, once some has asked.
+    pub heap_functions: OnceLock<Option<gpusafe_sass::HeapFunctions>>,
     /// The stack limit as the program knows it, if gpusafe has raised the real one.
     pub stack_limit: Mutex<Option<u64>>,
 }
@@ -215,6 +219,8 @@ impl Runtime {
             stream: Mutex::default(),
             mirror: Mutex::default(),
             heap: Mutex::default(),
+            heap_address: AtomicU64::new(0),
+            heap_functions: OnceLock::new(),
             stack_limit: Mutex::default(),
         });
         live.push(context.clone());

@@ -16,7 +16,7 @@ mod plan;
 mod resources;
 mod sites;
 
-pub use cubin::{MAX_INSTRUCTIONS, Variable};
+pub use cubin::MAX_INSTRUCTIONS;
 pub use parameter::Environment;
 pub use pipeline::rewrite;
 pub use plan::{Constants, Plan};
@@ -61,6 +61,8 @@ pub struct Rewritten {
     pub cubin: Vec<u8>,
     /// What its launches and reports need.
     pub plan: Plan,
+    /// The addresses of the variables that it uses.
+    pub variables: Vec<u64>,
 }
 
 /// Why a kernel stays as it is. The text is meant for users.

@@ -67,16 +67,16 @@ impl Links {
     }
 
     fn address(&mut self, variable: &Variable, program: &mut dyn Program) -> Result<u64, Refusal> {
-        if let Some(address) = self.known(variable) {
-            return Ok(address);
+        if let Some(number) = self.number(variable) {
+            return Ok(self.variables[number].1);
         }
         let address = program.variable(&variable.name).ok_or_else(|| Refusal::NoVariable(variable.name.clone()))?;
         self.variables.push((variable.clone(), address));
         Ok(address)
     }
 
-    pub fn known(&self, variable: &Variable) -> Option<u64> {
-        self.variables.iter().find(|known| known.0 == *variable).map(|known| known.1)
+    pub fn number(&self, variable: &Variable) -> Option<usize> {
+        self.variables.iter().position(|known| known.0 == *variable)
     }
 
     /// The calls that go to [`Links::heap`].

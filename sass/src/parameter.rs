@@ -42,11 +42,13 @@ const WORD: u32 = 8;
 
 /// What a launch's bounds depend on besides its arguments.
 #[derive(Clone, Copy, Debug)]
-pub struct Environment {
+pub struct Environment<'a> {
     /// The tables that lookups try first: the GPU's copy, or the host's.
     pub tables: u64,
     /// The context's device heap, or zero.
     pub heap: u64,
+    /// [`crate::Rewritten::variables`].
+    pub variables: &'a [u64],
     /// The kernel's static shared memory, as CUDA reports it.
     pub static_shared: u32,
     /// Blocks in a cluster; one without clusters.
@@ -64,7 +66,8 @@ enum Limit {
 #[derive(Clone, Debug)]
 enum Pointer {
     Param(u32),
-    Variable(Range<u64>),
+    /// Its place in [`Environment::variables`], and its size.
+    Variable(usize, u64),
 }
 
 #[derive(Clone, Debug)]
@@ -107,7 +110,7 @@ impl Parameter {
         }
         let pointer = |root: usize| match &addresses.roots[root] {
             Root::Param(offset) => Some(Pointer::Param(*offset)),
-            Root::Variable(variable) => links.known(variable).map(|start| Pointer::Variable(start..start.saturating_add(variable.size))),
+            Root::Variable(variable) => links.number(variable).map(|number| Pointer::Variable(number, variable.size)),
         };
         let words = |limit: &Limit| match limit {
             Limit::Roots { group, .. } => 2 * u32::from(sites.groups[*group].ranges),
@@ -170,10 +173,10 @@ impl Parameter {
 
     /// Whether all the roots of a group are variables, whose bounds admit no doubt.
     pub fn is_exact(&self, group: usize) -> bool {
-        self.groups[group].1.iter().all(|pointer| matches!(pointer, Pointer::Variable(_)))
+        self.groups[group].1.iter().all(|pointer| matches!(pointer, Pointer::Variable(..)))
     }
 
-    pub fn fill(&self, launch: &Launch<'_>, environment: &Environment, resolve: &mut dyn FnMut(u64) -> Resolved, out: &mut Vec<u8>) {
+    pub fn fill(&self, launch: &Launch<'_>, environment: &Environment<'_>, resolve: &mut dyn FnMut(u64) -> Resolved, out: &mut Vec<u8>) {
         let read = |offset: u32| launch.params.get(offset as usize..).and_then(|rest| rest.first_chunk()).map_or(0, |&word| u64::from_le_bytes(word));
         let mut known = SmallVec::<[(u64, Resolved); 16]>::new();
         let mut resolve_once = |value: u64| match known.iter().find(|known| known.0 == value) {
@@ -186,7 +189,10 @@ impl Parameter {
         let groups = self.groups.iter().map(|(group, pointers)| {
             let candidates = pointers.iter().map(|pointer| match pointer {
                 &Pointer::Param(offset) => (read(offset), resolve_once(read(offset))),
-                Pointer::Variable(range) => (range.start, Resolved::Live { base: range.start, size: range.end - range.start }),
+                &Pointer::Variable(number, size) => match environment.variables.get(number) {
+                    Some(&base) => (base, Resolved::Live { base, size }),
+                    None => (0, Resolved::Unknown),
+                },
             });
             Objects::choose(*group, candidates)
         });
@@ -214,7 +220,7 @@ impl Parameter {
         }
         let in_arrays = self.indexed.clone().step_by(WORD as usize).map(read).map(|value| {
             match (LEAST_POINTER..ADDRESS_LIMIT).contains(&value).then(|| resolve(value)) {
-                Some(Resolved::Live { base, size }) => (base, base + size),
+                Some(Resolved::Live { base, size }) => (base, base.saturating_add(size)),
                 _ => (NOTHING, NOTHING),
             }
         });
@@ -239,7 +245,7 @@ impl Objects {
         for (value, resolved) in candidates {
             low_bits |= value;
             match resolved {
-                Resolved::Live { base, size } => live.push((base, base + size)),
+                Resolved::Live { base, size } => live.push((base, base.saturating_add(size))),
                 Resolved::Dead { base: 0 } => {}
                 Resolved::Dead { base } => dead.push((base, base)),
                 Resolved::Unknown => has_unknown |= (LEAST_POINTER..ADDRESS_LIMIT).contains(&value),

@@ -26,6 +26,6 @@ pub fn rewrite(cubin: &[u8], sm: u32, name: &str, options: &Options, program: &m
     let job = Job { kernel: &kernel, live: &live, links: &links, sites: &sites, resources: &resources, checks: &checks, parameter: &parameter, options };
     let changes = emit::kernel(&job)?;
     let rewritten = cubin::write(&kernel, &changes)?;
-    let plan = Plan::new(cubin, &kernel, links, &sites, parameter);
-    Ok(Rewritten { cubin: rewritten, plan })
+    let plan = Plan::new(cubin, &kernel, &links, &sites, parameter);
+    Ok(Rewritten { cubin: rewritten, plan, variables: links.variables.iter().map(|variable| variable.1).collect() })
 }

@@ -3,10 +3,11 @@
 use gpusafe_container::Cubin;
 use gpusafe_plan::{Counts, Launch, Operation, Param, Resolved, Site, SourceLine};
 
-use crate::cubin::{Kernel, VARIABLE_BANK, Variable, offset_of};
+use crate::analysis::Source;
+use crate::cubin::{Kernel, VARIABLE_BANK, offset_of};
 use crate::links::Links;
 use crate::parameter::{Environment, Parameter};
-use crate::sites::{Bounds, Sites};
+use crate::sites::Sites;
 
 /// The `__constant__` variables. A checked kernel has a copy of its own, to be kept up to date.
 #[derive(Clone, Debug)]
@@ -39,8 +40,6 @@ pub struct Plan {
     pub looks_up: bool,
     /// Whether it calls [`crate::HeapFunctions`].
     pub uses_heap: bool,
-    /// The variables that it uses, with their addresses.
-    pub variables: Vec<(Variable, u64)>,
     /// If it reads any.
     pub constants: Option<Constants>,
     parameter: Parameter,
@@ -49,7 +48,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn new(cubin: &[u8], kernel: &Kernel<'_>, links: Links, sites: &Sites, parameter: Parameter) -> Self {
+    pub(crate) fn new(cubin: &[u8], kernel: &Kernel<'_>, links: &Links, sites: &Sites, parameter: Parameter) -> Self {
         let lines = Cubin::parse(cubin).ok().and_then(|cubin| cubin.source_lines());
         let place = |(index, operation): (usize, Operation)| {
             let function = kernel.functions.partition_point(|function| function.start <= index) - 1;
@@ -64,13 +63,12 @@ impl Plan {
         Self {
             params: kernel.params.clone(),
             counts: sites.counts,
-            looks_up: sites.list.iter().any(|site| matches!(site.bounds, Bounds::Cached(_))),
+            looks_up: sites.classes.iter().any(|class| !matches!(class.source, Source::Indexed(_))),
             uses_heap: links.heap.is_some(),
             constants: kernel.constants().filter(|_| reads_constants).map(|(variable, offset, bytes)| Constants { variable, offset, bytes }),
             parameter,
             functions: kernel.functions.iter().map(|function| function.name.clone()).collect(),
             places: accesses.chain(calls).map(place).collect(),
-            variables: links.variables,
         }
     }
 
@@ -80,7 +78,7 @@ impl Plan {
     }
 
     /// Puts the value of the appended parameter for `launch` into `out`.
-    pub fn prepare(&self, launch: &Launch<'_>, environment: &Environment, resolve: &mut dyn FnMut(u64) -> Resolved, out: &mut Vec<u8>) {
+    pub fn prepare(&self, launch: &Launch<'_>, environment: &Environment<'_>, resolve: &mut dyn FnMut(u64) -> Resolved, out: &mut Vec<u8>) {
         self.parameter.fill(launch, environment, resolve, out);
     }
 

@@ -108,21 +108,10 @@ fn capture_with(python_key: Option<u64>, depth_below_python: usize) -> StackId {
     }
 }
 
-/// Whether a near caller of this function is in a library whose file name starts with `name`.
-///
-/// It keeps no stack, so the answer does not depend on there being room for one.
-#[inline(never)]
-pub fn called_from(name: &str) -> bool {
-    let mut buffer = [0; DEPTH];
-    let calls = walk(Registers::here(), modules::unloads(), &mut buffer);
-    let calls = modules::locate(calls).into_iter();
-    calls
-        .filter_map(|call| call.module)
-        .any(|module| trim::base_name(&module.name).starts_with(name))
-}
-
 /// The files of the near callers of this function, innermost first, as they were loaded. Code
 /// that is in no file gives `None`.
+///
+/// It keeps no stack, so the answer does not depend on there being room for one.
 #[inline(never)]
 pub fn callers() -> Vec<Option<&'static Path>> {
     let mut buffer = [0; DEPTH];
@@ -175,6 +164,6 @@ mod tests {
         };
         while STACKS.add(0, empty).is_some() {}
         assert_eq!(capture(), StackId::default());
-        assert!(called_from("gpusafe_stacks-") && !called_from("libcufft"));
+        assert_eq!(callers()[0].map(Path::is_file), Some(true));
     }
 }

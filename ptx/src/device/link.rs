@@ -45,32 +45,9 @@ impl Library {
             })
             .collect();
 
-        let hits = symbol(self.tag, "hits");
-        // Compiled apart and left alone, a function takes more registers than its kernels may have.
-        // Before there was a directive for that, weak callees keep it under 64: ptxas cannot
-        // then put a caller's registers above theirs.
-        let limits = self.relocatable && self.version >= (8, 8);
-        let lean = if limits { ".local_maxnreg 32" } else { "" };
-        let settings = [
-            ("env", &*self.env),
-            ("env_space", self.env_space),
-            ("hits", &hits),
-            ("sites", &sites.max(1).to_string()),
-            ("tag", &format!("{:#x}", self.tag)),
-            ("host_tables", &self.host(offset_of!(Metadata, tables))),
-            ("host_log", &self.host(offset_of!(Metadata, log))),
-            ("cold_functions", &cold.join("\n\t")),
-            ("lean", lean),
-            ("weak", if self.relocatable { ".weak " } else { "" }),
-            ("system_scope", if self.sm >= 60 { ".sys" } else { "" }),
-            ("cluster", if self.sm >= 90 { "::cluster" } else { "" }),
-            ("shared_lists", template::flag(self.shared_lists)),
-            ("hints", &self.hints()),
-            ("tags", template::flag(self.tags)),
-            // The operands of `untag.ptx` where the library itself includes it.
-            ("tagged", "address"),
-            ("plain", "word"),
-        ];
+        let mut settings = self.settings(sites);
+        settings.push(("cold_functions", cold.join("\n\t")));
+        let settings: Vec<_> = settings.iter().map(|(name, value)| (*name, value.as_str())).collect();
         let variables = [
             ("env", has_env, include_str!("env.ptx")),
             (
@@ -107,9 +84,43 @@ impl Library {
         Linked {
             text,
             env_symbol: has_env.then(|| self.env.clone()),
-            hits_symbol: records.then_some(hits),
+            hits_symbol: records.then(|| symbol(self.tag, "hits")),
             uses_heap,
         }
+    }
+
+    /// The values that all templates of the library may name.
+    pub(super) fn settings(&self, sites: usize) -> Vec<(&'static str, String)> {
+        let hits = symbol(self.tag, "hits");
+        // Compiled apart and left alone, a function takes more registers than its kernels may have.
+        // Before there was a directive for that, weak callees keep it under 64: ptxas cannot
+        // then put a caller's registers above theirs.
+        let limits = self.relocatable && self.version >= (8, 8);
+        let lean = if limits { ".local_maxnreg 32" } else { "" };
+        let settings = [
+            ("env", &*self.env),
+            ("env_space", self.env_space),
+            ("hits", &hits),
+            ("sites", &sites.max(1).to_string()),
+            ("tag", &format!("{:#x}", self.tag)),
+            ("host_tables", &self.host(offset_of!(Metadata, tables))),
+            ("host_log", &self.host(offset_of!(Metadata, log))),
+            ("lean", lean),
+            // The library's functions find all that they need in their own module.
+            ("own_externs", template::flag(true)),
+            ("context", ""),
+            ("context_parameters", ""),
+            ("weak", if self.relocatable { ".weak " } else { "" }),
+            ("system_scope", if self.sm >= 60 { ".sys" } else { "" }),
+            ("cluster", if self.sm >= 90 { "::cluster" } else { "" }),
+            ("shared_lists", template::flag(self.shared_lists)),
+            ("hints", &self.hints()),
+            ("tags", template::flag(self.tags)),
+            // The operands of `untag.ptx` where the library itself includes it.
+            ("tagged", "address"),
+            ("plain", "word"),
+        ];
+        settings.map(|(name, value)| (name, value.to_owned())).into()
     }
 }
 

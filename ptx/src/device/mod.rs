@@ -3,6 +3,7 @@
 //! It is kept as PTX templates beside this file, so building needs no CUDA toolkit.
 
 pub mod frames;
+pub mod heap_module;
 pub(crate) mod inline;
 mod link;
 pub mod padding;

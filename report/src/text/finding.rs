@@ -79,8 +79,10 @@ fn headline(finding: &Finding) -> String {
 fn add_site(text: &mut Paragraph, site: &KernelSite) {
     let function = site.function.as_ref().filter(|name| **name != site.kernel);
     let mut line = format!("at {}", function.unwrap_or(&site.kernel).name);
-    if let Some(source) = site.lines.first() {
-        line += &format!(" {source}");
+    match (site.lines.first(), site.offset) {
+        (Some(source), _) => line += &format!(" {source}"),
+        (None, Some(offset)) => line += &format!(" +{offset:#x}"),
+        (None, None) => {}
     }
     if let (Some([x, y, z]), Some([bx, by, bz])) = (site.thread, site.block) {
         line += &format!(", thread ({x},{y},{z}) of block ({bx},{by},{bz})");

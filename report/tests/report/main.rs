@@ -28,6 +28,7 @@ fn site(kernel: &str, line: u32) -> KernelSite {
             file: "scale.cu".into(),
             line,
         }],
+        offset: None,
         thread: Some([232, 0, 0]),
         block: Some([3, 0, 0]),
     }

@@ -144,6 +144,7 @@ functions! {
     unsafe fn cuMemHostRegister_v2(address: u64, size: u64, flags: u32);
     unsafe fn cuMemHostUnregister(address: u64);
     unsafe fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, size: usize, stream: Stream);
+    unsafe fn cuMemcpyDtoDAsync_v2(target: u64, source: u64, bytes: u64, stream: Stream);
     unsafe fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, size: usize, stream: Stream);
     unsafe fn cuMemsetD8Async(to: u64, value: u8, size: u64, stream: Stream);
 
@@ -156,6 +157,10 @@ functions! {
         library: *mut Image, code: *const c_void, jit: *mut u32, jit_values: Pointers, jit_count: u32,
         options: *mut u32, values: Pointers, count: u32
     );
+    safe fn cuModuleUnload(module: Image);
+    safe fn cuFuncGetAttribute(value: &mut i32, attribute: u32, function: Function);
+    safe fn cuFuncSetAttribute(function: Function, attribute: u32, value: i32);
+    safe fn cuFuncSetCacheConfig(function: Function, config: u32);
     safe fn cuLibraryUnload(library: Image);
     safe fn cuLibraryGetModule(module: &mut Image, library: Image);
     safe fn cuKernelGetFunction(function: &mut Function, kernel: Function);

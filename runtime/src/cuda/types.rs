@@ -38,6 +38,8 @@ impl Status {
     }
 }
 
+impl std::error::Error for Status {}
+
 impl From<Result<()>> for Status {
     fn from(result: Result<()>) -> Self {
         result.err().unwrap_or(Self::SUCCESS)
@@ -178,8 +180,40 @@ pub struct LaunchConfig {
     pub block: [u32; 3],
     pub shared: u32,
     pub stream: Stream,
-    pub attributes: *mut c_void,
+    pub attributes: *const LaunchAttribute,
     pub attribute_count: u32,
+}
+
+/// `CUlaunchAttribute`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct LaunchAttribute {
+    pub id: u32,
+    pub value: [u64; 8],
+}
+
+impl LaunchAttribute {
+    /// `CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION`.
+    pub const CLUSTER: u32 = 4;
+
+    /// The blocks in a cluster, from the value of that attribute.
+    pub fn cluster_blocks(value: [u64; 8]) -> u32 {
+        let sides = [value[0], value[0] >> 32, value[1]].map(|side| side & u64::from(u32::MAX));
+        sides.into_iter().fold(1, u64::saturating_mul).try_into().unwrap_or(0)
+    }
+}
+
+/// `CUfunction_attribute`.
+pub mod function_attribute {
+    pub const SHARED_BYTES: u32 = 1;
+    pub const LOCAL_BYTES: u32 = 3;
+    pub const REGISTERS: u32 = 4;
+    pub const MAX_DYNAMIC_SHARED_BYTES: u32 = 8;
+    pub const SHARED_CARVEOUT: u32 = 9;
+    /// The width, height and depth that its clusters must have.
+    pub const CLUSTER: [u32; 3] = [11, 12, 13];
+    pub const NON_PORTABLE_CLUSTER_SIZE: u32 = 14;
+    pub const CLUSTER_SCHEDULING: u32 = 15;
 }
 
 /// The `kernelParams` or `extra` array of a launch.

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use gpusafe_ptx::Site;
+use gpusafe_plan::Site;
 use gpusafe_report::{
     self as report, Detector, Finding, KernelSite, Kind, Name, Operation, Origin, Verdict,
 };
@@ -11,7 +11,7 @@ use gpusafe_uapi::device::{Cause, LOG_RECORDS, Record, Space};
 use rustc_hash::FxHashMap;
 
 use super::{attach, classify, raise};
-use crate::modules::{Kernel, Unit};
+use crate::modules::Kernel;
 use crate::objects::{Object, Source};
 use crate::process::Runtime;
 
@@ -21,6 +21,8 @@ pub struct LogReader {
     taken: Vec<u32>,
     /// What became of each site's record, by unit and site.
     pub verdicts: FxHashMap<(u64, u32), Verdict>,
+    /// Likewise, the counts of the sites in machine code, which all contexts share.
+    pub tallies: FxHashMap<(u64, u32), super::Tally>,
 }
 
 /// Reports the records that have appeared. Costs one read if there are none.
@@ -72,8 +74,7 @@ fn take_records(runtime: &Runtime) {
 }
 
 fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
-    let unit = runtime.modules.unit(record.module)?;
-    let site = unit.plan.sites.get(record.site as usize)?;
+    let (site, reaching) = runtime.modules.site(record.module, record.site)?;
     let (cause, space) = (
         Cause::from_wire(record.cause)?,
         Space::from_wire(record.space)?,
@@ -90,10 +91,10 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
     let mut finding = Finding::new(kind, Detector::ExactCheck);
     finding.address = Some(record.address);
     finding.operation = match site.operation {
-        gpusafe_ptx::Operation::Read => Some(Operation::Read),
-        gpusafe_ptx::Operation::Write => Some(Operation::Write),
-        gpusafe_ptx::Operation::Atomic => Some(Operation::Atomic),
-        gpusafe_ptx::Operation::Free => None,
+        gpusafe_plan::Operation::Read => Some(Operation::Read),
+        gpusafe_plan::Operation::Write => Some(Operation::Write),
+        gpusafe_plan::Operation::Atomic => Some(Operation::Atomic),
+        gpusafe_plan::Operation::Free => None,
     };
     finding.size = finding.operation.map(|_| record.length);
     match space {
@@ -112,7 +113,7 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
             ..Default::default()
         });
     }
-    add_origin(runtime, unit, site, record, &mut finding).then_some(finding)
+    add_origin(runtime, &reaching, &site, record, &mut finding).then_some(finding)
 }
 
 /// Finds the object that a global access was meant for, and with it tells what the bug is.
@@ -149,16 +150,11 @@ fn add_global_object(runtime: &Runtime, record: &Record, finding: &mut Finding) 
 /// Says which kernel failed, and where it was launched. False if the user excluded that kernel.
 fn add_origin(
     runtime: &Runtime,
-    unit: &Unit,
+    reaching: &[&str],
     site: &Site,
     record: &Record,
     finding: &mut Finding,
 ) -> bool {
-    let reaching: Vec<&str> = site
-        .kernels
-        .iter()
-        .filter_map(|&index| Some(unit.plan.kernels.get(index as usize)?.name.as_str()))
-        .collect();
     let reaches = |kernel: &Kernel| reaching.contains(&kernel.name.as_str());
     let in_kernel = reaching.contains(&site.function.as_str());
     let launches = {
@@ -192,6 +188,7 @@ fn add_origin(
         kernel: Name::new(kernel),
         function,
         lines,
+        offset: site.offset,
         thread: Some(record.thread),
         block: Some(record.block),
     });

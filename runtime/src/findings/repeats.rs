@@ -3,7 +3,9 @@
 //! When the program goes on after a finding, the runtime reads those counts and sets them back, so
 //! that another bug which passes through the same device function gets a record of its own.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use gpusafe_uapi::device::hit_counter;
 
 use crate::contexts::Context;
 use crate::cuda::Result;
@@ -23,28 +25,10 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Reads the count at `address`, and gives the failures that are new.
-    fn update(&mut self, context: &Context, address: impl FnOnce() -> Result<u64>) -> Result<u32> {
-        let mut hits = [0; size_of::<u32>()];
+    /// Gives the failures that are new. `read` gives the count, and sets it back if it is told to.
+    fn update(&mut self, read: impl FnOnce(bool) -> Result<u32>) -> Result<u32> {
         let resets = self.resets < MOST_RESETS;
-        context.aside(|stream| {
-            let address = address()?;
-            // SAFETY: the count has this length, and `hits` outlives the wait for the stream.
-            unsafe {
-                cuMemcpyDtoHAsync_v2(hits.as_mut_ptr(), address, hits.len(), stream)?;
-                if resets {
-                    cuMemcpyHtoDAsync_v2(
-                        address,
-                        [0; size_of::<u32>()].as_ptr(),
-                        hits.len(),
-                        stream,
-                    )
-                } else {
-                    Ok(())
-                }
-            }
-        })?;
-        let hits = u32::from_le_bytes(hits);
+        let hits = read(resets)?;
         let new = hits.saturating_sub(1).saturating_sub(self.counted);
         if resets {
             self.resets += u32::from(hits > 0);
@@ -55,11 +39,38 @@ impl Tally {
     }
 }
 
+/// The count that a module keeps at `address` in GPU memory.
+fn read_from_device(context: &Context, address: impl FnOnce() -> Result<u64>, resets: bool) -> Result<u32> {
+    let mut hits = [0; size_of::<u32>()];
+    context.aside(|stream| {
+        let address = address()?;
+        // SAFETY: the count has this length, and `hits` outlives the wait for the stream.
+        unsafe {
+            cuMemcpyDtoHAsync_v2(hits.as_mut_ptr(), address, hits.len(), stream)?;
+            if resets { cuMemcpyHtoDAsync_v2(address, [0; size_of::<u32>()].as_ptr(), hits.len(), stream) } else { Ok(()) }
+        }
+    })?;
+    Ok(u32::from_le_bytes(hits))
+}
+
+/// The count that machine code keeps in the log.
+fn read_from_log(runtime: &Runtime, (tag, site): (u64, u32), resets: bool) -> u32 {
+    // SAFETY: the log is mapped for good, and the host touches its counts only here.
+    let hits = unsafe { AtomicU32::from_ptr(&raw mut (*runtime.shared.log().as_ptr()).hits[hit_counter(tag, site)]) };
+    if resets { hits.swap(0, Ordering::Relaxed) } else { hits.load(Ordering::Relaxed) }
+}
+
 /// Adds to each finding's count the failures of its site since it was recorded.
 pub fn count_repeats(runtime: &Runtime, context: &Context, wanted: impl Fn(&Loaded) -> bool) {
     let verdicts = runtime.findings.log.lock().verdicts.clone();
     if verdicts.is_empty() {
         return;
+    }
+    for (&site, &verdict) in verdicts.iter().filter(|(site, _)| runtime.modules.is_machine_code(site.0)) {
+        let new = runtime.findings.log.lock().tallies.entry(site).or_default().update(|resets| Ok(read_from_log(runtime, site, resets)));
+        if let Ok(new @ 1..) = new {
+            runtime.findings.reporter.lock().repeat(verdict, new.into());
+        }
     }
     for loaded in runtime
         .modules
@@ -89,7 +100,7 @@ pub fn count_repeats(runtime: &Runtime, context: &Context, wanted: impl Fn(&Load
                 .tallies
                 .entry((tag, site))
                 .or_default()
-                .update(context, address)
+                .update(|resets| read_from_device(context, address, resets))
             {
                 runtime.findings.reporter.lock().repeat(verdict, new.into());
             }

@@ -2,9 +2,11 @@
 
 use std::ffi::c_void;
 
-use gpusafe_ptx::{KernelPlan, Launch, Resolved};
+use gpusafe_plan::{Launch, Param, Resolved};
 use smallvec::{SmallVec, smallvec};
 
+use crate::contexts::Context;
+use crate::modules::{Choice, Entry};
 use crate::cuda::Pointers;
 use crate::interpose::{read, slice};
 
@@ -14,11 +16,13 @@ pub struct Shape {
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub shared: u32,
+    /// Zero if the launch does not say.
+    pub cluster_blocks: u32,
 }
 
 /// The arguments of one launch, copied.
 pub struct Arguments {
-    plan: &'static KernelPlan,
+    params: &'static [Param],
     packed: SmallVec<[u8; 256]>,
     /// The appended parameter of the variant that [`Arguments::choose`] picked.
     extra: Vec<u8>,
@@ -51,23 +55,21 @@ impl Arguments {
     /// None if they are malformed, which is for CUDA to say.
     ///
     /// # Safety
-    /// `params` and `extra` are as `cuLaunchKernel` takes them, for the kernel of `plan`.
+    /// `params` and `extra` are as `cuLaunchKernel` takes them, for a kernel with this `layout`.
     #[inline]
     pub unsafe fn read(
-        plan: &'static KernelPlan,
+        layout: &'static [Param],
         params: Pointers,
         extra: Pointers,
     ) -> Option<Self> {
-        let length = plan
-            .params
-            .last()
+        let length = layout.last()
             .map_or(0, |last| (last.offset + last.size) as usize);
         let mut packed: SmallVec<[u8; 256]> = smallvec![0; length];
         match (params.is_null(), extra.is_null()) {
             (false, true) => {
                 // SAFETY: there is a pointer for each parameter.
-                let values = unsafe { slice(params, plan.params.len()) };
-                for (param, &value) in plan.params.iter().zip(values) {
+                let values = unsafe { slice(params, layout.len()) };
+                for (param, &value) in layout.iter().zip(values) {
                     // SAFETY: it points to a value of the parameter's size.
                     let value = (!value.is_null())
                         .then(|| unsafe { slice(value.cast::<u8>(), param.size as usize) })?;
@@ -80,26 +82,28 @@ impl Arguments {
             _ => return None,
         }
         Some(Self {
-            plan,
+            params: layout,
             packed,
             extra: Vec::new(),
         })
     }
 
-    /// Picks the variant for these arguments, by its index in the plan.
+    /// Picks what of `entry` to launch with these arguments.
     #[inline]
     pub fn choose(
         &mut self,
+        entry: &Entry,
+        context: &Context,
         shape: Shape,
         resolve: &mut dyn FnMut(u64) -> Resolved,
-    ) -> Option<usize> {
+    ) -> Option<Choice> {
         let launch = Launch {
             grid: shape.grid,
             block: shape.block,
             dynamic_shared: shape.shared,
             params: &self.packed,
         };
-        self.plan.prepare(&launch, resolve, &mut self.extra)
+        entry.choose(context, (&launch, shape.cluster_blocks), resolve, &mut self.extra)
     }
 
     /// Gives `submit` the `kernelParams` of the variant that was picked last. CUDA reads only as
@@ -107,7 +111,6 @@ impl Arguments {
     #[inline]
     pub fn submit<T>(&self, submit: impl FnOnce(Pointers) -> T) -> T {
         let own = self
-            .plan
             .params
             .iter()
             .map(|param| &self.packed[param.offset as usize..]);
@@ -123,21 +126,13 @@ impl Arguments {
 mod tests {
     use std::ptr::{from_mut, null_mut};
 
-    use gpusafe_ptx::Param;
-
     use super::*;
 
-    fn plan() -> &'static KernelPlan {
-        let params = vec![Param { offset: 0, size: 1 }, Param { offset: 4, size: 4 }];
-        Box::leak(Box::new(KernelPlan {
-            params,
-            ..KernelPlan::default()
-        }))
-    }
+    const LAYOUT: &[Param] = &[Param { offset: 0, size: 1 }, Param { offset: 4, size: 4 }];
 
     fn packed(params: Pointers, extra: Pointers) -> Option<Vec<u8>> {
         // SAFETY: the tests pass what a launch would.
-        unsafe { Arguments::read(plan(), params, extra) }.map(|arguments| arguments.packed.to_vec())
+        unsafe { Arguments::read(LAYOUT, params, extra) }.map(|arguments| arguments.packed.to_vec())
     }
 
     #[test]

@@ -1,12 +1,15 @@
 //! Launches into a stream: the hot path of the runtime.
 
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering;
 
 use super::arguments::{Arguments, Shape};
 use super::history::Work;
 use super::{announce, waits};
-use crate::cuda::{Function, LaunchConfig, Pointers, Status, Stream};
-use crate::interpose::{Call, hooks, read};
+use crate::cuda::{Function, LaunchAttribute, LaunchConfig, Pointers, Status, Stream};
+use crate::interpose::{Call, hooks, read, slice};
+use crate::libraries::in_checked_call;
+use crate::modules::Plan;
 use crate::pools::Lookups;
 use crate::process::Runtime;
 
@@ -31,59 +34,50 @@ fn launch<F: Copy>(
     let stream = call.stream(request.stream);
     // A graph keeps the program's own function and arguments. It gets bounds when it is launched.
     if runtime.captures.holds(stream) {
-        return call.then(|| runtime.learn_function(request.function));
+        return call.then(|| {
+            runtime.learn_function(request.function);
+            let kernel = runtime.entry(request.function).kernel;
+            kernel.captured_in_checked_call.store(in_checked_call(), Ordering::Relaxed);
+        });
     }
     let Ok(context) = runtime.context_of(stream) else {
         return call.forward();
     };
-    let entry = runtime.entry(request.function);
-    entry.make_ready(runtime, &context);
-    let (kernel, unchecked) = (entry.kernel, entry.kernel.is_unchecked());
+    let own = runtime.entry(request.function);
+    own.make_ready(runtime, &context);
+    let entry = own.checked(runtime, &context, request.function);
+    let kernel = entry.kernel;
     // Most launches of a Python program are the framework's own, whose native frames say nothing.
-    let stack = if unchecked {
-        gpusafe_stacks::capture_script()
-    } else {
-        gpusafe_stacks::capture()
+    let stack = match kernel.plan {
+        Ok(Plan::Ptx(_)) if !kernel.is_unchecked() => gpusafe_stacks::capture(),
+        _ => gpusafe_stacks::capture_script(),
     };
-    announce(
-        runtime,
-        Work::Kernel(kernel),
-        unchecked,
-        stack,
-        &context,
-        stream,
-    );
+    announce(runtime, Work::Kernel(kernel), kernel.is_unchecked(), stack, &context, stream);
 
-    let plan = kernel.plan.as_ref().ok().copied();
-    let begin_lookups = || Lookups::begin(runtime, &context, stream);
-    let by_variant = plan
-        .filter(|_| !entry.variants.is_empty())
-        .and_then(|plan| {
-            // SAFETY: pointer arguments of the launch.
-            let mut arguments = unsafe { Arguments::read(plan, request.params, request.extra) }?;
-            let index = {
-                let objects = runtime.objects.read();
-                arguments.choose(request.shape, &mut |pointer| objects.resolve(pointer))?
-            };
-            let variant = &plan.variants[index];
-            let _lookups = variant.uses_table.then(begin_lookups);
-            let status = arguments
-                .submit(|params| call.with(|driver| submit(driver, entry.variants[index], params)));
-            // Whatever kept the variant from launching, the original decides what the program hears.
-            status
-                .result()
-                .map_err(|status| tracing::debug!("cannot launch {}: {status}", variant.name))
-                .ok()?;
-            Some(variant.proved)
-        });
-    if by_variant.is_none() {
-        let looks_up = plan.is_some_and(|plan| plan.uses_table) || entry.may_reach_checks();
-        let _lookups = looks_up.then(begin_lookups);
-        if let Err(status) = call.forward().result() {
-            return status;
+    let choice = entry.params().and_then(|layout| {
+        // SAFETY: pointer arguments of the launch.
+        let mut arguments = unsafe { Arguments::read(layout, request.params, request.extra) }?;
+        let choice = {
+            let objects = runtime.objects.read();
+            arguments.choose(&entry, &context, request.shape, &mut |pointer| objects.resolve(pointer))?
+        };
+        entry.copy.iter().try_for_each(|copy| copy.update_constants(stream)).ok()?;
+        let _lookups = Lookups::begin(runtime, &context, stream, choice.reads);
+        let status = arguments.submit(|params| call.with(|driver| submit(driver, choice.function, params)));
+        // Whatever kept the variant from launching, the original decides what the program hears.
+        let launched = status.result().map_err(|status| tracing::debug!("cannot launch the checked {}: {status}", kernel.name));
+        launched.ok().map(|()| choice)
+    });
+    match choice {
+        Some(choice) => kernel.count_launch(choice.proved, false),
+        None => {
+            let _lookups = Lookups::begin(runtime, &context, stream, own.reads());
+            if let Err(status) = call.forward().result() {
+                return status;
+            }
+            entry.own_kernel().count_launch(false, in_checked_call());
         }
     }
-    kernel.count_launch(by_variant == Some(true));
     waits::after_launch(runtime, stream)
 }
 
@@ -99,6 +93,7 @@ fn preset<F: Copy>(
         grid: [1; 3],
         block: [1; 3],
         shared: 0,
+        cluster_blocks: 0,
     };
     let request = Request {
         function,
@@ -118,23 +113,26 @@ hooks! {
         function: Function, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
         stream: Stream, params: Pointers, extra: Pointers
     ) = |runtime, call| {
-        let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared }, stream, params, extra };
+        let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared, cluster_blocks: 0 }, stream, params, extra };
         // SAFETY: the program's own launch, of a variant with its arguments.
         launch(runtime, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params, null_mut()) })
     };
     fn cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(
         function: Function, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Stream, params: Pointers
     ) = |runtime, call| {
-        let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared }, stream, params, extra: null_mut() };
+        let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared, cluster_blocks: 0 }, stream, params, extra: null_mut() };
         // SAFETY: the program's own launch, of a variant with its arguments.
         launch(runtime, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params) })
     };
     fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(config: *const LaunchConfig, function: Function, params: Pointers, extra: Pointers) = |runtime, call| {
         // SAFETY: a pointer argument.
-        let Some(LaunchConfig { grid, block, shared, stream, .. }) = (unsafe { read(config) }) else {
+        let Some(LaunchConfig { grid, block, shared, stream, attributes, attribute_count }) = (unsafe { read(config) }) else {
             return call.forward();
         };
-        let request = Request { function, shape: Shape { grid, block, shared }, stream, params, extra };
+        // SAFETY: a pointer argument.
+        let cluster = unsafe { slice(attributes, attribute_count as usize) }.iter().rfind(|one| one.id == LaunchAttribute::CLUSTER);
+        let cluster_blocks = cluster.map_or(0, |cluster| LaunchAttribute::cluster_blocks(cluster.value));
+        let request = Request { function, shape: Shape { grid, block, shared, cluster_blocks }, stream, params, extra };
         // SAFETY: the program's own launch, of a variant with its arguments.
         launch(runtime, call, &request, |driver, variant, params| unsafe { driver(config, variant, params, null_mut()) })
     };

@@ -35,7 +35,7 @@ fn kernel_node_set(
             if let Some(params) = params {
                 // SAFETY: the driver has just accepted these parameters.
                 let new = unsafe { KernelNode::new(runtime, None, &params, &survey.allocations) };
-                survey.replacements.insert(node, vec![new.entry.kernel]);
+                survey.replacements.insert(node, vec![new.kernel()]);
             }
         }
     });

@@ -23,7 +23,7 @@ use crate::interpose::{Call, Out, hooks};
 use crate::memory::copies;
 use crate::modules::Kernel;
 use crate::objects::{Registry, Source, State};
-use crate::pools::Lookups;
+use crate::pools::{Lookups, Reads};
 use crate::process::Runtime;
 
 /// `CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH`: kernels may launch it, unseen.
@@ -96,13 +96,10 @@ impl Executable {
         }
         for node in &mut self.survey.kernels {
             if changed {
-                let own = node
-                    .entry
-                    .context
+                let own = node.own.context
                     .filter(|&own| own != context.handle)
                     .and_then(|own| runtime.context_for(own).ok());
-                node.entry
-                    .make_ready(runtime, own.as_deref().unwrap_or(context));
+                node.own.make_ready(runtime, own.as_deref().unwrap_or(context));
             }
             node.bind(runtime, exec, context, changed);
         }
@@ -124,12 +121,10 @@ impl Executable {
 
     /// Records the allocations that outlive a launch, and the ends of those that it frees.
     fn launched(&self, runtime: &Runtime) {
-        for node in &self.survey.kernels {
-            node.entry.kernel.count_launch(node.proved());
-        }
+        self.survey.kernels.iter().for_each(KernelNode::count_launch);
         let all = self.kernels.as_deref().unwrap_or_default();
         for replacement in all.iter().skip(self.survey.kernels.len()) {
-            replacement.count_launch(false);
+            replacement.count_launch(false, false);
         }
         for object in self
             .survey
@@ -173,10 +168,9 @@ fn launch<F: Copy>(
     let kernels = executable.kernels();
     let survey = &executable.survey;
     let unchecked = survey.opaque || kernels.iter().any(|kernel| kernel.is_unchecked());
-    let looks_up = survey.opaque
-        || survey.outdated
-        || runtime.graphs.launched_unseen.load(Ordering::Relaxed)
-        || survey.kernels.iter().any(KernelNode::looks_up);
+    let is_unknown = survey.opaque || survey.outdated || runtime.graphs.launched_unseen.load(Ordering::Relaxed);
+    let least = if is_unknown { Reads::Shadow } else { Reads::Nothing };
+    let reads = survey.kernels.iter().map(KernelNode::reads).fold(least, Reads::max);
     let stack = gpusafe_stacks::capture();
     announce(
         runtime,
@@ -186,7 +180,7 @@ fn launch<F: Copy>(
         &context,
         stream,
     );
-    let lookups = looks_up.then(|| Lookups::begin(runtime, &context, stream));
+    let lookups = Lookups::begin(runtime, &context, stream, reads);
     if let Err(status) = call.forward().result() {
         return status;
     }
@@ -216,9 +210,9 @@ fn instantiated(runtime: &Runtime, exec: Out<GraphExec>, source: Graph, flags: u
         for node in survey
             .kernels
             .iter()
-            .filter(|node| node.entry.context.is_none_or(|own| own == context.handle))
+            .filter(|node| node.own.context.is_none_or(|own| own == context.handle))
         {
-            node.entry.make_ready(runtime, &context);
+            node.own.make_ready(runtime, &context);
         }
     }
     let mut executables = runtime.graphs.executables.lock();

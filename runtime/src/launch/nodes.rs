@@ -3,37 +3,44 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use gpusafe_ptx::Resolved;
+use gpusafe_plan::Resolved;
 
 use super::arguments::{Arguments, Shape};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuGraphExecKernelNodeSetParams_v2, cuGraphKernelNodeGetAttribute};
-use crate::cuda::{ContextHandle, Function, GraphExec, KernelNodeParams, Node, NodeParams, get};
+use crate::cuda::{ContextHandle, Function, GraphExec, KernelNodeParams, LaunchAttribute, Node, NodeParams, get};
 use crate::interpose::read;
-use crate::modules::Entry;
+use crate::modules::{Choice, Entry, Kernel};
+use crate::pools::Reads;
 use crate::objects::Extents;
 use crate::process::Runtime;
 
 /// A kernel node.
 pub struct KernelNode {
-    pub entry: Arc<Entry>,
+    /// The program's function, and what stands in for it.
+    pub own: Arc<Entry>,
+    entry: Arc<Entry>,
     /// What is needed to give the node a variant, if it can have one.
     binding: Option<Binding>,
-    /// Index of the variant that the executable graph holds in its place.
-    variant: Option<usize>,
+    /// What the executable graph holds in its place.
+    variant: Option<Choice>,
 }
 
 /// A kernel node's own parameters, and the bounds that it was last given.
 struct Binding {
     node: Node,
     function: Function,
+    context: Arc<Context>,
     shape: Shape,
     arguments: Arguments,
     /// Its pointers into the graph's own allocations, as they stand when it runs.
     internal: Vec<(u64, Resolved)>,
     /// Its other pointers, as they were resolved last. None before the first time.
     external: Option<Vec<(u64, Resolved)>>,
+    /// The device heap at that time.
+    heap: u64,
 }
 
 impl Binding {
@@ -103,44 +110,30 @@ impl KernelNode {
             params.function
         };
         runtime.learn_function(params.kernel);
-        let entry = runtime.entry(function);
-        let plan = entry
-            .kernel
-            .plan
-            .as_ref()
-            .ok()
-            .filter(|_| !entry.variants.is_empty());
-        let binding = plan
-            .zip(node)
-            .filter(|&(_, node)| !is_device_updatable(node))
-            .and_then(|(plan, node)| {
-                // SAFETY: the caller's promise.
-                let mut arguments = unsafe { Arguments::read(plan, params.params, params.extra) }?;
-                let shape = Shape {
-                    grid: params.grid,
-                    block: params.block,
-                    shared: params.shared,
-                };
-                let mut internal = Vec::new();
-                arguments.choose(shape, &mut |pointer| {
-                    let resolved = allocations.resolve(pointer);
-                    internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
-                    resolved
-                });
-                Some(Binding {
-                    node,
-                    function,
-                    shape,
-                    arguments,
-                    internal,
-                    external: None,
-                })
+        let own = runtime.entry(function);
+        let home = own.context.or(Some(params.context).filter(|context| context.0 != 0));
+        let context = home.map_or_else(|| runtime.context(), |home| runtime.context_for(home)).ok();
+        let entry = context.as_ref().map_or_else(|| own.clone(), |context| own.checked(runtime, context, function));
+        let is_bindable = |node| !is_device_updatable(node) && !entry.copy.as_ref().is_some_and(|copy| copy.has_constants());
+        let binding = node.filter(|&node| entry.params().is_some() && is_bindable(node)).and_then(|node| {
+            // SAFETY: the caller's promise.
+            let mut arguments = unsafe { Arguments::read(entry.params()?, params.params, params.extra) }?;
+            let cluster = get(|value| cuGraphKernelNodeGetAttribute(node, LaunchAttribute::CLUSTER, value));
+            let shape = Shape { grid: params.grid, block: params.block, shared: params.shared, cluster_blocks: cluster.map_or(0, LaunchAttribute::cluster_blocks) };
+            let (context, mut internal) = (context?, Vec::new());
+            arguments.choose(&entry, &context, shape, &mut |pointer| {
+                let resolved = allocations.resolve(pointer);
+                internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
+                resolved
             });
-        Self {
-            entry,
-            binding,
-            variant: None,
-        }
+            Some(Binding { node, function, context, shape, arguments, internal, external: None, heap: 0 })
+        });
+        Self { own, entry, binding, variant: None }
+    }
+
+    /// What it counts as, if it is given a variant where it can be.
+    pub fn kernel(&self) -> &'static Kernel {
+        if self.binding.is_some() { self.entry.kernel } else { self.entry.own_kernel() }
     }
 
     /// Gives the node the variant that suits today's objects, unless it has that already.
@@ -160,7 +153,8 @@ impl KernelNode {
             !anything_ended && !matches!(was, Resolved::Dead { base: 1.. })
                 || objects.resolve_for_graph(pointer) == was
         };
-        if binding
+        let heap = binding.context.heap_address.load(Ordering::Acquire);
+        if std::mem::replace(&mut binding.heap, heap) == heap && binding
             .external
             .as_ref()
             .is_some_and(|external| external.iter().all(holds))
@@ -168,7 +162,7 @@ impl KernelNode {
             return;
         }
         let mut external = Vec::new();
-        let chosen = binding.arguments.choose(binding.shape, &mut |pointer| {
+        let chosen = binding.arguments.choose(&self.entry, &binding.context, binding.shape, &mut |pointer| {
             binding
                 .internal
                 .iter()
@@ -184,11 +178,10 @@ impl KernelNode {
         });
         drop(objects);
         binding.external = Some(external);
-        let kernel_context = self.entry.context.is_none().then_some(context.handle);
-        let bound =
-            chosen.filter(|&index| binding.set(exec, self.entry.variants[index], kernel_context));
+        let context_of = |entry: &Entry| entry.context.is_none().then_some(context.handle);
+        let bound = chosen.filter(|choice| binding.set(exec, choice.function, context_of(&self.entry)));
         if bound.is_none() && self.variant.is_some() {
-            binding.set(exec, binding.function, kernel_context);
+            binding.set(exec, binding.function, context_of(&self.own));
         }
         self.variant = bound;
     }
@@ -199,7 +192,7 @@ impl KernelNode {
             binding.set(
                 exec,
                 binding.function,
-                crate::cuda::current_context().filter(|_| self.entry.context.is_none()),
+                crate::cuda::current_context().filter(|_| self.own.context.is_none()),
             );
         }
     }
@@ -210,18 +203,15 @@ impl KernelNode {
             .is_some_and(|binding| binding.node == node)
     }
 
-    /// Whether what it runs now looks pointers up on the device.
-    pub fn looks_up(&self) -> bool {
-        self.entry.may_reach_checks()
-            || self.entry.kernel.plan.as_ref().is_ok_and(|plan| {
-                self.variant
-                    .map_or(plan.uses_table, |index| plan.variants[index].uses_table)
-            })
+    /// What the function that it runs now looks pointers up in.
+    pub fn reads(&self) -> Reads {
+        self.variant.map_or_else(|| self.own.reads(), |choice| choice.reads)
     }
 
-    pub fn proved(&self) -> bool {
-        self.variant
-            .zip(self.entry.kernel.plan.as_ref().ok())
-            .is_some_and(|(index, plan)| plan.variants[index].proved)
+    pub fn count_launch(&self) {
+        match self.variant {
+            Some(choice) => self.entry.kernel.count_launch(choice.proved, false),
+            None => self.entry.own_kernel().count_launch(false, self.own.kernel.captured_in_checked_call.load(Ordering::Relaxed)),
+        }
     }
 }

@@ -105,7 +105,7 @@ impl Survey {
 
     /// The kernels of its nodes in order, and then the replacements that are not among those.
     pub fn all_kernels(&self) -> Vec<&'static Kernel> {
-        let mut all: Vec<_> = self.kernels.iter().map(|node| node.entry.kernel).collect();
+        let mut all: Vec<_> = self.kernels.iter().map(KernelNode::kernel).collect();
         if !self.replacements.is_empty() {
             let mut seen: FxHashSet<_> = all.iter().copied().map(std::ptr::from_ref).collect();
             let replacements = self.replacements.values().flatten().copied();

@@ -10,7 +10,6 @@ use gpusafe_stacks::{callers, library_at};
 ///
 /// To be called inside the hook of a load or a link, whose callers it looks at. For a module in
 /// a file, pass null.
-#[cfg_attr(not(test), expect(dead_code, reason = "for the hooks of loads"))]
 pub fn closed_code(image: *const c_void) -> Option<&'static str> {
     let holder = library_at(image as u64);
     let callers = callers();

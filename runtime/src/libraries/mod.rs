@@ -20,5 +20,4 @@ mod scope;
 mod table;
 mod vectors;
 
-#[expect(unused_imports, reason = "for the hooks of loads and launches")]
 pub use {closed::closed_code, scope::in_checked_call};

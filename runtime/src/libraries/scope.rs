@@ -23,7 +23,6 @@ thread_local! {
 
 /// Whether this thread is inside a library call whose operands were all found within bounds.
 #[inline]
-#[cfg_attr(not(test), expect(dead_code, reason = "for the hooks of launches"))]
 pub fn in_checked_call() -> bool {
     CALL.get() == Some(true)
 }

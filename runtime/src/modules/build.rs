@@ -8,6 +8,7 @@ use std::time::Instant;
 use gpusafe_container::{self as container, CompileOptions, Cubin, Kind, Selected};
 use gpusafe_options::OnError;
 use gpusafe_ptx::{Link, ModulePlan, Options, Unit, separate, syntax};
+use gpusafe_report::{closed_ptx, closed_reason};
 use serde::{Deserialize, Serialize};
 
 use super::compiler::{self, Input};
@@ -22,11 +23,6 @@ const LARGE_PTX_BYTES: usize = 128 << 10;
 const SLOW_PTX_BYTES: usize = 2 << 20;
 /// For the analyses and the driver's compiler, which recurse. The program's thread may have little.
 const STACK_BYTES: usize = 64 << 20;
-
-/// cuFFT rejects a checked module, and then picks another kernel or fails to make its plan.
-pub const CUFFT_REFUSAL: &str = "cuFFT accepts only its own code";
-/// In the names of its transforms, by which it is known where it is linked statically.
-const CUFFT_TYPE: &str = "loadstore_modifier_t";
 
 /// What the program asked CUDA to load.
 pub struct Request<'a> {
@@ -109,14 +105,19 @@ fn registers(cubin: &[u8]) -> Result<BTreeMap<String, u32>, Refusal> {
         .collect())
 }
 
-fn select(image: &[u8], request: &Request<'_>) -> Result<Selected, container::Error> {
-    let mut selected = container::select(image, request.sm)?;
-    if container::choose(image, request.sm)?.kind == Kind::Ptx {
+/// Knows a closed library that is linked statically by the names of its kernels.
+fn refuse_closed(selected: &Selected) -> Result<(), Refusal> {
+    closed_ptx(&selected.ptx).map_or(Ok(()), |library| Err(Refusal::Settled(closed_reason(library))))
+}
+
+pub fn select(image: &[u8], sm: u32, jit_options: &str) -> Result<Selected, container::Error> {
+    let mut selected = container::select(image, sm)?;
+    if container::choose(image, sm)?.kind == Kind::Ptx {
         // CUDA would have compiled this PTX itself, with the program's options.
         let options = format!(
             "{} {}",
             selected.options.command_line(),
-            request.jit_options
+            jit_options
         );
         selected.options = CompileOptions::parse(&options);
     }
@@ -153,10 +154,8 @@ fn make(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Form, Refu
         };
         return make_linked(runtime, &request, tag).map(Form::Checked);
     }
-    let mut selected = select(request.image, request)?;
-    if selected.ptx.contains(CUFFT_TYPE) {
-        return Err(Refusal::Settled(CUFFT_REFUSAL.into()));
-    }
+    let mut selected = select(request.image, request.sm, &request.jit_options)?;
+    refuse_closed(&selected)?;
     if let Some(kernel) = request.kernel {
         let part = separate::separate(&syntax::parse(&selected.ptx)?, kernel);
         selected.ptx =
@@ -234,9 +233,10 @@ fn make_linked(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Bui
     let (mut units, mut refusal) = (Vec::new(), None);
     for unit in &request.units {
         let is_host = matches!(Input::of(unit), Input::HostObject | Input::HostArchive);
-        units.push(match (!is_host).then(|| select(unit, request)) {
+        units.push(match (!is_host).then(|| select(unit, request.sm, &request.jit_options)) {
             None => Err(unit.to_vec()),
             Some(Ok(mut selected)) => {
+                refuse_closed(&selected)?;
                 selected.limit_version(compiler::newest_ptx());
                 Ok(selected)
             }

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
+use gpusafe_plan::{Launch, Param, Resolved};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{GUARD_MODE, Kernel, Loaded, Modules};
+use super::machine::{CheckedCopy, MachineKernel};
+use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan};
 use crate::contexts::Context;
 use crate::cuda::driver::cuKernelGetFunction;
 use crate::cuda::{self, ContextHandle, Entered, Function, Relaxed, Result, get};
+use crate::pools::Reads;
 use crate::process::Runtime;
 
 /// What a handle stands for.
@@ -19,24 +22,80 @@ pub struct Entry {
     /// A `CUfunction` has a context; a `CUkernel` has none.
     pub context: Option<ContextHandle>,
     pub(super) loaded: Option<Arc<Loaded>>,
+    /// Set if it has no checks itself, but a copy of its machine code may.
+    pub(super) machine: Option<Arc<MachineKernel>>,
+    /// Set if it is such a copy.
+    pub copy: Option<CheckedCopy>,
     /// The contexts, by id, that it is ready to run in.
     ready: Mutex<SmallVec<[u64; 2]>>,
 }
 
+/// What a launch goes to in place of the program's own function.
+#[derive(Clone, Copy)]
+pub struct Choice {
+    pub function: Function,
+    pub proved: bool,
+    pub reads: Reads,
+}
+
 impl Entry {
     fn new(
+        runtime: &Runtime,
         kernel: &'static Kernel,
         variants: Vec<Function>,
         context: Option<ContextHandle>,
         loaded: Option<Arc<Loaded>>,
     ) -> Arc<Self> {
-        Arc::new(Self {
-            kernel,
-            variants,
-            context,
-            loaded,
-            ready: Mutex::default(),
-        })
+        let code = loaded.as_ref().and_then(|loaded| loaded.machine.as_ref());
+        let code = code.filter(|_| kernel.plan.is_err() && runtime.options.checks_kernel(&kernel.name));
+        let machine = code.map(|code| code.kernel(&kernel.name));
+        Arc::new(Self { kernel, variants, context, loaded, machine, copy: None, ready: Mutex::default() })
+    }
+
+    pub(super) fn of_copy(kernel: &'static Kernel, context: ContextHandle, copy: Option<CheckedCopy>) -> Arc<Self> {
+        Arc::new(Self { kernel, variants: Vec::new(), context: Some(context), loaded: None, machine: None, copy, ready: Mutex::default() })
+    }
+
+    /// What to launch for it in `context`: itself, or what its machine code became. `function` is
+    /// its handle.
+    #[inline]
+    pub fn checked(self: &Arc<Self>, runtime: &Runtime, context: &Context, function: Function) -> Arc<Self> {
+        match &self.machine {
+            Some(machine) if self.context.is_none_or(|own| own == context.handle) => machine.entry(runtime, context, self, function),
+            _ => self.clone(),
+        }
+    }
+
+    /// The parameters to read from a launch, if that can go to anything but the program's function.
+    #[inline]
+    pub fn params(&self) -> Option<&'static [Param]> {
+        let has_choice = !self.variants.is_empty() || self.copy.is_some();
+        self.kernel.plan.as_ref().ok().filter(|_| has_choice).map(|plan| plan.params())
+    }
+
+    /// Picks the fastest function that is safe for a launch in clusters of so many blocks, and fills
+    /// its appended parameter.
+    #[inline]
+    pub fn choose(&self, context: &Context, launch: (&Launch<'_>, u32), resolve: &mut dyn FnMut(u64) -> Resolved, extra: &mut Vec<u8>) -> Option<Choice> {
+        match *self.kernel.plan.as_ref().ok()? {
+            Plan::Ptx(plan) => {
+                let index = plan.prepare(launch.0, resolve, extra)?;
+                let variant = &plan.variants[index];
+                let reads = if variant.uses_table { Reads::Shadow } else { Reads::Nothing };
+                Some(Choice { function: *self.variants.get(index)?, proved: variant.proved, reads })
+            }
+            Plan::MachineCode(plan) => {
+                let copy = self.copy.as_ref()?;
+                copy.prepare(context, launch, resolve, extra);
+                let reads = if plan.looks_up { Reads::Tables } else { Reads::Nothing };
+                Some(Choice { function: copy.function, proved: false, reads })
+            }
+        }
+    }
+
+    /// What a launch of the program's own function counts as.
+    pub fn own_kernel(&self) -> &'static Kernel {
+        self.copy.as_ref().map_or(self.kernel, |copy| copy.unchecked)
     }
 
     pub(super) fn belongs_to(&self, loaded: &Arc<Loaded>) -> bool {
@@ -45,14 +104,15 @@ impl Entry {
             .is_some_and(|own| Arc::ptr_eq(own, loaded))
     }
 
-    /// Whether it has no plan, yet may call or launch checked code of its module.
+    /// What the program's own function looks up. Without a plan, it may yet call or launch checked
+    /// code of its module.
     #[inline]
-    pub fn may_reach_checks(&self) -> bool {
-        self.kernel.plan.is_err()
-            && self
-                .loaded
-                .as_ref()
-                .is_some_and(|loaded| loaded.units.is_ok())
+    pub fn reads(&self) -> Reads {
+        let looks_up = match self.kernel.plan {
+            Ok(plan) => matches!(plan, Plan::Ptx(plan) if plan.uses_table),
+            Err(_) => self.loaded.as_ref().is_some_and(|loaded| loaded.units.is_ok()),
+        };
+        if looks_up { Reads::Shadow } else { Reads::Nothing }
     }
 
     #[inline]
@@ -112,6 +172,16 @@ impl Runtime {
         }
     }
 
+    /// Loads the checked copy of `function`, which the program has just had loaded. That may wait for
+    /// running kernels, which the program does not expect of the launch.
+    pub(super) fn load_copy(&self, function: Function) {
+        if let Some(entry) = self.modules.known(function).filter(|entry| entry.machine.is_some())
+            && let Some(Ok(context)) = entry.context.map(|context| self.context_for(context))
+        {
+            entry.checked(self, &context, function);
+        }
+    }
+
     #[cold]
     fn unseen(&self, function: Function) -> Arc<Entry> {
         let name = cuda::kernel_name(function).unwrap_or_else(|| "(unknown kernel)".into());
@@ -122,7 +192,7 @@ impl Runtime {
         };
         let kernel = self.modules.intern_kernel(&name, Err(why.into()));
         // Not kept: there is no telling when its handle is given to another kernel.
-        Entry::new(kernel, Vec::new(), None, None)
+        Entry::new(self, kernel, Vec::new(), None, None)
     }
 }
 
@@ -148,7 +218,7 @@ pub(super) fn enter(
         return;
     }
     let variants = variants().unwrap_or_default();
-    let entry = Entry::new(kernel, variants, context, Some(loaded.clone()));
+    let entry = Entry::new(runtime, kernel, variants, context, Some(loaded.clone()));
     modules.entries.write().insert(function, entry);
 }
 

@@ -5,7 +5,7 @@ use std::ffi::{CString, c_char};
 use std::sync::Arc;
 
 use super::entries::{enter, function_of_kernel, home};
-use super::{Loaded, not_loaded};
+use super::{Loaded, Plan, not_loaded};
 use crate::cuda::driver::*;
 use crate::cuda::{self, Entered, Function, Image, Relaxed, Result, Status, get};
 use crate::interpose::{Call, Out, hooks};
@@ -81,7 +81,7 @@ impl Finder {
                 let (tag, plan) = found.ok_or("it was linked in as machine code, without PTX")?;
                 plan.unchecked_reason
                     .as_deref()
-                    .map_or(Ok((tag, plan)), |why| Err(why.into()))
+                    .map_or(Ok((tag, Plan::Ptx(plan))), |why| Err(why.into()))
             });
         let kernel = runtime.modules.intern_kernel(name, checked_by);
         let context = match self {
@@ -89,8 +89,11 @@ impl Finder {
             Self::Library => None,
         };
         enter(runtime, function, kernel, &loaded, context, || {
-            let variants = kernel.plan.iter().flat_map(|plan| &plan.variants);
-            variants
+            let Ok(Plan::Ptx(plan)) = kernel.plan else {
+                return Ok(Vec::new());
+            };
+            plan.variants
+                .iter()
                 .map(|variant| self.find(image, &variant.name))
                 .collect()
         });
@@ -107,7 +110,9 @@ impl Finder {
         call.then(|| {
             // SAFETY: a pointer argument.
             if let (Some(function), Some(name)) = (out.get(), unsafe { cuda::string(name) }) {
-                out.set(self.hand_out(runtime, image, &name, function));
+                let function = self.hand_out(runtime, image, &name, function);
+                runtime.load_copy(function);
+                out.set(function);
             }
         })
     }
@@ -222,15 +227,15 @@ fn mirror<F: Copy>(
     runtime: &Runtime,
     call: &Call<'_, F>,
     function: Function,
+    cache_config: Option<u32>,
     set: impl Fn(F, Function) -> Status,
 ) -> Status {
     let status = call.forward();
-    let entry = runtime.modules.known(function);
-    for &variant in entry
-        .iter()
-        .filter(|_| status.is_ok())
-        .flat_map(|entry| &entry.variants)
-    {
+    let Some(entry) = runtime.modules.known(function).filter(|_| status.is_ok()) else {
+        return status;
+    };
+    entry.machine.iter().for_each(|machine| machine.changed(cache_config));
+    for &variant in &entry.variants {
         // A variant that refuses may fail to launch, and then the original runs.
         let _ = call.with(|driver| set(driver, variant));
     }
@@ -249,7 +254,11 @@ hooks! {
     fn cuLibraryEnumerateKernels(out: *mut Function, room: u32, library: Image) =
         |runtime, call| Finder::Library.enumerate(runtime, call, out, room, library);
     fn cuKernelGetFunction(out: Out<Function>, kernel: Function) =
-        |runtime, call| call.then(|| function_of_kernel(runtime, out.get().unwrap_or_default(), kernel));
+        |runtime, call| call.then(|| {
+            let function = out.get().unwrap_or_default();
+            function_of_kernel(runtime, function, kernel);
+            runtime.load_copy(function);
+        });
     fn cuFuncGetModule(out: Out<Image>, function: Function) = |runtime, call| call.then(|| {
         if let Some(module) = module_of(runtime, function) {
             out.set(module);
@@ -262,14 +271,17 @@ hooks! {
     });
     fn cuFuncSetAttribute(function: Function, attribute: u32, value: i32) =
         // SAFETY: the program's own call, for another function.
-        |runtime, call| mirror(runtime, call, function, |driver, variant| unsafe { driver(variant, attribute, value) });
-    fn cuFuncSetCacheConfig | cuFuncSetSharedMemConfig(function: Function, config: u32) =
+        |runtime, call| mirror(runtime, call, function, None, |driver, variant| unsafe { driver(variant, attribute, value) });
+    fn cuFuncSetCacheConfig(function: Function, config: u32) =
         // SAFETY: the program's own call, for another function.
-        |runtime, call| mirror(runtime, call, function, |driver, variant| unsafe { driver(variant, config) });
+        |runtime, call| mirror(runtime, call, function, Some(config), |driver, variant| unsafe { driver(variant, config) });
+    fn cuFuncSetSharedMemConfig(function: Function, config: u32) =
+        // SAFETY: the program's own call, for another function.
+        |runtime, call| mirror(runtime, call, function, None, |driver, variant| unsafe { driver(variant, config) });
     fn cuKernelSetAttribute(attribute: u32, value: i32, kernel: Function, device: i32) =
         // SAFETY: the program's own call, for another kernel.
-        |runtime, call| mirror(runtime, call, kernel, |driver, variant| unsafe { driver(attribute, value, variant, device) });
+        |runtime, call| mirror(runtime, call, kernel, None, |driver, variant| unsafe { driver(attribute, value, variant, device) });
     fn cuKernelSetCacheConfig(kernel: Function, config: u32, device: i32) =
         // SAFETY: the program's own call, for another kernel.
-        |runtime, call| mirror(runtime, call, kernel, |driver, variant| unsafe { driver(variant, config, device) });
+        |runtime, call| mirror(runtime, call, kernel, Some(config), |driver, variant| unsafe { driver(variant, config, device) });
 }

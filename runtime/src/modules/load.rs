@@ -3,16 +3,20 @@
 use std::ffi::{c_char, c_void};
 use std::sync::Arc;
 
+use gpusafe_container::{self as container, Kind};
+use gpusafe_report::closed_reason;
 use parking_lot::Mutex;
 
 use super::build::{self, Built, Form, Request};
 use super::image::{Jit, read_file, unwrap};
+use super::machine::MachineCode;
 use super::parts::Parts;
 use super::{GUARD_MODE, Loaded, not_loaded};
 use crate::cuda::driver::{cuLibraryLoadData, cuModuleLoadData};
 use crate::cuda::{self, Image, Pointers, Status};
 use crate::findings;
 use crate::interpose::{Call, Out, hooks};
+use crate::libraries::closed_code;
 use crate::objects::Source;
 use crate::process::Runtime;
 
@@ -47,6 +51,8 @@ enum Code {
 enum Choice {
     Checked(Built),
     ByKernel(Parts),
+    /// The program's own image, for this reason.
+    Unchanged(String),
 }
 
 fn checked_form(
@@ -54,12 +60,16 @@ fn checked_form(
     code: Code,
     jit: Jit,
     is_library: bool,
-) -> Result<Choice, String> {
+) -> Result<(Choice, Option<MachineCode>), String> {
     if !runtime.checks_kernels() {
         return Err(GUARD_MODE.into());
     }
-    if gpusafe_stacks::called_from("libcufft") {
-        return Err(build::CUFFT_REFUSAL.into());
+    let start = match code {
+        Code::Memory(start) => start,
+        Code::File(_) => std::ptr::null(),
+    };
+    if let Some(library) = closed_code(start) {
+        return Err(closed_reason(library));
     }
     if crate::frameworks::arrays::is_tuning() {
         return Err("XLA ran it only to time it".into());
@@ -82,22 +92,31 @@ fn checked_form(
             (&file[..], Vec::new())
         }
     };
+    let jit_options = jit.command_line();
     let mut request = Request {
         image,
         units,
-        jit_options: jit.command_line()?,
+        jit_options: jit_options.clone().unwrap_or_default(),
         sm: target(runtime, is_library)?,
         kernel: None,
     };
+    let machine = MachineCode::keep(runtime, &request);
+    if let Err(why) = jit_options {
+        // They make no difference to code that is compiled already.
+        let is_compiled = container::choose(image, request.sm).is_ok_and(|code| code.kind == Kind::Cubin);
+        return Ok((Choice::Unchanged(why), machine.filter(|_| is_compiled)));
+    }
     let linked_from = runtime.modules.links.lock().inputs_of(image);
     if let Some(inputs) = &linked_from {
         request.units = inputs.units.iter().map(Vec::as_slice).collect();
         request.jit_options.clone_from(&inputs.options);
     }
-    Ok(match build::build(runtime, &request)? {
-        Form::Checked(built) => Choice::Checked(built),
-        Form::ByKernel(costs) => Choice::ByKernel(Parts::new(&request, costs)),
-    })
+    let choice = match build::build(runtime, &request) {
+        Ok(Form::Checked(built)) => Choice::Checked(built),
+        Ok(Form::ByKernel(costs)) => Choice::ByKernel(Parts::new(&request, costs)),
+        Err(why) => Choice::Unchanged(why),
+    };
+    Ok((choice, machine))
 }
 
 /// Loads `code` by `load_cubin` if it can be checked, and else as the program asked.
@@ -110,17 +129,18 @@ fn load<F: Copy>(
     load_cubin: impl FnOnce(*const c_void) -> Status,
 ) -> Status {
     let is_library = call.name().starts_with("cuLibrary");
-    let (built, parts) = match checked_form(runtime, code, jit, is_library) {
-        Ok(Choice::Checked(built)) => {
+    let (choice, machine) = checked_form(runtime, code, jit, is_library).unwrap_or_else(|why| (Choice::Unchanged(why), None));
+    let (built, parts) = match choice {
+        Choice::Checked(built) => {
             let loaded = load_cubin(built.cubin.as_ptr().cast()).result();
             (loaded.map(|()| built).map_err(not_loaded), None)
         }
-        Ok(Choice::ByKernel(parts)) => (
+        Choice::ByKernel(parts) => (
             Err("the program got its handle in a way that gpusafe does not see".into()),
             Some(parts),
         ),
-        Err(why) => {
-            tracing::debug!("a module runs unchanged: {why}");
+        Choice::Unchanged(why) => {
+            tracing::debug!("a module's PTX is not checked: {why}");
             (Err(why), None)
         }
     };
@@ -130,7 +150,7 @@ fn load<F: Copy>(
         return status;
     }
     if let Some(image) = out.get() {
-        adopt(runtime, image, is_library, built, parts);
+        adopt(runtime, image, is_library, built, parts, machine);
     }
     Status::SUCCESS
 }
@@ -142,6 +162,7 @@ pub(super) fn adopt(
     is_library: bool,
     built: Result<Built, String>,
     parts: Option<Parts>,
+    machine: Option<MachineCode>,
 ) {
     let (units, cubin) = match built {
         Ok(Built { plans, cubin }) => (
@@ -156,6 +177,7 @@ pub(super) fn adopt(
     let loaded = Loaded {
         units,
         parts,
+        machine,
         image,
         is_library,
         _cubin: cubin,
@@ -183,6 +205,7 @@ pub(super) fn unload(runtime: &Runtime, image: Image, unload: &dyn Fn() -> Statu
         parts.unload(runtime);
     }
     if !runtime.is_exiting() {
+        loaded.machine.iter().for_each(MachineCode::unload);
         for context in runtime.contexts.all() {
             findings::count_repeats(runtime, &context, |other| std::ptr::eq(other, &*loaded));
         }

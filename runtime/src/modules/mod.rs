@@ -7,25 +7,28 @@ mod costs;
 mod entries;
 mod functions;
 mod image;
+mod kernel;
 mod key;
 mod limits;
 mod links;
 mod load;
+mod machine;
 mod parts;
 mod residence;
 mod threads;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use gpusafe_options::Options;
+use gpusafe_plan::Site;
 use gpusafe_ptx::{KernelPlan, ModulePlan};
-use gpusafe_report::{Accesses, KernelCoverage};
+use gpusafe_report::KernelCoverage;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
-pub use entries::Entry;
+pub use entries::{Choice, Entry};
+pub use kernel::{Kernel, Plan};
 pub use residence::{DeviceHeap, Residence};
 
 use crate::contexts::Context;
@@ -41,74 +44,6 @@ const GUARD_MODE: &str = "guard mode";
 /// Why a kernel has no checks, if CUDA refused them with `status`.
 fn not_loaded(status: Status) -> String {
     format!("the checked code did not load: {status}")
-}
-
-/// How one launch was checked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Checking {
-    Proved,
-    Exact,
-    Partial,
-    Guarded,
-}
-
-/// A kernel, however often its module is loaded. Lives as long as the process, since reports and
-/// the summary outlive modules.
-pub struct Kernel {
-    pub name: String,
-    /// Its plan, or why it has no checks.
-    pub plan: Result<&'static KernelPlan, Arc<str>>,
-    /// Launches, by [`Checking`].
-    launches: [AtomicU64; 4],
-}
-
-impl Kernel {
-    pub fn checking(&self, proved: bool) -> Checking {
-        match self.plan {
-            Err(_) => Checking::Guarded,
-            Ok(plan) if plan.counts.unchecked > 0 => Checking::Partial,
-            Ok(_) if proved => Checking::Proved,
-            Ok(_) => Checking::Exact,
-        }
-    }
-
-    /// Whether it can write where no exact check looks.
-    pub fn is_unchecked(&self) -> bool {
-        matches!(self.checking(false), Checking::Partial | Checking::Guarded)
-    }
-
-    pub fn count_launch(&self, proved: bool) {
-        self.launches[self.checking(proved) as usize].fetch_add(1, Ordering::Relaxed);
-    }
-
-    fn coverage(&self) -> KernelCoverage {
-        let [proved, exact, partial, guarded] = self
-            .launches
-            .each_ref()
-            .map(|count| count.load(Ordering::Relaxed));
-        let counts = self.plan.as_ref().ok().map(|plan| plan.counts);
-        let reason = match &self.plan {
-            Err(reason) => Some(reason.to_string()),
-            Ok(_) => (partial > 0).then(|| {
-                "some memory instructions are of a kind that gpusafe does not check".to_owned()
-            }),
-        };
-        let accesses = counts.map(|counts| Accesses {
-            safe: counts.safe,
-            checked: counts.checked,
-            hoisted: counts.hoisted,
-            unchecked: counts.unchecked,
-            provable: counts.provable,
-        });
-        KernelCoverage {
-            proved,
-            exact,
-            partial,
-            guarded,
-            reason,
-            accesses,
-        }
-    }
 }
 
 /// One instrumented PTX module. Lives as long as the process.
@@ -130,6 +65,8 @@ pub struct Loaded {
     pub units: Result<Vec<&'static Unit>, Arc<str>>,
     /// Its kernels, if they are checked one at a time instead.
     parts: Option<parts::Parts>,
+    /// For the kernels that neither of those checks.
+    machine: Option<machine::MachineCode>,
     image: Image,
     is_library: bool,
     /// CUDA may read a library's code at any time until it is unloaded.
@@ -145,6 +82,8 @@ pub struct Modules {
     cache: Option<cache::Cache>,
     links: Mutex<links::Links>,
     units: RwLock<FxHashMap<u64, &'static Unit>>,
+    /// The kernels that are checked in their machine code, by tag.
+    rewritten: RwLock<FxHashMap<u64, (&'static Kernel, &'static gpusafe_sass::Plan)>>,
     kernels: Mutex<FxHashMap<KernelKey, &'static Kernel>>,
     /// By module or library handle. A library's module in a context is here too.
     images: RwLock<FxHashMap<Image, Arc<Loaded>>>,
@@ -157,14 +96,34 @@ impl Modules {
             cache: cache::Cache::locate(options.cache_dir.as_deref()),
             links: Mutex::default(),
             units: RwLock::default(),
+            rewritten: RwLock::default(),
             kernels: Mutex::default(),
             images: RwLock::default(),
             entries: RwLock::default(),
         }
     }
 
-    pub fn unit(&self, tag: u64) -> Option<&'static Unit> {
-        self.units.read().get(&tag).copied()
+    /// The site that a record names, and the kernels that can reach it.
+    pub fn site(&self, tag: u64, number: u32) -> Option<(Site, Vec<&'static str>)> {
+        if let Some(&(kernel, plan)) = self.rewritten.read().get(&tag) {
+            return Some((plan.site(number)?, vec![&kernel.name]));
+        }
+        let plan = &self.units.read().get(&tag).copied()?.plan;
+        let site = plan.sites.get(number as usize)?;
+        let reaching = site.kernels.iter().filter_map(|&index| plan.kernels.get(index as usize));
+        Some((site.clone(), reaching.map(|kernel| kernel.name.as_str()).collect()))
+    }
+
+    /// Whether `tag` is that of a kernel that is checked in its machine code.
+    pub fn is_machine_code(&self, tag: u64) -> bool {
+        self.rewritten.read().contains_key(&tag)
+    }
+
+    fn intern_machine_kernel(&self, name: &str, tag: u64, plan: gpusafe_sass::Plan) -> (&'static Kernel, &'static gpusafe_sass::Plan) {
+        *self.rewritten.write().entry(tag).or_insert_with(|| {
+            let plan = &*Box::leak(Box::new(plan));
+            (self.intern_kernel(name, Ok((tag, Plan::MachineCode(plan)))), plan)
+        })
     }
 
     fn intern_unit(&self, plan: ModulePlan) -> &'static Unit {
@@ -182,16 +141,11 @@ impl Modules {
     pub fn intern_kernel(
         &self,
         name: &str,
-        checked_by: Result<(u64, &'static KernelPlan), Arc<str>>,
+        checked_by: Result<(u64, Plan), Arc<str>>,
     ) -> &'static Kernel {
         let key = (name.to_owned(), checked_by.clone().map(|(tag, _)| tag));
         self.kernels.lock().entry(key).or_insert_with(|| {
-            let plan = checked_by.map(|(_, plan)| plan);
-            Box::leak(Box::new(Kernel {
-                name: name.to_owned(),
-                plan,
-                launches: Default::default(),
-            }))
+            Box::leak(Box::new(Kernel::new(name, checked_by.map(|(_, plan)| plan))))
         })
     }
 
@@ -209,10 +163,7 @@ impl Modules {
     pub fn coverage(&self) -> BTreeMap<String, KernelCoverage> {
         let mut all = BTreeMap::<String, KernelCoverage>::new();
         for kernel in self.kernels.lock().values() {
-            if kernel
-                .launches
-                .iter()
-                .any(|count| count.load(Ordering::Relaxed) > 0)
+            if kernel.was_launched()
             {
                 all.entry(kernel.name.clone())
                     .or_default()
@@ -231,6 +182,7 @@ pub fn context_ended(runtime: &Runtime, context: &Context) {
         .write()
         .retain(|_, entry| entry.context != Some(context.handle));
     for loaded in modules.loaded() {
+        loaded.machine.iter().for_each(|code| code.context_ended(context));
         loaded
             .residences
             .lock()

@@ -61,7 +61,7 @@ impl Parts {
                 cuLibraryLoadData(library, code, none, null_mut(), 0, none, null_mut(), 0)
             });
             let library = library.map_err(not_loaded)?;
-            adopt(runtime, library, true, Ok(built), None);
+            adopt(runtime, library, true, Ok(built), None, None);
             Ok(library)
         };
         self.made

@@ -1,6 +1,7 @@
 //! What checked code needs in each context before its first launch there.
 
 use std::ffi::CString;
+use std::sync::atomic::Ordering;
 
 use gpusafe_ptx::device::padding;
 use gpusafe_uapi::device::Env;
@@ -96,6 +97,7 @@ pub fn renew_heap(runtime: &Runtime, context: &Context, heap: &mut Option<Device
     *heap = DeviceHeap::new(context)
         .map_err(|status| runtime.note(format!("in-kernel malloc is not checked: {status}")))
         .ok();
+    context.heap_address.store(heap.as_ref().map_or(0, |heap| heap.address), Ordering::Release);
     for loaded in runtime.modules.loaded() {
         for residence in loaded
             .residences
@@ -143,7 +145,10 @@ impl Loaded {
     /// Readies the module for launches in `context`. Where that fails, its checks still work: they
     /// read the host's tables, and `malloc` uses CUDA's heap.
     pub(super) fn move_in(&self, runtime: &Runtime, context: &Context) {
-        let Ok(units) = &self.units else { return };
+        let in_machine_code = self.machine.iter().filter(|_| self.units.is_err()).flat_map(|code| code.variables());
+        if self.units.is_err() && in_machine_code.clone().next().is_none() {
+            return;
+        }
         // Also keeps two threads from moving in at once.
         let mut heap = context.heap.lock();
         if self
@@ -155,7 +160,7 @@ impl Loaded {
             return;
         }
         let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
-        let plans = || units.iter().map(|unit| &unit.plan);
+        let plans = || self.units.iter().flatten().map(|unit| &unit.plan);
         let environments: Vec<u64> = plans()
             .filter_map(|plan| Some(self.variable(plan.env_symbol.as_ref()?).ok()?.0))
             .collect();
@@ -167,7 +172,7 @@ impl Loaded {
         }
         set_environments(runtime, context, &environments, heap.as_ref());
         let mut variables = Vec::new();
-        for name in plans().flat_map(|plan| &plan.globals) {
+        for name in plans().flat_map(|plan| &plan.globals).chain(in_machine_code) {
             if let Ok((base, taken)) = self.variable(name)
                 && let Some(size @ 1..) = taken.checked_sub(self.padding(name))
             {

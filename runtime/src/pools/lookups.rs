@@ -161,6 +161,16 @@ impl Home {
 
 const UNSHADOWED: &str = "pointers that kernels load have only the bounds of some whole pools";
 
+/// What a launch looks pointers up in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reads {
+    Nothing,
+    /// The GPU's copy of the tables.
+    Tables,
+    /// That, and the shadow of the pools.
+    Shadow,
+}
+
 /// Lives across the driver call for a launch that looks pointers up.
 pub struct Lookups<'a> {
     runtime: &'a Runtime,
@@ -171,16 +181,18 @@ pub struct Lookups<'a> {
 impl<'a> Lookups<'a> {
     /// Brings what lookups read up to date, for the launch that is queued in `stream` next.
     #[inline]
-    pub fn begin(runtime: &'a Runtime, context: &Context, stream: Stream) -> Self {
+    pub fn begin(runtime: &'a Runtime, context: &Context, stream: Stream, reads: Reads) -> Self {
         let shadow = &runtime.memory.shadow;
-        let reader = if shadow.wanted.load(Ordering::Relaxed) {
+        let reader = if reads != Reads::Shadow {
+            None
+        } else if shadow.wanted.load(Ordering::Relaxed) {
             enter(runtime, context, stream).map(|id| (stream, id))
         } else {
             let position = runtime.history.lock().position();
             shadow.untracked.fetch_max(position, Ordering::Relaxed);
             None
         };
-        if reader.is_none() {
+        if reader.is_none() && reads != Reads::Nothing {
             context.refresh_mirror(runtime, stream);
         }
         Self { runtime, reader }

@@ -1,0 +1,213 @@
+//! The checked copy of one kernel in one context.
+
+use std::ffi::CString;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Instant;
+
+use gpusafe_plan::{Launch, Resolved};
+use gpusafe_sass::{self as sass, Environment, HeapFunctions, Rewritten};
+
+use super::{MachineKernel, Source, heap};
+use crate::contexts::Context;
+use crate::cuda::driver::*;
+use crate::cuda::{ContextHandle, Entered, Function, Image, Relaxed, Result, Status, Stream, function_attribute as attribute, get};
+use crate::modules::{Entry, Kernel, Loaded, Plan, build, not_loaded};
+use crate::process::Runtime;
+
+/// What a program can set on a function.
+const SETTINGS: [u32; 7] = [
+    attribute::MAX_DYNAMIC_SHARED_BYTES,
+    attribute::SHARED_CARVEOUT,
+    attribute::NON_PORTABLE_CLUSTER_SIZE,
+    attribute::CLUSTER[0],
+    attribute::CLUSTER[1],
+    attribute::CLUSTER[2],
+    attribute::CLUSTER_SCHEDULING,
+];
+
+pub struct CheckedCopy {
+    plan: &'static sass::Plan,
+    context: ContextHandle,
+    module: Image,
+    pub function: Function,
+    original: Function,
+    /// What a launch counts as that could not go to the copy.
+    pub unchecked: &'static Kernel,
+    tables: u64,
+    /// The addresses of the plan's variables.
+    variables: Vec<u64>,
+    /// Where the copy's `__constant__` variables are, and where the program's own.
+    constants: Option<(u64, u64)>,
+    static_shared: u32,
+    /// The size of the cluster that the function asks for, or zero.
+    cluster_blocks: AtomicU32,
+    /// The [`MachineKernel::changes`] that it has followed.
+    changes: AtomicU32,
+}
+
+struct Program<'a> {
+    runtime: &'a Runtime,
+    context: &'a Context,
+    loaded: &'a Loaded,
+}
+
+impl sass::Program for Program<'_> {
+    fn variable(&mut self, name: &str) -> Option<u64> {
+        Some(self.loaded.variable(name).ok()?.0)
+    }
+
+    fn heap_functions(&mut self) -> Option<HeapFunctions> {
+        heap::functions(self.runtime, self.context)
+    }
+}
+
+/// The entry of the checked copy of `original`, or else one that tells why there is none.
+#[cold]
+pub(super) fn make(runtime: &Runtime, context: &Context, original: &Entry, function: Function) -> Arc<Entry> {
+    let (_entered, _relaxed, start) = (Entered::new(context.handle), Relaxed::new(), Instant::now());
+    let name = &original.kernel.name;
+    let unchecked = |why: &str| {
+        let without_ptx = original.kernel.plan.as_ref().err().map_or("", |why| why);
+        runtime.modules.intern_kernel(name, Err(format!("{why} ({without_ptx})").into()))
+    };
+    let made = original.loaded.as_deref().ok_or_else(String::new).and_then(|loaded| {
+        let mut program = Program { runtime, context, loaded };
+        let source = loaded.machine.as_ref().ok_or_else(String::new)?.source()?;
+        let (tag, rewritten) = rewrite(&mut program, source, name)?;
+        loaded.move_in(runtime, context);
+        let Rewritten { cubin, plan, variables } = rewritten;
+        let (kernel, plan) = runtime.modules.intern_machine_kernel(name, tag, plan);
+        if plan.constants.is_some() && loaded.units.is_ok() {
+            return Err("its __constant__ variables have moved".into());
+        }
+        let function = match original.context {
+            Some(_) => Ok(function),
+            None => get(|own| cuKernelGetFunction(own, function)),
+        };
+        let load = || CheckedCopy::load(&program, (name, &cubin, plan), function?, variables, unchecked("CUDA did not take its checked copy here"));
+        Ok((kernel, plan.has_checks().then(load).transpose().map_err(not_loaded)?))
+    });
+    tracing::debug!("looked at the machine code of {name} in {:?}: {:?}", start.elapsed(), made.as_ref().map(|made| made.0.plan.as_ref().ok().map(|plan| Plan::counts(*plan))));
+    let (kernel, copy) = made.unwrap_or_else(|why: String| (unchecked(&why), None));
+    Entry::of_copy(kernel, context.handle, copy)
+}
+
+fn rewrite(program: &mut Program<'_>, source: &Source, name: &str) -> std::result::Result<(u64, Rewritten), String> {
+    let hash = blake3::keyed_hash(source.hash.as_bytes(), name.as_bytes());
+    let options = sass::Options {
+        metadata_address: program.runtime.shared.address(),
+        tag: u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index])),
+        halts: build::halts(&program.runtime.options),
+    };
+    let outcome = catch_unwind(AssertUnwindSafe(|| sass::rewrite(&source.cubin, source.sm, name, &options, program)));
+    let outcome = outcome.map_err(|_| "gpusafe failed on its machine code; please report this")?;
+    Ok((options.tag, outcome.map_err(|refusal| refusal.to_string())?))
+}
+
+pub(super) fn function_in(module: Image, name: &str) -> Result<Function> {
+    let name = CString::new(name).map_err(|_| Status::INVALID_VALUE)?;
+    // SAFETY: the name is a C string.
+    get(|function| unsafe { cuModuleGetFunction(function, module, name.as_ptr()) })
+}
+
+pub(super) fn variable_in(module: Image, name: &str) -> Result<u64> {
+    let name = CString::new(name).map_err(|_| Status::INVALID_VALUE)?;
+    // SAFETY: the name is a C string.
+    get(|address| unsafe { cuModuleGetGlobal_v2(address, &mut 0, module, name.as_ptr()) })
+}
+
+pub(super) fn attribute_of(function: Function, attribute: u32) -> Result<u32> {
+    get(|value| cuFuncGetAttribute(value, attribute, function)).map(i32::cast_unsigned)
+}
+
+impl CheckedCopy {
+    fn load(
+        program: &Program<'_>,
+        (name, cubin, plan): (&str, &[u8], &'static sass::Plan),
+        original: Function,
+        variables: Vec<u64>,
+        unchecked: &'static Kernel,
+    ) -> Result<Self> {
+        let Program { runtime, context, loaded } = program;
+        // SAFETY: the code is a cubin.
+        let module = get(|module| unsafe { cuModuleLoadData(module, cubin.as_ptr().cast()) })?;
+        let constants = |constants: &sass::Constants| -> Result<_> {
+            let places = (variable_in(module, &constants.variable)?, loaded.variable(&constants.variable)?.0);
+            Ok((places.0 - constants.offset, places.1 - constants.offset))
+        };
+        let copy = function_in(module, name).and_then(|function| {
+            Ok(Self {
+                plan,
+                context: context.handle,
+                module,
+                function,
+                original,
+                unchecked,
+                tables: plan.looks_up.then(|| context.mirror(runtime).ok()).flatten().unwrap_or(runtime.shared.address()),
+                variables,
+                constants: plan.constants.as_ref().map(constants).transpose()?,
+                static_shared: attribute_of(original, attribute::SHARED_BYTES)?,
+                cluster_blocks: AtomicU32::new(0),
+                changes: AtomicU32::new(u32::MAX),
+            })
+        });
+        copy.inspect_err(|_| _ = cuModuleUnload(module))
+    }
+
+    /// Takes over the settings that the original has now.
+    #[inline]
+    pub(super) fn follow(&self, kernel: &MachineKernel) {
+        let changes = kernel.changes.load(Ordering::Acquire);
+        if self.changes.swap(changes, Ordering::Relaxed) == changes {
+            return;
+        }
+        // A copy that refuses may fail to launch, and then the original runs.
+        if let config @ 1.. = kernel.cache_config.load(Ordering::Relaxed) {
+            let _ = cuFuncSetCacheConfig(self.function, config);
+        }
+        for setting in SETTINGS {
+            if let Ok(value) = attribute_of(self.original, setting)
+                && attribute_of(self.function, setting) != Ok(value)
+            {
+                let _ = cuFuncSetAttribute(self.function, setting, value.cast_signed());
+            }
+        }
+        let cluster = attribute::CLUSTER.map(|axis| attribute_of(self.original, axis).unwrap_or(0));
+        self.cluster_blocks.store(cluster.into_iter().fold(1, u32::saturating_mul), Ordering::Relaxed);
+    }
+
+    /// Puts its appended parameter for a launch, in clusters of so many blocks, into `extra`.
+    #[inline]
+    pub fn prepare(&self, context: &Context, (launch, cluster_blocks): (&Launch<'_>, u32), resolve: &mut dyn FnMut(u64) -> Resolved, extra: &mut Vec<u8>) {
+        let environment = Environment {
+            tables: self.tables,
+            heap: context.heap_address.load(Ordering::Acquire),
+            variables: &self.variables,
+            static_shared: self.static_shared,
+            cluster_blocks: self.cluster_blocks.load(Ordering::Relaxed).max(cluster_blocks).max(1),
+        };
+        self.plan.prepare(launch, &environment, resolve, extra);
+    }
+
+    /// Whether each launch needs [`CheckedCopy::update_constants`] before it, which no graph does.
+    pub fn has_constants(&self) -> bool {
+        self.constants.is_some()
+    }
+
+    /// Gives it the program's `__constant__` variables, as they are when `stream` comes to this.
+    #[inline]
+    pub fn update_constants(&self, stream: Stream) -> Result<()> {
+        let Some(((own, original), constants)) = self.constants.zip(self.plan.constants.as_ref()) else {
+            return Ok(());
+        };
+        // SAFETY: the two banks have this size.
+        unsafe { cuMemcpyDtoDAsync_v2(own, original, constants.bytes, stream) }
+    }
+
+    pub(super) fn unload(&self) {
+        let (_entered, _relaxed) = (Entered::new(self.context), Relaxed::new());
+        let _ = cuModuleUnload(self.module);
+    }
+}

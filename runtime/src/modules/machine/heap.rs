@@ -1,0 +1,47 @@
+//! The functions through which machine code reaches the device heap.
+
+use gpusafe_container::{CompileOptions, Cubin, Scope, Target};
+use gpusafe_ptx::device::heap_module;
+use gpusafe_sass::HeapFunctions;
+
+use super::copy::{attribute_of, function_in, variable_in};
+use crate::contexts::Context;
+use crate::cuda::driver::{cuMemcpyDtoHAsync_v2, cuModuleLoadData};
+use crate::cuda::{self, function_attribute as attribute, get};
+use crate::modules::compiler;
+use crate::modules::residence::renew_heap;
+use crate::process::Runtime;
+
+/// Those of `context`, which is current. The first call loads them, and gives it a heap.
+pub fn functions(runtime: &Runtime, context: &Context) -> Option<HeapFunctions> {
+    *context.heap_functions.get_or_init(|| {
+        let functions = load(runtime, context).map_err(|why| runtime.note(format!("in-kernel malloc is not checked in machine code: {why}")));
+        let mut heap = context.heap.lock();
+        if functions.is_ok() && heap.is_none() {
+            renew_heap(runtime, context, &mut heap);
+        }
+        functions.ok()
+    })
+}
+
+fn load(runtime: &Runtime, context: &Context) -> Result<HeapFunctions, Box<dyn std::error::Error>> {
+    let (sm, (major, minor)) = (cuda::sm(context.gpu.ordinal)?, compiler::newest_ptx());
+    let ptx = heap_module::ptx(runtime.shared.address(), sm, (major.into(), minor.into()));
+    let options = CompileOptions::parse("--compile-only");
+    let cubin = compiler::link(&[compiler::compile(&ptx, Target { sm, scope: Scope::Portable }, &options, sm)?])?;
+    if Cubin::parse(&cubin)?.has_constant_data() {
+        return Err("the compiler gave its functions constants of their own".into());
+    }
+    // SAFETY: the code is a cubin. The module dies with the context.
+    let module = get(|module| unsafe { cuModuleLoadData(module, cubin.as_ptr().cast()) })?;
+    let (caller, table) = (function_in(module, heap_module::CALLER)?, variable_in(module, heap_module::ENTRIES)?);
+    let mut entries = [0_u64; 2];
+    // SAFETY: the table has this size, and `entries` outlives the wait for the stream.
+    context.aside(|stream| unsafe { cuMemcpyDtoHAsync_v2(entries.as_mut_ptr().cast(), table, size_of_val(&entries), stream) })?;
+    Ok(HeapFunctions {
+        malloc: entries[0],
+        free: entries[1],
+        registers: attribute_of(caller, attribute::REGISTERS)?.try_into()?,
+        stack: attribute_of(caller, attribute::LOCAL_BYTES)?,
+    })
+}

@@ -1,0 +1,145 @@
+//! Checks in machine code, for the kernels that get none in their PTX.
+//!
+//! CUDA is given the program's own module. When a kernel is first used in a context, a checked copy
+//! of it is loaded beside that, as a module of its own, and launches go to the copy.
+
+mod copy;
+mod heap;
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use gpusafe_container::{self as container, Cubin, Kind};
+use gpusafe_options::MachineCode as Wanted;
+use gpusafe_report::{closed_kernel, closed_reason};
+use gpusafe_sass::isa::Arch;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+pub use copy::CheckedCopy;
+
+use super::build::{self, Request};
+use super::{Entry, compiler};
+use crate::contexts::Context;
+use crate::process::Runtime;
+
+/// The code that CUDA runs of one module.
+pub struct MachineCode {
+    /// As the program had it, which may be compressed, or be PTX that CUDA compiled.
+    image: Vec<u8>,
+    jit_options: String,
+    sm: u32,
+    source: OnceLock<Result<Source, String>>,
+    kernels: Mutex<FxHashMap<String, Arc<MachineKernel>>>,
+}
+
+/// A module's cubin.
+struct Source {
+    cubin: Vec<u8>,
+    sm: u32,
+    hash: blake3::Hash,
+    /// The program's variables in global memory.
+    variables: Vec<String>,
+}
+
+/// One kernel of a module, whichever handle names it.
+#[derive(Default)]
+pub struct MachineKernel {
+    /// How often the program has changed its settings.
+    changes: AtomicU32,
+    /// The last `CUfunc_cache` that it was given, which cannot be read back.
+    cache_config: AtomicU32,
+    /// By [`Context::id`]: what stands in for it, or tells why nothing can.
+    entries: Mutex<SmallVec<[(u64, Arc<Entry>); 1]>>,
+}
+
+impl MachineCode {
+    /// None if the user or the GPU rules checks out, or there is no code to add them to.
+    pub(super) fn keep(runtime: &Runtime, request: &Request<'_>) -> Option<Self> {
+        let is_wanted = match runtime.options.machine_code {
+            Wanted::Off => false,
+            Wanted::Tested => Arch::of(request.sm) == Some(Arch::Hopper),
+            Wanted::All => Arch::of(request.sm).is_some(),
+        };
+        Some(Self {
+            image: is_wanted.then(|| container::extract(request.image, request.sm).ok())??,
+            jit_options: request.jit_options.clone(),
+            sm: request.sm,
+            source: OnceLock::new(),
+            kernels: Mutex::default(),
+        })
+    }
+
+    pub(super) fn kernel(&self, name: &str) -> Arc<MachineKernel> {
+        self.kernels.lock().entry(name.into()).or_default().clone()
+    }
+
+    fn source(&self) -> Result<&Source, String> {
+        let source = self.source.get_or_init(|| self.unpack());
+        source.as_ref().map_err(String::clone)
+    }
+
+    fn unpack(&self) -> Result<Source, String> {
+        let text = |error: container::Error| error.to_string();
+        let code = container::choose(&self.image, self.sm).map_err(text)?;
+        let cubin = match code.kind {
+            Kind::Cubin => code.bytes.into_owned(),
+            _ => {
+                let ptx = build::select(&self.image, self.sm, &self.jit_options).map_err(text)?;
+                compiler::compile(&ptx.ptx, ptx.target, &ptx.options, self.sm)?
+            }
+        };
+        let parsed = Cubin::parse(&cubin).map_err(text)?;
+        if let Some(library) = parsed.kernels().map_err(text)?.iter().find_map(|kernel| closed_kernel(&kernel.name)) {
+            return Err(closed_reason(library));
+        }
+        let (sm, variables) = (parsed.target().sm, parsed.variables().map_err(text)?);
+        Ok(Source { hash: blake3::hash(&cubin), cubin, sm, variables })
+    }
+
+    /// The names of its variables, once a kernel has been looked at.
+    pub(super) fn variables(&self) -> &[String] {
+        self.source.get().and_then(|source| source.as_ref().ok()).map_or(&[], |source| &source.variables)
+    }
+
+    /// Unloads the copies.
+    pub(super) fn unload(&self) {
+        for kernel in std::mem::take(&mut *self.kernels.lock()).values() {
+            for (_, entry) in std::mem::take(&mut *kernel.entries.lock()) {
+                entry.copy.iter().for_each(CheckedCopy::unload);
+            }
+        }
+    }
+
+    /// Forgets the copies that died with `context`.
+    pub(super) fn context_ended(&self, context: &Context) {
+        for kernel in self.kernels.lock().values() {
+            kernel.entries.lock().retain(|(id, _)| *id != context.id);
+        }
+    }
+}
+
+impl MachineKernel {
+    /// Notes that the program has changed a setting, which the copies take over at their next launch.
+    pub(super) fn changed(&self, cache_config: Option<u32>) {
+        cache_config.inspect(|&config| self.cache_config.store(config, Ordering::Relaxed));
+        self.changes.fetch_add(1, Ordering::Release);
+    }
+
+    /// What stands in for `original`, whose handle is `function`, in `context`.
+    #[inline]
+    pub(super) fn entry(&self, runtime: &Runtime, context: &Context, original: &Entry, function: crate::cuda::Function) -> Arc<Entry> {
+        let mut entries = self.entries.lock();
+        let entry = match entries.iter().find(|(id, _)| *id == context.id) {
+            Some((_, entry)) => entry.clone(),
+            None => {
+                let entry = copy::make(runtime, context, original, function);
+                entries.push((context.id, entry.clone()));
+                entry
+            }
+        };
+        entry.copy.iter().for_each(|copy| copy.follow(self));
+        entry
+    }
+}
