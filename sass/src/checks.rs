@@ -3,14 +3,15 @@
 //! A test compares one address register with one set of bounds, for all the accesses that go
 //! through it. A check is a few tests and one branch to the slow path.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::analysis::Blocks;
+use crate::analysis::{self, Blocks};
 use crate::cubin::Kernel;
 use crate::isa::{Arch, Instruction, Predicate, Register, RegisterSet, Timing, URZ};
-use crate::resources::Resources;
+use crate::resources::{Keeper, Resources};
 use crate::sites::{Alignment, Bounds, Site, Sites};
 
 /// A test joins a check whose branch is at most so many instructions before its first access.
@@ -59,8 +60,8 @@ pub struct Check {
     pub last: usize,
     /// Gathers failures. Ampere needs a second one to compare 64 bits.
     pub predicates: SmallVec<[Predicate; 2]>,
-    /// The register that keeps the program's own values of those predicates meanwhile.
-    pub keeper: Option<u8>,
+    /// Set if the program needs its own values of those predicates back.
+    pub keeper: Option<Keeper>,
 }
 
 /// In the order of the code.
@@ -122,22 +123,36 @@ impl Test {
 }
 
 impl Checks {
-    pub fn place(kernel: &Kernel<'_>, blocks: &Blocks, live: &[u8], sites: &mut Sites, resources: &mut Resources) -> Self {
+    pub fn place(kernel: &Kernel<'_>, blocks: &Blocks, live: &[RegisterSet], sites: &mut Sites, resources: &mut Resources) -> Self {
+        if resources.cache(0).is_none() {
+            sites.do_without_caches();
+        }
         let mut is_barrier: Vec<bool> = kernel.code.iter().map(|one| one.timing() == Timing::Control).collect();
         kernel.listed().for_each(|index| is_barrier[index] = true);
-        let mut checks = Vec::new();
+        let (mut checks, busy) = (Vec::new(), OnceCell::new());
         for block in &blocks.0 {
             let mut start = block.instructions.start;
             for run in is_barrier[block.instructions.clone()].split(|&is_barrier| is_barrier) {
                 let run = start..start + run.len();
                 start = run.end + 1;
                 for mut check in join(kernel, sites, resources, run.clone()) {
-                    let has_predicate = check.find_predicates(kernel, live) || check.borrow_predicates(kernel, live, run.end, resources);
-                    checks.extend(has_predicate.then_some(check));
+                    let has_predicate = check.find_predicates(kernel, live) || {
+                        let busy = busy.get_or_init(|| analysis::busy(&kernel.code, blocks))[check.branch];
+                        let keeper = resources.free_register(live[check.branch] | busy).or_else(|| about_to_be_overwritten(&kernel.code[check.branch..run.end]));
+                        let depth = sites.list[sites.at(check.branch).start].stack_depth;
+                        check.keeper = keeper.or_else(|| resources.spare()).map(Keeper::Free).or(resources.stack_pointer(depth)).or_else(|| {
+                            let inputs = check.tests.iter().fold(busy, |all, test| all | test.inputs);
+                            resources.free_register(inputs).map(Keeper::Spilled)
+                        });
+                        check.keeper.is_some() && check.borrow_predicates(kernel, live, resources)
+                    };
+                    if !has_predicate && std::env::var("W").is_ok() { eprintln!("WHY pred {} {:?}", check.predicates.len(), check.keeper.is_some()) } //DBG
+checks.extend(has_predicate.then_some(check));
                 }
             }
         }
-        sites.counts.checked = checks.iter().flat_map(|check| &check.tests).map(|test| test.sites).sum();
+        let tested: u32 = checks.iter().flat_map(|check| &check.tests).map(|test| test.sites).sum();
+        sites.counts.checked = sites.list.iter().filter(|site| site.access.bulk.is_some()).fold(tested, |sum, _| sum + 1);
         sites.counts.unchecked += u32::try_from(sites.list.len()).unwrap_or(u32::MAX) - sites.counts.checked;
         Self(checks)
     }
@@ -152,6 +167,7 @@ fn join(kernel: &Kernel<'_>, sites: &Sites, resources: &Resources, run: Range<us
         let instruction = &kernel.code[index];
         for site in &sites.list[sites.at(index)] {
             let mut test = Test::of(site, instruction);
+ if !test.is_possible(resources) && std::env::var("W").is_ok() { eprintln!("WHY impossible {:?}", std::mem::discriminant(&test.subject.bounds)) } //DBG
             if !test.is_possible(resources) {
                 continue;
             }
@@ -205,11 +221,11 @@ impl Check {
     }
 
     /// Takes the predicates that are free for longest before the branch.
-    fn find_predicates(&mut self, kernel: &Kernel<'_>, live: &[u8]) -> bool {
+    fn find_predicates(&mut self, kernel: &Kernel<'_>, live: &[RegisterSet]) -> bool {
         let needed = self.predicates_needed(kernel.arch);
-        let (mut free, mut at) = (!live[self.branch] & Predicate::ALL, self.branch);
+        let (mut free, mut at) = (!live[self.branch].predicates() & Predicate::ALL, self.branch);
         while at > self.earliest {
-            let longer = free & !live[at - 1] & !kernel.code[at - 1].writes.predicates();
+            let longer = free & !live[at - 1].predicates() & !kernel.code[at - 1].writes.predicates();
             if (longer.count_ones() as usize) < needed {
                 break;
             }
@@ -220,13 +236,12 @@ impl Check {
         self.predicates.len() == needed
     }
 
-    fn borrow_predicates(&mut self, kernel: &Kernel<'_>, live: &[u8], end: usize, resources: &mut Resources) -> bool {
+    fn borrow_predicates(&mut self, kernel: &Kernel<'_>, live: &[RegisterSet], resources: &Resources) -> bool {
         let needed = self.predicates_needed(kernel.arch);
-        let taken = self.guards() | resources.async_predicates & live[self.branch];
+        let taken = self.guards() | resources.async_predicates & live[self.branch].predicates();
         self.earliest = self.branch;
         self.predicates = Predicate::each(!taken).take(needed).collect();
-        self.keeper = resources.spare().or_else(|| about_to_be_overwritten(&kernel.code[self.branch..end]));
-        self.predicates.len() == needed && self.keeper.is_some()
+        self.predicates.len() == needed
     }
 }
 
@@ -239,7 +254,7 @@ fn about_to_be_overwritten(code: &[Instruction]) -> Option<u8> {
         }
         used |= instruction.reads;
         if let Some((register @ Register::General(number), _)) = instruction.result()
-            && instruction.writes.contains(register)
+            && instruction.sure_writes().contains(register)
             && !(used.contains(register) || instruction.is_guarded() || instruction.is_async())
         {
             return Some(number);

@@ -30,6 +30,9 @@ pub struct Options {
     pub tag: u64,
     /// Whether a finding ends the program. Then a kernel that keeps failing is stopped.
     pub halts: bool,
+    /// The kernel is known to read the whole aligned vector around the last elements of an object, and
+    /// to ignore the rest. Such a read need only start inside.
+    pub reads_whole_vectors: bool,
 }
 
 /// What only the loaded program can tell.

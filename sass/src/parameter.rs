@@ -173,7 +173,7 @@ impl Parameter {
 
     /// Whether all the roots of a group are variables, whose bounds admit no doubt.
     pub fn is_exact(&self, group: usize) -> bool {
-        self.groups[group].1.iter().all(|pointer| matches!(pointer, Pointer::Variable(..)))
+        !self.groups[group].0.doubtful && self.groups[group].1.iter().all(|pointer| matches!(pointer, Pointer::Variable(..)))
     }
 
     pub fn fill(&self, launch: &Launch<'_>, environment: &Environment<'_>, resolve: &mut dyn FnMut(u64) -> Resolved, out: &mut Vec<u8>) {

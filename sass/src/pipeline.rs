@@ -1,6 +1,6 @@
 //! The passes, in order.
 
-use crate::analysis::{Addresses, Blocks, live_predicates};
+use crate::analysis::{self, Addresses, Blocks};
 use crate::checks::Checks;
 use crate::cubin::{self, Kernel};
 use crate::emit::{self, Job};
@@ -16,10 +16,10 @@ pub fn rewrite(cubin: &[u8], sm: u32, name: &str, options: &Options, program: &m
     let arch = Arch::of(sm).ok_or(Refusal::Architecture(sm))?;
     let kernel = Kernel::read(cubin, name, arch)?;
     let blocks = Blocks::find(&kernel)?;
-    let live = live_predicates(&kernel.code, &blocks);
+    let live = analysis::live(&kernel.code, &blocks);
     let addresses = Addresses::trace(&kernel, &blocks)?;
     let links = Links::resolve(&kernel, &addresses, program)?;
-    let mut sites = Sites::classify(&kernel, &addresses);
+    let mut sites = Sites::classify(&kernel, &addresses, options);
     let mut resources = Resources::find(&kernel, &sites, &links)?;
     let checks = Checks::place(&kernel, &blocks, &live, &mut sites, &mut resources);
     let parameter = Parameter::lay_out(&kernel, &addresses, &links, &sites, &checks)?;

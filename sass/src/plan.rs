@@ -3,7 +3,6 @@
 use gpusafe_container::Cubin;
 use gpusafe_plan::{Counts, Launch, Operation, Param, Resolved, Site, SourceLine};
 
-use crate::analysis::Source;
 use crate::cubin::{Kernel, VARIABLE_BANK, offset_of};
 use crate::links::Links;
 use crate::parameter::{Environment, Parameter};
@@ -63,7 +62,7 @@ impl Plan {
         Self {
             params: kernel.params.clone(),
             counts: sites.counts,
-            looks_up: sites.classes.iter().any(|class| !matches!(class.source, Source::Indexed(_))),
+            looks_up: sites.look_up(),
             uses_heap: links.heap.is_some(),
             constants: kernel.constants().filter(|_| reads_constants).map(|(variable, offset, bytes)| Constants { variable, offset, bytes }),
             parameter,

@@ -2,7 +2,8 @@
 
 use crate::Refusal;
 use crate::cubin::Kernel;
-use crate::isa::{Predicate, RZ, Register, RegisterSet, STACK_POINTER, URZ, op};
+use crate::analysis::Source;
+use crate::isa::{Instruction, Predicate, RZ, Register, RegisterSet, STACK_POINTER, URZ, op};
 use crate::links::Links;
 use crate::sites::Sites;
 
@@ -12,8 +13,6 @@ pub const SLOW_REGISTERS: u8 = 22;
 const HIDDEN: u8 = 2;
 /// The register counts beyond which fewer warps fit on a multiprocessor.
 const OCCUPANCY_STEPS: [u8; 11] = [32, 40, 48, 56, 64, 72, 80, 96, 128, 168, RZ];
-/// The uniform registers below this belong to the calling convention.
-const FIRST_UNIFORM: u8 = 4;
 
 /// Two pairs of uniform registers, for the start and the end of a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,15 +21,41 @@ pub struct UniformRange {
     pub end: u8,
 }
 
+/// The register that keeps the program's predicates while a check uses them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keeper {
+    /// One whose value is of no use.
+    Free(u8),
+    /// The stack pointer, which is so far from the top of the stack.
+    StackPointer(i32),
+    /// One whose value waits on the stack.
+    Spilled(u8),
+}
+
+impl Keeper {
+    pub fn register(self) -> u8 {
+        match self {
+            Self::Free(register) | Self::Spilled(register) => register,
+            Self::StackPointer(_) => STACK_POINTER,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Resources {
     /// The checked kernel's register count.
     pub registers: u8,
     /// One more general register, if that costs no occupancy.
     spare: Option<u8>,
+    /// The program's registers that a check may use where their value is of no more use.
+    lent: RegisterSet,
+    /// An instruction that a scoreboard tracks names the stack pointer.
+    stack_is_read_late: bool,
     /// For bounds that a check computes.
     pub scratch: Option<UniformRange>,
     pub carry: Option<Predicate>,
+    /// For the index into an array of parameters.
+    pub index: Option<u8>,
     /// Each remembers an object. Classes share them if there are too few.
     pub caches: Vec<UniformRange>,
     /// The predicates that a scoreboard may track.
@@ -40,31 +65,61 @@ pub struct Resources {
 impl Resources {
     pub fn find(kernel: &Kernel<'_>, sites: &Sites, links: &Links) -> Result<Self, Refusal> {
         let (mut written, mut async_predicates, mut is_budgeted) = (RegisterSet::default(), 0, false);
+        let names_stack = |one: &Instruction| one.accesses().into_iter().flatten().any(|access| access.base == STACK_POINTER);
+        let moves_stack = |one: &Instruction| {
+            let names = one.result().is_some_and(|result| result.0 == Register::General(STACK_POINTER)) || one.word.small(32, 8) == STACK_POINTER && one.reads.contains(Register::General(STACK_POINTER));
+            names && one.is_async() && !one.loads_stack_top()
+        };
+        let stack_is_read_late = kernel.code.iter().any(|one| names_stack(one) || moves_stack(one));
+        let mut in_products = RegisterSet::default();
         for instruction in &kernel.code {
             written |= instruction.writes;
             async_predicates |= if instruction.is_async() { instruction.writes.predicates() } else { 0 };
             is_budgeted |= instruction.opcode() == op::USETMAXREG;
             // A warpgroup's product uses its registers for long, and no scoreboard tells.
-            let is_low = |register| matches!(register, Register::General(..SLOW_REGISTERS));
-            if (op::HGMMA..=op::QGMMA).contains(&instruction.opcode()) && (instruction.reads | instruction.writes).iter().any(is_low) {
-                return Err(Refusal::Limit("registers in a warpgroup's product"));
+            if (op::HGMMA..=op::QGMMA).contains(&instruction.opcode()) {
+                in_products |= instruction.reads | instruction.writes;
             }
+        }
+        if in_products.iter().any(|register| matches!(register, Register::General(..SLOW_REGISTERS))) {
+            return Err(Refusal::Limit("registers in a warpgroup's product"));
         }
         if !sites.list.is_empty() && !written.contains(Register::General(STACK_POINTER)) {
             return Err(Refusal::Unknown("no stack pointer".into()));
         }
         let is_free = |first: &u8| (0..2).all(|step| !written.contains(Register::Uniform(first + step)));
-        let pairs: Vec<u8> = (FIRST_UNIFORM..URZ - 1).step_by(2).filter(is_free).collect();
-        let mut ranges = pairs.as_chunks().0.iter().rev().map(|&[start, end]| UniformRange { start, end });
+        let pairs: Vec<u8> = (0..URZ - 1).step_by(2).filter(is_free).collect();
+        let (ranges, odd) = pairs.as_chunks();
+        let unpaired = (0..URZ).find(|&number| !written.contains(Register::Uniform(number)) && !pairs.contains(&(number & !1)));
+        let mut ranges = ranges.iter().rev().map(|&[start, end]| UniformRange { start, end });
         let registers = kernel.registers.max(SLOW_REGISTERS + HIDDEN).max(links.heap.map_or(0, |heap| heap.registers));
+        let scratch = ranges.next();
+        let is_indexed = sites.classes.iter().any(|class| matches!(class.source, Source::Indexed(_)));
+        let index = unpaired.or(odd.first().copied()).or_else(|| ranges.next().filter(|_| is_indexed).map(|range| range.start));
         Ok(Self {
+            index,
+            stack_is_read_late,
             registers,
             spare: (!is_budgeted && !OCCUPANCY_STEPS.contains(&registers)).then(|| registers - HIDDEN),
-            scratch: ranges.next(),
+            lent: (0..kernel.registers.saturating_sub(HIDDEN)).filter(|&number| number != STACK_POINTER).map(Register::General).collect::<RegisterSet>() - in_products,
+            scratch,
             carry: (0..Predicate::COUNT).rfind(|&number| !written.contains(Register::UniformPredicate(number))).map(Predicate::new),
             caches: ranges.take(sites.classes.len()).collect(),
             async_predicates,
         })
+    }
+
+    /// One of the program's registers that is not `taken`.
+    pub fn free_register(&self, taken: RegisterSet) -> Option<u8> {
+        (self.lent - taken).iter().find_map(|register| match register {
+            Register::General(number) => Some(number),
+            _ => None,
+        })
+    }
+
+    /// The stack pointer, if it can be computed again and nothing is still using it.
+    pub fn stack_pointer(&self, depth: Option<i32>) -> Option<Keeper> {
+        depth.filter(|_| !self.stack_is_read_late).map(Keeper::StackPointer)
     }
 
     /// Takes the one more register, if there is one.

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use gpusafe_plan::Counts;
+use gpusafe_plan::{Counts, Operation};
 use rustc_hash::FxHashSet;
 
+use crate::Options;
 use crate::analysis::{Address, Addresses, Known, Origin, RootSet, Rounding, Source};
 use crate::cubin::Kernel;
-use crate::isa::{Access, Predicate, STACK_POINTER, Space, URZ};
+use crate::isa::{Access, Predicate, STACK_POINTER, Space, Timing, URZ};
 
 /// The most objects that one access is compared with. The host joins those beyond.
 const MAX_RANGES: u8 = 4;
@@ -66,6 +67,8 @@ pub struct Site {
     /// The value of its uniform register, if that is fixed.
     pub uniform: Option<i32>,
     pub alignment: Alignment,
+    /// How far the stack pointer is from the top of the stack there, if that is fixed.
+    pub stack_depth: Option<i32>,
     /// A scoreboard may tell when its address is ready.
     pub is_async: bool,
 }
@@ -88,7 +91,7 @@ pub fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
 }
 
 impl Sites {
-    pub fn classify(kernel: &Kernel<'_>, addresses: &Addresses) -> Self {
+    pub fn classify(kernel: &Kernel<'_>, addresses: &Addresses, options: &Options) -> Self {
         let mut sites = Self::default();
         sites.counts.unchecked = addresses.uncheckable;
         let widened: BTreeMap<_, _> = kernel.widened_loads().collect();
@@ -97,12 +100,15 @@ impl Sites {
         for (&index, accesses) in &addresses.accesses {
             let never_runs = kernel.code[index].word.guard() == Predicate::FALSE;
             for address in accesses.iter().filter(|_| !never_runs) {
-                if spills.contains(&index) || is_safe(address, &shared) {
+                if spills.contains(&index) || address.access.bulk.is_none() && is_safe(address, &shared) {
                     sites.counts.safe += 1;
-                } else if listed.contains(&index) {
+                } else if address.access.bulk.is_none() && (listed.contains(&index) || kernel.code[index].timing() == Timing::Control) {
+ if std::env::var("W").is_ok() { eprintln!("WHY listed {}", kernel.code[index].name()) } //DBG
                     sites.counts.unchecked += 1;
                 } else {
-                    sites.add(index, address, widened.get(&index).copied());
+                    let Access { operation, bytes, .. } = address.access;
+                    let is_whole = options.reads_whole_vectors && operation == Operation::Read && address.access.is_wide() && bytes > 4;
+                    sites.add(index, address, is_whole.then_some(1).or(widened.get(&index).copied()));
                 }
             }
         }
@@ -112,16 +118,17 @@ impl Sites {
     fn add(&mut self, index: usize, address: &Address, used_bytes: Option<u32>) {
         let (access, Address { low, high, uniform, .. }) = (address.access, address);
         let roots = low.roots & high.roots;
+        let stack_depth = match address.stack_pointer {
+            Known::Stack(depth) => Some(depth),
+            _ => None,
+        };
         let (bounds, zeros) = match access.space {
             Space::Global | Space::Generic => match self.global_bounds(address) {
                 bounds @ Bounds::Roots(_) if roots == low.roots => (bounds, low.zeros),
                 bounds => (bounds, low.scalar().zeros),
             },
             Space::Shared => (Bounds::Shared, low.scalar().zeros + access.scale),
-            Space::Local => match address.stack_pointer {
-                Known::Stack(depth) => (Bounds::Local(Some(depth)), low.scalar().zeros),
-                _ => (Bounds::Local(None), low.scalar().zeros),
-            },
+            Space::Local => (Bounds::Local(stack_depth), low.scalar().zeros),
         };
         let needed = access.bytes.trailing_zeros();
         let is_rounded = low.rounding == Rounding::Down && access.bytes <= 4;
@@ -138,6 +145,7 @@ impl Sites {
             _ if is_rounded && !matches!(bounds, Bounds::Local(_)) => [0, 1],
             _ => [0, access.bytes],
         };
+if matches!(bounds, Bounds::Cached(_)) && std::env::var("W").is_ok() { eprintln!("CACHED {:x} {bounds:?} lo {:?} {:?} {:x?} hi {:?} {:?} {:x?}", index*16, low.roots.iter().collect::<Vec<_>>(), low.origin, low.source, high.roots.iter().collect::<Vec<_>>(), high.origin, high.source) } //DBG
         self.list.push(Site {
             index,
             access,
@@ -145,6 +153,7 @@ impl Sites {
             used: used[0]..used[1],
             uniform: uniform.as_constant().map(u32::cast_signed),
             alignment,
+            stack_depth,
             is_async: low.is_async || uniform.is_async || high.is_async && access.is_wide(),
         });
     }
@@ -159,6 +168,25 @@ impl Sites {
             Some(group) if !doubtful => Bounds::Roots(group),
             group => Bounds::Cached(intern(&mut self.classes, Class { source, group })),
         }
+    }
+
+    /// Holds accesses to the roots that they most likely have, where no object can be remembered.
+    pub fn do_without_caches(&mut self) {
+        for site in &mut self.list {
+            if let Bounds::Cached(class) = site.bounds
+                && let Class { group: Some(group), .. } = self.classes[class]
+            {
+                site.bounds = Bounds::Roots(group);
+            }
+        }
+    }
+
+    /// Whether a legal access may well lie in an object that is not among its roots'.
+    pub fn look_up(&self) -> bool {
+        self.list.iter().any(|site| match site.bounds {
+            Bounds::Cached(class) => !matches!(self.classes[class], Class { source: Source::Indexed(_), .. } | Class { source: Source::None, group: Some(_) }),
+            Bounds::Roots(_) | Bounds::Shared | Bounds::Local(_) => false,
+        })
     }
 
     /// The sites of instruction `index`, by their place in the list.

@@ -10,6 +10,15 @@ def gpt2(layers=12):
         return GPT2LMHeadModel(GPT2Config(n_layer=layers))
 
 
+def llama(layers=4):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "vocab_size": 50000}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 4}
+    with torch.device("cuda"):
+        return LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes, **heads))
+
+
 def resnet50(full=True):
     """Unless `full`, it has only the first blocks of its first two stages."""
     from torchvision.models.resnet import Bottleneck, ResNet

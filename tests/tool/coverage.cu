@@ -7,6 +7,7 @@
 //
 // case: no-ptx
 // nvcc: -gencode arch=compute_90,code=sm_90
+// flags: --machine-code off
 // flags: --require-checked 50
 // exit: 87
 // says: compute_

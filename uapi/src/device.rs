@@ -206,6 +206,8 @@ wire_enum! {
         InvalidFree = 5,
         /// A device-heap header no longer matches its key.
         CorruptHeader = 6,
+        /// In untracked memory just beside an object. It is a finding only if that is padding.
+        Beside = 7,
     }
 }
 

@@ -67,6 +67,8 @@ fn take_records(runtime: &Runtime) {
                 .verdicts
                 .insert((record.module, record.site), verdict);
             runtime.findings.spent.store(true, Ordering::Relaxed);
+        } else if record.cause == Cause::Beside as u32 {
+            super::repeats::read_from_log(runtime, (record.module, record.site), true);
         }
     }
     // Only now, so that another thread that waits for the same kernel does not run ahead.
@@ -81,12 +83,22 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
     );
     let kind = match cause {
         Cause::Bounds => Kind::OutOfBounds,
+        Cause::Beside => Kind::OutOfBounds,
         Cause::Misaligned => Kind::Misaligned,
         Cause::UseAfterReturn => Kind::UseAfterReturn,
         Cause::UseAfterFree => Kind::UseAfterFree,
         Cause::DoubleFree => Kind::DoubleFree,
         Cause::InvalidFree => Kind::InvalidFree,
         Cause::CorruptHeader => Kind::CorruptHeapHeader,
+    };
+    let record = &match cause {
+        Cause::Beside => {
+            let owner = runtime.objects.read().owner(record.address).cloned();
+            let padded = owner.or_else(|| runtime.graphs.allocations.before(record.address));
+            let padded = padded.filter(|object| !object.holds(record.address, record.length))?;
+            Record { object_base: padded.base, object_size: padded.size, ..*record }
+        }
+        _ => *record,
     };
     let mut finding = Finding::new(kind, Detector::ExactCheck);
     finding.address = Some(record.address);
@@ -112,6 +124,9 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
             variable: site.object.as_ref().map(|name| report::demangle(name)),
             ..Default::default()
         });
+    }
+    if site.offset.is_some() && space == Space::Local && record.address < record.object_base {
+        finding.notes.push("that is below the stack pointer, where the frames of functions that have returned lie".into());
     }
     add_origin(runtime, &reaching, &site, record, &mut finding).then_some(finding)
 }

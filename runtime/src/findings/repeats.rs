@@ -54,7 +54,7 @@ fn read_from_device(context: &Context, address: impl FnOnce() -> Result<u64>, re
 }
 
 /// The count that machine code keeps in the log.
-fn read_from_log(runtime: &Runtime, (tag, site): (u64, u32), resets: bool) -> u32 {
+pub(super) fn read_from_log(runtime: &Runtime, (tag, site): (u64, u32), resets: bool) -> u32 {
     // SAFETY: the log is mapped for good, and the host touches its counts only here.
     let hits = unsafe { AtomicU32::from_ptr(&raw mut (*runtime.shared.log().as_ptr()).hits[hit_counter(tag, site)]) };
     if resets { hits.swap(0, Ordering::Relaxed) } else { hits.load(Ordering::Relaxed) }

@@ -43,7 +43,7 @@ pub fn withdraw(runtime: &Runtime, alias: Alias, state: State) {
 /// table's entry changes in stream order.
 fn publish(runtime: &Runtime, alias: Alias, tensor: Object) {
     let (base, size) = (tensor.base, tensor.size);
-    let looked_up = runtime.history.lock().any_checked();
+    let looked_up = runtime.history.lock().any_looked_up();
     let mut objects = runtime.objects.write();
     let before = objects
         .owner(base)

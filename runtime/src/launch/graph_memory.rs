@@ -44,6 +44,12 @@ impl AllocationNodes {
         self.0.lock().get(&base).cloned()
     }
 
+    /// An allocation node whose padding holds `address`.
+    pub fn before(&self, address: u64) -> Option<Object> {
+        let is_before = |object: &&Object| (object.end()..object.base + padded(object.size)).contains(&address);
+        self.0.lock().values().filter(is_before).max_by_key(|object| object.end()).cloned()
+    }
+
     /// A live object for the node at `base`, with the stack that added it.
     pub(super) fn object(&self, base: u64, size: u64) -> Object {
         let allocated = self.at(base).map(|object| object.allocated);

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use super::graph_memory::replace_nodes;
 use super::nodes::{KernelNode, node_params};
-use super::survey::Survey;
+use super::survey::{Names, Survey};
 use crate::cuda::{
     ContextHandle, Graph, GraphExec, KernelNodeParams, Node, OldKernelNodeParams, node_type,
 };
@@ -43,9 +43,10 @@ fn kernel_node_set(
 
 /// The program has given a node the contents of another child graph.
 fn child_set(runtime: &Runtime, exec: GraphExec, node: Node, child: Graph) {
-    let child = Survey::of(runtime, child, false);
+    let child = Survey::of(runtime, child, Names::Unknown);
     runtime.graphs.change(exec, |survey| {
         survey.opaque |= child.opaque;
+        survey.kernels_in(node).for_each(KernelNode::replaced);
         survey.replacements.insert(node, child.all_kernels());
     });
 }
@@ -60,8 +61,7 @@ fn forget_spans(runtime: &Runtime, exec: GraphExec, node: Node) {
 }
 
 fn updated(runtime: &Runtime, exec: GraphExec, graph: Graph) {
-    let source = runtime.graphs.source_of(exec);
-    let new = Survey::of(runtime, graph, source == Some(graph));
+    let new = Survey::of(runtime, graph, Names::Like(&runtime.graphs.layouts_of(exec)));
     runtime.captures.finished(runtime, graph);
     runtime.graphs.change(exec, |survey| {
         replace_nodes(runtime, &survey.ranges, &new.ranges);
@@ -71,9 +71,7 @@ fn updated(runtime: &Runtime, exec: GraphExec, graph: Graph) {
 
 hooks! {
     fn cuGraphDestroyNode(node: Node) = |runtime, call| {
-        for exec in runtime.graphs.handles() {
-            runtime.graphs.change(exec, |survey| survey.kernels.iter_mut().filter(|kernel| kernel.is(node)).for_each(|kernel| kernel.unbind(exec)));
-        }
+        runtime.graphs.forget_node(node);
         call.forward()
     };
     fn cuGraphExecUpdate(exec: GraphExec, graph: Graph, node: *mut Node, result: *mut u32) =

@@ -14,7 +14,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::graph_memory::{AllocationNodes, replace_nodes};
 use super::history::Work;
 use super::nodes::KernelNode;
-use super::survey::Survey;
+use super::survey::{Layouts, Names, Survey};
 use super::{announce, waits};
 use crate::contexts::Context;
 use crate::cuda::driver::cuGraphDestroy;
@@ -32,6 +32,8 @@ const DEVICE_LAUNCH: u64 = 4;
 struct Executable {
     /// The graph that it was made from, whose node handles name its nodes.
     source: Graph,
+    /// As that graph was then. Empty if the handles are of no use.
+    layouts: Layouts,
     survey: Survey,
     /// Its kernels, for the history. None when they must be listed again.
     kernels: Option<Arc<[&'static Kernel]>>,
@@ -61,12 +63,23 @@ impl Graphs {
         self.executables.lock().all.get(&exec).cloned()
     }
 
-    pub(super) fn handles(&self) -> Vec<GraphExec> {
+    fn handles(&self) -> Vec<GraphExec> {
         self.executables.lock().all.keys().copied().collect()
     }
 
-    pub(super) fn source_of(&self, exec: GraphExec) -> Option<Graph> {
-        self.find(exec).map(|executable| executable.lock().source)
+    pub(super) fn layouts_of(&self, exec: GraphExec) -> Layouts {
+        self.find(exec).map(|executable| executable.lock().layouts.clone()).unwrap_or_default()
+    }
+
+    /// Stops using `node`, which the program is about to destroy.
+    pub(super) fn forget_node(&self, node: Node) {
+        for exec in self.handles() {
+            self.change(exec, |survey| survey.kernels_in(node).for_each(|kernel| kernel.unbind(exec)));
+            if let Some(executable) = self.find(exec) {
+                let layouts = &mut executable.lock().layouts;
+                layouts.truncate(layouts.iter().position(|layout| layout.has(node)).unwrap_or(usize::MAX));
+            }
+        }
     }
 
     /// Changes what is known of `exec`, so that its next launch checks all anew.
@@ -197,7 +210,7 @@ fn instantiated(runtime: &Runtime, exec: Out<GraphExec>, source: Graph, flags: u
         .graphs
         .launched_unseen
         .fetch_or(unseen, Ordering::Relaxed);
-    let survey = Survey::of(runtime, source, !unseen);
+    let survey = Survey::of(runtime, source, if unseen { Names::Unknown } else { Names::Own });
     replace_nodes(runtime, &[], &survey.ranges);
     runtime.captures.finished(runtime, source);
     if survey.opaque {
@@ -221,6 +234,7 @@ fn instantiated(runtime: &Runtime, exec: Out<GraphExec>, source: Graph, flags: u
         exec,
         Arc::new(Mutex::new(Executable {
             source,
+            layouts: if unseen { Layouts::new() } else { survey.layouts.clone() },
             survey,
             kernels: None,
             checked_at: None,

@@ -61,7 +61,7 @@ pub struct History {
     ring: VecDeque<Launched>,
     next: u64,
     last_unchecked: Option<u64>,
-    any_checked: bool,
+    any_looked_up: bool,
     busy: FxHashMap<(ContextHandle, Stream), Backlog>,
     /// Launches before these positions are done: of a whole context, or of one stream.
     done: FxHashMap<(ContextHandle, Option<Stream>), u64>,
@@ -78,9 +78,9 @@ impl History {
         self.last_unchecked
     }
 
-    /// Whether a launch with exact checks has ever been made.
-    pub fn any_checked(&self) -> bool {
-        self.any_checked
+    /// Whether a launch has ever been made that may rely on the tables.
+    pub fn any_looked_up(&self) -> bool {
+        self.any_looked_up
     }
 
     /// The streams that have been given work which the host has not waited for. The per-thread
@@ -132,8 +132,7 @@ impl History {
         if unchecked {
             self.last_unchecked = Some(self.next);
         }
-        self.any_checked =
-            self.any_checked || work.kernels().iter().any(|kernel| kernel.plan.is_ok());
+        self.any_looked_up = self.any_looked_up || work.kernels().iter().any(|kernel| kernel.may_look_up());
         self.ring.push_back(Launched {
             work,
             stack,

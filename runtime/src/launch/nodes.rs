@@ -197,6 +197,11 @@ impl KernelNode {
         }
     }
 
+    /// Leaves the node alone from now on, since the program has given it something else.
+    pub fn replaced(&mut self) {
+        (self.binding, self.variant) = (None, None);
+    }
+
     pub fn is(&self, node: Node) -> bool {
         self.binding
             .as_ref()

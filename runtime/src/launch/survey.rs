@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use gpusafe_report::Operation;
@@ -10,14 +11,38 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::graph_memory::{NodeRange, unpadded};
 use super::nodes::KernelNode;
 use crate::cuda::driver::*;
-use crate::cuda::{Copy3d, Graph, MemsetNodeParams, Node, Result, get, node_type};
+use crate::cuda::{Copy3d, Graph, MemsetNodeParams, Node, Result, Status, get, node_type};
 use crate::memory::copies::{Span, spans_3d};
 use crate::modules::Kernel;
 use crate::objects::{Extents, Object, State};
 use crate::process::Runtime;
 
+/// A graph's nodes in the order of their making, and its edges by the places of their ends there.
+#[derive(Clone, Default)]
+pub struct Layout {
+    nodes: Vec<Node>,
+    edges: Vec<(usize, usize)>,
+}
+
+/// The layouts of a graph and its child graphs, in the order in which a survey meets them.
+pub type Layouts = Vec<Layout>;
+
+/// By which handles an executable graph knows the nodes of a graph.
+#[derive(Clone, Copy)]
+pub enum Names<'a> {
+    /// By their own.
+    Own,
+    /// By those at the same places in the graph that it was made from, if that was made alike.
+    Like(&'a [Layout]),
+    /// By none that can be had.
+    Unknown,
+}
+
 #[derive(Default)]
 pub struct Survey {
+    pub layouts: Layouts,
+    /// Its child graphs' nodes, each with its range of `kernels`.
+    pub children: Vec<(Node, Range<usize>)>,
     pub kernels: Vec<KernelNode>,
     /// What its copy and memset nodes touch, outside its own allocations.
     pub spans: Vec<(Node, Span)>,
@@ -35,8 +60,7 @@ pub struct Survey {
     pub replacements: FxHashMap<Node, Vec<&'static Kernel>>,
 }
 
-/// The nodes of `graph`, each after those that it depends on.
-fn sorted_nodes(graph: Graph) -> Result<Vec<Node>> {
+fn layout(graph: Graph) -> Result<Layout> {
     let (mut node_count, mut edge_count) = (0, 0);
     // SAFETY: each first call gives a count, and each second fills arrays of that length.
     let (nodes, from, to) = unsafe {
@@ -62,7 +86,21 @@ fn sorted_nodes(graph: Graph) -> Result<Vec<Node>> {
         }
         (nodes, from, to)
     };
-    Ok(topological(&nodes, from.into_iter().zip(to)))
+    let places: FxHashMap<Node, usize> = nodes.iter().copied().zip(0..).collect();
+    let place = |node| places.get(node).copied().ok_or(Status::INVALID_VALUE);
+    let edges = from.iter().zip(&to).map(|(from, to)| Ok((place(from)?, place(to)?)));
+    Ok(Layout { edges: edges.collect::<Result<_>>()?, nodes })
+}
+
+impl Layout {
+    pub fn has(&self, node: Node) -> bool {
+        self.nodes.contains(&node)
+    }
+
+    /// Its nodes, each after those that it depends on.
+    fn sorted(&self) -> Vec<Node> {
+        topological(&self.nodes, self.edges.iter().map(|&(from, to)| (self.nodes[from], self.nodes[to])))
+    }
 }
 
 fn topological(nodes: &[Node], edges: impl Iterator<Item = (Node, Node)>) -> Vec<Node> {
@@ -92,15 +130,21 @@ fn topological(nodes: &[Node], edges: impl Iterator<Item = (Node, Node)>) -> Vec
 }
 
 impl Survey {
-    /// Reads `graph`. Its kernel nodes get bindings only if `bindable`: if the executable graph
-    /// knows them by these handles.
-    pub fn of(runtime: &Runtime, graph: Graph, bindable: bool) -> Self {
+    /// Reads `graph`. Its kernel nodes get bindings only where their `names` are known.
+    pub fn of(runtime: &Runtime, graph: Graph, names: Names<'_>) -> Self {
         let mut survey = Self::default();
-        if let Err(status) = survey.add(runtime, graph, bindable) {
+        if let Err(status) = survey.add(runtime, graph, names) {
             tracing::debug!("cannot read a graph: {status}");
             survey.opaque = true;
         }
         survey
+    }
+
+    /// The kernel node `node`, or those of that child graph.
+    pub fn kernels_in(&mut self, node: Node) -> impl Iterator<Item = &mut KernelNode> {
+        let child = self.children.iter().find(|child| child.0 == node).map_or(0..0, |child| child.1.clone());
+        let kernels = self.kernels.iter_mut().enumerate();
+        kernels.filter(move |(index, kernel)| child.contains(index) || kernel.is(node)).map(|found| found.1)
     }
 
     /// The kernels of its nodes in order, and then the replacements that are not among those.
@@ -116,8 +160,18 @@ impl Survey {
 
     /// Any order that respects the edges will do: a correct kernel node comes after the allocation
     /// and before the free of whatever it uses.
-    fn add(&mut self, runtime: &Runtime, graph: Graph, bindable: bool) -> Result<()> {
-        for node in sorted_nodes(graph)? {
+    fn add(&mut self, runtime: &Runtime, graph: Graph, names: Names<'_>) -> Result<()> {
+        let layout = layout(graph)?;
+        let is_alike = |old: &&Layout| old.nodes.len() == layout.nodes.len() && old.edges == layout.edges;
+        let (named, names) = match names {
+            Names::Own => (Some(&layout), names),
+            Names::Like(layouts) => layouts.get(self.layouts.len()).filter(is_alike).map_or((None, Names::Unknown), |old| (Some(old), names)),
+            Names::Unknown => (None, names),
+        };
+        let handles: FxHashMap<Node, Node> = layout.nodes.iter().copied().zip(named.iter().flat_map(|named| named.nodes.iter().copied())).collect();
+        let sorted = layout.sorted();
+        self.layouts.push(layout);
+        for node in sorted {
             match get(|kind| cuGraphNodeGetType(node, kind))? {
                 node_type::KERNEL => {
                     let mut params = MaybeUninit::zeroed();
@@ -126,7 +180,7 @@ impl Survey {
                         cuGraphKernelNodeGetParams_v2(node, params.as_mut_ptr())?;
                         KernelNode::new(
                             runtime,
-                            bindable.then_some(node),
+                            handles.get(&node).copied(),
                             params.assume_init_ref(),
                             &self.allocations,
                         )
@@ -175,11 +229,11 @@ impl Survey {
                     runtime,
                     get(|address| cuGraphMemFreeNodeGetParams(node, address))?,
                 ),
-                node_type::GRAPH => self.add(
-                    runtime,
-                    get(|child| cuGraphChildGraphNodeGetGraph(node, child))?,
-                    false,
-                )?,
+                node_type::GRAPH => {
+                    let first = self.kernels.len();
+                    self.add(runtime, get(|child| cuGraphChildGraphNodeGetGraph(node, child))?, names)?;
+                    self.children.extend(handles.get(&node).map(|&node| (node, first..self.kernels.len())));
+                }
                 node_type::CONDITIONAL => self.opaque = true,
                 _ => {}
             }

@@ -1,24 +1,28 @@
-//! Which predicates hold a value that is still needed.
+//! Which registers hold a value that is still needed, and which an instruction may still be using.
 
 use super::Blocks;
-use crate::isa::{Flow, Instruction};
+use crate::isa::{Flow, Instruction, RZ, Register, RegisterSet, Timing, op};
 
-/// For each instruction, a bit for each predicate that is live before it.
-pub fn live_predicates(code: &[Instruction], blocks: &Blocks) -> Vec<u8> {
-    let mut live = vec![0; code.len()];
+fn general() -> RegisterSet {
+    (0..RZ).map(Register::General).collect()
+}
+
+/// For each instruction, the registers that are live before it.
+pub fn live(code: &[Instruction], blocks: &Blocks) -> Vec<RegisterSet> {
+    let mut live = vec![RegisterSet::default(); code.len()];
     // What any caller needs after its call.
-    let mut at_return = 0;
+    let mut at_return = RegisterSet::default();
     let mut changed = true;
     while std::mem::take(&mut changed) {
         for block in blocks.0.iter().rev() {
             let at_start = |block: usize| live[blocks.0[block].instructions.start];
-            let mut now = block.successors.iter().fold(0, |all, &next| all | at_start(next));
+            let mut now = block.successors.iter().fold(RegisterSet::default(), |all, &next| all | at_start(next));
             let last = block.instructions.end - 1;
             match (block.callee, code[last].flow(last)) {
                 (Some(_), _) | (_, Flow::IndirectCall) => {
-                    changed |= now & !at_return != 0;
+                    changed |= !(now - at_return).is_empty();
                     at_return |= now;
-                    now |= block.callee.map_or(0, at_start);
+                    now |= block.callee.map_or_else(general, at_start);
                 }
                 (None, Flow::Return) => now |= at_return,
                 _ => {}
@@ -26,12 +30,44 @@ pub fn live_predicates(code: &[Instruction], blocks: &Blocks) -> Vec<u8> {
             for index in block.instructions.clone().rev() {
                 let instruction = &code[index];
                 if !instruction.is_guarded() {
-                    now &= !instruction.writes.predicates();
+                    now = now - instruction.sure_writes();
                 }
-                now |= instruction.reads.predicates();
+                now |= instruction.reads;
                 changed |= std::mem::replace(&mut live[index], now) != now;
             }
         }
     }
     live
+}
+
+/// For each instruction, the general registers that cannot be written before it without waiting for
+/// a scoreboard. The compiler has waited for those that it has written by arithmetic since.
+pub fn busy(code: &[Instruction], blocks: &Blocks) -> Vec<RegisterSet> {
+    let mut busy = vec![RegisterSet::default(); code.len()];
+    let mut at_start = vec![None; blocks.0.len()];
+    // Nothing is known at first, after a call, or once the warp has given registers away.
+    at_start[0] = Some(general());
+    let mut changed = true;
+    while std::mem::take(&mut changed) {
+        for (number, block) in blocks.0.iter().enumerate() {
+            let Some(mut now) = at_start[number] else { continue };
+            for index in block.instructions.clone() {
+                let instruction = &code[index];
+                busy[index] = now;
+                now = match (instruction.timing(), instruction.opcode()) {
+                    (_, op::CALL_ABS | op::CALL_REL | op::USETMAXREG) => general(),
+                    (Timing::Fixed(_), _) if instruction.word.read_scoreboard().is_none() && !instruction.is_async() => now - instruction.sure_writes(),
+                    _ => now | instruction.reads | instruction.writes,
+                };
+            }
+            for &next in block.successors.iter().chain(&block.callee) {
+                let merged = Some(at_start[next].unwrap_or_default() | now);
+                changed |= std::mem::replace(&mut at_start[next], merged) != merged;
+            }
+        }
+    }
+    for (block, _) in blocks.0.iter().zip(at_start).filter(|(_, state)| state.is_none()) {
+        busy[block.instructions.clone()].fill(general());
+    }
+    busy
 }

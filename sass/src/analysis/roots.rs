@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::transfer::{self, Inputs};
-use super::{Blocks, Known, RootSet, Source, Value};
+use super::{Blocks, Known, RootSet, Source, Value, swaps};
 use crate::Refusal;
 use crate::cubin::{ADDRESS_BANK, Kernel, Link, Variable};
 use crate::isa::encode::{reg, ureg};
@@ -88,6 +88,12 @@ impl State {
         }
     }
 
+    fn swap(&mut self, a: Register, b: Register) {
+        for (register, value) in [(a, self.read(b, Predicate::TRUE)), (b, self.read(a, Predicate::TRUE))] {
+            self.write(register, Some(Predicate::TRUE), value);
+        }
+    }
+
     /// Takes in the state of another path, and tells whether that changed it.
     fn merge(&mut self, other: &Self) -> bool {
         let mut changed = false;
@@ -147,8 +153,9 @@ struct Tracer<'a> {
     in_banks: FxHashMap<(u8, u32), usize>,
     in_code: FxHashMap<usize, usize>,
     spills: FxHashSet<usize>,
-    /// What each called function may write, by its first block.
-    clobbers: FxHashMap<usize, RegisterSet>,
+    swaps: FxHashMap<usize, Option<(Register, Register)>>,
+    /// By its first block, what each called function may write, and whether it goes to memory.
+    clobbers: FxHashMap<usize, (RegisterSet, bool)>,
 }
 
 impl Addresses {
@@ -172,13 +179,15 @@ impl Addresses {
             let added = register.map_or(Some(0), |register| view.operand(Operand::Register(register)).as_constant());
             self.bank_reads.insert(index, added.map(|added| added.wrapping_add_signed(offset) & !7));
         }
-        let Some(accesses) = instruction.accesses() else { return self.uncheckable += 1 };
+        if instruction.accesses().is_none() && std::env::var("W").is_ok() { eprintln!("WHY form {}", instruction.name()) } //DBG
+let Some(accesses) = instruction.accesses() else { return self.uncheckable += 1 };
         for access in accesses {
             let view = View { guard: if instruction.is_guarded() { view.guard } else { access.condition }, ..view };
+            let base = if access.bulk.is_some() { ureg(access.uniform) } else { reg(access.base) };
             self.accesses.entry(index).or_default().push(Address {
                 access,
-                low: view.operand(reg(access.base)),
-                high: view.operand(reg(access.base.saturating_add(1))),
+                low: view.operand(base),
+                high: view.operand(base.high_half()),
                 uniform: view.operand(ureg(access.uniform)),
                 stack_pointer: view.operand(reg(STACK_POINTER)).known,
             });
@@ -223,10 +232,11 @@ impl<'a> Tracer<'a> {
         for callee in blocks.0.iter().filter_map(|block| block.callee) {
             clobbers.entry(callee).or_insert_with(|| {
                 let code = blocks.reachable(callee).flat_map(|block| &kernel.code[block.instructions.clone()]);
-                code.fold(RegisterSet::default(), |all, instruction| all | instruction.writes)
+                let goes_to_memory = |one: &Instruction| one.accesses().is_none_or(|accesses| !accesses.is_empty()) || one.opcode() == op::CALL_ABS;
+                code.fold(Default::default(), |(writes, loads), one| (writes | one.writes, loads || goes_to_memory(one)))
             });
         }
-        Self { kernel, in_banks, in_code, spills: kernel.spills().collect(), clobbers }
+        Self { kernel, in_banks, in_code, spills: kernel.spills().collect(), swaps: swaps::find(&kernel.code, blocks), clobbers }
     }
 
     fn view<'v>(&'v self, state: &'v State, instruction: &Instruction) -> View<'v> {
@@ -271,16 +281,17 @@ impl<'a> Tracer<'a> {
                 enter(callee, &state);
                 self.return_from(&mut state, last, self.clobbers[&callee]);
             } else if code[last].flow(last) == Flow::IndirectCall {
-                self.return_from(&mut state, last, RESULT_REGISTERS.map(Register::General).collect());
+                self.return_from(&mut state, last, (RESULT_REGISTERS.map(Register::General).collect(), true));
             }
             block.successors.iter().for_each(|&target| enter(target, &state));
         }
         Ok(states)
     }
 
-    fn return_from(&self, state: &mut State, call: usize, clobbers: RegisterSet) {
+    fn return_from(&self, state: &mut State, call: usize, (clobbers, loads): (RegisterSet, bool)) {
         let guard = (!self.kernel.code[call].is_conditional()).then_some(Predicate::TRUE);
-        let result = Value { is_async: true, ..Value::from(Source::Loaded(call.try_into().unwrap_or(u32::MAX))) };
+        let source = if loads { Source::Loaded(call.try_into().unwrap_or(u32::MAX)) } else { Source::None };
+        let result = Value { is_async: true, ..Value::from(source) };
         for register in clobbers.iter().filter(|&register| register != Register::General(STACK_POINTER)) {
             state.write(register, guard, result);
         }
@@ -290,6 +301,11 @@ impl<'a> Tracer<'a> {
 
     fn step(&self, state: &mut State, index: usize) {
         let instruction = &self.kernel.code[index];
+        if instruction.opcode() == op::LOP3
+            && let Some(&swap) = self.swaps.get(&index)
+        {
+            return swap.into_iter().for_each(|(a, b)| state.swap(a, b));
+        }
         let view = self.view(state, instruction);
         let values = match (self.in_code.get(&index), self.kernel.relocations.contains_key(&index)) {
             (Some(&root), _) if matches!(instruction.opcode(), op::MOV | op::UMOV) => [Value::root(root)][..].into(),

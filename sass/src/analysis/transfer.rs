@@ -6,6 +6,9 @@ use super::{Known, Source, Value};
 use crate::isa::encode::special;
 use crate::isa::{Instruction, Operand, STACK_TOP, op};
 
+/// The truth table of `a ^ b`.
+pub const XOR: u8 = 0x3c;
+
 /// What an instruction can read.
 pub trait Inputs {
     fn operand(&self, operand: Operand) -> Value;
@@ -112,7 +115,6 @@ fn third_register(instruction: &Instruction) -> crate::isa::Register {
 fn logic(table: u8, [a, b, c]: [Value; 3]) -> Value {
     const AND: u8 = 0xc0;
     const OR: u8 = 0xfc;
-    const XOR: u8 = 0x3c;
     const MASK_THEN_OR: u8 = 0xf8;
     match (table, a.as_constant(), b.as_constant()) {
         (AND, _, Some(mask)) => a.masked(mask),

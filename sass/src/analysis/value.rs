@@ -4,11 +4,11 @@ use std::ops::{BitAnd, BitOr};
 
 /// Roots, by their index in [`super::Addresses::roots`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct RootSet([u64; 2]);
+pub struct RootSet([u64; 4]);
 
 impl RootSet {
     /// The most roots that are told apart in one kernel.
-    pub const CAPACITY: usize = 128;
+    pub const CAPACITY: usize = 256;
 
     fn of(index: usize) -> Self {
         let mut set = Self::default();
@@ -29,7 +29,7 @@ impl BitOr for RootSet {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {
-        Self([self.0[0] | other.0[0], self.0[1] | other.0[1]])
+        Self(std::array::from_fn(|at| self.0[at] | other.0[at]))
     }
 }
 
@@ -37,7 +37,7 @@ impl BitAnd for RootSet {
     type Output = Self;
 
     fn bitand(self, other: Self) -> Self {
-        Self([self.0[0] & other.0[0], self.0[1] & other.0[1]])
+        Self(std::array::from_fn(|at| self.0[at] & other.0[at]))
     }
 }
 
@@ -106,7 +106,7 @@ const MAX_CHOICES: u8 = 8;
 
 impl Value {
     pub const UNKNOWN: Self = Self {
-        roots: RootSet([0; 2]),
+        roots: RootSet([0; 4]),
         origin: Origin::Other,
         choices: 0,
         source: Source::None,
@@ -215,7 +215,7 @@ impl Value {
             None if mask.leading_ones() >= 16 => Self {
                 known: Known::Nothing,
                 zeros: self.zeros.max(zeros),
-                rounding: if zeros == 2 { Rounding::Down } else { Rounding::None },
+                rounding: if matches!(!mask, 2 | 3) { Rounding::Down } else { Rounding::None },
                 ..self
             },
             None => Self {

@@ -11,7 +11,7 @@ use crate::Refusal;
 use crate::isa::{Arch, Flow, Instruction, WORD_BYTES, Word, encode, op};
 
 /// The most instructions in a kernel and all that it calls.
-pub const MAX_INSTRUCTIONS: usize = 1 << 19;
+pub const MAX_INSTRUCTIONS: usize = 1 << 18;
 /// Where bank 0 tells of the shared memory that the driver reserves.
 const RESERVED_SHARED_FIELDS: std::ops::Range<i32> = 0x110..0x130;
 /// Marks a kernel in a symbol's `st_other`.

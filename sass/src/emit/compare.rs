@@ -102,7 +102,7 @@ impl<'a> Chain<'a> {
 
     fn compare(&mut self, test: &'a Test, compare: Compare, bound: Operand, combine: Combine, guard: Predicate) {
         let base = test.subject.base;
-        let word = match (test.is_wide(), self.job.kernel.arch) {
+let word = match (test.is_wide(), self.job.kernel.arch) {
             (false, _) => encode::signed(encode::compare(self.failed, base, compare, bound, combine)),
             (true, Arch::Hopper) => encode::compare_doubles(self.failed, base, compare, bound, combine),
             // Most of these GPUs are slow at doubles.

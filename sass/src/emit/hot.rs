@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 
 use super::assembler::{Assembler, Label};
 use super::compare::Chain;
+use super::routine::frame;
+use super::slow::Slow;
 use super::{Job, timing};
 use crate::analysis::Source;
 use crate::checks::Check;
 use crate::cubin::{Link, Relocation};
 use crate::isa::encode::{self, imm, param, reg};
-use crate::isa::{Flow, Instruction, Predicate, Register, URZ, Word, halves};
+use crate::isa::{Flow, Instruction, Predicate, Register, STACK_POINTER, STACK_TOP, URZ, Word, halves};
 use crate::links::Callee;
 use crate::parameter::header;
-use crate::resources::UniformRange;
+use crate::resources::{Keeper, UniformRange};
 
 /// As the high word of a start, no address passes it: neither as an integer nor as a double.
 const NO_START: u32 = 0x7ff8_0000;
@@ -41,7 +43,7 @@ pub struct Hot {
     pub relocations: Vec<Relocation>,
 }
 
-pub fn emit(job: &Job<'_>, labels: &Labels, asm: &mut Assembler) -> Hot {
+pub fn emit(job: &Job<'_>, labels: &Labels, slow: &Slow<'_>, asm: &mut Assembler) -> Hot {
     let (kernel, mut hot) = (job.kernel, Hot::default());
     let mut parts = BTreeMap::<usize, Vec<Word>>::new();
     for check in &job.checks.0 {
@@ -56,6 +58,7 @@ pub fn emit(job: &Job<'_>, labels: &Labels, asm: &mut Assembler) -> Hot {
         }
     }
     let heap_calls: BTreeMap<_, _> = job.links.heap_calls().zip(job.sites.list.len()..).map(|((index, callee), site)| (index, (callee, site))).collect();
+    let uses_stack_pointer = job.checks.0.iter().any(|check| matches!(check.keeper, Some(Keeper::StackPointer(_) | Keeper::Spilled(_))));
     let is_target = kernel.targets();
     let mut checks = job.checks.0.iter().zip(&labels.slow).peekable();
 
@@ -70,22 +73,46 @@ pub fn emit(job: &Job<'_>, labels: &Labels, asm: &mut Assembler) -> Hot {
         }
         let check = checks.next_if(|(check, _)| check.branch == index);
         let borrowed = check.and_then(|(check, _)| Some((check.keeper?, Predicate::mask(&check.predicates))));
-        asm.add_all(borrowed.map(|(keeper, mask)| encode::save_predicates(keeper, mask).waiting_for(instruction.word.waits())));
-        asm.add_all(parts.remove(&index).into_iter().flatten());
-        if let Some((check, &slow)) = check {
-            asm.branch_if_any(check.predicates[0], slow);
+        if let Some((Keeper::Spilled(register), _)) = borrowed {
+            asm.add(encode::store_local(STACK_POINTER, frame::KEEPER, register, 4));
         }
-        asm.add_all(borrowed.map(|(keeper, mask)| encode::restore_predicates(keeper, mask)));
+        asm.add_all(borrowed.map(|(keeper, mask)| encode::save_predicates(keeper.register(), mask).waiting_for(instruction.word.waits())));
+        asm.add_all(parts.remove(&index).into_iter().flatten());
+        if let Some((check, &failed)) = check {
+            asm.branch_if_any(check.predicates[0], failed);
+        }
+        if let Some((check, _)) = check {
+            give_back(check, asm);
+        }
+        slow.judge_bulk_copy(index, asm);
         for &cache in fills.get(&index).into_iter().flatten() {
             fill_cache(job, &instruction, cache, asm);
         }
         match heap_calls.get(&index) {
             Some(&(callee, site)) => call_heap(job, index, callee, site, &mut hot.relocations, asm),
+            // No scoreboard may tell when that load is done.
+            None if instruction.loads_stack_top() && uses_stack_pointer => {
+                asm.add(encode::mov(STACK_POINTER, param(STACK_TOP)).when(instruction.word.guard()).waiting_for(instruction.word.waits()));
+                asm.wait(instruction.word.stall().into());
+            }
             None => copy(job, index, labels, &mut hot.relocations, asm),
         }
         hot.offsets.push(asm.last_offset());
     }
     hot
+}
+
+/// Restores what a check has borrowed.
+pub fn give_back(check: &Check, asm: &mut Assembler) {
+    asm.add_all(check.keeper.map(|keeper| encode::restore_predicates(keeper.register(), Predicate::mask(&check.predicates))));
+    match check.keeper {
+        Some(Keeper::StackPointer(depth)) => {
+            asm.add(encode::mov(STACK_POINTER, param(STACK_TOP)));
+            asm.add_all((depth != 0).then(|| encode::add(STACK_POINTER, STACK_POINTER, imm(depth))));
+        }
+        Some(Keeper::Spilled(register)) => asm.add(encode::load_local(register, 4, STACK_POINTER, frame::KEEPER)),
+        Some(Keeper::Free(_)) | None => {}
+    }
 }
 
 /// The parts of a check, each before the instruction that leaves time for the next part.
@@ -144,12 +171,13 @@ fn load_cache(job: &Job<'_>, cache: UniformRange, index: u8, start: i32, asm: &m
 fn fill_cache(job: &Job<'_>, load: &Instruction, cache: UniformRange, asm: &mut Assembler) {
     let Some((_, offset, Some(index))) = load.constant().filter(|_| !load.is_guarded()) else { return };
     asm.add_all((load.word.waits() != 0).then(|| encode::nop().waiting_for(load.word.waits())));
-    let index = match index {
-        Register::General(index) => {
-            asm.add(encode::to_uniform(asm.arch, cache.end, index));
-            cache.end
+    let index = match (index, job.resources.index) {
+        // Compilers never index with the result of `R2UR` at once, so its timing is not known.
+        (Register::General(index), Some(uniform)) => {
+            asm.add_all([encode::to_uniform(asm.arch, cache.end, index), encode::add_uniform(uniform, Predicate::TRUE, cache.end, 0, URZ)]);
+            uniform
         }
-        Register::Uniform(index) => index,
+        (Register::Uniform(index), _) => index,
         _ => return,
     };
     load_cache(job, cache, index, offset.wrapping_add_unsigned(job.parameter.indexed_objects().1), asm);

@@ -9,9 +9,10 @@ mod timing;
 
 use self::assembler::Assembler;
 use self::hot::Labels;
+use self::slow::Slow;
 use crate::checks::Checks;
 use crate::cubin::{Changes, Kernel, Link, offset_of};
-use crate::isa::{Flow, WORD_BYTES, encode, op};
+use crate::isa::{Flow, RegisterSet, WORD_BYTES, encode, op};
 use crate::links::Links;
 use crate::parameter::Parameter;
 use crate::resources::Resources;
@@ -21,8 +22,8 @@ use crate::{Options, Refusal};
 /// What the earlier passes have found.
 pub struct Job<'a> {
     pub kernel: &'a Kernel<'a>,
-    /// The live predicates before each instruction.
-    pub live: &'a [u8],
+    /// The live registers before each instruction.
+    pub live: &'a [RegisterSet],
     pub links: &'a Links,
     pub sites: &'a Sites,
     pub resources: &'a Resources,
@@ -39,10 +40,11 @@ pub fn kernel(job: &Job<'_>) -> Result<Changes, Refusal> {
         pads: asm.label(),
     };
     let (start, routine) = (asm.here(), asm.label());
-    let mut hot = hot::emit(job, &labels, &mut asm);
+    let slow = Slow::new(job, routine);
+    let mut hot = hot::emit(job, &labels, &slow, &mut asm);
     pads(job.kernel, &labels, &mut asm);
-    if !job.checks.0.is_empty() {
-        slow::emit(job, &labels, &hot.starts, routine, &mut asm);
+    if job.sites.counts.checked > 0 {
+        slow.emit(&labels, &hot.starts, &mut asm);
         asm.bind(routine);
         routine::emit(job, start, &mut asm);
     }

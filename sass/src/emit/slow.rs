@@ -10,7 +10,7 @@ use gpusafe_uapi::device;
 
 use super::assembler::{Assembler, Label};
 use super::compare::Chain;
-use super::hot::Labels;
+use super::hot::{self, Labels};
 use super::routine::{ADDRESS, FLAGS, LENGTH, RETURN, ROOT, flag, frame};
 use super::Job;
 use crate::analysis::Source;
@@ -23,7 +23,7 @@ use crate::sites::{Bounds, Site};
 /// The pairs that a call of the routine takes its arguments in.
 const ARGUMENTS: [u8; 5] = [ADDRESS, FLAGS, ROOT, ROOT + 2, RETURN];
 
-struct Slow<'a> {
+pub struct Slow<'a> {
     job: &'a Job<'a>,
     routine: Label,
     /// An instruction of each kind that may be in flight without a scoreboard.
@@ -32,34 +32,8 @@ struct Slow<'a> {
     longest: u32,
 }
 
-/// `starts` tells where each check begins in the hot code.
-pub fn emit(job: &Job<'_>, labels: &Labels, starts: &[usize], routine: Label, asm: &mut Assembler) {
-    let (slow, checks) = (Slow::new(job, routine), &job.checks.0);
-    let mut next = 0;
-    while let Some(first) = checks.get(next) {
-        // The way back must not pass by a part of a check whose accesses are still to come.
-        let (mut index, mut last) = (first.branch, first.last);
-        while index <= last || starts.get(next).is_some_and(|&start| start < index) {
-            if let Some(check) = checks.get(next).filter(|check| check.branch == index) {
-                let common = asm.label();
-                if let Some(keeper) = check.keeper {
-                    asm.jump(encode::branch(), common);
-                    asm.bind_target(labels.slow[next]);
-                    asm.add(encode::restore_predicates(keeper, Predicate::mask(&check.predicates)));
-                }
-                asm.settle();
-                asm.bind_target(if check.keeper.is_some() { common } else { labels.slow[next] });
-                (last, next) = (last.max(check.last), next + 1);
-            }
-            slow.instruction(index, asm);
-            index += 1;
-        }
-        asm.jump(encode::branch(), labels.entries[index.min(job.kernel.code.len() - 1)]);
-    }
-}
-
 impl<'a> Slow<'a> {
-    fn new(job: &'a Job<'a>, routine: Label) -> Self {
+    pub fn new(job: &'a Job<'a>, routine: Label) -> Self {
         let mut slow = Self { job, routine, untracked: Vec::new(), longest: 0 };
         let is_saved = |register| matches!(register, Register::General(..SLOW_REGISTERS) | Register::Predicate(_));
         for instruction in &job.kernel.code {
@@ -75,6 +49,43 @@ impl<'a> Slow<'a> {
         slow
     }
 
+    /// `starts` tells where each check begins in the hot code.
+    pub fn emit(&self, labels: &Labels, starts: &[usize], asm: &mut Assembler) {
+        let (checks, mut next) = (&self.job.checks.0, 0);
+        while let Some(first) = checks.get(next) {
+            // The way back must not pass by a part of a check whose accesses are still to come.
+            let (mut index, mut last) = (first.branch, first.last);
+            while index <= last || starts.get(next).is_some_and(|&start| start < index) {
+                if let Some(check) = checks.get(next).filter(|check| check.branch == index) {
+                    let common = asm.label();
+                    if check.keeper.is_some() {
+                        asm.jump(encode::branch(), common);
+                        asm.bind_target(labels.slow[next]);
+                        hot::give_back(check, asm);
+                    }
+                    asm.settle();
+                    asm.bind_target(if check.keeper.is_some() { common } else { labels.slow[next] });
+                    (last, next) = (last.max(check.last), next + 1);
+                }
+                self.instruction(index, asm);
+                index += 1;
+            }
+            asm.jump(encode::branch(), labels.entries[index.min(self.job.kernel.code.len() - 1)]);
+        }
+    }
+
+    /// A bulk copy has no fast check: it moves so much that the slow one costs little.
+    pub fn judge_bulk_copy(&self, index: usize, asm: &mut Assembler) {
+        let sites = self.job.sites.at(index);
+        if self.job.sites.list[sites.clone()].iter().any(|site| site.access.bulk.is_some()) {
+            let borrowed = Predicate::new(0);
+            self.drain(asm);
+            sites.clone().for_each(|site| self.judge(site, &sites, borrowed, true, asm));
+            give_back(borrowed, &self.job.kernel.code[index], asm);
+            asm.settle();
+        }
+    }
+
     fn instruction(&self, index: usize, asm: &mut Assembler) {
         let (mut instruction, sites) = (self.job.kernel.code[index], self.job.sites.at(index));
         instruction.word = instruction.word.without_reuse();
@@ -82,7 +93,7 @@ impl<'a> Slow<'a> {
             return asm.copy(instruction);
         }
         let unused = !(instruction.reads | instruction.writes).predicates();
-        let dead: Vec<_> = Predicate::each(unused & !self.job.live[index]).collect();
+        let dead: Vec<_> = Predicate::each(unused & !self.job.live[index].predicates()).collect();
         let done = asm.label();
         if let [site] = &self.job.sites.list[sites.clone()] {
             self.try_cache(site, instruction, &dead, done, asm);
@@ -127,8 +138,9 @@ impl<'a> Slow<'a> {
         let site = &self.job.sites.list[number];
         let slots = || ARGUMENTS.into_iter().zip((frame::ARGUMENTS..).step_by(8));
         asm.add_all(slots().map(|(pair, slot)| encode::store_local(STACK_POINTER, slot, pair, 8)));
-        asm.add(encode::mov(ADDRESS, reg(site.access.base)));
-        asm.add_all(site.access.is_wide().then(|| encode::mov(ADDRESS + 1, reg(site.access.base.saturating_add(1)))));
+        let base = if site.access.is_wide() && site.access.bulk.is_some() { ureg(site.access.uniform) } else { reg(site.access.base) };
+        asm.add(encode::mov(ADDRESS, base));
+        asm.add_all(site.access.is_wide().then(|| encode::mov(ADDRESS + 1, base.high_half())));
         if is_borrowed && number == all.start {
             asm.add_all([encode::save_predicates(RETURN, Predicate::ALL), encode::store_local(STACK_POINTER, frame::BORROWED, RETURN, 4)]);
         }
@@ -173,6 +185,9 @@ impl<'a> Slow<'a> {
         asm.add(encode::mov(FLAGS, imm(flags | u32::try_from(number).unwrap_or(0))));
         asm.add(encode::mov(LENGTH, imm(site.used.end - site.used.start)));
         asm.add_all([encode::mov(ROOT, imm(objects.start)), encode::mov(ROOT + 1, imm(objects.end))]);
+        if let Some(pieces) = access.bulk {
+            asm.add_all([encode::mov(LENGTH, ureg(pieces)), encode::and(LENGTH, LENGTH, imm(u16::MAX)), encode::shift_left(LENGTH, LENGTH, imm(access.bytes.ilog2()))]);
+        }
         let low_bits = imm(access.bytes - 1);
         if access.partial {
             asm.add_all([encode::and(RETURN, ADDRESS, low_bits), encode::xor(ADDRESS, ADDRESS, reg(RETURN))]);
@@ -197,6 +212,7 @@ impl<'a> Slow<'a> {
         set(flag::space(device::Space::Local), site.access.space == Space::Local);
         let objects = match site.bounds {
             Bounds::Roots(group) => {
+                set(flag::DOUBTFUL, job.sites.groups[group].doubtful);
                 set(flag::NARROW, job.sites.groups[group].narrow);
                 set(flag::EXACT, job.parameter.is_exact(group));
                 job.parameter.objects(group)
@@ -216,6 +232,9 @@ impl<'a> Slow<'a> {
 
 /// Runs an access in the threads where it is legal. In the others a load gives zero.
 fn run_unless(bad: Predicate, instruction: Instruction, site: &Site, asm: &mut Assembler) {
+    if site.access.is_awaited {
+        return asm.copy(instruction);
+    }
     let guard = instruction.word.guard();
     asm.add_all(site.access.lanes.map(|_| encode::vote(RZ, bad, bad)));
     if let Some((Register::General(first), count)) = instruction.result().filter(|_| site.access.operation != Operation::Write) {

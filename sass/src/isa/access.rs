@@ -3,7 +3,7 @@
 use gpusafe_plan::Operation;
 use smallvec::{SmallVec, smallvec};
 
-use super::{Arch, Instruction, Predicate, URZ, Word, op};
+use super::{Arch, Instruction, Predicate, RZ, URZ, Word, op};
 
 /// The memory that an address belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,6 +41,11 @@ pub struct Access {
     pub lanes: Option<u8>,
     /// The address's low bits are the number of bytes at the end that are not read.
     pub partial: bool,
+    /// Of a bulk copy: the uniform register whose low half counts its pieces of `bytes`. Its address is
+    /// in `uniform` alone, which in global space is a pair.
+    pub bulk: Option<u8>,
+    /// Other threads wait for it to complete, so it cannot be skipped.
+    pub is_awaited: bool,
     /// Threads may repeat it until another thread changes the result.
     pub synchronises: bool,
 }
@@ -58,7 +63,7 @@ pub(super) fn load_bytes(word: Word) -> u8 {
 
 pub(super) fn atomic_bytes(word: Word, arch: Arch) -> u8 {
     let is_float = matches!(word.opcode(), op::ATOM_FLOAT | op::ATOMG_FLOAT | op::RED_FLOAT);
-    let is_shared = matches!(word.opcode(), op::ATOMS | op::ATOMS_CAS);
+    let is_shared = matches!(word.opcode(), op::ATOMS | op::ATOMS_CAS | op::REDAS);
     match (is_float, arch) {
         (true, _) => match word.small(73, 4) {
             15 => 8,
@@ -87,7 +92,12 @@ impl Instruction {
             op::LDL => (Space::Local, Read),
             op::STL => (Space::Local, Write),
             op::LDGSTS => return self.copy(),
-            op::UBLKCP | op::UBLKRED | op::STAS | op::REDAS => return None,
+            op::UBLKCP | op::UBLKRED => return self.bulk_copy(),
+            op::SYNCS | op::SYNCS_UNIFORM => return self.barrier(),
+            // Its operands in shared memory are named by descriptors.
+            op::HGMMA..=op::QGMMA => return None,
+            op::STAS => (Space::Shared, Write),
+            op::REDAS => (Space::Shared, Atomic),
             _ => return Some(SmallVec::new()),
         };
         let (word, opcode) = (self.word, self.opcode());
@@ -127,6 +137,7 @@ impl Instruction {
             Space::Shared if matches!(opcode, op::LDSM | op::STSM) => {
                 (access.bytes, access.lanes) = (16, Some(8 << word.small(72, 2).min(2)));
             }
+            Space::Shared if matches!(opcode, op::STAS | op::REDAS) => access.is_awaited = true,
             Space::Shared => access.scale = [0, 2, 3, 4][usize::from(word.small(78, 2))],
             // Then the uniform register is a descriptor.
             Space::Local if word.bit(76) => access.uniform = URZ,
@@ -147,8 +158,33 @@ impl Instruction {
             condition: Predicate::TRUE,
             lanes: None,
             partial: false,
+            bulk: None,
+            is_awaited: false,
             synchronises: false,
         }
+    }
+
+    /// `SYNCS`, on an `mbarrier`.
+    fn barrier(&self) -> Option<SmallVec<[Access; 2]>> {
+        let word = self.word;
+        let (base, uniform) = if self.is_uniform() { (RZ, word.small(24, 6)) } else { (word.small(24, 8), word.small(64, 6)) };
+        let offset = word.signed(40, 24).try_into().ok()?;
+        Some(smallvec![Access { base, uniform, offset, bytes: 8, is_awaited: true, ..self.plain_access(Space::Shared, Operation::Atomic) }])
+    }
+
+    /// `UBLKCP` and `UBLKRED`, which one thread starts for all.
+    fn bulk_copy(&self) -> Option<SmallVec<[Access; 2]>> {
+        let word = self.word;
+        let side = |field, is_shared, operation| Access {
+            base: RZ,
+            uniform: word.small(field, 6),
+            bytes: 16,
+            bulk: Some(word.small(64, 6)),
+            is_awaited: true,
+            ..self.plain_access(if word.bit(is_shared) { Space::Shared } else { Space::Global }, operation)
+        };
+        let change = if word.opcode() == op::UBLKRED { Operation::Atomic } else { Operation::Write };
+        (!self.is_guarded()).then(|| smallvec![side(24, 74, Operation::Read), side(32, 73, change)])
     }
 
     /// `LDGSTS`, which copies from global to shared memory.

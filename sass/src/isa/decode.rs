@@ -152,6 +152,13 @@ impl Instruction {
         self.has(table::D).then_some((first, count))
     }
 
+    /// What it writes for certain, if it runs. [`Instruction::writes`] may have more.
+    pub(crate) fn sure_writes(&self) -> RegisterSet {
+        let is_bound = matches!(self.row.result, Width::Accumulator) || self.row.span > 2 && matches!(self.row.result, Width::Registers(_));
+        let is_masked = matches!(self.opcode(), op::R2P | op::UR2UP) && self.word.form() != 4;
+        if is_bound || is_masked { RegisterSet::default() } else { self.writes }
+    }
+
     /// The three sources of an arithmetic instruction. Those that it lacks are meaningless.
     pub(crate) fn sources(&self) -> [Operand; 3] {
         let register = |at| Operand::Register(self.register_at(at, self.is_uniform()));
@@ -165,6 +172,11 @@ impl Instruction {
             2 | 3 | 7 => [register(24), register(64), variable],
             _ => [register(24), variable, register(64)],
         }
+    }
+
+    /// Whether it is the load with which a thread gets its first stack pointer.
+    pub(crate) fn loads_stack_top(&self) -> bool {
+        self.opcode() == op::LDC && self.result() == Some((Register::General(super::STACK_POINTER), 1)) && self.constant() == Some((0, super::STACK_TOP.cast_signed(), None))
     }
 
     /// The register that it copies, if it does only that.
@@ -214,6 +226,10 @@ impl Instruction {
         }
         if self.has(table::B) && matches!(word.form(), 1 | 6 | 7) {
             read(32, uniform || word.form() != 1, span);
+        }
+        // Which elements of a sparse matrix are there.
+        if matches!(word.opcode(), op::HMMA | op::IMMA | op::QMMA) && word.small(72, 2) != 0 {
+            read(40, false, 1);
         }
         let is_product = matches!(self.row.result, Width::Accumulator);
         for (field, at) in [(table::U24, 24), (table::U32, 32), (table::U40, 40), (table::U64, 64)] {
@@ -265,7 +281,7 @@ impl Instruction {
             // A barrier that reduces.
             op::BAR if word.small(77, 2) == 2 => self.reads.insert(self.predicate_at(87, false)),
             op::BRA if word.form() == 2 => self.reads.insert(self.predicate_at(24, true)),
-            op::HGMMA..=op::QGMMA => self.reads.insert(self.predicate_at(87, true)),
+            op::HGMMA..=op::QGMMA => self.reads.insert(Register::UniformPredicate(word.small(87, 3) ^ 7)),
             _ => {}
         }
     }

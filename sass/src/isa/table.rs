@@ -176,12 +176,12 @@ rows! {
     0x034 HSETP2: ALU, SETP, ONE, 1;
     0x035 HFMA2 as HFMA2_MMA: LONG, DABC, ONE, 1;
     0x036 VIADD as VIADD: ALU, DAB, ONE, 1;
-    0x037 IMMA: MATRIX, DABC, FOUR, 4;
+    0x037 IMMA as IMMA: MATRIX, DABC, FOUR, 4;
     0x038 I2I: ALU, D | B, ONE, 1;
     0x039 I2IP: ALU, DABC, ONE, 1;
     0x03a MOVM: ASYNC, D | A, ONE, 1;
     0x03b LDSM as LDSM: ASYNC, D | A | U32, Matrices, 1;
-    0x03c HMMA: MATRIX, DABC, FOUR, 4;
+    0x03c HMMA as HMMA: MATRIX, DABC, FOUR, 4;
     0x03d BMMA: MATRIX, DABC, FOUR, 4;
     0x03e F2FP: ALU, DABC, ONE, 1;
     0x03f DMMA: MATRIX, DABC, Width::Registers(8), 16;
@@ -192,7 +192,7 @@ rows! {
     0x046 VIADDMNMX: ALU, DABC | I87, ONE, 1;
     0x047 VHMNMX: ALU, DABC | I87, ONE, 1;
     0x048 VIMNMX: ALU, DAB | I87, ONE, 1;
-    0x07a QMMA: MATRIX, DABC, FOUR, 4;
+    0x07a QMMA as QMMA: MATRIX, DABC, FOUR, 4;
 
     0x082 UMOV as UMOV: ALU, U | D | B, ONE, 1;
     0x083 UP2UR as UP2UR: ALU, U | DAB, ONE, 1;
@@ -315,7 +315,7 @@ rows! {
     0x1a2 ATOM as ATOM_FLOAT: ASYNC, ATOM | U64, Atomic, 4;
     0x1a3 ATOMG as ATOMG_FLOAT: ASYNC, ATOM | U64, Atomic, 4;
     0x1a6 RED as RED_FLOAT: ASYNC, A | R32 | U64, ONE, 4;
-    0x1a7 SYNCS: CONTROL, D | A | R32 | U64, TWO, 2;
+    0x1a7 SYNCS as SYNCS: CONTROL, D | A | R32 | U64, TWO, 2;
     0x5a7 SYNCS: CONTROL, A | R32 | U64 | O81, ONE, 2;
     0x1a8 ATOMG as ATOMG: ASYNC, ATOM | U64, Atomic, 4;
     0x1a9 ATOMG as ATOMG_CAS: ASYNC, ATOM | C, Atomic, 4;
@@ -327,7 +327,7 @@ rows! {
     0x1b0 ARRIVES: CONTROL, A | U64, ONE, 1;
     0x1b1 SYNCS: CONTROL, A | U64, ONE, 1;
     0x5b1 SYNCS: CONTROL, D | A | U64, TWO, 1;
-    0x1b2 SYNCS: CONTROL, U | D | A | R32, TWO, 2;
+    0x1b2 SYNCS as SYNCS_UNIFORM: CONTROL, U | D | A | R32, TWO, 2;
     0x1b4 UTMALDG: CONTROL, U | A | R32 | U40, ONE, 10;
     0x1b5 UTMASTG: CONTROL, U | A | R32 | U40, ONE, 10;
     0x1b6 UTMAREDG: CONTROL, U | A | R32 | U40, ONE, 10;

@@ -15,6 +15,8 @@ pub enum Column {
     Guard,
     /// Under `gpusafectl run`
     Full,
+    /// The same, built without PTX
+    MachineCode,
     /// Under compute-sanitizer's memcheck
     Memcheck,
     /// The same, built with `nvcc --sanitize memcheck`
@@ -23,7 +25,7 @@ pub enum Column {
 
 impl Column {
     pub fn is_gpusafe(self) -> bool {
-        matches!(self, Self::Guard | Self::Full)
+        matches!(self, Self::Guard | Self::Full | Self::MachineCode)
     }
 
     pub fn is_sanitizer(self) -> bool {
@@ -37,6 +39,7 @@ impl fmt::Display for Column {
             Self::Native => "native",
             Self::Guard => "guard mode",
             Self::Full => "full mode",
+            Self::MachineCode => "machine code",
             Self::Memcheck => "memcheck",
             Self::Compiled => "compiled memcheck",
         })
@@ -131,7 +134,7 @@ impl Part {
     /// Those of the `chosen` columns that this part runs. Ratios need the native one, chosen or not.
     pub fn columns(self, chosen: &[Column]) -> Vec<Column> {
         let runs = |column: &Column| match (self, column) {
-            (Self::Bugs, _) => *column == Column::Full && chosen.contains(column),
+            (Self::Bugs, _) => matches!(column, Column::Full | Column::MachineCode) && chosen.contains(column),
             (_, Column::Native) => true,
             (Self::Kernels, _) => chosen.contains(column),
             _ => column.is_gpusafe() && chosen.contains(column),

@@ -135,6 +135,7 @@ fn line([x1, y1, x2, y2]: [f64; 4], colour: &str) -> String {
 fn dot(x: f64, y: f64, column: Column) -> String {
     let style = match column {
         Column::Native | Column::Full => r##"r="4" fill="#0072b2""##,
+        Column::MachineCode => r##"r="3" fill="#cc79a7""##,
         Column::Guard => r##"r="6" fill="none" stroke-width="2" stroke="#009e73""##,
         Column::Memcheck => r##"r="5" fill="#d55e00""##,
         Column::Compiled => r##"r="4" fill="none" stroke-width="2" stroke="#e69f00""##,

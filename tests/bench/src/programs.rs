@@ -25,11 +25,12 @@ impl Programs {
             Column::Compiled => (".sanitized", vec![SANITIZE.to_owned()]),
             _ => ("", Vec::new()),
         };
-        Build {
+        let build = Build {
             output: self.executables.join(format!("{program}{suffix}")),
             sources: vec![self.sources.join(format!("{program}.cu"))],
             flags,
-        }
+        };
+        build.without_ptx().filter(|_| column == Column::MachineCode).unwrap_or(build)
     }
 }
 
@@ -46,7 +47,7 @@ pub fn refresh(builds: BTreeSet<Build>, jobs: NonZeroUsize) -> Result<()> {
     let make = |build: &Build| {
         eprintln!("building {}", build.output.display());
         nvcc.build(build).with_context(|| {
-            let hint = if build.flags.is_empty() {
+            let hint = if !build.flags.iter().any(|flag| flag == SANITIZE) {
                 String::new()
             } else {
                 format!("; if this nvcc lacks {SANITIZE}, leave `compiled` out of --columns")

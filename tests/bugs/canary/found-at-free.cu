@@ -1,6 +1,7 @@
 // A kernel without PTX writes into the slack after a buffer, which is then freed.
 //
 // nvcc: -g -gencode arch=compute_90,code=sm_90
+// flags: --machine-code off
 // finding: canary-overwritten
 // at: made
 // says: after a 1000-byte allocation

@@ -1,6 +1,7 @@
 // A kernel without PTX writes into the slack after a buffer, and goes on for seconds.
 //
 // nvcc: -g -gencode arch=compute_90,code=sm_90
+// flags: --machine-code off
 // finding: canary-overwritten
 // at: made
 // says: serve(long*, int, int)

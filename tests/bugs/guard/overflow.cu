@@ -13,6 +13,7 @@
 //
 // case: no-ptx
 // nvcc: -gencode arch=compute_90,code=sm_90
+// flags: --machine-code off
 // finding: out-of-bounds write
 // at: made
 // says: after an 8192-byte allocation

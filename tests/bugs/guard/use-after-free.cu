@@ -13,6 +13,7 @@
 //
 // case: no-ptx
 // nvcc: -gencode arch=compute_90,code=sm_90
+// flags: --machine-code off
 // finding: use-after-free
 // at: made freed
 // says: 3000-byte allocation

@@ -3,6 +3,7 @@
 // finding: out-of-bounds read of 4 bytes in heap memory
 // at: bug
 // says: 4032 bytes after a 64-byte allocation
+// without-ptx: finding: out-of-bounds read of 4 bytes in heap memory
 
 #include "../bug.cuh"
 

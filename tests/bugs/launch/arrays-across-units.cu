@@ -7,6 +7,7 @@
 // at: bug
 // says: 0 bytes after
 // says: 32-byte
+// without-ptx: missed: the arrays of one frame have no bounds of their own
 //
 // case: shared
 // args: shared
@@ -14,6 +15,7 @@
 // at: bug
 // says: 0 bytes after
 // says: 32-byte
+// without-ptx: missed: the arrays in shared memory have no bounds of their own
 
 #include "../bug.cuh"
 

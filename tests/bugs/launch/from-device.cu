@@ -5,6 +5,8 @@
 // at: bug
 // says: child(int*)
 // says: 0 bytes after a 160-byte allocation
+// without-ptx: finding: canary-overwritten
+// without-ptx: checked: none
 
 #include "../bug.cuh"
 

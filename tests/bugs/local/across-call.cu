@@ -4,6 +4,7 @@
 // at: bug
 // says: 0 bytes after
 // says: 16-byte
+// without-ptx: missed: the arrays of one frame have no bounds of their own
 //
 // case: debug
 // nvcc: -G
@@ -16,6 +17,7 @@
 // finding: out-of-bounds write of 1 byte in local memory
 // at: bug
 // says: 16-byte
+// without-ptx: missed: the arrays of one frame have no bounds of their own
 
 #include "../bug.cuh"
 

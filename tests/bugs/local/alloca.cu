@@ -4,6 +4,7 @@
 // at: bug
 // says: 0 bytes after
 // says: 20-byte
+// without-ptx: missed: the arrays of one frame have no bounds of their own
 
 #include <alloca.h>
 

@@ -3,6 +3,7 @@
 // finding: out-of-bounds read of 4 bytes in local memory
 // at: bug
 // says: 4 bytes before
+// without-ptx: missed: the arrays of one frame have no bounds of their own
 
 #include "../bug.cuh"
 

@@ -3,6 +3,7 @@
 // each: 1 32 256 1000
 // finding: use-after-return write of 4 bytes in local memory
 // at: bug
+// without-ptx: missed: the compiler has made the function's frame a part of the kernel's
 
 #include "../bug.cuh"
 

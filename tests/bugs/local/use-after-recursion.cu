@@ -2,6 +2,8 @@
 //
 // finding: use-after-return read of 4 bytes in local memory
 // at: bug
+// without-ptx: finding: out-of-bounds read of 4 bytes in local memory
+// without-ptx: says: below the stack pointer
 
 #include "../bug.cuh"
 

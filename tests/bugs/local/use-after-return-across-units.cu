@@ -5,6 +5,8 @@
 // with: use-after-return-across-units.part.cu
 // finding: use-after-return read of 4 bytes in local memory
 // at: bug
+// without-ptx: missed: a kernel that calls CUDA's device runtime stays as it is
+// without-ptx: checked: none
 
 #include "../bug.cuh"
 

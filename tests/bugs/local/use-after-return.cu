@@ -2,6 +2,7 @@
 //
 // finding: use-after-return read of 4 bytes in local memory
 // at: bug
+// without-ptx: missed: the compiler has made the function's frame a part of the kernel's
 //
 // case: debug
 // nvcc: -G
@@ -12,6 +13,8 @@
 // nvcc: -rdc=true
 // finding: use-after-return read of 4 bytes in local memory
 // at: bug
+// without-ptx: finding: out-of-bounds read of 4 bytes in local memory
+// without-ptx: says: below the stack pointer
 
 #include "../bug.cuh"
 

@@ -2,6 +2,8 @@
 //
 // finding: use-after-return write of 4 bytes in local memory
 // at: bug
+// without-ptx: finding: out-of-bounds write of 4 bytes in local memory
+// without-ptx: says: below the stack pointer
 
 #include <alloca.h>
 

@@ -2,6 +2,7 @@
 //
 // finding: use-after-return read of 4 bytes in local memory
 // at: bug
+// without-ptx: missed: the compiler has made the function's frame a part of the kernel's
 
 #include "../bug.cuh"
 

@@ -1,14 +1,20 @@
-// A kernel without PTX reads just past a buffer, short of the guard page.
+// A kernel without checks reads just past a buffer, short of the guard page.
 //
 // nvcc: -gencode arch=compute_90,code=sm_90
+// flags: --machine-code off
 // missed: a read leaves a canary as it was
 // checked: none
 //
 // case: no-slack
-// flags: --alignment 16
+// flags: --machine-code off --alignment 16
 // finding: out-of-bounds read
 // says: after a 1008-byte allocation
 // checked: none
+//
+// case: machine-code
+// finding: out-of-bounds read of 4 bytes in global memory
+// says: last_of(int*, int) +0x
+// says: 0 bytes after a 1008-byte allocation
 
 #include "../bug.cuh"
 

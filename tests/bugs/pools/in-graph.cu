@@ -4,6 +4,7 @@
 // finding: out-of-bounds write of 4 bytes
 // at: bug
 // says: 0 bytes after a 400-byte allocation
+// without-ptx loaded: missed: a loaded pointer has the bounds of the whole pool
 
 #include "../../pools.cuh"
 #include "../bug.cuh"

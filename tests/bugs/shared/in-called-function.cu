@@ -4,6 +4,7 @@
 // at: bug
 // says: 0 bytes after
 // says: 64-byte
+// without-ptx: missed: the arrays in shared memory have no bounds of their own
 
 #include "../bug.cuh"
 

@@ -5,6 +5,7 @@
 // says: 0 bytes after
 // says: 128-byte
 // says: keys
+// without-ptx: missed: the arrays in shared memory have no bounds of their own
 //
 // case: debug
 // nvcc: -G

@@ -4,6 +4,8 @@
 // at: bug
 // says: out-of-bounds
 // says: 0 bytes after
+// without-ptx: missed: the address of an mbarrier is not checked
+// without-ptx: checked: some
 
 #include "../../hopper.cuh"
 #include "../bug.cuh"

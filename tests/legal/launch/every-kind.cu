@@ -3,6 +3,7 @@
 // case: guard
 // flags: --mode guard
 // checked: none
+// without-ptx: checked: some
 
 #include "../../launchers.cuh"
 

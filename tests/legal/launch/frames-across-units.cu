@@ -3,6 +3,7 @@
 //
 // nvcc: -rdc=true
 // with: frames-across-units.part.cu
+// without-ptx: checked: any
 //
 // case: debug
 // nvcc: -G

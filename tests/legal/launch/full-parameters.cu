@@ -1,4 +1,6 @@
 // Kernels with no parameters, and with as many bytes of them as old and new drivers allow.
+//
+// without-ptx: checked: some
 
 #include "../../harness.cuh"
 

@@ -1,4 +1,6 @@
 // `cp.async`, bulk copies and matrix moves that end at the last byte, or fill the rest with zeros.
+//
+// without-ptx: checked: some
 
 #include "../../hopper.cuh"
 

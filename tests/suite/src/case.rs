@@ -69,6 +69,8 @@ pub struct Case {
     pub missed: Option<String>,
     /// What the run must show.
     pub expect: Expectation,
+    /// Directives that hold when it is built as machine code only, each perhaps for one argument.
+    pub without_ptx: Vec<(Option<String>, String)>,
 }
 
 /// The opening comment of a program.
@@ -143,6 +145,21 @@ impl Case {
         self.each.iter().map(variant).collect()
     }
 
+    /// Takes on what is expected of it without PTX. A correct program takes on only the coverage.
+    pub fn drop_ptx(&mut self, is_bug: bool) -> Result<()> {
+        self.expect.lines.clear();
+        for (argument, directive) in std::mem::take(&mut self.without_ptx) {
+            let (key, value) = directive.split_once(": ").context("expected `without-ptx: key: value`")?;
+            if argument.is_none_or(|argument| self.args.contains(&argument)) && (is_bug || key == "checked") {
+                if matches!(key, "finding" | "missed") {
+                    (self.expect, self.missed) = (Expectation::default(), None);
+                }
+                self.apply(key, value, &BTreeMap::new())?;
+            }
+        }
+        Ok(())
+    }
+
     fn apply(&mut self, key: &str, value: &str, marks: &BTreeMap<&str, String>) -> Result<()> {
         let words = value.split_whitespace().map(str::to_owned);
         let text = value.to_owned();
@@ -180,7 +197,11 @@ impl Case {
                     _ => bail!("`checked` takes all, some, none or any"),
                 });
             }
-            _ => bail!("unknown directive `{key}`"),
+            _ => match key.strip_prefix("without-ptx").map(str::trim) {
+                Some("") => self.without_ptx.push((None, text)),
+                Some(arguments) => self.without_ptx.extend(arguments.split(' ').map(|one| (Some(one.into()), text.clone()))),
+                None => bail!("unknown directive `{key}`"),
+            },
         }
         Ok(())
     }

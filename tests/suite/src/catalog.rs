@@ -70,11 +70,10 @@ impl Test {
     }
 
     /// The same test of a program that is built without PTX, if it can be.
-    pub fn as_machine_code(&self) -> Option<Self> {
-        let mut test = self.clone();
-        test.build = self.build.without_ptx()?;
-        test.case.expect.lines.clear();
-        Some(test)
+    pub fn as_machine_code(&self) -> Option<Result<Self>> {
+        let mut test = Self { build: self.build.without_ptx()?, ..self.clone() };
+        let dropped = test.case.drop_ptx(self.role == Role::Bug);
+        Some(dropped.map(|()| test).with_context(|| self.name.clone()))
     }
 
     fn twin(&self) -> Self {
@@ -183,6 +182,15 @@ mod tests {
             assert_eq!(twin.case.args.last().unwrap(), FIXED);
             assert!(twin.case.expect.findings.is_empty());
         }
+    }
+
+    #[test]
+    fn what_is_expected_without_ptx_can_be_read() {
+        let tests = committed();
+        let tests: Vec<_> = tests.iter().filter_map(Test::as_machine_code).collect::<Result<_>>().unwrap();
+        let find = |name| &tests.iter().find(|test| test.name == name).unwrap().case;
+        let (bug, twin) = (find("bugs/shared/into-next-array"), find("bugs/shared/into-next-array:fixed"));
+        assert!(bug.missed.is_some() && bug.expect.findings.is_empty() && twin.missed.is_none());
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::time::Instant;
 use gpusafe_plan::{Launch, Resolved};
 use gpusafe_sass::{self as sass, Environment, HeapFunctions, Rewritten};
 
-use super::{MachineKernel, Source, heap};
+use super::{MachineKernel, Source, heap, known};
 use crate::contexts::Context;
 use crate::cuda::driver::*;
 use crate::cuda::{ContextHandle, Entered, Function, Image, Relaxed, Result, Status, Stream, function_attribute as attribute, get};
@@ -100,6 +100,7 @@ fn rewrite(program: &mut Program<'_>, source: &Source, name: &str) -> std::resul
         metadata_address: program.runtime.shared.address(),
         tag: u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index])),
         halts: build::halts(&program.runtime.options),
+        reads_whole_vectors: known::reads_whole_vectors(name),
     };
     let outcome = catch_unwind(AssertUnwindSafe(|| sass::rewrite(&source.cubin, source.sm, name, &options, program)));
     let outcome = outcome.map_err(|_| "gpusafe failed on its machine code; please report this")?;

@@ -5,6 +5,7 @@
 
 mod copy;
 mod heap;
+mod known;
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};

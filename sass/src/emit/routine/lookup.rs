@@ -7,7 +7,7 @@ use gpusafe_uapi::device::{self, ADDRESS_LIMIT, Entry, FOREIGN_ENTRIES, NULL_BYT
 use gpusafe_uapi::heap::{Block, GRANULE_BYTES, Heap, PAGE_GRANULES, Page};
 
 use super::pairs::{number, pair, wide_param};
-use super::{ADDRESS, BAD, CARRY, DEAD, OPEN, P, Q, TARGET, TARGET_END, UNTRACKED, V, W, X, Y, Z, flag, frame, verdict};
+use super::{ADDRESS, BAD, CARRY, DEAD, OPEN, P, Q, ROOT, TARGET, TARGET_END, UNTRACKED, V, W, X, Y, Z, flag, frame, verdict};
 use crate::emit::Job;
 use crate::emit::assembler::Assembler;
 use crate::isa::encode::{self, Combine, Compare, imm, reg};
@@ -85,11 +85,19 @@ fn slot(reader: &Reader<'_>, asm: &mut Assembler) {
     asm.add_all([encode::add(shift, V, imm(SLOT_SHIFT_BIAS)), encode::shift_right_low(X, ADDRESS, reg(shift))]);
     asm.add_all([encode::multiply_add(X, V, imm(CLASS_SPREAD), X), encode::and(X, X, imm(SLOT_ENTRIES - 1))]);
     reader.entry(offset_of!(device::Tables, slots), Q, asm);
+    let keep_if_in_slot = |other: u8, asm: &mut Assembler| {
+        asm.add_all([0, 1].map(|half| encode::xor(W + half, other + half, reg(ADDRESS + half))));
+        asm.add_all([encode::shift_right_low(W, W, reg(shift)), encode::shift_right(W + 1, W + 1, reg(shift), false)]);
+        asm.compare_pair(Q, W, Compare::Equal, number(0), Combine::And(Q));
+    };
     // The entry may be that of another slot.
-    asm.add_all([0, 1].map(|half| encode::xor(W + half, X + half, reg(ADDRESS + half))));
-    asm.add_all([encode::shift_right_low(W, W, reg(shift)), encode::shift_right(W + 1, W + 1, reg(shift), false)]);
-    asm.compare_pair(Q, W, Compare::Equal, number(0), Combine::And(Q));
+    keep_if_in_slot(X, asm);
     asm.when(Q, |asm| set_target(asm, pair(X), pair(Y)));
+    // If it is not the root's, it is that of a later object in the root's slot, or of a pool.
+    keep_if_in_slot(ROOT, asm);
+    asm.has_flag(CARRY, flag::NARROW);
+    asm.clear_if(Q, !CARRY);
+    asm.flag_if(flag::NOT_OTHER | flag::NOT_AROUND, Q);
 }
 
 /// Where [`P`] holds, the foreign object or the gap between two.

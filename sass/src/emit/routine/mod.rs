@@ -52,7 +52,7 @@ const CARRY: Predicate = Predicate::new(6);
 pub mod flag {
     use gpusafe_uapi::device::Space;
 
-    pub(super) const SITE: u32 = (1 << SPACE_SHIFT) - 1;
+    pub(super) const SITE: u32 = BESIDE - 1;
     pub(super) const SPACE_SHIFT: u32 = 20;
     pub(super) const SPACE: u32 = 7 << SPACE_SHIFT;
     /// Only 32-bit offsets lie between the root and the address.
@@ -71,6 +71,8 @@ pub mod flag {
     pub(super) const NOT_AROUND: u32 = 1 << 30;
     /// The address is in a freed block of the device heap.
     pub(super) const FREED: u32 = 1 << 31;
+    /// The access is legal unless the host knows that the address is an object's padding.
+    pub(super) const BESIDE: u32 = 1 << 19;
 
     pub const fn space(space: Space) -> u32 {
         (space as u32) << SPACE_SHIFT
@@ -86,6 +88,7 @@ pub mod frame {
     pub(super) const SINGLE: i32 = -100;
     pub(super) const PREDICATES: i32 = -104;
     pub(super) const VERSION: i32 = -108;
+    pub const KEEPER: i32 = -112;
     pub const BYTES: u32 = 112;
 }
 
@@ -98,6 +101,8 @@ pub fn emit(job: &Job<'_>, start: Label, asm: &mut Assembler) {
 
     verdict::emit(job, asm);
     record::emit(job, asm);
+    asm.has_flag(P, flag::BESIDE);
+    asm.clear_if(BAD, P);
     verdict::share_bounds(asm);
 
     asm.add_all([encode::mov(FLAGS, imm(0)), encode::mov(FLAGS, imm(1)).when(BAD)]);

@@ -29,6 +29,8 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
         asm.if_any(Q, |asm| write(job, asm));
         asm.has_flag(Q, flag::FATAL);
         asm.clear_if(Q, !leader);
+        asm.has_flag(super::CARRY, flag::BESIDE);
+        asm.clear_if(Q, super::CARRY);
         asm.add(encode::compare(Q, hits, Compare::AtLeast, imm(ENDLESS_HITS), Combine::And(Q)));
         asm.if_any(Q, |asm| asm.add(encode::trap()));
     });
@@ -38,7 +40,7 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
 fn write(job: &Job<'_>, asm: &mut Assembler) {
     let ticket = Z;
     let store = |field: usize, source: u8, bytes: u8| encode::store_global(W, offset_of!(Log, records) + field, source, bytes);
-    let causes = [(flag::MISALIGNED, Cause::Misaligned), (flag::FREED, Cause::UseAfterFree)];
+    let causes = [(flag::MISALIGNED, Cause::Misaligned), (flag::FREED, Cause::UseAfterFree), (flag::BESIDE, Cause::Beside)];
     asm.add(encode::mov(Z + 1, imm(Cause::Bounds as u32)));
     for (flag, cause) in causes {
         asm.has_flag(super::CARRY, flag);

@@ -16,6 +16,9 @@ use crate::parameter::{NOTHING, RANK_SHIFT, header};
 /// The bits of a generic address that are an offset in shared or local memory.
 const WINDOW_MASK: u32 = (1 << RANK_SHIFT) - 1;
 
+/// So far from an object, the host is asked whether untracked memory is padding.
+const PADDING_BYTES: u64 = 256;
+
 /// Leaves [`BAD`] set for a bug, and then [`ROOT`] is the object to name. Else [`TARGET`] is the
 /// object that holds the access.
 pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
@@ -32,6 +35,7 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
             asm.if_any(OPEN, |asm| {
                 lookup::object(job, tables, asm);
                 judge_target(asm);
+                ask_about_padding(asm);
             });
         }
         // Without a root to trust, name the object that the address is freed in, or just outside.
@@ -165,6 +169,21 @@ fn judge_target(asm: &mut Assembler) {
     asm.add(encode::set_predicate(Q, Predicate::TRUE).when(UNTRACKED));
     asm.add(encode::test(BAD, FLAGS, reg(V), !Q).when(OPEN));
     asm.clear_if(OPEN, !BAD);
+}
+
+/// Untracked memory just beside an object may be padding, which only the host knows. A warp
+/// remembers a gap without those margins.
+fn ask_about_padding(asm: &mut Assembler) {
+    asm.set(P, UNTRACKED);
+    asm.clear_if(P, OPEN);
+    asm.when(P, |asm| {
+        asm.add_pair(TARGET, TARGET, number(PADDING_BYTES));
+        asm.add_pair(TARGET_END, TARGET_END, number(PADDING_BYTES.wrapping_neg()));
+    });
+    asm.when(P, |asm| asm.is_outside(Q, TARGET, X));
+    asm.clear_if(P, !Q);
+    asm.flag_if(flag::BESIDE, P);
+    asm.add(encode::set_predicate(BAD, Predicate::TRUE).when(P));
 }
 
 /// Gives every thread, in [`ROOT`], the target of one whose access is legal.
