@@ -39,6 +39,8 @@ pub struct Test {
     pub bytes: Range<i32>,
     /// The bits of `base` that must be zero.
     pub mask: u8,
+    /// None of them can lie before the start of the bounds.
+    pub starts_inside: bool,
     /// What the roots must be multiples of.
     pub root_alignment: u8,
     /// The first instruction that it can stand before.
@@ -89,6 +91,7 @@ impl Test {
             bytes: start..end,
             mask: if site.alignment == Alignment::Tested { (access.bytes - 1) >> access.scale } else { 0 },
             root_alignment: if site.alignment == Alignment::ByRoots { access.bytes } else { 1 },
+            starts_inside: site.starts_inside,
             ready: site.index,
             is_async: site.is_async,
             inputs,
@@ -99,12 +102,21 @@ impl Test {
     fn absorb(&mut self, other: &Self) {
         self.bytes = self.bytes.start.min(other.bytes.start)..self.bytes.end.max(other.bytes.end);
         self.mask |= other.mask;
+        self.starts_inside &= other.starts_inside;
         self.root_alignment = self.root_alignment.max(other.root_alignment);
         self.sites += other.sites;
     }
 
     pub fn is_wide(&self) -> bool {
         matches!(self.subject.bounds, Bounds::Roots(_) | Bounds::Cached(_))
+    }
+
+    /// The least and the greatest address in its register, from the top of the stack, if those are fixed.
+    pub fn stack_limits(&self) -> Option<[i32; 2]> {
+        match self.subject {
+            Subject { bounds: Bounds::Local(Some(depth)), uniform: URZ, .. } => Some([depth.wrapping_sub(self.bytes.start), self.bytes.end.wrapping_neg()]),
+            _ => None,
+        }
     }
 
     fn has_choices(&self, sites: &Sites) -> bool {
@@ -151,8 +163,9 @@ checks.extend(has_predicate.then_some(check));
                 }
             }
         }
+        resources.keep_stack_limits(checks.iter().flat_map(|check| &check.tests).filter_map(Test::stack_limits));
         let tested: u32 = checks.iter().flat_map(|check| &check.tests).map(|test| test.sites).sum();
-        sites.counts.checked = sites.list.iter().filter(|site| site.access.bulk.is_some()).fold(tested, |sum, _| sum + 1);
+        sites.counts.checked = sites.list.iter().filter(|site| site.access.is_uniform).fold(tested, |sum, _| sum + 1);
         sites.counts.unchecked += u32::try_from(sites.list.len()).unwrap_or(u32::MAX) - sites.counts.checked;
         Self(checks)
     }
@@ -165,7 +178,7 @@ fn join(kernel: &Kernel<'_>, sites: &Sites, resources: &Resources, run: Range<us
     let mut open: Vec<(usize, usize)> = Vec::new();
     for index in run.clone() {
         let instruction = &kernel.code[index];
-        for site in &sites.list[sites.at(index)] {
+        for site in sites.list[sites.at(index)].iter().filter(|site| !site.access.is_uniform) {
             let mut test = Test::of(site, instruction);
  if !test.is_possible(resources) && std::env::var("W").is_ok() { eprintln!("WHY impossible {:?}", std::mem::discriminant(&test.subject.bounds)) } //DBG
             if !test.is_possible(resources) {

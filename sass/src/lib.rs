@@ -30,9 +30,23 @@ pub struct Options {
     pub tag: u64,
     /// Whether a finding ends the program. Then a kernel that keeps failing is stopped.
     pub halts: bool,
-    /// The kernel is known to read the whole aligned vector around the last elements of an object, and
-    /// to ignore the rest. Such a read need only start inside.
-    pub reads_whole_vectors: bool,
+    /// What the kernel is known to do on purpose.
+    pub tolerance: Tolerance,
+}
+
+/// Accesses that need only start inside their object. They are aligned, so they stay in its padding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tolerance {
+    /// Reads of a whole vector, whose last elements are ignored.
+    pub vector_reads: bool,
+    /// Atomic additions to two 16-bit numbers, which add zero to the second.
+    pub paired_additions: bool,
+}
+
+impl Tolerance {
+    fn covers(self, access: &isa::Access) -> bool {
+        self.vector_reads && access.operation == gpusafe_plan::Operation::Read && access.bytes > 4 || self.paired_additions && access.is_pair_of_halves
+    }
 }
 
 /// What only the loaded program can tell.

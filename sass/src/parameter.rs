@@ -150,6 +150,7 @@ impl Parameter {
         self.field(header::BYTES + WORD * self.limit_words[index.unwrap_or_default()])
     }
 
+    pub fn objects_start(&self) -> u32 { self.field(self.first_object()) } //DBG
     fn first_object(&self) -> u32 {
         header::BYTES + WORD * self.limit_words[self.limits.len()]
     }

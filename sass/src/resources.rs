@@ -1,5 +1,8 @@
 //! The registers that checks may use without taking any from the program.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
 use crate::Refusal;
 use crate::cubin::Kernel;
 use crate::analysis::Source;
@@ -13,6 +16,9 @@ pub const SLOW_REGISTERS: u8 = 22;
 const HIDDEN: u8 = 2;
 /// The register counts beyond which fewer warps fit on a multiprocessor.
 const OCCUPANCY_STEPS: [u8; 11] = [32, 40, 48, 56, 64, 72, 80, 96, 128, 168, RZ];
+
+/// Each costs every warp two instructions at its start.
+const MAX_STACK_LIMITS: usize = 8;
 
 /// Two pairs of uniform registers, for the start and the end of a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +64,9 @@ pub struct Resources {
     pub index: Option<u8>,
     /// Each remembers an object. Classes share them if there are too few.
     pub caches: Vec<UniformRange>,
+    /// Registers that always hold the address at some distance from the top of the stack.
+    pub stack_limits: Vec<(i32, u8)>,
+    unused: Vec<u8>,
     /// The predicates that a scoreboard may track.
     pub async_predicates: u8,
 }
@@ -104,7 +113,9 @@ impl Resources {
             lent: (0..kernel.registers.saturating_sub(HIDDEN)).filter(|&number| number != STACK_POINTER).map(Register::General).collect::<RegisterSet>() - in_products,
             scratch,
             carry: (0..Predicate::COUNT).rfind(|&number| !written.contains(Register::UniformPredicate(number))).map(Predicate::new),
-            caches: ranges.take(sites.classes.len()).collect(),
+            caches: ranges.by_ref().take(sites.classes.len()).collect(),
+            stack_limits: Vec::new(),
+            unused: ranges.flat_map(|range| [range.start, range.start + 1, range.end, range.end + 1]).collect(),
             async_predicates,
         })
     }
@@ -125,6 +136,21 @@ impl Resources {
     /// Takes the one more register, if there is one.
     pub fn spare(&mut self) -> Option<u8> {
         self.spare.inspect(|spare| self.registers = spare + 1 + HIDDEN)
+    }
+
+    /// Gives the commonest of `limits` the uniform registers that are left.
+    pub fn keep_stack_limits(&mut self, limits: impl Iterator<Item = [i32; 2]>) {
+        let mut uses = BTreeMap::<i32, u32>::new();
+        limits.flatten().for_each(|limit| *uses.entry(limit).or_default() += 1);
+        let mut limits: Vec<i32> = uses.keys().copied().collect();
+        limits.sort_by_key(|limit| Reverse(uses[limit]));
+        self.stack_limits = limits.into_iter().zip(self.unused.drain(..)).take(MAX_STACK_LIMITS).collect();
+    }
+
+    /// The registers that hold both `limits`.
+    pub fn holding(&self, limits: [i32; 2]) -> Option<[u8; 2]> {
+        let [least, greatest] = limits.map(|limit| self.stack_limits.iter().find(|kept| kept.0 == limit));
+        Some([least?.1, greatest?.1])
     }
 
     /// Where the object of a class is remembered, if checks can do that.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use gpusafe_plan::{Counts, Operation};
+use gpusafe_plan::Counts;
 use rustc_hash::FxHashSet;
 
 use crate::Options;
@@ -67,6 +67,8 @@ pub struct Site {
     /// The value of its uniform register, if that is fixed.
     pub uniform: Option<i32>,
     pub alignment: Alignment,
+    /// It cannot lie before the start of its bounds.
+    pub starts_inside: bool,
     /// How far the stack pointer is from the top of the stack there, if that is fixed.
     pub stack_depth: Option<i32>,
     /// A scoreboard may tell when its address is ready.
@@ -80,6 +82,7 @@ pub struct Sites {
     pub groups: Vec<Group>,
     pub classes: Vec<Class>,
     pub counts: Counts,
+    shared_start: i64,
 }
 
 /// The index of `item` in `list`, which gets it if it is new.
@@ -92,23 +95,22 @@ pub fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
 
 impl Sites {
     pub fn classify(kernel: &Kernel<'_>, addresses: &Addresses, options: &Options) -> Self {
-        let mut sites = Self::default();
+        let mut sites = Self { shared_start: kernel.shared_start().into(), ..Self::default() };
         sites.counts.unchecked = addresses.uncheckable;
         let widened: BTreeMap<_, _> = kernel.widened_loads().collect();
         let (listed, spills): (FxHashSet<_>, FxHashSet<_>) = (kernel.listed().collect(), kernel.spills().collect());
-        let shared = i64::from(kernel.shared_start())..kernel.static_shared_end().cast_signed();
+        let shared = sites.shared_start..kernel.static_shared_end().cast_signed();
         for (&index, accesses) in &addresses.accesses {
             let never_runs = kernel.code[index].word.guard() == Predicate::FALSE;
             for address in accesses.iter().filter(|_| !never_runs) {
-                if spills.contains(&index) || address.access.bulk.is_none() && is_safe(address, &shared) {
+                if spills.contains(&index) || !address.access.is_uniform && is_safe(address, &shared) {
                     sites.counts.safe += 1;
-                } else if address.access.bulk.is_none() && (listed.contains(&index) || kernel.code[index].timing() == Timing::Control) {
+                } else if !address.access.is_uniform && (listed.contains(&index) || kernel.code[index].timing() == Timing::Control) {
  if std::env::var("W").is_ok() { eprintln!("WHY listed {}", kernel.code[index].name()) } //DBG
                     sites.counts.unchecked += 1;
                 } else {
-                    let Access { operation, bytes, .. } = address.access;
-                    let is_whole = options.reads_whole_vectors && operation == Operation::Read && address.access.is_wide() && bytes > 4;
-                    sites.add(index, address, is_whole.then_some(1).or(widened.get(&index).copied()));
+                    let is_tolerated = address.access.is_wide() && options.tolerance.covers(&address.access);
+                    sites.add(index, address, is_tolerated.then_some(1).or(widened.get(&index).copied()));
                 }
             }
         }
@@ -154,6 +156,7 @@ if matches!(bounds, Bounds::Cached(_)) && std::env::var("W").is_ok() { eprintln!
             uniform: uniform.as_constant().map(u32::cast_signed),
             alignment,
             stack_depth,
+            starts_inside: bounds == Bounds::Shared && (low.shifted_left(access.scale.into()).plus(*uniform).least).is_some_and(|least| i64::from(least) + i64::from(access.offset) >= self.shared_start),
             is_async: low.is_async || uniform.is_async || high.is_async && access.is_wide(),
         });
     }

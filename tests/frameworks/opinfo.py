@@ -5,6 +5,7 @@ Needs the `expecttest` package.
 """
 
 import argparse
+import collections
 import contextlib
 import itertools
 import subprocess
@@ -13,7 +14,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SAMPLES = 6
+SAMPLES, RETRIES = 6, 200
 DTYPES = ["float32", "bfloat16", "int64"]
 # Their results are whatever was in memory.
 UNINITIALISED = ("empty", "resize")
@@ -40,8 +41,8 @@ def results(op, dtype):
             yield from tensors(torch.autograd.grad(outputs, inputs, seeds, allow_unused=True))
 
 
-def work(shard, shards):
-    """Prints a digest for each operator and type."""
+def work(shard, shards, doubted):
+    """Prints a digest for each operator and type, or many for each of the `doubted`."""
     import torch
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -50,12 +51,14 @@ def work(shard, shards):
     warnings.simplefilter("ignore")
     for op in op_db[shard::shards]:
         for dtype in (getattr(torch, name) for name in DTYPES):
-            if op.supports_dtype(dtype, "cuda"):
+            case = f"{op.full_name}:{dtype}"
+            runs = RETRIES * (case in doubted) if doubted else op.supports_dtype(dtype, "cuda")
+            for _ in range(runs):
                 outcome = "raises"
                 with contextlib.suppress(Exception):
                     outcome = digest(*results(op, dtype))
                 torch.cuda.synchronize()
-                print(f"{op.full_name}:{dtype} {outcome}", flush=True)
+                print(case, outcome, flush=True)
 
 
 def main():
@@ -64,9 +67,10 @@ def main():
     parser.add_argument("--shards", type=int, default=5, help="processes for each of the runs")
     parser.add_argument("--out", type=Path, default=Path("target/opinfo"), help="keeps native runs")
     parser.add_argument("--worker", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--doubted", nargs="*", default=[], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker is not None:
-        return work(arguments.worker, arguments.shards)
+        return work(arguments.worker, arguments.shards, arguments.doubted)
 
     protected = [arguments.gpusafectl, "run", "--on-error", "continue", "--stats", "--"]
     runs = {"gpusafe": protected, "native": [], "again": []}
@@ -100,6 +104,13 @@ def main():
         if digests["again"].get(case) == digest and not any(name in case for name in UNINITIALISED)
     }
     changed = [case for case, digest in stable.items() if digests["gpusafe"].get(case) != digest]
+    if changed:
+        # Atomic additions may come in the same order twice, by chance.
+        command = [sys.executable, __file__, "--shards=1", "--worker=0", "--doubted", *changed]
+        outcomes = set(subprocess.check_output(command, text=True).splitlines())
+        counts = collections.Counter(outcome.split()[0] for outcome in outcomes)
+        stable = {case: digest for case, digest in stable.items() if counts[case] < 2}
+        changed = [case for case in changed if case in stable]
     operators = {case.split(":")[0] for case in digests["native"]}
     raising = sum(digest == "raises" for digest in stable.values())
     print(f"{len(operators)} operators, {len(digests['native'])} cases, {len(stable)} repeatable")

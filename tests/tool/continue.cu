@@ -29,6 +29,7 @@
 // shell: $CTL run --suppressions known -- $APP
 // says: suppressed
 // prints: last 99
+// needs: source lines
 //
 // case: partly-suppressed
 // shell: echo kernel:overfill > known

@@ -20,6 +20,7 @@
 // prints: "startLine"
 // prints: formats.cu
 // checked: any
+// needs: source lines
 //
 // case: copied-elsewhere
 // shell: mkdir 'a folder'; cp $CTL ${CTL%/*}/libgpusafe.so 'a folder'

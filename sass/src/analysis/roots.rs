@@ -183,7 +183,7 @@ impl Addresses {
 let Some(accesses) = instruction.accesses() else { return self.uncheckable += 1 };
         for access in accesses {
             let view = View { guard: if instruction.is_guarded() { view.guard } else { access.condition }, ..view };
-            let base = if access.bulk.is_some() { ureg(access.uniform) } else { reg(access.base) };
+            let base = if access.is_uniform { ureg(access.uniform) } else { reg(access.base) };
             self.accesses.entry(index).or_default().push(Address {
                 access,
                 low: view.operand(base),

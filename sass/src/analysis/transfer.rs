@@ -20,6 +20,8 @@ pub trait Inputs {
 pub fn constant_word(bank: u8, offset: u32) -> Value {
     match (bank, offset) {
         (0, STACK_TOP) => Value { known: Known::Stack(0), zeros: 4, ..Value::UNKNOWN },
+        // The sizes of the block and the grid.
+        (0, ..0x18) => Value::NATURAL,
         _ => Value::UNKNOWN,
     }
 }
@@ -70,6 +72,7 @@ pub fn evaluate(instruction: &Instruction, index: u32, inputs: &impl Inputs) -> 
             (false, true, _) if value(2).scalar().narrow => Value::NARROW,
             // The sign of a 32-bit number.
             (true, true, Some(31)) => Value::NARROW,
+            (true, true, Some(1..)) if word.bit(73) || value(2).least.is_some() => Value::NATURAL,
             _ => Value::UNKNOWN,
         },
         // The way to load a constant on the floating-point pipe.
@@ -80,6 +83,7 @@ pub fn evaluate(instruction: &Instruction, index: u32, inputs: &impl Inputs) -> 
         op::CS2R if word.small(72, 8) == u8::MAX => return smallvec![Value::constant(0); 2],
         // Shared addresses hold the block's rank in their top byte, which checks leave out.
         op::S2R | op::S2UR if word.small(72, 8) == special::CLUSTER_RANK => Value::constant(0),
+        op::S2R | op::S2UR if matches!(word.small(72, 8), special::LANE | special::THREAD..=special::LAST_INDEX) => Value::NATURAL,
         op::UPRMT if sources[1] == Operand::Immediate(0x654) && value(0).as_constant() == Some(0) => value(2),
         op::LDC | op::ULDC | op::ULDC_INDEXED => {
             let Some((bank, offset, register)) = instruction.constant().filter(|_| word.small(73, 3) >= 4) else {
@@ -120,8 +124,8 @@ fn logic(table: u8, [a, b, c]: [Value; 3]) -> Value {
         (AND, _, Some(mask)) => a.masked(mask),
         (AND, Some(mask), _) => b.masked(mask),
         // Compilers add with it where they know that the bits do not overlap.
-        (OR, ..) if a.known == Known::Nothing || b.known == Known::Nothing => a.plus(b),
-        (XOR, ..) => Value { zeros: a.scalar().zeros.min(b.scalar().zeros), ..Value::UNKNOWN },
+        (OR, ..) if a.known == Known::Nothing || b.known == Known::Nothing => Value { least: a.least.and(b.least).and(a.least.max(b.least)), ..a.plus(b) },
+        (XOR, ..) => Value { zeros: a.scalar().zeros.min(b.scalar().zeros), least: a.least.and(b.least).map(|_| 0), ..Value::UNKNOWN },
         (MASK_THEN_OR, _, Some(mask)) => Value { zeros: a.scalar().zeros.min(c.scalar().masked(mask).zeros), ..Value::UNKNOWN },
         _ if table & 1 == 0 => Value { zeros: [a, b, c].map(|one| one.scalar().zeros).into_iter().min().unwrap_or(0), ..Value::UNKNOWN },
         _ => Value::UNKNOWN,

@@ -92,6 +92,8 @@ pub struct Value {
     pub known: Known,
     /// Low bits that are zero, if that many are in each root.
     pub zeros: u8,
+    /// It is no less, with sign, unless arithmetic has overflowed.
+    pub least: Option<u16>,
     /// As a high word: its terms other than one root come from 32-bit numbers.
     pub narrow: bool,
     pub rounding: Rounding,
@@ -112,6 +114,7 @@ impl Value {
         source: Source::None,
         known: Known::Nothing,
         zeros: 0,
+        least: None,
         narrow: false,
         rounding: Rounding::None,
         is_async: false,
@@ -119,11 +122,15 @@ impl Value {
     /// The high word of a 32-bit number, or of a product of two.
     pub const NARROW: Self = Self { narrow: true, ..Self::UNKNOWN };
 
+    /// A number that is not negative.
+    pub const NATURAL: Self = Self { least: Some(0), ..Self::UNKNOWN };
+
     pub fn constant(value: u32) -> Self {
         Self {
             origin: if value == 0 { Origin::Null } else { Origin::Other },
             known: Known::Constant(value),
             zeros: value.trailing_zeros().to_le_bytes()[0],
+            least: (value.cast_signed() >= 0).then(|| value.try_into().unwrap_or(u16::MAX)),
             ..Self::NARROW
         }
     }
@@ -147,7 +154,7 @@ impl Value {
     pub fn scalar(self) -> Self {
         match self.as_constant() {
             Some(value) => Self::constant(value),
-            None if self.roots.is_empty() => Self { zeros: self.zeros, narrow: self.narrow, ..Self::UNKNOWN },
+            None if self.roots.is_empty() => Self { zeros: self.zeros, least: self.least, narrow: self.narrow, ..Self::UNKNOWN },
             None => Self::UNKNOWN,
         }
     }
@@ -173,6 +180,7 @@ impl Value {
             source: self.source.min(other.source),
             known,
             zeros: self.zeros.min(other.zeros),
+            least: self.least.zip(other.least).map(|(a, b)| a.saturating_add(b)),
             narrow: self.narrow && other.narrow && (self.roots.is_empty() || other.roots.is_empty()),
             rounding,
             is_async: false,
@@ -185,7 +193,7 @@ impl Value {
             (Some(value), _) => Self::constant(if is_high { !value } else { value.wrapping_neg() }),
             // What it is added to loses its lowest bits.
             (None, Rounding::Remainder) => Self { rounding: Rounding::Down, ..Self::UNKNOWN },
-            (None, _) => self.scalar(),
+            (None, _) => Self { least: None, ..self.scalar() },
         }
     }
 
@@ -198,7 +206,8 @@ impl Value {
             (_, Some(u32::MAX)) => self.negated(false),
             _ => {
                 let (a, b) = (self.scalar(), other.scalar());
-                Self { zeros: (a.zeros + b.zeros).min(ALL_ZEROS), narrow: a.narrow && b.narrow, ..Self::UNKNOWN }
+                let least = a.least.zip(b.least).map(|(a, b)| a.saturating_mul(b));
+                Self { zeros: (a.zeros + b.zeros).min(ALL_ZEROS), least, narrow: a.narrow && b.narrow, ..Self::UNKNOWN }
             }
         }
     }
@@ -215,11 +224,13 @@ impl Value {
             None if mask.leading_ones() >= 16 => Self {
                 known: Known::Nothing,
                 zeros: self.zeros.max(zeros),
+                least: self.least.map(|_| 0),
                 rounding: if matches!(!mask, 2 | 3) { Rounding::Down } else { Rounding::None },
                 ..self
             },
             None => Self {
                 zeros: self.scalar().zeros.max(zeros),
+                least: self.least.or((mask.cast_signed() >= 0).then_some(0)).map(|_| 0),
                 rounding: if mask < 4 { Rounding::Remainder } else { Rounding::None },
                 ..Self::UNKNOWN
             },
@@ -240,6 +251,7 @@ impl Value {
             source: self.source.min(other.source),
             known: if self.known == other.known { self.known } else { Known::Nothing },
             zeros: self.zeros.min(other.zeros),
+            least: self.least.min(other.least),
             narrow: self.narrow && other.narrow,
             rounding: if self.rounding == other.rounding { self.rounding } else { Rounding::None },
             is_async: self.is_async || other.is_async,

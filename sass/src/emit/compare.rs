@@ -59,8 +59,13 @@ impl<'a> Chain<'a> {
                     (imm((i64::from(least) + (1 << subject.scale) - 1) >> subject.scale), param(greatest))
                 } else {
                     self.words.push((encode::load_param_uniform(scratch.end, 4, URZ, greatest.cast_signed()), test));
-                    (self.subtract_uniform(test, scratch.start, URZ, least), self.subtract_uniform(test, scratch.end, scratch.end, 0))
+                    let least = if test.starts_inside { imm(0) } else { self.subtract_uniform(test, scratch.start, URZ, least) };
+                    (least, self.subtract_uniform(test, scratch.end, scratch.end, 0))
                 }
+            }
+            Bounds::Local(_) if test.stack_limits().and_then(|limits| job.resources.holding(limits)).is_some() => {
+                let [least, greatest] = test.stack_limits().and_then(|limits| job.resources.holding(limits)).unwrap_or([URZ; 2]);
+                (ureg(least), ureg(greatest))
             }
             Bounds::Local(depth) => {
                 self.words.push((encode::load_param_uniform(scratch.end, 4, URZ, STACK_TOP.cast_signed()), test));
@@ -72,7 +77,9 @@ impl<'a> Chain<'a> {
                 (least, self.subtract_uniform(test, scratch.end, scratch.end, test.bytes.end.wrapping_neg()))
             }
         };
-        self.fail_if(test, Compare::Less, least);
+        if !test.starts_inside {
+            self.fail_if(test, Compare::Less, least);
+        }
         self.fail_if(test, Compare::Greater, greatest);
     }
 

@@ -62,14 +62,15 @@ pub fn emit(job: &Job<'_>, labels: &Labels, slow: &Slow<'_>, asm: &mut Assembler
     let is_target = kernel.targets();
     let mut checks = job.checks.0.iter().zip(&labels.slow).peekable();
 
-    reset_caches(job, asm);
+    if std::env::var("X_PRE").is_ok() { let (a, b) = (job.parameter.field(24), job.parameter.objects_start()); for at in (a / 64 * 64..b).step_by(64).take(4) { asm.copy(asm.decode(encode::load_param(255, 4, 255, at))); } } //DBG
+    reset_uniform(job, asm);
     for (index, &instruction) in kernel.code.iter().enumerate() {
         match is_target[index] {
             true => asm.bind_target(labels.entries[index]),
             false => asm.mark(labels.entries[index]),
         }
         if index.checked_sub(1).is_some_and(|call| job.links.calls.contains_key(&call)) {
-            reset_caches(job, asm);
+            reset_uniform(job, asm);
         }
         let check = checks.next_if(|(check, _)| check.branch == index);
         let borrowed = check.and_then(|(check, _)| Some((check.keeper?, Predicate::mask(&check.predicates))));
@@ -84,7 +85,7 @@ pub fn emit(job: &Job<'_>, labels: &Labels, slow: &Slow<'_>, asm: &mut Assembler
         if let Some((check, _)) = check {
             give_back(check, asm);
         }
-        slow.judge_bulk_copy(index, asm);
+        slow.judge_uniform(index, asm);
         for &cache in fills.get(&index).into_iter().flatten() {
             fill_cache(job, &instruction, cache, asm);
         }
@@ -153,7 +154,10 @@ fn copy(job: &Job<'_>, index: usize, labels: &Labels, relocations: &mut Vec<Relo
 }
 
 /// At the start, and after a function of the driver, which may change any uniform register.
-fn reset_caches(job: &Job<'_>, asm: &mut Assembler) {
+fn reset_uniform(job: &Job<'_>, asm: &mut Assembler) {
+    let limits = job.resources.stack_limits.iter();
+    asm.add_all(limits.clone().map(|&(_, register)| encode::load_param_uniform(register, 4, URZ, STACK_TOP.cast_signed())));
+    asm.add_all(limits.map(|&(distance, register)| encode::add_uniform(register, Predicate::TRUE, register, distance, URZ)));
     for (class, cache) in job.sites.classes.iter().zip(&job.resources.caches) {
         match class.group {
             Some(group) => load_cache(job, *cache, URZ, job.parameter.objects(group).start.cast_signed(), asm),

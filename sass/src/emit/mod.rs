@@ -54,12 +54,14 @@ pub fn kernel(job: &Job<'_>) -> Result<Changes, Refusal> {
     for relocation in hot.relocations.iter_mut().filter(|one| matches!(one.link, Link::Code(_))) {
         relocation.addend = entry(usize::try_from(relocation.addend / i64::from(WORD_BYTES)).unwrap_or_default()).into();
     }
+    let x = std::env::var("X_NOSTACK").is_ok(); //DBG
     Ok(Changes {
         moved,
         pads: asm.offset_of(labels.pads).unwrap_or_default(),
         code: asm.finish()?,
         registers: job.resources.registers,
-        extra_stack: routine::frame::BYTES.max(job.links.heap.map_or(0, |heap| heap.stack)),
+        extra_stack: if x { 0 } else { 1 } * //DBG
+ routine::frame::BYTES.max(job.links.heap.map_or(0, |heap| heap.stack)),
         extra: job.parameter.place,
         addresses: job.links.addresses.clone(),
         bank_relocations: job.links.externs.clone(),

@@ -74,11 +74,12 @@ impl<'a> Slow<'a> {
         }
     }
 
-    /// A bulk copy has no fast check: it moves so much that the slow one costs little.
-    pub fn judge_bulk_copy(&self, index: usize, asm: &mut Assembler) {
+    /// Judges an access that has no hot check, and lets it happen. Such are bulk copies, which move so
+    /// much that this costs little.
+    pub fn judge_uniform(&self, index: usize, asm: &mut Assembler) {
         let sites = self.job.sites.at(index);
-        if self.job.sites.list[sites.clone()].iter().any(|site| site.access.bulk.is_some()) {
-            let borrowed = Predicate::new(0);
+        if self.job.sites.list[sites.clone()].iter().any(|site| site.access.is_uniform) {
+            let borrowed = Predicate::each(!self.job.kernel.code[index].reads.predicates()).next().unwrap_or(Predicate::TRUE);
             self.drain(asm);
             sites.clone().for_each(|site| self.judge(site, &sites, borrowed, true, asm));
             give_back(borrowed, &self.job.kernel.code[index], asm);
@@ -95,7 +96,7 @@ impl<'a> Slow<'a> {
         let unused = !(instruction.reads | instruction.writes).predicates();
         let dead: Vec<_> = Predicate::each(unused & !self.job.live[index].predicates()).collect();
         let done = asm.label();
-        if let [site] = &self.job.sites.list[sites.clone()] {
+        if let [site] = &self.job.sites.list[sites.clone()] && !site.access.is_uniform {
             self.try_cache(site, instruction, &dead, done, asm);
         }
         // An access names at most three predicates.
@@ -138,7 +139,7 @@ impl<'a> Slow<'a> {
         let site = &self.job.sites.list[number];
         let slots = || ARGUMENTS.into_iter().zip((frame::ARGUMENTS..).step_by(8));
         asm.add_all(slots().map(|(pair, slot)| encode::store_local(STACK_POINTER, slot, pair, 8)));
-        let base = if site.access.is_wide() && site.access.bulk.is_some() { ureg(site.access.uniform) } else { reg(site.access.base) };
+        let base = if site.access.is_wide() && site.access.is_uniform { ureg(site.access.uniform) } else { reg(site.access.base) };
         asm.add(encode::mov(ADDRESS, base));
         asm.add_all(site.access.is_wide().then(|| encode::mov(ADDRESS + 1, base.high_half())));
         if is_borrowed && number == all.start {

@@ -41,9 +41,12 @@ pub struct Access {
     pub lanes: Option<u8>,
     /// The address's low bits are the number of bytes at the end that are not read.
     pub partial: bool,
-    /// Of a bulk copy: the uniform register whose low half counts its pieces of `bytes`. Its address is
-    /// in `uniform` alone, which in global space is a pair.
+    /// It has no hot check. Its address is in `uniform` alone, which for 64 bits is a pair.
+    pub is_uniform: bool,
+    /// Of a bulk copy: the uniform register whose low half counts its pieces of `bytes`.
     pub bulk: Option<u8>,
+    /// It is an atomic on two 16-bit floating-point numbers.
+    pub is_pair_of_halves: bool,
     /// Other threads wait for it to complete, so it cannot be skipped.
     pub is_awaited: bool,
     /// Threads may repeat it until another thread changes the result.
@@ -113,6 +116,10 @@ impl Instruction {
         };
         if operation == Atomic {
             access.bytes = atomic_bytes(word, self.arch);
+            access.is_pair_of_halves = match self.arch {
+                Arch::Ampere => space != Space::Shared && word.small(73, 3) == 4,
+                Arch::Hopper => matches!(opcode, op::ATOM_FLOAT | op::ATOMG_FLOAT | op::RED_FLOAT) && matches!(word.small(73, 4), 0 | 3),
+            };
         }
         if has_uniform {
             access.uniform = word.small(if operation == Read { 32 } else { 64 }, 6);
@@ -125,10 +132,13 @@ impl Instruction {
                     _ => (76, 90),
                 };
                 let is_plain = !has_uniform || word.bit(wide) && (word.bit(descriptor) || access.uniform == URZ);
-                if !word.bit(72) || !is_plain {
+                access.is_uniform = !is_plain && access.base == RZ && !word.bit(descriptor);
+                if !word.bit(72) || !(is_plain || access.is_uniform) {
                     return None;
                 }
-                access.uniform = URZ;
+                if is_plain {
+                    access.uniform = URZ;
+                }
                 if operation == Read {
                     access.condition = self.load_condition();
                     access.synchronises = matches!(word.small(77, 4), 5 | 7 | 10);
@@ -158,7 +168,9 @@ impl Instruction {
             condition: Predicate::TRUE,
             lanes: None,
             partial: false,
+            is_uniform: false,
             bulk: None,
+            is_pair_of_halves: false,
             is_awaited: false,
             synchronises: false,
         }
@@ -179,6 +191,7 @@ impl Instruction {
             base: RZ,
             uniform: word.small(field, 6),
             bytes: 16,
+            is_uniform: true,
             bulk: Some(word.small(64, 6)),
             is_awaited: true,
             ..self.plain_access(if word.bit(is_shared) { Space::Shared } else { Space::Global }, operation)

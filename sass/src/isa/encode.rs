@@ -217,6 +217,7 @@ pub mod special {
     pub const THREAD: u8 = 33;
     /// The first of `blockIdx`'s three.
     pub const BLOCK: u8 = 37;
+    pub const LAST_INDEX: u8 = BLOCK + 2;
     /// A bit for each lane below this one.
     pub const LOWER_LANES: u8 = 57;
     /// The block's rank in its cluster.

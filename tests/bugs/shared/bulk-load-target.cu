@@ -3,6 +3,7 @@
 // finding: out-of-bounds write of 272 bytes in shared memory
 // at: bug
 // says: 256-byte
+// without-ptx: finding: out-of-bounds write of 272 bytes in shared memory
 
 #include "../../hopper.cuh"
 #include "../bug.cuh"

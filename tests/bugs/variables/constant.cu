@@ -4,6 +4,7 @@
 // finding: out-of-bounds read of 4 bytes in constant memory
 // at: bug
 // says: TAPS
+// without-ptx: missed: compilers may read constants before they know that the index is valid
 
 #include "../bug.cuh"
 

@@ -6,6 +6,7 @@
 // at: bug
 // says: COUNTS
 // says: 1024-byte
+// without-ptx: missed: variables touch, and a pointer to one may be meant for the next
 
 #include "../bug.cuh"
 

@@ -3,9 +3,11 @@
 //
 // case: debug
 // nvcc: -G
+// without-ptx: checked: some
 //
 // case: relocatable
 // nvcc: -rdc=true
+// without-ptx: checked: some
 //
 // case: older-target
 // nvcc: -gencode arch=compute_75,code=compute_75

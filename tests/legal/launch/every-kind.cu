@@ -3,7 +3,6 @@
 // case: guard
 // flags: --mode guard
 // checked: none
-// without-ptx: checked: some
 
 #include "../../launchers.cuh"
 

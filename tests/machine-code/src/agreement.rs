@@ -142,7 +142,8 @@ fn compare_accesses(instruction: &Instruction, text: &Text<'_>) -> Result<()> {
         (access.base, access.uniform, access.bytes) == (base, uniform, text.bytes()) && (i64::from(access.offset) - offset) % (1 << 24) == 0
     };
     let agree = accesses.len() == printed.len() && accesses.iter().rev().zip(&printed).all(|(access, printed)| same(access, printed));
-    ensure!(agree, "decoded as {accesses:?}");
+    let has_halves = text.modifiers.iter().any(|modifier| modifier.ends_with("F16x2"));
+    ensure!(agree && accesses.iter().all(|access| access.is_pair_of_halves == has_halves), "decoded as {accesses:?}");
     let conditions = text.operands.iter().skip(2).filter(|_| is_access).flat_map(|operand| registers(operand)).filter(is_predicate);
     ensure!(conditions.into_iter().all(|condition| accesses[0].condition.register() == condition), "its condition is missed");
     Ok(())

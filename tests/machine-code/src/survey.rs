@@ -33,7 +33,7 @@ impl Program for Offline {
 
 /// Adds checks to a kernel that is not going to run.
 pub fn rewrite(cubin: &[u8], sm: u32, kernel: &str) -> Result<Rewritten, Refusal> {
-    let options = Options { metadata_address: DEFAULT_METADATA_ADDRESS, tag: 1, halts: true, reads_whole_vectors: false };
+    let options = Options { metadata_address: DEFAULT_METADATA_ADDRESS, tag: 1, halts: true, tolerance: Default::default() };
     gpusafe_sass::rewrite(cubin, sm, kernel, &options, &mut Offline)
 }
 

@@ -69,6 +69,8 @@ pub struct Case {
     pub missed: Option<String>,
     /// What the run must show.
     pub expect: Expectation,
+    /// It makes no sense without source lines.
+    pub needs_lines: bool,
     /// Directives that hold when it is built as machine code only, each perhaps for one argument.
     pub without_ptx: Vec<(Option<String>, String)>,
 }
@@ -166,6 +168,7 @@ impl Case {
         match key {
             "nvcc" => self.nvcc.extend(words),
             "with" => self.with.extend(words),
+            "needs" if value == "source lines" => self.needs_lines = true,
             "needs" => self.needs.extend(words),
             "flags" => self.flags.extend(words),
             "args" => self.args.extend(words),

@@ -71,6 +71,9 @@ impl Test {
 
     /// The same test of a program that is built without PTX, if it can be.
     pub fn as_machine_code(&self) -> Option<Result<Self>> {
+        if self.case.needs_lines {
+            return None;
+        }
         let mut test = Self { build: self.build.without_ptx()?, ..self.clone() };
         let dropped = test.case.drop_ptx(self.role == Role::Bug);
         Some(dropped.map(|()| test).with_context(|| self.name.clone()))

@@ -100,7 +100,7 @@ fn rewrite(program: &mut Program<'_>, source: &Source, name: &str) -> std::resul
         metadata_address: program.runtime.shared.address(),
         tag: u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index])),
         halts: build::halts(&program.runtime.options),
-        reads_whole_vectors: known::reads_whole_vectors(name),
+        tolerance: known::tolerance(name),
     };
     let outcome = catch_unwind(AssertUnwindSafe(|| sass::rewrite(&source.cubin, source.sm, name, &options, program)));
     let outcome = outcome.map_err(|_| "gpusafe failed on its machine code; please report this")?;

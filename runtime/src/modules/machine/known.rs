@@ -1,13 +1,14 @@
-//! Kernels of PyTorch that read past a tensor on purpose, and do no harm by it.
-//! `docs/guide/frameworks.md` lists them for users.
+//! What PyTorch's kernels do past the end of a tensor on purpose, and without harm.
+//! `docs/guide/frameworks.md` lists the same for users.
 
-/// Parts of mangled names.
-const WHOLE_VECTORS: [&str; 1] = [
-    // Memory-efficient attention reads its bias in 16 bytes, also at the end of the last row.
-    "PyTorchMemEffAttention",
-];
+use gpusafe_sass::Tolerance;
 
-/// See [`gpusafe_sass::Options::reads_whole_vectors`].
-pub fn reads_whole_vectors(kernel: &str) -> bool {
-    WHOLE_VECTORS.iter().any(|part| kernel.contains(part))
+/// What to let a kernel do, by its mangled name.
+pub fn tolerance(kernel: &str) -> Tolerance {
+    Tolerance {
+        // Memory-efficient attention reads its bias in 16 bytes, also at the end of the last row.
+        vector_reads: kernel.contains("PyTorchMemEffAttention"),
+        // `fastAtomicAdd` pairs an element with the next, and `scatter_add` gives it too long a tensor.
+        paired_additions: kernel.starts_with("_ZN2at6native"),
+    }
 }
