@@ -7,9 +7,9 @@ use gpusafe_uapi::address::{
     CLASS_SHIFT, CLASSES, REGION_BYTES, SLOT_ENTRIES, class_of, slot_bytes, table_index,
 };
 use gpusafe_uapi::protocol::Need;
-use rand::rngs::StdRng;
+use rand::rngs::{StdRng, SysRng};
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 
@@ -32,7 +32,7 @@ fn plot_of(window: u64) -> u64 {
 /// A generator whose numbers no one can foresee.
 pub(crate) fn secret_rng() -> StdRng {
     // Not from `rand::rng()`: that is thread-local, and a program's destructors outlive it.
-    StdRng::from_os_rng()
+    StdRng::try_from_rng(&mut SysRng).expect("Linux has random numbers")
 }
 
 /// The class regions, and what of them is in use.

@@ -9,8 +9,8 @@ use gpusafe_uapi::address::{REGION_BYTES, WINDOW_BYTES};
 use gpusafe_uapi::device::{DEFAULT_METADATA_ADDRESS, Log, Metadata, Tables};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 use parking_lot::Mutex;
-use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::rngs::{StdRng, SysRng};
+use rand::{RngExt, SeedableRng};
 
 use crate::cuda::driver::{cuMemHostRegister_v2, cuMemHostUnregister};
 use crate::cuda::{self, ContextHandle};
@@ -29,7 +29,7 @@ pub struct SharedBlock {
 
 /// A generator of secrets. `rand`'s own lives in thread-local storage, which destructors outlive.
 pub fn random() -> StdRng {
-    StdRng::from_os_rng()
+    StdRng::try_from_rng(&mut SysRng).expect("Linux has random numbers")
 }
 
 /// A random 2 MiB-aligned address in an unused region, for memory that kernels must not find.

@@ -3,7 +3,7 @@
 use crate::Rig;
 use crate::model::{KIB, MIB};
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 #[test]
 fn small_objects_take_only_their_pages() {

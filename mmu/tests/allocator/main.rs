@@ -10,7 +10,7 @@ mod service;
 use gpusafe_mmu::{Allocator, Gpu, Placement, Policy, Request};
 use model::Model;
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 const GPU: Gpu = Gpu {
     ordinal: 0,

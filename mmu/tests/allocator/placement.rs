@@ -5,7 +5,7 @@ use crate::{GPU, OTHER_GPU, Rig, any_size};
 use gpusafe_mmu::{Granularity, Guard, Placement, Policy, Request};
 use gpusafe_uapi::address::{PAGE_BYTES, class_of, slot_bytes, table_index};
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use std::collections::HashSet;
 
 fn slot_of(address: u64) -> u64 {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
-use rand::Rng;
+use rand::RngExt;
 
 use crate::contexts::Context;
 use crate::cuda::driver::{cuMemcpyDtoHAsync_v2, cuMemcpyHtoDAsync_v2};

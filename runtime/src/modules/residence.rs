@@ -5,7 +5,7 @@ use std::ffi::CString;
 use gpusafe_ptx::device::padding;
 use gpusafe_uapi::device::Env;
 use gpusafe_uapi::heap::Heap;
-use rand::Rng;
+use rand::RngExt;
 use rustc_hash::FxHashMap;
 
 use super::{Loaded, Modules};

@@ -258,7 +258,7 @@ fn paint(registry: &mut Registry, shadow: &mut [u32; 32]) {
 
 #[test]
 fn painting_the_changes_gives_what_painting_all_would() {
-    use rand::{Rng, SeedableRng};
+    use rand::{RngExt, SeedableRng};
     let mut random = rand::rngs::StdRng::seed_from_u64(1);
     let ((mut registry, pool), mut shadow) = (with_pool(), [999; 32]);
     let mut bases = Vec::new();
