@@ -14,6 +14,8 @@ use super::Policy;
 use crate::store::Retention;
 
 const METRICS_PORT: u16 = 9486;
+/// Neither a quota nor a log is of any use below this.
+const MIN_SIZE: u64 = 1_000_000;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -91,7 +93,7 @@ macro_rules! value {
 
 value!(ModeName(Mode), "\"full\" or \"guard\"", Mode::from_word);
 value!(
-    Size(u64),
+    AnySize(u64),
     "a size such as \"40 GiB\" or \"1.5 GB\", or \"unlimited\"",
     size
 );
@@ -108,8 +110,25 @@ value!(Name(String), "the name or number of a group", |text| Some(
 ));
 
 impl Copy for ModeName {}
-impl Copy for Size {}
 impl Copy for Count {}
+
+/// A size that can be meant. `512` for 512 MiB would delete the log, or refuse every allocation.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "AnySize")]
+pub struct Size(pub u64);
+
+impl TryFrom<AnySize> for Size {
+    type Error = String;
+
+    fn try_from(AnySize(bytes): AnySize) -> Result<Self, String> {
+        match bytes {
+            1..MIN_SIZE => Err(format!(
+                "{bytes} bytes is less than 1 MB; is the unit missing, as in \"512 MiB\"?"
+            )),
+            _ => Ok(Self(bytes)),
+        }
+    }
+}
 
 fn unlimited(text: &str) -> Option<u64> {
     text.eq_ignore_ascii_case("unlimited").then_some(u64::MAX)

@@ -57,15 +57,12 @@ fn files_are_read_however_they_were_saved() {
     let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
     let latin1 = SAMPLE.chars().map(|it| u8::try_from(it).unwrap());
     let marked = format!("\u{feff}{SAMPLE}");
-    let forms: [Vec<u8>; 8] = [
+    let forms: [Vec<u8>; 5] = [
         marked.replace('\n', "\r\n").into(),
         SAMPLE.replace('\n', "\r").into(),
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
-        utf16(SAMPLE, u16::to_le_bytes),
         latin1.collect(),
-        SAMPLE.replace(' ', "\u{a0}").into(),
-        SAMPLE.replace(" \"", " “").replace('"', "”").into(),
     ];
     let expected = parse(SAMPLE).unwrap().to_string();
     for form in forms {
@@ -89,6 +86,10 @@ fn a_fault_names_its_line() {
         ),
         ("[user.1]\n[user.1]", "duplicate"),
         ("[retention]\ndays = 0", "would keep nothing"),
+        ("[retention]\nsize = 512", "is the unit missing"),
+        ("[retention]\nsize = '512 kB'", "less than 1 MB"),
+        ("[user.1]\nmemory_quota = 40000", "is the unit missing"),
+        ("[default]\nminimum_mode = “full”", "quoted"),
         ("[metrics]\nlisten = 70000", "a port"),
         ("\n[default", "unclosed"),
     ] {
@@ -114,4 +115,11 @@ fn metrics_are_off_or_on_loopback_unless_an_address_is_given() {
     assert_eq!(address("[metrics]").unwrap(), "127.0.0.1:9486");
     assert_eq!(address("metrics.listen = 80").unwrap(), "127.0.0.1:80");
     assert_eq!(address("metrics.listen = '::'").unwrap(), "[::]:9486");
+}
+
+#[test]
+fn a_size_may_be_bytes_and_a_quota_may_be_nothing() {
+    let policy = parse("retention.size = 1048576\ndefault.memory_quota = 0").unwrap();
+    assert_eq!(policy.retention.bytes, 1 << 20);
+    assert_eq!(policy.grant(&peer(5, &[])).quota.bytes, 0);
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 
 use anyhow::{Result, bail};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use encoding_rs_io::DecodeReaderBytes;
 
 /// What a line has beyond this is dropped. The kernel's own are at most 1 KiB.
 const LONGEST_LINE: usize = 64 << 10;
@@ -19,7 +19,7 @@ const PACKED: [(&[u8], &str); 6] = [
     (b"LPKSHHRH", "journalctl -k --file"),
 ];
 
-/// Reads UTF-8 or UTF-16 with any line ending, in bounded memory.
+/// Reads UTF-8, or what a byte-order mark names, with any line ending, in bounded memory.
 pub struct Lines {
     input: Box<dyn BufRead>,
     line: Vec<u8>,
@@ -34,16 +34,8 @@ impl Lines {
         if let Some((_, command)) = PACKED.iter().find(|(magic, _)| start.starts_with(magic)) {
             bail!("it is not text; try `{command} FILE | gpusafectl xid`");
         }
-        let unmarked_utf16 = match start {
-            [1..=255, 0, 1..=255, 0, ..] => Some(encoding_rs::UTF_16LE),
-            [0, 1..=255, 0, 1..=255, ..] => Some(encoding_rs::UTF_16BE),
-            _ => None,
-        };
-        let decoded = DecodeReaderBytesBuilder::new()
-            .encoding(unmarked_utf16)
-            .build(input);
         Ok(Self {
-            input: Box::new(BufReader::new(decoded)),
+            input: Box::new(BufReader::new(DecodeReaderBytes::new(input))),
             line: Vec::new(),
             after_return: false,
         })

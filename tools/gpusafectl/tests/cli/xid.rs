@@ -42,7 +42,6 @@ fn json_is_the_same_however_the_log_was_saved() {
         LOG.replace("queue", &"q".repeat(1 << 17)).into_bytes(),
         LOG.replace("[60.77]", &"\0".repeat(1 << 17)).into_bytes(),
         [b"\xe9", LOG.as_bytes()].concat(),
-        utf16(LOG),
         utf16(&format!("\u{feff}{LOG}")),
         journal.collect::<String>().into_bytes(),
     ] {
