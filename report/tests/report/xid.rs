@@ -119,6 +119,41 @@ fn each_member_of_a_family_in_the_drivers_header_is_explained() {
 }
 
 #[test]
+fn every_xid_of_driver_595_is_explained() {
+    let meaning = |xid| {
+        Xid {
+            xid,
+            ..after_number("")
+        }
+        .meaning()
+    };
+    // Those of `nverror.h`, less the reserved and the unused.
+    let numbers = [
+        13..=14,
+        16..=16,
+        19..=23,
+        27..=29,
+        31..=36,
+        39..=45,
+        47..=48,
+        58..=65,
+        68..=90,
+        92..=105,
+        108..=108,
+        110..=110,
+        119..=151,
+        154..=176,
+    ];
+    for xid in numbers.into_iter().flatten() {
+        assert_ne!(meaning(xid), meaning(u32::MAX), "{xid}");
+    }
+    assert_eq!(meaning(151).blame, Blame::Driver);
+    for xid in [159, 162, 166, 168, 170, 175, 176] {
+        assert_eq!(meaning(xid).blame, Blame::Hardware, "{xid}");
+    }
+}
+
+#[test]
 fn other_lines_are_no_xids() {
     for line in [
         "usb 1-1: new device",
