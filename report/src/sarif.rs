@@ -11,6 +11,9 @@ const ESCAPED_IN_PATH: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
     .remove(b'_');
 
+/// Stands for the file of a finding that has neither source nor stack.
+const NO_FILE: &str = "unknown-source";
+
 /// The document, on one line.
 pub(crate) fn document(findings: &[Finding], summary: &Summary) -> String {
     let rules: Vec<_> = Kind::ALL
@@ -55,11 +58,8 @@ fn result(finding: &Finding) -> Value {
         .map(|launch| (format!("{} launched", launch.kernel.name), &*launch.stack))
         .chain(finding.stacks().map(|(verb, frames)| (verb.into(), frames)))
         .collect();
-    let mut frames = stacks.iter().flat_map(|(_, frames)| *frames);
-    let source = finding
-        .site()
-        .and_then(|site| site.lines.first().cloned())
-        .or_else(|| frames.find_map(Frame::source));
+    let frames: Vec<_> = stacks.iter().flat_map(|(_, frames)| *frames).collect();
+    let source = anchor(finding, &frames);
     let kernel = finding.site().map(|site| &*site.kernel.name);
     let mut stacks: Vec<_> = stacks
         .iter()
@@ -72,11 +72,25 @@ fn result(finding: &Finding) -> Value {
         "ruleId": finding.kind,
         "level": "error",
         "message": message(text::describe(finding).render_bare().trim_end()),
-        "locations": [location(source, kernel)],
+        "locations": [location(Some(source), kernel)],
         "stacks": stacks,
         "occurrenceCount": finding.count,
         "properties": { "finding": finding },
     })
+}
+
+/// GitHub refuses a whole document if one result has no file. Without a line, a binary must do.
+fn anchor(finding: &Finding, frames: &[&Frame]) -> SourceLine {
+    let start_of = |file| SourceLine { file, line: 1 };
+    let in_kernel = finding.site().into_iter().flat_map(|site| &site.lines);
+    let on_host = frames.iter().filter_map(|frame| frame.source());
+    let binaries = frames.iter().filter_map(|frame| frame.module.clone());
+    (in_kernel
+        .cloned()
+        .chain(on_host)
+        .chain(binaries.map(start_of)))
+    .find(|source| !source.file.is_empty())
+    .unwrap_or_else(|| start_of(NO_FILE.to_owned()))
 }
 
 /// Single braces, which the names of lambdas have, would mark a placeholder.
@@ -94,7 +108,7 @@ fn stack(verb: &str, frames: &[Frame]) -> Value {
 
 fn location(source: Option<SourceLine>, function: Option<&str>) -> Value {
     let mut location = json!({});
-    if let Some(SourceLine { file, line }) = source {
+    if let Some(SourceLine { file, line }) = source.filter(|it| !it.file.is_empty()) {
         let scheme = if file.starts_with('/') { "file://" } else { "" };
         let uri = format!("{scheme}{}", utf8_percent_encode(&file, ESCAPED_IN_PATH));
         location["physicalLocation"] = json!({

@@ -186,6 +186,53 @@ fn a_sarif_file_is_one_document_even_without_a_finish() {
 }
 
 #[test]
+fn a_sarif_result_without_a_source_line_still_has_a_file() {
+    let stripped = |file: Option<&str>| Finding {
+        stack: vec![Frame {
+            file: file.map(str::to_owned),
+            ..stack("main", 35).remove(0)
+        }],
+        ..Finding::new(Kind::DoubleFree, Detector::HostCall)
+    };
+    for (finding, uri) in [
+        (stripped(None), "file:///bin/app"),
+        (stripped(Some("")), "file:///bin/app"),
+        (
+            Finding::new(Kind::WildAccess, Detector::GuardPage),
+            "unknown-source",
+        ),
+    ] {
+        let document: Value = serde_json::from_str(&printed(Format::Sarif, finding)).unwrap();
+        assert_eq!(
+            document["runs"][0]["results"][0]["locations"][0]["physicalLocation"],
+            json!({ "artifactLocation": { "uri": uri }, "region": { "startLine": 1 } })
+        );
+    }
+}
+
+/// Whether `new` says all that `old` does. It may have more fields.
+fn holds(new: &Value, old: &Value) -> bool {
+    match (new, old) {
+        (Value::Object(new), Value::Object(old)) => {
+            (old.iter()).all(|(key, old)| new.get(key).is_some_and(|new| holds(new, old)))
+        }
+        (Value::Array(new), Value::Array(old)) => {
+            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| holds(new, old))
+        }
+        _ => new == old,
+    }
+}
+
+#[test]
+fn a_released_report_of_version_1_reads_whole() {
+    for line in include_str!("version-1.jsonl").lines() {
+        let again = serde_json::from_str::<Record>(line).unwrap().to_line();
+        let [new, old] = [&again, line].map(|it| serde_json::from_str(it).unwrap());
+        assert!(holds(&new, &old), "{line}\nbecame\n{again}");
+    }
+}
+
+#[test]
 fn names_cannot_forge_a_finding_or_drive_the_terminal() {
     let name = "\n==1== ERROR: gpusafe: \u{1b}[2J\u{9b}\u{202e}";
     for (format, genuine) in [(Format::Text, 1), (Format::Json, 0), (Format::Sarif, 0)] {
