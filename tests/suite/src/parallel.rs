@@ -1,8 +1,9 @@
 //! Runs independent jobs on a fixed number of threads.
 
 use std::num::NonZeroUsize;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{iter, panic, thread};
+
+use rayon::ThreadPoolBuilder;
+use rayon::prelude::*;
 
 /// Applies `work` to each item, `jobs` at a time, and gives the results in the order of the items.
 pub fn map<T: Sync, R: Send>(
@@ -10,22 +11,10 @@ pub fn map<T: Sync, R: Send>(
     jobs: NonZeroUsize,
     work: impl Fn(&T) -> R + Sync,
 ) -> Vec<R> {
-    let next = AtomicUsize::new(0);
-    let take_one = || {
-        let index = next.fetch_add(1, Ordering::Relaxed);
-        items.get(index).map(|item| (index, work(item)))
-    };
-    let mut results: Vec<(usize, R)> = thread::scope(|scope| {
-        let workers: Vec<_> = (0..jobs.get().min(items.len()))
-            .map(|_| scope.spawn(|| iter::from_fn(take_one).collect::<Vec<_>>()))
-            .collect();
-        workers
-            .into_iter()
-            .flat_map(|worker| worker.join().unwrap_or_else(|e| panic::resume_unwind(e)))
-            .collect()
-    });
-    results.sort_by_key(|(index, _)| *index);
-    results.into_iter().map(|(_, result)| result).collect()
+    let pool = ThreadPoolBuilder::new().num_threads(jobs.get()).build();
+    // One at a time, since an item may take minutes.
+    let all = || items.par_iter().with_max_len(1).map(&work).collect();
+    pool.expect("threads can be started").install(all)
 }
 
 #[cfg(test)]
