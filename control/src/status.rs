@@ -28,6 +28,12 @@ pub struct Status {
     pub policy_problems: Vec<String>,
     /// Why events cannot be stored, while that is so.
     pub store_problem: Option<String>,
+    /// Files of the store that were damaged or replaced, and are kept beside the new one.
+    #[serde(default)]
+    pub store_set_aside: Vec<String>,
+    /// Lines that the daemon's own log lacks, because it was read too slowly.
+    #[serde(default)]
+    pub log_lines_dropped: u64,
     /// The attached processes.
     pub processes: Vec<Process>,
     /// The latest events, oldest first.
@@ -47,7 +53,8 @@ pub struct XidLog {
     pub logged: u64,
     /// Xids that the module overwrote before they were read.
     pub lost_by_shim: u64,
-    /// Records of any kind that the kernel log overwrote before they were read.
+    /// Records of any kind that the kernel log overwrote before they were read, and one for each
+    /// rotated file that could not be read to its end.
     pub lost_by_kernel_log: u64,
 }
 

@@ -19,6 +19,7 @@ mod worker;
 mod xids;
 
 use std::env;
+use std::io::Write;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::PathBuf;
@@ -82,13 +83,17 @@ fn main() -> ExitCode {
         None if arguments.check_config => check_config(&arguments),
         None => run(&arguments),
     };
-    outcome.map_or_else(
+    let status = outcome.map_or_else(
         |error| {
-            eprintln!("gpusafed: {}", one_line(&error));
+            logging::enqueue(move || {
+                let _ = writeln!(io::stderr(), "gpusafed: {}", one_line(&error));
+            });
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
-    )
+    );
+    logging::flush();
+    status
 }
 
 fn check_config(arguments: &Arguments) -> Result<()> {
@@ -111,7 +116,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     let signals = SigSet::from_iter(signals);
     signals.thread_block()?;
     limit_heaps();
-    logging::start();
+    logging::start()?;
 
     let policy = Policy::load(arguments.config.as_deref())?;
     let store = Store::open(&arguments.state_dir, policy.retention)?;
@@ -120,7 +125,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     let server = Server::start(policy, store)?;
     let mut exporter = Exporter::default();
     exporter.listen(metrics_address, &server)?;
-    xids::start(&arguments.kernel_log, &arguments.shim, &server)?;
+    let xids = xids::start(&arguments.kernel_log, &arguments.shim, &server)?;
     listener.serve(&server)?;
     info!("listening on {}", arguments.socket.display());
     if let Err(cause) = notify_systemd() {
@@ -133,7 +138,9 @@ fn run(arguments: &Arguments) -> Result<()> {
             Signal::SIGXFSZ => {}
             signal => {
                 info!("stopping on {signal}");
-                return Ok(());
+                drop(listener);
+                xids.stop();
+                return server.store.close();
             }
         }
     }

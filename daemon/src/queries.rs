@@ -124,6 +124,8 @@ impl Query<'_> {
             xids: server.xids.lock().clone(),
             policy_problems,
             store_problem: server.store.problem().or(unreadable),
+            store_set_aside: server.store.set_aside(),
+            log_lines_dropped: crate::logging::dropped(),
             processes: server.processes(uid),
             recent,
         }

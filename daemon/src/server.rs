@@ -36,6 +36,7 @@ const DESCRIPTORS_PER_CONNECTION: u64 = 2;
 const SPARE_DESCRIPTORS: u64 = 768;
 const MIN_CONNECTIONS: usize = 64;
 const TIDY_INTERVAL: Duration = Duration::from_secs(2);
+const CHECK_INTERVAL: Duration = Duration::from_secs(3600);
 /// The first byte of a query. An allocation client starts with another.
 const QUERY_START: u8 = b'{';
 
@@ -73,6 +74,13 @@ impl Server {
                 thread::sleep(TIDY_INTERVAL);
                 shared.accounts.forget_idle();
                 shared.store.tidy_if_due();
+            }
+        })?;
+        let shared = Arc::clone(&server);
+        spawn_vital("check", move || {
+            loop {
+                shared.store.check();
+                thread::sleep(CHECK_INTERVAL);
             }
         })?;
         Ok(server)

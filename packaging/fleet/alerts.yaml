@@ -14,6 +14,12 @@ groups:
         annotations:
           summary: "The GPU driver of {{ $labels.instance }} reported an error"
           description: "`gpusafectl events` there says what to do."
+      - alert: GpuUnexplainedError
+        expr: increase(gpusafe_xids_total{blame="unknown"}[15m]) > 0
+        labels: { severity: info }
+        annotations:
+          summary: "A GPU of {{ $labels.instance }} reported an error with no clear cause"
+          description: "`gpusafectl events` there says what is known."
       - alert: GpuMemoryBug
         expr: sum without (kind) (increase(gpusafe_findings_total[15m])) > 0
         labels: { severity: info }
@@ -44,6 +50,12 @@ groups:
         annotations:
           summary: "gpusafed on {{ $labels.instance }} is losing events"
           description: "The disk may be full, or there is a flood. See `gpusafectl doctor`."
+      - alert: GpusafedStoreDamaged
+        expr: gpusafe_store_files_set_aside > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "gpusafed on {{ $labels.instance }} had to rebuild its event log"
+          description: "Events may be missing. `gpusafectl doctor` there names the file that was kept."
       - alert: GpusafedPolicyInvalid
         expr: gpusafe_policy_valid == 0
         for: 5m

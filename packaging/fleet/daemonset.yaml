@@ -6,6 +6,19 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: privileged
 ---
+# Outside kube-system, GKE admits a pod of this priority only under a quota that names it.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: gpusafed
+  namespace: gpusafe
+spec:
+  hard:
+    pods: "100000"
+  scopeSelector:
+    matchExpressions:
+      - { scopeName: PriorityClass, operator: In, values: [system-node-critical] }
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:

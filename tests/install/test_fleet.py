@@ -24,9 +24,20 @@ def manifests(dist):
 
 
 def test_the_manifests_fit_the_schemas_of_kubernetes(manifests):
-    assert set(manifests) == {"Namespace", "ConfigMap", "DaemonSet"}
+    assert set(manifests) == {"Namespace", "ResourceQuota", "ConfigMap", "DaemonSet"}
     for manifest in manifests.values():
         kubernetes_validate.validate(manifest, "1.34", strict=True)
+
+
+def test_a_quota_admits_the_priority_of_the_pods(manifests):
+    quota, daemons = manifests["ResourceQuota"], manifests["DaemonSet"]
+    priority = daemons["spec"]["template"]["spec"]["priorityClassName"]
+    assert quota["metadata"]["namespace"] == daemons["metadata"]["namespace"]
+    assert quota["spec"]["scopeSelector"]["matchExpressions"] == [
+        {"scopeName": "PriorityClass", "operator": "In", "values": [priority]}
+    ]
+    # `kubectl apply` goes in order.
+    assert list(manifests).index("ResourceQuota") < list(manifests).index("DaemonSet")
 
 
 def test_the_cdi_spec_fits_its_schema(dist, provided):
@@ -77,5 +88,5 @@ def test_the_alerts_use_metrics_that_the_daemon_has(installed, manifests, dist):
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
 def test_promtool_accepts_the_alerts_and_they_fire(dist):
-    assert "7 rules found" in run("promtool", "check", "rules", dist / "fleet/alerts.yaml")
+    assert "9 rules found" in run("promtool", "check", "rules", dist / "fleet/alerts.yaml")
     run("promtool", "test", "rules", HERE / "alerts_test.yaml")

@@ -32,6 +32,8 @@ pub enum Series {
     Bytes,
     SourceUp(&'static str),
     StoreUp,
+    StoreSetAside,
+    LogLinesDropped,
     PolicyValid,
 }
 
@@ -46,7 +48,7 @@ impl Series {
             Self::Xids(blame) => ("xids_total", "Xids, by what they point to.", one("blame", blame)),
             Self::XidsOfGpu { gpu, pci, xid } => ("gpu_xids_total", "Xids, by GPU and number.",
                 vec![("gpu", gpu.clone()), ("pci", pci.clone()), ("xid", xid.to_string())]),
-            Self::XidsLost(source) => ("records_lost_total", "Records that a source of Xids overwrote unread.", one("source", source)),
+            Self::XidsLost(source) => ("records_lost_total", "Records that a source of Xids lost unread.", one("source", source)),
             Self::Connections => ("connections_total", "Connections to the daemon.", vec![]),
             Self::Refusals(reason) => ("refusals_total", "Connections that were turned away.", one("reason", reason)),
             Self::QuotaRefusals => ("quota_refusals_total", "Requests for memory beyond a quota.", vec![]),
@@ -55,6 +57,8 @@ impl Series {
             Self::Bytes => ("protected_bytes", "GPU memory that they have allocated.", vec![]),
             Self::SourceUp(source) => ("xid_source_up", "1 while Xids are read from this source.", one("source", source)),
             Self::StoreUp => ("store_up", "1 while events can be stored.", vec![]),
+            Self::StoreSetAside => ("store_files_set_aside", "Damaged or replaced files of events that are kept.", vec![]),
+            Self::LogLinesDropped => ("log_lines_dropped_total", "Lines that the daemon's own log had no room for.", vec![]),
             Self::PolicyValid => ("policy_valid", "0 if the last reload of the policy failed.", vec![]),
         }
     }
@@ -103,6 +107,8 @@ fn render(server: &Server) -> String {
         (Series::SourceUp("shim"), xids.shim.into()),
         (Series::SourceUp("kernel-log"), xids.kernel_log.into()),
         (Series::StoreUp, server.store.problem().is_none().into()),
+        (Series::StoreSetAside, server.store.set_aside().len() as u64),
+        (Series::LogLinesDropped, crate::logging::dropped()),
         (
             Series::PolicyValid,
             server.reload_problem().is_none().into(),

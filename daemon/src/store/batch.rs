@@ -27,6 +27,21 @@ impl Default for Retention {
     }
 }
 
+impl Retention {
+    /// Whether the store holds anything that it should not.
+    pub(super) fn is_exceeded(self, connection: &Connection) -> Result<bool> {
+        let query = "SELECT coalesce(sum(events), 0), coalesce(sum(bytes), 0),
+            EXISTS (SELECT 1 FROM events WHERE last_time_ms < ?) FROM usage";
+        let (events, bytes, expired): (u64, u64, bool) =
+            connection.query_row(query, [self.oldest_ms()], |row| row.try_into())?;
+        Ok(events > self.events || bytes > self.bytes || expired)
+    }
+
+    fn oldest_ms(self) -> u64 {
+        clock::wall_ms().saturating_sub(self.days.saturating_mul(DAY_MS))
+    }
+}
+
 /// Changes that reach the disk together, or not at all.
 pub struct Batch<'a> {
     transaction: Transaction<'a>,
@@ -77,27 +92,34 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    pub(super) fn commit(self, retention: Retention) -> Result<()> {
-        let oldest = clock::wall_ms().saturating_sub(retention.days.saturating_mul(DAY_MS));
-        let transaction = &self.transaction;
-        transaction.execute("DELETE FROM events WHERE last_time_ms < ?", [oldest])?;
-        self.trim("events", retention.events)?;
-        self.trim("bytes", retention.bytes)?;
-        transaction.execute("UPDATE state SET change = ?", [self.change])?;
-        Ok(self.transaction.commit()?)
+    /// Deletes up to `limit` events that `retention` does not allow, and returns their number.
+    pub(super) fn commit(self, retention: Retention, limit: u64) -> Result<u64> {
+        let expire = "DELETE FROM events WHERE id IN
+            (SELECT id FROM events WHERE last_time_ms < ? LIMIT ?)";
+        let values = [retention.oldest_ms(), limit.min(i64::MAX.cast_unsigned())];
+        let mut deleted = self.transaction.prepare_cached(expire)?.execute(values)? as u64;
+        deleted += self.trim("events", retention.events, limit - deleted)?;
+        deleted += self.trim("bytes", retention.bytes, limit - deleted)?;
+        (self.transaction).execute("UPDATE state SET change = ?", [self.change])?;
+        self.transaction.commit()?;
+        Ok(deleted)
     }
 
     /// Takes from whoever holds most, so that one user's flood cannot wash out another's events.
-    fn trim(&self, measure: &str, limit: u64) -> Result<()> {
+    fn trim(&self, measure: &str, allowed: u64, limit: u64) -> Result<u64> {
         let total = format!("SELECT coalesce(sum({measure}), 0) FROM usage");
         let mut total = self.transaction.prepare_cached(&total)?;
         let mut drop_one = self.transaction.prepare_cached(&format!(
             "DELETE FROM events WHERE id = (SELECT min(id) FROM events
              WHERE uid = (SELECT uid FROM usage ORDER BY {measure} DESC LIMIT 1))"
         ))?;
-        while total.query_row([], |row| row.get::<_, u64>(0))? > limit && drop_one.execute([])? > 0
+        let mut deleted = 0;
+        while deleted < limit
+            && total.query_row([], |row| row.get::<_, u64>(0))? > allowed
+            && drop_one.execute([])? > 0
         {
+            deleted += 1;
         }
-        Ok(())
+        Ok(deleted)
     }
 }

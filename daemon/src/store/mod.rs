@@ -1,78 +1,67 @@
 //! The events, in SQLite.
 //!
 //! A write is on disk when it returns. One that fails, as on a full disk, changes nothing: the
-//! store says why, and the daemon carries on. Readers never wait for the writer.
+//! store says why, and the daemon carries on. A file that is damaged, removed or replaced is
+//! rebuilt from what can be read. Readers wait for the writer only then.
 
 mod batch;
+mod folder;
 mod read;
 mod recent;
+mod reserve;
+mod salvage;
+mod schema;
 #[cfg(test)]
 mod tests;
+mod writer;
 
-use std::fs::{DirBuilder, File};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::io::{self, ErrorKind};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use gpusafe_control::Event;
-use nix::fcntl::{Flock, FlockArg};
-use nix::sys::statvfs::statvfs;
 use parking_lot::{Condvar, Mutex};
-use rusqlite::{Connection, ErrorCode};
+use rusqlite::ErrorCode;
 use tracing::{error, info};
 
 pub use batch::{Batch, Retention};
 
 use crate::one_line;
+use folder::Folder;
+use read::Readers;
+use schema::NewerSchema;
+use writer::Writer;
 
-const FILE_NAME: &str = "events.db";
-/// Kept in SQLite's `user_version`.
-const SCHEMA_VERSION: u32 = 1;
 const MAX_EVENT_BYTES: usize = 256 << 10;
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+/// With less left, any failure is put down to the disk.
+const MIN_FREE_BYTES: u64 = 64 << 10;
 
 pub struct Store {
-    path: PathBuf,
+    folder: Folder,
+    /// The readers close first, so that the writer can merge the write-ahead log as it closes.
+    readers: Readers,
     writer: Mutex<Writer>,
-    idle_readers: Mutex<Vec<Connection>>,
     problem: Mutex<Option<String>>,
+    set_aside: Mutex<Vec<String>>,
     /// Counts the successful ones.
     writes: Mutex<u64>,
     written: Condvar,
     views: recent::Views,
-    _lock: Flock<File>,
 }
-
-struct Writer {
-    /// `None` until the file could be opened.
-    connection: Option<Connection>,
-    retention: Retention,
-    last_write: Instant,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "it has schema version {0}, and this release knows {SCHEMA_VERSION}: upgrade gpusafed, or move \
-     the file away"
-)]
-struct NewerSchema(u32);
 
 impl Store {
-    /// A full disk or a damaged file is a [`Store::problem`], and no error.
-    pub fn open(folder: &Path, retention: Retention) -> Result<Self> {
-        let unusable = || format!("cannot keep events in {} (--state-dir)", folder.display());
+    /// A full disk is a [`Store::problem`], and no error.
+    pub fn open(path: &Path, retention: Retention) -> Result<Self> {
+        let unusable = || format!("cannot keep events in {} (--state-dir)", path.display());
+        let folder = Folder(path.to_owned());
         let store = Self {
-            _lock: lock(folder).with_context(unusable)?,
-            path: folder.join(FILE_NAME),
-            writer: Mutex::new(Writer {
-                connection: None,
-                retention,
-                last_write: Instant::now(),
-            }),
-            idle_readers: Mutex::default(),
+            writer: Mutex::new(Writer::new(folder.clone(), retention).with_context(unusable)?),
+            readers: Readers::new(folder.database()),
+            folder,
             problem: Mutex::default(),
+            set_aside: Mutex::default(),
             writes: Mutex::default(),
             written: Condvar::new(),
             views: recent::Views::default(),
@@ -81,6 +70,17 @@ impl Store {
             Err(error) if error.is::<NewerSchema>() => Err(error),
             _ => Ok(store),
         }
+    }
+
+    /// Afterwards the database's own file holds every event, and writes fail.
+    pub fn close(&self) -> Result<()> {
+        let closed = self.writer.lock().close(&self.readers);
+        closed.with_context(|| format!("cannot close {}", self.folder.database().display()))
+    }
+
+    /// The files that a rebuild has replaced, until someone removes them.
+    pub fn set_aside(&self) -> Vec<String> {
+        self.set_aside.lock().clone()
     }
 
     /// Why the last write failed, if it did.
@@ -99,9 +99,12 @@ impl Store {
     }
 
     /// Does all of `work` or none of it, then drops what retention no longer allows.
-    pub fn write<T>(&self, work: impl FnOnce(&mut Batch<'_>) -> Result<T>) -> Result<T> {
+    ///
+    /// `work` may be called twice.
+    pub fn write<T>(&self, work: impl FnMut(&mut Batch<'_>) -> Result<T>) -> Result<T> {
         let mut writer = self.writer.lock();
-        let outcome = writer.write(&self.path, work);
+        let outcome = writer.write(&self.readers, work);
+        *self.set_aside.lock() = self.folder.set_aside();
         let outcome = outcome.map_err(|cause| self.explain(cause));
         let problem = outcome.as_ref().err().map(one_line);
         let previous = std::mem::replace(&mut *self.problem.lock(), problem.clone());
@@ -124,12 +127,23 @@ impl Store {
         let _ = self.write(|_| Ok(()));
     }
 
-    /// Lets old events expire on a quiet server, and notices when a problem has passed.
+    /// Lets old events expire on a quiet server, and notices when a problem has come or passed.
     pub fn tidy_if_due(&self) {
-        let quiet = self.writer.lock().last_write.elapsed() > EXPIRY_INTERVAL;
-        if quiet || self.problem().is_some() {
+        *self.set_aside.lock() = self.folder.set_aside();
+        let writer = self.writer.lock();
+        let due =
+            writer.last_write.elapsed() > EXPIRY_INTERVAL || writer.needs_rebuild(&self.readers);
+        drop(writer);
+        if due || self.problem().is_some() {
             let _ = self.write(|_| Ok(()));
         }
+    }
+
+    /// Looks for damage in the parts of the file that no one has asked for.
+    pub fn check(&self) {
+        // Any other fault shows in the next write.
+        let _ = self.readers.read_afresh(salvage::check);
+        self.tidy_if_due();
     }
 
     /// A number that grows with each write.
@@ -144,76 +158,32 @@ impl Store {
         Instant::now() < deadline
     }
 
-    /// SQLite calls a full disk by several names, depending on the file that could not grow.
     fn explain(&self, cause: anyhow::Error) -> anyhow::Error {
-        let disk = self.path.parent().and_then(|folder| statvfs(folder).ok());
-        let no_room = disk.is_some_and(|disk| disk.blocks() > 0 && disk.blocks_available() < 16);
-        let sqlite = cause.downcast_ref::<rusqlite::Error>();
-        let cause = match sqlite.and_then(rusqlite::Error::sqlite_error_code) {
-            _ if cause.is::<NewerSchema>() => cause,
-            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => {
-                anyhow!("the file is damaged; stop gpusafed, move it away, and start again")
-            }
-            code if no_room || code == Some(ErrorCode::DiskFull) => {
-                anyhow!("the disk is full; free some space there (allocations go on meanwhile)")
-            }
-            _ => cause,
+        let is_full = |error: &io::Error| error.kind() == ErrorKind::StorageFull;
+        let no_room = sqlite_code(&cause) == Some(ErrorCode::DiskFull)
+            || cause.downcast_ref().is_some_and(is_full)
+            || self
+                .folder
+                .disk()
+                .is_some_and(|it| it.free < MIN_FREE_BYTES);
+        let cause = match (
+            no_room && !cause.is::<NewerSchema>(),
+            self.readers.met_damage(),
+        ) {
+            (true, true) => anyhow!("the file is damaged, and the disk has no room for a copy"),
+            (true, false) => anyhow!(
+                "the disk is full; free some space there, or lower `[retention]` (allocations go \
+                 on meanwhile)"
+            ),
+            (false, _) => cause,
         };
-        cause.context(format!("cannot store events in {}", self.path.display()))
+        cause.context(format!(
+            "cannot store events in {}",
+            self.folder.database().display()
+        ))
     }
 }
 
-impl Writer {
-    fn write<T>(
-        &mut self,
-        path: &Path,
-        work: impl FnOnce(&mut Batch<'_>) -> Result<T>,
-    ) -> Result<T> {
-        self.last_write = Instant::now();
-        let connection = match &mut self.connection {
-            Some(connection) => connection,
-            closed => closed.insert(connect(path)?),
-        };
-        let mut batch = Batch::begin(connection)?;
-        let result = work(&mut batch)?;
-        batch.commit(self.retention)?;
-        Ok(result)
-    }
-}
-
-/// A daemon that was just killed holds the lock for a moment longer.
-fn lock(folder: &Path) -> Result<Flock<File>> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)?;
-    let start = Instant::now();
-    loop {
-        match Flock::lock(File::open(folder)?, FlockArg::LockExclusiveNonblock) {
-            Err((_, nix::Error::EWOULDBLOCK)) => std::thread::sleep(LOCK_PATIENCE / 100),
-            locked => return Ok(locked.map_err(|(_, cause)| cause)?),
-        }
-        ensure!(start.elapsed() < LOCK_PATIENCE, "another gpusafed uses it");
-    }
-}
-
-fn connect(path: &Path) -> Result<Connection> {
-    // SQLite would let everyone read a new file. Its side files take their mode from this one.
-    if !path.exists() {
-        (File::options().append(true).create(true).mode(0o600)).open(path)?;
-    }
-    let connection = Connection::open(path)?;
-    let version = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    ensure!(version <= SCHEMA_VERSION, NewerSchema(version));
-    connection.execute_batch(
-        "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
-         PRAGMA journal_size_limit = 8388608; PRAGMA temp_store = MEMORY;",
-    )?;
-    if version == 0 {
-        let schema = include_str!("schema.sql");
-        connection.execute_batch(&format!(
-            "BEGIN; {schema} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;"
-        ))?;
-    }
-    Ok(connection)
+fn sqlite_code(error: &anyhow::Error) -> Option<ErrorCode> {
+    error.downcast_ref::<rusqlite::Error>()?.sqlite_error_code()
 }

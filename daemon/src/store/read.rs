@@ -1,14 +1,92 @@
 //! Reading events, in pages of bounded size.
 
-use anyhow::{Context, Result, anyhow};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Result, anyhow};
 use gpusafe_control::{Event, Filter, Page, Position};
-use rusqlite::{Connection, OpenFlags, Params, params};
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
+use rusqlite::{Connection, OpenFlags, Params, Row, params};
 
-use super::Store;
+use super::{Store, salvage};
 
+/// What [`event_in`] needs.
+pub const COLUMNS: &str = "id, change, last_time_ms, count, body";
 /// A page ends with the event that takes it past this size.
 const PAGE_BYTES: usize = 64 << 10;
 const IDLE_READERS: usize = 4;
+
+/// The connections that only read. They are taken after the writer's lock, never before.
+pub struct Readers {
+    path: PathBuf,
+    /// Held for reading while a connection is in use.
+    gate: RwLock<()>,
+    idle: Mutex<Vec<Connection>>,
+    damage: AtomicBool,
+}
+
+impl Readers {
+    pub fn new(path: PathBuf) -> Self {
+        Self {
+            path,
+            gate: RwLock::default(),
+            idle: Mutex::default(),
+            damage: AtomicBool::default(),
+        }
+    }
+
+    /// Closes them all. None opens while the guard lives.
+    pub fn shut_out(&self) -> RwLockWriteGuard<'_, ()> {
+        let alone = self.gate.write();
+        self.idle.lock().clear();
+        alone
+    }
+
+    pub fn met_damage(&self) -> bool {
+        self.damage.load(Ordering::Relaxed)
+    }
+
+    pub fn note_damage(&self) {
+        self.damage.store(true, Ordering::Relaxed);
+    }
+
+    pub fn forget_damage(&self) {
+        self.damage.store(false, Ordering::Relaxed);
+    }
+
+    /// With a new connection, which has no page in its cache.
+    pub fn read_afresh<T>(&self, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        let _shared = self.gate.read();
+        self.watch(|| work(&self.connect()?))
+    }
+
+    fn read<T>(&self, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        let _shared = self.gate.read();
+        let idle = self.idle.lock().pop();
+        let reader = idle.map_or_else(|| self.connect(), Ok)?;
+        let result = self.watch(|| work(&reader))?;
+        let mut idle = self.idle.lock();
+        if idle.len() < IDLE_READERS {
+            idle.push(reader);
+        }
+        Ok(result)
+    }
+
+    fn connect(&self) -> Result<Connection> {
+        Ok(Connection::open_with_flags(
+            &self.path,
+            OpenFlags::SQLITE_OPEN_READ_ONLY,
+        )?)
+    }
+
+    fn watch<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        work().inspect_err(|error| {
+            if salvage::is_damage(error) {
+                self.note_damage();
+            }
+        })
+    }
+}
 
 impl Store {
     /// The event `id`, if it is that of `uid` or none is given.
@@ -18,10 +96,13 @@ impl Store {
         Ok(found.into_iter().next().map(|(event, _)| event))
     }
 
-    /// The last `count` events, oldest first.
+    /// The last `count` events, oldest first. The writer asks too, so this starts no rebuild.
     pub(super) fn last(&self, count: u32, uid: Option<u32>) -> Result<Vec<Event>> {
         let clause = format!("{} ORDER BY change DESC LIMIT ?2", of_user(uid));
-        let found = self.read(|reader| select(reader, &clause, params![uid, count]))?;
+        let found = self
+            .readers
+            .read(|reader| select(reader, &clause, params![uid, count]));
+        let found = found.map_err(|cause| self.explain_read(cause))?;
         Ok(found.into_iter().rev().map(|(event, _)| event).collect())
     }
 
@@ -56,22 +137,20 @@ impl Store {
         self.read(|reader| Ok(reader.query_row(query, [], |row| row.get(0))?))
     }
 
-    fn read<T>(&self, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-        let idle = self.idle_readers.lock().pop();
-        let open = || Connection::open_with_flags(&self.path, OpenFlags::SQLITE_OPEN_READ_ONLY);
-        // Before the first write there may be no tables, and the writer knows best why.
-        let explain = |cause: anyhow::Error| self.problem().map_or(cause, |it| anyhow!(it));
-        let unreadable = || format!("cannot read events from {}", self.path.display());
-        let reader = idle
-            .map_or_else(open, Ok)
-            .with_context(unreadable)
-            .map_err(explain)?;
-        let result = work(&reader).with_context(unreadable).map_err(explain)?;
-        let mut idle = self.idle_readers.lock();
-        if idle.len() < IDLE_READERS {
-            idle.push(reader);
-        }
-        Ok(result)
+    /// Gives the writer one chance to mend the file.
+    fn read<T>(&self, work: impl Fn(&Connection) -> Result<T>) -> Result<T> {
+        let outcome = self.readers.read(&work).or_else(|_| {
+            self.tidy_if_due();
+            self.readers.read(&work)
+        });
+        outcome.map_err(|cause| self.explain_read(cause))
+    }
+
+    /// Before the first write there may be no tables, and the writer knows best why.
+    fn explain_read(&self, cause: anyhow::Error) -> anyhow::Error {
+        let path = self.readers.path.display();
+        let own = || cause.context(format!("cannot read events from {path}"));
+        self.problem().map_or_else(own, |problem| anyhow!(problem))
     }
 }
 
@@ -86,22 +165,26 @@ fn signed(number: u64) -> i64 {
 
 /// At most a page of events, each with its number of change.
 fn select(reader: &Connection, clause: &str, values: impl Params) -> Result<Vec<(Event, u64)>> {
-    let query = format!("SELECT id, change, last_time_ms, count, body FROM events WHERE {clause}");
+    let query = format!("SELECT {COLUMNS} FROM events WHERE {clause}");
     let mut statement = reader.prepare_cached(&query)?;
     let mut rows = statement.query(values)?;
     let (mut events, mut bytes) = (Vec::new(), 0);
     while bytes < PAGE_BYTES
         && let Some(row) = rows.next()?
     {
-        let body = row.get_ref("body")?.as_str()?;
-        bytes += body.len();
-        let event = Event {
-            id: row.get("id")?,
-            last_time_ms: row.get("last_time_ms")?,
-            count: row.get("count")?,
-            ..serde_json::from_str(body)?
-        };
-        events.push((event, row.get("change")?));
+        events.push(event_in(row)?);
+        bytes += row.get_ref("body")?.as_bytes()?.len();
     }
     Ok(events)
+}
+
+/// The event in a row of [`COLUMNS`], and its number of change.
+pub fn event_in(row: &Row<'_>) -> Result<(Event, u64)> {
+    let event = Event {
+        id: row.get("id")?,
+        last_time_ms: row.get("last_time_ms")?,
+        count: row.get("count")?,
+        ..serde_json::from_str(row.get_ref("body")?.as_str()?)?
+    };
+    Ok((event, row.get("change")?))
 }

@@ -10,7 +10,7 @@ use super::Store;
 
 const EVENTS: u32 = 10;
 /// Every write reads each view again, so there are few.
-const MOST_VIEWS: usize = 16;
+const MAX_VIEWS: usize = 16;
 
 /// What each user who has asked may see.
 pub(super) type Views = Mutex<HashMap<Option<u32>, View>>;
@@ -43,7 +43,7 @@ impl Store {
     fn read_view(&self, uid: Option<u32>, writes: u64) -> Result<Vec<Event>> {
         let events = self.last(EVENTS, uid)?;
         let mut views = self.views.lock();
-        if views.len() > MOST_VIEWS {
+        if views.len() > MAX_VIEWS {
             views.retain(|uid, _| uid.is_none());
         }
         if views.get(&uid).is_none_or(|it| it.writes < writes) {

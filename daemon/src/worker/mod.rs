@@ -28,7 +28,7 @@ pub use process::main;
 /// How long a worker may outlive its client. Until it ends, it keeps the client's GPU memory.
 const GRACE: Duration = Duration::from_millis(500);
 /// The most that a worker is lent beyond its need, so that it seldom has to ask.
-const MOST_SLACK: Amount = Amount {
+const MAX_SLACK: Amount = Amount {
     bytes: 64 << 20,
     allocations: 1024,
 };
@@ -138,8 +138,8 @@ fn lend(session: &Session, needed: Amount) -> Option<Amount> {
     session.charge(needed).ok()?;
     let room = session.headroom();
     let lease = needed.plus(Amount {
-        bytes: MOST_SLACK.bytes.min(room.bytes / SHARE),
-        allocations: MOST_SLACK.allocations.min(room.allocations / SHARE),
+        bytes: MAX_SLACK.bytes.min(room.bytes / SHARE),
+        allocations: MAX_SLACK.allocations.min(room.allocations / SHARE),
     });
     Some(session.charge(lease).map_or(needed, |()| lease))
 }

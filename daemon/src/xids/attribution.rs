@@ -41,9 +41,8 @@ impl Attribution {
     /// Of a process that is forgotten, only what the Xid itself says.
     pub fn actor(&self, sighting: &Sighting) -> Actor {
         let xid = &sighting.xid;
-        let found = xid
-            .pid
-            .and_then(|pid| self.roster.find(pid, sighting.boot_ms));
+        let process = xid.pid.zip(sighting.when.boot_ms);
+        let found = process.and_then(|(pid, boot_ms)| self.roster.find(pid, boot_ms));
         found.unwrap_or_else(|| Actor {
             pid: xid.pid,
             command: xid.name.clone(),
@@ -51,7 +50,8 @@ impl Attribution {
         })
     }
 
-    pub fn event(&mut self, sighting: &Sighting, actor: Actor, time_ms: u64) -> Event {
+    pub fn event(&mut self, sighting: &Sighting, actor: Actor) -> Event {
+        let time_ms = sighting.when.wall_ms;
         let (xid, meaning) = (&sighting.xid, sighting.xid.meaning());
         let under_mps = xid
             .name

@@ -8,8 +8,8 @@ use gpusafe_control::{Actor, Event};
 use gpusafe_report::Keyword;
 use gpusafe_report::xid::{Pci, Xid};
 
-use super::Sighting;
 use super::attribution::Attribution;
+use super::{Place, Sighting};
 use crate::metrics::{Metrics, Series};
 use crate::store::Store;
 use crate::{clock, logging};
@@ -21,7 +21,10 @@ const SPAN_MS: u64 = 600_000;
 const EVENTS_PER_GAP: u32 = 1000;
 /// Different messages of one process get events of their own, up to this many. The last takes the rest.
 const VARIANTS: u8 = 8;
+/// Past this many, folds are stored at once, or if that fails, told apart by GPU and number alone.
 const MAX_FOLDS: usize = 4096;
+/// Far more than the kernel holds. What a longer backlog has beyond these may be stored twice.
+const MAX_PLACES: usize = 1 << 20;
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// The driver often logs a kernel's exception with no process, and names it as it stops the channel.
 const KERNEL_EXCEPTION: u32 = 13;
@@ -40,6 +43,7 @@ struct Key {
 enum Culprit {
     Process(Option<u32>),
     User(Option<u32>),
+    Anyone,
 }
 
 impl Key {
@@ -66,12 +70,16 @@ struct Fold {
     counted: u64,
     logged: u64,
     logged_at: Instant,
+    /// Of its Xids, while the store may already hold some of them.
+    places: Vec<Place>,
 }
 
 impl Fold {
     fn takes_repeat_at(&self, time_ms: u64) -> bool {
-        time_ms.abs_diff(self.event.last_time_ms) <= GAP_MS
-            && time_ms.abs_diff(self.event.time_ms) <= SPAN_MS
+        let is_overflow = self.key.is_some_and(|key| key.culprit == Culprit::Anyone);
+        is_overflow && self.saved == 0
+            || time_ms.abs_diff(self.event.last_time_ms) <= GAP_MS
+                && time_ms.abs_diff(self.event.time_ms) <= SPAN_MS
     }
 }
 
@@ -82,15 +90,62 @@ pub struct Folds {
     latest: HashMap<Key, usize>,
     /// When the current gap began, and the new events in it.
     gap: (u64, u32),
+    /// How many more places may be noted, until the stored cursor is known.
+    places_left: Option<usize>,
+    /// Whether an earlier daemon has stored the Xid at a place, if its cursor was read late.
+    was_stored: Option<Box<dyn Fn(Place) -> bool + Send>>,
+    pub store_is_down: bool,
 }
 
 impl Folds {
+    /// Only a log with thousands of GPUs or Xid numbers gets this far. It then has to wait.
     pub fn is_full(&self) -> bool {
+        self.folds.len() >= 2 * MAX_FOLDS
+    }
+
+    pub fn must_be_saved(&self) -> bool {
+        self.is_crowded() && !self.store_is_down
+    }
+
+    fn is_crowded(&self) -> bool {
         self.folds.len() >= MAX_FOLDS
     }
 
-    pub fn add(&mut self, sighting: &Sighting, time_ms: u64, attribution: &mut Attribution) {
-        let index = self.place(sighting, time_ms, attribution);
+    /// Prepares for [`Folds::take_out`].
+    pub fn note_places(&mut self) {
+        self.places_left = Some(MAX_PLACES);
+    }
+
+    pub fn notes_places(&self) -> bool {
+        self.places_left.is_some()
+    }
+
+    /// Forgets the Xids that an earlier daemon has stored, and ignores those yet to be read.
+    pub fn take_out(&mut self, was_stored: impl Fn(Place) -> bool + Send + 'static) {
+        self.folds.retain_mut(|fold| {
+            let places = std::mem::take(&mut fold.places).into_iter();
+            let old = places.filter(|place| was_stored(*place)).count() as u64;
+            for count in [&mut fold.event.count, &mut fold.counted, &mut fold.logged] {
+                *count = count.saturating_sub(old);
+            }
+            fold.event.count > 0
+        });
+        self.index();
+        self.places_left = None;
+        self.was_stored = Some(Box::new(was_stored));
+    }
+
+    pub fn add(&mut self, sighting: &Sighting, attribution: &mut Attribution) {
+        let known = self.was_stored.as_ref().zip(sighting.place);
+        if known.is_some_and(|(was_stored, place)| was_stored(place)) {
+            return;
+        }
+        let time_ms = sighting.when.wall_ms;
+        let index = self.fold_in(sighting, time_ms, attribution);
+        if let (Some(left @ 1..), Some(place)) = (&mut self.places_left, sighting.place) {
+            *left -= 1;
+            self.folds[index].places.push(place);
+        }
         if sighting.xid.xid == CHANNEL_STOPPED && sighting.xid.pid.is_some() {
             let actor = self.folds[index].event.actor.clone();
             self.attribute_exception(&sighting.xid, actor, time_ms);
@@ -98,15 +153,29 @@ impl Folds {
     }
 
     /// Returns the index of the fold that took it.
-    fn place(&mut self, sighting: &Sighting, time_ms: u64, attribution: &mut Attribution) -> usize {
+    fn fold_in(
+        &mut self,
+        sighting: &Sighting,
+        time_ms: u64,
+        attribution: &mut Attribution,
+    ) -> usize {
         let xid = &sighting.xid;
         let mut key = self.key_of_process(xid, time_ms);
         if let Some(index) = self.repeat(key, time_ms) {
             return index;
         }
-        let mut actor = attribution.actor(sighting);
-        if !self.may_start_event(time_ms) {
-            key = Key::new(xid, Culprit::User(actor.uid));
+        let overflows = self.is_crowded() && self.store_is_down;
+        let mut actor = match overflows {
+            true => Actor::default(),
+            false => attribution.actor(sighting),
+        };
+        if overflows || !self.may_start_event(time_ms) {
+            let culprit = if overflows {
+                Culprit::Anyone
+            } else {
+                Culprit::User(actor.uid)
+            };
+            key = Key::new(xid, culprit);
             if let Some(index) = self.repeat(key, time_ms) {
                 return index;
             }
@@ -115,7 +184,7 @@ impl Folds {
                 ..Actor::default()
             };
         }
-        let event = attribution.event(sighting, actor, time_ms);
+        let event = attribution.event(sighting, actor);
         let of_gpu = Series::XidsOfGpu {
             gpu: event.gpu.clone().unwrap_or_default(),
             pci: xid.pci.to_string(),
@@ -132,6 +201,7 @@ impl Folds {
             counted: 0,
             logged: 0,
             logged_at: Instant::now(),
+            places: Vec::new(),
         });
         index
     }
@@ -219,7 +289,9 @@ impl Folds {
     ///
     /// Until the log `is_read` to its end, even an old event may have repeats to come.
     pub fn log_and_close(&mut self, is_read: bool) {
-        let (now_ms, crowded) = (clock::wall_ms(), self.is_full());
+        let (now_ms, crowded) = (clock::wall_ms(), self.is_crowded());
+        // From here on lines are new, even where a file is written over.
+        self.was_stored.take_if(|_| is_read);
         let before = self.folds.len();
         self.folds.retain_mut(|fold| {
             let count = fold.event.count;
@@ -233,11 +305,15 @@ impl Folds {
             !over
         });
         if self.folds.len() < before {
-            let keys = self.folds.iter().enumerate();
-            self.latest = keys
-                .filter_map(|(at, fold)| Some((fold.key?, at)))
-                .collect();
+            self.index();
         }
+    }
+
+    fn index(&mut self) {
+        let keys = self.folds.iter().enumerate();
+        self.latest = keys
+            .filter_map(|(at, fold)| Some((fold.key?, at)))
+            .collect();
     }
 }
 
@@ -256,15 +332,7 @@ mod tests {
         for (number, pid, boot_ms) in xids {
             let xid = Xid::from_driver("0000:3b:00".parse().unwrap(), number, "");
             let (xid, source) = (Xid { pid, ..xid }, Source::KernelLog);
-            folds.add(
-                &Sighting {
-                    xid,
-                    source,
-                    boot_ms,
-                },
-                boot_ms,
-                &mut attribution,
-            );
+            folds.add(&Sighting::of(xid, source, boot_ms), &mut attribution);
         }
         let events = folds.folds.iter().map(|fold| &fold.event);
         events.map(|event| (event.actor.pid, event.count)).collect()
@@ -283,6 +351,19 @@ mod tests {
     fn a_storm_of_different_processes_keeps_its_count() {
         let events = fold((0..5000).map(|index| (31, Some(GONE + index), 0)));
         assert_eq!((events.len(), events[1000]), (1001, (None, 4000)));
+    }
+
+    #[test]
+    fn with_the_store_down_every_xid_is_still_taken_in_bounded_room() {
+        let (mut folds, mut attribution) = (Folds::default(), Attribution::default());
+        folds.store_is_down = true;
+        for (minute, number) in (0..20_000).map(|_| 31).chain([79]).enumerate() {
+            let xid = Xid::from_driver("0000:3b:00".parse().unwrap(), number, "");
+            let sighting = Sighting::of(xid, Source::KernelLog, minute as u64 * 60_000);
+            folds.add(&sighting, &mut attribution);
+        }
+        assert_eq!((folds.folds.len(), folds.is_full()), (MAX_FOLDS + 2, false));
+        assert_eq!(folds.count(&Metrics::new()), 20_001);
     }
 
     #[test]

@@ -1,71 +1,65 @@
 //! Follows the kernel log: `/dev/kmsg`, or a file or pipe to which something copies its lines.
+//!
+//! A file that was rotated stays open, since its writer goes on with it until told otherwise.
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, ErrorKind, Seek, SeekFrom};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
 
-use gpusafe_report::xid::Line;
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
-use crate::clock;
+use super::Place;
+use super::input::{Found, Input, Position, modified_ns};
+use super::rotation::{self, Name};
 
-const LINES_PER_READ: usize = 2048;
-/// The rest of a longer line is dropped. The kernel's own are shorter.
-const MAX_LINE_BYTES: usize = 8 << 10;
-/// A file is known by this much of its start, since inode numbers are reused.
-const HEAD_BYTES: u64 = 128;
-/// Linux numbers the inodes of namespaces from here on, except those of the host.
-const LATER_NAMESPACES: u64 = 0xF000_0000;
+/// How many rotated files are followed once they are read to their ends.
+const MAX_ROTATED: usize = 4;
+/// One that was deleted is followed until it has been silent this long.
+const LINGER: Duration = Duration::from_secs(60);
 
-/// What to read next.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Position {
-    /// The record of the device with this sequence number.
-    Record(u64),
-    /// A place in a file.
-    Byte {
-        inode: u64,
-        head: Vec<u8>,
-        offset: u64,
-    },
+/// How far the log has been read.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    log: Option<Position>,
+    /// When that file had last been written. A rotated one that is younger came after it.
+    modified_ns: Option<u64>,
+    /// Oldest first.
+    rotated: Vec<Position>,
 }
 
-impl Position {
-    pub fn outlives_boot(&self) -> bool {
-        matches!(self, Self::Byte { .. })
+impl Progress {
+    /// The device numbers its records anew at each boot.
+    pub fn forget_boot(&mut self) {
+        self.log.take_if(|position| position.inode().is_none());
     }
-}
 
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Device,
-    File,
-    Pipe,
+    pub fn files(&self) -> Vec<u64> {
+        self.positions().filter_map(Position::inode).collect()
+    }
+
+    pub fn is_past(&self, place: Place) -> bool {
+        self.positions().any(|position| position.is_past(place))
+    }
+
+    fn positions(&self) -> impl Iterator<Item = &Position> {
+        self.rotated.iter().chain(&self.log)
+    }
 }
 
 pub struct KernelLog {
     path: PathBuf,
     input: io::Result<Input>,
-    /// Records that the kernel overwrote before they were read.
+    /// Where to go on in it, while it cannot be opened.
+    pending: Option<Position>,
+    modified_ns: Option<u64>,
+    /// Oldest first.
+    rotated: Vec<Input>,
+    /// Records that the kernel overwrote before they were read, and one for each missing file.
     pub lost: u64,
-}
-
-struct Input {
-    reader: BufReader<File>,
-    kind: Kind,
-    /// The line so far, and its length before it was cut.
-    line: Vec<u8>,
-    line_bytes: u64,
-    /// Of that line in a file. `None` before the first read.
-    offset: Option<u64>,
-    /// Until the first end, lines are old and their own times hold.
-    backlog: bool,
-    at_end: bool,
-    /// At the end, `poll` would not wait: it is a plain file, or no one is writing.
-    always_ready: bool,
-    pids_are_ours: bool,
 }
 
 impl KernelLog {
@@ -73,7 +67,53 @@ impl KernelLog {
         Self {
             path: path.to_owned(),
             input: Input::open(path),
+            pending: None,
+            modified_ns: None,
+            rotated: Vec::new(),
             lost: 0,
+        }
+    }
+
+    /// Goes on where an earlier daemon stopped, before the first read.
+    pub fn resume(&mut self, progress: &Progress) {
+        self.pending = self.resume_rotated(progress).log;
+        self.apply_pending();
+    }
+
+    /// Opens the files of `progress` that are not open, each at its position. Returns the others.
+    pub fn resume_rotated(&mut self, progress: &Progress) -> Progress {
+        let is_open = |position: &Position| self.inputs().any(|input| input.holds(position));
+        let (rotated, closed): (Vec<_>, Vec<_>) =
+            progress.rotated.iter().cloned().partition(is_open);
+        let log = progress.log.clone().filter(|position| {
+            let has_the_name = position
+                .inode()
+                .is_none_or(|it| inode_at(&self.path) == Some(it));
+            // The log may only be unreadable for now.
+            is_open(position) || self.input.is_err() && has_the_name
+        });
+        for position in closed {
+            // Each had been read to its end, and is deleted sooner or later.
+            self.follow_to_rotated(&position);
+        }
+        self.modified_ns = progress.modified_ns;
+        if let (None, Some(position @ Position::Byte { .. })) = (&log, &progress.log) {
+            self.follow_or_count_gap(position);
+            self.follow_skipped();
+        }
+        Progress {
+            log,
+            rotated,
+            modified_ns: None,
+        }
+    }
+
+    pub fn progress(&self) -> Progress {
+        let current = self.input.as_ref().ok().and_then(|it| it.position.clone());
+        Progress {
+            log: self.pending.clone().or(current),
+            modified_ns: self.modified_ns,
+            rotated: Vec::from_iter(self.rotated.iter().filter_map(|it| it.position.clone())),
         }
     }
 
@@ -90,230 +130,153 @@ impl KernelLog {
         }
     }
 
-    /// The kernel logs the pids of the host, which mean nothing in a container.
     pub fn pids_are_ours(&self) -> bool {
-        !self.input.as_ref().is_ok_and(|input| !input.pids_are_ours)
+        self.inputs().all(|input| input.pids_are_ours)
     }
 
     pub fn is_at_end(&self) -> bool {
-        !self.input.as_ref().is_ok_and(|input| !input.at_end)
+        self.inputs().all(|input| input.at_end)
     }
 
     pub fn must_be_polled(&self) -> bool {
-        self.input.as_ref().is_ok_and(|input| input.always_ready)
+        self.inputs().any(|input| input.always_ready)
     }
 
     /// Readable when there is more.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         let input = self.input.as_ref().ok().filter(|it| !it.always_ready)?;
-        Some(input.reader.get_ref().as_fd())
+        Some(input.file().as_fd())
     }
 
-    /// Reads a bounded number of lines from `position` on, and gives those of the driver to `found`
-    /// with their times since boot.
-    pub fn read(&mut self, position: &mut Option<Position>, found: impl FnMut(Line, u64)) {
-        let unusable =
-            (self.input.as_ref()).map_or(true, |it| it.is_replaced(&self.path, position));
-        if unusable {
+    /// Reads a bounded number of lines, the older files' first, and gives the driver's to `found`.
+    pub fn read(&mut self, mut found: impl FnMut(Found)) {
+        self.notice_rotation();
+        if !self.read_rotated(&mut found) {
+            return;
+        }
+        let Ok(input) = &mut self.input else {
+            return;
+        };
+        if let Some(file) = input.inode().and_then(|_| input.file().metadata().ok()) {
+            self.modified_ns = Some(modified_ns(&file));
+        }
+        match input.read(&mut found) {
+            Ok(lost) => self.lost += lost,
+            Err(cause) => {
+                self.pending = input.position.take();
+                self.input = Err(cause);
+            }
+        }
+    }
+
+    fn inputs(&self) -> impl Iterator<Item = &Input> {
+        self.rotated.iter().chain(&self.input)
+    }
+
+    /// True if they are all at their ends.
+    fn read_rotated(&mut self, found: &mut impl FnMut(Found)) -> bool {
+        let mut index = 0;
+        while let Some(input) = self.rotated.get_mut(index) {
+            match input.read(found) {
+                Ok(_) if !input.at_end => return false,
+                Ok(_) => index += 1,
+                Err(cause) => {
+                    self.rotated.remove(index);
+                    self.count_gap(&format!("a rotated file cannot be read: {cause}"));
+                }
+            }
+        }
+        self.rotated.retain(|input| {
+            let has_name = input.file().metadata().is_ok_and(|file| file.nlink() > 0);
+            has_name || input.last_line.elapsed() < LINGER
+        });
+        self.rotated
+            .drain(..self.rotated.len().saturating_sub(MAX_ROTATED));
+        true
+    }
+
+    fn notice_rotation(&mut self) {
+        let Ok(input) = &self.input else {
             self.input = Input::open(&self.path);
-        }
-        if let Ok(input) = &mut self.input {
-            match input.read(position, found) {
-                Ok(lost) => self.lost += lost,
-                Err(cause) => self.input = Err(cause),
-            }
-        }
-    }
-}
-
-impl Input {
-    fn open(path: &Path) -> io::Result<Self> {
-        let file = File::options()
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(path)?;
-        let kind = match file.metadata()?.file_type() {
-            kind if kind.is_dir() => return Err(ErrorKind::IsADirectory.into()),
-            kind if kind.is_char_device() => Kind::Device,
-            kind if kind.is_file() => Kind::File,
-            _ => Kind::Pipe,
+            return self.apply_pending();
         };
-        let namespace = fs::metadata("/proc/self/ns/pid").map_or(0, |it| it.ino());
-        Ok(Self {
-            reader: BufReader::with_capacity(64 << 10, file),
-            kind,
-            line: Vec::new(),
-            line_bytes: 0,
-            offset: None,
-            backlog: true,
-            at_end: false,
-            always_ready: false,
-            pids_are_ours: kind != Kind::Device || namespace < LATER_NAMESPACES,
-        })
-    }
-
-    /// Whether the file has been written anew, or read to its end and rotated away.
-    fn is_replaced(&self, path: &Path, position: &Option<Position>) -> bool {
-        let is_other = |file: &File| offset_in(file, position.as_ref()).is_none();
-        let ours = self.reader.get_ref();
-        let drained = |offset| {
-            ours.metadata()
-                .is_ok_and(|it| it.len() <= offset + self.line_bytes)
+        let Some(position @ Position::Byte { inode, .. }) = &input.position else {
+            return;
         };
-        self.kind == Kind::File
-            && self.offset.is_some_and(|offset| {
-                is_other(ours) || drained(offset) && File::open(path).is_ok_and(|it| is_other(&it))
-            })
+        let truncated = !input.holds(position);
+        if !truncated && inode_at(&self.path).is_none_or(|now| now == *inode) {
+            return;
+        }
+        let (position, was_read) = (position.clone(), input.at_end);
+        let old = std::mem::replace(&mut self.input, Input::open(&self.path));
+        if !truncated {
+            self.rotated.extend(old.map(Input::rotated_now));
+        } else if !self.follow_to_rotated(&position) && !was_read {
+            self.count_gap("the file was emptied");
+        }
+        self.follow_skipped();
     }
 
-    /// Returns the number of records lost.
-    fn read(
-        &mut self,
-        position: &mut Option<Position>,
-        mut found: impl FnMut(Line, u64),
-    ) -> io::Result<u64> {
-        let mut offset = self.offset.unwrap_or(0);
-        if self.kind == Kind::File && self.offset.is_none() {
-            offset = offset_in(self.reader.get_ref(), position.as_ref()).unwrap_or(0);
-            self.reader.seek(SeekFrom::Start(offset))?;
-        }
-        let (mut lost, now_ms, awake_ms) = (0, clock::boot_ms(), clock::awake_ms());
-        for _ in 0..LINES_PER_READ {
-            match self.finish_line() {
-                Ok(whole) => self.at_end = !whole,
-                // Records were overwritten. The gap in their numbers says how many.
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => continue,
-                Err(error) => return Err(error),
-            }
-            if self.at_end {
-                self.backlog = false;
-                break;
-            }
-            let line = String::from_utf8_lossy(&self.line);
-            let wanted = self.kind != Kind::Device || take_record(&line, position, &mut lost);
-            if let Some(parsed) = wanted.then(|| Line::parse(&line)).flatten() {
-                let stamp = self.backlog.then(|| stamp_ms(&line)).flatten();
-                let age = stamp.map_or(0, |stamp| awake_ms.saturating_sub(stamp));
-                found(parsed, now_ms.saturating_sub(age));
-            }
-            offset += std::mem::take(&mut self.line_bytes);
-            self.line.clear();
-        }
-        self.offset = Some(offset);
-        if self.kind == Kind::File {
-            *position = Some(position_in(self.reader.get_ref(), offset)?);
-        }
-        Ok(lost)
-    }
-
-    /// False if the end of the line has not been written yet.
-    fn finish_line(&mut self) -> io::Result<bool> {
-        loop {
-            let available = match self.reader.fill_buf() {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => None,
-                available => Some(available?),
-            };
-            self.always_ready = available.is_some();
-            let Some(available) = available.filter(|bytes| !bytes.is_empty()) else {
-                return Ok(false);
-            };
-            let end = available.iter().position(|byte| *byte == b'\n');
-            let part = &available[..end.unwrap_or(available.len())];
-            self.line
-                .extend(&part[..part.len().min(MAX_LINE_BYTES - self.line.len())]);
-            let taken = part.len() + usize::from(end.is_some());
-            self.line_bytes += taken as u64;
-            self.reader.consume(taken);
-            if end.is_some() {
-                return Ok(true);
-            }
-        }
-    }
-}
-
-fn position_in(file: &File, offset: u64) -> io::Result<Position> {
-    let mut head = vec![0; offset.min(HEAD_BYTES) as usize];
-    let read = file.read_at(&mut head, 0)?;
-    head.truncate(read);
-    let inode = file.metadata()?.ino();
-    Ok(Position::Byte {
-        inode,
-        head,
-        offset,
-    })
-}
-
-/// The offset of `position`, if it lies in this very file.
-fn offset_in(file: &File, position: Option<&Position>) -> Option<u64> {
-    let Position::Byte { offset, .. } = *position? else {
-        return None;
-    };
-    let same =
-        file.metadata().ok()?.len() >= offset && position_in(file, offset).ok()? == *position?;
-    same.then_some(offset)
-}
-
-/// The sequence number, microseconds and text of `PRIORITY,SEQUENCE,TIME,FLAGS;TEXT`.
-fn record(line: &str) -> Option<(u64, u64, &str)> {
-    let (header, text) = line.split_once(';')?;
-    let mut numbers = header.split(',').map(|field| field.parse().ok());
-    numbers.next()??;
-    Some((numbers.next()??, numbers.next()??, text))
-}
-
-/// Moves `position` past a record of the device. True if it is new, and the driver's own: other
-/// messages can quote what a user wrote.
-fn take_record(line: &str, position: &mut Option<Position>, lost: &mut u64) -> bool {
-    let Some((sequence, _, text)) = record(line) else {
-        return false;
-    };
-    if let Some(Position::Record(next)) = *position {
-        let Some(gap) = sequence.checked_sub(next) else {
-            return false;
+    /// Moves a log that has just been opened to where it was left.
+    fn apply_pending(&mut self) {
+        let Ok(input) = &mut self.input else {
+            return;
         };
-        *lost += gap;
-    }
-    *position = Some(Position::Record(sequence + 1));
-    text.starts_with("NVRM:")
-}
-
-/// The time of a line in the device's format or in dmesg's.
-fn stamp_ms(line: &str) -> Option<u64> {
-    let microseconds = record(line).map(|(_, time, _)| time).or_else(|| {
-        let (stamp, _) = line.strip_prefix('[')?.split_once(']')?;
-        stamp.trim().replace('.', "").parse().ok()
-    });
-    Some(microseconds? / 1000)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn records_are_taken_once_and_gaps_are_counted() {
-        let (mut position, mut lost) = (Some(Position::Record(5)), 0);
-        for (line, taken) in [
-            (
-                "4,4,100,-;NVRM: Xid (PCI:0000:3b:00): 31, read before",
-                false,
-            ),
-            ("4,5,100,-;NVRM: Xid (PCI:0000:3b:00): 31, new", true),
-            (" SUBSYSTEM=pci", false),
-            (
-                "5,9,100,-;audit: name=NVRM: Xid (PCI:0000:3b:00): 79, quoted",
-                false,
-            ),
-        ] {
-            assert_eq!(take_record(line, &mut position, &mut lost), taken, "{line}");
+        match self.pending.take() {
+            Some(position) if input.holds(&position) => {
+                if let Err(cause) = input.resume(&position) {
+                    (self.input, self.pending) = (Err(cause), Some(position));
+                }
+            }
+            Some(position @ Position::Byte { .. }) => self.follow_or_count_gap(&position),
+            _ => {}
         }
-        assert_eq!((position, lost), (Some(Position::Record(10)), 3));
     }
 
-    #[test]
-    fn times_are_read_in_both_formats() {
-        assert_eq!(stamp_ms("4,2210,9100200300,-;NVRM"), Some(9_100_200));
-        assert_eq!(stamp_ms("[ 8123.400112] NVRM"), Some(8_123_400));
-        assert_eq!(stamp_ms("[Tue Mar  3 10:15:02 2026] NVRM"), None);
+    fn follow_or_count_gap(&mut self, position: &Position) {
+        if !self.follow_to_rotated(position) {
+            self.count_gap("the file that was being read is gone");
+        }
     }
+
+    /// False if the file of `position` is nowhere to be found.
+    fn follow_to_rotated(&mut self, position: &Position) -> bool {
+        let found = rotation::reopen(&rotation::siblings(&self.path), position);
+        found.map(|input| self.rotated.push(input)).is_some()
+    }
+
+    /// Opens the files that both began and were rotated since the log was last read.
+    fn follow_skipped(&mut self) {
+        let Some(since_ns) = self.modified_ns else {
+            return;
+        };
+        let is_open = |inode| self.inputs().any(|input| input.inode() == Some(inode));
+        let mut skipped = rotation::siblings(&self.path);
+        skipped.retain(|it| it.modified_ns > since_ns && !is_open(it.inode));
+        // A compressed file may also be one that is open still, under the name that it lost.
+        let is_unlinked = |it: &&Input| it.file().metadata().is_ok_and(|file| file.nlink() == 0);
+        let mut unlinked = self.rotated.iter().filter(is_unlinked).count();
+        for file in skipped {
+            let name = file.path.display();
+            match file.name {
+                Name::Other => {}
+                Name::Compressed if unlinked > 0 => unlinked -= 1,
+                Name::Compressed => self.count_gap(&format!("{name} was compressed")),
+                Name::Rotated => match Input::open(&file.path) {
+                    Ok(input) => self.rotated.push(input),
+                    Err(cause) => self.count_gap(&format!("cannot read {name}: {cause}")),
+                },
+            }
+        }
+    }
+
+    fn count_gap(&mut self, cause: &str) {
+        self.lost += 1;
+        let words = format!("Xids of {} may be missing: {cause}", self.path.display());
+        warn!("{}", gpusafe_report::escape(&words));
+    }
+}
+
+fn inode_at(path: &Path) -> Option<u64> {
+    fs::metadata(path).ok().map(|file| file.ino())
 }

@@ -16,7 +16,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tracing::info;
 
-use super::{IDLE_TICK, Sighting};
+use super::stamp::Now;
+use super::{IDLE_TICK, Place, Sighting};
 use crate::listener::ACCEPT_PAUSE;
 use crate::server::Server;
 use crate::{deadline, spawn_vital};
@@ -31,6 +32,14 @@ const LONGEST_HOLD: Duration = Duration::from_secs(5);
 pub struct Position {
     instance: u64,
     sequence: u64,
+}
+
+impl Position {
+    /// Whether the event at `place` has been read.
+    pub fn is_past(self, place: Place) -> bool {
+        matches!(place, Place::Ring { instance, sequence }
+            if instance == self.instance && sequence < self.sequence)
+    }
 }
 
 /// The outcome of the last attempt to open the device.
@@ -115,7 +124,10 @@ impl Ring {
             instance: *instance,
             sequence: last.sequence + 1,
         });
-        self.held.drain(..).map(sighting).collect()
+        let (events, now) = (self.held.drain(..), Now::read());
+        events
+            .map(|event| sighting(&event, *instance, &now))
+            .collect()
     }
 
     /// A driver with the tracepoint may come and go while the shim stays.
@@ -136,7 +148,7 @@ impl Ring {
     }
 }
 
-fn sighting(event: XidEvent) -> Sighting {
+fn sighting(event: &XidEvent, instance: u64, now: &Now) -> Sighting {
     let pci = Pci {
         domain: event.pci_domain,
         bus: event.pci_bus,
@@ -145,7 +157,11 @@ fn sighting(event: XidEvent) -> Sighting {
     Sighting {
         xid: Xid::from_driver(pci, event.xid, &event.message),
         source: Source::Shim,
-        boot_ms: event.boot_ns / 1_000_000,
+        when: now.since_boot(event.boot_ns / 1_000_000),
+        place: Some(Place::Ring {
+            instance,
+            sequence: event.sequence,
+        }),
     }
 }
 

@@ -62,13 +62,16 @@ impl Surplus {
 impl Twins {
     /// False if the other source has already given this Xid.
     pub fn is_first(&mut self, sighting: &Sighting, now_ms: u64) -> bool {
+        let Some(boot_ms) = sighting.when.boot_ms else {
+            return true;
+        };
         let kind = format!("{} {}", sighting.xid.pci, sighting.xid.xid);
         if let Some(surplus) = self.0.get_mut(&kind) {
             if surplus.source == sighting.source {
                 surplus.add(now_ms);
                 return true;
             }
-            if surplus.take_twin(sighting.boot_ms) {
+            if surplus.take_twin(boot_ms) {
                 return false;
             }
         } else {
@@ -120,14 +123,7 @@ mod tests {
         ] {
             let xid = Xid::from_driver("0000:3b:00".parse().unwrap(), number, "");
             assert_eq!(
-                twins.is_first(
-                    &Sighting {
-                        xid,
-                        source,
-                        boot_ms
-                    },
-                    boot_ms
-                ),
+                twins.is_first(&Sighting::of(xid, source, boot_ms), boot_ms),
                 first
             );
         }
@@ -135,14 +131,7 @@ mod tests {
 
     fn sees(twins: &mut Twins, source: Source, boot_ms: u64, now_ms: u64) -> bool {
         let xid = Xid::from_driver("0000:3b:00".parse().unwrap(), 31, "");
-        twins.is_first(
-            &Sighting {
-                xid,
-                source,
-                boot_ms,
-            },
-            now_ms,
-        )
+        twins.is_first(&Sighting::of(xid, source, boot_ms), now_ms)
     }
 
     #[test]

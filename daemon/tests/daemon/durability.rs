@@ -74,18 +74,43 @@ fn a_full_disk_is_named_and_allocations_go_on() {
         for words in [
             refusal,
             daemon.status().store_problem.unwrap(),
-            daemon.log(),
+            daemon.log_with("the disk is full"),
         ] {
             assert!(words.contains("events.db: the disk is full"), "{words}");
         }
         program.allocate(1 << 41, 4096).unwrap();
         daemon.append_to_kernel_log(&xid_31(NO_PID));
+        daemon.log_with("Xid 31");
 
         fs::remove_file(ballast).unwrap();
         program.report(2).unwrap().unwrap();
         daemon.events_counting(2);
         assert_eq!(daemon.status().store_problem, None);
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_store_that_has_filled_its_disk_shrinks_to_a_lower_retention() {
+    let script = "mkdir state; mount -t tmpfs -o size=12m full state; exec \"$@\"";
+    let mut daemon = Daemon::new("");
+    daemon.start(daemon.command(&with_own_mounts(script)));
+    let mut program = Program::attach(daemon.connect()).unwrap();
+    let note = "x".repeat(60_000);
+    let mut report = |address| program.report_with(address, &note).unwrap().is_ok();
+    let stored = (0..400).take_while(|address| report(*address)).count() as u64;
+    assert!(
+        daemon
+            .log_with("the disk is full")
+            .contains("lower `[retention]`")
+    );
+
+    daemon.reload("retention.events = 10", "reloaded");
+    let ids = daemon.events().into_iter().map(|event| event.id);
+    assert!(ids.eq(stored - 9..=stored));
+    let file = fs::metadata(format!("/proc/{}/cwd/state/events.db", daemon.pid()));
+    assert!(file.unwrap().len() < 1 << 20);
+    assert!(report(0));
 }
 
 #[test]

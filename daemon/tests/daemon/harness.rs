@@ -18,6 +18,8 @@ use tempfile::TempDir;
 /// Above the largest pid, so that no real process is meant.
 pub const NO_PID: u32 = 5_000_000;
 
+pub const XID_79: &str = "NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.\n";
+
 pub struct Daemon {
     folder: TempDir,
     child: Option<Child>,
@@ -95,10 +97,27 @@ impl Daemon {
         fs::read_to_string(self.path("stderr")).unwrap()
     }
 
+    /// The log, once it has `words`.
+    #[track_caller]
+    pub fn log_with(&self, words: &str) -> String {
+        eventually(|| Some(self.log()).filter(|log| log.contains(words)))
+    }
+
+    /// Replaces the policy, and waits until the log answers with `words`.
+    #[track_caller]
+    pub fn reload(&self, policy: &str, words: &str) {
+        let before = self.log().len();
+        fs::write(self.path("policy.toml"), policy).unwrap();
+        self.signal(Signal::SIGHUP);
+        eventually(|| self.log()[before..].contains(words).then_some(()));
+    }
+
     pub fn append_to_kernel_log(&self, text: &str) {
-        self.appender("kernel.log")
-            .write_all(text.as_bytes())
-            .unwrap();
+        self.append("kernel.log", text);
+    }
+
+    pub fn append(&self, name: &str, text: &str) {
+        self.appender(name).write_all(text.as_bytes()).unwrap();
     }
 
     pub fn connect(&self) -> UnixStream {

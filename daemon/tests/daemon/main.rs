@@ -7,6 +7,8 @@ mod harness;
 mod limits;
 mod observers;
 mod policy;
+mod rotation;
+mod store;
 mod workers;
 mod xids;
 
@@ -40,7 +42,12 @@ impl Program {
 
     /// Reports a finding that `address` tells from others. The inner `Ok` acknowledges it.
     fn report(&mut self, address: u64) -> Result<Result<(), Failure>, Error> {
+        self.report_with(address, "")
+    }
+
+    fn report_with(&mut self, address: u64, note: &str) -> Result<Result<(), Failure>, Error> {
         let finding = Finding {
+            notes: vec![note.to_owned()],
             address: Some(address),
             pid: 1,
             ..Finding::new(Kind::UseAfterFree, Detector::ExactCheck)

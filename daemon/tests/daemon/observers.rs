@@ -1,21 +1,22 @@
 //! What Prometheus and systemd are told.
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
 use std::process::{Child, Command, Stdio};
 
+use gpusafe_control::Event;
 use nix::sys::signal::Signal;
 
-use crate::harness::{Daemon, NO_PID, eventually, xid_31};
+use crate::harness::{Daemon, NO_PID, XID_79, eventually, xid_31};
 use crate::{Program, with_own_mounts};
 
-const ANY_PORT: &str = "metrics.listen = 0";
+pub const ANY_PORT: &str = "metrics.listen = 0";
 
 fn metrics_address(daemon: &Daemon) -> String {
-    let log = daemon.log();
+    let log = daemon.log_with("/metrics");
     let (_, rest) = log.split_once("http://").unwrap();
     rest.split_once('/').unwrap().0.to_owned()
 }
@@ -25,6 +26,58 @@ fn get(address: &str, target: &str) -> Option<String> {
     write!(stream, "GET {target} HTTP/1.0\r\n\r\n").ok()?;
     stream.read_to_string(&mut response).ok()?;
     Some(response)
+}
+
+/// The value of one series, once it is at least `least`.
+#[track_caller]
+pub fn metric(daemon: &Daemon, series: &str, least: u64) -> u64 {
+    let (address, start) = (metrics_address(daemon), format!("\ngpusafe_{series} "));
+    eventually(|| {
+        let page = get(&address, "/metrics")?;
+        let value = page.split_once(&start)?.1.lines().next()?.parse().ok();
+        value.filter(|value| *value >= least)
+    })
+}
+
+/// Logs far more lines than a pipe and the queue hold, and sees that the work goes on.
+fn work_without_a_reader(daemon: &Daemon) {
+    let mut program = Program::attach(daemon.connect()).unwrap();
+    // An hour apart, so that each is an event of its own.
+    let now = jiff::Timestamp::now();
+    let line = |hours| {
+        format!(
+            "{} {}",
+            now - jiff::SignedDuration::from_hours(hours),
+            xid_31(NO_PID)
+        )
+    };
+    daemon.append_to_kernel_log(&(1..=10_000).rev().map(line).collect::<String>());
+    daemon.append_to_kernel_log(XID_79);
+    let is_last = |event: &Event| event.incident.to_string().starts_with("Xid 79");
+    eventually(|| daemon.status().recent.pop().filter(is_last));
+    program.report(0).unwrap().unwrap();
+    eventually(|| (daemon.status().log_lines_dropped > 0).then_some(()));
+}
+
+#[test]
+fn a_log_that_no_one_reads_holds_up_neither_the_work_nor_a_stop() {
+    let (mut daemon, (_reader, writer)) = (Daemon::new(""), std::io::pipe().unwrap());
+    let mut command = daemon.command(&[]);
+    command.stderr(writer);
+    daemon.start(command);
+    work_without_a_reader(&daemon);
+    assert!(daemon.stop(Signal::SIGTERM));
+}
+
+#[test]
+fn a_log_that_is_read_again_says_what_it_lacks() {
+    let (mut daemon, (reader, writer)) = (Daemon::new(""), std::io::pipe().unwrap());
+    let mut command = daemon.command(&[]);
+    command.stderr(writer);
+    daemon.start(command);
+    work_without_a_reader(&daemon);
+    let mut lines = BufReader::new(reader).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line.contains("this log was read too slowly, and lacks")));
 }
 
 #[test]
@@ -46,9 +99,7 @@ fn counters_are_served_on_loopback_while_the_policy_says_so() {
     }
     assert!(get(&address, "/").unwrap().starts_with("HTTP/1.1 404"));
 
-    fs::write(daemon.path("policy.toml"), "").unwrap();
-    daemon.signal(Signal::SIGHUP);
-    eventually(|| daemon.log().contains("reloaded").then_some(()));
+    daemon.reload("", "reloaded");
     TcpListener::bind(address).unwrap();
 }
 
@@ -104,7 +155,7 @@ fn prometheus_scrapes_the_counters() {
 
 #[test]
 #[ignore = "needs root"]
-fn under_systemd_it_says_when_it_is_ready_and_logs_fields_to_the_journal() {
+fn under_systemd_it_says_when_it_is_ready_and_logs_fields_to_a_journal_that_may_stall() {
     let mut daemon = Daemon::new("");
     let [journal, notify] = ["journal", "notify"].map(|name| {
         let socket = UnixDatagram::bind(daemon.path(name)).unwrap();
@@ -136,5 +187,7 @@ fn under_systemd_it_says_when_it_is_ready_and_logs_fields_to_the_journal() {
     for field in ["PRIORITY", "GPUSAFE_XID", "GPUSAFE_PID", "GPUSAFE_BLAME"] {
         assert!(entry.contains(field), "{entry:?}");
     }
+    work_without_a_reader(&daemon);
+    assert!(daemon.stop(Signal::SIGTERM));
     assert_eq!(daemon.log(), "");
 }

@@ -1,20 +1,10 @@
 //! The policy in force, and who sees what.
 
-use std::fs;
-
 use gpusafe_control::{Filter, Position};
 use gpusafe_uapi::protocol::{Error, Failure, Mode};
-use nix::sys::signal::Signal;
 
 use crate::harness::{Daemon, NO_PID, eventually, xid_31};
 use crate::{Program, as_user};
-
-fn reload(daemon: &Daemon, policy: &str, expected: &str) {
-    let before = daemon.log().len();
-    fs::write(daemon.path("policy.toml"), policy).unwrap();
-    daemon.signal(Signal::SIGHUP);
-    eventually(|| daemon.log()[before..].contains(expected).then_some(()));
-}
 
 #[test]
 fn a_reload_takes_effect_and_a_bad_file_changes_nothing() {
@@ -22,20 +12,29 @@ fn a_reload_takes_effect_and_a_bad_file_changes_nothing() {
     let attach = || Program::attach(daemon.connect());
     assert!(matches!(attach(), Err(Error::Refused(reason)) if reason.contains("policy")));
 
-    reload(&daemon, "[default]\ndefault_mode = 'guard'", "reloaded");
+    daemon.reload("[default]\ndefault_mode = 'guard'", "reloaded");
     assert_eq!(attach().unwrap().1.mode, Mode::Guard);
 
-    reload(
-        &daemon,
+    daemon.reload(
         "[default]\nattach = false\nminimum_mode = 3",
         "policy.toml, line 3",
     );
     assert_eq!(attach().unwrap().1.mode, Mode::Guard);
     assert!(daemon.status().policy_problems[0].contains("the old policy stays in force"));
 
-    reload(&daemon, "", "reloaded");
+    daemon.reload("", "reloaded");
     assert_eq!(attach().unwrap().1.mode, Mode::Full);
     assert!(daemon.status().policy_problems.is_empty());
+}
+
+#[test]
+fn a_size_without_its_unit_deletes_nothing() {
+    let daemon = Daemon::running("");
+    let lines = (0..100).map(|index| xid_31(NO_PID + index));
+    daemon.append_to_kernel_log(&lines.collect::<String>());
+    daemon.events_counting(100);
+    daemon.reload("[retention]\nsize = 512", "is the unit missing");
+    assert_eq!(daemon.events().len(), 100);
 }
 
 #[test]

@@ -142,7 +142,7 @@ fn a_client_of_another_release_is_answered_and_one_over_a_limit_is_dropped() {
     let (answered, ops) = (true, vec![Op::Freed(0); MAX_OPS + 1]);
     greedy.send(&Batch { answered, ops }, None).unwrap();
     assert!(matches!(greedy.receive::<()>(), Err(Error::Closed)));
-    eventually(|| daemon.log().find("a batch is too long"));
+    daemon.log_with("a batch is too long");
 }
 
 #[test]

@@ -36,12 +36,7 @@ fn an_xid_is_logged_with_its_gpu_its_process_and_advice() {
         (gone.actor.uid, gone.actor.command.as_deref()),
         (None, Some("a\u{1b}[2Jb"))
     );
-    eventually(|| {
-        daemon
-            .log()
-            .contains(r"command a\u{1b}[2Jb. Run the")
-            .then_some(())
-    });
+    daemon.log_with(r"command a\u{1b}[2Jb. Run the");
 }
 
 #[test]
@@ -89,6 +84,27 @@ fn a_storm_from_before_the_start_is_one_event_too() {
     daemon.append_to_kernel_log(&line.repeat(50_000));
     daemon.start(daemon.command(&[]));
     assert_eq!(daemon.events_counting(50_000).len(), 1);
+}
+
+#[test]
+fn an_old_syslog_line_keeps_its_date_and_blames_no_one_who_has_its_pid_now() {
+    let mut daemon = Daemon::new("retention.days = 'unlimited'");
+    let line = xid_31(std::process::id());
+    let then = jiff::Timestamp::now().as_second() - 300 * 24 * 3600;
+    let stamp = jiff::Timestamp::from_second(then)
+        .unwrap()
+        .strftime("%b %e %T");
+    daemon.append_to_kernel_log(&format!("2020-01-01T01:00:00+01:00 n1 kernel: {line}"));
+    daemon.append_to_kernel_log(&format!("{stamp} n1 kernel: [ 5.000000] {line}"));
+    let mut command = daemon.command(&[]);
+    command.env("TZ", "UTC0");
+    daemon.start(command);
+
+    let events = daemon.events_counting(2).into_iter();
+    assert_eq!(
+        Vec::from_iter(events.map(|it| (it.time_ms / 1000, it.actor.uid))),
+        [(1_577_836_800, None), (then.cast_unsigned(), None)]
+    );
 }
 
 #[test]

@@ -242,8 +242,14 @@ fn daemon(status: &Status) -> Vec<Check> {
         (
             xids.lost_by_kernel_log > 0,
             "xids",
-            "the kernel log overwrote records before they were read",
-            "boot with a larger `log_buf_len`, or load the shim",
+            "the kernel log lost records before they were read",
+            "boot with a larger `log_buf_len`, or load the shim; rotate a file with `delaycompress`",
+        ),
+        (
+            status.log_lines_dropped > 0,
+            "log",
+            "its own log was read too slowly, and lacks lines; no event was lost by that",
+            "see to whatever reads its standard error, or to the journal",
         ),
     ];
     let raised = warnings.into_iter().filter(|(raised, ..)| *raised);
@@ -272,10 +278,17 @@ fn daemon(status: &Status) -> Vec<Check> {
         Some(cause) => problem(
             "store",
             cause,
-            "give its folder room and a sound file; gpusafed keeps trying",
+            "give it a folder that it can write to, with room; gpusafed keeps trying",
         ),
         None => fine("store", "events are being stored"),
     });
+    checks.extend(status.store_set_aside.iter().map(|file| {
+        problem(
+            "store",
+            format!("it was rebuilt, and may lack events of {file}"),
+            "check the disk; `sqlite3 FILE .recover` may find more; then move that file away",
+        )
+    }));
     checks
 }
 

@@ -106,10 +106,7 @@ fn daemon_lines(daemon: &Status) -> Vec<(&'static str, String)> {
         ("kernel log", xids.lost_by_kernel_log),
     ] {
         if lost > 0 {
-            heard += &format!(
-                "; the {source} overwrote {} unread",
-                counted(lost, "record")
-            );
+            heard += &format!("; the {source} lost {} unread", counted(lost, "record"));
         }
     }
     let mut lines = vec![
@@ -124,6 +121,13 @@ fn daemon_lines(daemon: &Status) -> Vec<(&'static str, String)> {
         problems
             .chain(&daemon.store_problem)
             .map(|it| ("Problem", it.clone())),
+    );
+    let rebuilt = |file| format!("the store was rebuilt, and may lack events of {file}");
+    lines.extend(
+        daemon
+            .store_set_aside
+            .iter()
+            .map(|file| ("Problem", rebuilt(file))),
     );
     lines
 }

@@ -74,6 +74,7 @@ fn status() -> Value {
         "version": env!("CARGO_PKG_VERSION"), "pid": 5, "privileged": true, "started_ms": 0,
         "sees_all": false, "may_attach": true, "connections": 2, "policy_problems": [],
         "store_problem": "the disk is full", "recent": [xid(1)],
+        "store_set_aside": ["events.db.kept-1"], "log_lines_dropped": 4,
         "xids": {
             "shim": false, "kernel_log": true, "problems": [], "logged": 3,
             "lost_by_shim": 0, "lost_by_kernel_log": 0,
@@ -107,6 +108,7 @@ fn status_and_doctor_show_what_the_daemon_says() {
         .expect(0, "7    alice  full  3.0 MiB  2            99% of 1000 launches  a\\nb\n")
         .expect(0, "note on 7: under MPS")
         .expect(0, "Problem  the disk is full")
+        .expect(0, "Problem  the store was rebuilt, and may lack events of events.db.kept-1")
         .expect(0, "1  2026-03-03 14:30:00  Xid 79 on 0000:3b:00: it fell off (hardware), 3 times; user alice");
 
     let outcome = server.run(&["doctor", "--json"]).expect(1, r#""ok":false"#);
@@ -114,6 +116,11 @@ fn status_and_doctor_show_what_the_daemon_says() {
     let mut checks = report["checks"].as_array().unwrap().iter();
     let store = checks.find(|check| check["name"] == "store").unwrap();
     assert!(store["verdict"] == "problem" && store["fix"].is_string());
+    assert_eq!(
+        checks.find(|check| check["name"] == "store").unwrap()["verdict"],
+        "problem"
+    );
+    assert!(outcome.stdout.contains("its own log was read too slowly"));
 }
 
 #[test]
