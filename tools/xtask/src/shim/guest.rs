@@ -96,7 +96,7 @@ pub fn boot(kernel: &Kernel, root: &Path, filter: Option<&str>) -> Result<()> {
     for line in BufReader::new(guest.stdout.take().context("no console")?).split(b'\n') {
         let line = line?;
         let line = String::from_utf8_lossy(&line);
-        println!("{}", line.trim_end());
+        println!("{}: {}", kernel.release, line.trim_end());
         passed |= line.starts_with(PASSED);
     }
     let status = guest.wait()?;

@@ -6,6 +6,10 @@
 mod guest;
 pub mod kernel;
 mod modules;
+mod tools;
+
+use std::panic::resume_unwind;
+use std::thread;
 
 use anyhow::Result;
 
@@ -21,8 +25,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
+    tools::check()?;
     let work = target_folder()?.join("shim");
     let programs = guest::build_programs()?;
+    let mut guests = Vec::new();
     for series in kernel::SERIES {
         if arguments.kernel.as_ref().is_some_and(|it| it != series.0) {
             continue;
@@ -33,7 +39,15 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let root = scratch.join("root");
         modules::build(&kernel, &scratch, &root.join("modules"))?;
         guest::furnish(&root, &programs)?;
-        guest::boot(&kernel, &root, arguments.filter.as_deref())?;
+        guests.push((kernel, root));
     }
-    Ok(())
+    // Each guest is emulated on one thread, so they run side by side.
+    thread::scope(|scope| {
+        let filter = arguments.filter.as_deref();
+        let running: Vec<_> = (guests.iter())
+            .map(|(kernel, root)| scope.spawn(move || guest::boot(kernel, root, filter)))
+            .collect();
+        let mut running = running.into_iter();
+        running.try_for_each(|guest| guest.join().unwrap_or_else(|it| resume_unwind(it)))
+    })
 }
