@@ -40,11 +40,13 @@ def test_gpusafectl_catches_a_bug(scripts, cuda):
     assert DOUBLE_FREE in run(scripts / "gpusafectl", "run", cuda / "program", "double", status=86)
 
 
-def test_the_linked_crates_are_credited_and_no_others(scripts):
+def test_the_linked_crates_are_credited(scripts):
     notices = only(scripts.parent.glob("**/licenses/THIRD-PARTY-NOTICES")).read_text()
-    assert re.search(r"^libloading v\S+: ISC$", notices, re.M)
+    assert re.search(r"^libloading v\S+\n\S+\nISC$", notices, re.M)
     assert "Permission to use, copy, modify, and/or distribute" in notices
-    assert not re.search(r"^(clap_derive|bindgen|gpusafe-ptx) v", notices, re.M)
+    # A crate may have a further licence for its data.
+    assert "encoding_rs LICENSE-WHATWG" in notices
+    assert "gpusafe-ptx v" not in notices
 
 
 @pytest.mark.parametrize("flags", [[], ["-n2"], ["-s"]], ids=["alone", "xdist", "uncaptured"])

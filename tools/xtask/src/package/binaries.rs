@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::notices;
+use super::NOTICES;
 use crate::folders::{cached, empty_folder, target_folder};
 use crate::{cargo, output, succeed, toolkit};
 
@@ -25,6 +25,12 @@ const LOADER_FLAGS: &str = "-O2 -Wall -Wextra -Werror -ffreestanding -fPIC -shar
     -s -Wl,-z,initfirst,-z,now,-z,noseparate-code,-z,defs packaging/loader/loader.c";
 /// A 32-bit program gets an empty library, where ld.so would complain of a 64-bit one.
 const EMPTY_FLAGS: &str = "-m32 -shared -nostdlib -s -Wl,-z,noseparate-code -x c /dev/null";
+
+const NOTICES_TOOL: &str = "cargo-3pl@0.2.0";
+const NOTICES_INTRODUCTION: &str = "\
+gpusafe's binaries contain Rust's standard library (MIT OR Apache-2.0, by the Rust Project's
+contributors) and SQLite (public domain). The crates below are linked into them, or build or test them.
+";
 
 /// A folder of binaries and their notices, ready to be packed.
 pub struct Binaries {
@@ -72,7 +78,7 @@ impl Binaries {
             "the binaries in {} need glibc 2.{glibc_minor}",
             folder.display()
         );
-        fs::write(folder.join(notices::NAME), notices::gather()?)?;
+        fs::write(folder.join(NOTICES), notices(work)?)?;
         Ok(Self {
             folder,
             glibc_minor: glibc_minor.max(GLIBC_MINOR),
@@ -82,6 +88,20 @@ impl Binaries {
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.join(name)
     }
+}
+
+/// The licence files of every crate that the workspace uses, as cargo-3pl gathers them.
+fn notices(work: &Path) -> Result<String> {
+    let tool = cached(work.join(NOTICES_TOOL), |root| {
+        succeed(
+            cargo("install --locked --debug --root")
+                .arg(root)
+                .arg(NOTICES_TOOL),
+        )
+    })?;
+    let mut gather = Command::new(tool.join("bin/cargo-3pl"));
+    gather.args(["3pl", "--target", "x86_64-unknown-linux-gnu"]);
+    Ok(format!("{NOTICES_INTRODUCTION}\n{}", output(&mut gather)?))
 }
 
 /// A conda prefix with glibc 2.28, and a libgcc_s that runs on it.

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Binaries, Tree, VERSION, notices};
+use super::{Binaries, NOTICES, Tree, VERSION};
 use crate::{output, succeed};
 
 /// All that DKMS needs.
@@ -60,7 +60,7 @@ pub fn main_package(binaries: &Binaries, tree: &Tree, dist: &Path) -> Result<()>
     let manual = tree.folder("usr/share/doc/gpusafe")?;
     succeed(Command::new("cp").args(["-rT", "docs"]).arg(manual))?;
     tree.copy("CHANGELOG.md", "usr/share/doc/gpusafe")?;
-    tree.copy(binaries.path(notices::NAME), "usr/share/doc/gpusafe")?;
+    tree.copy(binaries.path(NOTICES), "usr/share/doc/gpusafe")?;
     for (shell, place) in COMPLETIONS {
         let script = output(Command::new(&gpusafectl).args(["completions", shell]))?;
         tree.write(&format!("usr/share/{place}"), &script)?;

@@ -2,7 +2,6 @@
 
 mod binaries;
 mod deb;
-mod notices;
 mod tree;
 mod wheel;
 
@@ -17,6 +16,8 @@ pub use deb::SHIM_SOURCES;
 use tree::Tree;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The file with the licences of the crates that gpusafe uses.
+const NOTICES: &str = "THIRD-PARTY-NOTICES";
 
 #[derive(clap::Args)]
 #[group(skip)]

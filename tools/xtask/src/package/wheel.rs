@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::{Binaries, Tree, VERSION, notices};
+use super::{Binaries, NOTICES, Tree, VERSION};
 use crate::{python, succeed};
 
 pub fn build(binaries: &Binaries, tree: &Tree, dist: &Path) -> Result<()> {
@@ -23,7 +23,7 @@ pub fn build(binaries: &Binaries, tree: &Tree, dist: &Path) -> Result<()> {
         let (template, place) = (format!("packaging/wheel/{name}"), format!("{info}/{name}"));
         tree.fill_in(template, &place, &[("PLATFORM", &platform)])?;
     }
-    let notices = binaries.path(notices::NAME);
+    let notices = binaries.path(NOTICES);
     for file in ["LICENSE-APACHE".as_ref(), "LICENSE-MIT".as_ref(), &*notices] {
         tree.copy(file, &format!("{info}/licenses"))?;
     }
