@@ -9,7 +9,7 @@ use super::folder::Folder;
 
 /// Enough to merge the write-ahead log, and then to write one step of deletions.
 const BYTES: u64 = 8 << 20;
-const STEP_BYTES: i64 = 64 << 10;
+const STEP_BYTES: u32 = 64 << 10;
 
 /// Takes as much of the reserve as the disk has room for. True if that is all of it.
 pub fn fill(folder: &Folder) -> bool {
@@ -19,7 +19,7 @@ pub fn fill(folder: &Folder) -> bool {
     options.open(folder.reserve()).is_ok_and(|file| {
         let held = file.metadata().map_or(0, |file| file.len());
         let mut steps = (held.cast_signed()..wanted.cast_signed()).step_by(STEP_BYTES as usize);
-        steps.all(|start| posix_fallocate(&file, start, STEP_BYTES).is_ok())
+        steps.all(|start| posix_fallocate(&file, start, STEP_BYTES.into()).is_ok())
     })
 }
 
