@@ -26,14 +26,19 @@ fn restart(daemon: &mut Daemon) {
 }
 
 /// The files are as the first release left them at a stop, with all events in the write-ahead log.
-#[test]
-fn a_released_store_of_schema_1_opens_whole_and_goes_on() {
+fn with_released_store() -> Daemon {
     let old = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/daemon/schema-1");
-    let mut daemon = Daemon::new("retention.days = 'unlimited'");
+    let daemon = Daemon::new("retention.days = 'unlimited'");
     fs::create_dir(daemon.path("state")).unwrap();
     for name in ["events.db", "events.db-wal"] {
         fs::copy(old.join(name), daemon.path("state").join(name)).unwrap();
     }
+    daemon
+}
+
+#[test]
+fn a_released_store_of_schema_1_opens_whole_and_goes_on() {
+    let mut daemon = with_released_store();
     daemon.start(daemon.command(&[]));
 
     let lines = include_str!("schema-1/events.jsonl").lines();
@@ -43,6 +48,22 @@ fn a_released_store_of_schema_1_opens_whole_and_goes_on() {
     program.report(0).unwrap().unwrap();
     assert_eq!(daemon.events().last().unwrap().id, 7);
     assert!(daemon.status().store_set_aside.is_empty());
+}
+
+#[test]
+fn the_cursor_of_a_released_store_neither_misses_nor_doubles_an_xid() {
+    let mut daemon = with_released_store();
+    // What that release had read. A copy has another inode, so it takes a rotated file's name.
+    let gpu = "NVRM: GPU at PCI:0000:3b:00: GPU-11111111-2222-3333-4444-555555555555\n";
+    let read = [gpu, &xid_31(NO_PID).repeat(3), XID_79].concat();
+    daemon.append("kernel.log.1", &(read + &xid_31(NO_PID + 1)));
+    daemon.append_to_kernel_log(&xid_31(NO_PID + 2));
+    daemon.start(daemon.command(&[]));
+
+    let new = daemon.events_counting(10).split_off(6).into_iter();
+    let pids = Vec::from_iter(new.map(|event| event.actor.pid));
+    assert_eq!(pids, [Some(NO_PID + 1), Some(NO_PID + 2)]);
+    assert_eq!(daemon.status().xids.lost_by_kernel_log, 0);
 }
 
 #[test]
