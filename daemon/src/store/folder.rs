@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::fcntl::{Flock, FlockArg};
 use nix::sys::statvfs::statvfs;
 
@@ -82,7 +82,8 @@ impl Folder {
     /// Locks the folder anew if it is no longer the one that `lock` holds.
     pub fn renew(&self, lock: &mut Flock<File>) -> Result<()> {
         if id_of(&self.0) != Some(lock.metadata()?.into()) {
-            *lock = self.lock()?;
+            // Under systemd the folder above is read-only, and only a restart brings this one back.
+            *lock = (self.lock()).context("its folder is gone; restart gpusafed")?;
         }
         Ok(())
     }

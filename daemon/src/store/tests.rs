@@ -257,7 +257,8 @@ fn nothing_is_acknowledged_while_the_folder_cannot_be_made_again() {
     let (store, folder) = filled(Retention::default(), [event(1, 0)]);
     fs::remove_dir_all(&folder).unwrap();
     fs::write(&folder, "in the way").unwrap();
-    assert!(store.append(&event(1, 0)).is_err() && store.problem().is_some());
+    store.append(&event(1, 0)).unwrap_err();
+    assert!(store.problem().unwrap().contains("restart gpusafed"));
     fs::remove_file(&folder).unwrap();
     store.tidy_if_due();
     assert_eq!((store.problem(), all_ids(&store)), (None, vec![1]));
