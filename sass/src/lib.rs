@@ -34,6 +34,12 @@ pub struct Options {
     pub tolerance: Tolerance,
 }
 
+impl Default for Options {
+    fn default() -> Self {
+        Self { metadata_address: gpusafe_uapi::device::DEFAULT_METADATA_ADDRESS, tag: 1, halts: true, tolerance: Tolerance::default() }
+    }
+}
+
 /// Accesses that need only start inside their object. They are aligned, so they stay in its padding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tolerance {
@@ -55,6 +61,20 @@ pub trait Program {
     fn variable(&mut self, name: &str) -> Option<u64>;
     /// The functions that serve in-kernel `malloc` and `free`. Without them, CUDA's own do.
     fn heap_functions(&mut self) -> Option<HeapFunctions>;
+}
+
+/// A program that is not loaded, for looking at what a kernel would become. Its addresses are made up.
+#[derive(Clone, Copy, Debug)]
+pub struct Offline;
+
+impl Program for Offline {
+    fn variable(&mut self, _: &str) -> Option<u64> {
+        Some(1 << 40)
+    }
+
+    fn heap_functions(&mut self) -> Option<HeapFunctions> {
+        Some(HeapFunctions { malloc: 1 << 41, free: 1 << 42, registers: 32, stack: 64 })
+    }
 }
 
 /// Device functions that take the place of `malloc` and `free`. After the original's argument they

@@ -27,6 +27,12 @@ pub struct UniformRange {
     pub end: u8,
 }
 
+impl UniformRange {
+    pub fn registers(self) -> [u8; 4] {
+        [self.start, self.start + 1, self.end, self.end + 1]
+    }
+}
+
 /// The register that keeps the program's predicates while a check uses them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keeper {
@@ -115,7 +121,7 @@ impl Resources {
             carry: (0..Predicate::COUNT).rfind(|&number| !written.contains(Register::UniformPredicate(number))).map(Predicate::new),
             caches: ranges.by_ref().take(sites.classes.len()).collect(),
             stack_limits: Vec::new(),
-            unused: ranges.flat_map(|range| [range.start, range.start + 1, range.end, range.end + 1]).collect(),
+            unused: ranges.flat_map(UniformRange::registers).collect(),
             async_predicates,
         })
     }

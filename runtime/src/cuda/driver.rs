@@ -157,6 +157,8 @@ functions! {
         library: *mut Image, code: *const c_void, jit: *mut u32, jit_values: Pointers, jit_count: u32,
         options: *mut u32, values: Pointers, count: u32
     );
+    safe fn cuFuncGetParamInfo(function: Function, index: usize, offset: &mut usize, size: &mut usize);
+    safe fn cuKernelGetParamInfo(kernel: Function, index: usize, offset: &mut usize, size: &mut usize);
     safe fn cuModuleUnload(module: Image);
     safe fn cuFuncGetAttribute(value: &mut i32, attribute: u32, function: Function);
     safe fn cuFuncSetAttribute(function: Function, attribute: u32, value: i32);

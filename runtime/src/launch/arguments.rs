@@ -3,12 +3,16 @@
 use std::ffi::c_void;
 
 use gpusafe_plan::{Launch, Param, Resolved};
+use gpusafe_uapi::device::ADDRESS_LIMIT;
 use smallvec::{SmallVec, smallvec};
 
 use crate::contexts::Context;
 use crate::modules::{Choice, Entry};
 use crate::cuda::Pointers;
 use crate::interpose::{read, slice};
+
+/// Of a kernel without checks, so many pointer arguments are remembered.
+const MOST_POINTERS: usize = 32;
 
 /// The sizes of a launch.
 #[derive(Clone, Copy, Debug)]
@@ -21,8 +25,8 @@ pub struct Shape {
 }
 
 /// The arguments of one launch, copied.
-pub struct Arguments {
-    params: &'static [Param],
+pub struct Arguments<'a> {
+    params: &'a [Param],
     packed: SmallVec<[u8; 256]>,
     /// The appended parameter of the variant that [`Arguments::choose`] picked.
     extra: Vec<u8>,
@@ -51,14 +55,14 @@ unsafe fn buffer<'a>(extra: Pointers) -> Option<&'a [u8]> {
     }
 }
 
-impl Arguments {
+impl<'a> Arguments<'a> {
     /// None if they are malformed, which is for CUDA to say.
     ///
     /// # Safety
     /// `params` and `extra` are as `cuLaunchKernel` takes them, for a kernel with this `layout`.
     #[inline]
     pub unsafe fn read(
-        layout: &'static [Param],
+        layout: &'a [Param],
         params: Pointers,
         extra: Pointers,
     ) -> Option<Self> {
@@ -86,6 +90,12 @@ impl Arguments {
             packed,
             extra: Vec::new(),
         })
+    }
+
+    /// Its first few words that could be pointers.
+    pub fn pointers(&self) -> Box<[u64]> {
+        let words = self.packed.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
+        words.filter(|word| (1 << 32..ADDRESS_LIMIT).contains(word)).take(MOST_POINTERS).collect()
     }
 
     /// Picks what of `entry` to launch with these arguments.

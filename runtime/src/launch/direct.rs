@@ -52,7 +52,11 @@ fn launch<F: Copy>(
         Ok(Plan::Ptx(_)) if !kernel.is_unchecked() => gpusafe_stacks::capture(),
         _ => gpusafe_stacks::capture_script(),
     };
-    announce(runtime, Work::Kernel(kernel), kernel.is_unchecked(), stack, &context, stream);
+    let layout = if kernel.plan.is_err() { own.layout(request.function) } else { &[] };
+    // SAFETY: pointer arguments of the launch.
+    let arguments = (!layout.is_empty()).then(|| unsafe { Arguments::read(layout, request.params, request.extra) });
+    let pointers = arguments.flatten().map(|arguments| arguments.pointers());
+    announce(runtime, Work::Kernel(kernel, pointers.unwrap_or_default()), kernel.is_unchecked(), stack, &context, stream);
 
     let choice = entry.params().and_then(|layout| {
         // SAFETY: pointer arguments of the launch.

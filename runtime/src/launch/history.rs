@@ -17,14 +17,15 @@ const MOST_NAMED: usize = 8;
 /// What one call launched.
 #[derive(Clone)]
 pub enum Work {
-    Kernel(&'static Kernel),
+    /// With its pointer arguments, if it has no checks.
+    Kernel(&'static Kernel, Box<[u64]>),
     Graph(Arc<[&'static Kernel]>),
 }
 
 impl Work {
     fn kernels(&self) -> &[&'static Kernel] {
         match self {
-            Self::Kernel(kernel) => std::slice::from_ref(kernel),
+            Self::Kernel(kernel, _) => std::slice::from_ref(kernel),
             Self::Graph(kernels) => kernels,
         }
     }
@@ -219,7 +220,23 @@ impl History {
         self.distinct(|launched| self.may_run(launched), wanted)
     }
 
-    /// Likewise, those launched at `position` or later.
+    /// Likewise, those without checks that have a `wanted` pointer argument.
+    pub fn running_with(&self, wanted: impl Fn(u64) -> bool) -> Vec<(&'static Kernel, StackId)> {
+        let is_given = |launched: &Launched| matches!(&launched.work, Work::Kernel(_, pointers) if pointers.iter().copied().any(&wanted));
+        self.distinct(|launched| self.may_run(launched) && is_given(launched), |_| true)
+    }
+
+    /// The pointer arguments of those launches, the latest first.
+    pub fn running_pointers(&self) -> Vec<u64> {
+        let running = self.ring.iter().rev().filter(|launched| self.may_run(launched));
+        let pointers = running.flat_map(|launched| match &launched.work {
+            Work::Kernel(_, pointers) => &pointers[..],
+            Work::Graph(_) => &[],
+        });
+        pointers.copied().collect()
+    }
+
+    /// As [`History::running`], those launched at `position` or later.
     pub fn since(
         &self,
         position: u64,
@@ -243,7 +260,7 @@ mod tests {
         for &(name, stream) in launches {
             let kernel = modules.intern_kernel(name, Err("".into()));
             history.push(
-                Work::Kernel(kernel),
+                Work::Kernel(kernel, [stream as u64].into()),
                 true,
                 StackId::default(),
                 CONTEXT,
@@ -271,6 +288,15 @@ mod tests {
         assert_eq!(history.settled(), 0);
         history.stream_done(CONTEXT, Stream(10), end);
         assert_eq!(history.settled(), end);
+    }
+
+    #[test]
+    fn launches_are_found_by_their_pointers_until_they_are_done() {
+        let mut history = history(&[("a", 10), ("b", 11), ("c", 10)]);
+        let given = |history: &History| Vec::from_iter(history.running_with(|pointer| pointer == 10).iter().map(|found| found.0.name.as_str()));
+        assert_eq!((given(&history), history.running_pointers()), (vec!["c", "a"], vec![10, 11, 10]));
+        history.stream_done(CONTEXT, Stream(10), 1);
+        assert_eq!(given(&history), ["c"]);
     }
 
     #[test]

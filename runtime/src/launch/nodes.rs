@@ -34,7 +34,7 @@ struct Binding {
     function: Function,
     context: Arc<Context>,
     shape: Shape,
-    arguments: Arguments,
+    arguments: Arguments<'static>,
     /// Its pointers into the graph's own allocations, as they stand when it runs.
     internal: Vec<(u64, Resolved)>,
     /// Its other pointers, as they were resolved last. None before the first time.

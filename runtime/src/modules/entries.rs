@@ -1,6 +1,6 @@
 //! What each function or kernel handle stands for, as launches need to know it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use gpusafe_plan::{Launch, Param, Resolved};
 use parking_lot::Mutex;
@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::machine::{CheckedCopy, MachineKernel};
 use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan};
 use crate::contexts::Context;
-use crate::cuda::driver::cuKernelGetFunction;
+use crate::cuda::driver::{cuFuncGetParamInfo, cuKernelGetFunction, cuKernelGetParamInfo};
 use crate::cuda::{self, ContextHandle, Entered, Function, Relaxed, Result, get};
 use crate::pools::Reads;
 use crate::process::Runtime;
@@ -26,6 +26,8 @@ pub struct Entry {
     pub(super) machine: Option<Arc<MachineKernel>>,
     /// Set if it is such a copy.
     pub copy: Option<CheckedCopy>,
+    /// Its parameters as the driver tells them, once they are asked for.
+    layout: OnceLock<Vec<Param>>,
     /// The contexts, by id, that it is ready to run in.
     ready: Mutex<SmallVec<[u64; 2]>>,
 }
@@ -49,11 +51,11 @@ impl Entry {
         let code = loaded.as_ref().and_then(|loaded| loaded.machine.as_ref());
         let code = code.filter(|_| kernel.plan.is_err() && runtime.options.checks_kernel(&kernel.name));
         let machine = code.map(|code| code.kernel(&kernel.name));
-        Arc::new(Self { kernel, variants, context, loaded, machine, copy: None, ready: Mutex::default() })
+        Arc::new(Self { kernel, variants, context, loaded, machine, copy: None, layout: OnceLock::new(), ready: Mutex::default() })
     }
 
     pub(super) fn of_copy(kernel: &'static Kernel, context: ContextHandle, copy: Option<CheckedCopy>) -> Arc<Self> {
-        Arc::new(Self { kernel, variants: Vec::new(), context: Some(context), loaded: None, machine: None, copy, ready: Mutex::default() })
+        Arc::new(Self { kernel, variants: Vec::new(), context: Some(context), loaded: None, machine: None, copy, layout: OnceLock::new(), ready: Mutex::default() })
     }
 
     /// What to launch for it in `context`: itself, or what its machine code became. `function` is
@@ -71,6 +73,18 @@ impl Entry {
     pub fn params(&self) -> Option<&'static [Param]> {
         let has_choice = !self.variants.is_empty() || self.copy.is_some();
         self.kernel.plan.as_ref().ok().filter(|_| has_choice).map(|plan| plan.params())
+    }
+
+    /// The parameters of `function`, which is its handle. Empty if the driver is too old to tell.
+    pub fn layout(&self, function: Function) -> &[Param] {
+        let ask = if self.context.is_some() { cuFuncGetParamInfo } else { cuKernelGetParamInfo };
+        let param = |index| {
+            let (mut offset, mut size) = (0, 0);
+            ask(function, index, &mut offset, &mut size).ok()?;
+            Some(Param { offset: offset.try_into().ok()?, size: size.try_into().ok()? })
+        };
+        // Without a load, the kind of its handle is not known.
+        self.layout.get_or_init(|| (0..).map_while(|index| self.loaded.as_ref().and_then(|_| param(index))).collect())
     }
 
     /// Picks the fastest function that is safe for a launch in clusters of so many blocks, and fills

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use super::assembler::{Assembler, Label};
 use super::compare::Chain;
-use super::routine::frame;
+use super::routine::{RETURN, frame};
 use super::slow::Slow;
 use super::{Job, timing};
 use crate::analysis::Source;
 use crate::checks::Check;
 use crate::cubin::{Link, Relocation};
 use crate::isa::encode::{self, imm, param, reg};
-use crate::isa::{Flow, Instruction, Predicate, Register, STACK_POINTER, STACK_TOP, URZ, Word, halves};
+use crate::isa::{Arch, WORD_BYTES, Flow, Instruction, Predicate, Register, STACK_POINTER, STACK_TOP, URZ, Word, halves};
 use crate::links::Callee;
 use crate::parameter::header;
 use crate::resources::{Keeper, UniformRange};
@@ -191,6 +191,7 @@ fn fill_cache(job: &Job<'_>, load: &Instruction, cache: UniformRange, asm: &mut 
 fn call_heap(job: &Job<'_>, index: usize, callee: Callee, site: usize, relocations: &mut Vec<Relocation>, asm: &mut Assembler) {
     let (call, Some(heap)) = (job.kernel.code[index], job.links.heap) else { return };
     debug_assert_eq!(call.flow(index), Flow::IndirectCall);
+    let (usual_return, after) = (asm.offset() + WORD_BYTES, asm.label());
     asm.add(encode::nop().waiting_for(call.word.waits()));
     asm.when(call.word.guard(), |asm| {
         for half in 0..2 {
@@ -208,7 +209,13 @@ fn call_heap(job: &Job<'_>, index: usize, callee: Callee, site: usize, relocatio
             asm.add(encode::mov(TAG + half, imm(halves(job.options.tag)[usize::from(half)])));
             asm.add(encode::mov(TAG + 2 + half, imm(halves(function)[usize::from(half)])));
         }
+        if asm.arch == Arch::Ampere && !job.kernel.relocations.contains_key(&index) {
+            // The program has computed the return address as if nothing were added here.
+            asm.load_offset(SITE, after);
+            asm.add_all([encode::add(SITE, SITE, imm(usual_return.wrapping_neg())), encode::multiply_add_wide(RETURN, SITE, imm(1), RETURN, false)]);
+        }
         asm.add(encode::mov(SITE, imm(site as u64)));
         asm.add(encode::call_absolute(TAG + 2));
     });
+    asm.mark(after);
 }

@@ -3,6 +3,7 @@
 mod assembler;
 mod compare;
 mod hot;
+mod refill;
 mod routine;
 mod slow;
 mod timing;
@@ -50,7 +51,7 @@ pub fn kernel(job: &Job<'_>) -> Result<Changes, Refusal> {
     }
     let entry = |index: usize| labels.entries.get(index).and_then(|&label| asm.offset_of(label)).unwrap_or_default();
     let moved: Vec<_> = hot.offsets.iter().enumerate().map(|(index, &own)| (entry(index), own)).collect();
-    refuse_moved_returns(job.kernel, &moved)?;
+    refuse_moved_returns(job, &moved)?;
     for relocation in hot.relocations.iter_mut().filter(|one| matches!(one.link, Link::Code(_))) {
         relocation.addend = entry(usize::try_from(relocation.addend / i64::from(WORD_BYTES)).unwrap_or_default()).into();
     }
@@ -84,11 +85,14 @@ fn pads(kernel: &Kernel<'_>, labels: &Labels, asm: &mut Assembler) {
 }
 
 /// On Ampere, a return address is that of an earlier instruction plus a constant.
-fn refuse_moved_returns(kernel: &Kernel<'_>, moved: &[(u32, u32)]) -> Result<(), Refusal> {
+fn refuse_moved_returns(job: &Job<'_>, moved: &[(u32, u32)]) -> Result<(), Refusal> {
+    let kernel = job.kernel;
+    // A call to the heap corrects its own.
+    let place = |call: usize| if job.links.heap_calls().any(|own| own.0 == call) { moved[call].0 } else { moved[call].1 };
     for (index, instruction) in kernel.code.iter().enumerate() {
         if instruction.opcode() == op::LEPC && instruction.distance().is_none() {
             let call = (index..kernel.code.len()).find(|&at| kernel.code[at].flow(at) == Flow::IndirectCall);
-            if call.is_none_or(|call| moved[call].1 - moved[index].1 != offset_of(call - index)) {
+            if call.is_none_or(|call| place(call) - moved[index].1 != offset_of(call - index)) {
                 return Err(Refusal::Unknown("a computed return address".into()));
             }
         }

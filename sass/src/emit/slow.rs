@@ -12,11 +12,11 @@ use super::assembler::{Assembler, Label};
 use super::compare::Chain;
 use super::hot::{self, Labels};
 use super::routine::{ADDRESS, FLAGS, LENGTH, RETURN, ROOT, flag, frame};
-use super::Job;
+use super::{Job, refill};
 use crate::analysis::Source;
 use crate::checks::Test;
 use crate::isa::encode::{self, Combine, Compare, imm, reg, special, ureg};
-use crate::isa::{Instruction, Predicate, RZ, Register, STACK_POINTER, Space, Timing, URZ, Word};
+use crate::isa::{Arch, Instruction, Predicate, RZ, Register, STACK_POINTER, Space, Timing, URZ, Word};
 use crate::resources::SLOW_REGISTERS;
 use crate::sites::{Bounds, Site};
 
@@ -113,17 +113,26 @@ impl<'a> Slow<'a> {
         asm.bind_target(done);
     }
 
-    /// A miss for one access need not slow down the others.
+    /// A miss for one access need not slow down the others, and most misses need no verdict.
     fn try_cache(&self, site: &Site, instruction: Instruction, dead: &[Predicate], done: Label, asm: &mut Assembler) {
-        let is_cached = matches!(site.bounds, Bounds::Cached(class) if self.job.resources.cache(class).is_some());
-        let Some(predicates) = dead.get(..asm.arch.wide_compare_predicates()).filter(|_| is_cached) else { return };
-        let (tests, missed) = ([Test::of(site, &instruction)], asm.label());
+        let Bounds::Cached(class) = site.bounds else { return };
+        let Some((cache, predicates)) = self.job.resources.cache(class).zip(dead.get(..asm.arch.wide_compare_predicates())) else { return };
+        let tests = [Test::of(site, &instruction)];
+        let run_if_passed = |asm: &mut Assembler| {
+            let missed = asm.label();
+            asm.branch_if_any(predicates[0], missed);
+            asm.copy(instruction);
+            asm.jump(encode::branch(), done);
+            asm.bind(missed);
+        };
         asm.add(encode::nop().waiting_for(instruction.word.waits()));
         asm.add_all(Chain::of(self.job, &tests, predicates).words.iter().map(|part| part.0));
-        asm.branch_if_any(predicates[0], missed);
-        asm.copy(instruction);
-        asm.jump(encode::branch(), done);
-        asm.bind(missed);
+        run_if_passed(asm);
+        if asm.arch == Arch::Hopper && !matches!(self.job.sites.classes[class].source, Source::Indexed(_)) {
+            self.drain(asm);
+            refill::emit(self.job, &tests[0], cache, predicates[0], asm);
+            run_if_passed(asm);
+        }
     }
 
     /// Waits until none of the program's instructions is in flight.
@@ -155,9 +164,8 @@ impl<'a> Slow<'a> {
         if let Bounds::Cached(class) = site.bounds
             && let Some(cache) = self.job.resources.cache(class)
         {
-            let uniform = [cache.start, cache.start + 1, cache.end, cache.end + 1];
             let arch = asm.arch;
-            asm.add_all(uniform.into_iter().zip(ROOT..).map(|(uniform, source)| encode::to_uniform(arch, uniform, source)));
+            asm.add_all(cache.registers().into_iter().zip(ROOT..).map(|(uniform, source)| encode::to_uniform(arch, uniform, source)));
         }
         if number != all.start {
             asm.add_all([encode::load_local(RETURN, 4, STACK_POINTER, frame::SCRATCH), encode::or(FLAGS, FLAGS, reg(RETURN))]);

@@ -99,6 +99,8 @@ impl Instruction {
             op::SYNCS | op::SYNCS_UNIFORM => return self.barrier(),
             // Its operands in shared memory are named by descriptors.
             op::HGMMA..=op::QGMMA => return None,
+            // It reads the memory of several GPUs.
+            op::LDGMC => return None,
             op::STAS => (Space::Shared, Write),
             op::REDAS => (Space::Shared, Atomic),
             _ => return Some(SmallVec::new()),

@@ -178,11 +178,16 @@ pub fn extending(comparison: Word, low: Predicate) -> Word {
     comparison.with(72, 1, 1).with(68, 4, low.bits())
 }
 
-/// Compares a pair of registers with a constant or uniform pair as doubles, and is true if either
+/// Compares a pair of registers with another pair as doubles, and is true if either
 /// is not a number. Addresses are small positive doubles, in the same order as they are as integers.
 pub fn compare_doubles(output: Predicate, pair: u8, compare: Compare, b: Operand, combine: Combine) -> Word {
     let word = alu(0x02a, 0x70_8000, 0, pair, b);
-    let form = if word.form() == 5 { 3 } else { 7 };
+    // It has the second source in the place of a third.
+    let form = match word.form() {
+        5 => 3,
+        6 => 7,
+        form => form,
+    };
     comparison(word.with(9, 3, form), output, compare, combine)
 }
 

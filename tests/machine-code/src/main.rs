@@ -10,7 +10,7 @@ use gpusafe_container::{self as container, Cubin, Kind};
 use gpusafe_machine_code_tests::survey::Survey;
 use gpusafe_report::{closed_kernel, closed_library};
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 /// Rewrites the kernels in programs and libraries, and holds the work against nvdisasm.
 #[derive(Parser)]

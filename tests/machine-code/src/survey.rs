@@ -8,8 +8,7 @@ use anyhow::{Context, Result};
 use gpusafe_container::Cubin;
 use gpusafe_plan::Counts;
 use gpusafe_sass::isa::{Arch, Word};
-use gpusafe_sass::{HeapFunctions, Options, Program, Refusal, Rewritten};
-use gpusafe_uapi::device::DEFAULT_METADATA_ADDRESS;
+use gpusafe_sass::{Offline, Options, Refusal, Rewritten};
 use object::{Object, ObjectSection};
 use rustc_hash::FxHashSet;
 
@@ -18,23 +17,9 @@ use crate::{agreement, nvdisasm};
 /// nvdisasm is given so many instructions at a time.
 const BATCH: usize = 1 << 16;
 
-/// A program whose variables and heap functions lie at made-up addresses.
-struct Offline;
-
-impl Program for Offline {
-    fn variable(&mut self, _: &str) -> Option<u64> {
-        Some(1 << 40)
-    }
-
-    fn heap_functions(&mut self) -> Option<HeapFunctions> {
-        Some(HeapFunctions { malloc: 1 << 41, free: 1 << 42, registers: 32, stack: 64 })
-    }
-}
-
 /// Adds checks to a kernel that is not going to run.
 pub fn rewrite(cubin: &[u8], sm: u32, kernel: &str) -> Result<Rewritten, Refusal> {
-    let options = Options { metadata_address: DEFAULT_METADATA_ADDRESS, tag: 1, halts: true, tolerance: Default::default() };
-    gpusafe_sass::rewrite(cubin, sm, kernel, &options, &mut Offline)
+    gpusafe_sass::rewrite(cubin, sm, kernel, &Options::default(), &mut Offline)
 }
 
 /// What has been seen of the code for one kind of GPU.

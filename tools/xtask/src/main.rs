@@ -6,6 +6,7 @@ mod corpus;
 mod debian;
 mod folders;
 mod install;
+mod machine_code;
 mod package;
 mod python;
 mod shim;
@@ -32,6 +33,8 @@ enum Task {
     TestCorpus(corpus::Arguments),
     /// Install gpusafe in each way, in scratch folders, and test what that gives
     TestInstall(install::Arguments),
+    /// Rewrite the machine code of PyTorch's kernels, and hold the work against nvdisasm
+    TestMachineCode(machine_code::Arguments),
     /// Build the kernel shim with DKMS for two Debian kernels, and test it in QEMU
     TestShim(shim::Arguments),
     /// Print the folder of nvcc and ptxas, fetching them if they are missing
@@ -53,6 +56,7 @@ fn main() -> Result<()> {
         Task::Test => test::run(),
         Task::TestCorpus(arguments) => corpus::run(&arguments),
         Task::TestInstall(arguments) => install::run(&arguments),
+        Task::TestMachineCode(arguments) => machine_code::run(&arguments),
         Task::TestShim(arguments) => shim::run(&arguments),
         Task::Toolkit => toolkit::provide().map(|folder| println!("{}", folder.display())),
     }

@@ -40,7 +40,7 @@ pub fn provide() -> Result<PathBuf> {
         let tools_run = version(&chosen).is_some();
         ensure!(
             tools_run,
-            "{VARIABLE} names {}, where nvcc or ptxas does not run",
+            "{VARIABLE} names {}, where nvcc, ptxas or nvdisasm does not run",
             chosen.display()
         );
         return Ok(chosen);
@@ -55,13 +55,13 @@ pub fn provide() -> Result<PathBuf> {
     }
 }
 
-/// What nvcc says of itself, if it and ptxas are in `folder`.
+/// What nvcc says of itself, if it, ptxas and nvdisasm are in `folder`.
 fn version(folder: &Path) -> Option<String> {
     let output = Command::new(folder.join("nvcc"))
         .arg("--version")
         .output()
         .ok()?;
-    let usable = output.status.success() && folder.join("ptxas").is_file();
+    let usable = output.status.success() && ["ptxas", "nvdisasm"].iter().all(|tool| folder.join(tool).is_file());
     usable.then(|| String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
@@ -69,7 +69,7 @@ fn fetch(parent: &Path) -> Result<PathBuf> {
     // An interrupted download leaves no stamp, and is started again.
     let stamp = |source: &Source| parent.join(source.name).join("complete");
     let programs = |source: &Source| parent.join(source.name).join(source.programs);
-    if let Some(source) = SOURCES.iter().find(|source| stamp(source).exists()) {
+    if let Some(source) = SOURCES.iter().find(|source| stamp(source).exists() && version(&programs(source)).is_some()) {
         return Ok(programs(source));
     }
     for source in &SOURCES {
@@ -94,7 +94,7 @@ fn from_conda_forge(folder: &Path) -> Result<()> {
     // Unlike `cuda-nvcc`, this package brings no host compiler of its own.
     conda_forge(
         folder,
-        &["cuda-nvcc-impl", &format!("cuda-version={RELEASE}")],
+        &["cuda-nvcc-impl", "cuda-nvdisasm", &format!("cuda-version={RELEASE}")],
     )
 }
 
@@ -114,7 +114,7 @@ pub fn conda_forge(folder: &Path, packages: &[&str]) -> Result<()> {
 }
 
 fn from_wheels(folder: &Path) -> Result<()> {
-    let wheels = ["cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm"];
+    let wheels = ["cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "cuda-nvdisasm", "nvvm"];
     let mut pip = Command::new("python3");
     pip.args(["-m", "pip", "install", "--quiet", "--only-binary", ":all:"]);
     pip.args(wheels.map(|wheel| format!("nvidia-{wheel}=={RELEASE}.*")));

@@ -94,7 +94,7 @@ fn show_checks(no_gpu: &str) -> Result<()> {
          Nothing was run: no GPU was found ({no_gpu}).\n\
          With a GPU, this command launches the kernel and reports the write on line 4.\n",
         marked_body(&module.ptx, entry),
-        instrument::table(&module.plan.kernels),
+        instrument::table(module.plan.kernels.iter().map(Into::into)),
         instrument::LEGEND,
     ))
 }

@@ -20,7 +20,6 @@ fn they_need_no_constants_of_their_own_and_few_registers() {
             assert!(command.current_dir(&folder).status().unwrap().success());
         }
         let cubin = std::fs::read(folder.path().join("heap.cubin")).unwrap();
-        std::fs::write(format!("/tmp/x/heap{sm}.cubin"), &cubin).unwrap(); //DBG
         let listing = nvdisasm::cubin(&cubin).unwrap();
         let banks = listing.split(" c[").skip(1).map(|rest| &rest[..3]);
         assert_eq!(Vec::from_iter(banks.filter(|&bank| bank != "0x0")), [""; 0]);

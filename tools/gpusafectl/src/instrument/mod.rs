@@ -1,5 +1,7 @@
 //! `gpusafectl instrument`: adds the checks offline, and tells how each kernel fares.
 
+mod machine_code;
+
 use std::fmt::Write as _;
 use std::fs::{self, File};
 use std::io::Read;
@@ -8,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gpusafe_container::{self as container, Cubin, Embedded, Fatbin, Kind, MAX_IMAGE_BYTES};
+use gpusafe_plan::Counts;
 use gpusafe_ptx::{Instrumented, KernelPlan, Options};
 use gpusafe_report::{counted, demangle, escape};
 use gpusafe_uapi::device::DEFAULT_METADATA_ADDRESS;
@@ -22,10 +25,12 @@ for every launch, or unchecked. Provable ones need no check if the arguments of 
 pub struct Arguments {
     /// PTX, a fatbin, a cubin, or an executable, library or object file built by nvcc
     file: PathBuf,
-    /// Write the instrumented PTX here; further modules go to OUT.2.ptx and so on
+    /// Write the instrumented PTX here; further modules go to OUT.2.ptx and so on, and each kernel
+    /// without PTX to a .cubin
     #[arg(short, long, value_name = "OUT.ptx")]
     output: Option<PathBuf>,
-    /// Take the code that this GPU would run, such as sm_90 [default: the newest PTX]
+    /// Take the code that this GPU would run, such as sm_90 [default: the newest PTX, else the
+    /// newest machine code that can be checked]
     #[arg(long, value_name = "sm_XX", value_parser = parse_arch)]
     arch: Option<u32>,
     /// Take only these of the file's modules, counted from 1
@@ -34,6 +39,28 @@ pub struct Arguments {
     /// Write the checks that a run with this option would get
     #[arg(long, value_name = "ACTION", default_value = "stop", value_parser = ["stop", "continue"])]
     on_error: String,
+}
+
+/// A kernel in [`table`].
+pub struct Row {
+    name: String,
+    counts: Counts,
+    unchecked_reason: Option<String>,
+}
+
+impl From<&KernelPlan> for Row {
+    fn from(plan: &KernelPlan) -> Self {
+        Self { name: plan.name.clone(), counts: plan.counts, unchecked_reason: plan.unchecked_reason.clone() }
+    }
+}
+
+/// What became of a module.
+struct Module {
+    /// What the checks went into.
+    source: String,
+    kernels: Vec<Row>,
+    /// The checked code, each file with its extension.
+    files: Vec<(&'static str, Vec<u8>)>,
 }
 
 fn parse_arch(text: &str) -> Result<u32, &'static str> {
@@ -58,36 +85,38 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         );
     }
 
-    let (mut done, mut first_failure) = (0, None);
+    let (mut done, mut written, mut first_failure) = (0, 0, None);
     let is_wanted = |(number, _): &(u64, _)| wanted.is_empty() || wanted.contains(number);
     for (number, embedded) in (1..).zip(&images).filter(is_wanted) {
         let halt = arguments.on_error == "stop";
-        let (module, ptx_bytes) = match checked(embedded, number, arguments.arch, halt) {
+        let outcome = from_ptx(embedded, number, arguments.arch, halt)
+            .or_else(|without_ptx| machine_code::checked(embedded, arguments.arch, halt).unwrap_or(Err(without_ptx)));
+        let module = match outcome {
             Ok(module) => module,
             Err(error) => {
                 if images.len() > 1 {
                     let reason = escape(&format!("{error:#}"));
-                    crate::print(&format!(
-                        "module {number} is not instrumented: {reason}\n\n"
-                    ))?;
+                    crate::print(&format!("module {number} is not instrumented: {reason}\n\n"))?;
                 }
                 first_failure.get_or_insert(error);
                 continue;
             }
         };
         done += 1;
-        let kernels = &module.plan.kernels;
-        let mut title = format!(
-            "module {number}: {} in {ptx_bytes} bytes of PTX",
-            counted(kernels.len() as u64, "kernel")
-        );
+        let mut title = format!("module {number}: {} in {}", counted(module.kernels.len() as u64, "kernel"), module.source);
         if let Some(output) = &arguments.output {
-            let path = numbered(output, done);
-            fs::write(&path, &module.ptx)
-                .with_context(|| format!("cannot write {}", path.display()))?;
-            write!(title, ", written to {}", path.display())?;
+            let mut paths = Vec::new();
+            for (extension, contents) in &module.files {
+                written += 1;
+                let path = numbered(output, written, extension);
+                fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))?;
+                paths.push(path.display().to_string());
+            }
+            if !paths.is_empty() {
+                write!(title, ", written to {}", paths.join(", "))?;
+            }
         }
-        crate::print(&format!("{}\n{}\n", escape(&title), table(kernels)))?;
+        crate::print(&format!("{}\n{}\n", escape(&title), table(module.kernels)))?;
     }
     if done == 0 {
         let cause = first_failure.unwrap_or_else(|| anyhow!("it holds no CUDA code"));
@@ -151,25 +180,30 @@ fn checked(
     ))
 }
 
-/// `out.ptx` for the first module, `out.2.ptx` for the second.
-fn numbered(output: &Path, number: u64) -> PathBuf {
-    match number {
-        1 => output.to_owned(),
-        _ => output.with_extension(format!("{number}.ptx")),
+fn from_ptx(embedded: &Embedded<'_>, number: u64, arch: Option<u32>, halt: bool) -> Result<Module> {
+    let (module, bytes) = checked(embedded, number, arch, halt)?;
+    Ok(Module {
+        source: format!("{bytes} bytes of PTX"),
+        kernels: module.plan.kernels.iter().map(Row::from).collect(),
+        files: vec![("ptx", module.ptx.into())],
+    })
+}
+
+/// `out.ptx` for the first file, and `out.2.ptx` or `out.2.cubin` for the second.
+fn numbered(output: &Path, number: u64, extension: &str) -> PathBuf {
+    match (number, extension) {
+        (1, "ptx") => output.to_owned(),
+        (1, _) => output.with_extension(extension),
+        _ => output.with_extension(format!("{number}.{extension}")),
     }
 }
 
 /// A row of counts for each kernel.
-pub fn table(kernels: &[KernelPlan]) -> String {
+pub fn table(kernels: impl IntoIterator<Item = Row>) -> String {
     let header =
         ["checked", "hoisted", "safe", "unchecked", "provable"].map(|name| format!("{name:>10}"));
     let mut table = header.concat() + "  kernel\n";
-    for KernelPlan {
-        name,
-        counts,
-        unchecked_reason,
-        ..
-    } in kernels
+    for Row { name, counts, unchecked_reason } in kernels
     {
         let cells = [
             counts.checked,
@@ -184,7 +218,7 @@ pub fn table(kernels: &[KernelPlan]) -> String {
         table += &cells.map(|count| format!("{count:10}")).concat();
         table += &format!(
             "  {}\n",
-            escape(&(demangle(name) + &remark.unwrap_or_default()))
+            escape(&(demangle(&name) + &remark.unwrap_or_default()))
         );
     }
     table
