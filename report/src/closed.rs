@@ -153,6 +153,10 @@ pub fn closed_kernel(mangled: &str) -> Option<&'static str> {
 
 /// Likewise for a module of PTX, by any of its kernels.
 pub fn closed_ptx(ptx: &str) -> Option<&'static str> {
+    // nvcc links it into programs, whose own kernels stay open.
+    if ptx.contains("_cuda_device_runtime_c") {
+        return Some("CUDA's device runtime");
+    }
     let ends_name = |c: char| c == '(' || c.is_whitespace();
     let after_each_keyword = ptx.split(".entry").skip(1);
     after_each_keyword

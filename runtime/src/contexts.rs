@@ -31,8 +31,8 @@ pub struct Context {
     pub heap_address: AtomicU64,
     /// How machine code reaches `heap`, once some has asked.
     pub heap_functions: OnceLock<Option<gpusafe_sass::HeapFunctions>>,
-    /// The stack limit as the program knows it, if gpusafe has raised the real one.
-    pub stack_limit: Mutex<Option<u64>>,
+    /// The stack limit as the program knows it, if gpusafe has raised the real one, and for what.
+    pub stack_limit: Mutex<Option<(u64, modules::Frames)>>,
 }
 
 impl Context {

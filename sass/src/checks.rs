@@ -3,12 +3,11 @@
 //! A test compares one address register with one set of bounds, for all the accesses that go
 //! through it. A check is a few tests and one branch to the slow path.
 
-use std::cell::OnceCell;
 use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::analysis::{self, Blocks};
+use crate::analysis::Blocks;
 use crate::cubin::Kernel;
 use crate::isa::{Arch, Instruction, Predicate, Register, RegisterSet, Timing, URZ};
 use crate::resources::{Keeper, Resources};
@@ -135,13 +134,13 @@ impl Test {
 }
 
 impl Checks {
-    pub fn place(kernel: &Kernel<'_>, blocks: &Blocks, live: &[RegisterSet], sites: &mut Sites, resources: &mut Resources) -> Self {
+    pub fn place(kernel: &Kernel<'_>, blocks: &Blocks, [live, busy]: [&[RegisterSet]; 2], sites: &mut Sites, resources: &mut Resources) -> Self {
         if resources.cache(0).is_none() {
             sites.do_without_caches();
         }
         let mut is_barrier: Vec<bool> = kernel.code.iter().map(|one| one.timing() == Timing::Control).collect();
         kernel.listed().for_each(|index| is_barrier[index] = true);
-        let (mut checks, busy) = (Vec::new(), OnceCell::new());
+        let mut checks = Vec::new();
         for block in &blocks.0 {
             let mut start = block.instructions.start;
             for run in is_barrier[block.instructions.clone()].split(|&is_barrier| is_barrier) {
@@ -149,17 +148,11 @@ impl Checks {
                 start = run.end + 1;
                 for mut check in join(kernel, sites, resources, run.clone()) {
                     let has_predicate = check.find_predicates(kernel, live) || {
-                        let busy = busy.get_or_init(|| analysis::busy(&kernel.code, blocks))[check.branch];
-                        let keeper = resources.free_register(live[check.branch] | busy).or_else(|| about_to_be_overwritten(&kernel.code[check.branch..run.end]));
-                        let depth = sites.list[sites.at(check.branch).start].stack_depth;
-                        check.keeper = keeper.or_else(|| resources.spare()).map(Keeper::Free).or(resources.stack_pointer(depth)).or_else(|| {
-                            let inputs = check.tests.iter().fold(busy, |all, test| all | test.inputs);
-                            resources.free_register(inputs).map(Keeper::Spilled)
-                        });
+                        let (at, depth) = (check.branch, sites.list[sites.at(check.branch).start].stack_depth);
+                        check.keeper = check.find_keeper(&kernel.code[at..run.end], [live[at], busy[at]], depth, resources);
                         check.keeper.is_some() && check.borrow_predicates(kernel, live, resources)
                     };
-                    if !has_predicate && std::env::var("W").is_ok() { eprintln!("WHY pred {} {:?}", check.predicates.len(), check.keeper.is_some()) } //DBG
-checks.extend(has_predicate.then_some(check));
+                    checks.extend(has_predicate.then_some(check));
                 }
             }
         }
@@ -247,6 +240,13 @@ impl Check {
         self.earliest = at;
         self.predicates = Predicate::each(free).take(needed).collect();
         self.predicates.len() == needed
+    }
+
+    /// The cheapest that can be had before `code`, where the stack pointer is at `depth`.
+    fn find_keeper(&self, code: &[Instruction], [live, busy]: [RegisterSet; 2], depth: Option<i32>, resources: &mut Resources) -> Option<Keeper> {
+        let free = resources.free_register(live | busy).or_else(|| about_to_be_overwritten(code)).or_else(|| resources.spare());
+        let needed = self.tests.iter().fold(busy, |all, test| all | test.inputs);
+        free.map(Keeper::Free).or(resources.stack_pointer(depth)).or_else(|| resources.free_register(needed).map(Keeper::Spilled))
     }
 
     fn borrow_predicates(&mut self, kernel: &Kernel<'_>, live: &[RegisterSet], resources: &Resources) -> bool {

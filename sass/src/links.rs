@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::analysis::Addresses;
 use crate::cubin::{Kernel, Link, Relocation, Variable};
-use crate::isa::{Flow, Register};
+use crate::isa::Register;
 use crate::{HeapFunctions, Program, Refusal};
 
 /// A function of the driver that a kernel calls.
@@ -23,7 +23,7 @@ pub struct Links {
     pub addresses: Vec<(u32, u64)>,
     pub immediates: BTreeMap<usize, u32>,
     /// The entries of the address bank that the driver fills in.
-    pub externs: Vec<Relocation>,
+    pub kept: Vec<Relocation>,
     /// By instruction.
     pub calls: BTreeMap<usize, Callee>,
     /// If it calls `malloc` or `free`, what it will call instead.
@@ -40,7 +40,7 @@ impl Links {
                     let address = links.address(variable, program)?.wrapping_add_signed(entry.addend);
                     links.addresses.push((entry.offset, address));
                 }
-                Link::Extern(_) => links.externs.push(entry.clone()),
+                _ if entry.is_kept() => links.kept.push(entry.clone()),
                 Link::Code(_) => return Err(Refusal::FunctionAddress),
                 _ => return Err(entry.unknown()),
             }
@@ -51,14 +51,12 @@ impl Links {
                     let address = links.address(variable, program)?.wrapping_add_signed(relocation.addend);
                     links.immediates.insert(index, crate::isa::halves(address)[half]);
                 }
-                (Link::Extern(_) | Link::Code(_), _) => {}
+                (Link::Extern(_) | Link::Literal(_) | Link::Code(_), _) => {}
                 _ => return Err(relocation.unknown()),
             }
         }
-        for (index, instruction) in kernel.code.iter().enumerate() {
-            if instruction.flow(index) == Flow::IndirectCall && !instruction.adds_offset() {
-                links.calls.insert(index, callee(kernel, addresses, index)?);
-            }
+        for &index in &addresses.absolute_calls {
+            links.calls.insert(index, callee(kernel, addresses, index)?);
         }
         if links.calls.values().any(|&callee| callee != Callee::Other) {
             links.heap = program.heap_functions();
@@ -79,10 +77,19 @@ impl Links {
         self.variables.iter().position(|known| known.0 == *variable)
     }
 
+    /// What is called in place of `callee`.
+    pub fn heap_function(&self, callee: Callee) -> Option<u64> {
+        match callee {
+            Callee::Malloc => self.heap?.malloc,
+            Callee::Free => Some(self.heap?.free),
+            Callee::Other => None,
+        }
+    }
+
     /// The calls that go to [`Links::heap`].
     pub fn heap_calls(&self) -> impl Iterator<Item = (usize, Callee)> {
         let calls = self.calls.iter().map(|(&index, &callee)| (index, callee));
-        calls.filter(|call| self.heap.is_some() && call.1 != Callee::Other)
+        calls.filter(|call| self.heap_function(call.1).is_some())
     }
 }
 

@@ -16,12 +16,13 @@ pub fn rewrite(cubin: &[u8], sm: u32, name: &str, options: &Options, program: &m
     let arch = Arch::of(sm).ok_or(Refusal::Architecture(sm))?;
     let kernel = Kernel::read(cubin, name, arch)?;
     let blocks = Blocks::find(&kernel)?;
-    let live = analysis::live(&kernel.code, &blocks);
+    let live = analysis::live(&kernel.code, &blocks)?;
+    let busy = analysis::busy(&kernel.code, &blocks)?;
     let addresses = Addresses::trace(&kernel, &blocks)?;
     let links = Links::resolve(&kernel, &addresses, program)?;
     let mut sites = Sites::classify(&kernel, &addresses, options);
     let mut resources = Resources::find(&kernel, &sites, &links)?;
-    let checks = Checks::place(&kernel, &blocks, &live, &mut sites, &mut resources);
+    let checks = Checks::place(&kernel, &blocks, [&live, &busy], &mut sites, &mut resources);
     let parameter = Parameter::lay_out(&kernel, &addresses, &links, &sites, &checks)?;
     let job = Job { kernel: &kernel, live: &live, links: &links, sites: &sites, resources: &resources, checks: &checks, parameter: &parameter, options };
     let changes = emit::kernel(&job)?;

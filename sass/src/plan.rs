@@ -39,6 +39,8 @@ pub struct Plan {
     pub looks_up: bool,
     /// Whether it calls [`crate::HeapFunctions`].
     pub uses_heap: bool,
+    /// Whether its stack is as deep as the context allows. Then checks need room beyond that.
+    pub unbounded_stack: bool,
     /// If it reads any.
     pub constants: Option<Constants>,
     parameter: Parameter,
@@ -63,7 +65,8 @@ impl Plan {
             params: kernel.params.clone(),
             counts: sites.counts,
             looks_up: sites.look_up(),
-            uses_heap: links.heap.is_some(),
+            uses_heap: links.heap_calls().next().is_some(),
+            unbounded_stack: kernel.has_unbounded_stack,
             constants: kernel.constants().filter(|_| reads_constants).map(|(variable, offset, bytes)| Constants { variable, offset, bytes }),
             parameter,
             functions: kernel.functions.iter().map(|function| function.name.clone()).collect(),

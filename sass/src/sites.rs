@@ -126,7 +126,8 @@ impl Sites {
         };
         let (bounds, zeros) = match access.space {
             Space::Global | Space::Generic => match self.global_bounds(address) {
-                bounds @ Bounds::Roots(_) if roots == low.roots => (bounds, low.zeros),
+                // A root that is an offset may make up for one that is a pointer.
+                bounds @ Bounds::Roots(_) if roots == low.roots && (roots.iter().count() <= low.choices.into() || low.rounding == Rounding::Aligned) => (bounds, low.zeros),
                 bounds => (bounds, low.scalar().zeros),
             },
             Space::Shared => (Bounds::Shared, low.scalar().zeros + access.scale),
@@ -137,7 +138,7 @@ impl Sites {
         let others_are_aligned = access.offset.trailing_zeros().min(uniform.scalar().zeros.into()) >= needed;
         let alignment = match (u32::from(zeros) >= needed, bounds) {
             _ if needed == 0 || is_rounded || access.partial || !others_are_aligned => Alignment::Untested,
-            (true, Bounds::Roots(_)) => Alignment::ByRoots,
+            (true, Bounds::Roots(_)) if low.rounding != Rounding::Aligned => Alignment::ByRoots,
             (true, _) => Alignment::Untested,
             (false, _) => Alignment::Tested,
         };
@@ -165,7 +166,8 @@ if matches!(bounds, Bounds::Cached(_)) && std::env::var("W").is_ok() { eprintln!
         let roots = low.roots & high.roots;
         let source = if high.source == Source::None { Source::None } else { high.source.min(low.source) };
         let doubtful = source != Source::None || low.origin.max(high.origin) == Origin::Other;
-        let ranges = roots.iter().zip(1..=low.choices.max(high.choices).clamp(1, MAX_RANGES)).last();
+        let choices = if low.subtracts && high.subtracts { MAX_RANGES } else { low.choices.max(high.choices) };
+        let ranges = roots.iter().zip(1..=choices.clamp(1, MAX_RANGES)).last();
         let group = ranges.map(|(_, ranges)| Group { roots, ranges, narrow: high.narrow && !doubtful, doubtful });
         match group.map(|group| intern(&mut self.groups, group)) {
             Some(group) if !doubtful => Bounds::Roots(group),

@@ -159,6 +159,7 @@ functions! {
     );
     safe fn cuFuncGetParamInfo(function: Function, index: usize, offset: &mut usize, size: &mut usize);
     safe fn cuKernelGetParamInfo(kernel: Function, index: usize, offset: &mut usize, size: &mut usize);
+    safe fn cuModuleGetLoadingMode(mode: &mut u32);
     safe fn cuModuleUnload(module: Image);
     safe fn cuFuncGetAttribute(value: &mut i32, attribute: u32, function: Function);
     safe fn cuFuncSetAttribute(function: Function, attribute: u32, value: i32);

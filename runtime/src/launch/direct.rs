@@ -45,7 +45,7 @@ fn launch<F: Copy>(
     };
     let own = runtime.entry(request.function);
     own.make_ready(runtime, &context);
-    let entry = own.checked(runtime, &context, request.function);
+    let entry = own.checked(runtime, &context, Some(stream), request.function);
     let kernel = entry.kernel;
     // Most launches of a Python program are the framework's own, whose native frames say nothing.
     let stack = match kernel.plan {

@@ -215,7 +215,7 @@ fn instantiated(runtime: &Runtime, exec: Out<GraphExec>, source: Graph, flags: u
     runtime.captures.finished(runtime, source);
     if survey.opaque {
         runtime.note(
-            "kernels inside conditional graph nodes are checked, but are not counted here".into(),
+            "kernels inside conditional graph nodes are checked only if they have PTX, and are not counted here".into(),
         );
     }
     if let Ok(context) = runtime.context() {

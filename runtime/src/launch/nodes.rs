@@ -113,7 +113,7 @@ impl KernelNode {
         let own = runtime.entry(function);
         let home = own.context.or(Some(params.context).filter(|context| context.0 != 0));
         let context = home.map_or_else(|| runtime.context(), |home| runtime.context_for(home)).ok();
-        let entry = context.as_ref().map_or_else(|| own.clone(), |context| own.checked(runtime, context, function));
+        let entry = context.as_ref().map_or_else(|| own.clone(), |context| own.checked(runtime, context, None, function));
         let is_bindable = |node| !is_device_updatable(node) && !entry.copy.as_ref().is_some_and(|copy| copy.has_constants());
         let binding = node.filter(|&node| entry.params().is_some() && is_bindable(node)).and_then(|node| {
             // SAFETY: the caller's promise.

@@ -105,11 +105,6 @@ fn registers(cubin: &[u8]) -> Result<BTreeMap<String, u32>, Refusal> {
         .collect())
 }
 
-/// Knows a closed library that is linked statically by the names of its kernels.
-fn refuse_closed(selected: &Selected) -> Result<(), Refusal> {
-    closed_ptx(&selected.ptx).map_or(Ok(()), |library| Err(Refusal::Settled(closed_reason(library))))
-}
-
 pub fn select(image: &[u8], sm: u32, jit_options: &str) -> Result<Selected, container::Error> {
     let mut selected = container::select(image, sm)?;
     if container::choose(image, sm)?.kind == Kind::Ptx {
@@ -155,7 +150,10 @@ fn make(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Form, Refu
         return make_linked(runtime, &request, tag).map(Form::Checked);
     }
     let mut selected = select(request.image, request.sm, &request.jit_options)?;
-    refuse_closed(&selected)?;
+    // A closed library that is linked statically is known by the names of its kernels.
+    if let Some(library) = closed_ptx(&selected.ptx) {
+        return Err(Refusal::Settled(closed_reason(library)));
+    }
     if let Some(kernel) = request.kernel {
         let part = separate::separate(&syntax::parse(&selected.ptx)?, kernel);
         selected.ptx =
@@ -235,8 +233,8 @@ fn make_linked(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Bui
         let is_host = matches!(Input::of(unit), Input::HostObject | Input::HostArchive);
         units.push(match (!is_host).then(|| select(unit, request.sm, &request.jit_options)) {
             None => Err(unit.to_vec()),
+            Some(Ok(selected)) if closed_ptx(&selected.ptx).is_some() => Err(container::choose(unit, request.sm)?.bytes.into_owned()),
             Some(Ok(mut selected)) => {
-                refuse_closed(&selected)?;
                 selected.limit_version(compiler::newest_ptx());
                 Ok(selected)
             }

@@ -1,5 +1,6 @@
 //! What each function or kernel handle stands for, as launches need to know it.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use gpusafe_plan::{Launch, Param, Resolved};
@@ -9,10 +10,13 @@ use smallvec::SmallVec;
 use super::machine::{CheckedCopy, MachineKernel};
 use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan};
 use crate::contexts::Context;
-use crate::cuda::driver::{cuFuncGetParamInfo, cuKernelGetFunction, cuKernelGetParamInfo};
-use crate::cuda::{self, ContextHandle, Entered, Function, Relaxed, Result, get};
+use crate::cuda::driver::{cuFuncGetParamInfo, cuKernelGetFunction, cuKernelGetParamInfo, cuModuleGetLoadingMode};
+use crate::cuda::{self, ContextHandle, Entered, Function, Relaxed, Result, Stream, get};
 use crate::pools::Reads;
 use crate::process::Runtime;
+
+/// `CU_MODULE_EAGER_LOADING`.
+const EAGER_LOADING: u32 = 1;
 
 /// What a handle stands for.
 pub struct Entry {
@@ -61,9 +65,9 @@ impl Entry {
     /// What to launch for it in `context`: itself, or what its machine code became. `function` is
     /// its handle.
     #[inline]
-    pub fn checked(self: &Arc<Self>, runtime: &Runtime, context: &Context, function: Function) -> Arc<Self> {
+    pub fn checked(self: &Arc<Self>, runtime: &Runtime, context: &Context, stream: Option<Stream>, function: Function) -> Arc<Self> {
         match &self.machine {
-            Some(machine) if self.context.is_none_or(|own| own == context.handle) => machine.entry(runtime, context, self, function),
+            Some(machine) if self.context.is_none_or(|own| own == context.handle) => machine.entry(runtime, context, stream, self, function),
             _ => self.clone(),
         }
     }
@@ -189,10 +193,16 @@ impl Runtime {
     /// Loads the checked copy of `function`, which the program has just had loaded. That may wait for
     /// running kernels, which the program does not expect of the launch.
     pub(super) fn load_copy(&self, function: Function) {
-        if let Some(entry) = self.modules.known(function).filter(|entry| entry.machine.is_some())
-            && let Some(Ok(context)) = entry.context.map(|context| self.context_for(context))
+        /// With eager loading, PyTorch has ten times as many kernels loaded. Those wait for their launch.
+        const MOST_AHEAD: u32 = 2000;
+        static AHEAD: AtomicU32 = AtomicU32::new(0);
+        let is_loaded = |entry: &Entry| entry.context.is_some() || get(cuModuleGetLoadingMode) == Ok(EAGER_LOADING);
+        if let Some(entry) = self.modules.known(function).filter(|entry| entry.machine.is_some() && is_loaded(entry))
+            && let Ok(context) = entry.context.map_or_else(|| self.context(), |context| self.context_for(context))
+            && entry.machine.as_ref().is_some_and(|machine| !machine.is_in(&context))
+            && AHEAD.fetch_add(1, Ordering::Relaxed) < MOST_AHEAD
         {
-            entry.checked(self, &context, function);
+            entry.checked(self, &context, None, function);
         }
     }
 

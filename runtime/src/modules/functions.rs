@@ -259,6 +259,7 @@ hooks! {
             function_of_kernel(runtime, function, kernel);
             runtime.load_copy(function);
         });
+    fn cuFuncLoad(function: Function) = |runtime, call| call.then(|| runtime.load_copy(function));
     fn cuFuncGetModule(out: Out<Image>, function: Function) = |runtime, call| call.then(|| {
         if let Some(module) = module_of(runtime, function) {
             out.set(module);

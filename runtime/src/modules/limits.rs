@@ -16,9 +16,22 @@ const LIBRARY_BYTES: u64 = 512;
 /// Above this limit the margin costs gigabytes, since each thread that can run has a stack.
 const LARGE_BYTES: u64 = 4096;
 
-/// Frames at most about double. The factor is less if memory does not allow more.
-fn set_above(own: u64) {
-    let most = if own > LARGE_BYTES { 2 } else { 3 };
+/// What checks make of a kernel's frames.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Frames {
+    /// In machine code.
+    Same,
+    /// In PTX, they at most about double.
+    Larger,
+}
+
+/// The factor is less if memory does not allow more.
+fn set_above(own: u64, frames: Frames) {
+    let most = match frames {
+        Frames::Same => 1,
+        Frames::Larger if own > LARGE_BYTES => 2,
+        Frames::Larger => 3,
+    };
     let _ = (1..=most).rev().find(|&factor| {
         cuCtxSetLimit(
             limit::STACK_SIZE,
@@ -29,12 +42,11 @@ fn set_above(own: u64) {
 }
 
 /// Raises the stack limit of `context`, which is current.
-pub fn raise_stack(context: &Context) {
+pub fn raise_stack(context: &Context, frames: Frames) {
     let mut known = context.stack_limit.lock();
-    if known.is_none() {
-        *known = get(|value| cuCtxGetLimit(value, limit::STACK_SIZE))
-            .ok()
-            .inspect(|&own| set_above(own));
+    if known.is_none_or(|(_, raised_for)| raised_for < frames) {
+        let own = known.map(|(own, _)| own).or_else(|| get(|value| cuCtxGetLimit(value, limit::STACK_SIZE)).ok());
+        *known = own.inspect(|&own| set_above(own, frames)).map(|own| (own, frames));
     }
 }
 
@@ -52,8 +64,9 @@ fn set(runtime: &Runtime, context: &Context, which: u32, set: impl FnOnce() -> S
     if status.is_ok() && resizes_heap {
         renew_heap(runtime, context, &mut heap);
     }
-    if status.is_ok() && which == limit::STACK_SIZE && context.stack_limit.lock().take().is_some() {
-        raise_stack(context);
+    let raised = context.stack_limit.lock().take_if(|_| status.is_ok() && which == limit::STACK_SIZE);
+    if let Some((_, frames)) = raised {
+        raise_stack(context, frames);
     }
     status
 }
@@ -65,7 +78,7 @@ hooks! {
     };
     fn cuCtxGetLimit(value: Out<u64>, which: u32) = |runtime, call| call.then(|| {
         if let Some(context) = runtime.context().ok().filter(|_| which == limit::STACK_SIZE)
-            && let Some(own) = *context.stack_limit.lock()
+            && let Some((own, _)) = *context.stack_limit.lock()
         {
             value.set(own);
         }

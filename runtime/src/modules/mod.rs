@@ -29,6 +29,7 @@ use rustc_hash::FxHashMap;
 
 pub use entries::{Choice, Entry};
 pub use kernel::{Kernel, Plan};
+pub use limits::Frames;
 pub use residence::{DeviceHeap, Residence};
 
 use crate::contexts::Context;

@@ -168,7 +168,7 @@ impl Loaded {
             renew_heap(runtime, context, &mut heap);
         }
         if plans().any(|plan| plan.unbounded_stack) {
-            super::limits::raise_stack(context);
+            super::limits::raise_stack(context, super::Frames::Larger);
         }
         set_environments(runtime, context, &environments, heap.as_ref());
         let mut variables = Vec::new();

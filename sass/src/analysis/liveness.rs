@@ -1,6 +1,7 @@
 //! Which registers hold a value that is still needed, and which an instruction may still be using.
 
-use super::Blocks;
+use super::{Blocks, limit_passes};
+use crate::Refusal;
 use crate::isa::{Flow, Instruction, RZ, Register, RegisterSet, Timing, op};
 
 fn general() -> RegisterSet {
@@ -8,12 +9,14 @@ fn general() -> RegisterSet {
 }
 
 /// For each instruction, the registers that are live before it.
-pub fn live(code: &[Instruction], blocks: &Blocks) -> Vec<RegisterSet> {
+pub fn live(code: &[Instruction], blocks: &Blocks) -> Result<Vec<RegisterSet>, Refusal> {
     let mut live = vec![RegisterSet::default(); code.len()];
     // What any caller needs after its call.
     let mut at_return = RegisterSet::default();
-    let mut changed = true;
+    let (mut changed, mut passes) = (true, 0);
     while std::mem::take(&mut changed) {
+        passes += 1;
+        limit_passes(passes)?;
         for block in blocks.0.iter().rev() {
             let at_start = |block: usize| live[blocks.0[block].instructions.start];
             let mut now = block.successors.iter().fold(RegisterSet::default(), |all, &next| all | at_start(next));
@@ -37,18 +40,20 @@ pub fn live(code: &[Instruction], blocks: &Blocks) -> Vec<RegisterSet> {
             }
         }
     }
-    live
+    Ok(live)
 }
 
 /// For each instruction, the general registers that cannot be written before it without waiting for
 /// a scoreboard. The compiler has waited for those that it has written by arithmetic since.
-pub fn busy(code: &[Instruction], blocks: &Blocks) -> Vec<RegisterSet> {
+pub fn busy(code: &[Instruction], blocks: &Blocks) -> Result<Vec<RegisterSet>, Refusal> {
     let mut busy = vec![RegisterSet::default(); code.len()];
     let mut at_start = vec![None; blocks.0.len()];
     // Nothing is known at first, after a call, or once the warp has given registers away.
     at_start[0] = Some(general());
-    let mut changed = true;
+    let (mut changed, mut passes) = (true, 0);
     while std::mem::take(&mut changed) {
+        passes += 1;
+        limit_passes(passes)?;
         for (number, block) in blocks.0.iter().enumerate() {
             let Some(mut now) = at_start[number] else { continue };
             for index in block.instructions.clone() {
@@ -69,5 +74,5 @@ pub fn busy(code: &[Instruction], blocks: &Blocks) -> Vec<RegisterSet> {
     for (block, _) in blocks.0.iter().zip(at_start).filter(|(_, state)| state.is_none()) {
         busy[block.instructions.clone()].fill(general());
     }
-    busy
+    Ok(busy)
 }

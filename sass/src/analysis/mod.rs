@@ -11,3 +11,9 @@ pub use blocks::Blocks;
 pub use liveness::{busy, live};
 pub use roots::{Address, Addresses, Root};
 pub use value::{Known, Origin, RootSet, Rounding, Source, Value};
+
+/// Fails once an analysis has passed over the whole code too often.
+fn limit_passes(passes: usize) -> Result<(), crate::Refusal> {
+    const MAX_PASSES: usize = 200;
+    if passes > MAX_PASSES { Err(crate::Refusal::Limit("nested loops")) } else { Ok(()) }
+}

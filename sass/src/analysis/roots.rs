@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::transfer::{self, Inputs};
-use super::{Blocks, Known, RootSet, Source, Value, swaps};
+use super::{Blocks, Known, RootSet, Source, Value, limit_passes, swaps};
 use crate::Refusal;
 use crate::cubin::{ADDRESS_BANK, Kernel, Link, Variable};
 use crate::isa::encode::{reg, ureg};
@@ -17,8 +17,8 @@ use crate::isa::{Access, Flow, Instruction, Operand, Predicate, Register, Regist
 
 /// The registers in which a function may give its result.
 const RESULT_REGISTERS: std::ops::Range<u8> = 4..16;
-/// How often the analysis may pass over the whole code.
-const MAX_PASSES: usize = 200;
+/// The most values in the states of all blocks together.
+const MAX_VALUES: usize = 1 << 22;
 
 /// Something that a pointer may come from, and whose object the host knows.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,6 +45,8 @@ pub struct Addresses {
     pub roots: Vec<Root>,
     /// By instruction, for those that can run.
     pub accesses: BTreeMap<usize, SmallVec<[Address; 2]>>,
+    /// The calls to addresses that can run.
+    pub absolute_calls: Vec<usize>,
     /// How many instructions go to memory in a way that cannot be checked.
     pub uncheckable: u32,
     /// By instruction, the entry of [`ADDRESS_BANK`] that it reads. None if that could be any.
@@ -175,6 +177,7 @@ impl Addresses {
     fn observe(&mut self, tracer: &Tracer<'_>, state: &State, index: usize) {
         let instruction = &tracer.kernel.code[index];
         let view = tracer.view(state, instruction);
+        self.absolute_calls.extend((instruction.opcode() == op::CALL_ABS).then_some(index));
         if let Some((ADDRESS_BANK, offset, register)) = instruction.constant() {
             let added = register.map_or(Some(0), |register| view.operand(Operand::Register(register)).as_constant());
             self.bank_reads.insert(index, added.map(|added| added.wrapping_add_signed(offset) & !7));
@@ -248,6 +251,9 @@ impl<'a> Tracer<'a> {
     fn solve(&self, blocks: &Blocks) -> Result<Vec<Option<State>>, Refusal> {
         let code = &self.kernel.code;
         let size = usize::from(URZ) + usize::from(self.kernel.registers);
+        if size * blocks.0.len() > MAX_VALUES {
+            return Err(Refusal::Limit("branches"));
+        }
         let fresh = |value| State { registers: vec![value; size], guarded: Vec::new(), stack: BTreeMap::new() };
         let mut states = vec![None; blocks.0.len()];
         states[0] = Some(fresh(None));
@@ -262,9 +268,7 @@ impl<'a> Tracer<'a> {
         let (mut at, mut passes) = (0, 0);
         while let Some(&next) = pending.range(at..).next().or(pending.first()) {
             passes += usize::from(next < at);
-            if passes > MAX_PASSES {
-                return Err(Refusal::Limit("nested loops"));
-            }
+            limit_passes(passes)?;
             pending.remove(&next);
             at = next + 1;
             let (block, Some(mut state)) = (&blocks.0[next], states[next].clone()) else { continue };

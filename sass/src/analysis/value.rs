@@ -79,6 +79,8 @@ pub enum Rounding {
     Remainder,
     /// Something without its lowest bits.
     Down,
+    /// Something that the kernel has aligned, whatever its roots are.
+    Aligned,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +90,8 @@ pub struct Value {
     pub origin: Origin,
     /// How many different roots it may be based on, depending on the path.
     pub choices: u8,
+    /// A root has been subtracted from it, so it may belong to any of the others.
+    pub subtracts: bool,
     pub source: Source,
     pub known: Known,
     /// Low bits that are zero, if that many are in each root.
@@ -111,6 +115,7 @@ impl Value {
         roots: RootSet([0; 4]),
         origin: Origin::Other,
         choices: 0,
+        subtracts: false,
         source: Source::None,
         known: Known::Nothing,
         zeros: 0,
@@ -169,13 +174,18 @@ impl Value {
             }
             _ => Known::Nothing,
         };
+        let is_rooted = |term: Self| term.origin == Origin::Rooted;
+        // It may be the pointer, and the other term only an offset among the parameters.
+        let is_choice = |term: Self| term.origin == Origin::Other && !term.roots.is_empty();
         let rounding = match (self.rounding, other.rounding) {
             (Rounding::Down, _) | (_, Rounding::Down) => Rounding::Down,
+            (Rounding::Aligned, _) | (_, Rounding::Aligned) => Rounding::Aligned,
             _ => Rounding::None,
         };
         Self {
             roots: self.roots | other.roots,
-            origin: if [self.origin, other.origin].contains(&Origin::Rooted) { Origin::Rooted } else { Origin::Other },
+            origin: if is_rooted(self) && !is_choice(other) || is_rooted(other) && !is_choice(self) { Origin::Rooted } else { Origin::Other },
+            subtracts: self.subtracts || other.subtracts,
             choices: self.choices.max(other.choices),
             source: self.source.min(other.source),
             known,
@@ -193,7 +203,7 @@ impl Value {
             (Some(value), _) => Self::constant(if is_high { !value } else { value.wrapping_neg() }),
             // What it is added to loses its lowest bits.
             (None, Rounding::Remainder) => Self { rounding: Rounding::Down, ..Self::UNKNOWN },
-            (None, _) => Self { least: None, ..self.scalar() },
+            (None, _) => Self { least: None, subtracts: !self.roots.is_empty(), ..self.scalar() },
         }
     }
 
@@ -225,7 +235,7 @@ impl Value {
                 known: Known::Nothing,
                 zeros: self.zeros.max(zeros),
                 least: self.least.map(|_| 0),
-                rounding: if matches!(!mask, 2 | 3) { Rounding::Down } else { Rounding::None },
+                rounding: if matches!(!mask, 2 | 3) { Rounding::Down } else { Rounding::Aligned },
                 ..self
             },
             None => Self {
@@ -247,13 +257,18 @@ impl Value {
         Self {
             roots,
             origin: self.origin.max(other.origin),
+            subtracts: self.subtracts || other.subtracts,
             choices: if is_new { (self.choices + other.choices).min(MAX_CHOICES) } else { self.choices.max(other.choices) },
             source: self.source.min(other.source),
             known: if self.known == other.known { self.known } else { Known::Nothing },
             zeros: self.zeros.min(other.zeros),
             least: self.least.min(other.least),
             narrow: self.narrow && other.narrow,
-            rounding: if self.rounding == other.rounding { self.rounding } else { Rounding::None },
+            rounding: match (self.rounding, other.rounding) {
+                (a, b) if a == b => a,
+                (Rounding::Aligned, _) | (_, Rounding::Aligned) => Rounding::Aligned,
+                _ => Rounding::None,
+            },
             is_async: self.is_async || other.is_async,
         }
     }

@@ -16,6 +16,9 @@ pub const USED_BYTES: u8 = 0x44;
 pub const LARGE_PARAMETER: u8 = 0x45;
 pub const ANNOTATIONS: u8 = 0x55;
 
+/// The stack size of a kernel whose needs cannot be known.
+pub const UNBOUNDED: u32 = u32::MAX;
+
 /// The format of a record with a 16-bit value, and of one whose value follows it.
 const HALF: u8 = 3;
 const SIZED: u8 = 4;

@@ -44,6 +44,8 @@ pub struct Kernel<'a> {
     pub params: Vec<Param>,
     /// Registers for each thread, of which code never names the last two.
     pub registers: u8,
+    /// Its stack is as deep as the context allows.
+    pub has_unbounded_stack: bool,
     uses_reserved_shared: bool,
 }
 
@@ -72,6 +74,7 @@ impl<'a> Kernel<'a> {
             addresses: addresses.transpose()?.unwrap_or_default(),
             params: Vec::new(),
             registers: 0,
+            has_unbounded_stack: false,
             uses_reserved_shared: false,
             file,
         };
@@ -82,7 +85,7 @@ impl<'a> Kernel<'a> {
         let mut constants = kernel.code.iter().filter_map(Instruction::constant);
         kernel.uses_reserved_shared = constants.any(|(bank, offset, _)| bank == 0 && RESERVED_SHARED_FIELDS.contains(&offset));
         kernel.read_params()?;
-        kernel.read_registers()?;
+        kernel.read_needs()?;
         kernel.refuse_other_relocations()?;
         Ok(kernel)
     }
@@ -130,7 +133,7 @@ impl<'a> Kernel<'a> {
         let section = self.file.sections.get(index);
         let name = section.and_then(|section| section.name.strip_prefix(b".text."));
         let (section, name) = section.zip(name).ok_or_else(|| Refusal::damaged("a function has no code"))?;
-        if start > 0 && is_device_runtime(name) {
+        if start > 0 && is_device_runtime(name) || String::from_utf8_lossy(name).contains("_cuda_device_runtime_c") {
             return Err(Refusal::DeviceRuntime);
         }
         let words = section.data.as_chunks().0;
@@ -207,14 +210,17 @@ impl<'a> Kernel<'a> {
         Ok(())
     }
 
-    fn read_registers(&mut self) -> Result<(), Refusal> {
+    fn read_needs(&mut self) -> Result<(), Refusal> {
         let (symbol, section) = (self.functions[0].symbol, self.functions[0].section.0);
         let all = attributes::parse(self.file.contents(".nv.info", b""))?;
-        let count = all.iter().find_map(|attribute| match attribute.words[..] {
-            [own, count] if attribute.name == attributes::REGISTERS && own as usize == symbol => Some(count),
-            _ => None,
-        });
-        let count = count.unwrap_or(self.file.sections[section].info >> 24);
+        let own = |name| {
+            all.iter().find_map(|attribute| match attribute.words[..] {
+                [own, value] if attribute.name == name && own as usize == symbol => Some(value),
+                _ => None,
+            })
+        };
+        self.has_unbounded_stack = own(attributes::STACK_SIZE) == Some(attributes::UNBOUNDED);
+        let count = own(attributes::REGISTERS).unwrap_or(self.file.sections[section].info >> 24);
         self.registers = count.try_into().map_err(|_| Refusal::damaged("too many registers"))?;
         Ok(())
     }

@@ -3,6 +3,8 @@
 use object::LittleEndian as Le;
 use object::elf::{self, Rel64, Rela64};
 
+use rustc_hash::FxHashSet;
+
 use super::elf::Elf;
 use crate::Refusal;
 
@@ -26,6 +28,9 @@ pub struct Variable {
 pub enum Link {
     /// A variable. The checked kernel must use the program's own.
     Variable(Variable),
+    /// A string whose name is not unique in a linked module, in this section. The checked kernel has a
+    /// copy of its own.
+    Literal(usize),
     /// A function that the driver provides, such as `vprintf`.
     Extern(String),
     /// Code of the module, in this section.
@@ -49,6 +54,11 @@ impl Relocation {
     /// Which word of the address it puts into an immediate, if it does that.
     pub fn half(&self) -> Option<usize> {
         [LOW_WORD, HIGH_WORD].iter().position(|&kind| kind == self.kind)
+    }
+
+    /// Whether the driver fills it in for the checked kernel as it would for the original.
+    pub fn is_kept(&self) -> bool {
+        matches!(self.link, Link::Extern(_) | Link::Literal(_))
     }
 
     pub fn is_address(&self) -> bool {
@@ -78,6 +88,9 @@ pub fn read(file: &Elf<'_>, target: usize) -> Result<Vec<Relocation>, Refusal> {
         }
     }
     let size = file.sections[target].data.len() as u64;
+    let mut seen = FxHashSet::default();
+    let variables = file.symbols.iter().filter(|symbol| !records.is_empty() && symbol.size > 0 && !symbol.is_function());
+    let ambiguous: FxHashSet<&[u8]> = variables.map(|symbol| symbol.name).filter(|&name| !seen.insert(name)).collect();
     let relocation = |record: Rela64<Le>| {
         let index = record.r_sym(Le, false) as usize;
         let symbol = file.symbols.get(index)?;
@@ -89,6 +102,10 @@ pub fn read(file: &Elf<'_>, target: usize) -> Result<Vec<Relocation>, Refusal> {
                 addend = addend.checked_add_unsigned(symbol.value)?;
                 Link::Code(section.into())
             }
+            (_, section) if symbol.size > 0 && ambiguous.contains(symbol.name) => match symbol.name.starts_with(b"$") || symbol.name.starts_with(b"__unnamed_") {
+                true if home == b".nv.global.init" => Link::Literal(section.into()),
+                _ => Link::Other(symbol.text()),
+            },
             _ if symbol.size > 0 && (home.starts_with(b".nv.global") || home == b".nv.constant3") => {
                 Link::Variable(Variable { name: symbol.text(), size: symbol.size })
             }

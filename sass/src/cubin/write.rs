@@ -1,4 +1,4 @@
-//! Writes a cubin that holds one checked kernel, and no variables in global memory.
+//! Writes a cubin that holds one checked kernel, and none of the program's variables in global memory.
 
 use std::collections::BTreeSet;
 
@@ -14,8 +14,6 @@ use crate::isa::{WORD_BYTES, Word};
 
 /// Beyond so many bytes, parameters are described in another form.
 const SMALL_PARAMETERS_BYTES: u32 = 4096;
-/// The stack size of a kernel whose needs cannot be known.
-const UNBOUNDED: u32 = u32::MAX;
 
 /// How the checked kernel differs from the original.
 #[derive(Debug, Default)]
@@ -37,6 +35,12 @@ pub struct Changes {
     pub code_relocations: Vec<Relocation>,
 }
 
+impl Changes {
+    fn relocations(&self) -> impl Iterator<Item = &Relocation> {
+        self.bank_relocations.iter().chain(&self.code_relocations)
+    }
+}
+
 pub fn write(kernel: &Kernel<'_>, changes: &Changes) -> Result<Vec<u8>, Refusal> {
     let (name, text) = (kernel.name(), kernel.functions[0].section.0);
     let code_relocations = [b".rela.text.", name].concat();
@@ -52,6 +56,7 @@ pub fn write(kernel: &Kernel<'_>, changes: &Changes) -> Result<Vec<u8>, Refusal>
         let is_own = |prefix: &str| section.name.strip_prefix(prefix.as_bytes()) == Some(name);
         index <= SYMBOLS.into()
             || [Some(text), Some(info), Some(own_info), Some(parameters), addresses, graph].contains(&Some(index))
+            || changes.relocations().any(|one| one.link == Link::Literal(index))
             || section.kind == elf::SHT_NOTE
             || is_own(".nv.constant2.")
             || is_own(".nv.shared.")
@@ -125,14 +130,16 @@ impl<'a> Writer<'_, 'a> {
 
     /// The driver's functions that the new code calls, by their old index.
     fn externs(&self) -> BTreeSet<usize> {
-        let all = self.changes.bank_relocations.iter().chain(&self.changes.code_relocations);
-        all.filter(|one| matches!(one.link, Link::Extern(_))).map(|one| one.symbol).collect()
+        self.changes.relocations().filter(|one| matches!(one.link, Link::Extern(_))).map(|one| one.symbol).collect()
     }
 
     fn choose_symbols(&mut self) {
         let externs = self.externs();
         let is_kept = |&(index, symbol): &(usize, &Symbol<'_>)| match symbol.section {
             elf::SHN_UNDEF => index == 0 || externs.contains(&index) || symbol.name.starts_with(b".nv.reservedSmem."),
+            section if self.changes.relocations().any(|one| one.link == Link::Literal(section.into())) => {
+                symbol.info & 0xf == elf::STT_SECTION || self.changes.relocations().any(|one| one.symbol == index)
+            }
             section => self.section(section.into()).is_some(),
         };
         self.symbols = self.kernel.file.symbols.iter().enumerate().filter(is_kept).map(|found| found.0).collect();
@@ -201,7 +208,7 @@ impl<'a> Writer<'_, 'a> {
                     if *symbol as usize == self.kernel.functions[0].symbol {
                         *value = match (name, *value) {
                             (attributes::REGISTERS, _) => self.changes.registers.into(),
-                            (_, UNBOUNDED) | (attributes::MAX_STACK_SIZE, 0) => *value,
+                            (_, attributes::UNBOUNDED) | (attributes::MAX_STACK_SIZE, 0) => *value,
                             _ => value.saturating_add(self.changes.extra_stack),
                         };
                     }

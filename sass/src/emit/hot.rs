@@ -149,7 +149,7 @@ fn copy(job: &Job<'_>, index: usize, labels: &Labels, relocations: &mut Vec<Relo
         (Some(target), false) => asm.refer(labels.entries[target], 0),
         (None, _) => {}
     }
-    let relocation = job.kernel.relocations.get(&index).filter(|one| matches!(one.link, Link::Extern(_) | Link::Code(_)));
+    let relocation = job.kernel.relocations.get(&index).filter(|one| one.is_kept() || matches!(one.link, Link::Code(_)));
     relocations.extend(relocation.map(|one| Relocation { offset: asm.last_offset(), ..one.clone() }));
 }
 
@@ -189,7 +189,7 @@ fn fill_cache(job: &Job<'_>, load: &Instruction, cache: UniformRange, asm: &mut 
 
 /// Calls one of [`crate::HeapFunctions`] in place of the driver's, which it is given to fall back on.
 fn call_heap(job: &Job<'_>, index: usize, callee: Callee, site: usize, relocations: &mut Vec<Relocation>, asm: &mut Assembler) {
-    let (call, Some(heap)) = (job.kernel.code[index], job.links.heap) else { return };
+    let (call, Some(function)) = (job.kernel.code[index], job.links.heap_function(callee)) else { return };
     debug_assert_eq!(call.flow(index), Flow::IndirectCall);
     let (usual_return, after) = (asm.offset() + WORD_BYTES, asm.label());
     asm.add(encode::nop().waiting_for(call.word.waits()));
@@ -203,7 +203,6 @@ fn call_heap(job: &Job<'_>, index: usize, callee: Callee, site: usize, relocatio
                 None => asm.add(encode::mov(NATIVE + half, reg(call.word.small(24, 8).saturating_add(half)))),
             }
         }
-        let function = if callee == Callee::Malloc { heap.malloc } else { heap.free };
         for (half, step) in [(0, 0), (1, 4)] {
             asm.add(encode::mov(HEAP + half, param(job.parameter.field(header::HEAP) + step)));
             asm.add(encode::mov(TAG + half, imm(halves(job.options.tag)[usize::from(half)])));

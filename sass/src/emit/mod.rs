@@ -65,7 +65,7 @@ pub fn kernel(job: &Job<'_>) -> Result<Changes, Refusal> {
  routine::frame::BYTES.max(job.links.heap.map_or(0, |heap| heap.stack)),
         extra: job.parameter.place,
         addresses: job.links.addresses.clone(),
-        bank_relocations: job.links.externs.clone(),
+        bank_relocations: job.links.kept.clone(),
         code_relocations: hot.relocations,
     })
 }

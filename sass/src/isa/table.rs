@@ -191,7 +191,7 @@ rows! {
     0x045 I2FP: ALU, D | B, ONE, 1;
     0x046 VIADDMNMX: ALU, DABC | I87, ONE, 1;
     0x047 VHMNMX: ALU, DABC | I87, ONE, 1;
-    0x048 VIMNMX: ALU, DAB | I87, ONE, 1;
+    0x048 VIMNMX: ALU, DAB | O81 | O84 | I87, ONE, 1;
     0x07a QMMA as QMMA: MATRIX, DABC, FOUR, 4;
 
     0x082 UMOV as UMOV: ALU, U | D | B, ONE, 1;

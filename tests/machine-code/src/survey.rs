@@ -63,7 +63,9 @@ impl Survey {
                 }
                 Err(refusal) => {
                     *self.refused.entry(refusal.to_string()).or_default() += 1;
-                    self.queue(cubin, &kernel.name, sm)?;
+                    if matches!(refusal, Refusal::Unknown(_)) {
+                        self.queue(cubin, &kernel.name, sm)?;
+                    }
                 }
             }
         }

@@ -13,7 +13,7 @@ use super::{MachineKernel, Source, heap, known};
 use crate::contexts::Context;
 use crate::cuda::driver::*;
 use crate::cuda::{ContextHandle, Entered, Function, Image, Relaxed, Result, Status, Stream, function_attribute as attribute, get};
-use crate::modules::{Entry, Kernel, Loaded, Plan, build, not_loaded};
+use crate::modules::{Entry, Kernel, Loaded, Plan, build, limits::{self, Frames}, not_loaded};
 use crate::process::Runtime;
 
 /// What a program can set on a function.
@@ -51,6 +51,7 @@ struct Program<'a> {
     runtime: &'a Runtime,
     context: &'a Context,
     loaded: &'a Loaded,
+    source: &'a Source,
 }
 
 impl sass::Program for Program<'_> {
@@ -59,7 +60,12 @@ impl sass::Program for Program<'_> {
     }
 
     fn heap_functions(&mut self) -> Option<HeapFunctions> {
-        heap::functions(self.runtime, self.context)
+        let functions = heap::functions(self.runtime, self.context)?;
+        let may_allocate = *self.source.may_allocate.get_or_init(|| heap::replaces_every_free(self.runtime, self.source));
+        if !may_allocate {
+            self.runtime.note("in-kernel malloc is not checked in a module where a kernel without checks may free its blocks".into());
+        }
+        Some(HeapFunctions { malloc: functions.malloc.filter(|_| may_allocate), ..functions })
     }
 }
 
@@ -73,9 +79,9 @@ pub(super) fn make(runtime: &Runtime, context: &Context, original: &Entry, funct
         runtime.modules.intern_kernel(name, Err(format!("{why} ({without_ptx})").into()))
     };
     let made = original.loaded.as_deref().ok_or_else(String::new).and_then(|loaded| {
-        let mut program = Program { runtime, context, loaded };
         let source = loaded.machine.as_ref().ok_or_else(String::new)?.source()?;
-        let (tag, rewritten) = rewrite(&mut program, source, name)?;
+        let mut program = Program { runtime, context, loaded, source };
+        let (tag, rewritten) = rewrite(&mut program, name)?;
         loaded.move_in(runtime, context);
         let Rewritten { cubin, plan, variables } = rewritten;
         let (kernel, plan) = runtime.modules.intern_machine_kernel(name, tag, plan);
@@ -86,7 +92,7 @@ pub(super) fn make(runtime: &Runtime, context: &Context, original: &Entry, funct
             Some(_) => Ok(function),
             None => get(|own| cuKernelGetFunction(own, function)),
         };
-        let load = || CheckedCopy::load(&program, (name, &cubin, plan), function?, variables, unchecked("CUDA did not take its checked copy here"));
+        let load = || CheckedCopy::load(&program, (name, &cubin, plan), function?, variables, unchecked("some launches could not go to its checked copy"));
         Ok((kernel, plan.has_checks().then(load).transpose().map_err(not_loaded)?))
     });
     tracing::debug!("looked at the machine code of {name} in {:?}: {:?}", start.elapsed(), made.as_ref().map(|made| made.0.plan.as_ref().ok().map(|plan| Plan::counts(*plan))));
@@ -94,7 +100,8 @@ pub(super) fn make(runtime: &Runtime, context: &Context, original: &Entry, funct
     Entry::of_copy(kernel, context.handle, copy)
 }
 
-fn rewrite(program: &mut Program<'_>, source: &Source, name: &str) -> std::result::Result<(u64, Rewritten), String> {
+fn rewrite(program: &mut Program<'_>, name: &str) -> std::result::Result<(u64, Rewritten), String> {
+    let source = program.source;
     let hash = blake3::keyed_hash(source.hash.as_bytes(), name.as_bytes());
     let options = sass::Options {
         metadata_address: program.runtime.shared.address(),
@@ -131,7 +138,10 @@ impl CheckedCopy {
         variables: Vec<u64>,
         unchecked: &'static Kernel,
     ) -> Result<Self> {
-        let Program { runtime, context, loaded } = program;
+        let Program { runtime, context, loaded, .. } = program;
+        if plan.unbounded_stack {
+            limits::raise_stack(context, Frames::Same);
+        }
         // SAFETY: the code is a cubin.
         let module = get(|module| unsafe { cuModuleLoadData(module, cubin.as_ptr().cast()) })?;
         let constants = |constants: &sass::Constants| -> Result<_> {

@@ -1,9 +1,12 @@
 //! The functions through which machine code reaches the device heap.
 
+use std::panic::catch_unwind;
+
 use gpusafe_container::{CompileOptions, Cubin, Scope, Target};
 use gpusafe_ptx::device::heap_module;
-use gpusafe_sass::HeapFunctions;
+use gpusafe_sass::{self as sass, HeapFunctions};
 
+use super::Source;
 use super::copy::{attribute_of, function_in, variable_in};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuMemcpyDtoHAsync_v2, cuModuleLoadData};
@@ -11,6 +14,16 @@ use crate::cuda::{self, function_attribute as attribute, get};
 use crate::modules::compiler;
 use crate::modules::residence::renew_heap;
 use crate::process::Runtime;
+
+/// Whether every `free` in a module is replaced wherever its kernel is launched. CUDA's own would not
+/// know a block of gpusafe's heap.
+pub(super) fn replaces_every_free(runtime: &Runtime, source: &Source) -> bool {
+    source.kernels.iter().all(|name| {
+        let rewritten = catch_unwind(|| sass::rewrite(&source.cubin, source.sm, name, &sass::Options::default(), &mut sass::Offline));
+        let plan = rewritten.ok().and_then(Result::ok).map(|rewritten| rewritten.plan);
+        plan.is_some_and(|plan| !plan.uses_heap || plan.constants.is_none() && runtime.options.checks_kernel(name))
+    })
+}
 
 /// Those of `context`, which is current. The first call loads them, and gives it a heap.
 pub fn functions(runtime: &Runtime, context: &Context) -> Option<HeapFunctions> {
@@ -39,7 +52,7 @@ fn load(runtime: &Runtime, context: &Context) -> Result<HeapFunctions, Box<dyn s
     // SAFETY: the table has this size, and `entries` outlives the wait for the stream.
     context.aside(|stream| unsafe { cuMemcpyDtoHAsync_v2(entries.as_mut_ptr().cast(), table, size_of_val(&entries), stream) })?;
     Ok(HeapFunctions {
-        malloc: entries[0],
+        malloc: Some(entries[0]),
         free: entries[1],
         registers: attribute_of(caller, attribute::REGISTERS)?.try_into()?,
         stack: attribute_of(caller, attribute::LOCAL_BYTES)?,

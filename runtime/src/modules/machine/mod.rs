@@ -23,7 +23,12 @@ pub use copy::CheckedCopy;
 use super::build::{self, Request};
 use super::{Entry, compiler};
 use crate::contexts::Context;
+use crate::cuda::driver::cuStreamGetId;
+use crate::cuda::{Function, Stream, get};
 use crate::process::Runtime;
+
+/// The most copies of one kernel.
+const MOST_COPIES: usize = 32;
 
 /// The code that CUDA runs of one module.
 pub struct MachineCode {
@@ -40,6 +45,9 @@ struct Source {
     cubin: Vec<u8>,
     sm: u32,
     hash: blake3::Hash,
+    kernels: Vec<String>,
+    /// Whether its kernels may allocate from gpusafe's heap, once one would.
+    may_allocate: OnceLock<bool>,
     /// The program's variables in global memory.
     variables: Vec<String>,
 }
@@ -51,8 +59,17 @@ pub struct MachineKernel {
     changes: AtomicU32,
     /// The last `CUfunc_cache` that it was given, which cannot be read back.
     cache_config: AtomicU32,
-    /// By [`Context::id`]: what stands in for it, or tells why nothing can.
-    entries: Mutex<SmallVec<[(u64, Arc<Entry>); 1]>>,
+    entries: Mutex<SmallVec<[Replacement; 1]>>,
+}
+
+/// What is launched in place of a kernel, or tells why nothing can be.
+struct Replacement {
+    /// [`Context::id`].
+    context: u64,
+    /// The id of the one stream that may use it, once it is taken. Streams would overwrite each other's
+    /// `__constant__` variables, so a kernel that has those has a copy for each.
+    stream: Option<u64>,
+    entry: Arc<Entry>,
 }
 
 impl MachineCode {
@@ -92,11 +109,12 @@ impl MachineCode {
             }
         };
         let parsed = Cubin::parse(&cubin).map_err(text)?;
-        if let Some(library) = parsed.kernels().map_err(text)?.iter().find_map(|kernel| closed_kernel(&kernel.name)) {
+        let kernels: Vec<_> = parsed.kernels().map_err(text)?.into_iter().map(|kernel| kernel.name).collect();
+        if let Some(library) = kernels.iter().find_map(|kernel| closed_kernel(kernel)) {
             return Err(closed_reason(library));
         }
         let (sm, variables) = (parsed.target().sm, parsed.variables().map_err(text)?);
-        Ok(Source { hash: blake3::hash(&cubin), cubin, sm, variables })
+        Ok(Source { hash: blake3::hash(&cubin), cubin, sm, kernels, may_allocate: OnceLock::new(), variables })
     }
 
     /// The names of its variables, once a kernel has been looked at.
@@ -107,7 +125,7 @@ impl MachineCode {
     /// Unloads the copies.
     pub(super) fn unload(&self) {
         for kernel in std::mem::take(&mut *self.kernels.lock()).values() {
-            for (_, entry) in std::mem::take(&mut *kernel.entries.lock()) {
+            for Replacement { entry, .. } in std::mem::take(&mut *kernel.entries.lock()) {
                 entry.copy.iter().for_each(CheckedCopy::unload);
             }
         }
@@ -116,30 +134,42 @@ impl MachineCode {
     /// Forgets the copies that died with `context`.
     pub(super) fn context_ended(&self, context: &Context) {
         for kernel in self.kernels.lock().values() {
-            kernel.entries.lock().retain(|(id, _)| *id != context.id);
+            kernel.entries.lock().retain(|one| one.context != context.id);
         }
     }
 }
 
 impl MachineKernel {
+    /// Whether it has been looked at in `context`.
+    pub(super) fn is_in(&self, context: &Context) -> bool {
+        self.entries.lock().iter().any(|one| one.context == context.id)
+    }
+
     /// Notes that the program has changed a setting, which the copies take over at their next launch.
     pub(super) fn changed(&self, cache_config: Option<u32>) {
         cache_config.inspect(|&config| self.cache_config.store(config, Ordering::Relaxed));
         self.changes.fetch_add(1, Ordering::Release);
     }
 
-    /// What stands in for `original`, whose handle is `function`, in `context`.
+    /// What stands in for `original`, whose handle is `function`, in `context`, and perhaps in a stream.
     #[inline]
-    pub(super) fn entry(&self, runtime: &Runtime, context: &Context, original: &Entry, function: crate::cuda::Function) -> Arc<Entry> {
+    pub(super) fn entry(&self, runtime: &Runtime, context: &Context, stream: Option<Stream>, original: &Entry, function: Function) -> Arc<Entry> {
         let mut entries = self.entries.lock();
-        let entry = match entries.iter().find(|(id, _)| *id == context.id) {
-            Some((_, entry)) => entry.clone(),
-            None => {
-                let entry = copy::make(runtime, context, original, function);
-                entries.push((context.id, entry.clone()));
-                entry
-            }
+        let make = |entries: &mut SmallVec<[Replacement; 1]>| {
+            entries.push(Replacement { context: context.id, stream: None, entry: copy::make(runtime, context, original, function) });
+            entries.len() - 1
         };
+        let mut index = entries.iter().position(|one| one.context == context.id).unwrap_or_else(|| make(&mut entries));
+        if let Some((stream, copy)) = stream.zip(entries[index].entry.copy.as_ref().filter(|copy| copy.has_constants())) {
+            let (id, unchecked) = (get(|id| cuStreamGetId(stream, id)).ok(), copy.unchecked);
+            index = match entries.iter().position(|one| one.context == context.id && one.stream.is_none_or(|own| Some(own) == id)) {
+                Some(index) => index,
+                None if entries.len() < MOST_COPIES => make(&mut entries),
+                None => return Entry::of_copy(unchecked, context.handle, None),
+            };
+            entries[index].stream = id;
+        }
+        let entry = entries[index].entry.clone();
         entry.copy.iter().for_each(|copy| copy.follow(self));
         entry
     }

@@ -69,3 +69,8 @@ fn each_word_of_an_array_gets_its_own_object() {
     let objects = (0..16).map(|index| (index, words[index], words[16 + index])).filter(|(_, start, end)| start < end);
     assert_eq!(Vec::from_iter(objects), [(2, A, A + BYTES), (9, B, B + BYTES)]);
 }
+
+#[test]
+fn a_pointer_that_the_kernel_aligns_may_be_misaligned() {
+    assert!(passes("aligned", &[A + 3], A + 16));
+}

@@ -68,3 +68,12 @@ __device__ int (*CHOSEN)(int *) = twice;
 
 KERNEL calls(int *out) { out[1] = twice(out) + thrice(out + 2); }
 KERNEL chooses() { CHOSEN = thrice; }
+
+KERNEL larger(unsigned *out, unsigned a, unsigned b) {
+    bool high, low;
+    unsigned most = __vibmax_u16x2(a, b, &high, &low);
+    if (high) out[9] = most;
+    if (low) out[threadIdx.x] = most;
+}
+
+KERNEL aligned(char *bytes) { ((uint4 *)(((size_t)bytes + 15) & ~15ul))[threadIdx.x] = {}; }
