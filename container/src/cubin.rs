@@ -225,11 +225,18 @@ impl<'a> Cubin<'a> {
     pub fn variables(&self) -> Result<Vec<String>, Error> {
         let symbols = self.sections.symbols(Le, self.bytes, SHT_SYMTAB)?;
         let (mut names, mut allowance) = (Vec::new(), Allowance::of(self.bytes));
-        for (index, symbol) in symbols.enumerate().filter(|(_, symbol)| symbol.st_size(Le) > 1) {
+        for (index, symbol) in symbols
+            .enumerate()
+            .filter(|(_, symbol)| symbol.st_size(Le) > 1)
+        {
             let Some(section) = symbols.symbol_section(Le, symbol, index)? else {
                 continue;
             };
-            if self.sections.section_name(Le, self.sections.section(section)?)?.starts_with(b".nv.global") {
+            if self
+                .sections
+                .section_name(Le, self.sections.section(section)?)?
+                .starts_with(b".nv.global")
+            {
                 let name = allowance.spend(symbols.symbol_name(Le, symbol)?)?;
                 if !name.starts_with(b"$") && !name.starts_with(b"__unnamed_") {
                     names.push(c_text(name).into_owned());
@@ -241,8 +248,16 @@ impl<'a> Cubin<'a> {
 
     /// Whether its code needs constants other than parameters and addresses.
     pub fn has_constant_data(&self) -> bool {
-        let filled = self.sections.iter().filter(|section| section.sh_size(Le) > 0);
-        let mut banks = filled.filter_map(|section| self.sections.section_name(Le, section).ok()?.strip_prefix(b".nv.constant"));
+        let filled = self
+            .sections
+            .iter()
+            .filter(|section| section.sh_size(Le) > 0);
+        let mut banks = filled.filter_map(|section| {
+            self.sections
+                .section_name(Le, section)
+                .ok()?
+                .strip_prefix(b".nv.constant")
+        });
         banks.any(|bank| matches!(bank.first(), Some(b'2' | b'3')))
     }
 

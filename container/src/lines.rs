@@ -105,10 +105,18 @@ impl LineTable {
 
     /// The file and line of the code at `offset` in a section, then those that it was inlined at.
     pub fn lines(&self, section: usize, offset: u64) -> impl Iterator<Item = (&str, u32)> {
-        let rows = self.at((section, offset)).into_iter().flat_map(|row| self.calls(row));
+        let rows = self
+            .at((section, offset))
+            .into_iter()
+            .flat_map(|row| self.calls(row));
         rows.filter_map(|row| {
-            let file = self.files.get(usize::try_from(row.file).ok()?.checked_sub(1)?)?;
-            Some((file.as_str(), row.line.try_into().ok().filter(|&line| line > 0)?))
+            let file = self
+                .files
+                .get(usize::try_from(row.file).ok()?.checked_sub(1)?)?;
+            Some((
+                file.as_str(),
+                row.line.try_into().ok().filter(|&line| line > 0)?,
+            ))
         })
     }
 

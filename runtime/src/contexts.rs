@@ -1,7 +1,7 @@
 //! What the runtime keeps for each CUDA context, and what happens when one ends.
 
-use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use gpusafe_mmu::Gpu;
 use parking_lot::{Mutex, RwLock};

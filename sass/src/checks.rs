@@ -76,20 +76,47 @@ impl Test {
             bounds: site.bounds,
             base: access.base,
             scale: access.scale,
-            uniform: if site.uniform.is_some() { URZ } else { access.uniform },
-            guard: if access.condition == Predicate::TRUE { instruction.word.guard() } else { access.condition },
+            uniform: if site.uniform.is_some() {
+                URZ
+            } else {
+                access.uniform
+            },
+            guard: if access.condition == Predicate::TRUE {
+                instruction.word.guard()
+            } else {
+                access.condition
+            },
         };
-        let mut inputs: RegisterSet = [Register::Uniform(subject.uniform), subject.guard.register()].into_iter().collect();
-        inputs.insert_run(Register::General(access.base), 1 + u8::from(access.is_wide()));
+        let mut inputs: RegisterSet =
+            [Register::Uniform(subject.uniform), subject.guard.register()]
+                .into_iter()
+                .collect();
+        inputs.insert_run(
+            Register::General(access.base),
+            1 + u8::from(access.is_wide()),
+        );
         if site.bounds == Bounds::Local(None) {
             inputs.insert(Register::General(crate::isa::STACK_POINTER));
         }
-        let [start, end] = [site.used.start, site.used.end].map(|byte| access.offset.wrapping_add(site.uniform.unwrap_or(0)).wrapping_add(byte.into()));
+        let [start, end] = [site.used.start, site.used.end].map(|byte| {
+            access
+                .offset
+                .wrapping_add(site.uniform.unwrap_or(0))
+                .wrapping_add(byte.into())
+        });
         Self {
             subject,
             bytes: start..end,
-            mask: if site.alignment == Alignment::Tested { (access.bytes - 1) >> access.scale } else { 0 },
-            root_alignment: if site.alignment == Alignment::ByRoots { access.bytes } else { 1 },
+            mask: if site.alignment == Alignment::Tested {
+                (access.bytes - 1) >> access.scale
+            } else {
+                0
+            },
+            root_alignment: if site.alignment == Alignment::ByRoots {
+                access.bytes
+            } else {
+                1
+            },
             starts_inside: site.starts_inside,
             ready: site.index,
             is_async: site.is_async,
@@ -113,7 +140,14 @@ impl Test {
     /// The least and the greatest address in its register, from the top of the stack, if those are fixed.
     pub fn stack_limits(&self) -> Option<[i32; 2]> {
         match self.subject {
-            Subject { bounds: Bounds::Local(Some(depth)), uniform: URZ, .. } => Some([depth.wrapping_sub(self.bytes.start), self.bytes.end.wrapping_neg()]),
+            Subject {
+                bounds: Bounds::Local(Some(depth)),
+                uniform: URZ,
+                ..
+            } => Some([
+                depth.wrapping_sub(self.bytes.start),
+                self.bytes.end.wrapping_neg(),
+            ]),
             _ => None,
         }
     }
@@ -127,18 +161,30 @@ impl Test {
         match self.subject.bounds {
             Bounds::Roots(_) => true,
             Bounds::Cached(class) => resources.cache(class).is_some(),
-            Bounds::Shared => !has_uniform || resources.scratch.is_some() && self.subject.scale == 0,
+            Bounds::Shared => {
+                !has_uniform || resources.scratch.is_some() && self.subject.scale == 0
+            }
             Bounds::Local(_) => resources.scratch.is_some(),
         }
     }
 }
 
 impl Checks {
-    pub fn place(kernel: &Kernel<'_>, blocks: &Blocks, [live, busy]: [&[RegisterSet]; 2], sites: &mut Sites, resources: &mut Resources) -> Self {
+    pub fn place(
+        kernel: &Kernel<'_>,
+        blocks: &Blocks,
+        [live, busy]: [&[RegisterSet]; 2],
+        sites: &mut Sites,
+        resources: &mut Resources,
+    ) -> Self {
         if resources.cache(0).is_none() {
             sites.do_without_caches();
         }
-        let mut is_barrier: Vec<bool> = kernel.code.iter().map(|one| one.timing() == Timing::Control).collect();
+        let mut is_barrier: Vec<bool> = kernel
+            .code
+            .iter()
+            .map(|one| one.timing() == Timing::Control)
+            .collect();
         kernel.listed().for_each(|index| is_barrier[index] = true);
         let mut checks = Vec::new();
         for block in &blocks.0 {
@@ -148,90 +194,151 @@ impl Checks {
                 start = run.end + 1;
                 for mut check in join(kernel, sites, resources, run.clone()) {
                     let has_predicate = check.find_predicates(kernel, live) || {
-                        let (at, depth) = (check.branch, sites.list[sites.at(check.branch).start].stack_depth);
-                        check.keeper = check.find_keeper(&kernel.code[at..run.end], [live[at], busy[at]], depth, resources);
+                        let (at, depth) = (
+                            check.branch,
+                            sites.list[sites.at(check.branch).start].stack_depth,
+                        );
+                        check.keeper = check.find_keeper(
+                            &kernel.code[at..run.end],
+                            [live[at], busy[at]],
+                            depth,
+                            resources,
+                        );
                         check.keeper.is_some() && check.borrow_predicates(kernel, live, resources)
                     };
                     checks.extend(has_predicate.then_some(check));
                 }
             }
         }
-        resources.keep_stack_limits(checks.iter().flat_map(|check| &check.tests).filter_map(Test::stack_limits));
-        let tested: u32 = checks.iter().flat_map(|check| &check.tests).map(|test| test.sites).sum();
-        sites.counts.checked = sites.list.iter().filter(|site| site.access.is_uniform).fold(tested, |sum, _| sum + 1);
-        sites.counts.unchecked += u32::try_from(sites.list.len()).unwrap_or(u32::MAX) - sites.counts.checked;
+        resources.keep_stack_limits(
+            checks
+                .iter()
+                .flat_map(|check| &check.tests)
+                .filter_map(Test::stack_limits),
+        );
+        let tested: u32 = checks
+            .iter()
+            .flat_map(|check| &check.tests)
+            .map(|test| test.sites)
+            .sum();
+        sites.counts.checked = sites
+            .list
+            .iter()
+            .filter(|site| site.access.is_uniform)
+            .fold(tested, |sum, _| sum + 1);
+        sites.counts.unchecked +=
+            u32::try_from(sites.list.len()).unwrap_or(u32::MAX) - sites.counts.checked;
         Self(checks)
     }
 }
 
 /// The checks for instructions that always run one after the other.
-fn join(kernel: &Kernel<'_>, sites: &Sites, resources: &Resources, run: Range<usize>) -> Vec<Check> {
+fn join(
+    kernel: &Kernel<'_>,
+    sites: &Sites,
+    resources: &Resources,
+    run: Range<usize>,
+) -> Vec<Check> {
     let mut checks: Vec<Check> = Vec::new();
     // The tests whose inputs are unchanged, by check and place.
     let mut open: Vec<(usize, usize)> = Vec::new();
     for index in run.clone() {
         let instruction = &kernel.code[index];
-        for site in sites.list[sites.at(index)].iter().filter(|site| !site.access.is_uniform) {
+        for site in sites.list[sites.at(index)]
+            .iter()
+            .filter(|site| !site.access.is_uniform)
+        {
             let mut test = Test::of(site, instruction);
- if !test.is_possible(resources) && std::env::var("W").is_ok() { eprintln!("WHY impossible {:?}", std::mem::discriminant(&test.subject.bounds)) } //DBG
             if !test.is_possible(resources) {
                 continue;
             }
-            if let Some(&(check, place)) = open.iter().find(|&&(check, place)| checks[check].tests[place].subject == test.subject) {
+            if let Some(&(check, place)) = open
+                .iter()
+                .find(|&&(check, place)| checks[check].tests[place].subject == test.subject)
+            {
                 checks[check].tests[place].absorb(&test);
                 checks[check].last = index;
                 continue;
             }
             test.is_async |= test.inputs.predicates() & resources.async_predicates != 0;
             let floor = checks.last().map_or(run.start, |check| check.branch);
-            let holds_back = |at: usize| test.is_async && kernel.code[at].word.waits() != 0 || kernel.code[at - 1].writes.meets(&test.inputs);
-            test.ready = (floor + 1..=index).rfind(|&at| holds_back(at)).unwrap_or(floor);
+            let holds_back = |at: usize| {
+                test.is_async && kernel.code[at].word.waits() != 0
+                    || kernel.code[at - 1].writes.meets(&test.inputs)
+            };
+            test.ready = (floor + 1..=index)
+                .rfind(|&at| holds_back(at))
+                .unwrap_or(floor);
             match checks.last_mut() {
                 Some(check) if check.takes(&test, index, sites) => {
                     // What held it back may lie before that check's branch.
-                    test.ready = (check.earliest + 1..=floor).rfind(|&at| holds_back(at)).unwrap_or(check.earliest);
+                    test.ready = (check.earliest + 1..=floor)
+                        .rfind(|&at| holds_back(at))
+                        .unwrap_or(check.earliest);
                     check.tests.push(test);
                     check.last = index;
                 }
                 previous => {
                     let earliest = previous.map_or(run.start, |check| index.min(check.branch + 1));
-                    checks.push(Check { tests: vec![test], earliest, branch: index, last: index, predicates: smallvec![], keeper: None });
+                    checks.push(Check {
+                        tests: vec![test],
+                        earliest,
+                        branch: index,
+                        last: index,
+                        predicates: smallvec![],
+                        keeper: None,
+                    });
                 }
             }
             open.push((checks.len() - 1, checks[checks.len() - 1].tests.len() - 1));
         }
-        open.retain(|&(check, place)| !checks[check].tests[place].inputs.meets(&instruction.writes));
+        open.retain(|&(check, place)| {
+            !checks[check].tests[place].inputs.meets(&instruction.writes)
+        });
     }
     for check in &mut checks {
-        check.tests.sort_by_key(|test| (!test.has_choices(sites), !test.is_wide(), test.ready));
+        check
+            .tests
+            .sort_by_key(|test| (!test.has_choices(sites), !test.is_wide(), test.ready));
     }
     checks
 }
 
 impl Check {
     fn guards(&self) -> u8 {
-        self.tests.iter().fold(0, |all, test| all | test.inputs.predicates())
+        self.tests
+            .iter()
+            .fold(0, |all, test| all | test.inputs.predicates())
     }
 
     fn takes(&self, test: &Test, index: usize, sites: &Sites) -> bool {
         let has_room = index - self.branch <= REACH
             && self.tests.len() < MAX_TESTS
             && (self.guards() | test.inputs.predicates()).count_ones() as usize <= MAX_GUARDS
-            && !(test.has_choices(sites) && self.tests.iter().any(|other| other.has_choices(sites)));
+            && !(test.has_choices(sites)
+                && self.tests.iter().any(|other| other.has_choices(sites)));
         // The two addresses of a copy go together in any case.
         index == self.branch || has_room && test.ready <= self.branch
     }
 
     fn predicates_needed(&self, arch: Arch) -> usize {
-        if self.tests.iter().any(Test::is_wide) { arch.wide_compare_predicates() } else { 1 }
+        if self.tests.iter().any(Test::is_wide) {
+            arch.wide_compare_predicates()
+        } else {
+            1
+        }
     }
 
     /// Takes the predicates that are free for longest before the branch.
     fn find_predicates(&mut self, kernel: &Kernel<'_>, live: &[RegisterSet]) -> bool {
         let needed = self.predicates_needed(kernel.arch);
-        let (mut free, mut at) = (!live[self.branch].predicates() & Predicate::ALL, self.branch);
+        let (mut free, mut at) = (
+            !live[self.branch].predicates() & Predicate::ALL,
+            self.branch,
+        );
         while at > self.earliest {
-            let longer = free & !live[at - 1].predicates() & !kernel.code[at - 1].writes.predicates();
+            let longer =
+                free & !live[at - 1].predicates() & !kernel.code[at - 1].writes.predicates();
             if (longer.count_ones() as usize) < needed {
                 break;
             }
@@ -243,13 +350,29 @@ impl Check {
     }
 
     /// The cheapest that can be had before `code`, where the stack pointer is at `depth`.
-    fn find_keeper(&self, code: &[Instruction], [live, busy]: [RegisterSet; 2], depth: Option<i32>, resources: &mut Resources) -> Option<Keeper> {
-        let free = resources.free_register(live | busy).or_else(|| about_to_be_overwritten(code)).or_else(|| resources.spare());
+    fn find_keeper(
+        &self,
+        code: &[Instruction],
+        [live, busy]: [RegisterSet; 2],
+        depth: Option<i32>,
+        resources: &mut Resources,
+    ) -> Option<Keeper> {
+        let free = resources
+            .free_register(live | busy)
+            .or_else(|| about_to_be_overwritten(code))
+            .or_else(|| resources.spare());
         let needed = self.tests.iter().fold(busy, |all, test| all | test.inputs);
-        free.map(Keeper::Free).or(resources.stack_pointer(depth)).or_else(|| resources.free_register(needed).map(Keeper::Spilled))
+        free.map(Keeper::Free)
+            .or(resources.stack_pointer(depth))
+            .or_else(|| resources.free_register(needed).map(Keeper::Spilled))
     }
 
-    fn borrow_predicates(&mut self, kernel: &Kernel<'_>, live: &[RegisterSet], resources: &Resources) -> bool {
+    fn borrow_predicates(
+        &mut self,
+        kernel: &Kernel<'_>,
+        live: &[RegisterSet],
+        resources: &Resources,
+    ) -> bool {
         let needed = self.predicates_needed(kernel.arch);
         let taken = self.guards() | resources.async_predicates & live[self.branch].predicates();
         self.earliest = self.branch;

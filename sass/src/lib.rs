@@ -36,7 +36,12 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { metadata_address: gpusafe_uapi::device::DEFAULT_METADATA_ADDRESS, tag: 1, halts: true, tolerance: Tolerance::default() }
+        Self {
+            metadata_address: gpusafe_uapi::device::DEFAULT_METADATA_ADDRESS,
+            tag: 1,
+            halts: true,
+            tolerance: Tolerance::default(),
+        }
     }
 }
 
@@ -51,7 +56,8 @@ pub struct Tolerance {
 
 impl Tolerance {
     fn covers(self, access: &isa::Access) -> bool {
-        self.vector_reads && access.operation == gpusafe_plan::Operation::Read && access.bytes > 4 || self.paired_additions && access.is_pair_of_halves
+        self.vector_reads && access.operation == gpusafe_plan::Operation::Read && access.bytes > 4
+            || self.paired_additions && access.is_pair_of_halves
     }
 }
 
@@ -73,7 +79,12 @@ impl Program for Offline {
     }
 
     fn heap_functions(&mut self) -> Option<HeapFunctions> {
-        Some(HeapFunctions { malloc: Some(1 << 41), free: 1 << 42, registers: 32, stack: 64 })
+        Some(HeapFunctions {
+            malloc: Some(1 << 41),
+            free: 1 << 42,
+            registers: 32,
+            stack: 64,
+        })
     }
 }
 

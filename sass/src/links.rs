@@ -31,13 +31,24 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn resolve(kernel: &Kernel<'_>, addresses: &Addresses, program: &mut dyn Program) -> Result<Self, Refusal> {
+    pub fn resolve(
+        kernel: &Kernel<'_>,
+        addresses: &Addresses,
+        program: &mut dyn Program,
+    ) -> Result<Self, Refusal> {
         let mut links = Self::default();
-        let is_read = |entry: &&Relocation| addresses.bank_reads.values().any(|read| read.is_none_or(|read| read == entry.offset));
+        let is_read = |entry: &&Relocation| {
+            addresses
+                .bank_reads
+                .values()
+                .any(|read| read.is_none_or(|read| read == entry.offset))
+        };
         for entry in kernel.addresses.iter().filter(is_read) {
             match &entry.link {
                 Link::Variable(variable) if entry.is_address() => {
-                    let address = links.address(variable, program)?.wrapping_add_signed(entry.addend);
+                    let address = links
+                        .address(variable, program)?
+                        .wrapping_add_signed(entry.addend);
                     links.addresses.push((entry.offset, address));
                 }
                 _ if entry.is_kept() => links.kept.push(entry.clone()),
@@ -48,8 +59,12 @@ impl Links {
         for (&index, relocation) in &kernel.relocations {
             match (&relocation.link, relocation.half()) {
                 (Link::Variable(variable), Some(half)) => {
-                    let address = links.address(variable, program)?.wrapping_add_signed(relocation.addend);
-                    links.immediates.insert(index, crate::isa::halves(address)[half]);
+                    let address = links
+                        .address(variable, program)?
+                        .wrapping_add_signed(relocation.addend);
+                    links
+                        .immediates
+                        .insert(index, crate::isa::halves(address)[half]);
                 }
                 (Link::Extern(_) | Link::Literal(_) | Link::Code(_), _) => {}
                 _ => return Err(relocation.unknown()),
@@ -68,7 +83,9 @@ impl Links {
         if let Some(number) = self.number(variable) {
             return Ok(self.variables[number].1);
         }
-        let address = program.variable(&variable.name).ok_or_else(|| Refusal::NoVariable(variable.name.clone()))?;
+        let address = program
+            .variable(&variable.name)
+            .ok_or_else(|| Refusal::NoVariable(variable.name.clone()))?;
         self.variables.push((variable.clone(), address));
         Ok(address)
     }
@@ -97,11 +114,24 @@ impl Links {
 /// constant banks, so it must be a function of the driver.
 fn callee(kernel: &Kernel<'_>, addresses: &Addresses, index: usize) -> Result<Callee, Refusal> {
     let relocation = kernel.relocations.get(&index).or_else(|| {
-        let (mut register, mut before) = (Register::General(kernel.code[index].word.small(24, 8)), index);
+        let (mut register, mut before) = (
+            Register::General(kernel.code[index].word.small(24, 8)),
+            index,
+        );
         loop {
-            before = kernel.code[..before].iter().rposition(|one| one.writes.contains(register))?;
-            match (addresses.bank_reads.get(&before), kernel.code[before].moved()) {
-                (Some(&read), _) => return kernel.addresses.iter().find(|entry| Some(entry.offset) == read),
+            before = kernel.code[..before]
+                .iter()
+                .rposition(|one| one.writes.contains(register))?;
+            match (
+                addresses.bank_reads.get(&before),
+                kernel.code[before].moved(),
+            ) {
+                (Some(&read), _) => {
+                    return kernel
+                        .addresses
+                        .iter()
+                        .find(|entry| Some(entry.offset) == read);
+                }
                 (None, Some(source)) => register = source,
                 _ => return kernel.relocations.get(&before),
             }

@@ -58,7 +58,11 @@ pub struct Environment<'a> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Limit {
     /// The least and the greatest address for each range of a group.
-    Roots { group: usize, bytes: Range<i32>, alignment: u8 },
+    Roots {
+        group: usize,
+        bytes: Range<i32>,
+        alignment: u8,
+    },
     /// The greatest value of an address register.
     Shared { end: i32, scale: u8 },
 }
@@ -94,23 +98,43 @@ fn starts(sizes: impl Iterator<Item = u32>) -> Vec<u32> {
 impl Limit {
     fn of(test: &Test) -> Option<Self> {
         match test.subject.bounds {
-            Bounds::Roots(group) => Some(Self::Roots { group, bytes: test.bytes.clone(), alignment: test.root_alignment }),
-            Bounds::Shared => Some(Self::Shared { end: test.bytes.end, scale: test.subject.scale }),
+            Bounds::Roots(group) => Some(Self::Roots {
+                group,
+                bytes: test.bytes.clone(),
+                alignment: test.root_alignment,
+            }),
+            Bounds::Shared => Some(Self::Shared {
+                end: test.bytes.end,
+                scale: test.subject.scale,
+            }),
             Bounds::Cached(_) | Bounds::Local(_) => None,
         }
     }
 }
 
 impl Parameter {
-    pub fn lay_out(kernel: &Kernel<'_>, addresses: &Addresses, links: &Links, sites: &Sites, checks: &Checks) -> Result<Self, Refusal> {
+    pub fn lay_out(
+        kernel: &Kernel<'_>,
+        addresses: &Addresses,
+        links: &Links,
+        sites: &Sites,
+        checks: &Checks,
+    ) -> Result<Self, Refusal> {
         let (bank_start, own_bytes) = (kernel.arch.parameter_base(), kernel.param_bytes());
         let mut limits = Vec::new();
-        for limit in checks.0.iter().flat_map(|check| &check.tests).filter_map(Limit::of) {
+        for limit in checks
+            .0
+            .iter()
+            .flat_map(|check| &check.tests)
+            .filter_map(Limit::of)
+        {
             intern(&mut limits, limit);
         }
         let pointer = |root: usize| match &addresses.roots[root] {
             Root::Param(offset) => Some(Pointer::Param(*offset)),
-            Root::Variable(variable) => links.number(variable).map(|number| Pointer::Variable(number, variable.size)),
+            Root::Variable(variable) => links
+                .number(variable)
+                .map(|number| Pointer::Variable(number, variable.size)),
         };
         let words = |limit: &Limit| match limit {
             Limit::Roots { group, .. } => 2 * u32::from(sites.groups[*group].ranges),
@@ -120,14 +144,29 @@ impl Parameter {
             Source::Indexed(load) => kernel.code[load as usize].constant(),
             _ => None,
         });
-        let first_array = arrays.map(|(_, offset, _)| offset.cast_unsigned().checked_sub(bank_start).filter(|&at| at < own_bytes).unwrap_or(0)).min();
+        let first_array = arrays
+            .map(|(_, offset, _)| {
+                offset
+                    .cast_unsigned()
+                    .checked_sub(bank_start)
+                    .filter(|&at| at < own_bytes)
+                    .unwrap_or(0)
+            })
+            .min();
         let mut parameter = Self {
-            place: Param { offset: own_bytes.next_multiple_of(WORD), size: 0 },
+            place: Param {
+                offset: own_bytes.next_multiple_of(WORD),
+                size: 0,
+            },
             bank_start,
             reserved_shared: kernel.arch.reserved_shared_bytes(),
             limit_words: starts(limits.iter().map(words)),
             limits,
-            groups: sites.groups.iter().map(|group| (*group, group.roots.iter().filter_map(pointer).collect())).collect(),
+            groups: sites
+                .groups
+                .iter()
+                .map(|group| (*group, group.roots.iter().filter_map(pointer).collect()))
+                .collect(),
             group_objects: starts(sites.groups.iter().map(|group| group.ranges.into())),
             indexed: first_array.map_or(0..0, |first| first..own_bytes / WORD * WORD),
         };
@@ -146,39 +185,62 @@ impl Parameter {
     /// Where the limits of `test` are in the bank.
     pub fn limit(&self, test: &Test) -> u32 {
         let limit = Limit::of(test);
-        let index = self.limits.iter().position(|other| Some(other) == limit.as_ref());
+        let index = self
+            .limits
+            .iter()
+            .position(|other| Some(other) == limit.as_ref());
         self.field(header::BYTES + WORD * self.limit_words[index.unwrap_or_default()])
     }
 
-    pub fn objects_start(&self) -> u32 { self.field(self.first_object()) } //DBG
     fn first_object(&self) -> u32 {
         header::BYTES + WORD * self.limit_words[self.limits.len()]
     }
 
     /// How far the end of an object lies behind its start.
     pub fn ends(&self) -> u32 {
-        WORD * self.group_objects[self.groups.len()] + self.indexed.end.saturating_sub(self.indexed.start)
+        WORD * self.group_objects[self.groups.len()]
+            + self.indexed.end.saturating_sub(self.indexed.start)
     }
 
     /// Where the starts of a group's objects are in the bank.
     pub fn objects(&self, group: usize) -> Range<u32> {
-        let [start, end] = [group, group + 1].map(|group| self.field(self.first_object() + WORD * self.group_objects[group]));
+        let [start, end] = [group, group + 1]
+            .map(|group| self.field(self.first_object() + WORD * self.group_objects[group]));
         start..end
     }
 
     /// Likewise for the objects of pointers in arrays, and how far each is from its pointer.
     pub fn indexed_objects(&self) -> (Range<u32>, u32) {
         let start = self.field(self.first_object() + WORD * self.group_objects[self.groups.len()]);
-        (start..self.field(self.first_object() + self.ends()), start - self.bank_start - self.indexed.start)
+        (
+            start..self.field(self.first_object() + self.ends()),
+            start - self.bank_start - self.indexed.start,
+        )
     }
 
     /// Whether all the roots of a group are variables, whose bounds admit no doubt.
     pub fn is_exact(&self, group: usize) -> bool {
-        !self.groups[group].0.doubtful && self.groups[group].1.iter().all(|pointer| matches!(pointer, Pointer::Variable(..)))
+        !self.groups[group].0.doubtful
+            && self.groups[group]
+                .1
+                .iter()
+                .all(|pointer| matches!(pointer, Pointer::Variable(..)))
     }
 
-    pub fn fill(&self, launch: &Launch<'_>, environment: &Environment<'_>, resolve: &mut dyn FnMut(u64) -> Resolved, out: &mut Vec<u8>) {
-        let read = |offset: u32| launch.params.get(offset as usize..).and_then(|rest| rest.first_chunk()).map_or(0, |&word| u64::from_le_bytes(word));
+    pub fn fill(
+        &self,
+        launch: &Launch<'_>,
+        environment: &Environment<'_>,
+        resolve: &mut dyn FnMut(u64) -> Resolved,
+        out: &mut Vec<u8>,
+    ) {
+        let read = |offset: u32| {
+            launch
+                .params
+                .get(offset as usize..)
+                .and_then(|rest| rest.first_chunk())
+                .map_or(0, |&word| u64::from_le_bytes(word))
+        };
         let mut known = SmallVec::<[(u64, Resolved); 16]>::new();
         let mut resolve_once = |value: u64| match known.iter().find(|known| known.0 == value) {
             Some(known) => known.1,
@@ -199,33 +261,66 @@ impl Parameter {
         });
         let groups: SmallVec<[Objects; 8]> = groups.collect();
 
-        let shared_end = self.reserved_shared.wrapping_add(environment.static_shared).wrapping_add(launch.dynamic_shared);
+        let shared_end = self
+            .reserved_shared
+            .wrapping_add(environment.static_shared)
+            .wrapping_add(launch.dynamic_shared);
         out.clear();
         out.reserve(self.place.size as usize);
         let mut put = |word: u64| out.extend(word.to_le_bytes());
-        [environment.tables, environment.heap, u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32].into_iter().for_each(&mut put);
+        [
+            environment.tables,
+            environment.heap,
+            u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32,
+        ]
+        .into_iter()
+        .for_each(&mut put);
         for limit in &self.limits {
             match limit {
-                Limit::Roots { group, bytes, alignment } => {
+                Limit::Roots {
+                    group,
+                    bytes,
+                    alignment,
+                } => {
                     let is_aligned = groups[*group].low_bits % u64::from(*alignment) == 0;
                     for &(start, end) in &groups[*group].ranges {
-                        put(if is_aligned { start.saturating_add_signed(-i64::from(bytes.start)) } else { NOTHING });
+                        put(if is_aligned {
+                            start.saturating_add_signed(-i64::from(bytes.start))
+                        } else {
+                            NOTHING
+                        });
                         put(end.saturating_add_signed(-i64::from(bytes.end)));
                     }
                 }
                 Limit::Shared { end, scale } => {
-                    let last_rank = i64::from(environment.cluster_blocks.saturating_sub(1)) << RANK_SHIFT;
-                    put(((last_rank + i64::from(shared_end) - i64::from(*end)) >> scale).cast_unsigned());
+                    let last_rank =
+                        i64::from(environment.cluster_blocks.saturating_sub(1)) << RANK_SHIFT;
+                    put(
+                        ((last_rank + i64::from(shared_end) - i64::from(*end)) >> scale)
+                            .cast_unsigned(),
+                    );
                 }
             }
         }
-        let in_arrays = self.indexed.clone().step_by(WORD as usize).map(read).map(|value| {
-            match (LEAST_POINTER..ADDRESS_LIMIT).contains(&value).then(|| resolve(value)) {
-                Some(Resolved::Live { base, size }) => (base, base.saturating_add(size)),
-                _ => (NOTHING, NOTHING),
-            }
-        });
-        let objects: SmallVec<[_; 16]> = groups.iter().flat_map(|group| group.ranges.iter().copied()).chain(in_arrays).collect();
+        let in_arrays = self
+            .indexed
+            .clone()
+            .step_by(WORD as usize)
+            .map(read)
+            .map(|value| {
+                match (LEAST_POINTER..ADDRESS_LIMIT)
+                    .contains(&value)
+                    .then(|| resolve(value))
+                {
+                    Some(Resolved::Live { base, size }) => (base, base.saturating_add(size)),
+                    _ => (NOTHING, NOTHING),
+                }
+            });
+        let objects: SmallVec<[_; 16]> = groups
+            .iter()
+            .flat_map(|group| group.ranges.iter().copied())
+            .chain(in_arrays)
+            .collect();
         objects.iter().for_each(|object| put(object.0));
         objects.iter().for_each(|object| put(object.1));
     }
@@ -253,7 +348,8 @@ impl Objects {
             }
         }
         // Without a pointer among the roots, a wide offset may be the whole address.
-        let is_open = has_unknown && live.len() < wanted || live.is_empty() && dead.is_empty() && !group.narrow;
+        let is_open = has_unknown && live.len() < wanted
+            || live.is_empty() && dead.is_empty() && !group.narrow;
         let mut ranges = live;
         if is_open && !group.doubtful {
             ranges.push((NULL_BYTES, ADDRESS_LIMIT));

@@ -12,7 +12,13 @@ use crate::sites::Sites;
 use crate::{Options, Plan, Program, Refusal, Rewritten};
 
 /// Adds checks to kernel `name` of `cubin`, which is for `sm_NN`.
-pub fn rewrite(cubin: &[u8], sm: u32, name: &str, options: &Options, program: &mut dyn Program) -> Result<Rewritten, Refusal> {
+pub fn rewrite(
+    cubin: &[u8],
+    sm: u32,
+    name: &str,
+    options: &Options,
+    program: &mut dyn Program,
+) -> Result<Rewritten, Refusal> {
     let arch = Arch::of(sm).ok_or(Refusal::Architecture(sm))?;
     let kernel = Kernel::read(cubin, name, arch)?;
     let blocks = Blocks::find(&kernel)?;
@@ -24,9 +30,22 @@ pub fn rewrite(cubin: &[u8], sm: u32, name: &str, options: &Options, program: &m
     let mut resources = Resources::find(&kernel, &sites, &links)?;
     let checks = Checks::place(&kernel, &blocks, [&live, &busy], &mut sites, &mut resources);
     let parameter = Parameter::lay_out(&kernel, &addresses, &links, &sites, &checks)?;
-    let job = Job { kernel: &kernel, live: &live, links: &links, sites: &sites, resources: &resources, checks: &checks, parameter: &parameter, options };
+    let job = Job {
+        kernel: &kernel,
+        live: &live,
+        links: &links,
+        sites: &sites,
+        resources: &resources,
+        checks: &checks,
+        parameter: &parameter,
+        options,
+    };
     let changes = emit::kernel(&job)?;
     let rewritten = cubin::write(&kernel, &changes)?;
     let plan = Plan::new(cubin, &kernel, &links, &sites, parameter);
-    Ok(Rewritten { cubin: rewritten, plan, variables: links.variables.iter().map(|variable| variable.1).collect() })
+    Ok(Rewritten {
+        cubin: rewritten,
+        plan,
+        variables: links.variables.iter().map(|variable| variable.1).collect(),
+    })
 }

@@ -49,27 +49,68 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn new(cubin: &[u8], kernel: &Kernel<'_>, links: &Links, sites: &Sites, parameter: Parameter) -> Self {
-        let lines = Cubin::parse(cubin).ok().and_then(|cubin| cubin.source_lines());
+    pub(crate) fn new(
+        cubin: &[u8],
+        kernel: &Kernel<'_>,
+        links: &Links,
+        sites: &Sites,
+        parameter: Parameter,
+    ) -> Self {
+        let lines = Cubin::parse(cubin)
+            .ok()
+            .and_then(|cubin| cubin.source_lines());
         let place = |(index, operation): (usize, Operation)| {
-            let function = kernel.functions.partition_point(|function| function.start <= index) - 1;
+            let function = kernel
+                .functions
+                .partition_point(|function| function.start <= index)
+                - 1;
             let (section, start) = kernel.functions[function].section;
             let offset = offset_of(index - start);
-            let lines = lines.iter().flat_map(|lines| lines.lines(section, offset.into()));
-            Place { function, offset, operation, lines: lines.map(|(file, line)| SourceLine { file: file.into(), line }).collect() }
+            let lines = lines
+                .iter()
+                .flat_map(|lines| lines.lines(section, offset.into()));
+            Place {
+                function,
+                offset,
+                operation,
+                lines: lines
+                    .map(|(file, line)| SourceLine {
+                        file: file.into(),
+                        line,
+                    })
+                    .collect(),
+            }
         };
-        let accesses = sites.list.iter().map(|site| (site.index, site.access.operation));
-        let calls = links.heap_calls().map(|(index, _)| (index, Operation::Free));
-        let reads_constants = kernel.code.iter().any(|one| matches!(one.constant(), Some((VARIABLE_BANK, ..))));
+        let accesses = sites
+            .list
+            .iter()
+            .map(|site| (site.index, site.access.operation));
+        let calls = links
+            .heap_calls()
+            .map(|(index, _)| (index, Operation::Free));
+        let reads_constants = kernel
+            .code
+            .iter()
+            .any(|one| matches!(one.constant(), Some((VARIABLE_BANK, ..))));
         Self {
             params: kernel.params.clone(),
             counts: sites.counts,
             looks_up: sites.look_up(),
             uses_heap: links.heap_calls().next().is_some(),
             unbounded_stack: kernel.has_unbounded_stack,
-            constants: kernel.constants().filter(|_| reads_constants).map(|(variable, offset, bytes)| Constants { variable, offset, bytes }),
+            constants: kernel.constants().filter(|_| reads_constants).map(
+                |(variable, offset, bytes)| Constants {
+                    variable,
+                    offset,
+                    bytes,
+                },
+            ),
             parameter,
-            functions: kernel.functions.iter().map(|function| function.name.clone()).collect(),
+            functions: kernel
+                .functions
+                .iter()
+                .map(|function| function.name.clone())
+                .collect(),
             places: accesses.chain(calls).map(place).collect(),
         }
     }
@@ -80,7 +121,13 @@ impl Plan {
     }
 
     /// Puts the value of the appended parameter for `launch` into `out`.
-    pub fn prepare(&self, launch: &Launch<'_>, environment: &Environment<'_>, resolve: &mut dyn FnMut(u64) -> Resolved, out: &mut Vec<u8>) {
+    pub fn prepare(
+        &self,
+        launch: &Launch<'_>,
+        environment: &Environment<'_>,
+        resolve: &mut dyn FnMut(u64) -> Resolved,
+        out: &mut Vec<u8>,
+    ) {
         self.parameter.fill(launch, environment, resolve, out);
     }
 

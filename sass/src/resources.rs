@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use crate::Refusal;
-use crate::cubin::Kernel;
 use crate::analysis::Source;
+use crate::cubin::Kernel;
 use crate::isa::{Instruction, Predicate, RZ, Register, RegisterSet, STACK_POINTER, URZ, op};
 use crate::links::Links;
 use crate::sites::Sites;
@@ -79,46 +79,90 @@ pub struct Resources {
 
 impl Resources {
     pub fn find(kernel: &Kernel<'_>, sites: &Sites, links: &Links) -> Result<Self, Refusal> {
-        let (mut written, mut async_predicates, mut is_budgeted) = (RegisterSet::default(), 0, false);
-        let names_stack = |one: &Instruction| one.accesses().into_iter().flatten().any(|access| access.base == STACK_POINTER);
+        let (mut written, mut async_predicates, mut is_budgeted) =
+            (RegisterSet::default(), 0, false);
+        let names_stack = |one: &Instruction| {
+            one.accesses()
+                .into_iter()
+                .flatten()
+                .any(|access| access.base == STACK_POINTER)
+        };
         let moves_stack = |one: &Instruction| {
-            let names = one.result().is_some_and(|result| result.0 == Register::General(STACK_POINTER)) || one.word.small(32, 8) == STACK_POINTER && one.reads.contains(Register::General(STACK_POINTER));
+            let names = one
+                .result()
+                .is_some_and(|result| result.0 == Register::General(STACK_POINTER))
+                || one.word.small(32, 8) == STACK_POINTER
+                    && one.reads.contains(Register::General(STACK_POINTER));
             names && one.is_async() && !one.loads_stack_top()
         };
-        let stack_is_read_late = kernel.code.iter().any(|one| names_stack(one) || moves_stack(one));
+        let stack_is_read_late = kernel
+            .code
+            .iter()
+            .any(|one| names_stack(one) || moves_stack(one));
         let mut in_products = RegisterSet::default();
         for instruction in &kernel.code {
             written |= instruction.writes;
-            async_predicates |= if instruction.is_async() { instruction.writes.predicates() } else { 0 };
+            async_predicates |= if instruction.is_async() {
+                instruction.writes.predicates()
+            } else {
+                0
+            };
             is_budgeted |= instruction.opcode() == op::USETMAXREG;
             // A warpgroup's product uses its registers for long, and no scoreboard tells.
             if (op::HGMMA..=op::QGMMA).contains(&instruction.opcode()) {
                 in_products |= instruction.reads | instruction.writes;
             }
         }
-        if in_products.iter().any(|register| matches!(register, Register::General(..SLOW_REGISTERS))) {
+        if in_products
+            .iter()
+            .any(|register| matches!(register, Register::General(..SLOW_REGISTERS)))
+        {
             return Err(Refusal::Limit("registers in a warpgroup's product"));
         }
         if !sites.list.is_empty() && !written.contains(Register::General(STACK_POINTER)) {
             return Err(Refusal::Unknown("no stack pointer".into()));
         }
-        let is_free = |first: &u8| (0..2).all(|step| !written.contains(Register::Uniform(first + step)));
+        let is_free =
+            |first: &u8| (0..2).all(|step| !written.contains(Register::Uniform(first + step)));
         let pairs: Vec<u8> = (0..URZ - 1).step_by(2).filter(is_free).collect();
         let (ranges, odd) = pairs.as_chunks();
-        let unpaired = (0..URZ).find(|&number| !written.contains(Register::Uniform(number)) && !pairs.contains(&(number & !1)));
-        let mut ranges = ranges.iter().rev().map(|&[start, end]| UniformRange { start, end });
-        let registers = kernel.registers.max(SLOW_REGISTERS + HIDDEN).max(links.heap.map_or(0, |heap| heap.registers));
+        let unpaired = (0..URZ).find(|&number| {
+            !written.contains(Register::Uniform(number)) && !pairs.contains(&(number & !1))
+        });
+        let mut ranges = ranges
+            .iter()
+            .rev()
+            .map(|&[start, end]| UniformRange { start, end });
+        let registers = kernel
+            .registers
+            .max(SLOW_REGISTERS + HIDDEN)
+            .max(links.heap.map_or(0, |heap| heap.registers));
         let scratch = ranges.next();
-        let is_indexed = sites.classes.iter().any(|class| matches!(class.source, Source::Indexed(_)));
-        let index = unpaired.or(odd.first().copied()).or_else(|| ranges.next().filter(|_| is_indexed).map(|range| range.start));
+        let is_indexed = sites
+            .classes
+            .iter()
+            .any(|class| matches!(class.source, Source::Indexed(_)));
+        let index = unpaired.or(odd.first().copied()).or_else(|| {
+            ranges
+                .next()
+                .filter(|_| is_indexed)
+                .map(|range| range.start)
+        });
         Ok(Self {
             index,
             stack_is_read_late,
             registers,
-            spare: (!is_budgeted && !OCCUPANCY_STEPS.contains(&registers)).then(|| registers - HIDDEN),
-            lent: (0..kernel.registers.saturating_sub(HIDDEN)).filter(|&number| number != STACK_POINTER).map(Register::General).collect::<RegisterSet>() - in_products,
+            spare: (!is_budgeted && !OCCUPANCY_STEPS.contains(&registers))
+                .then(|| registers - HIDDEN),
+            lent: (0..kernel.registers.saturating_sub(HIDDEN))
+                .filter(|&number| number != STACK_POINTER)
+                .map(Register::General)
+                .collect::<RegisterSet>()
+                - in_products,
             scratch,
-            carry: (0..Predicate::COUNT).rfind(|&number| !written.contains(Register::UniformPredicate(number))).map(Predicate::new),
+            carry: (0..Predicate::COUNT)
+                .rfind(|&number| !written.contains(Register::UniformPredicate(number)))
+                .map(Predicate::new),
             caches: ranges.by_ref().take(sites.classes.len()).collect(),
             stack_limits: Vec::new(),
             unused: ranges.flat_map(UniformRange::registers).collect(),
@@ -128,39 +172,53 @@ impl Resources {
 
     /// One of the program's registers that is not `taken`.
     pub fn free_register(&self, taken: RegisterSet) -> Option<u8> {
-        (self.lent - taken).iter().find_map(|register| match register {
-            Register::General(number) => Some(number),
-            _ => None,
-        })
+        (self.lent - taken)
+            .iter()
+            .find_map(|register| match register {
+                Register::General(number) => Some(number),
+                _ => None,
+            })
     }
 
     /// The stack pointer, if it can be computed again and nothing is still using it.
     pub fn stack_pointer(&self, depth: Option<i32>) -> Option<Keeper> {
-        depth.filter(|_| !self.stack_is_read_late).map(Keeper::StackPointer)
+        depth
+            .filter(|_| !self.stack_is_read_late)
+            .map(Keeper::StackPointer)
     }
 
     /// Takes the one more register, if there is one.
     pub fn spare(&mut self) -> Option<u8> {
-        self.spare.inspect(|spare| self.registers = spare + 1 + HIDDEN)
+        self.spare
+            .inspect(|spare| self.registers = spare + 1 + HIDDEN)
     }
 
     /// Gives the commonest of `limits` the uniform registers that are left.
     pub fn keep_stack_limits(&mut self, limits: impl Iterator<Item = [i32; 2]>) {
         let mut uses = BTreeMap::<i32, u32>::new();
-        limits.flatten().for_each(|limit| *uses.entry(limit).or_default() += 1);
+        limits
+            .flatten()
+            .for_each(|limit| *uses.entry(limit).or_default() += 1);
         let mut limits: Vec<i32> = uses.keys().copied().collect();
         limits.sort_by_key(|limit| Reverse(uses[limit]));
-        self.stack_limits = limits.into_iter().zip(self.unused.drain(..)).take(MAX_STACK_LIMITS).collect();
+        self.stack_limits = limits
+            .into_iter()
+            .zip(self.unused.drain(..))
+            .take(MAX_STACK_LIMITS)
+            .collect();
     }
 
     /// The registers that hold both `limits`.
     pub fn holding(&self, limits: [i32; 2]) -> Option<[u8; 2]> {
-        let [least, greatest] = limits.map(|limit| self.stack_limits.iter().find(|kept| kept.0 == limit));
+        let [least, greatest] =
+            limits.map(|limit| self.stack_limits.iter().find(|kept| kept.0 == limit));
         Some([least?.1, greatest?.1])
     }
 
     /// Where the object of a class is remembered, if checks can do that.
     pub fn cache(&self, class: usize) -> Option<UniformRange> {
-        self.carry.and(class.checked_rem(self.caches.len())).map(|index| self.caches[index])
+        self.carry
+            .and(class.checked_rem(self.caches.len()))
+            .map(|index| self.caches[index])
     }
 }

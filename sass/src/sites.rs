@@ -87,30 +87,44 @@ pub struct Sites {
 
 /// The index of `item` in `list`, which gets it if it is new.
 pub fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
-    list.iter().position(|other| *other == item).unwrap_or_else(|| {
-        list.push(item);
-        list.len() - 1
-    })
+    list.iter()
+        .position(|other| *other == item)
+        .unwrap_or_else(|| {
+            list.push(item);
+            list.len() - 1
+        })
 }
 
 impl Sites {
     pub fn classify(kernel: &Kernel<'_>, addresses: &Addresses, options: &Options) -> Self {
-        let mut sites = Self { shared_start: kernel.shared_start().into(), ..Self::default() };
+        let mut sites = Self {
+            shared_start: kernel.shared_start().into(),
+            ..Self::default()
+        };
         sites.counts.unchecked = addresses.uncheckable;
         let widened: BTreeMap<_, _> = kernel.widened_loads().collect();
-        let (listed, spills): (FxHashSet<_>, FxHashSet<_>) = (kernel.listed().collect(), kernel.spills().collect());
+        let (listed, spills): (FxHashSet<_>, FxHashSet<_>) =
+            (kernel.listed().collect(), kernel.spills().collect());
         let shared = sites.shared_start..kernel.static_shared_end().cast_signed();
         for (&index, accesses) in &addresses.accesses {
             let never_runs = kernel.code[index].word.guard() == Predicate::FALSE;
             for address in accesses.iter().filter(|_| !never_runs) {
-                if spills.contains(&index) || !address.access.is_uniform && is_safe(address, &shared) {
+                if spills.contains(&index)
+                    || !address.access.is_uniform && is_safe(address, &shared)
+                {
                     sites.counts.safe += 1;
-                } else if !address.access.is_uniform && (listed.contains(&index) || kernel.code[index].timing() == Timing::Control) {
- if std::env::var("W").is_ok() { eprintln!("WHY listed {}", kernel.code[index].name()) } //DBG
+                } else if !address.access.is_uniform
+                    && (listed.contains(&index) || kernel.code[index].timing() == Timing::Control)
+                {
                     sites.counts.unchecked += 1;
                 } else {
-                    let is_tolerated = address.access.is_wide() && options.tolerance.covers(&address.access);
-                    sites.add(index, address, is_tolerated.then_some(1).or(widened.get(&index).copied()));
+                    let is_tolerated =
+                        address.access.is_wide() && options.tolerance.covers(&address.access);
+                    sites.add(
+                        index,
+                        address,
+                        is_tolerated.then_some(1).or(widened.get(&index).copied()),
+                    );
                 }
             }
         }
@@ -118,7 +132,12 @@ impl Sites {
     }
 
     fn add(&mut self, index: usize, address: &Address, used_bytes: Option<u32>) {
-        let (access, Address { low, high, uniform, .. }) = (address.access, address);
+        let (
+            access,
+            Address {
+                low, high, uniform, ..
+            },
+        ) = (address.access, address);
         let roots = low.roots & high.roots;
         let stack_depth = match address.stack_pointer {
             Known::Stack(depth) => Some(depth),
@@ -127,7 +146,13 @@ impl Sites {
         let (bounds, zeros) = match access.space {
             Space::Global | Space::Generic => match self.global_bounds(address) {
                 // A root that is an offset may make up for one that is a pointer.
-                bounds @ Bounds::Roots(_) if roots == low.roots && (roots.iter().count() <= low.choices.into() || low.rounding == Rounding::Aligned) => (bounds, low.zeros),
+                bounds @ Bounds::Roots(_)
+                    if roots == low.roots
+                        && (roots.iter().count() <= low.choices.into()
+                            || low.rounding == Rounding::Aligned) =>
+                {
+                    (bounds, low.zeros)
+                }
                 bounds => (bounds, low.scalar().zeros),
             },
             Space::Shared => (Bounds::Shared, low.scalar().zeros + access.scale),
@@ -135,20 +160,27 @@ impl Sites {
         };
         let needed = access.bytes.trailing_zeros();
         let is_rounded = low.rounding == Rounding::Down && access.bytes <= 4;
-        let others_are_aligned = access.offset.trailing_zeros().min(uniform.scalar().zeros.into()) >= needed;
+        let others_are_aligned = access
+            .offset
+            .trailing_zeros()
+            .min(uniform.scalar().zeros.into())
+            >= needed;
         let alignment = match (u32::from(zeros) >= needed, bounds) {
-            _ if needed == 0 || is_rounded || access.partial || !others_are_aligned => Alignment::Untested,
+            _ if needed == 0 || is_rounded || access.partial || !others_are_aligned => {
+                Alignment::Untested
+            }
             (true, Bounds::Roots(_)) if low.rounding != Rounding::Aligned => Alignment::ByRoots,
             (true, _) => Alignment::Untested,
             (false, _) => Alignment::Tested,
         };
         let used = match used_bytes.map(|used| used & ((1 << access.bytes) - 1)) {
-            Some(used @ 1..) => [used.trailing_zeros(), used.ilog2() + 1].map(|byte| byte.to_le_bytes()[0]),
+            Some(used @ 1..) => {
+                [used.trailing_zeros(), used.ilog2() + 1].map(|byte| byte.to_le_bytes()[0])
+            }
             // The way to change a byte or a half with an atomic on the word around it.
             _ if is_rounded && !matches!(bounds, Bounds::Local(_)) => [0, 1],
             _ => [0, access.bytes],
         };
-if matches!(bounds, Bounds::Cached(_)) && std::env::var("W").is_ok() { eprintln!("CACHED {:x} {bounds:?} lo {:?} {:?} {:x?} hi {:?} {:?} {:x?}", index*16, low.roots.iter().collect::<Vec<_>>(), low.origin, low.source, high.roots.iter().collect::<Vec<_>>(), high.origin, high.source) } //DBG
         self.list.push(Site {
             index,
             access,
@@ -157,18 +189,34 @@ if matches!(bounds, Bounds::Cached(_)) && std::env::var("W").is_ok() { eprintln!
             uniform: uniform.as_constant().map(u32::cast_signed),
             alignment,
             stack_depth,
-            starts_inside: bounds == Bounds::Shared && (low.shifted_left(access.scale.into()).plus(*uniform).least).is_some_and(|least| i64::from(least) + i64::from(access.offset) >= self.shared_start),
+            starts_inside: bounds == Bounds::Shared
+                && (low.shifted_left(access.scale.into()).plus(*uniform).least).is_some_and(
+                    |least| i64::from(least) + i64::from(access.offset) >= self.shared_start,
+                ),
             is_async: low.is_async || uniform.is_async || high.is_async && access.is_wide(),
         });
     }
 
     fn global_bounds(&mut self, Address { low, high, .. }: &Address) -> Bounds {
         let roots = low.roots & high.roots;
-        let source = if high.source == Source::None { Source::None } else { high.source.min(low.source) };
+        let source = if high.source == Source::None {
+            Source::None
+        } else {
+            high.source.min(low.source)
+        };
         let doubtful = source != Source::None || low.origin.max(high.origin) == Origin::Other;
-        let choices = if low.subtracts && high.subtracts { MAX_RANGES } else { low.choices.max(high.choices) };
+        let choices = if low.subtracts && high.subtracts {
+            MAX_RANGES
+        } else {
+            low.choices.max(high.choices)
+        };
         let ranges = roots.iter().zip(1..=choices.clamp(1, MAX_RANGES)).last();
-        let group = ranges.map(|(_, ranges)| Group { roots, ranges, narrow: high.narrow && !doubtful, doubtful });
+        let group = ranges.map(|(_, ranges)| Group {
+            roots,
+            ranges,
+            narrow: high.narrow && !doubtful,
+            doubtful,
+        });
         match group.map(|group| intern(&mut self.groups, group)) {
             Some(group) if !doubtful => Bounds::Roots(group),
             group => Bounds::Cached(intern(&mut self.classes, Class { source, group })),
@@ -179,7 +227,9 @@ if matches!(bounds, Bounds::Cached(_)) && std::env::var("W").is_ok() { eprintln!
     pub fn do_without_caches(&mut self) {
         for site in &mut self.list {
             if let Bounds::Cached(class) = site.bounds
-                && let Class { group: Some(group), .. } = self.classes[class]
+                && let Class {
+                    group: Some(group), ..
+                } = self.classes[class]
             {
                 site.bounds = Bounds::Roots(group);
             }
@@ -189,7 +239,16 @@ if matches!(bounds, Bounds::Cached(_)) && std::env::var("W").is_ok() { eprintln!
     /// Whether a legal access may well lie in an object that is not among its roots'.
     pub fn look_up(&self) -> bool {
         self.list.iter().any(|site| match site.bounds {
-            Bounds::Cached(class) => !matches!(self.classes[class], Class { source: Source::Indexed(_), .. } | Class { source: Source::None, group: Some(_) }),
+            Bounds::Cached(class) => !matches!(
+                self.classes[class],
+                Class {
+                    source: Source::Indexed(_),
+                    ..
+                } | Class {
+                    source: Source::None,
+                    group: Some(_)
+                }
+            ),
             Bounds::Roots(_) | Bounds::Shared | Bounds::Local(_) => false,
         })
     }
@@ -197,21 +256,39 @@ if matches!(bounds, Bounds::Cached(_)) && std::env::var("W").is_ok() { eprintln!
     /// The sites of instruction `index`, by their place in the list.
     pub fn at(&self, index: usize) -> Range<usize> {
         let first = self.list.partition_point(|site| site.index < index);
-        first..first + self.list[first..].iter().take_while(|site| site.index == index).count()
+        first
+            ..first
+                + self.list[first..]
+                    .iter()
+                    .take_while(|site| site.index == index)
+                    .count()
     }
 }
 
 /// Whether it is in bounds and aligned in every launch.
 fn is_safe(address: &Address, shared: &Range<i64>) -> bool {
     let access = address.access;
-    let base = if access.scale == 0 { address.low } else { address.low.shifted_left(access.scale.into()) };
-    let (start, bounds) = match (access.space, base.plus(address.uniform).known, address.stack_pointer) {
+    let base = if access.scale == 0 {
+        address.low
+    } else {
+        address.low.shifted_left(access.scale.into())
+    };
+    let (start, bounds) = match (
+        access.space,
+        base.plus(address.uniform).known,
+        address.stack_pointer,
+    ) {
         (Space::Shared, Known::Constant(start), _) => (start.cast_signed(), shared.clone()),
         (Space::Local, Known::Stack(start), Known::Stack(depth)) => (start, depth.into()..0),
         // The frame of a function that is called at several depths.
-        (Space::Local, ..) => return access.base == STACK_POINTER && access.uniform == URZ && access.offset >= 0,
+        (Space::Local, ..) => {
+            return access.base == STACK_POINTER && access.uniform == URZ && access.offset >= 0;
+        }
         _ => return false,
     };
-    let (start, bytes) = (i64::from(start) + i64::from(access.offset), i64::from(access.bytes));
+    let (start, bytes) = (
+        i64::from(start) + i64::from(access.offset),
+        i64::from(access.bytes),
+    );
     bounds.start <= start && start + bytes <= bounds.end && start % bytes == 0
 }

@@ -10,13 +10,23 @@ pub const CALLER: &str = "gpusafe_heap_caller";
 
 /// The module's PTX, to be compiled as relocatable code for `sm`.
 pub fn ptx(metadata_address: u64, sm: u32, version: (u32, u32)) -> String {
-    let options = Options { metadata_address, relocatable: true, ..Options::default() };
+    let options = Options {
+        metadata_address,
+        relocatable: true,
+        ..Options::default()
+    };
     let settings = Library::new(&options, sm, version).settings(0);
-    let settings: Vec<_> = settings.iter().map(|(name, value)| (*name, value.as_str())).collect();
+    let settings: Vec<_> = settings
+        .iter()
+        .map(|(name, value)| (*name, value.as_str()))
+        .collect();
     let own = [
         ("own_externs", ""),
         ("context", ", env, native, tag, hits"),
-        ("context_parameters", ", .reg .b64 env, .reg .b64 native, .reg .b64 tag, .reg .b64 hits"),
+        (
+            "context_parameters",
+            ", .reg .b64 env, .reg .b64 native, .reg .b64 tag, .reg .b64 hits",
+        ),
         ("env", "env"),
         ("env_space", "local"),
         ("tag", "tag"),
@@ -29,7 +39,10 @@ pub fn ptx(metadata_address: u64, sm: u32, version: (u32, u32)) -> String {
         ("entries", ENTRIES),
         ("caller", CALLER),
     ];
-    let mut text = format!(".version {}.{}\n.target sm_{sm}\n.address_size 64\n", version.0, version.1);
+    let mut text = format!(
+        ".version {}.{}\n.target sm_{sm}\n.address_size 64\n",
+        version.0, version.1
+    );
     for part in [
         include_str!("resolve.ptx"),
         include_str!("record.ptx"),

@@ -47,7 +47,10 @@ impl Library {
 
         let mut settings = self.settings(sites);
         settings.push(("cold_functions", cold.join("\n\t")));
-        let settings: Vec<_> = settings.iter().map(|(name, value)| (*name, value.as_str())).collect();
+        let settings: Vec<_> = settings
+            .iter()
+            .map(|(name, value)| (*name, value.as_str()))
+            .collect();
         let variables = [
             ("env", has_env, include_str!("env.ptx")),
             (
@@ -120,7 +123,9 @@ impl Library {
             ("tagged", "address"),
             ("plain", "word"),
         ];
-        settings.map(|(name, value)| (name, value.to_owned())).into()
+        settings
+            .map(|(name, value)| (name, value.to_owned()))
+            .into()
     }
 }
 

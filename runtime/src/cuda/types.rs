@@ -199,7 +199,11 @@ impl LaunchAttribute {
     /// The blocks in a cluster, from the value of that attribute.
     pub fn cluster_blocks(value: [u64; 8]) -> u32 {
         let sides = [value[0], value[0] >> 32, value[1]].map(|side| side & u64::from(u32::MAX));
-        sides.into_iter().fold(1, u64::saturating_mul).try_into().unwrap_or(0)
+        sides
+            .into_iter()
+            .fold(1, u64::saturating_mul)
+            .try_into()
+            .unwrap_or(0)
     }
 }
 

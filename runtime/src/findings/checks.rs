@@ -96,7 +96,11 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
             let owner = runtime.objects.read().owner(record.address).cloned();
             let padded = owner.or_else(|| runtime.graphs.allocations.before(record.address));
             let padded = padded.filter(|object| !object.holds(record.address, record.length))?;
-            Record { object_base: padded.base, object_size: padded.size, ..*record }
+            Record {
+                object_base: padded.base,
+                object_size: padded.size,
+                ..*record
+            }
         }
         _ => *record,
     };
@@ -126,7 +130,10 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
         });
     }
     if site.offset.is_some() && space == Space::Local && record.address < record.object_base {
-        finding.notes.push("that is below the stack pointer, where the frames of functions that have returned lie".into());
+        finding.notes.push(
+            "that is below the stack pointer, where the frames of functions that have returned lie"
+                .into(),
+        );
     }
     add_origin(runtime, &reaching, &site, record, &mut finding).then_some(finding)
 }

@@ -52,22 +52,38 @@ fn describe(runtime: &Runtime, fault: Fault) -> Finding {
 fn freed_argument(runtime: &Runtime) -> Option<Object> {
     let pointers = runtime.history.lock().running_pointers();
     let objects = runtime.objects.read();
-    let freed = |pointer| objects.owner(pointer).filter(|object| !object.is_live() && object.holds(pointer, 1));
+    let freed = |pointer| {
+        objects
+            .owner(pointer)
+            .filter(|object| !object.is_live() && object.holds(pointer, 1))
+    };
     pointers.into_iter().find_map(freed).cloned()
 }
 
 fn report(runtime: &Runtime, mut finding: Finding) {
-    let freed = finding.object.as_ref().filter(|_| finding.kind == Kind::UseAfterFree);
+    let freed = finding
+        .object
+        .as_ref()
+        .filter(|_| finding.kind == Kind::UseAfterFree);
     let freed = freed.map_or(0..0, |object| object.base..object.base + object.size);
     let history = runtime.history.lock();
     let given = history.running_with(|pointer| freed.contains(&pointer));
     if !given.is_empty() {
-        finding.notes.push("only the launches that were given a pointer into that allocation are listed".into());
+        finding.notes.push(
+            "only the launches that were given a pointer into that allocation are listed".into(),
+        );
     }
     // A kernel with exact checks would have caught itself.
-    let searches = [given, history.running(|kernel| kernel.is_unchecked()), history.running(|_| true)];
+    let searches = [
+        given,
+        history.running(|kernel| kernel.is_unchecked()),
+        history.running(|_| true),
+    ];
     drop(history);
-    let launches = searches.into_iter().find(|launches| !launches.is_empty()).unwrap_or_default();
+    let launches = searches
+        .into_iter()
+        .find(|launches| !launches.is_empty())
+        .unwrap_or_default();
     blame(&mut finding, &launches);
     raise(runtime, finding);
 }
@@ -128,8 +144,17 @@ impl Runtime {
         }
         let mut faulted = self.findings.faulted.lock();
         if !std::mem::replace(&mut *faulted, true) {
-            let freed = (status == Status::ILLEGAL_ADDRESS).then(|| freed_argument(self)).flatten();
-            let mut finding = Finding::new(if freed.is_some() { Kind::UseAfterFree } else { kind }, Detector::GuardPage);
+            let freed = (status == Status::ILLEGAL_ADDRESS)
+                .then(|| freed_argument(self))
+                .flatten();
+            let mut finding = Finding::new(
+                if freed.is_some() {
+                    Kind::UseAfterFree
+                } else {
+                    kind
+                },
+                Detector::GuardPage,
+            );
             let hint = match &freed {
                 Some(object) => {
                     attach(&mut finding, Some(object));
@@ -137,7 +162,9 @@ impl Runtime {
                 }
                 None => "that is usual for shared and local memory, and for misalignment",
             };
-            finding.notes.push(format!("the hardware gave no address ({status}); {hint}"));
+            finding
+                .notes
+                .push(format!("the hardware gave no address ({status}); {hint}"));
             report(self, finding);
         }
     }

@@ -40,14 +40,22 @@ impl Tally {
 }
 
 /// The count that a module keeps at `address` in GPU memory.
-fn read_from_device(context: &Context, address: impl FnOnce() -> Result<u64>, resets: bool) -> Result<u32> {
+fn read_from_device(
+    context: &Context,
+    address: impl FnOnce() -> Result<u64>,
+    resets: bool,
+) -> Result<u32> {
     let mut hits = [0; size_of::<u32>()];
     context.aside(|stream| {
         let address = address()?;
         // SAFETY: the count has this length, and `hits` outlives the wait for the stream.
         unsafe {
             cuMemcpyDtoHAsync_v2(hits.as_mut_ptr(), address, hits.len(), stream)?;
-            if resets { cuMemcpyHtoDAsync_v2(address, [0; size_of::<u32>()].as_ptr(), hits.len(), stream) } else { Ok(()) }
+            if resets {
+                cuMemcpyHtoDAsync_v2(address, [0; size_of::<u32>()].as_ptr(), hits.len(), stream)
+            } else {
+                Ok(())
+            }
         }
     })?;
     Ok(u32::from_le_bytes(hits))
@@ -56,8 +64,14 @@ fn read_from_device(context: &Context, address: impl FnOnce() -> Result<u64>, re
 /// The count that machine code keeps in the log.
 pub(super) fn read_from_log(runtime: &Runtime, (tag, site): (u64, u32), resets: bool) -> u32 {
     // SAFETY: the log is mapped for good, and the host touches its counts only here.
-    let hits = unsafe { AtomicU32::from_ptr(&raw mut (*runtime.shared.log().as_ptr()).hits[hit_counter(tag, site)]) };
-    if resets { hits.swap(0, Ordering::Relaxed) } else { hits.load(Ordering::Relaxed) }
+    let hits = unsafe {
+        AtomicU32::from_ptr(&raw mut (*runtime.shared.log().as_ptr()).hits[hit_counter(tag, site)])
+    };
+    if resets {
+        hits.swap(0, Ordering::Relaxed)
+    } else {
+        hits.load(Ordering::Relaxed)
+    }
 }
 
 /// Adds to each finding's count the failures of its site since it was recorded.
@@ -66,8 +80,18 @@ pub fn count_repeats(runtime: &Runtime, context: &Context, wanted: impl Fn(&Load
     if verdicts.is_empty() {
         return;
     }
-    for (&site, &verdict) in verdicts.iter().filter(|(site, _)| runtime.modules.is_machine_code(site.0)) {
-        let new = runtime.findings.log.lock().tallies.entry(site).or_default().update(|resets| Ok(read_from_log(runtime, site, resets)));
+    for (&site, &verdict) in verdicts
+        .iter()
+        .filter(|(site, _)| runtime.modules.is_machine_code(site.0))
+    {
+        let new = runtime
+            .findings
+            .log
+            .lock()
+            .tallies
+            .entry(site)
+            .or_default()
+            .update(|resets| Ok(read_from_log(runtime, site, resets)));
         if let Ok(new @ 1..) = new {
             runtime.findings.reporter.lock().repeat(verdict, new.into());
         }

@@ -7,9 +7,9 @@ use gpusafe_uapi::device::ADDRESS_LIMIT;
 use smallvec::{SmallVec, smallvec};
 
 use crate::contexts::Context;
-use crate::modules::{Choice, Entry};
 use crate::cuda::Pointers;
 use crate::interpose::{read, slice};
+use crate::modules::{Choice, Entry};
 
 /// Of a kernel without checks, so many pointer arguments are remembered.
 const MOST_POINTERS: usize = 32;
@@ -61,12 +61,9 @@ impl<'a> Arguments<'a> {
     /// # Safety
     /// `params` and `extra` are as `cuLaunchKernel` takes them, for a kernel with this `layout`.
     #[inline]
-    pub unsafe fn read(
-        layout: &'a [Param],
-        params: Pointers,
-        extra: Pointers,
-    ) -> Option<Self> {
-        let length = layout.last()
+    pub unsafe fn read(layout: &'a [Param], params: Pointers, extra: Pointers) -> Option<Self> {
+        let length = layout
+            .last()
             .map_or(0, |last| (last.offset + last.size) as usize);
         let mut packed: SmallVec<[u8; 256]> = smallvec![0; length];
         match (params.is_null(), extra.is_null()) {
@@ -94,8 +91,16 @@ impl<'a> Arguments<'a> {
 
     /// Its first few words that could be pointers.
     pub fn pointers(&self) -> Box<[u64]> {
-        let words = self.packed.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
-        words.filter(|word| (1 << 32..ADDRESS_LIMIT).contains(word)).take(MOST_POINTERS).collect()
+        let words = self
+            .packed
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&word| u64::from_le_bytes(word));
+        words
+            .filter(|word| (1 << 32..ADDRESS_LIMIT).contains(word))
+            .take(MOST_POINTERS)
+            .collect()
     }
 
     /// Picks what of `entry` to launch with these arguments.
@@ -113,7 +118,12 @@ impl<'a> Arguments<'a> {
             dynamic_shared: shape.shared,
             params: &self.packed,
         };
-        entry.choose(context, (&launch, shape.cluster_blocks), resolve, &mut self.extra)
+        entry.choose(
+            context,
+            (&launch, shape.cluster_blocks),
+            resolve,
+            &mut self.extra,
+        )
     }
 
     /// Gives `submit` the `kernelParams` of the variant that was picked last. CUDA reads only as

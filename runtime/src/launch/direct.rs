@@ -37,7 +37,9 @@ fn launch<F: Copy>(
         return call.then(|| {
             runtime.learn_function(request.function);
             let kernel = runtime.entry(request.function).kernel;
-            kernel.captured_in_checked_call.store(in_checked_call(), Ordering::Relaxed);
+            kernel
+                .captured_in_checked_call
+                .store(in_checked_call(), Ordering::Relaxed);
         });
     }
     let Ok(context) = runtime.context_of(stream) else {
@@ -52,24 +54,45 @@ fn launch<F: Copy>(
         Ok(Plan::Ptx(_)) if !kernel.is_unchecked() => gpusafe_stacks::capture(),
         _ => gpusafe_stacks::capture_script(),
     };
-    let layout = if kernel.plan.is_err() { own.layout(request.function) } else { &[] };
+    let layout = if kernel.plan.is_err() {
+        own.layout(request.function)
+    } else {
+        &[]
+    };
     // SAFETY: pointer arguments of the launch.
-    let arguments = (!layout.is_empty()).then(|| unsafe { Arguments::read(layout, request.params, request.extra) });
+    let arguments = (!layout.is_empty())
+        .then(|| unsafe { Arguments::read(layout, request.params, request.extra) });
     let pointers = arguments.flatten().map(|arguments| arguments.pointers());
-    announce(runtime, Work::Kernel(kernel, pointers.unwrap_or_default()), kernel.is_unchecked(), stack, &context, stream);
+    announce(
+        runtime,
+        Work::Kernel(kernel, pointers.unwrap_or_default()),
+        kernel.is_unchecked(),
+        stack,
+        &context,
+        stream,
+    );
 
     let choice = entry.params().and_then(|layout| {
         // SAFETY: pointer arguments of the launch.
         let mut arguments = unsafe { Arguments::read(layout, request.params, request.extra) }?;
         let choice = {
             let objects = runtime.objects.read();
-            arguments.choose(&entry, &context, request.shape, &mut |pointer| objects.resolve(pointer))?
+            arguments.choose(&entry, &context, request.shape, &mut |pointer| {
+                objects.resolve(pointer)
+            })?
         };
-        entry.copy.iter().try_for_each(|copy| copy.update_constants(stream)).ok()?;
+        entry
+            .copy
+            .iter()
+            .try_for_each(|copy| copy.update_constants(stream))
+            .ok()?;
         let _lookups = Lookups::begin(runtime, &context, stream, choice.reads);
-        let status = arguments.submit(|params| call.with(|driver| submit(driver, choice.function, params)));
+        let status =
+            arguments.submit(|params| call.with(|driver| submit(driver, choice.function, params)));
         // Whatever kept the variant from launching, the original decides what the program hears.
-        let launched = status.result().map_err(|status| tracing::debug!("cannot launch the checked {}: {status}", kernel.name));
+        let launched = status.result().map_err(|status| {
+            tracing::debug!("cannot launch the checked {}: {status}", kernel.name)
+        });
         launched.ok().map(|()| choice)
     });
     match choice {

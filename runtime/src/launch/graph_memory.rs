@@ -46,8 +46,14 @@ impl AllocationNodes {
 
     /// An allocation node whose padding holds `address`.
     pub fn before(&self, address: u64) -> Option<Object> {
-        let is_before = |object: &&Object| (object.end()..object.base + padded(object.size)).contains(&address);
-        self.0.lock().values().filter(is_before).max_by_key(|object| object.end()).cloned()
+        let is_before =
+            |object: &&Object| (object.end()..object.base + padded(object.size)).contains(&address);
+        self.0
+            .lock()
+            .values()
+            .filter(is_before)
+            .max_by_key(|object| object.end())
+            .cloned()
     }
 
     /// A live object for the node at `base`, with the stack that added it.

@@ -61,7 +61,11 @@ fn forget_spans(runtime: &Runtime, exec: GraphExec, node: Node) {
 }
 
 fn updated(runtime: &Runtime, exec: GraphExec, graph: Graph) {
-    let new = Survey::of(runtime, graph, Names::Like(&runtime.graphs.layouts_of(exec)));
+    let new = Survey::of(
+        runtime,
+        graph,
+        Names::Like(&runtime.graphs.layouts_of(exec)),
+    );
     runtime.captures.finished(runtime, graph);
     runtime.graphs.change(exec, |survey| {
         replace_nodes(runtime, &survey.ranges, &new.ranges);

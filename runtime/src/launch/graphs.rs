@@ -68,16 +68,27 @@ impl Graphs {
     }
 
     pub(super) fn layouts_of(&self, exec: GraphExec) -> Layouts {
-        self.find(exec).map(|executable| executable.lock().layouts.clone()).unwrap_or_default()
+        self.find(exec)
+            .map(|executable| executable.lock().layouts.clone())
+            .unwrap_or_default()
     }
 
     /// Stops using `node`, which the program is about to destroy.
     pub(super) fn forget_node(&self, node: Node) {
         for exec in self.handles() {
-            self.change(exec, |survey| survey.kernels_in(node).for_each(|kernel| kernel.unbind(exec)));
+            self.change(exec, |survey| {
+                survey
+                    .kernels_in(node)
+                    .for_each(|kernel| kernel.unbind(exec))
+            });
             if let Some(executable) = self.find(exec) {
                 let layouts = &mut executable.lock().layouts;
-                layouts.truncate(layouts.iter().position(|layout| layout.has(node)).unwrap_or(usize::MAX));
+                layouts.truncate(
+                    layouts
+                        .iter()
+                        .position(|layout| layout.has(node))
+                        .unwrap_or(usize::MAX),
+                );
             }
         }
     }
@@ -109,10 +120,13 @@ impl Executable {
         }
         for node in &mut self.survey.kernels {
             if changed {
-                let own = node.own.context
+                let own = node
+                    .own
+                    .context
                     .filter(|&own| own != context.handle)
                     .and_then(|own| runtime.context_for(own).ok());
-                node.own.make_ready(runtime, own.as_deref().unwrap_or(context));
+                node.own
+                    .make_ready(runtime, own.as_deref().unwrap_or(context));
             }
             node.bind(runtime, exec, context, changed);
         }
@@ -134,7 +148,10 @@ impl Executable {
 
     /// Records the allocations that outlive a launch, and the ends of those that it frees.
     fn launched(&self, runtime: &Runtime) {
-        self.survey.kernels.iter().for_each(KernelNode::count_launch);
+        self.survey
+            .kernels
+            .iter()
+            .for_each(KernelNode::count_launch);
         let all = self.kernels.as_deref().unwrap_or_default();
         for replacement in all.iter().skip(self.survey.kernels.len()) {
             replacement.count_launch(false, false);
@@ -181,9 +198,18 @@ fn launch<F: Copy>(
     let kernels = executable.kernels();
     let survey = &executable.survey;
     let unchecked = survey.opaque || kernels.iter().any(|kernel| kernel.is_unchecked());
-    let is_unknown = survey.opaque || survey.outdated || runtime.graphs.launched_unseen.load(Ordering::Relaxed);
-    let least = if is_unknown { Reads::Shadow } else { Reads::Nothing };
-    let reads = survey.kernels.iter().map(KernelNode::reads).fold(least, Reads::max);
+    let is_unknown =
+        survey.opaque || survey.outdated || runtime.graphs.launched_unseen.load(Ordering::Relaxed);
+    let least = if is_unknown {
+        Reads::Shadow
+    } else {
+        Reads::Nothing
+    };
+    let reads = survey
+        .kernels
+        .iter()
+        .map(KernelNode::reads)
+        .fold(least, Reads::max);
     let stack = gpusafe_stacks::capture();
     announce(
         runtime,
@@ -210,7 +236,11 @@ fn instantiated(runtime: &Runtime, exec: Out<GraphExec>, source: Graph, flags: u
         .graphs
         .launched_unseen
         .fetch_or(unseen, Ordering::Relaxed);
-    let survey = Survey::of(runtime, source, if unseen { Names::Unknown } else { Names::Own });
+    let survey = Survey::of(
+        runtime,
+        source,
+        if unseen { Names::Unknown } else { Names::Own },
+    );
     replace_nodes(runtime, &[], &survey.ranges);
     runtime.captures.finished(runtime, source);
     if survey.opaque {
@@ -234,7 +264,11 @@ fn instantiated(runtime: &Runtime, exec: Out<GraphExec>, source: Graph, flags: u
         exec,
         Arc::new(Mutex::new(Executable {
             source,
-            layouts: if unseen { Layouts::new() } else { survey.layouts.clone() },
+            layouts: if unseen {
+                Layouts::new()
+            } else {
+                survey.layouts.clone()
+            },
             survey,
             kernels: None,
             checked_at: None,

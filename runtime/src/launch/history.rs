@@ -133,7 +133,8 @@ impl History {
         if unchecked {
             self.last_unchecked = Some(self.next);
         }
-        self.any_looked_up = self.any_looked_up || work.kernels().iter().any(|kernel| kernel.may_look_up());
+        self.any_looked_up =
+            self.any_looked_up || work.kernels().iter().any(|kernel| kernel.may_look_up());
         self.ring.push_back(Launched {
             work,
             stack,
@@ -223,12 +224,19 @@ impl History {
     /// Likewise, those without checks that have a `wanted` pointer argument.
     pub fn running_with(&self, wanted: impl Fn(u64) -> bool) -> Vec<(&'static Kernel, StackId)> {
         let is_given = |launched: &Launched| matches!(&launched.work, Work::Kernel(_, pointers) if pointers.iter().copied().any(&wanted));
-        self.distinct(|launched| self.may_run(launched) && is_given(launched), |_| true)
+        self.distinct(
+            |launched| self.may_run(launched) && is_given(launched),
+            |_| true,
+        )
     }
 
     /// The pointer arguments of those launches, the latest first.
     pub fn running_pointers(&self) -> Vec<u64> {
-        let running = self.ring.iter().rev().filter(|launched| self.may_run(launched));
+        let running = self
+            .ring
+            .iter()
+            .rev()
+            .filter(|launched| self.may_run(launched));
         let pointers = running.flat_map(|launched| match &launched.work {
             Work::Kernel(_, pointers) => &pointers[..],
             Work::Graph(_) => &[],
@@ -293,8 +301,18 @@ mod tests {
     #[test]
     fn launches_are_found_by_their_pointers_until_they_are_done() {
         let mut history = history(&[("a", 10), ("b", 11), ("c", 10)]);
-        let given = |history: &History| Vec::from_iter(history.running_with(|pointer| pointer == 10).iter().map(|found| found.0.name.as_str()));
-        assert_eq!((given(&history), history.running_pointers()), (vec!["c", "a"], vec![10, 11, 10]));
+        let given = |history: &History| {
+            Vec::from_iter(
+                history
+                    .running_with(|pointer| pointer == 10)
+                    .iter()
+                    .map(|found| found.0.name.as_str()),
+            )
+        };
+        assert_eq!(
+            (given(&history), history.running_pointers()),
+            (vec!["c", "a"], vec![10, 11, 10])
+        );
         history.stream_done(CONTEXT, Stream(10), 1);
         assert_eq!(given(&history), ["c"]);
     }

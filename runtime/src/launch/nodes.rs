@@ -10,11 +10,13 @@ use gpusafe_plan::Resolved;
 use super::arguments::{Arguments, Shape};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuGraphExecKernelNodeSetParams_v2, cuGraphKernelNodeGetAttribute};
-use crate::cuda::{ContextHandle, Function, GraphExec, KernelNodeParams, LaunchAttribute, Node, NodeParams, get};
+use crate::cuda::{
+    ContextHandle, Function, GraphExec, KernelNodeParams, LaunchAttribute, Node, NodeParams, get,
+};
 use crate::interpose::read;
 use crate::modules::{Choice, Entry, Kernel};
-use crate::pools::Reads;
 use crate::objects::Extents;
+use crate::pools::Reads;
 use crate::process::Runtime;
 
 /// A kernel node.
@@ -111,29 +113,67 @@ impl KernelNode {
         };
         runtime.learn_function(params.kernel);
         let own = runtime.entry(function);
-        let home = own.context.or(Some(params.context).filter(|context| context.0 != 0));
-        let context = home.map_or_else(|| runtime.context(), |home| runtime.context_for(home)).ok();
-        let entry = context.as_ref().map_or_else(|| own.clone(), |context| own.checked(runtime, context, None, function));
-        let is_bindable = |node| !is_device_updatable(node) && !entry.copy.as_ref().is_some_and(|copy| copy.has_constants());
-        let binding = node.filter(|&node| entry.params().is_some() && is_bindable(node)).and_then(|node| {
-            // SAFETY: the caller's promise.
-            let mut arguments = unsafe { Arguments::read(entry.params()?, params.params, params.extra) }?;
-            let cluster = get(|value| cuGraphKernelNodeGetAttribute(node, LaunchAttribute::CLUSTER, value));
-            let shape = Shape { grid: params.grid, block: params.block, shared: params.shared, cluster_blocks: cluster.map_or(0, LaunchAttribute::cluster_blocks) };
-            let (context, mut internal) = (context?, Vec::new());
-            arguments.choose(&entry, &context, shape, &mut |pointer| {
-                let resolved = allocations.resolve(pointer);
-                internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
-                resolved
+        let home = own
+            .context
+            .or(Some(params.context).filter(|context| context.0 != 0));
+        let context = home
+            .map_or_else(|| runtime.context(), |home| runtime.context_for(home))
+            .ok();
+        let entry = context.as_ref().map_or_else(
+            || own.clone(),
+            |context| own.checked(runtime, context, None, function),
+        );
+        let is_bindable = |node| {
+            !is_device_updatable(node)
+                && !entry.copy.as_ref().is_some_and(|copy| copy.has_constants())
+        };
+        let binding = node
+            .filter(|&node| entry.params().is_some() && is_bindable(node))
+            .and_then(|node| {
+                // SAFETY: the caller's promise.
+                let mut arguments =
+                    unsafe { Arguments::read(entry.params()?, params.params, params.extra) }?;
+                let cluster = get(|value| {
+                    cuGraphKernelNodeGetAttribute(node, LaunchAttribute::CLUSTER, value)
+                });
+                let shape = Shape {
+                    grid: params.grid,
+                    block: params.block,
+                    shared: params.shared,
+                    cluster_blocks: cluster.map_or(0, LaunchAttribute::cluster_blocks),
+                };
+                let (context, mut internal) = (context?, Vec::new());
+                arguments.choose(&entry, &context, shape, &mut |pointer| {
+                    let resolved = allocations.resolve(pointer);
+                    internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
+                    resolved
+                });
+                Some(Binding {
+                    node,
+                    function,
+                    context,
+                    shape,
+                    arguments,
+                    internal,
+                    external: None,
+                    heap: 0,
+                })
             });
-            Some(Binding { node, function, context, shape, arguments, internal, external: None, heap: 0 })
-        });
-        Self { own, entry, binding, variant: None }
+        Self {
+            own,
+            entry,
+            binding,
+            variant: None,
+        }
     }
 
     /// What it counts as, if it is given a variant where it can be.
     pub fn kernel(&self) -> &'static Kernel {
-        if self.binding.is_some() { self.entry.kernel } else { self.entry.own_kernel() }
+        if self.binding.is_some() {
+            self.entry.kernel
+        } else {
+            self.entry.own_kernel()
+        }
     }
 
     /// Gives the node the variant that suits today's objects, unless it has that already.
@@ -154,32 +194,39 @@ impl KernelNode {
                 || objects.resolve_for_graph(pointer) == was
         };
         let heap = binding.context.heap_address.load(Ordering::Acquire);
-        if std::mem::replace(&mut binding.heap, heap) == heap && binding
-            .external
-            .as_ref()
-            .is_some_and(|external| external.iter().all(holds))
+        if std::mem::replace(&mut binding.heap, heap) == heap
+            && binding
+                .external
+                .as_ref()
+                .is_some_and(|external| external.iter().all(holds))
         {
             return;
         }
         let mut external = Vec::new();
-        let chosen = binding.arguments.choose(&self.entry, &binding.context, binding.shape, &mut |pointer| {
-            binding
-                .internal
-                .iter()
-                .find(|(own, _)| *own == pointer)
-                .map_or_else(
-                    || {
-                        let resolved = objects.resolve_for_graph(pointer);
-                        external.push((pointer, resolved));
-                        resolved
-                    },
-                    |&(_, resolved)| resolved,
-                )
-        });
+        let chosen = binding.arguments.choose(
+            &self.entry,
+            &binding.context,
+            binding.shape,
+            &mut |pointer| {
+                binding
+                    .internal
+                    .iter()
+                    .find(|(own, _)| *own == pointer)
+                    .map_or_else(
+                        || {
+                            let resolved = objects.resolve_for_graph(pointer);
+                            external.push((pointer, resolved));
+                            resolved
+                        },
+                        |&(_, resolved)| resolved,
+                    )
+            },
+        );
         drop(objects);
         binding.external = Some(external);
         let context_of = |entry: &Entry| entry.context.is_none().then_some(context.handle);
-        let bound = chosen.filter(|choice| binding.set(exec, choice.function, context_of(&self.entry)));
+        let bound =
+            chosen.filter(|choice| binding.set(exec, choice.function, context_of(&self.entry)));
         if bound.is_none() && self.variant.is_some() {
             binding.set(exec, binding.function, context_of(&self.own));
         }
@@ -210,13 +257,20 @@ impl KernelNode {
 
     /// What the function that it runs now looks pointers up in.
     pub fn reads(&self) -> Reads {
-        self.variant.map_or_else(|| self.own.reads(), |choice| choice.reads)
+        self.variant
+            .map_or_else(|| self.own.reads(), |choice| choice.reads)
     }
 
     pub fn count_launch(&self) {
         match self.variant {
             Some(choice) => self.entry.kernel.count_launch(choice.proved, false),
-            None => self.entry.own_kernel().count_launch(false, self.own.kernel.captured_in_checked_call.load(Ordering::Relaxed)),
+            None => self.entry.own_kernel().count_launch(
+                false,
+                self.own
+                    .kernel
+                    .captured_in_checked_call
+                    .load(Ordering::Relaxed),
+            ),
         }
     }
 }

@@ -88,8 +88,14 @@ fn layout(graph: Graph) -> Result<Layout> {
     };
     let places: FxHashMap<Node, usize> = nodes.iter().copied().zip(0..).collect();
     let place = |node| places.get(node).copied().ok_or(Status::INVALID_VALUE);
-    let edges = from.iter().zip(&to).map(|(from, to)| Ok((place(from)?, place(to)?)));
-    Ok(Layout { edges: edges.collect::<Result<_>>()?, nodes })
+    let edges = from
+        .iter()
+        .zip(&to)
+        .map(|(from, to)| Ok((place(from)?, place(to)?)));
+    Ok(Layout {
+        edges: edges.collect::<Result<_>>()?,
+        nodes,
+    })
 }
 
 impl Layout {
@@ -99,7 +105,12 @@ impl Layout {
 
     /// Its nodes, each after those that it depends on.
     fn sorted(&self) -> Vec<Node> {
-        topological(&self.nodes, self.edges.iter().map(|&(from, to)| (self.nodes[from], self.nodes[to])))
+        topological(
+            &self.nodes,
+            self.edges
+                .iter()
+                .map(|&(from, to)| (self.nodes[from], self.nodes[to])),
+        )
     }
 }
 
@@ -142,9 +153,15 @@ impl Survey {
 
     /// The kernel node `node`, or those of that child graph.
     pub fn kernels_in(&mut self, node: Node) -> impl Iterator<Item = &mut KernelNode> {
-        let child = self.children.iter().find(|child| child.0 == node).map_or(0..0, |child| child.1.clone());
+        let child = self
+            .children
+            .iter()
+            .find(|child| child.0 == node)
+            .map_or(0..0, |child| child.1.clone());
         let kernels = self.kernels.iter_mut().enumerate();
-        kernels.filter(move |(index, kernel)| child.contains(index) || kernel.is(node)).map(|found| found.1)
+        kernels
+            .filter(move |(index, kernel)| child.contains(index) || kernel.is(node))
+            .map(|found| found.1)
     }
 
     /// The kernels of its nodes in order, and then the replacements that are not among those.
@@ -162,13 +179,22 @@ impl Survey {
     /// and before the free of whatever it uses.
     fn add(&mut self, runtime: &Runtime, graph: Graph, names: Names<'_>) -> Result<()> {
         let layout = layout(graph)?;
-        let is_alike = |old: &&Layout| old.nodes.len() == layout.nodes.len() && old.edges == layout.edges;
+        let is_alike =
+            |old: &&Layout| old.nodes.len() == layout.nodes.len() && old.edges == layout.edges;
         let (named, names) = match names {
             Names::Own => (Some(&layout), names),
-            Names::Like(layouts) => layouts.get(self.layouts.len()).filter(is_alike).map_or((None, Names::Unknown), |old| (Some(old), names)),
+            Names::Like(layouts) => layouts
+                .get(self.layouts.len())
+                .filter(is_alike)
+                .map_or((None, Names::Unknown), |old| (Some(old), names)),
             Names::Unknown => (None, names),
         };
-        let handles: FxHashMap<Node, Node> = layout.nodes.iter().copied().zip(named.iter().flat_map(|named| named.nodes.iter().copied())).collect();
+        let handles: FxHashMap<Node, Node> = layout
+            .nodes
+            .iter()
+            .copied()
+            .zip(named.iter().flat_map(|named| named.nodes.iter().copied()))
+            .collect();
         let sorted = layout.sorted();
         self.layouts.push(layout);
         for node in sorted {
@@ -231,8 +257,16 @@ impl Survey {
                 ),
                 node_type::GRAPH => {
                     let first = self.kernels.len();
-                    self.add(runtime, get(|child| cuGraphChildGraphNodeGetGraph(node, child))?, names)?;
-                    self.children.extend(handles.get(&node).map(|&node| (node, first..self.kernels.len())));
+                    self.add(
+                        runtime,
+                        get(|child| cuGraphChildGraphNodeGetGraph(node, child))?,
+                        names,
+                    )?;
+                    self.children.extend(
+                        handles
+                            .get(&node)
+                            .map(|&node| (node, first..self.kernels.len())),
+                    );
                 }
                 node_type::CONDITIONAL => self.opaque = true,
                 _ => {}

@@ -109,11 +109,7 @@ pub fn select(image: &[u8], sm: u32, jit_options: &str) -> Result<Selected, cont
     let mut selected = container::select(image, sm)?;
     if container::choose(image, sm)?.kind == Kind::Ptx {
         // CUDA would have compiled this PTX itself, with the program's options.
-        let options = format!(
-            "{} {}",
-            selected.options.command_line(),
-            jit_options
-        );
+        let options = format!("{} {}", selected.options.command_line(), jit_options);
         selected.options = CompileOptions::parse(&options);
     }
     Ok(selected)
@@ -231,18 +227,22 @@ fn make_linked(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Bui
     let (mut units, mut refusal) = (Vec::new(), None);
     for unit in &request.units {
         let is_host = matches!(Input::of(unit), Input::HostObject | Input::HostArchive);
-        units.push(match (!is_host).then(|| select(unit, request.sm, &request.jit_options)) {
-            None => Err(unit.to_vec()),
-            Some(Ok(selected)) if closed_ptx(&selected.ptx).is_some() => Err(container::choose(unit, request.sm)?.bytes.into_owned()),
-            Some(Ok(mut selected)) => {
-                selected.limit_version(compiler::newest_ptx());
-                Ok(selected)
-            }
-            Some(Err(why)) => {
-                refusal.get_or_insert(why);
-                Err(container::choose(unit, request.sm)?.bytes.into_owned())
-            }
-        });
+        units.push(
+            match (!is_host).then(|| select(unit, request.sm, &request.jit_options)) {
+                None => Err(unit.to_vec()),
+                Some(Ok(selected)) if closed_ptx(&selected.ptx).is_some() => {
+                    Err(container::choose(unit, request.sm)?.bytes.into_owned())
+                }
+                Some(Ok(mut selected)) => {
+                    selected.limit_version(compiler::newest_ptx());
+                    Ok(selected)
+                }
+                Some(Err(why)) => {
+                    refusal.get_or_insert(why);
+                    Err(container::choose(unit, request.sm)?.bytes.into_owned())
+                }
+            },
+        );
     }
     let surveyed = units.iter().map(|unit| match unit {
         Ok(selected) => Unit::Ptx(&selected.ptx),

@@ -10,7 +10,9 @@ use smallvec::SmallVec;
 use super::machine::{CheckedCopy, MachineKernel};
 use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan};
 use crate::contexts::Context;
-use crate::cuda::driver::{cuFuncGetParamInfo, cuKernelGetFunction, cuKernelGetParamInfo, cuModuleGetLoadingMode};
+use crate::cuda::driver::{
+    cuFuncGetParamInfo, cuKernelGetFunction, cuKernelGetParamInfo, cuModuleGetLoadingMode,
+};
 use crate::cuda::{self, ContextHandle, Entered, Function, Relaxed, Result, Stream, get};
 use crate::pools::Reads;
 use crate::process::Runtime;
@@ -53,21 +55,52 @@ impl Entry {
         loaded: Option<Arc<Loaded>>,
     ) -> Arc<Self> {
         let code = loaded.as_ref().and_then(|loaded| loaded.machine.as_ref());
-        let code = code.filter(|_| kernel.plan.is_err() && runtime.options.checks_kernel(&kernel.name));
+        let code =
+            code.filter(|_| kernel.plan.is_err() && runtime.options.checks_kernel(&kernel.name));
         let machine = code.map(|code| code.kernel(&kernel.name));
-        Arc::new(Self { kernel, variants, context, loaded, machine, copy: None, layout: OnceLock::new(), ready: Mutex::default() })
+        Arc::new(Self {
+            kernel,
+            variants,
+            context,
+            loaded,
+            machine,
+            copy: None,
+            layout: OnceLock::new(),
+            ready: Mutex::default(),
+        })
     }
 
-    pub(super) fn of_copy(kernel: &'static Kernel, context: ContextHandle, copy: Option<CheckedCopy>) -> Arc<Self> {
-        Arc::new(Self { kernel, variants: Vec::new(), context: Some(context), loaded: None, machine: None, copy, layout: OnceLock::new(), ready: Mutex::default() })
+    pub(super) fn of_copy(
+        kernel: &'static Kernel,
+        context: ContextHandle,
+        copy: Option<CheckedCopy>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            kernel,
+            variants: Vec::new(),
+            context: Some(context),
+            loaded: None,
+            machine: None,
+            copy,
+            layout: OnceLock::new(),
+            ready: Mutex::default(),
+        })
     }
 
     /// What to launch for it in `context`: itself, or what its machine code became. `function` is
     /// its handle.
     #[inline]
-    pub fn checked(self: &Arc<Self>, runtime: &Runtime, context: &Context, stream: Option<Stream>, function: Function) -> Arc<Self> {
+    pub fn checked(
+        self: &Arc<Self>,
+        runtime: &Runtime,
+        context: &Context,
+        stream: Option<Stream>,
+        function: Function,
+    ) -> Arc<Self> {
         match &self.machine {
-            Some(machine) if self.context.is_none_or(|own| own == context.handle) => machine.entry(runtime, context, stream, self, function),
+            Some(machine) if self.context.is_none_or(|own| own == context.handle) => {
+                machine.entry(runtime, context, stream, self, function)
+            }
             _ => self.clone(),
         }
     }
@@ -76,44 +109,84 @@ impl Entry {
     #[inline]
     pub fn params(&self) -> Option<&'static [Param]> {
         let has_choice = !self.variants.is_empty() || self.copy.is_some();
-        self.kernel.plan.as_ref().ok().filter(|_| has_choice).map(|plan| plan.params())
+        self.kernel
+            .plan
+            .as_ref()
+            .ok()
+            .filter(|_| has_choice)
+            .map(|plan| plan.params())
     }
 
     /// The parameters of `function`, which is its handle. Empty if the driver is too old to tell.
     pub fn layout(&self, function: Function) -> &[Param] {
-        let ask = if self.context.is_some() { cuFuncGetParamInfo } else { cuKernelGetParamInfo };
+        let ask = if self.context.is_some() {
+            cuFuncGetParamInfo
+        } else {
+            cuKernelGetParamInfo
+        };
         let param = |index| {
             let (mut offset, mut size) = (0, 0);
             ask(function, index, &mut offset, &mut size).ok()?;
-            Some(Param { offset: offset.try_into().ok()?, size: size.try_into().ok()? })
+            Some(Param {
+                offset: offset.try_into().ok()?,
+                size: size.try_into().ok()?,
+            })
         };
         // Without a load, the kind of its handle is not known.
-        self.layout.get_or_init(|| (0..).map_while(|index| self.loaded.as_ref().and_then(|_| param(index))).collect())
+        self.layout.get_or_init(|| {
+            (0..)
+                .map_while(|index| self.loaded.as_ref().and_then(|_| param(index)))
+                .collect()
+        })
     }
 
     /// Picks the fastest function that is safe for a launch in clusters of so many blocks, and fills
     /// its appended parameter.
     #[inline]
-    pub fn choose(&self, context: &Context, launch: (&Launch<'_>, u32), resolve: &mut dyn FnMut(u64) -> Resolved, extra: &mut Vec<u8>) -> Option<Choice> {
+    pub fn choose(
+        &self,
+        context: &Context,
+        launch: (&Launch<'_>, u32),
+        resolve: &mut dyn FnMut(u64) -> Resolved,
+        extra: &mut Vec<u8>,
+    ) -> Option<Choice> {
         match *self.kernel.plan.as_ref().ok()? {
             Plan::Ptx(plan) => {
                 let index = plan.prepare(launch.0, resolve, extra)?;
                 let variant = &plan.variants[index];
-                let reads = if variant.uses_table { Reads::Shadow } else { Reads::Nothing };
-                Some(Choice { function: *self.variants.get(index)?, proved: variant.proved, reads })
+                let reads = if variant.uses_table {
+                    Reads::Shadow
+                } else {
+                    Reads::Nothing
+                };
+                Some(Choice {
+                    function: *self.variants.get(index)?,
+                    proved: variant.proved,
+                    reads,
+                })
             }
             Plan::MachineCode(plan) => {
                 let copy = self.copy.as_ref()?;
                 copy.prepare(context, launch, resolve, extra);
-                let reads = if plan.looks_up { Reads::Tables } else { Reads::Nothing };
-                Some(Choice { function: copy.function, proved: false, reads })
+                let reads = if plan.looks_up {
+                    Reads::Tables
+                } else {
+                    Reads::Nothing
+                };
+                Some(Choice {
+                    function: copy.function,
+                    proved: false,
+                    reads,
+                })
             }
         }
     }
 
     /// What a launch of the program's own function counts as.
     pub fn own_kernel(&self) -> &'static Kernel {
-        self.copy.as_ref().map_or(self.kernel, |copy| copy.unchecked)
+        self.copy
+            .as_ref()
+            .map_or(self.kernel, |copy| copy.unchecked)
     }
 
     pub(super) fn belongs_to(&self, loaded: &Arc<Loaded>) -> bool {
@@ -128,9 +201,16 @@ impl Entry {
     pub fn reads(&self) -> Reads {
         let looks_up = match self.kernel.plan {
             Ok(plan) => matches!(plan, Plan::Ptx(plan) if plan.uses_table),
-            Err(_) => self.loaded.as_ref().is_some_and(|loaded| loaded.units.is_ok()),
+            Err(_) => self
+                .loaded
+                .as_ref()
+                .is_some_and(|loaded| loaded.units.is_ok()),
         };
-        if looks_up { Reads::Shadow } else { Reads::Nothing }
+        if looks_up {
+            Reads::Shadow
+        } else {
+            Reads::Nothing
+        }
     }
 
     #[inline]
@@ -196,10 +276,20 @@ impl Runtime {
         /// With eager loading, PyTorch has ten times as many kernels loaded. Those wait for their launch.
         const MOST_AHEAD: u32 = 2000;
         static AHEAD: AtomicU32 = AtomicU32::new(0);
-        let is_loaded = |entry: &Entry| entry.context.is_some() || get(cuModuleGetLoadingMode) == Ok(EAGER_LOADING);
-        if let Some(entry) = self.modules.known(function).filter(|entry| entry.machine.is_some() && is_loaded(entry))
-            && let Ok(context) = entry.context.map_or_else(|| self.context(), |context| self.context_for(context))
-            && entry.machine.as_ref().is_some_and(|machine| !machine.is_in(&context))
+        let is_loaded = |entry: &Entry| {
+            entry.context.is_some() || get(cuModuleGetLoadingMode) == Ok(EAGER_LOADING)
+        };
+        if let Some(entry) = self
+            .modules
+            .known(function)
+            .filter(|entry| entry.machine.is_some() && is_loaded(entry))
+            && let Ok(context) = entry
+                .context
+                .map_or_else(|| self.context(), |context| self.context_for(context))
+            && entry
+                .machine
+                .as_ref()
+                .is_some_and(|machine| !machine.is_in(&context))
             && AHEAD.fetch_add(1, Ordering::Relaxed) < MOST_AHEAD
         {
             entry.checked(self, &context, None, function);

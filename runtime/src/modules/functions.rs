@@ -234,7 +234,10 @@ fn mirror<F: Copy>(
     let Some(entry) = runtime.modules.known(function).filter(|_| status.is_ok()) else {
         return status;
     };
-    entry.machine.iter().for_each(|machine| machine.changed(cache_config));
+    entry
+        .machine
+        .iter()
+        .for_each(|machine| machine.changed(cache_config));
     for &variant in &entry.variants {
         // A variant that refuses may fail to launch, and then the original runs.
         let _ = call.with(|driver| set(driver, variant));

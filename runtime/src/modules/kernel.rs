@@ -54,12 +54,20 @@ pub struct Kernel {
 
 impl Kernel {
     pub(super) fn new(name: &str, plan: Result<Plan, Arc<str>>) -> Self {
-        Self { name: name.to_owned(), plan, launches: Default::default(), captured_in_checked_call: AtomicBool::new(false) }
+        Self {
+            name: name.to_owned(),
+            plan,
+            launches: Default::default(),
+            captured_in_checked_call: AtomicBool::new(false),
+        }
     }
 
     /// Whether it can write where no exact check looks.
     pub fn is_unchecked(&self) -> bool {
-        !self.plan.as_ref().is_ok_and(|plan| plan.counts().unchecked == 0)
+        !self
+            .plan
+            .as_ref()
+            .is_ok_and(|plan| plan.counts().unchecked == 0)
     }
 
     /// Whether a legal access of it may be judged by the tables, and not by its launch's own bounds.
@@ -84,19 +92,46 @@ impl Kernel {
     }
 
     pub(super) fn was_launched(&self) -> bool {
-        self.launches.iter().any(|count| count.load(Ordering::Relaxed) > 0)
+        self.launches
+            .iter()
+            .any(|count| count.load(Ordering::Relaxed) > 0)
     }
 
     pub(super) fn coverage(&self) -> KernelCoverage {
-        let [proved, exact, partial, operands, guarded] = self.launches.each_ref().map(|count| count.load(Ordering::Relaxed));
+        let [proved, exact, partial, operands, guarded] = self
+            .launches
+            .each_ref()
+            .map(|count| count.load(Ordering::Relaxed));
         let reason = match &self.plan {
             Err(reason) => Some(reason.to_string()),
-            Ok(_) => (partial > 0).then(|| "some memory instructions are of a kind that gpusafe does not check".to_owned()),
+            Ok(_) => (partial > 0).then(|| {
+                "some memory instructions are of a kind that gpusafe does not check".to_owned()
+            }),
         };
         let accesses = self.plan.as_ref().ok().map(|plan| {
-            let Counts { safe, checked, hoisted, unchecked, provable } = plan.counts();
-            Accesses { safe, checked, hoisted, unchecked, provable }
+            let Counts {
+                safe,
+                checked,
+                hoisted,
+                unchecked,
+                provable,
+            } = plan.counts();
+            Accesses {
+                safe,
+                checked,
+                hoisted,
+                unchecked,
+                provable,
+            }
         });
-        KernelCoverage { proved, exact, partial, operands, guarded, reason, accesses }
+        KernelCoverage {
+            proved,
+            exact,
+            partial,
+            operands,
+            guarded,
+            reason,
+            accesses,
+        }
     }
 }

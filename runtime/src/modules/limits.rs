@@ -45,8 +45,12 @@ fn set_above(own: u64, frames: Frames) {
 pub fn raise_stack(context: &Context, frames: Frames) {
     let mut known = context.stack_limit.lock();
     if known.is_none_or(|(_, raised_for)| raised_for < frames) {
-        let own = known.map(|(own, _)| own).or_else(|| get(|value| cuCtxGetLimit(value, limit::STACK_SIZE)).ok());
-        *known = own.inspect(|&own| set_above(own, frames)).map(|own| (own, frames));
+        let own = known
+            .map(|(own, _)| own)
+            .or_else(|| get(|value| cuCtxGetLimit(value, limit::STACK_SIZE)).ok());
+        *known = own
+            .inspect(|&own| set_above(own, frames))
+            .map(|own| (own, frames));
     }
 }
 
@@ -64,7 +68,10 @@ fn set(runtime: &Runtime, context: &Context, which: u32, set: impl FnOnce() -> S
     if status.is_ok() && resizes_heap {
         renew_heap(runtime, context, &mut heap);
     }
-    let raised = context.stack_limit.lock().take_if(|_| status.is_ok() && which == limit::STACK_SIZE);
+    let raised = context
+        .stack_limit
+        .lock()
+        .take_if(|_| status.is_ok() && which == limit::STACK_SIZE);
     if let Some((_, frames)) = raised {
         raise_stack(context, frames);
     }

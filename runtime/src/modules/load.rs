@@ -103,7 +103,8 @@ fn checked_form(
     let machine = MachineCode::keep(runtime, &request);
     if let Err(why) = jit_options {
         // They make no difference to code that is compiled already.
-        let is_compiled = container::choose(image, request.sm).is_ok_and(|code| code.kind == Kind::Cubin);
+        let is_compiled =
+            container::choose(image, request.sm).is_ok_and(|code| code.kind == Kind::Cubin);
         return Ok((Choice::Unchanged(why), machine.filter(|_| is_compiled)));
     }
     let linked_from = runtime.modules.links.lock().inputs_of(image);
@@ -129,7 +130,8 @@ fn load<F: Copy>(
     load_cubin: impl FnOnce(*const c_void) -> Status,
 ) -> Status {
     let is_library = call.name().starts_with("cuLibrary");
-    let (choice, machine) = checked_form(runtime, code, jit, is_library).unwrap_or_else(|why| (Choice::Unchanged(why), None));
+    let (choice, machine) = checked_form(runtime, code, jit, is_library)
+        .unwrap_or_else(|why| (Choice::Unchanged(why), None));
     let (built, parts) = match choice {
         Choice::Checked(built) => {
             let loaded = load_cubin(built.cubin.as_ptr().cast()).result();

@@ -111,8 +111,14 @@ impl Modules {
         }
         let plan = &self.units.read().get(&tag).copied()?.plan;
         let site = plan.sites.get(number as usize)?;
-        let reaching = site.kernels.iter().filter_map(|&index| plan.kernels.get(index as usize));
-        Some((site.clone(), reaching.map(|kernel| kernel.name.as_str()).collect()))
+        let reaching = site
+            .kernels
+            .iter()
+            .filter_map(|&index| plan.kernels.get(index as usize));
+        Some((
+            site.clone(),
+            reaching.map(|kernel| kernel.name.as_str()).collect(),
+        ))
     }
 
     /// Whether `tag` is that of a kernel that is checked in its machine code.
@@ -120,10 +126,18 @@ impl Modules {
         self.rewritten.read().contains_key(&tag)
     }
 
-    fn intern_machine_kernel(&self, name: &str, tag: u64, plan: gpusafe_sass::Plan) -> (&'static Kernel, &'static gpusafe_sass::Plan) {
+    fn intern_machine_kernel(
+        &self,
+        name: &str,
+        tag: u64,
+        plan: gpusafe_sass::Plan,
+    ) -> (&'static Kernel, &'static gpusafe_sass::Plan) {
         *self.rewritten.write().entry(tag).or_insert_with(|| {
             let plan = &*Box::leak(Box::new(plan));
-            (self.intern_kernel(name, Ok((tag, Plan::MachineCode(plan)))), plan)
+            (
+                self.intern_kernel(name, Ok((tag, Plan::MachineCode(plan)))),
+                plan,
+            )
         })
     }
 
@@ -146,7 +160,10 @@ impl Modules {
     ) -> &'static Kernel {
         let key = (name.to_owned(), checked_by.clone().map(|(tag, _)| tag));
         self.kernels.lock().entry(key).or_insert_with(|| {
-            Box::leak(Box::new(Kernel::new(name, checked_by.map(|(_, plan)| plan))))
+            Box::leak(Box::new(Kernel::new(
+                name,
+                checked_by.map(|(_, plan)| plan),
+            )))
         })
     }
 
@@ -164,8 +181,7 @@ impl Modules {
     pub fn coverage(&self) -> BTreeMap<String, KernelCoverage> {
         let mut all = BTreeMap::<String, KernelCoverage>::new();
         for kernel in self.kernels.lock().values() {
-            if kernel.was_launched()
-            {
+            if kernel.was_launched() {
                 all.entry(kernel.name.clone())
                     .or_default()
                     .merge(&kernel.coverage());
@@ -183,7 +199,10 @@ pub fn context_ended(runtime: &Runtime, context: &Context) {
         .write()
         .retain(|_, entry| entry.context != Some(context.handle));
     for loaded in modules.loaded() {
-        loaded.machine.iter().for_each(|code| code.context_ended(context));
+        loaded
+            .machine
+            .iter()
+            .for_each(|code| code.context_ended(context));
         loaded
             .residences
             .lock()

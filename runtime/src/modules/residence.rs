@@ -97,7 +97,10 @@ pub fn renew_heap(runtime: &Runtime, context: &Context, heap: &mut Option<Device
     *heap = DeviceHeap::new(context)
         .map_err(|status| runtime.note(format!("in-kernel malloc is not checked: {status}")))
         .ok();
-    context.heap_address.store(heap.as_ref().map_or(0, |heap| heap.address), Ordering::Release);
+    context.heap_address.store(
+        heap.as_ref().map_or(0, |heap| heap.address),
+        Ordering::Release,
+    );
     for loaded in runtime.modules.loaded() {
         for residence in loaded
             .residences
@@ -145,7 +148,11 @@ impl Loaded {
     /// Readies the module for launches in `context`. Where that fails, its checks still work: they
     /// read the host's tables, and `malloc` uses CUDA's heap.
     pub(super) fn move_in(&self, runtime: &Runtime, context: &Context) {
-        let in_machine_code = self.machine.iter().filter(|_| self.units.is_err()).flat_map(|code| code.variables());
+        let in_machine_code = self
+            .machine
+            .iter()
+            .filter(|_| self.units.is_err())
+            .flat_map(|code| code.variables());
         if self.units.is_err() && in_machine_code.clone().next().is_none() {
             return;
         }
@@ -172,7 +179,10 @@ impl Loaded {
         }
         set_environments(runtime, context, &environments, heap.as_ref());
         let mut variables = Vec::new();
-        for name in plans().flat_map(|plan| &plan.globals).chain(in_machine_code) {
+        for name in plans()
+            .flat_map(|plan| &plan.globals)
+            .chain(in_machine_code)
+        {
             if let Ok((base, taken)) = self.variable(name)
                 && let Some(size @ 1..) = taken.checked_sub(self.padding(name))
             {

@@ -11,7 +11,7 @@ use std::panic::catch_unwind;
 
 use gpusafe_report::Kind;
 
-pub use lookups::{Reads, Lookups, Shadow};
+pub use lookups::{Lookups, Reads, Shadow};
 
 use crate::findings::host;
 use crate::objects::State;

@@ -24,7 +24,11 @@ pub struct Blocks(pub Vec<Block>);
 impl Blocks {
     pub fn find(kernel: &Kernel<'_>) -> Result<Self, Refusal> {
         let (code, tables) = (&kernel.code, kernel.jump_tables());
-        let mut starts: Vec<usize> = kernel.functions.iter().map(|function| function.start).collect();
+        let mut starts: Vec<usize> = kernel
+            .functions
+            .iter()
+            .map(|function| function.start)
+            .collect();
         starts.extend(tables.values().flatten());
         for (index, instruction) in code.iter().enumerate() {
             if let Some(target) = instruction.target(index) {
@@ -52,23 +56,35 @@ impl Blocks {
                     (smallvec![], true)
                 }
                 Flow::Next | Flow::IndirectCall => (smallvec![], true),
-                Flow::Jump(target) | Flow::Call(target) => (smallvec![target], last.is_conditional()),
+                Flow::Jump(target) | Flow::Call(target) => {
+                    (smallvec![target], last.is_conditional())
+                }
                 Flow::IndirectJump => {
                     let table = tables.get(&(end - 1));
-                    let table = table.ok_or_else(|| Refusal::Unknown("a jump without a table".into()))?;
+                    let table =
+                        table.ok_or_else(|| Refusal::Unknown("a jump without a table".into()))?;
                     (table[..].into(), last.is_conditional())
                 }
                 Flow::Return | Flow::Exit => (smallvec![], last.is_conditional()),
             };
             targets.extend((goes_on && end < code.len() && !is_function(end)).then_some(end));
-            Ok(Block { instructions: start..end, successors: targets.into_iter().map(block_at).collect(), callee })
+            Ok(Block {
+                instructions: start..end,
+                successors: targets.into_iter().map(block_at).collect(),
+                callee,
+            })
         };
-        starts.windows(2).map(block).collect::<Result<_, _>>().map(Self)
+        starts
+            .windows(2)
+            .map(block)
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 
     /// The index of the block that holds instruction `index`.
     pub fn holding(&self, index: usize) -> usize {
-        self.0.partition_point(|block| block.instructions.end <= index)
+        self.0
+            .partition_point(|block| block.instructions.end <= index)
     }
 
     /// The blocks that may run from `first` on until its function returns.

@@ -19,7 +19,10 @@ pub fn live(code: &[Instruction], blocks: &Blocks) -> Result<Vec<RegisterSet>, R
         limit_passes(passes)?;
         for block in blocks.0.iter().rev() {
             let at_start = |block: usize| live[blocks.0[block].instructions.start];
-            let mut now = block.successors.iter().fold(RegisterSet::default(), |all, &next| all | at_start(next));
+            let mut now = block
+                .successors
+                .iter()
+                .fold(RegisterSet::default(), |all, &next| all | at_start(next));
             let last = block.instructions.end - 1;
             match (block.callee, code[last].flow(last)) {
                 (Some(_), _) | (_, Flow::IndirectCall) => {
@@ -55,13 +58,20 @@ pub fn busy(code: &[Instruction], blocks: &Blocks) -> Result<Vec<RegisterSet>, R
         passes += 1;
         limit_passes(passes)?;
         for (number, block) in blocks.0.iter().enumerate() {
-            let Some(mut now) = at_start[number] else { continue };
+            let Some(mut now) = at_start[number] else {
+                continue;
+            };
             for index in block.instructions.clone() {
                 let instruction = &code[index];
                 busy[index] = now;
                 now = match (instruction.timing(), instruction.opcode()) {
                     (_, op::CALL_ABS | op::CALL_REL | op::USETMAXREG) => general(),
-                    (Timing::Fixed(_), _) if instruction.word.read_scoreboard().is_none() && !instruction.is_async() => now - instruction.sure_writes(),
+                    (Timing::Fixed(_), _)
+                        if instruction.word.read_scoreboard().is_none()
+                            && !instruction.is_async() =>
+                    {
+                        now - instruction.sure_writes()
+                    }
                     _ => now | instruction.reads | instruction.writes,
                 };
             }
@@ -71,7 +81,12 @@ pub fn busy(code: &[Instruction], blocks: &Blocks) -> Result<Vec<RegisterSet>, R
             }
         }
     }
-    for (block, _) in blocks.0.iter().zip(at_start).filter(|(_, state)| state.is_none()) {
+    for (block, _) in blocks
+        .0
+        .iter()
+        .zip(at_start)
+        .filter(|(_, state)| state.is_none())
+    {
         busy[block.instructions.clone()].fill(general());
     }
     Ok(busy)

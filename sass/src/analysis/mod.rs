@@ -15,5 +15,9 @@ pub use value::{Known, Origin, RootSet, Rounding, Source, Value};
 /// Fails once an analysis has passed over the whole code too often.
 fn limit_passes(passes: usize) -> Result<(), crate::Refusal> {
     const MAX_PASSES: usize = 200;
-    if passes > MAX_PASSES { Err(crate::Refusal::Limit("nested loops")) } else { Ok(()) }
+    if passes > MAX_PASSES {
+        Err(crate::Refusal::Limit("nested loops"))
+    } else {
+        Ok(())
+    }
 }

@@ -125,14 +125,24 @@ impl Value {
         is_async: false,
     };
     /// The high word of a 32-bit number, or of a product of two.
-    pub const NARROW: Self = Self { narrow: true, ..Self::UNKNOWN };
+    pub const NARROW: Self = Self {
+        narrow: true,
+        ..Self::UNKNOWN
+    };
 
     /// A number that is not negative.
-    pub const NATURAL: Self = Self { least: Some(0), ..Self::UNKNOWN };
+    pub const NATURAL: Self = Self {
+        least: Some(0),
+        ..Self::UNKNOWN
+    };
 
     pub fn constant(value: u32) -> Self {
         Self {
-            origin: if value == 0 { Origin::Null } else { Origin::Other },
+            origin: if value == 0 {
+                Origin::Null
+            } else {
+                Origin::Other
+            },
             known: Known::Constant(value),
             zeros: value.trailing_zeros().to_le_bytes()[0],
             least: (value.cast_signed() >= 0).then(|| value.try_into().unwrap_or(u16::MAX)),
@@ -141,11 +151,20 @@ impl Value {
     }
 
     pub fn root(index: usize) -> Self {
-        Self { roots: RootSet::of(index), origin: Origin::Rooted, choices: 1, zeros: ALL_ZEROS, ..Self::NARROW }
+        Self {
+            roots: RootSet::of(index),
+            origin: Origin::Rooted,
+            choices: 1,
+            zeros: ALL_ZEROS,
+            ..Self::NARROW
+        }
     }
 
     pub fn from(source: Source) -> Self {
-        Self { source, ..Self::UNKNOWN }
+        Self {
+            source,
+            ..Self::UNKNOWN
+        }
     }
 
     pub fn as_constant(self) -> Option<u32> {
@@ -159,7 +178,12 @@ impl Value {
     pub fn scalar(self) -> Self {
         match self.as_constant() {
             Some(value) => Self::constant(value),
-            None if self.roots.is_empty() => Self { zeros: self.zeros, least: self.least, narrow: self.narrow, ..Self::UNKNOWN },
+            None if self.roots.is_empty() => Self {
+                zeros: self.zeros,
+                least: self.least,
+                narrow: self.narrow,
+                ..Self::UNKNOWN
+            },
             None => Self::UNKNOWN,
         }
     }
@@ -184,14 +208,24 @@ impl Value {
         };
         Self {
             roots: self.roots | other.roots,
-            origin: if is_rooted(self) && !is_choice(other) || is_rooted(other) && !is_choice(self) { Origin::Rooted } else { Origin::Other },
+            origin: if is_rooted(self) && !is_choice(other) || is_rooted(other) && !is_choice(self)
+            {
+                Origin::Rooted
+            } else {
+                Origin::Other
+            },
             subtracts: self.subtracts || other.subtracts,
             choices: self.choices.max(other.choices),
             source: self.source.min(other.source),
             known,
             zeros: self.zeros.min(other.zeros),
-            least: self.least.zip(other.least).map(|(a, b)| a.saturating_add(b)),
-            narrow: self.narrow && other.narrow && (self.roots.is_empty() || other.roots.is_empty()),
+            least: self
+                .least
+                .zip(other.least)
+                .map(|(a, b)| a.saturating_add(b)),
+            narrow: self.narrow
+                && other.narrow
+                && (self.roots.is_empty() || other.roots.is_empty()),
             rounding,
             is_async: false,
         }
@@ -200,10 +234,21 @@ impl Value {
     /// Negated, or for the high word of a subtraction, inverted.
     pub fn negated(self, is_high: bool) -> Self {
         match (self.as_constant(), self.rounding) {
-            (Some(value), _) => Self::constant(if is_high { !value } else { value.wrapping_neg() }),
+            (Some(value), _) => Self::constant(if is_high {
+                !value
+            } else {
+                value.wrapping_neg()
+            }),
             // What it is added to loses its lowest bits.
-            (None, Rounding::Remainder) => Self { rounding: Rounding::Down, ..Self::UNKNOWN },
-            (None, _) => Self { least: None, subtracts: !self.roots.is_empty(), ..self.scalar() },
+            (None, Rounding::Remainder) => Self {
+                rounding: Rounding::Down,
+                ..Self::UNKNOWN
+            },
+            (None, _) => Self {
+                least: None,
+                subtracts: !self.roots.is_empty(),
+                ..self.scalar()
+            },
         }
     }
 
@@ -217,7 +262,12 @@ impl Value {
             _ => {
                 let (a, b) = (self.scalar(), other.scalar());
                 let least = a.least.zip(b.least).map(|(a, b)| a.saturating_mul(b));
-                Self { zeros: (a.zeros + b.zeros).min(ALL_ZEROS), least, narrow: a.narrow && b.narrow, ..Self::UNKNOWN }
+                Self {
+                    zeros: (a.zeros + b.zeros).min(ALL_ZEROS),
+                    least,
+                    narrow: a.narrow && b.narrow,
+                    ..Self::UNKNOWN
+                }
             }
         }
     }
@@ -235,13 +285,24 @@ impl Value {
                 known: Known::Nothing,
                 zeros: self.zeros.max(zeros),
                 least: self.least.map(|_| 0),
-                rounding: if matches!(!mask, 2 | 3) { Rounding::Down } else { Rounding::Aligned },
+                rounding: if matches!(!mask, 2 | 3) {
+                    Rounding::Down
+                } else {
+                    Rounding::Aligned
+                },
                 ..self
             },
             None => Self {
                 zeros: self.scalar().zeros.max(zeros),
-                least: self.least.or((mask.cast_signed() >= 0).then_some(0)).map(|_| 0),
-                rounding: if mask < 4 { Rounding::Remainder } else { Rounding::None },
+                least: self
+                    .least
+                    .or((mask.cast_signed() >= 0).then_some(0))
+                    .map(|_| 0),
+                rounding: if mask < 4 {
+                    Rounding::Remainder
+                } else {
+                    Rounding::None
+                },
                 ..Self::UNKNOWN
             },
         }
@@ -258,9 +319,17 @@ impl Value {
             roots,
             origin: self.origin.max(other.origin),
             subtracts: self.subtracts || other.subtracts,
-            choices: if is_new { (self.choices + other.choices).min(MAX_CHOICES) } else { self.choices.max(other.choices) },
+            choices: if is_new {
+                (self.choices + other.choices).min(MAX_CHOICES)
+            } else {
+                self.choices.max(other.choices)
+            },
             source: self.source.min(other.source),
-            known: if self.known == other.known { self.known } else { Known::Nothing },
+            known: if self.known == other.known {
+                self.known
+            } else {
+                Known::Nothing
+            },
             zeros: self.zeros.min(other.zeros),
             least: self.least.min(other.least),
             narrow: self.narrow && other.narrow,

@@ -36,11 +36,21 @@ pub struct Attribute {
 
 impl Attribute {
     pub fn sized(name: u8, words: Vec<u32>) -> Self {
-        Self { format: SIZED, name, half: 0, words }
+        Self {
+            format: SIZED,
+            name,
+            half: 0,
+            words,
+        }
     }
 
     pub fn half(name: u8, half: u16) -> Self {
-        Self { format: HALF, name, half, words: Vec::new() }
+        Self {
+            format: HALF,
+            name,
+            half,
+            words: Vec::new(),
+        }
     }
 
     /// Which of its words are the offsets of instructions. Refuses an attribute that is not known,
@@ -48,15 +58,39 @@ impl Attribute {
     pub fn offsets(&self) -> Result<Vec<usize>, Refusal> {
         let every = |first: usize, step: usize| (first..self.words.len()).step_by(step).collect();
         Ok(match self.name {
-            0x1c | 0x1d | 0x25 | 0x27 | 0x28 | 0x2d | 0x31 | 0x46 | 0x47 | 0x57 | 0x59 => every(0, 1),
+            0x1c | 0x1d | 0x25 | 0x27 | 0x28 | 0x2d | 0x31 | 0x46 | 0x47 | 0x57 | 0x59 => {
+                every(0, 1)
+            }
             0x2e | USED_BYTES => every(0, 2),
             0x39 => every(0, 4),
             ANNOTATIONS if self.words.iter().step_by(2).all(|&kind| kind == SPILL) => every(1, 2),
             JUMP_TARGETS => self.tables()?.into_iter().map(|table| table.0).collect(),
             // Block and cluster shapes, parameters, barriers, versions and the driver's workarounds.
-            0x04 | 0x05 | PARAMETER_BANK | EXTERNS | 0x10 | PARAMETER | PARAMETER_BYTES | MAX_REGISTERS
-            | 0x1e | 0x21 | 0x29..=0x2c | 0x30 | 0x32 | 0x35..=0x38 | 0x3d..=0x3f | 0x41 | 0x42
-            | LARGE_PARAMETER | 0x4a | 0x4c | 0x50 | 0x53 | 0x54 | 0x5b | 0x5f => Vec::new(),
+            0x04
+            | 0x05
+            | PARAMETER_BANK
+            | EXTERNS
+            | 0x10
+            | PARAMETER
+            | PARAMETER_BYTES
+            | MAX_REGISTERS
+            | 0x1e
+            | 0x21
+            | 0x29..=0x2c
+            | 0x30
+            | 0x32
+            | 0x35..=0x38
+            | 0x3d..=0x3f
+            | 0x41
+            | 0x42
+            | LARGE_PARAMETER
+            | 0x4a
+            | 0x4c
+            | 0x50
+            | 0x53
+            | 0x54
+            | 0x5b
+            | 0x5f => Vec::new(),
             name => return Err(Refusal::Unknown(format!("attribute {name:#04x}"))),
         })
     }
@@ -82,8 +116,19 @@ pub fn parse(mut section: &[u8]) -> Result<Vec<Attribute>, Refusal> {
         let length = if format == SIZED { half.into() } else { 0 };
         let value = rest.get(..length).filter(|_| length % 4 == 0);
         let value = value.ok_or_else(|| Refusal::damaged("an attribute is cut short"))?;
-        let words = value.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
-        attributes.push(Attribute { format, name, half, words });
+        let words = value
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(u32::from_le_bytes)
+            .collect();
+        attributes.push(Attribute {
+            format,
+            name,
+            half,
+            words,
+        });
         section = &rest[length..];
     }
     Ok(attributes)

@@ -38,7 +38,9 @@ impl Section<'_> {
     fn rights(&self) -> Option<u32> {
         let has = |flag: u32| self.flags & u64::from(flag) != 0;
         let right = |flag, right| if has(flag) { right } else { 0 };
-        has(elf::SHF_ALLOC).then(|| elf::PF_R | right(elf::SHF_WRITE, elf::PF_W) | right(elf::SHF_EXECINSTR, elf::PF_X))
+        has(elf::SHF_ALLOC).then(|| {
+            elf::PF_R | right(elf::SHF_WRITE, elf::PF_W) | right(elf::SHF_EXECINSTR, elf::PF_X)
+        })
     }
 }
 
@@ -83,7 +85,11 @@ impl<'a> Elf<'a> {
                 info: section.sh_info(Le),
                 align: section.sh_addralign(Le).clamp(1, MAX_ALIGN),
                 entry_size: section.sh_entsize(Le),
-                zeroed: if is_zeroed { section.sh_size(Le).min(u32::MAX.into()) } else { 0 },
+                zeroed: if is_zeroed {
+                    section.sh_size(Le).min(u32::MAX.into())
+                } else {
+                    0
+                },
                 data: section.data(Le, bytes)?.into(),
             })
         };
@@ -103,7 +109,9 @@ impl<'a> Elf<'a> {
             && symbols.section().0 == usize::from(SYMBOLS)
             && table.len() < usize::from(elf::SHN_LORESERVE);
         if header.e_type(Le) != elf::ET_EXEC || !is_usual {
-            return Err(Refusal::Unknown("a cubin that is not linked, or is laid out unusually".into()));
+            return Err(Refusal::Unknown(
+                "a cubin that is not linked, or is laid out unusually".into(),
+            ));
         }
         Ok(Self {
             header: *header,
@@ -114,18 +122,21 @@ impl<'a> Elf<'a> {
 
     /// The index of the section whose name is `prefix` and then `rest`.
     pub fn find(&self, prefix: &str, rest: &[u8]) -> Option<usize> {
-        let is_named = |section: &Section<'_>| section.name.strip_prefix(prefix.as_bytes()) == Some(rest);
+        let is_named =
+            |section: &Section<'_>| section.name.strip_prefix(prefix.as_bytes()) == Some(rest);
         self.sections.iter().position(is_named)
     }
 
     /// The contents of that section; nothing if there is none.
     pub fn contents(&self, prefix: &str, rest: &[u8]) -> &[u8] {
-        self.find(prefix, rest).map_or(&[], |index| &self.sections[index].data)
+        self.find(prefix, rest)
+            .map_or(&[], |index| &self.sections[index].data)
     }
 
     /// The file, with its tables of names and symbols and its segments made anew.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let (section_names, section_starts) = strings(self.sections.iter().map(|section| section.name));
+        let (section_names, section_starts) =
+            strings(self.sections.iter().map(|section| section.name));
         let (symbol_names, symbol_starts) = strings(self.symbols.iter().map(|symbol| symbol.name));
         let symbols = (self.symbols.iter().zip(symbol_starts)).map(|(symbol, name)| Sym64 {
             st_name: name,
@@ -141,16 +152,28 @@ impl<'a> Elf<'a> {
         let mut file = bytes_of(&self.header).to_vec();
         let (mut headers, mut segments) = (Vec::new(), Vec::<Segment>::new());
         for (index, (section, name)) in self.sections.iter().zip(section_starts).enumerate() {
-            let mut section = Section { data: Cow::Borrowed(&section.data), ..*section };
+            let mut section = Section {
+                data: Cow::Borrowed(&section.data),
+                ..*section
+            };
             if let Some(table) = index.checked_sub(1).and_then(|index| tables.get(index)) {
                 section.data = table.into();
             }
-            let offset = if index == 0 { 0 } else { pad(&mut file, section.align) };
+            let offset = if index == 0 {
+                0
+            } else {
+                pad(&mut file, section.align)
+            };
             file.extend_from_slice(&section.data);
             headers.push(section_header(&section, name, offset));
             if let Some(rights) = section.rights() {
                 if segments.last().is_none_or(|last| last.rights != rights) {
-                    segments.push(Segment { rights, offset, stored: 0, zeroed: 0 });
+                    segments.push(Segment {
+                        rights,
+                        offset,
+                        stored: 0,
+                        zeroed: 0,
+                    });
                 }
                 if let Some(last) = segments.last_mut() {
                     last.stored = file.len() as u64 - last.offset;
@@ -172,8 +195,12 @@ impl<'a> Elf<'a> {
             file.extend_from_slice(bytes_of(&segment.header(elf::PT_LOAD)));
         }
         header.e_phoff.set(Le, table.offset);
-        header.e_phnum.set(Le, u16::try_from(segments.len() + 2).unwrap_or(u16::MAX));
-        header.e_shnum.set(Le, u16::try_from(headers.len()).unwrap_or(u16::MAX));
+        header
+            .e_phnum
+            .set(Le, u16::try_from(segments.len() + 2).unwrap_or(u16::MAX));
+        header
+            .e_shnum
+            .set(Le, u16::try_from(headers.len()).unwrap_or(u16::MAX));
         file[..size_of_val(&header)].copy_from_slice(bytes_of(&header));
         file
     }
@@ -219,7 +246,11 @@ fn section_header(section: &Section<'_>, name: U32<Le>, offset: u64) -> SectionH
 
 /// Pads `file` to a multiple of `align`, and gives its length.
 fn pad(file: &mut Vec<u8>, align: u64) -> u64 {
-    file.resize(file.len().next_multiple_of(usize::try_from(align).unwrap_or(1).max(1)), 0);
+    file.resize(
+        file.len()
+            .next_multiple_of(usize::try_from(align).unwrap_or(1).max(1)),
+        0,
+    );
     file.len() as u64
 }
 

@@ -63,8 +63,14 @@ impl<'a> Kernel<'a> {
         let is_kernel = |symbol: &super::elf::Symbol<'_>| {
             symbol.is_function() && symbol.other & ENTRY != 0 && symbol.name == name.as_bytes()
         };
-        let symbol = file.symbols.iter().position(is_kernel).ok_or(Refusal::NoKernel)?;
-        let addresses = file.find(".nv.constant4", b"").map(|bank| relocations::read(&file, bank));
+        let symbol = file
+            .symbols
+            .iter()
+            .position(is_kernel)
+            .ok_or(Refusal::NoKernel)?;
+        let addresses = file
+            .find(".nv.constant4", b"")
+            .map(|bank| relocations::read(&file, bank));
         let mut kernel = Self {
             attributes: Vec::new(),
             arch,
@@ -79,11 +85,16 @@ impl<'a> Kernel<'a> {
             file,
         };
         kernel.link(kernel.file.symbols[symbol].section.into())?;
-        if kernel.functions.first().is_none_or(|first| (first.symbol, first.start) != (symbol, 0)) {
+        if kernel
+            .functions
+            .first()
+            .is_none_or(|first| (first.symbol, first.start) != (symbol, 0))
+        {
             return Err(Refusal::damaged("a kernel does not start its section"));
         }
         let mut constants = kernel.code.iter().filter_map(Instruction::constant);
-        kernel.uses_reserved_shared = constants.any(|(bank, offset, _)| bank == 0 && RESERVED_SHARED_FIELDS.contains(&offset));
+        kernel.uses_reserved_shared = constants
+            .any(|(bank, offset, _)| bank == 0 && RESERVED_SHARED_FIELDS.contains(&offset));
         kernel.read_params()?;
         kernel.read_needs()?;
         kernel.refuse_other_relocations()?;
@@ -96,7 +107,9 @@ impl<'a> Kernel<'a> {
         let mut next = 0;
         while let Some((&index, relocation)) = self.relocations.range(next..).next() {
             next = index + 1;
-            let Link::Code(section) = relocation.link else { continue };
+            let Link::Code(section) = relocation.link else {
+                continue;
+            };
             let (within, is_call) = (relocation.addend, self.code[index].opcode() == op::CALL_ABS);
             // An address that is not a return address could be stored, and outlive this copy.
             if !is_call && (within == 0 || !starts.contains_key(&section)) {
@@ -113,8 +126,13 @@ impl<'a> Kernel<'a> {
             }
             if is_call {
                 let old = self.code[index].word;
-                let call = self.decode(encode::call().when(old.guard()).with(105, 23, old.get(105, 23)))?;
-                self.code[index] = self.decode(call.with_distance(target - i64::from(offset_of(next))))?;
+                let call = self.decode(encode::call().when(old.guard()).with(
+                    105,
+                    23,
+                    old.get(105, 23),
+                ))?;
+                self.code[index] =
+                    self.decode(call.with_distance(target - i64::from(offset_of(next))))?;
                 self.relocations.remove(&index);
             } else if let Some(relocation) = self.relocations.get_mut(&index) {
                 (relocation.addend, relocation.symbol) = (target, self.functions[0].symbol);
@@ -124,7 +142,8 @@ impl<'a> Kernel<'a> {
     }
 
     fn decode(&self, word: Word) -> Result<Instruction, Refusal> {
-        Instruction::decode(word, self.arch).ok_or_else(|| Refusal::Unknown(format!("opcode {:#05x}", word.get(0, 12))))
+        Instruction::decode(word, self.arch)
+            .ok_or_else(|| Refusal::Unknown(format!("opcode {:#05x}", word.get(0, 12))))
     }
 
     /// Adds the code, symbols, relocations and attributes of a section, and gives where it starts.
@@ -132,31 +151,50 @@ impl<'a> Kernel<'a> {
         let start = self.code.len();
         let section = self.file.sections.get(index);
         let name = section.and_then(|section| section.name.strip_prefix(b".text."));
-        let (section, name) = section.zip(name).ok_or_else(|| Refusal::damaged("a function has no code"))?;
-        if start > 0 && is_device_runtime(name) || String::from_utf8_lossy(name).contains("_cuda_device_runtime_c") {
+        let (section, name) = section
+            .zip(name)
+            .ok_or_else(|| Refusal::damaged("a function has no code"))?;
+        if start > 0 && is_device_runtime(name)
+            || String::from_utf8_lossy(name).contains("_cuda_device_runtime_c")
+        {
             return Err(Refusal::DeviceRuntime);
         }
         let words = section.data.as_chunks().0;
         if words.is_empty() || start + words.len() > MAX_INSTRUCTIONS {
             return Err(Refusal::Limit("instructions"));
         }
-        let code = words.iter().map(|&word| self.decode(Word(u128::from_le_bytes(word))));
+        let code = words
+            .iter()
+            .map(|&word| self.decode(Word(u128::from_le_bytes(word))));
         let code = code.collect::<Result<Vec<_>, _>>()?;
         self.code.extend(code);
 
         let first_function = self.functions.len();
         for (number, symbol) in self.file.symbols.iter().enumerate() {
-            if symbol.is_function() && usize::from(symbol.section) == index && symbol.value < section.data.len() as u64 {
+            if symbol.is_function()
+                && usize::from(symbol.section) == index
+                && symbol.value < section.data.len() as u64
+            {
                 let within = index_of(u32::try_from(symbol.value).unwrap_or_default());
-                let function = Function { name: symbol.text(), symbol: number, start: start + within, section: (index, start) };
+                let function = Function {
+                    name: symbol.text(),
+                    symbol: number,
+                    start: start + within,
+                    section: (index, start),
+                };
                 self.functions.push(function);
             }
         }
         self.functions[first_function..].sort_by_key(|function| function.start);
         for relocation in relocations::read(&self.file, index)? {
             let at = start + index_of(relocation.offset);
-            if relocation.offset % WORD_BYTES != 0 || at >= self.code.len() || self.relocations.insert(at, relocation).is_some() {
-                return Err(Refusal::Unknown("a relocation inside an instruction".into()));
+            if relocation.offset % WORD_BYTES != 0
+                || at >= self.code.len()
+                || self.relocations.insert(at, relocation).is_some()
+            {
+                return Err(Refusal::Unknown(
+                    "a relocation inside an instruction".into(),
+                ));
             }
         }
         let own = attributes::parse(self.file.contents(".nv.info.", name))?;
@@ -178,7 +216,11 @@ impl<'a> Kernel<'a> {
                     return Err(Refusal::damaged("an attribute points past the code"));
                 }
             }
-            match self.attributes.iter_mut().find(|other| other.name == attribute.name) {
+            match self
+                .attributes
+                .iter_mut()
+                .find(|other| other.name == attribute.name)
+            {
                 _ if start == 0 => self.attributes.push(attribute),
                 // 0x29 has a register for each offset in 0x28.
                 _ if offsets.is_empty() && attribute.name != 0x29 => {}
@@ -195,15 +237,25 @@ impl<'a> Kernel<'a> {
             let (place, size) = match (attribute.name, &attribute.words[..]) {
                 (attributes::PARAMETER, &[_, place, size]) => (place, size >> 18),
                 (attributes::LARGE_PARAMETER, &[_, place, size]) => (place, size & 0xffff),
-                (attributes::PARAMETER_BANK, &[_, bank]) if bank & 0xffff != self.arch.parameter_base() => {
+                (attributes::PARAMETER_BANK, &[_, bank])
+                    if bank & 0xffff != self.arch.parameter_base() =>
+                {
                     return Err(Refusal::Unknown("a place for parameters".into()));
                 }
                 _ => continue,
             };
-            params.insert(place & 0xffff, Param { offset: place >> 16, size });
+            params.insert(
+                place & 0xffff,
+                Param {
+                    offset: place >> 16,
+                    size,
+                },
+            );
         }
         self.params = params.values().copied().collect();
-        let in_order = self.params.is_sorted_by(|one, next| one.offset + one.size <= next.offset);
+        let in_order = self
+            .params
+            .is_sorted_by(|one, next| one.offset + one.size <= next.offset);
         if !in_order || !params.keys().copied().eq((0..).take(params.len())) {
             return Err(Refusal::damaged("its parameters overlap"));
         }
@@ -221,7 +273,9 @@ impl<'a> Kernel<'a> {
         };
         self.has_unbounded_stack = own(attributes::STACK_SIZE) == Some(attributes::UNBOUNDED);
         let count = own(attributes::REGISTERS).unwrap_or(self.file.sections[section].info >> 24);
-        self.registers = count.try_into().map_err(|_| Refusal::damaged("too many registers"))?;
+        self.registers = count
+            .try_into()
+            .map_err(|_| Refusal::damaged("too many registers"))?;
         Ok(())
     }
 
@@ -231,7 +285,9 @@ impl<'a> Kernel<'a> {
             if let Some(bank) = self.file.find(bank, self.name())
                 && !relocations::read(&self.file, bank)?.is_empty()
             {
-                return Err(Refusal::Unknown("a relocation of the kernel's own constants".into()));
+                return Err(Refusal::Unknown(
+                    "a relocation of the kernel's own constants".into(),
+                ));
             }
         }
         Ok(())
@@ -255,50 +311,83 @@ impl<'a> Kernel<'a> {
     /// Where the shared memory starts that it may use. Before that lies what the driver reserves, which
     /// a kernel reaches through addresses from the driver.
     pub fn shared_start(&self) -> u32 {
-        if self.uses_reserved_shared { 0 } else { self.arch.reserved_shared_bytes() }
+        if self.uses_reserved_shared {
+            0
+        } else {
+            self.arch.reserved_shared_bytes()
+        }
     }
 
     /// For each instruction, whether it can be reached other than from the one before.
     pub fn targets(&self) -> Vec<bool> {
         let named = self.code.iter().enumerate().flat_map(|(index, one)| {
             let is_call = matches!(one.flow(index), Flow::Call(_) | Flow::IndirectCall);
-            one.target(index).into_iter().chain(is_call.then_some(index + 1))
+            one.target(index)
+                .into_iter()
+                .chain(is_call.then_some(index + 1))
         });
         let starts = self.functions.iter().map(|function| function.start);
         let mut targets = vec![false; self.code.len()];
-        for target in named.chain(starts).chain(self.jump_tables().into_values().flatten()) {
-            targets.get_mut(target).into_iter().for_each(|is_target| *is_target = true);
+        for target in named
+            .chain(starts)
+            .chain(self.jump_tables().into_values().flatten())
+        {
+            targets
+                .get_mut(target)
+                .into_iter()
+                .for_each(|is_target| *is_target = true);
         }
         targets
     }
 
     /// The function that holds instruction `index`.
     pub fn function_at(&self, index: usize) -> &Function {
-        let after = self.functions.partition_point(|function| function.start <= index);
+        let after = self
+            .functions
+            .partition_point(|function| function.start <= index);
         &self.functions[after - 1]
     }
 
     fn words_of(&self, name: u8) -> impl Iterator<Item = &Attribute> {
-        self.attributes.iter().filter(move |attribute| attribute.name == name)
+        self.attributes
+            .iter()
+            .filter(move |attribute| attribute.name == name)
     }
 
     /// The instructions that the driver is told of, which must not be copied.
     pub fn listed(&self) -> impl Iterator<Item = usize> {
-        let is_hint = |name| matches!(name, attributes::USED_BYTES | attributes::ANNOTATIONS | 0x2e);
-        let lists = self.attributes.iter().filter(move |attribute| !is_hint(attribute.name));
-        let listed = lists.flat_map(|list| list.offsets().into_iter().flatten().map(|at| index_of(list.words[at])));
+        let is_hint = |name| {
+            matches!(
+                name,
+                attributes::USED_BYTES | attributes::ANNOTATIONS | 0x2e
+            )
+        };
+        let lists = self
+            .attributes
+            .iter()
+            .filter(move |attribute| !is_hint(attribute.name));
+        let listed = lists.flat_map(|list| {
+            list.offsets()
+                .into_iter()
+                .flatten()
+                .map(|at| index_of(list.words[at]))
+        });
         listed.chain(self.relocations.keys().copied())
     }
 
     /// The loads and stores that the compiler says are of spilled registers.
     pub fn spills(&self) -> impl Iterator<Item = usize> {
-        let pairs = self.words_of(attributes::ANNOTATIONS).flat_map(|list| list.words.as_chunks().0);
+        let pairs = self
+            .words_of(attributes::ANNOTATIONS)
+            .flat_map(|list| list.words.as_chunks().0);
         pairs.map(|&[_, offset]| index_of(offset))
     }
 
     /// The loads that the compiler made wider, each with a bit for the bytes that the program reads.
     pub fn widened_loads(&self) -> impl Iterator<Item = (usize, u32)> {
-        let pairs = self.words_of(attributes::USED_BYTES).flat_map(|list| list.words.as_chunks().0);
+        let pairs = self
+            .words_of(attributes::USED_BYTES)
+            .flat_map(|list| list.words.as_chunks().0);
         pairs.map(|&[offset, used]| (index_of(offset), used))
     }
 
@@ -307,7 +396,10 @@ impl<'a> Kernel<'a> {
         let mut tables = BTreeMap::new();
         for list in self.words_of(attributes::JUMP_TARGETS) {
             for (jump, targets) in list.tables().into_iter().flatten() {
-                tables.insert(index_of(list.words[jump]), list.words[targets].iter().copied().map(index_of).collect());
+                tables.insert(
+                    index_of(list.words[jump]),
+                    list.words[targets].iter().copied().map(index_of).collect(),
+                );
             }
         }
         tables
@@ -319,13 +411,21 @@ impl<'a> Kernel<'a> {
         let bank = self.file.find(".nv.constant3", b"")?;
         let is_table = |name: &[u8]| name.starts_with(b"__cr_") || name.starts_with(b"__cudart_");
         let mut symbols = self.file.symbols.iter();
-        let variable = symbols.find(|symbol| usize::from(symbol.section) == bank && symbol.size > 0 && !is_table(symbol.name))?;
-        Some((variable.text(), variable.value, self.file.sections[bank].data.len() as u64))
+        let variable = symbols.find(|symbol| {
+            usize::from(symbol.section) == bank && symbol.size > 0 && !is_table(symbol.name)
+        })?;
+        Some((
+            variable.text(),
+            variable.value,
+            self.file.sections[bank].data.len() as u64,
+        ))
     }
 }
 
 /// Whether a function belongs to the library behind dynamic parallelism, which is NVIDIA's own.
 pub fn is_device_runtime(name: &[u8]) -> bool {
-    let is_api = name.strip_prefix(b"cuda").is_some_and(|rest| rest.first().is_some_and(u8::is_ascii_uppercase));
+    let is_api = name
+        .strip_prefix(b"cuda")
+        .is_some_and(|rest| rest.first().is_some_and(u8::is_ascii_uppercase));
     is_api || name.starts_with(b"__cudaCDP") || name.starts_with(b"cnp")
 }

@@ -53,7 +53,9 @@ pub struct Relocation {
 impl Relocation {
     /// Which word of the address it puts into an immediate, if it does that.
     pub fn half(&self) -> Option<usize> {
-        [LOW_WORD, HIGH_WORD].iter().position(|&kind| kind == self.kind)
+        [LOW_WORD, HIGH_WORD]
+            .iter()
+            .position(|&kind| kind == self.kind)
     }
 
     /// Whether the driver fills it in for the checked kernel as it would for the original.
@@ -67,7 +69,10 @@ impl Relocation {
 
     /// The same symbol, as one word of its address in an immediate.
     pub fn as_half(&self, half: usize) -> Self {
-        Self { kind: [LOW_WORD, HIGH_WORD][half], ..self.clone() }
+        Self {
+            kind: [LOW_WORD, HIGH_WORD][half],
+            ..self.clone()
+        }
     }
 
     pub fn unknown(&self) -> Refusal {
@@ -79,18 +84,31 @@ impl Relocation {
 pub fn read(file: &Elf<'_>, target: usize) -> Result<Vec<Relocation>, Refusal> {
     let mut records: Vec<Rela64<Le>> = Vec::new();
     let cut_short = |()| Refusal::damaged("a relocation is cut short");
-    for section in file.sections.iter().filter(|section| section.info as usize == target) {
+    for section in file
+        .sections
+        .iter()
+        .filter(|section| section.info as usize == target)
+    {
         if section.kind == elf::SHT_RELA {
-            records.extend(object::slice_from_all_bytes::<Rela64<Le>>(&section.data).map_err(cut_short)?);
+            records.extend(
+                object::slice_from_all_bytes::<Rela64<Le>>(&section.data).map_err(cut_short)?,
+            );
         } else if section.kind == elf::SHT_REL {
-            let plain = object::slice_from_all_bytes::<Rel64<Le>>(&section.data).map_err(cut_short)?;
+            let plain =
+                object::slice_from_all_bytes::<Rel64<Le>>(&section.data).map_err(cut_short)?;
             records.extend(plain.iter().map(|&plain| Rela64::from(plain)));
         }
     }
     let size = file.sections[target].data.len() as u64;
     let mut seen = FxHashSet::default();
-    let variables = file.symbols.iter().filter(|symbol| !records.is_empty() && symbol.size > 0 && !symbol.is_function());
-    let ambiguous: FxHashSet<&[u8]> = variables.map(|symbol| symbol.name).filter(|&name| !seen.insert(name)).collect();
+    let variables = file
+        .symbols
+        .iter()
+        .filter(|symbol| !records.is_empty() && symbol.size > 0 && !symbol.is_function());
+    let ambiguous: FxHashSet<&[u8]> = variables
+        .map(|symbol| symbol.name)
+        .filter(|&name| !seen.insert(name))
+        .collect();
     let relocation = |record: Rela64<Le>| {
         let index = record.r_sym(Le, false) as usize;
         let symbol = file.symbols.get(index)?;
@@ -102,12 +120,19 @@ pub fn read(file: &Elf<'_>, target: usize) -> Result<Vec<Relocation>, Refusal> {
                 addend = addend.checked_add_unsigned(symbol.value)?;
                 Link::Code(section.into())
             }
-            (_, section) if symbol.size > 0 && ambiguous.contains(symbol.name) => match symbol.name.starts_with(b"$") || symbol.name.starts_with(b"__unnamed_") {
-                true if home == b".nv.global.init" => Link::Literal(section.into()),
-                _ => Link::Other(symbol.text()),
-            },
-            _ if symbol.size > 0 && (home.starts_with(b".nv.global") || home == b".nv.constant3") => {
-                Link::Variable(Variable { name: symbol.text(), size: symbol.size })
+            (_, section) if symbol.size > 0 && ambiguous.contains(symbol.name) => {
+                match symbol.name.starts_with(b"$") || symbol.name.starts_with(b"__unnamed_") {
+                    true if home == b".nv.global.init" => Link::Literal(section.into()),
+                    _ => Link::Other(symbol.text()),
+                }
+            }
+            _ if symbol.size > 0
+                && (home.starts_with(b".nv.global") || home == b".nv.constant3") =>
+            {
+                Link::Variable(Variable {
+                    name: symbol.text(),
+                    size: symbol.size,
+                })
             }
             _ => Link::Other(symbol.text()),
         };
@@ -129,7 +154,11 @@ pub fn to_bytes<'r>(relocations: impl Iterator<Item = (&'r Relocation, u32)>) ->
     let mut bytes = Vec::new();
     for (relocation, symbol) in relocations {
         bytes.extend(u64::from(relocation.offset).to_le_bytes());
-        bytes.extend([relocation.kind, symbol].map(u32::to_le_bytes).as_flattened());
+        bytes.extend(
+            [relocation.kind, symbol]
+                .map(u32::to_le_bytes)
+                .as_flattened(),
+        );
         bytes.extend(relocation.addend.to_le_bytes());
     }
     bytes

@@ -44,35 +44,73 @@ impl Changes {
 pub fn write(kernel: &Kernel<'_>, changes: &Changes) -> Result<Vec<u8>, Refusal> {
     let (name, text) = (kernel.name(), kernel.functions[0].section.0);
     let code_relocations = [b".rela.text.", name].concat();
-    let mut writer = Writer { kernel, changes, sections: Vec::new(), symbols: Vec::new() };
+    let mut writer = Writer {
+        kernel,
+        changes,
+        sections: Vec::new(),
+        symbols: Vec::new(),
+    };
     let old = &kernel.file;
     let missing = || Refusal::damaged("a section is missing");
     let info = old.find(".nv.info", b"").ok_or_else(missing)?;
     let own_info = old.find(".nv.info.", name).ok_or_else(missing)?;
     let parameters = old.find(".nv.constant0.", name).ok_or_else(missing)?;
-    let (addresses, graph) = (old.find(".nv.constant4", b""), old.find(".nv.callgraph", b""));
+    let (addresses, graph) = (
+        old.find(".nv.constant4", b""),
+        old.find(".nv.callgraph", b""),
+    );
 
     let is_kept = |&(index, section): &(usize, &Section<'_>)| {
         let is_own = |prefix: &str| section.name.strip_prefix(prefix.as_bytes()) == Some(name);
         index <= SYMBOLS.into()
-            || [Some(text), Some(info), Some(own_info), Some(parameters), addresses, graph].contains(&Some(index))
-            || changes.relocations().any(|one| one.link == Link::Literal(index))
+            || [
+                Some(text),
+                Some(info),
+                Some(own_info),
+                Some(parameters),
+                addresses,
+                graph,
+            ]
+            .contains(&Some(index))
+            || changes
+                .relocations()
+                .any(|one| one.link == Link::Literal(index))
             || section.kind == elf::SHT_NOTE
             || is_own(".nv.constant2.")
             || is_own(".nv.shared.")
-            || matches!(section.name, b".nv.compat" | b".nv.constant3" | b".nv.rel.action")
+            || matches!(
+                section.name,
+                b".nv.compat" | b".nv.constant3" | b".nv.rel.action"
+            )
             || section.name.starts_with(b".nv.shared.reserved.")
     };
-    writer.sections = old.sections.iter().enumerate().filter(is_kept).map(|(index, _)| Some(index)).collect();
+    writer.sections = old
+        .sections
+        .iter()
+        .enumerate()
+        .filter(is_kept)
+        .map(|(index, _)| Some(index))
+        .collect();
     // Relocations come before all that is loaded.
     let lists = [
         (&changes.code_relocations, Some(text), &code_relocations[..]),
         (&changes.bank_relocations, addresses, b".rela.nv.constant4"),
     ];
-    let lists: Vec<_> = lists.into_iter().filter(|list| !list.0.is_empty()).collect();
-    let is_loaded = |index: &Option<usize>| index.is_some_and(|index| old.sections[index].flags & u64::from(elf::SHF_ALLOC) != 0);
-    let first_loaded = writer.sections.iter().position(is_loaded).ok_or_else(missing)?;
-    writer.sections.splice(first_loaded..first_loaded, lists.iter().map(|_| None));
+    let lists: Vec<_> = lists
+        .into_iter()
+        .filter(|list| !list.0.is_empty())
+        .collect();
+    let is_loaded = |index: &Option<usize>| {
+        index.is_some_and(|index| old.sections[index].flags & u64::from(elf::SHF_ALLOC) != 0)
+    };
+    let first_loaded = writer
+        .sections
+        .iter()
+        .position(is_loaded)
+        .ok_or_else(missing)?;
+    writer
+        .sections
+        .splice(first_loaded..first_loaded, lists.iter().map(|_| None));
     writer.choose_symbols();
 
     let mut lists = lists.into_iter();
@@ -85,9 +123,17 @@ pub fn write(kernel: &Kernel<'_>, changes: &Changes) -> Result<Vec<u8>, Refusal>
         };
         let mut section = writer.copy_section(index);
         if index == text {
-            section.data = changes.code.iter().flat_map(|word| word.0.to_le_bytes()).collect();
+            section.data = changes
+                .code
+                .iter()
+                .flat_map(|word| word.0.to_le_bytes())
+                .collect();
             // Older toolkits keep the register count here too.
-            let registers = if section.info >> 24 == 0 { 0 } else { changes.registers };
+            let registers = if section.info >> 24 == 0 {
+                0
+            } else {
+                changes.registers
+            };
             section.info = writer.symbol(kernel.functions[0].symbol) | u32::from(registers) << 24;
         } else if index == info {
             section.data = attributes::to_bytes(&writer.module_attributes(&section.data)?).into();
@@ -98,15 +144,25 @@ pub fn write(kernel: &Kernel<'_>, changes: &Changes) -> Result<Vec<u8>, Refusal>
             section.data.to_mut().resize(end as usize, 0);
         } else if Some(index) == addresses {
             for &(offset, address) in &changes.addresses {
-                section.data.to_mut()[offset as usize..][..8].copy_from_slice(&address.to_le_bytes());
+                section.data.to_mut()[offset as usize..][..8]
+                    .copy_from_slice(&address.to_le_bytes());
             }
         } else if Some(index) == graph {
             section.data = writer.call_graph().into();
         }
         sections.push(section);
     }
-    let symbols = writer.symbols.iter().map(|&index| writer.copy_symbol(index)).collect();
-    Ok(Elf { header: old.header, sections, symbols }.to_bytes())
+    let symbols = writer
+        .symbols
+        .iter()
+        .map(|&index| writer.copy_symbol(index))
+        .collect();
+    Ok(Elf {
+        header: old.header,
+        sections,
+        symbols,
+    }
+    .to_bytes())
 }
 
 struct Writer<'k, 'a> {
@@ -119,38 +175,72 @@ struct Writer<'k, 'a> {
 
 impl<'a> Writer<'_, 'a> {
     fn section(&self, old: usize) -> Option<u16> {
-        let index = self.sections.iter().position(|&section| section == Some(old))?;
+        let index = self
+            .sections
+            .iter()
+            .position(|&section| section == Some(old))?;
         index.try_into().ok()
     }
 
     /// The new index of a symbol, or zero.
     fn symbol(&self, old: usize) -> u32 {
-        self.symbols.binary_search(&old).map_or(0, |index| index.try_into().unwrap_or_default())
+        self.symbols
+            .binary_search(&old)
+            .map_or(0, |index| index.try_into().unwrap_or_default())
     }
 
     /// The driver's functions that the new code calls, by their old index.
     fn externs(&self) -> BTreeSet<usize> {
-        self.changes.relocations().filter(|one| matches!(one.link, Link::Extern(_))).map(|one| one.symbol).collect()
+        self.changes
+            .relocations()
+            .filter(|one| matches!(one.link, Link::Extern(_)))
+            .map(|one| one.symbol)
+            .collect()
     }
 
     fn choose_symbols(&mut self) {
         let externs = self.externs();
         let is_kept = |&(index, symbol): &(usize, &Symbol<'_>)| match symbol.section {
-            elf::SHN_UNDEF => index == 0 || externs.contains(&index) || symbol.name.starts_with(b".nv.reservedSmem."),
-            section if self.changes.relocations().any(|one| one.link == Link::Literal(section.into())) => {
-                symbol.info & 0xf == elf::STT_SECTION || self.changes.relocations().any(|one| one.symbol == index)
+            elf::SHN_UNDEF => {
+                index == 0
+                    || externs.contains(&index)
+                    || symbol.name.starts_with(b".nv.reservedSmem.")
+            }
+            section
+                if self
+                    .changes
+                    .relocations()
+                    .any(|one| one.link == Link::Literal(section.into())) =>
+            {
+                symbol.info & 0xf == elf::STT_SECTION
+                    || self.changes.relocations().any(|one| one.symbol == index)
             }
             section => self.section(section.into()).is_some(),
         };
-        self.symbols = self.kernel.file.symbols.iter().enumerate().filter(is_kept).map(|found| found.0).collect();
+        self.symbols = self
+            .kernel
+            .file
+            .symbols
+            .iter()
+            .enumerate()
+            .filter(is_kept)
+            .map(|found| found.0)
+            .collect();
     }
 
     fn copy_symbol(&self, index: usize) -> Symbol<'a> {
         let mut symbol = self.kernel.file.symbols[index];
         symbol.section = self.section(symbol.section.into()).unwrap_or_default();
         let functions = &self.kernel.functions;
-        if let Some(number) = functions.iter().position(|function| function.symbol == index) {
-            let start = |number: usize| functions.get(number).map(|function| self.changes.moved[function.start].0.into());
+        if let Some(number) = functions
+            .iter()
+            .position(|function| function.symbol == index)
+        {
+            let start = |number: usize| {
+                functions
+                    .get(number)
+                    .map(|function| self.changes.moved[function.start].0.into())
+            };
             let end = self.changes.code.len() as u64 * u64::from(WORD_BYTES);
             // The kernel spans its subroutines, and starts with code of its own before them all.
             (symbol.value, symbol.size) = match (number, start(number)) {
@@ -166,7 +256,9 @@ impl<'a> Writer<'_, 'a> {
         let renumber = |old: u32| self.section(old as usize).unwrap_or_default().into();
         section.link = renumber(section.link);
         if index == SYMBOLS.into() {
-            let locals = self.symbols.partition_point(|&symbol| symbol < section.info as usize);
+            let locals = self
+                .symbols
+                .partition_point(|&symbol| symbol < section.info as usize);
             section.info = locals.try_into().unwrap_or_default();
         } else if section.flags & u64::from(elf::SHF_EXECINSTR) == 0 {
             section.info = renumber(section.info);
@@ -174,7 +266,12 @@ impl<'a> Writer<'_, 'a> {
         section
     }
 
-    fn relocation_section<'n>(&self, name: &'n [u8], target: usize, list: &[Relocation]) -> Section<'n> {
+    fn relocation_section<'n>(
+        &self,
+        name: &'n [u8],
+        target: usize,
+        list: &[Relocation],
+    ) -> Section<'n> {
         Section {
             name,
             kind: elf::SHT_RELA,
@@ -184,7 +281,8 @@ impl<'a> Writer<'_, 'a> {
             align: 8,
             entry_size: size_of::<elf::Rela64<object::LittleEndian>>() as u64,
             zeroed: 0,
-            data: relocations::to_bytes(list.iter().map(|one| (one, self.symbol(one.symbol)))).into(),
+            data: relocations::to_bytes(list.iter().map(|one| (one, self.symbol(one.symbol))))
+                .into(),
         }
     }
 
@@ -192,8 +290,14 @@ impl<'a> Writer<'_, 'a> {
     fn call_graph(&self) -> Vec<u8> {
         let kernel = self.symbol(self.kernel.functions[0].symbol);
         let marker = |number: u32| [0, number.wrapping_neg()];
-        let calls = self.externs().into_iter().map(|callee| [kernel, self.symbol(callee)]);
-        let pairs = [marker(1)].into_iter().chain(calls).chain([2, 3, 4].map(marker));
+        let calls = self
+            .externs()
+            .into_iter()
+            .map(|callee| [kernel, self.symbol(callee)]);
+        let pairs = [marker(1)]
+            .into_iter()
+            .chain(calls)
+            .chain([2, 3, 4].map(marker));
         pairs.flatten().flat_map(u32::to_le_bytes).collect()
     }
 
@@ -202,7 +306,10 @@ impl<'a> Writer<'_, 'a> {
         for mut attribute in attributes::parse(section)? {
             match (attribute.name, &mut attribute.words[..]) {
                 (
-                    name @ (attributes::REGISTERS | attributes::FRAME_SIZE | attributes::STACK_SIZE | attributes::MAX_STACK_SIZE),
+                    name @ (attributes::REGISTERS
+                    | attributes::FRAME_SIZE
+                    | attributes::STACK_SIZE
+                    | attributes::MAX_STACK_SIZE),
                     [symbol, value],
                 ) => {
                     if *symbol as usize == self.kernel.functions[0].symbol {
@@ -229,12 +336,18 @@ impl<'a> Writer<'_, 'a> {
         let (kernel, changes) = (self.kernel, self.changes);
         let total = changes.extra.offset + changes.extra.size;
         let is_large = total > SMALL_PARAMETERS_BYTES
-            || kernel.attributes.iter().any(|attribute| attribute.name == attributes::LARGE_PARAMETER);
+            || kernel
+                .attributes
+                .iter()
+                .any(|attribute| attribute.name == attributes::LARGE_PARAMETER);
         let describe = |(number, param): (usize, &Param)| {
             let place = param.offset << 16 | u32::try_from(number).unwrap_or_default();
             match is_large {
                 true => Attribute::sized(attributes::LARGE_PARAMETER, vec![0, place, param.size]),
-                false => Attribute::sized(attributes::PARAMETER, vec![0, place, param.size << 18 | 0x1f << 12]),
+                false => Attribute::sized(
+                    attributes::PARAMETER,
+                    vec![0, place, param.size << 18 | 0x1f << 12],
+                ),
             }
         };
         let params: Vec<_> = kernel.params.iter().chain([&changes.extra]).collect();
@@ -244,9 +357,14 @@ impl<'a> Writer<'_, 'a> {
                 attribute.words[at] = changes.moved[(attribute.words[at] / WORD_BYTES) as usize].1;
             }
             match attribute.name {
-                attributes::PARAMETER | attributes::LARGE_PARAMETER | attributes::PARAMETER_BANK
-                | attributes::PARAMETER_BYTES | attributes::EXTERNS => continue,
-                attributes::MAX_REGISTERS => attribute.half = attribute.half.max(changes.registers.into()),
+                attributes::PARAMETER
+                | attributes::LARGE_PARAMETER
+                | attributes::PARAMETER_BANK
+                | attributes::PARAMETER_BYTES
+                | attributes::EXTERNS => continue,
+                attributes::MAX_REGISTERS => {
+                    attribute.half = attribute.half.max(changes.registers.into())
+                }
                 attributes::JUMP_TARGETS => {
                     for at in attribute.tables()?.into_iter().flat_map(|table| table.1) {
                         attribute.words[at] += changes.pads;
@@ -256,16 +374,28 @@ impl<'a> Writer<'_, 'a> {
             }
             kept.push(attribute);
         }
-        let externs: Vec<u32> = self.externs().into_iter().map(|symbol| self.symbol(symbol)).collect();
+        let externs: Vec<u32> = self
+            .externs()
+            .into_iter()
+            .map(|symbol| self.symbol(symbol))
+            .collect();
         if !externs.is_empty() {
             kept.push(Attribute::sized(attributes::EXTERNS, externs));
         }
-        let names_bank = |symbol: &Symbol<'_>| usize::from(symbol.section) == bank && symbol.info & 0xf == elf::STT_SECTION;
+        let names_bank = |symbol: &Symbol<'_>| {
+            usize::from(symbol.section) == bank && symbol.info & 0xf == elf::STT_SECTION
+        };
         let symbol = kernel.file.symbols.iter().position(names_bank);
         let symbol = symbol.ok_or_else(|| Refusal::damaged("its parameters have no symbol"))?;
         let place = total << 16 | kernel.arch.parameter_base();
-        kept.push(Attribute::half(attributes::PARAMETER_BYTES, total.try_into().unwrap_or(u16::MAX)));
-        kept.push(Attribute::sized(attributes::PARAMETER_BANK, vec![self.symbol(symbol), place]));
+        kept.push(Attribute::half(
+            attributes::PARAMETER_BYTES,
+            total.try_into().unwrap_or(u16::MAX),
+        ));
+        kept.push(Attribute::sized(
+            attributes::PARAMETER_BANK,
+            vec![self.symbol(symbol), place],
+        ));
         Ok(kept)
     }
 }

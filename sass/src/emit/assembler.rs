@@ -104,12 +104,20 @@ impl Assembler {
 
     /// Adds an instruction, with the guard of the enclosing [`Assembler::when`] unless it has one.
     pub fn add(&mut self, word: Word) {
-        let mut instruction = self.decode(if word.guard() == Predicate::TRUE { word.when(self.guard) } else { word });
+        let mut instruction = self.decode(if word.guard() == Predicate::TRUE {
+            word.when(self.guard)
+        } else {
+            word
+        });
         match instruction.timing() {
             Timing::Scoreboard => {
                 let write = (!instruction.writes.is_empty()).then_some(WRITE_SCOREBOARD);
-                let read = (!instruction.reads.without_predicates().is_empty()).then_some(READ_SCOREBOARD);
-                instruction.word = instruction.word.with_scoreboards(write, read).with_stall(SCOREBOARD_STALL);
+                let read =
+                    (!instruction.reads.without_predicates().is_empty()).then_some(READ_SCOREBOARD);
+                instruction.word = instruction
+                    .word
+                    .with_scoreboards(write, read)
+                    .with_stall(SCOREBOARD_STALL);
             }
             Timing::Control => instruction.word = instruction.word.with_stall(BRANCH_STALL),
             Timing::Fixed(_) => {}
@@ -139,11 +147,14 @@ impl Assembler {
 
     fn issue(&mut self, mut instruction: Instruction, is_added: bool) {
         let leaves = instruction.timing() == Timing::Control;
-        if (instruction.reads | instruction.writes).meets(&self.pending_writes) || leaves && !self.pending_writes.is_empty() {
+        if (instruction.reads | instruction.writes).meets(&self.pending_writes)
+            || leaves && !self.pending_writes.is_empty()
+        {
             instruction.word = instruction.word.waiting_for(1 << WRITE_SCOREBOARD);
             self.pending_writes = RegisterSet::default();
         }
-        if instruction.writes.meets(&self.pending_reads) || leaves && !self.pending_reads.is_empty() {
+        if instruction.writes.meets(&self.pending_reads) || leaves && !self.pending_reads.is_empty()
+        {
             instruction.word = instruction.word.waiting_for(1 << READ_SCOREBOARD);
             self.pending_reads = RegisterSet::default();
         }
@@ -164,13 +175,17 @@ impl Assembler {
     /// Lets so many more cycles pass.
     pub fn wait(&mut self, mut cycles: u32) {
         while cycles > 0 {
-            let room = |last: &&mut Word| self.follows_last && (1..Word::MAX_STALL).contains(&last.stall());
+            let room = |last: &&mut Word| {
+                self.follows_last && (1..Word::MAX_STALL).contains(&last.stall())
+            };
             let Some(last) = self.words.last_mut().filter(room) else {
                 self.push(encode::nop());
                 cycles -= 1;
                 continue;
             };
-            let more = u8::try_from(cycles).unwrap_or(u8::MAX).min(Word::MAX_STALL - last.stall());
+            let more = u8::try_from(cycles)
+                .unwrap_or(u8::MAX)
+                .min(Word::MAX_STALL - last.stall());
             *last = last.without_reuse().with_stall(last.stall() + more);
             self.clock.pass(more.into());
             cycles -= u32::from(more);
@@ -189,14 +204,18 @@ impl Assembler {
     /// Sends an instruction that does nothing through the queue of `kind`, so that a scoreboard
     /// tells when those before it are done.
     pub fn flush(&mut self, kind: Word) {
-        let word = kind.unscheduled().when(Predicate::FALSE).with_stall(SCOREBOARD_STALL);
+        let word = kind
+            .unscheduled()
+            .when(Predicate::FALSE)
+            .with_stall(SCOREBOARD_STALL);
         let write = (!self.decode(word).writes.is_empty()).then_some(WRITE_SCOREBOARD);
         self.push(word.with_scoreboards(write, Some(READ_SCOREBOARD)));
     }
 
     /// Makes the last instruction name the address `bytes` after `label`.
     pub fn refer(&mut self, label: Label, bytes: u32) {
-        self.references.push((self.words.len() - 1, Reference::Relative(label, bytes)));
+        self.references
+            .push((self.words.len() - 1, Reference::Relative(label, bytes)));
     }
 
     /// Adds a branch or a call. All threads that run it must go the same way.
@@ -211,7 +230,10 @@ impl Assembler {
     pub fn branch_if_any(&mut self, predicate: Predicate, label: Label) {
         match self.arch {
             Arch::Hopper => self.add(encode::branch_if_any().when(predicate)),
-            Arch::Ampere => self.add_all([encode::vote(crate::isa::RZ, predicate, predicate), encode::branch().when(predicate)]),
+            Arch::Ampere => self.add_all([
+                encode::vote(crate::isa::RZ, predicate, predicate),
+                encode::branch().when(predicate),
+            ]),
         }
         self.refer(label, 0);
     }
@@ -219,7 +241,8 @@ impl Assembler {
     /// Puts the offset of `label` into a register.
     pub fn load_offset(&mut self, register: u8, label: Label) {
         self.add(encode::mov(register, imm(0)));
-        self.references.push((self.words.len() - 1, Reference::Offset(label)));
+        self.references
+            .push((self.words.len() - 1, Reference::Offset(label)));
     }
 
     pub fn offset_of(&self, label: Label) -> Option<u32> {
@@ -229,16 +252,21 @@ impl Assembler {
     pub fn finish(mut self) -> Result<Vec<Word>, Refusal> {
         for &(at, reference) in &self.references {
             let (Reference::Relative(label, _) | Reference::Offset(label)) = reference;
-            let offset = self.offset_of(label).ok_or_else(|| Refusal::damaged("a branch leaves the code"))?;
+            let offset = self
+                .offset_of(label)
+                .ok_or_else(|| Refusal::damaged("a branch leaves the code"))?;
             self.words[at] = match reference {
                 Reference::Offset(_) => self.words[at].with(32, 32, offset),
-                Reference::Relative(_, bytes) => {
-                    self.decode(self.words[at]).with_distance(i64::from(offset) + i64::from(bytes) - i64::from(offset_of(at + 1)))
-                }
+                Reference::Relative(_, bytes) => self.decode(self.words[at]).with_distance(
+                    i64::from(offset) + i64::from(bytes) - i64::from(offset_of(at + 1)),
+                ),
             };
         }
         // The GPU fetches ahead.
-        self.words.resize((self.words.len() + CODE_ALIGN).next_multiple_of(CODE_ALIGN), encode::nop());
+        self.words.resize(
+            (self.words.len() + CODE_ALIGN).next_multiple_of(CODE_ALIGN),
+            encode::nop(),
+        );
         Ok(self.words)
     }
 }

@@ -11,7 +11,10 @@ use crate::analysis::Source;
 use crate::checks::Check;
 use crate::cubin::{Link, Relocation};
 use crate::isa::encode::{self, imm, param, reg};
-use crate::isa::{Arch, WORD_BYTES, Flow, Instruction, Predicate, Register, STACK_POINTER, STACK_TOP, URZ, Word, halves};
+use crate::isa::{
+    Arch, Flow, Instruction, Predicate, Register, STACK_POINTER, STACK_TOP, URZ, WORD_BYTES, Word,
+    halves,
+};
 use crate::links::Callee;
 use crate::parameter::header;
 use crate::resources::{Keeper, UniformRange};
@@ -48,8 +51,11 @@ pub fn emit(job: &Job<'_>, labels: &Labels, slow: &Slow<'_>, asm: &mut Assembler
     let mut parts = BTreeMap::<usize, Vec<Word>>::new();
     for check in &job.checks.0 {
         let placed = hoist(job, check, asm);
-        hot.starts.push(placed.first().map_or(check.branch, |first| first.0));
-        placed.into_iter().for_each(|(at, word)| parts.entry(at).or_default().push(word));
+        hot.starts
+            .push(placed.first().map_or(check.branch, |first| first.0));
+        placed
+            .into_iter()
+            .for_each(|(at, word)| parts.entry(at).or_default().push(word));
     }
     let mut fills = BTreeMap::<usize, Vec<UniformRange>>::new();
     for (number, class) in job.sites.classes.iter().enumerate() {
@@ -57,27 +63,47 @@ pub fn emit(job: &Job<'_>, labels: &Labels, slow: &Slow<'_>, asm: &mut Assembler
             fills.entry(load as usize).or_default().push(cache);
         }
     }
-    let heap_calls: BTreeMap<_, _> = job.links.heap_calls().zip(job.sites.list.len()..).map(|((index, callee), site)| (index, (callee, site))).collect();
-    let uses_stack_pointer = job.checks.0.iter().any(|check| matches!(check.keeper, Some(Keeper::StackPointer(_) | Keeper::Spilled(_))));
+    let heap_calls: BTreeMap<_, _> = job
+        .links
+        .heap_calls()
+        .zip(job.sites.list.len()..)
+        .map(|((index, callee), site)| (index, (callee, site)))
+        .collect();
+    let uses_stack_pointer = job.checks.0.iter().any(|check| {
+        matches!(
+            check.keeper,
+            Some(Keeper::StackPointer(_) | Keeper::Spilled(_))
+        )
+    });
     let is_target = kernel.targets();
     let mut checks = job.checks.0.iter().zip(&labels.slow).peekable();
 
-    if std::env::var("X_PRE").is_ok() { let (a, b) = (job.parameter.field(24), job.parameter.objects_start()); for at in (a / 64 * 64..b).step_by(64).take(4) { asm.copy(asm.decode(encode::load_param(255, 4, 255, at))); } } //DBG
     reset_uniform(job, asm);
     for (index, &instruction) in kernel.code.iter().enumerate() {
         match is_target[index] {
             true => asm.bind_target(labels.entries[index]),
             false => asm.mark(labels.entries[index]),
         }
-        if index.checked_sub(1).is_some_and(|call| job.links.calls.contains_key(&call)) {
+        if index
+            .checked_sub(1)
+            .is_some_and(|call| job.links.calls.contains_key(&call))
+        {
             reset_uniform(job, asm);
         }
         let check = checks.next_if(|(check, _)| check.branch == index);
-        let borrowed = check.and_then(|(check, _)| Some((check.keeper?, Predicate::mask(&check.predicates))));
+        let borrowed =
+            check.and_then(|(check, _)| Some((check.keeper?, Predicate::mask(&check.predicates))));
         if let Some((Keeper::Spilled(register), _)) = borrowed {
-            asm.add(encode::store_local(STACK_POINTER, frame::KEEPER, register, 4));
+            asm.add(encode::store_local(
+                STACK_POINTER,
+                frame::KEEPER,
+                register,
+                4,
+            ));
         }
-        asm.add_all(borrowed.map(|(keeper, mask)| encode::save_predicates(keeper.register(), mask).waiting_for(instruction.word.waits())));
+        asm.add_all(borrowed.map(|(keeper, mask)| {
+            encode::save_predicates(keeper.register(), mask).waiting_for(instruction.word.waits())
+        }));
         asm.add_all(parts.remove(&index).into_iter().flatten());
         if let Some((check, &failed)) = check {
             asm.branch_if_any(check.predicates[0], failed);
@@ -93,7 +119,11 @@ pub fn emit(job: &Job<'_>, labels: &Labels, slow: &Slow<'_>, asm: &mut Assembler
             Some(&(callee, site)) => call_heap(job, index, callee, site, &mut hot.relocations, asm),
             // No scoreboard may tell when that load is done.
             None if instruction.loads_stack_top() && uses_stack_pointer => {
-                asm.add(encode::mov(STACK_POINTER, param(STACK_TOP)).when(instruction.word.guard()).waiting_for(instruction.word.waits()));
+                asm.add(
+                    encode::mov(STACK_POINTER, param(STACK_TOP))
+                        .when(instruction.word.guard())
+                        .waiting_for(instruction.word.waits()),
+                );
                 asm.wait(instruction.word.stall().into());
             }
             None => copy(job, index, labels, &mut hot.relocations, asm),
@@ -105,13 +135,22 @@ pub fn emit(job: &Job<'_>, labels: &Labels, slow: &Slow<'_>, asm: &mut Assembler
 
 /// Restores what a check has borrowed.
 pub fn give_back(check: &Check, asm: &mut Assembler) {
-    asm.add_all(check.keeper.map(|keeper| encode::restore_predicates(keeper.register(), Predicate::mask(&check.predicates))));
+    asm.add_all(check.keeper.map(|keeper| {
+        encode::restore_predicates(keeper.register(), Predicate::mask(&check.predicates))
+    }));
     match check.keeper {
         Some(Keeper::StackPointer(depth)) => {
             asm.add(encode::mov(STACK_POINTER, param(STACK_TOP)));
-            asm.add_all((depth != 0).then(|| encode::add(STACK_POINTER, STACK_POINTER, imm(depth))));
+            asm.add_all(
+                (depth != 0).then(|| encode::add(STACK_POINTER, STACK_POINTER, imm(depth))),
+            );
         }
-        Some(Keeper::Spilled(register)) => asm.add(encode::load_local(register, 4, STACK_POINTER, frame::KEEPER)),
+        Some(Keeper::Spilled(register)) => asm.add(encode::load_local(
+            register,
+            4,
+            STACK_POINTER,
+            frame::KEEPER,
+        )),
         Some(Keeper::Free(_)) | None => {}
     }
 }
@@ -120,9 +159,14 @@ pub fn give_back(check: &Check, asm: &mut Assembler) {
 fn hoist(job: &Job<'_>, check: &Check, asm: &Assembler) -> Vec<(usize, Word)> {
     let code = &job.kernel.code;
     let chain = Chain::of(job, &check.tests, &check.predicates);
-    let floors = chain.words.iter().scan(check.earliest, |floor, (_, test)| Some(test.ready.max(*floor)).inspect(|&ready| *floor = ready));
+    let floors = chain.words.iter().scan(check.earliest, |floor, (_, test)| {
+        Some(test.ready.max(*floor)).inspect(|&ready| *floor = ready)
+    });
     let floors: Vec<usize> = floors.collect();
-    let (mut at, mut next) = (check.branch, asm.decode(encode::branch().when(check.predicates[0])));
+    let (mut at, mut next) = (
+        check.branch,
+        asm.decode(encode::branch().when(check.predicates[0])),
+    );
     let mut placed = Vec::new();
     for (&(word, test), floor) in chain.words.iter().zip(floors).rev() {
         let part = asm.decode(word);
@@ -131,14 +175,27 @@ fn hoist(job: &Job<'_>, check: &Check, asm: &Assembler) -> Vec<(usize, Word)> {
             at -= 1;
             cycles = cycles.saturating_sub(code[at].word.stall().into());
         }
-        placed.push((at, word.waiting_for(if test.is_async { code[at].word.waits() } else { 0 })));
+        placed.push((
+            at,
+            word.waiting_for(if test.is_async {
+                code[at].word.waits()
+            } else {
+                0
+            }),
+        ));
         next = part;
     }
     placed.reverse();
     placed
 }
 
-fn copy(job: &Job<'_>, index: usize, labels: &Labels, relocations: &mut Vec<Relocation>, asm: &mut Assembler) {
+fn copy(
+    job: &Job<'_>,
+    index: usize,
+    labels: &Labels,
+    relocations: &mut Vec<Relocation>,
+    asm: &mut Assembler,
+) {
     let mut instruction = job.kernel.code[index];
     if let Some(&value) = job.links.immediates.get(&index) {
         instruction.word = instruction.word.with(32, 32, value);
@@ -149,18 +206,35 @@ fn copy(job: &Job<'_>, index: usize, labels: &Labels, relocations: &mut Vec<Relo
         (Some(target), false) => asm.refer(labels.entries[target], 0),
         (None, _) => {}
     }
-    let relocation = job.kernel.relocations.get(&index).filter(|one| one.is_kept() || matches!(one.link, Link::Code(_)));
-    relocations.extend(relocation.map(|one| Relocation { offset: asm.last_offset(), ..one.clone() }));
+    let relocation = job
+        .kernel
+        .relocations
+        .get(&index)
+        .filter(|one| one.is_kept() || matches!(one.link, Link::Code(_)));
+    relocations.extend(relocation.map(|one| Relocation {
+        offset: asm.last_offset(),
+        ..one.clone()
+    }));
 }
 
 /// At the start, and after a function of the driver, which may change any uniform register.
 fn reset_uniform(job: &Job<'_>, asm: &mut Assembler) {
     let limits = job.resources.stack_limits.iter();
-    asm.add_all(limits.clone().map(|&(_, register)| encode::load_param_uniform(register, 4, URZ, STACK_TOP.cast_signed())));
-    asm.add_all(limits.map(|&(distance, register)| encode::add_uniform(register, Predicate::TRUE, register, distance, URZ)));
+    asm.add_all(limits.clone().map(|&(_, register)| {
+        encode::load_param_uniform(register, 4, URZ, STACK_TOP.cast_signed())
+    }));
+    asm.add_all(limits.map(|&(distance, register)| {
+        encode::add_uniform(register, Predicate::TRUE, register, distance, URZ)
+    }));
     for (class, cache) in job.sites.classes.iter().zip(&job.resources.caches) {
         match class.group {
-            Some(group) => load_cache(job, *cache, URZ, job.parameter.objects(group).start.cast_signed(), asm),
+            Some(group) => load_cache(
+                job,
+                *cache,
+                URZ,
+                job.parameter.objects(group).start.cast_signed(),
+                asm,
+            ),
             None => asm.add(encode::mov_uniform(cache.start + 1, NO_START)),
         }
     }
@@ -168,28 +242,53 @@ fn reset_uniform(job: &Job<'_>, asm: &mut Assembler) {
 
 fn load_cache(job: &Job<'_>, cache: UniformRange, index: u8, start: i32, asm: &mut Assembler) {
     asm.add(encode::load_param_uniform(cache.start, 8, index, start));
-    asm.add(encode::load_param_uniform(cache.end, 8, index, start.wrapping_add_unsigned(job.parameter.ends())));
+    asm.add(encode::load_param_uniform(
+        cache.end,
+        8,
+        index,
+        start.wrapping_add_unsigned(job.parameter.ends()),
+    ));
 }
 
 /// Remembers the object of the pointer that `load` is about to take from an array of parameters.
 fn fill_cache(job: &Job<'_>, load: &Instruction, cache: UniformRange, asm: &mut Assembler) {
-    let Some((_, offset, Some(index))) = load.constant().filter(|_| !load.is_guarded()) else { return };
+    let Some((_, offset, Some(index))) = load.constant().filter(|_| !load.is_guarded()) else {
+        return;
+    };
     asm.add_all((load.word.waits() != 0).then(|| encode::nop().waiting_for(load.word.waits())));
     let index = match (index, job.resources.index) {
         // Compilers never index with the result of `R2UR` at once, so its timing is not known.
         (Register::General(index), Some(uniform)) => {
-            asm.add_all([encode::to_uniform(asm.arch, cache.end, index), encode::add_uniform(uniform, Predicate::TRUE, cache.end, 0, URZ)]);
+            asm.add_all([
+                encode::to_uniform(asm.arch, cache.end, index),
+                encode::add_uniform(uniform, Predicate::TRUE, cache.end, 0, URZ),
+            ]);
             uniform
         }
         (Register::Uniform(index), _) => index,
         _ => return,
     };
-    load_cache(job, cache, index, offset.wrapping_add_unsigned(job.parameter.indexed_objects().1), asm);
+    load_cache(
+        job,
+        cache,
+        index,
+        offset.wrapping_add_unsigned(job.parameter.indexed_objects().1),
+        asm,
+    );
 }
 
 /// Calls one of [`crate::HeapFunctions`] in place of the driver's, which it is given to fall back on.
-fn call_heap(job: &Job<'_>, index: usize, callee: Callee, site: usize, relocations: &mut Vec<Relocation>, asm: &mut Assembler) {
-    let (call, Some(function)) = (job.kernel.code[index], job.links.heap_function(callee)) else { return };
+fn call_heap(
+    job: &Job<'_>,
+    index: usize,
+    callee: Callee,
+    site: usize,
+    relocations: &mut Vec<Relocation>,
+    asm: &mut Assembler,
+) {
+    let (call, Some(function)) = (job.kernel.code[index], job.links.heap_function(callee)) else {
+        return;
+    };
     debug_assert_eq!(call.flow(index), Flow::IndirectCall);
     let (usual_return, after) = (asm.offset() + WORD_BYTES, asm.label());
     asm.add(encode::nop().waiting_for(call.word.waits()));
@@ -198,20 +297,38 @@ fn call_heap(job: &Job<'_>, index: usize, callee: Callee, site: usize, relocatio
             match job.kernel.relocations.get(&index) {
                 Some(native) => {
                     asm.add(encode::mov(NATIVE + half, imm(0)));
-                    relocations.push(Relocation { offset: asm.last_offset(), ..native.as_half(half.into()) });
+                    relocations.push(Relocation {
+                        offset: asm.last_offset(),
+                        ..native.as_half(half.into())
+                    });
                 }
-                None => asm.add(encode::mov(NATIVE + half, reg(call.word.small(24, 8).saturating_add(half)))),
+                None => asm.add(encode::mov(
+                    NATIVE + half,
+                    reg(call.word.small(24, 8).saturating_add(half)),
+                )),
             }
         }
         for (half, step) in [(0, 0), (1, 4)] {
-            asm.add(encode::mov(HEAP + half, param(job.parameter.field(header::HEAP) + step)));
-            asm.add(encode::mov(TAG + half, imm(halves(job.options.tag)[usize::from(half)])));
-            asm.add(encode::mov(TAG + 2 + half, imm(halves(function)[usize::from(half)])));
+            asm.add(encode::mov(
+                HEAP + half,
+                param(job.parameter.field(header::HEAP) + step),
+            ));
+            asm.add(encode::mov(
+                TAG + half,
+                imm(halves(job.options.tag)[usize::from(half)]),
+            ));
+            asm.add(encode::mov(
+                TAG + 2 + half,
+                imm(halves(function)[usize::from(half)]),
+            ));
         }
         if asm.arch == Arch::Ampere && !job.kernel.relocations.contains_key(&index) {
             // The program has computed the return address as if nothing were added here.
             asm.load_offset(SITE, after);
-            asm.add_all([encode::add(SITE, SITE, imm(usual_return.wrapping_neg())), encode::multiply_add_wide(RETURN, SITE, imm(1), RETURN, false)]);
+            asm.add_all([
+                encode::add(SITE, SITE, imm(usual_return.wrapping_neg())),
+                encode::multiply_add_wide(RETURN, SITE, imm(1), RETURN, false),
+            ]);
         }
         asm.add(encode::mov(SITE, imm(site as u64)));
         asm.add(encode::call_absolute(TAG + 2));

@@ -49,20 +49,35 @@ pub fn kernel(job: &Job<'_>) -> Result<Changes, Refusal> {
         asm.bind(routine);
         routine::emit(job, start, &mut asm);
     }
-    let entry = |index: usize| labels.entries.get(index).and_then(|&label| asm.offset_of(label)).unwrap_or_default();
-    let moved: Vec<_> = hot.offsets.iter().enumerate().map(|(index, &own)| (entry(index), own)).collect();
+    let entry = |index: usize| {
+        labels
+            .entries
+            .get(index)
+            .and_then(|&label| asm.offset_of(label))
+            .unwrap_or_default()
+    };
+    let moved: Vec<_> = hot
+        .offsets
+        .iter()
+        .enumerate()
+        .map(|(index, &own)| (entry(index), own))
+        .collect();
     refuse_moved_returns(job, &moved)?;
-    for relocation in hot.relocations.iter_mut().filter(|one| matches!(one.link, Link::Code(_))) {
-        relocation.addend = entry(usize::try_from(relocation.addend / i64::from(WORD_BYTES)).unwrap_or_default()).into();
+    for relocation in hot
+        .relocations
+        .iter_mut()
+        .filter(|one| matches!(one.link, Link::Code(_)))
+    {
+        relocation.addend =
+            entry(usize::try_from(relocation.addend / i64::from(WORD_BYTES)).unwrap_or_default())
+                .into();
     }
-    let x = std::env::var("X_NOSTACK").is_ok(); //DBG
     Ok(Changes {
         moved,
         pads: asm.offset_of(labels.pads).unwrap_or_default(),
         code: asm.finish()?,
         registers: job.resources.registers,
-        extra_stack: if x { 0 } else { 1 } * //DBG
- routine::frame::BYTES.max(job.links.heap.map_or(0, |heap| heap.stack)),
+        extra_stack: routine::frame::BYTES.max(job.links.heap.map_or(0, |heap| heap.stack)),
         extra: job.parameter.place,
         addresses: job.links.addresses.clone(),
         bank_relocations: job.links.kept.clone(),
@@ -75,8 +90,16 @@ pub fn kernel(job: &Job<'_>) -> Result<Changes, Refusal> {
 fn pads(kernel: &Kernel<'_>, labels: &Labels, asm: &mut Assembler) {
     asm.settle();
     asm.bind(labels.pads);
-    if kernel.code.iter().any(|instruction| instruction.adds_offset()) {
-        let count = kernel.targets().iter().rposition(|&is_target| is_target).map_or(0, |last| last + 1);
+    if kernel
+        .code
+        .iter()
+        .any(|instruction| instruction.adds_offset())
+    {
+        let count = kernel
+            .targets()
+            .iter()
+            .rposition(|&is_target| is_target)
+            .map_or(0, |last| last + 1);
         for &entry in &labels.entries[..count] {
             asm.add(encode::branch());
             asm.refer(entry, 0);
@@ -88,10 +111,17 @@ fn pads(kernel: &Kernel<'_>, labels: &Labels, asm: &mut Assembler) {
 fn refuse_moved_returns(job: &Job<'_>, moved: &[(u32, u32)]) -> Result<(), Refusal> {
     let kernel = job.kernel;
     // A call to the heap corrects its own.
-    let place = |call: usize| if job.links.heap_calls().any(|own| own.0 == call) { moved[call].0 } else { moved[call].1 };
+    let place = |call: usize| {
+        if job.links.heap_calls().any(|own| own.0 == call) {
+            moved[call].0
+        } else {
+            moved[call].1
+        }
+    };
     for (index, instruction) in kernel.code.iter().enumerate() {
         if instruction.opcode() == op::LEPC && instruction.distance().is_none() {
-            let call = (index..kernel.code.len()).find(|&at| kernel.code[at].flow(at) == Flow::IndirectCall);
+            let call = (index..kernel.code.len())
+                .find(|&at| kernel.code[at].flow(at) == Flow::IndirectCall);
             if call.is_none_or(|call| place(call) - moved[index].1 != offset_of(call - index)) {
                 return Err(Refusal::Unknown("a computed return address".into()));
             }

@@ -16,7 +16,13 @@ use crate::resources::UniformRange;
 
 /// Sets `failed` where `test` does not lie in a live placed object, and puts one thread's object into
 /// `cache`. Nothing of the program's may be in flight. For GPUs that compare addresses as doubles.
-pub fn emit(job: &Job<'_>, test: &Test, cache: UniformRange, failed: Predicate, asm: &mut Assembler) {
+pub fn emit(
+    job: &Job<'_>,
+    test: &Test,
+    cache: UniformRange,
+    failed: Predicate,
+    asm: &mut Assembler,
+) {
     let (address, guard) = (test.subject.base, test.subject.guard);
     let start = if address / 4 == 1 { 8 } else { 4 };
     let (end, tables) = (start + 2, job.parameter.field(header::TABLES));
@@ -24,7 +30,12 @@ pub fn emit(job: &Job<'_>, test: &Test, cache: UniformRange, failed: Predicate, 
     asm.add_all(saved.map(|(pair, slot)| encode::store_local(STACK_POINTER, slot, pair, 8)));
     let (class, index) = (start, start + 1);
     asm.add_all([
-        encode::shift_right(class, address.saturating_add(1), imm(CLASS_SHIFT - 32), false),
+        encode::shift_right(
+            class,
+            address.saturating_add(1),
+            imm(CLASS_SHIFT - 32),
+            false,
+        ),
         encode::mov(end, param(tables)),
         encode::mov(end + 1, param(tables + 4)),
         encode::add(index, class, imm(SLOT_SHIFT_BIAS)),
@@ -36,18 +47,53 @@ pub fn emit(job: &Job<'_>, test: &Test, cache: UniformRange, failed: Predicate, 
         // A freed object's size and a pool's base have their top bit set, and no address is below that end.
         encode::add_carry(end, failed, end, reg(start)),
         encode::add_extended(end + 1, end + 1, reg(start + 1), failed),
-        encode::signed(encode::compare(failed, start + 1, Compare::Less, reg(RZ), Combine::ALONE)),
+        encode::signed(encode::compare(
+            failed,
+            start + 1,
+            Compare::Less,
+            reg(RZ),
+            Combine::ALONE,
+        )),
         encode::mov(end + 1, imm(-1)).when(failed),
     ]);
     let arch = asm.arch;
-    asm.add_all(cache.registers().into_iter().zip(start..).map(|(uniform, source)| encode::to_uniform(arch, uniform, source)));
-    for (bound, bytes) in [(start, test.bytes.start), (end, test.bytes.end)].into_iter().filter(|bound| bound.1 != 0) {
+    asm.add_all(
+        cache
+            .registers()
+            .into_iter()
+            .zip(start..)
+            .map(|(uniform, source)| encode::to_uniform(arch, uniform, source)),
+    );
+    for (bound, bytes) in [(start, test.bytes.start), (end, test.bytes.end)]
+        .into_iter()
+        .filter(|bound| bound.1 != 0)
+    {
         let addend = bytes.wrapping_neg();
-        asm.add_all([encode::add_carry(bound, failed, bound, imm(addend)), encode::add_extended(bound + 1, bound + 1, imm(addend >> 31), failed)]);
+        asm.add_all([
+            encode::add_carry(bound, failed, bound, imm(addend)),
+            encode::add_extended(bound + 1, bound + 1, imm(addend >> 31), failed),
+        ]);
     }
-    asm.add(encode::compare_doubles(failed, address, Compare::Less, reg(start), Combine::And(guard)));
-    asm.add(encode::compare_doubles(failed, address, Compare::Greater, reg(end), Combine::Or(failed)).when(guard));
-    asm.add_all((test.mask != 0).then(|| encode::test(failed, address, imm(test.mask), failed).when(guard)));
+    asm.add(encode::compare_doubles(
+        failed,
+        address,
+        Compare::Less,
+        reg(start),
+        Combine::And(guard),
+    ));
+    asm.add(
+        encode::compare_doubles(
+            failed,
+            address,
+            Compare::Greater,
+            reg(end),
+            Combine::Or(failed),
+        )
+        .when(guard),
+    );
+    asm.add_all(
+        (test.mask != 0).then(|| encode::test(failed, address, imm(test.mask), failed).when(guard)),
+    );
     // A double's operands are read later than a load may write them.
     asm.settle();
     asm.add_all(saved.map(|(pair, slot)| encode::load_local(pair, 8, STACK_POINTER, slot)));

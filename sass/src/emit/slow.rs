@@ -16,7 +16,9 @@ use super::{Job, refill};
 use crate::analysis::Source;
 use crate::checks::Test;
 use crate::isa::encode::{self, Combine, Compare, imm, reg, special, ureg};
-use crate::isa::{Arch, Instruction, Predicate, RZ, Register, STACK_POINTER, Space, Timing, URZ, Word};
+use crate::isa::{
+    Arch, Instruction, Predicate, RZ, Register, STACK_POINTER, Space, Timing, URZ, Word,
+};
 use crate::resources::SLOW_REGISTERS;
 use crate::sites::{Bounds, Site};
 
@@ -34,15 +36,34 @@ pub struct Slow<'a> {
 
 impl<'a> Slow<'a> {
     pub fn new(job: &'a Job<'a>, routine: Label) -> Self {
-        let mut slow = Self { job, routine, untracked: Vec::new(), longest: 0 };
-        let is_saved = |register| matches!(register, Register::General(..SLOW_REGISTERS) | Register::Predicate(_));
+        let mut slow = Self {
+            job,
+            routine,
+            untracked: Vec::new(),
+            longest: 0,
+        };
+        let is_saved = |register| {
+            matches!(
+                register,
+                Register::General(..SLOW_REGISTERS) | Register::Predicate(_)
+            )
+        };
         for instruction in &job.kernel.code {
             let word = instruction.word;
             let is_untracked = word.write_scoreboard().is_none()
-                && (instruction.writes.iter().any(is_saved) || word.read_scoreboard().is_none() && instruction.reads.iter().any(is_saved));
+                && (instruction.writes.iter().any(is_saved)
+                    || word.read_scoreboard().is_none() && instruction.reads.iter().any(is_saved));
             match instruction.timing() {
                 Timing::Fixed(cycles) => slow.longest = slow.longest.max(cycles.into()),
-                Timing::Scoreboard if is_untracked && slow.untracked.iter().all(|other| other.opcode() != word.opcode()) => slow.untracked.push(word),
+                Timing::Scoreboard
+                    if is_untracked
+                        && slow
+                            .untracked
+                            .iter()
+                            .all(|other| other.opcode() != word.opcode()) =>
+                {
+                    slow.untracked.push(word)
+                }
                 _ => {}
             }
         }
@@ -64,13 +85,20 @@ impl<'a> Slow<'a> {
                         hot::give_back(check, asm);
                     }
                     asm.settle();
-                    asm.bind_target(if check.keeper.is_some() { common } else { labels.slow[next] });
+                    asm.bind_target(if check.keeper.is_some() {
+                        common
+                    } else {
+                        labels.slow[next]
+                    });
                     (last, next) = (last.max(check.last), next + 1);
                 }
                 self.instruction(index, asm);
                 index += 1;
             }
-            asm.jump(encode::branch(), labels.entries[index.min(self.job.kernel.code.len() - 1)]);
+            asm.jump(
+                encode::branch(),
+                labels.entries[index.min(self.job.kernel.code.len() - 1)],
+            );
         }
     }
 
@@ -78,10 +106,17 @@ impl<'a> Slow<'a> {
     /// much that this costs little.
     pub fn judge_uniform(&self, index: usize, asm: &mut Assembler) {
         let sites = self.job.sites.at(index);
-        if self.job.sites.list[sites.clone()].iter().any(|site| site.access.is_uniform) {
-            let borrowed = Predicate::each(!self.job.kernel.code[index].reads.predicates()).next().unwrap_or(Predicate::TRUE);
+        if self.job.sites.list[sites.clone()]
+            .iter()
+            .any(|site| site.access.is_uniform)
+        {
+            let borrowed = Predicate::each(!self.job.kernel.code[index].reads.predicates())
+                .next()
+                .unwrap_or(Predicate::TRUE);
             self.drain(asm);
-            sites.clone().for_each(|site| self.judge(site, &sites, borrowed, true, asm));
+            sites
+                .clone()
+                .for_each(|site| self.judge(site, &sites, borrowed, true, asm));
             give_back(borrowed, &self.job.kernel.code[index], asm);
             asm.settle();
         }
@@ -96,11 +131,17 @@ impl<'a> Slow<'a> {
         let unused = !(instruction.reads | instruction.writes).predicates();
         let dead: Vec<_> = Predicate::each(unused & !self.job.live[index].predicates()).collect();
         let done = asm.label();
-        if let [site] = &self.job.sites.list[sites.clone()] && !site.access.is_uniform {
+        if let [site] = &self.job.sites.list[sites.clone()]
+            && !site.access.is_uniform
+        {
             self.try_cache(site, instruction, &dead, done, asm);
         }
         // An access names at most three predicates.
-        let bad = dead.first().copied().or(Predicate::each(unused).next()).unwrap_or(Predicate::TRUE);
+        let bad = dead
+            .first()
+            .copied()
+            .or(Predicate::each(unused).next())
+            .unwrap_or(Predicate::TRUE);
         self.drain(asm);
         for site in sites.clone() {
             self.judge(site, &sites, bad, dead.is_empty(), asm);
@@ -114,9 +155,25 @@ impl<'a> Slow<'a> {
     }
 
     /// A miss for one access need not slow down the others, and most misses need no verdict.
-    fn try_cache(&self, site: &Site, instruction: Instruction, dead: &[Predicate], done: Label, asm: &mut Assembler) {
-        let Bounds::Cached(class) = site.bounds else { return };
-        let Some((cache, predicates)) = self.job.resources.cache(class).zip(dead.get(..asm.arch.wide_compare_predicates())) else { return };
+    fn try_cache(
+        &self,
+        site: &Site,
+        instruction: Instruction,
+        dead: &[Predicate],
+        done: Label,
+        asm: &mut Assembler,
+    ) {
+        let Bounds::Cached(class) = site.bounds else {
+            return;
+        };
+        let Some((cache, predicates)) = self
+            .job
+            .resources
+            .cache(class)
+            .zip(dead.get(..asm.arch.wide_compare_predicates()))
+        else {
+            return;
+        };
         let tests = [Test::of(site, &instruction)];
         let run_if_passed = |asm: &mut Assembler| {
             let missed = asm.label();
@@ -126,9 +183,16 @@ impl<'a> Slow<'a> {
             asm.bind(missed);
         };
         asm.add(encode::nop().waiting_for(instruction.word.waits()));
-        asm.add_all(Chain::of(self.job, &tests, predicates).words.iter().map(|part| part.0));
+        asm.add_all(
+            Chain::of(self.job, &tests, predicates)
+                .words
+                .iter()
+                .map(|part| part.0),
+        );
         run_if_passed(asm);
-        if asm.arch == Arch::Hopper && !matches!(self.job.sites.classes[class].source, Source::Indexed(_)) {
+        if asm.arch == Arch::Hopper
+            && !matches!(self.job.sites.classes[class].source, Source::Indexed(_))
+        {
             self.drain(asm);
             refill::emit(self.job, &tests[0], cache, predicates[0], asm);
             run_if_passed(asm);
@@ -144,15 +208,33 @@ impl<'a> Slow<'a> {
     }
 
     /// Calls the routine for one of an instruction's sites. After the last, `bad` tells the outcome.
-    fn judge(&self, number: usize, all: &Range<usize>, bad: Predicate, is_borrowed: bool, asm: &mut Assembler) {
+    fn judge(
+        &self,
+        number: usize,
+        all: &Range<usize>,
+        bad: Predicate,
+        is_borrowed: bool,
+        asm: &mut Assembler,
+    ) {
         let site = &self.job.sites.list[number];
         let slots = || ARGUMENTS.into_iter().zip((frame::ARGUMENTS..).step_by(8));
         asm.add_all(slots().map(|(pair, slot)| encode::store_local(STACK_POINTER, slot, pair, 8)));
-        let base = if site.access.is_wide() && site.access.is_uniform { ureg(site.access.uniform) } else { reg(site.access.base) };
+        let base = if site.access.is_wide() && site.access.is_uniform {
+            ureg(site.access.uniform)
+        } else {
+            reg(site.access.base)
+        };
         asm.add(encode::mov(ADDRESS, base));
-        asm.add_all(site.access.is_wide().then(|| encode::mov(ADDRESS + 1, base.high_half())));
+        asm.add_all(
+            site.access
+                .is_wide()
+                .then(|| encode::mov(ADDRESS + 1, base.high_half())),
+        );
         if is_borrowed && number == all.start {
-            asm.add_all([encode::save_predicates(RETURN, Predicate::ALL), encode::store_local(STACK_POINTER, frame::BORROWED, RETURN, 4)]);
+            asm.add_all([
+                encode::save_predicates(RETURN, Predicate::ALL),
+                encode::store_local(STACK_POINTER, frame::BORROWED, RETURN, 4),
+            ]);
         }
         self.arguments(number, bad, asm);
         let back = asm.label();
@@ -165,10 +247,19 @@ impl<'a> Slow<'a> {
             && let Some(cache) = self.job.resources.cache(class)
         {
             let arch = asm.arch;
-            asm.add_all(cache.registers().into_iter().zip(ROOT..).map(|(uniform, source)| encode::to_uniform(arch, uniform, source)));
+            asm.add_all(
+                cache
+                    .registers()
+                    .into_iter()
+                    .zip(ROOT..)
+                    .map(|(uniform, source)| encode::to_uniform(arch, uniform, source)),
+            );
         }
         if number != all.start {
-            asm.add_all([encode::load_local(RETURN, 4, STACK_POINTER, frame::SCRATCH), encode::or(FLAGS, FLAGS, reg(RETURN))]);
+            asm.add_all([
+                encode::load_local(RETURN, 4, STACK_POINTER, frame::SCRATCH),
+                encode::or(FLAGS, FLAGS, reg(RETURN)),
+            ]);
         }
         asm.add(match number + 1 == all.end {
             true => encode::compare(bad, FLAGS, Compare::Unequal, reg(RZ), Combine::ALONE),
@@ -184,32 +275,79 @@ impl<'a> Slow<'a> {
         let offset = access.offset.wrapping_add(site.used.start.into());
         if access.is_wide() {
             asm.add(encode::add_carry(ADDRESS, scratch, ADDRESS, imm(offset)));
-            asm.add(encode::add_extended(ADDRESS + 1, ADDRESS + 1, imm(offset >> 31), scratch));
+            asm.add(encode::add_extended(
+                ADDRESS + 1,
+                ADDRESS + 1,
+                imm(offset >> 31),
+                scratch,
+            ));
         } else {
-            asm.add_all((access.scale != 0).then(|| encode::shift_left(ADDRESS, ADDRESS, imm(access.scale))));
-            asm.add_all((access.uniform != URZ).then(|| encode::add(ADDRESS, ADDRESS, ureg(access.uniform))));
-            asm.add_all([encode::add(ADDRESS, ADDRESS, imm(offset)), encode::shift_right(ADDRESS + 1, ADDRESS, imm(31), true)]);
+            asm.add_all(
+                (access.scale != 0)
+                    .then(|| encode::shift_left(ADDRESS, ADDRESS, imm(access.scale))),
+            );
+            asm.add_all(
+                (access.uniform != URZ)
+                    .then(|| encode::add(ADDRESS, ADDRESS, ureg(access.uniform))),
+            );
+            asm.add_all([
+                encode::add(ADDRESS, ADDRESS, imm(offset)),
+                encode::shift_right(ADDRESS + 1, ADDRESS, imm(31), true),
+            ]);
         }
         let (flags, objects) = self.bounds(site);
-        asm.add(encode::mov(FLAGS, imm(flags | u32::try_from(number).unwrap_or(0))));
+        asm.add(encode::mov(
+            FLAGS,
+            imm(flags | u32::try_from(number).unwrap_or(0)),
+        ));
         asm.add(encode::mov(LENGTH, imm(site.used.end - site.used.start)));
-        asm.add_all([encode::mov(ROOT, imm(objects.start)), encode::mov(ROOT + 1, imm(objects.end))]);
+        asm.add_all([
+            encode::mov(ROOT, imm(objects.start)),
+            encode::mov(ROOT + 1, imm(objects.end)),
+        ]);
         if let Some(pieces) = access.bulk {
-            asm.add_all([encode::mov(LENGTH, ureg(pieces)), encode::and(LENGTH, LENGTH, imm(u16::MAX)), encode::shift_left(LENGTH, LENGTH, imm(access.bytes.ilog2()))]);
+            asm.add_all([
+                encode::mov(LENGTH, ureg(pieces)),
+                encode::and(LENGTH, LENGTH, imm(u16::MAX)),
+                encode::shift_left(LENGTH, LENGTH, imm(access.bytes.ilog2())),
+            ]);
         }
         let low_bits = imm(access.bytes - 1);
         if access.partial {
-            asm.add_all([encode::and(RETURN, ADDRESS, low_bits), encode::xor(ADDRESS, ADDRESS, reg(RETURN))]);
-            asm.add(encode::negating_first(encode::add(LENGTH, RETURN, reg(LENGTH))));
+            asm.add_all([
+                encode::and(RETURN, ADDRESS, low_bits),
+                encode::xor(ADDRESS, ADDRESS, reg(RETURN)),
+            ]);
+            asm.add(encode::negating_first(encode::add(
+                LENGTH,
+                RETURN,
+                reg(LENGTH),
+            )));
         } else if access.bytes > 1 && site.used.start == 0 {
-            asm.add_all([encode::test(scratch, ADDRESS, low_bits, Predicate::FALSE), encode::or(FLAGS, FLAGS, imm(flag::MISALIGNED)).when(scratch)]);
+            asm.add_all([
+                encode::test(scratch, ADDRESS, low_bits, Predicate::FALSE),
+                encode::or(FLAGS, FLAGS, imm(flag::MISALIGNED)).when(scratch),
+            ]);
         }
         let mut idle = vec![!guard, !access.condition];
         if let Some(lanes) = access.lanes {
-            asm.add_all([encode::read_special(RETURN, special::LANE), encode::compare(scratch, RETURN, Compare::AtLeast, imm(lanes), Combine::ALONE)]);
+            asm.add_all([
+                encode::read_special(RETURN, special::LANE),
+                encode::compare(
+                    scratch,
+                    RETURN,
+                    Compare::AtLeast,
+                    imm(lanes),
+                    Combine::ALONE,
+                ),
+            ]);
             idle.push(scratch);
         }
-        asm.add_all(idle.into_iter().filter(|&idle| idle != Predicate::FALSE).map(|idle| encode::mov(LENGTH, imm(0)).when(idle)));
+        asm.add_all(
+            idle.into_iter()
+                .filter(|&idle| idle != Predicate::FALSE)
+                .map(|idle| encode::mov(LENGTH, imm(0)).when(idle)),
+        );
     }
 
     /// A site's flags, and the objects that its pointer may belong to.
@@ -217,8 +355,14 @@ impl<'a> Slow<'a> {
         let (job, mut flags) = (self.job, 0);
         let mut set = |flag: u32, is_set: bool| flags |= if is_set { flag } else { 0 };
         set(flag::FATAL, job.options.halts || site.access.synchronises);
-        set(flag::space(device::Space::Shared), site.access.space == Space::Shared);
-        set(flag::space(device::Space::Local), site.access.space == Space::Local);
+        set(
+            flag::space(device::Space::Shared),
+            site.access.space == Space::Shared,
+        );
+        set(
+            flag::space(device::Space::Local),
+            site.access.space == Space::Local,
+        );
         let objects = match site.bounds {
             Bounds::Roots(group) => {
                 set(flag::DOUBTFUL, job.sites.groups[group].doubtful);
@@ -229,8 +373,12 @@ impl<'a> Slow<'a> {
             Bounds::Cached(class) => {
                 set(flag::DOUBTFUL, true);
                 match job.sites.classes[class] {
-                    class if matches!(class.source, Source::Indexed(_)) => job.parameter.indexed_objects().0,
-                    class => class.group.map_or(0..0, |group| job.parameter.objects(group)),
+                    class if matches!(class.source, Source::Indexed(_)) => {
+                        job.parameter.indexed_objects().0
+                    }
+                    class => class
+                        .group
+                        .map_or(0..0, |group| job.parameter.objects(group)),
                 }
             }
             Bounds::Shared | Bounds::Local(_) => 0..0,
@@ -246,10 +394,19 @@ fn run_unless(bad: Predicate, instruction: Instruction, site: &Site, asm: &mut A
     }
     let guard = instruction.word.guard();
     asm.add_all(site.access.lanes.map(|_| encode::vote(RZ, bad, bad)));
-    if let Some((Register::General(first), count)) = instruction.result().filter(|_| site.access.operation != Operation::Write) {
-        asm.add_all((first..first.saturating_add(count)).map(|register| encode::mov(register, imm(0)).when(bad)));
+    if let Some((Register::General(first), count)) = instruction
+        .result()
+        .filter(|_| site.access.operation != Operation::Write)
+    {
+        asm.add_all(
+            (first..first.saturating_add(count))
+                .map(|register| encode::mov(register, imm(0)).when(bad)),
+        );
     }
-    asm.add_all((guard != Predicate::TRUE).then(|| encode::set_predicate(bad, Predicate::TRUE).when(!guard)));
+    asm.add_all(
+        (guard != Predicate::TRUE)
+            .then(|| encode::set_predicate(bad, Predicate::TRUE).when(!guard)),
+    );
     let access = asm.decode(instruction.word.when(!bad));
     asm.copy(access);
     asm.wait(2);
@@ -257,7 +414,8 @@ fn run_unless(bad: Predicate, instruction: Instruction, site: &Site, asm: &mut A
 
 /// Restores a borrowed predicate, through a register that the access has no business with.
 fn give_back(borrowed: Predicate, access: &Instruction, asm: &mut Assembler) {
-    let is_unused = |&number: &u8| !(access.reads | access.writes).contains(Register::General(number));
+    let is_unused =
+        |&number: &u8| !(access.reads | access.writes).contains(Register::General(number));
     let register = (ADDRESS..SLOW_REGISTERS).find(is_unused).unwrap_or(0);
     asm.add_all([
         encode::store_local(STACK_POINTER, frame::SCRATCH, register, 4),

@@ -17,7 +17,10 @@ const UNIFORM_LOAD: u32 = 2;
 /// A branch is at least so many cycles from the instruction before it to its target.
 const BRANCH: u32 = 6;
 /// The longest that an address or a predicate can take which was computed before a branch.
-const UNKNOWN: Producer = Producer { cycles: 10, pipe: Pipe::Other };
+const UNKNOWN: Producer = Producer {
+    cycles: 10,
+    pipe: Pipe::Other,
+};
 /// Matrix products take at least so long, and read their operands late.
 const MATRIX: u8 = 20;
 
@@ -47,22 +50,37 @@ impl Producer {
         };
         match instruction.timing() {
             Timing::Fixed(cycles) => Some(Self { cycles, pipe }),
-            Timing::Control => Some(Self { cycles: UNKNOWN.cycles, pipe }),
+            Timing::Control => Some(Self {
+                cycles: UNKNOWN.cycles,
+                pipe,
+            }),
             Timing::Scoreboard => None,
         }
     }
 
     /// The cycles until `consumer` may read `register`.
     fn latency(self, register: Register, consumer: &Instruction) -> u32 {
-        let (own, pipe) = (u32::from(self.cycles), Self::of(consumer).map(|consumer| consumer.pipe));
+        let (own, pipe) = (
+            u32::from(self.cycles),
+            Self::of(consumer).map(|consumer| consumer.pipe),
+        );
         let is_guard = consumer.guard_register() == register;
-        let is_arithmetic = matches!(consumer.timing(), Timing::Fixed(_)) && consumer.opcode() != op::R2UR;
+        let is_arithmetic =
+            matches!(consumer.timing(), Timing::Fixed(_)) && consumer.opcode() != op::R2UR;
         match (register, self.pipe) {
             (Register::General(_), _) => own + if is_arithmetic { 0 } else { OTHER_UNIT },
-            (Register::Predicate(_), Pipe::Integer | Pipe::Double) if pipe == Some(self.pipe) && !is_guard => ARITHMETIC,
+            (Register::Predicate(_), Pipe::Integer | Pipe::Double)
+                if pipe == Some(self.pipe) && !is_guard =>
+            {
+                ARITHMETIC
+            }
             (Register::Predicate(_), _) => ACROSS_PIPES + u32::from(own > ARITHMETIC),
             (_, Pipe::UniformLoad) if !consumer.is_uniform() && is_arithmetic => UNIFORM_LOAD,
-            (_, Pipe::Uniform | Pipe::UniformLoad) if pipe == Some(Pipe::Uniform) && consumer.opcode() != op::ULDC_INDEXED => own.max(UNIFORM),
+            (_, Pipe::Uniform | Pipe::UniformLoad)
+                if pipe == Some(Pipe::Uniform) && consumer.opcode() != op::ULDC_INDEXED =>
+            {
+                own.max(UNIFORM)
+            }
             _ => ACROSS_PIPES + 1,
         }
     }
@@ -71,7 +89,11 @@ impl Producer {
 /// The cycles that `second` must come after `first`.
 pub fn distance(first: &Instruction, second: &Instruction) -> u32 {
     let latency = |register| Some(Producer::of(first)?.latency(register, second));
-    (first.writes & second.reads).iter().filter_map(latency).max().unwrap_or(1)
+    (first.writes & second.reads)
+        .iter()
+        .filter_map(latency)
+        .max()
+        .unwrap_or(1)
 }
 
 /// Follows straight-line code, and tells how long each instruction must be held back.
@@ -89,7 +111,13 @@ pub struct Clock {
 
 impl Default for Clock {
     fn default() -> Self {
-        Self { now: BRANCH, writes: vec![None; Register::COUNT], added: RegisterSet::default(), uniform_reads: Default::default(), target: 0 }
+        Self {
+            now: BRANCH,
+            writes: vec![None; Register::COUNT],
+            added: RegisterSet::default(),
+            uniform_reads: Default::default(),
+            target: 0,
+        }
     }
 }
 
@@ -110,17 +138,32 @@ impl Clock {
     /// The cycles to wait before `instruction`. The program has taken care of its own results.
     pub fn delay(&self, instruction: &Instruction, is_added: bool) -> u32 {
         let mut ready = self.now;
-        let concerns = |registers: RegisterSet| if is_added { registers } else { registers & self.added };
+        let concerns = |registers: RegisterSet| {
+            if is_added {
+                registers
+            } else {
+                registers & self.added
+            }
+        };
         // Code after a branch may read any of the program's registers that added code has restored.
-        let leaves = instruction.timing() == Timing::Control && instruction.opcode() != op::BRA || !is_added && instruction.opcode() == op::BRA;
-        let reads = if leaves { instruction.reads | self.added.without_uniform() } else { instruction.reads };
+        let leaves = instruction.timing() == Timing::Control && instruction.opcode() != op::BRA
+            || !is_added && instruction.opcode() == op::BRA;
+        let reads = if leaves {
+            instruction.reads | self.added.without_uniform()
+        } else {
+            instruction.reads
+        };
         for register in concerns(reads).iter() {
-            let unknown = (is_added && !self.added.contains(register)).then_some((self.target, UNKNOWN));
+            let unknown =
+                (is_added && !self.added.contains(register)).then_some((self.target, UNKNOWN));
             for (at, producer) in self.last_write(register).into_iter().chain(unknown) {
                 ready = ready.max(at + producer.latency(register, instruction));
             }
         }
-        for (at, producer) in concerns(instruction.writes).iter().filter_map(|register| self.last_write(register)) {
+        for (at, producer) in concerns(instruction.writes)
+            .iter()
+            .filter_map(|register| self.last_write(register))
+        {
             ready = ready.max(at + u32::from(producer.cycles).saturating_sub(ARITHMETIC));
         }
         if instruction.writes.meets(&self.uniform_reads.1) {
@@ -131,14 +174,24 @@ impl Clock {
 
     /// The cycles until all that added code has written can be used in any way.
     pub fn unsettled(&self) -> u32 {
-        let writes = self.added.iter().filter_map(|register| self.last_write(register));
-        writes.map(|(at, _)| (at + ACROSS_PIPES + 1).saturating_sub(self.now)).max().unwrap_or(0)
+        let writes = self
+            .added
+            .iter()
+            .filter_map(|register| self.last_write(register));
+        writes
+            .map(|(at, _)| (at + ACROSS_PIPES + 1).saturating_sub(self.now))
+            .max()
+            .unwrap_or(0)
     }
 
     pub fn issue(&mut self, instruction: &Instruction, is_added: bool) {
         let producer = Producer::of(instruction);
         let is_matrix = producer.is_some_and(|producer| producer.cycles >= MATRIX);
-        let busy = if is_matrix { instruction.writes | instruction.reads } else { instruction.writes };
+        let busy = if is_matrix {
+            instruction.writes | instruction.reads
+        } else {
+            instruction.writes
+        };
         for index in busy.iter().filter_map(Register::index) {
             self.writes[index] = producer.map(|producer| (self.now, producer));
         }

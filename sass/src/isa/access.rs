@@ -65,14 +65,19 @@ pub(super) fn load_bytes(word: Word) -> u8 {
 }
 
 pub(super) fn atomic_bytes(word: Word, arch: Arch) -> u8 {
-    let is_float = matches!(word.opcode(), op::ATOM_FLOAT | op::ATOMG_FLOAT | op::RED_FLOAT);
+    let is_float = matches!(
+        word.opcode(),
+        op::ATOM_FLOAT | op::ATOMG_FLOAT | op::RED_FLOAT
+    );
     let is_shared = matches!(word.opcode(), op::ATOMS | op::ATOMS_CAS | op::REDAS);
     match (is_float, arch) {
         (true, _) => match word.small(73, 4) {
             15 => 8,
             kind => 4 << (kind % 3),
         },
-        (false, Arch::Ampere) if !is_shared => [4, 4, 8, 4, 4, 8, 8, 4][usize::from(word.small(73, 3))],
+        (false, Arch::Ampere) if !is_shared => {
+            [4, 4, 8, 4, 4, 8, 8, 4][usize::from(word.small(73, 3))]
+        }
         (false, _) => [4, 4, 8, 8, 16, 4, 4, 4][usize::from(word.small(73, 3))],
     }
 }
@@ -88,7 +93,9 @@ impl Instruction {
             op::ATOM | op::ATOM_CAS | op::ATOM_FLOAT => (Space::Generic, Atomic),
             op::LDG => (Space::Global, Read),
             op::STG => (Space::Global, Write),
-            op::ATOMG | op::ATOMG_CAS | op::ATOMG_FLOAT | op::RED | op::RED_FLOAT => (Space::Global, Atomic),
+            op::ATOMG | op::ATOMG_CAS | op::ATOMG_FLOAT | op::RED | op::RED_FLOAT => {
+                (Space::Global, Atomic)
+            }
             op::LDS | op::LDSM => (Space::Shared, Read),
             op::STS | op::STSM => (Space::Shared, Write),
             op::ATOMS | op::ATOMS_CAS => (Space::Shared, Atomic),
@@ -107,10 +114,15 @@ impl Instruction {
         };
         let (word, opcode) = (self.word, self.opcode());
         let is_swap = matches!(opcode, op::ATOM_CAS | op::ATOMG_CAS | op::ATOMS_CAS);
-        let is_exchange = matches!(opcode, op::ATOM | op::ATOMG | op::ATOMS) && word.small(87, 4) == 8;
+        let is_exchange =
+            matches!(opcode, op::ATOM | op::ATOMG | op::ATOMS) && word.small(87, 4) == 8;
         let has_uniform = word.bit(91) && !is_swap;
         let long_offset = matches!(opcode, op::LD | op::ST) && !has_uniform;
-        let offset = if long_offset { word.signed(32, 32) } else { word.signed(40, 24) };
+        let offset = if long_offset {
+            word.signed(32, 32)
+        } else {
+            word.signed(40, 24)
+        };
         let mut access = Access {
             offset: offset.try_into().ok()?,
             synchronises: is_swap || is_exchange,
@@ -120,7 +132,10 @@ impl Instruction {
             access.bytes = atomic_bytes(word, self.arch);
             access.is_pair_of_halves = match self.arch {
                 Arch::Ampere => space != Space::Shared && word.small(73, 3) == 4,
-                Arch::Hopper => matches!(opcode, op::ATOM_FLOAT | op::ATOMG_FLOAT | op::RED_FLOAT) && matches!(word.small(73, 4), 0 | 3),
+                Arch::Hopper => {
+                    matches!(opcode, op::ATOM_FLOAT | op::ATOMG_FLOAT | op::RED_FLOAT)
+                        && matches!(word.small(73, 4), 0 | 3)
+                }
             };
         }
         if has_uniform {
@@ -133,7 +148,8 @@ impl Instruction {
                     (Atomic, _) => (71, 70),
                     _ => (76, 90),
                 };
-                let is_plain = !has_uniform || word.bit(wide) && (word.bit(descriptor) || access.uniform == URZ);
+                let is_plain = !has_uniform
+                    || word.bit(wide) && (word.bit(descriptor) || access.uniform == URZ);
                 access.is_uniform = !is_plain && access.base == RZ && !word.bit(descriptor);
                 if !word.bit(72) || !(is_plain || access.is_uniform) {
                     return None;
@@ -181,9 +197,20 @@ impl Instruction {
     /// `SYNCS`, on an `mbarrier`.
     fn barrier(&self) -> Option<SmallVec<[Access; 2]>> {
         let word = self.word;
-        let (base, uniform) = if self.is_uniform() { (RZ, word.small(24, 6)) } else { (word.small(24, 8), word.small(64, 6)) };
+        let (base, uniform) = if self.is_uniform() {
+            (RZ, word.small(24, 6))
+        } else {
+            (word.small(24, 8), word.small(64, 6))
+        };
         let offset = word.signed(40, 24).try_into().ok()?;
-        Some(smallvec![Access { base, uniform, offset, bytes: 8, is_awaited: true, ..self.plain_access(Space::Shared, Operation::Atomic) }])
+        Some(smallvec![Access {
+            base,
+            uniform,
+            offset,
+            bytes: 8,
+            is_awaited: true,
+            ..self.plain_access(Space::Shared, Operation::Atomic)
+        }])
     }
 
     /// `UBLKCP` and `UBLKRED`, which one thread starts for all.
@@ -196,9 +223,20 @@ impl Instruction {
             is_uniform: true,
             bulk: Some(word.small(64, 6)),
             is_awaited: true,
-            ..self.plain_access(if word.bit(is_shared) { Space::Shared } else { Space::Global }, operation)
+            ..self.plain_access(
+                if word.bit(is_shared) {
+                    Space::Shared
+                } else {
+                    Space::Global
+                },
+                operation,
+            )
         };
-        let change = if word.opcode() == op::UBLKRED { Operation::Atomic } else { Operation::Write };
+        let change = if word.opcode() == op::UBLKRED {
+            Operation::Atomic
+        } else {
+            Operation::Write
+        };
         (!self.is_guarded()).then(|| smallvec![side(24, 74, Operation::Read), side(32, 73, change)])
     }
 
@@ -214,7 +252,11 @@ impl Instruction {
         let adds_to_target = word.form() == 6;
         let target = Access {
             base: word.small(16, 8),
-            uniform: if adds_to_target { word.small(64, 6) } else { URZ },
+            uniform: if adds_to_target {
+                word.small(64, 6)
+            } else {
+                URZ
+            },
             offset: word.signed(44, 20).try_into().ok()?,
             ..self.plain_access(Space::Shared, Operation::Write)
         };

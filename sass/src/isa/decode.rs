@@ -38,7 +38,10 @@ impl Operand {
         match self {
             Self::Register(register) => Self::Register(register.after(1)),
             Self::Immediate(value) => Self::Immediate((value.cast_signed() >> 31).cast_unsigned()),
-            Self::Constant { bank, offset } => Self::Constant { bank, offset: offset.wrapping_add(4) },
+            Self::Constant { bank, offset } => Self::Constant {
+                bank,
+                offset: offset.wrapping_add(4),
+            },
         }
     }
 }
@@ -154,9 +157,14 @@ impl Instruction {
 
     /// What it writes for certain, if it runs. [`Instruction::writes`] may have more.
     pub(crate) fn sure_writes(&self) -> RegisterSet {
-        let is_bound = matches!(self.row.result, Width::Accumulator) || self.row.span > 2 && matches!(self.row.result, Width::Registers(_));
+        let is_bound = matches!(self.row.result, Width::Accumulator)
+            || self.row.span > 2 && matches!(self.row.result, Width::Registers(_));
         let is_masked = matches!(self.opcode(), op::R2P | op::UR2UP) && self.word.form() != 4;
-        if is_bound || is_masked { RegisterSet::default() } else { self.writes }
+        if is_bound || is_masked {
+            RegisterSet::default()
+        } else {
+            self.writes
+        }
     }
 
     /// The three sources of an arithmetic instruction. Those that it lacks are meaningless.
@@ -176,7 +184,9 @@ impl Instruction {
 
     /// Whether it is the load with which a thread gets its first stack pointer.
     pub(crate) fn loads_stack_top(&self) -> bool {
-        self.opcode() == op::LDC && self.result() == Some((Register::General(super::STACK_POINTER), 1)) && self.constant() == Some((0, super::STACK_TOP.cast_signed(), None))
+        self.opcode() == op::LDC
+            && self.result() == Some((Register::General(super::STACK_POINTER), 1))
+            && self.constant() == Some((0, super::STACK_TOP.cast_signed(), None))
     }
 
     /// The register that it copies, if it does only that.
@@ -216,10 +226,19 @@ impl Instruction {
         let (word, uniform, span) = (self.word, self.is_uniform(), self.row.span);
         let (mut reads, mut writes) = (RegisterSet::default(), RegisterSet::default());
         let mut read = |at: u32, uniform: bool, most: u8| {
-            let count = if most > 4 { most } else { aligned(word.small(at, 8), most) };
+            let count = if most > 4 {
+                most
+            } else {
+                aligned(word.small(at, 8), most)
+            };
             reads.insert_run(self.register_at(at, uniform), count);
         };
-        for (field, at) in [(table::R16, 16), (table::A, 24), (table::R32, 32), (table::C, 64)] {
+        for (field, at) in [
+            (table::R16, 16),
+            (table::A, 24),
+            (table::R32, 32),
+            (table::C, 64),
+        ] {
             if self.has(field) {
                 read(at, uniform, span);
             }
@@ -232,7 +251,12 @@ impl Instruction {
             read(40, false, 1);
         }
         let is_product = matches!(self.row.result, Width::Accumulator);
-        for (field, at) in [(table::U24, 24), (table::U32, 32), (table::U40, 40), (table::U64, 64)] {
+        for (field, at) in [
+            (table::U24, 24),
+            (table::U32, 32),
+            (table::U40, 40),
+            (table::U64, 64),
+        ] {
             if self.has(field) && word.bit(91) {
                 // A descriptor may start at any register, after an offset.
                 reads.insert_run(self.register_at(at, true), if is_product { 4 } else { 3 });
@@ -268,8 +292,16 @@ impl Instruction {
         if self.has(table::I64) {
             self.reads.insert(self.load_condition().register());
         }
-        let file = if uniform { Register::UniformPredicate } else { Register::Predicate };
-        let mask = if word.form() == 4 { word.small(32, 7) } else { u8::MAX };
+        let file = if uniform {
+            Register::UniformPredicate
+        } else {
+            Register::Predicate
+        };
+        let mask = if word.form() == 4 {
+            word.small(32, 7)
+        } else {
+            u8::MAX
+        };
         let masked: RegisterSet = (0..Predicate::COUNT)
             .filter(|number| mask >> number & 1 == 1)
             .map(file)
@@ -281,7 +313,9 @@ impl Instruction {
             // A barrier that reduces.
             op::BAR if word.small(77, 2) == 2 => self.reads.insert(self.predicate_at(87, false)),
             op::BRA if word.form() == 2 => self.reads.insert(self.predicate_at(24, true)),
-            op::HGMMA..=op::QGMMA => self.reads.insert(Register::UniformPredicate(word.small(87, 3) ^ 7)),
+            op::HGMMA..=op::QGMMA => self
+                .reads
+                .insert(Register::UniformPredicate(word.small(87, 3) ^ 7)),
             _ => {}
         }
     }
@@ -298,7 +332,9 @@ impl Instruction {
             (Field::Short, _) => word.signed(34, 30) * 4,
             (Field::Bytes, _) => word.signed(24, 58),
             (Field::Long, Arch::Ampere) => word.signed(34, 48) * 4,
-            (Field::Long, Arch::Hopper) => (word.signed(34, 48) << 8 | word.get(16, 8).cast_signed()) * 4,
+            (Field::Long, Arch::Hopper) => {
+                (word.signed(34, 48) << 8 | word.get(16, 8).cast_signed()) * 4
+            }
         })
     }
 
@@ -310,7 +346,9 @@ impl Instruction {
             (Some(Field::Short), _) => word.with(34, 30, bytes >> 2),
             (Some(Field::Bytes), _) => word.with(24, 58, bytes),
             (Some(Field::Long), Arch::Ampere) => word.with(34, 48, bytes >> 2),
-            (Some(Field::Long), Arch::Hopper) => word.with(16, 8, bytes >> 2).with(34, 48, bytes >> 10),
+            (Some(Field::Long), Arch::Hopper) => {
+                word.with(16, 8, bytes >> 2).with(34, 48, bytes >> 10)
+            }
         }
     }
 
@@ -338,8 +376,14 @@ impl Instruction {
     /// The index of the instruction whose address it holds, if its own is `index`.
     pub(crate) fn target(&self, index: usize) -> Option<usize> {
         let (bytes, word) = (self.distance()?, i64::from(WORD_BYTES));
-        let steps = isize::try_from(bytes / word).ok().filter(|_| bytes % word == 0);
-        Some(steps.and_then(|steps| (index + 1).checked_add_signed(steps)).unwrap_or(usize::MAX))
+        let steps = isize::try_from(bytes / word)
+            .ok()
+            .filter(|_| bytes % word == 0);
+        Some(
+            steps
+                .and_then(|steps| (index + 1).checked_add_signed(steps))
+                .unwrap_or(usize::MAX),
+        )
     }
 
     pub(crate) fn flow(&self, index: usize) -> Flow {
@@ -356,7 +400,8 @@ impl Instruction {
 
     /// Whether a thread may go on to the next instruction instead of following [`Flow`].
     pub(crate) fn is_conditional(&self) -> bool {
-        let has_mode = self.opcode() == op::BRA && (self.word.small(32, 2) > 1 || self.word.form() != 4);
+        let has_mode =
+            self.opcode() == op::BRA && (self.word.small(32, 2) > 1 || self.word.form() != 4);
         self.is_guarded() || self.word.predicate(87) != Predicate::TRUE || has_mode
     }
 }

@@ -25,19 +25,28 @@ pub fn param(offset: u32) -> Operand {
 
 fn word(opcode: u16, high: u32, result: u8, a: u8) -> Word {
     let word = Word(u128::from(high) << 64 | u128::from(opcode));
-    word.with(16, 8, result).with(24, 8, a).when(Predicate::TRUE).unscheduled()
+    word.with(16, 8, result)
+        .with(24, 8, a)
+        .when(Predicate::TRUE)
+        .unscheduled()
 }
 
 /// An arithmetic instruction whose second source is `b`. `high` is bits 64 and up.
 fn alu(opcode: u16, high: u32, result: u8, a: u8, b: Operand) -> Word {
     let word = word(opcode, high, result, a);
     match b {
-        Operand::Register(Register::Uniform(number)) => word.with(9, 3, 6).with(32, 8, number).with(91, 1, 1),
-        Operand::Register(Register::General(number) | Register::Predicate(number) | Register::UniformPredicate(number)) => {
-            word.with(9, 3, 1).with(32, 8, number)
+        Operand::Register(Register::Uniform(number)) => {
+            word.with(9, 3, 6).with(32, 8, number).with(91, 1, 1)
         }
+        Operand::Register(
+            Register::General(number)
+            | Register::Predicate(number)
+            | Register::UniformPredicate(number),
+        ) => word.with(9, 3, 1).with(32, 8, number),
         Operand::Immediate(value) => word.with(9, 3, 4).with(32, 32, value),
-        Operand::Constant { bank, offset } => word.with(9, 3, 5).with(38, 16, offset).with(54, 5, bank),
+        Operand::Constant { bank, offset } => {
+            word.with(9, 3, 5).with(38, 16, offset).with(54, 5, bank)
+        }
     }
 }
 
@@ -159,7 +168,9 @@ impl Combine {
 
 fn comparison(word: Word, output: Predicate, compare: Compare, combine: Combine) -> Word {
     let (Combine::And(input) | Combine::Or(input)) = combine;
-    let word = word.with(76, 3, compare as u8).with(74, 1, matches!(combine, Combine::Or(_)));
+    let word = word
+        .with(76, 3, compare as u8)
+        .with(74, 1, matches!(combine, Combine::Or(_)));
     with_input(with_output(word, output), input)
 }
 
@@ -180,7 +191,13 @@ pub fn extending(comparison: Word, low: Predicate) -> Word {
 
 /// Compares a pair of registers with another pair as doubles, and is true if either
 /// is not a number. Addresses are small positive doubles, in the same order as they are as integers.
-pub fn compare_doubles(output: Predicate, pair: u8, compare: Compare, b: Operand, combine: Combine) -> Word {
+pub fn compare_doubles(
+    output: Predicate,
+    pair: u8,
+    compare: Compare,
+    b: Operand,
+    combine: Combine,
+) -> Word {
     let word = alu(0x02a, 0x70_8000, 0, pair, b);
     // It has the second source in the place of a third.
     let form = match word.form() {
@@ -212,7 +229,9 @@ pub fn vote(lanes: u8, any: Predicate, input: Predicate) -> Word {
 
 /// `result = source` of the thread whose number is in `lane`.
 pub fn shuffle(result: u8, source: u8, lane: u8) -> Word {
-    word(0x589, 0xe_0000, result, source).with(32, 8, lane).with(40, 13, 0x1f)
+    word(0x589, 0xe_0000, result, source)
+        .with(32, 8, lane)
+        .with(40, 13, 0x1f)
 }
 
 /// The special registers that checks read.
@@ -266,12 +285,18 @@ pub fn to_uniform(arch: Arch, result: u8, source: u8) -> Word {
 
 /// `result = a + value + c`, with the carry out in the uniform predicate `carry`.
 pub fn add_uniform(result: u8, carry: Predicate, a: u8, value: i32, c: u8) -> Word {
-    with_output(alu(0x090, 0xfff_e000 | u32::from(c), result, a, imm(value)), carry)
+    with_output(
+        alu(0x090, 0xfff_e000 | u32::from(c), result, a, imm(value)),
+        carry,
+    )
 }
 
 /// `result = a + value + carry`.
 pub fn add_uniform_extended(result: u8, a: u8, value: i32, carry: Predicate) -> Word {
-    with_input(add_uniform(result, Predicate::TRUE, a, value, URZ).with(74, 1, 1), carry)
+    with_input(
+        add_uniform(result, Predicate::TRUE, a, value, URZ).with(74, 1, 1),
+        carry,
+    )
 }
 
 pub fn load_local(result: u8, bytes: u8, base: u8, offset: i32) -> Word {
@@ -279,7 +304,9 @@ pub fn load_local(result: u8, bytes: u8, base: u8, offset: i32) -> Word {
 }
 
 pub fn store_local(base: u8, offset: i32, source: u8, bytes: u8) -> Word {
-    sized(word(0x387, 0x10_0000, 0, base), bytes).with(32, 8, source).with(40, 24, offset)
+    sized(word(0x387, 0x10_0000, 0, base), bytes)
+        .with(32, 8, source)
+        .with(40, 24, offset)
 }
 
 /// A global access that goes past all caches.
@@ -292,12 +319,20 @@ pub fn load_global(result: u8, bytes: u8, pair: u8, offset: usize) -> Word {
 }
 
 pub fn store_global(pair: u8, offset: usize, source: u8, bytes: u8) -> Word {
-    volatile(sized(word(0x386, 0x10_0100, 0, pair), bytes).with(32, 8, source).with(40, 24, offset as u64))
+    volatile(
+        sized(word(0x386, 0x10_0100, 0, pair), bytes)
+            .with(32, 8, source)
+            .with(40, 24, offset as u64),
+    )
 }
 
 /// Adds `source` to a word that the host shares, and gives what it held.
 pub fn fetch_add(result: u8, pair: u8, offset: usize, source: u8) -> Word {
-    volatile(word(0x3a8, 0x1e_0100, result, pair).with(32, 8, source).with(40, 24, offset as u64))
+    volatile(
+        word(0x3a8, 0x1e_0100, result, pair)
+            .with(32, 8, source)
+            .with(40, 24, offset as u64),
+    )
 }
 
 /// Whether the generic address in `pair` is of local memory.

@@ -26,12 +26,16 @@ impl Predicate {
 
     /// Those with a bit in `mask`.
     pub fn each(mask: u8) -> impl Iterator<Item = Self> {
-        (0..PT).filter(move |number| mask >> number & 1 == 1).map(Self)
+        (0..PT)
+            .filter(move |number| mask >> number & 1 == 1)
+            .map(Self)
     }
 
     /// A bit for each of `predicates`.
     pub fn mask(predicates: &[Self]) -> u8 {
-        predicates.iter().fold(0, |mask, predicate| mask | 1 << predicate.number())
+        predicates
+            .iter()
+            .fold(0, |mask, predicate| mask | 1 << predicate.number())
     }
 
     /// `P0` to `P6`.

@@ -89,8 +89,11 @@ impl Word {
     }
 
     pub(crate) fn with_scoreboards(self, write: Option<u8>, read: Option<u8>) -> Self {
-        self.with(110, 3, write.unwrap_or(NO_SCOREBOARD))
-            .with(113, 3, read.unwrap_or(NO_SCOREBOARD))
+        self.with(110, 3, write.unwrap_or(NO_SCOREBOARD)).with(
+            113,
+            3,
+            read.unwrap_or(NO_SCOREBOARD),
+        )
     }
 
     /// The scoreboards that it waits for, a bit each.

@@ -135,7 +135,9 @@ impl Part {
     /// Those of the `chosen` columns that this part runs. Ratios need the native one, chosen or not.
     pub fn columns(self, chosen: &[Column]) -> Vec<Column> {
         let runs = |column: &Column| match (self, column) {
-            (Self::Bugs, _) => matches!(column, Column::Full | Column::MachineCode) && chosen.contains(column),
+            (Self::Bugs, _) => {
+                matches!(column, Column::Full | Column::MachineCode) && chosen.contains(column)
+            }
             (_, Column::Native) => true,
             (Self::Kernels, _) => chosen.contains(column),
             _ => column.is_gpusafe() && chosen.contains(column),

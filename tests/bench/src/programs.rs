@@ -30,7 +30,10 @@ impl Programs {
             sources: vec![self.sources.join(format!("{program}.cu"))],
             flags,
         };
-        build.without_ptx().filter(|_| column == Column::MachineCode).unwrap_or(build)
+        build
+            .without_ptx()
+            .filter(|_| column == Column::MachineCode)
+            .unwrap_or(build)
     }
 }
 

@@ -3,7 +3,7 @@
 use gpusafe_report::escape;
 
 use crate::catalog::{Column, PROGRAMS, Part};
-use crate::results::{Run, KERNEL_MS, Overall, Results, Trial, checker_columns};
+use crate::results::{KERNEL_MS, Overall, Results, Run, Trial, checker_columns};
 
 /// How a cost is set against the native one.
 #[derive(Clone, Copy)]
@@ -112,11 +112,17 @@ fn programs(results: &Results) -> Vec<Row> {
         }
         let shares = trial.and_then(|trial| trial.runs.get(&Column::Full)?.shares());
         row.extend(shares.map(|shares| shares.map(percent)).unwrap_or_default());
-        let [bug, bugs_as_machine_code] = [Column::Full, Column::MachineCode].map(|column| bug?.runs.get(&column));
+        let [bug, bugs_as_machine_code] =
+            [Column::Full, Column::MachineCode].map(|column| bug?.runs.get(&column));
         let is_missed = |run: &Run| run.caught.is_none();
         row.push(match (bug, bugs_as_machine_code) {
-            (Some(run), Some(other)) if !is_missed(run) && is_missed(other) => "**missed** as machine code".into(),
-            (run, other) => run.or(other).map_or("", |run| run.caught.as_deref().unwrap_or("**missed**")).to_owned(),
+            (Some(run), Some(other)) if !is_missed(run) && is_missed(other) => {
+                "**missed** as machine code".into()
+            }
+            (run, other) => run
+                .or(other)
+                .map_or("", |run| run.caught.as_deref().unwrap_or("**missed**"))
+                .to_owned(),
         });
         rows.push(row);
     }

@@ -14,14 +14,21 @@ struct Text<'a> {
 impl<'a> Text<'a> {
     fn parse(text: &'a str) -> Self {
         let split = |text: &'a str| text.split_once(' ').unwrap_or((text, ""));
-        let (guard, text) = text.strip_prefix('@').map(split).map_or((None, text), |(guard, rest)| (Some(guard), rest));
+        let (guard, text) = text
+            .strip_prefix('@')
+            .map(split)
+            .map_or((None, text), |(guard, rest)| (Some(guard), rest));
         let (mnemonic, operands) = split(text.trim());
         let mut modifiers = mnemonic.split('.');
         Self {
             guard,
             name: modifiers.next().unwrap_or_default(),
             modifiers: modifiers.collect(),
-            operands: operands.split(',').map(str::trim).filter(|operand| !operand.is_empty()).collect(),
+            operands: operands
+                .split(',')
+                .map(str::trim)
+                .filter(|operand| !operand.is_empty())
+                .collect(),
         }
     }
 
@@ -37,14 +44,20 @@ impl<'a> Text<'a> {
         match self.name {
             "UBLKCP" | "UBLKRED" => 16,
             "SYNCS" => 8,
-            _ => self.modifiers.iter().find_map(|modifier| size(modifier)).unwrap_or(4),
+            _ => self
+                .modifiers
+                .iter()
+                .find_map(|modifier| size(modifier))
+                .unwrap_or(4),
         }
     }
 }
 
 /// The registers in an operand. One that is marked as a pair counts twice.
 fn registers(operand: &str) -> Vec<Register> {
-    let words: Vec<&str> = operand.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').collect();
+    let words: Vec<&str> = operand
+        .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+        .collect();
     let mut found = Vec::new();
     for (at, word) in words.iter().enumerate() {
         let (file, number) = word.split_at(word.find(|c: char| c.is_ascii_digit()).unwrap_or(0));
@@ -56,17 +69,25 @@ fn registers(operand: &str) -> Vec<Register> {
             _ => continue,
         };
         found.push(register);
-        found.extend((words.get(at + 1) == Some(&"64") || at > 0 && words[at - 1] == "desc").then(|| register.after(1)));
+        found.extend(
+            (words.get(at + 1) == Some(&"64") || at > 0 && words[at - 1] == "desc")
+                .then(|| register.after(1)),
+        );
     }
     found
 }
 
 fn is_predicate(register: &Register) -> bool {
-    matches!(register, Register::Predicate(_) | Register::UniformPredicate(_))
+    matches!(
+        register,
+        Register::Predicate(_) | Register::UniformPredicate(_)
+    )
 }
 
 fn number(text: &str) -> Option<i64> {
-    let (sign, digits) = text.strip_prefix('-').map_or((1, text), |digits| (-1, digits));
+    let (sign, digits) = text
+        .strip_prefix('-')
+        .map_or((1, text), |digits| (-1, digits));
     Some(sign * i64::from_str_radix(digits.strip_prefix("0x")?, 16).ok()?)
 }
 
@@ -89,17 +110,41 @@ fn address(operand: &str) -> Option<(u8, u8, i64)> {
 pub fn compare(word: Word, arch: Arch, index: usize, text: &str) -> Result<()> {
     let instruction = Instruction::decode(word, arch).context("no such opcode")?;
     let text = Text::parse(text);
-    ensure!(text.name.starts_with(instruction.name()), "decoded as {}", instruction.name());
+    ensure!(
+        text.name.starts_with(instruction.name()),
+        "decoded as {}",
+        instruction.name()
+    );
     compare_registers(&instruction, &text)?;
     compare_accesses(&instruction, &text)?;
-    let constant = text.operands.iter().find_map(|operand| Some((number(operand.split_once("c[")?.1.split(']').next()?)?, address(operand)?.2 & 0xffff)));
-    let decoded = instruction.constant().map(|(bank, offset, _)| (bank.into(), i64::from(offset & 0xffff)));
-    ensure!(constant == decoded || text.name.starts_with("SU") || text.name.starts_with('T'), "its constant is decoded as {decoded:x?}");
+    let constant = text.operands.iter().find_map(|operand| {
+        Some((
+            number(operand.split_once("c[")?.1.split(']').next()?)?,
+            address(operand)?.2 & 0xffff,
+        ))
+    });
+    let decoded = instruction
+        .constant()
+        .map(|(bank, offset, _)| (bank.into(), i64::from(offset & 0xffff)));
+    ensure!(
+        constant == decoded || text.name.starts_with("SU") || text.name.starts_with('T'),
+        "its constant is decoded as {decoded:x?}"
+    );
     if let Some(distance) = instruction.distance() {
-        let printed = text.operands.last().and_then(|last| number(last.rsplit(' ').next()?));
+        let printed = text
+            .operands
+            .last()
+            .and_then(|last| number(last.rsplit(' ').next()?));
         let next = i64::try_from(index + 1)? * i64::from(WORD_BYTES);
-        let expected = if text.name.starts_with("BRX") { distance } else { next + distance };
-        ensure!(printed.unwrap_or(0) == expected, "its target is decoded as {expected:#x}");
+        let expected = if text.name.starts_with("BRX") {
+            distance
+        } else {
+            next + distance
+        };
+        ensure!(
+            printed.unwrap_or(0) == expected,
+            "its target is decoded as {expected:#x}"
+        );
     }
     Ok(())
 }
@@ -114,37 +159,101 @@ fn compare_registers(instruction: &Instruction, text: &Text<'_>) -> Result<()> {
         results -= i32::from(is_register);
         for register in registers(operand) {
             let is_known = match (is_predicate(&register), is_register) {
-                (true, _) => reads.contains(register) || writes.contains(register) && place < 3 && !operand.starts_with('!'),
+                (true, _) => {
+                    reads.contains(register)
+                        || writes.contains(register) && place < 3 && !operand.starts_with('!')
+                }
                 (false, true) => writes.contains(register),
                 (false, false) => reads.contains(register),
             };
             ensure!(is_known, "{register:?} is missed");
         }
     }
-    ensure!(text.guard.into_iter().flat_map(registers).all(|guard| reads.contains(guard)), "its guard is missed");
-    let named: Vec<_> = text.operands.iter().take(3).flat_map(|operand| registers(operand)).collect();
-    let sets_all = text.operands.first().is_some_and(|first| first.ends_with("PR"));
-    for register in writes.iter().filter(|register| is_predicate(register) && !sets_all || Some(*register) == result) {
+    ensure!(
+        text.guard
+            .into_iter()
+            .flat_map(registers)
+            .all(|guard| reads.contains(guard)),
+        "its guard is missed"
+    );
+    let named: Vec<_> = text
+        .operands
+        .iter()
+        .take(3)
+        .flat_map(|operand| registers(operand))
+        .collect();
+    let sets_all = text
+        .operands
+        .first()
+        .is_some_and(|first| first.ends_with("PR"));
+    for register in writes
+        .iter()
+        .filter(|register| is_predicate(register) && !sets_all || Some(*register) == result)
+    {
         ensure!(named.contains(&register), "{register:?} is not written");
     }
-    if let (Some((_, count)), true) = (instruction.result(), text.name.trim_start_matches('U').starts_with("LD") && text.name != "LDSM") {
-        ensure!(count == text.bytes().div_ceil(4), "it is decoded as loading {count} registers");
+    if let (Some((_, count)), true) = (
+        instruction.result(),
+        text.name.trim_start_matches('U').starts_with("LD") && text.name != "LDSM",
+    ) {
+        ensure!(
+            count == text.bytes().div_ceil(4),
+            "it is decoded as loading {count} registers"
+        );
     }
     Ok(())
 }
 
 fn compare_accesses(instruction: &Instruction, text: &Text<'_>) -> Result<()> {
-    let Some(accesses) = instruction.accesses() else { return Ok(()) };
-    let is_access = ["LD", "ST", "ATOM", "RED", "UBLKCP", "UBLKRED", "SYNCS"].iter().any(|start| text.name.starts_with(start)) && !["LDC", "LDGDEPBAR", "REDUX"].contains(&text.name) && !text.modifiers.contains(&"CCTL");
-    let printed: Vec<_> = text.operands.iter().filter(|operand| is_access && operand.ends_with(']')).filter_map(|operand| address(operand)).take(2).collect();
+    let Some(accesses) = instruction.accesses() else {
+        return Ok(());
+    };
+    let is_access = ["LD", "ST", "ATOM", "RED", "UBLKCP", "UBLKRED", "SYNCS"]
+        .iter()
+        .any(|start| text.name.starts_with(start))
+        && !["LDC", "LDGDEPBAR", "REDUX"].contains(&text.name)
+        && !text.modifiers.contains(&"CCTL");
+    let printed: Vec<_> = text
+        .operands
+        .iter()
+        .filter(|operand| is_access && operand.ends_with(']'))
+        .filter_map(|operand| address(operand))
+        .take(2)
+        .collect();
     // The offset of an address without a register is printed without sign.
     let same = |access: &gpusafe_sass::isa::Access, &(base, uniform, offset): &(u8, u8, i64)| {
-        (access.base, access.uniform, access.bytes) == (base, uniform, text.bytes()) && (i64::from(access.offset) - offset) % (1 << 24) == 0
+        (access.base, access.uniform, access.bytes) == (base, uniform, text.bytes())
+            && (i64::from(access.offset) - offset) % (1 << 24) == 0
     };
-    let agree = accesses.len() == printed.len() && accesses.iter().rev().zip(&printed).all(|(access, printed)| same(access, printed));
-    let has_halves = text.modifiers.iter().any(|modifier| modifier.ends_with("F16x2"));
-    ensure!(agree && accesses.iter().all(|access| access.is_pair_of_halves == has_halves), "decoded as {accesses:?}");
-    let conditions = text.operands.iter().skip(2).filter(|_| is_access).flat_map(|operand| registers(operand)).filter(is_predicate);
-    ensure!(conditions.into_iter().all(|condition| accesses[0].condition.register() == condition), "its condition is missed");
+    let agree = accesses.len() == printed.len()
+        && accesses
+            .iter()
+            .rev()
+            .zip(&printed)
+            .all(|(access, printed)| same(access, printed));
+    let has_halves = text
+        .modifiers
+        .iter()
+        .any(|modifier| modifier.ends_with("F16x2"));
+    ensure!(
+        agree
+            && accesses
+                .iter()
+                .all(|access| access.is_pair_of_halves == has_halves),
+        "decoded as {accesses:?}"
+    );
+    let conditions = text
+        .operands
+        .iter()
+        .skip(2)
+        .filter(|_| is_access)
+        .flat_map(|operand| registers(operand))
+        .filter(is_predicate);
+    ensure!(
+        conditions
+            .into_iter()
+            .all(|condition| accesses[0].condition.register() == condition),
+        "its condition is missed"
+    );
     Ok(())
 }

@@ -18,7 +18,12 @@ struct Arguments {
     /// Cubins, fatbins, programs or libraries
     files: Vec<PathBuf>,
     /// Take the code that these GPUs would run
-    #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "90")]
+    #[arg(
+        long,
+        value_name = "N,...",
+        value_delimiter = ',',
+        default_value = "90"
+    )]
     sm: Vec<u32>,
     /// The share of the kernels to take
     #[arg(long, default_value_t = 1.0)]
@@ -34,15 +39,27 @@ struct Arguments {
 fn survey(arguments: &Arguments, sm: u32) -> Result<Survey> {
     let (mut survey, mut random) = (Survey::default(), StdRng::seed_from_u64(arguments.seed));
     for path in &arguments.files {
-        ensure!(closed_library(path).is_none(), "{} is NVIDIA's closed code", path.display());
+        ensure!(
+            closed_library(path).is_none(),
+            "{} is NVIDIA's closed code",
+            path.display()
+        );
         let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
         // SAFETY: nothing changes the file meanwhile.
         let bytes = unsafe { memmap2::Mmap::map(&file) }?;
-        for embedded in container::embedded(&bytes)?.iter().filter(|embedded| !embedded.unit) {
-            let code = container::choose(embedded.image, sm).ok().filter(|code| code.kind == Kind::Cubin);
-            if let Some(code) = code.filter(|code| Cubin::parse(&code.bytes).is_ok_and(|cubin| cubin.target().sm == sm)) {
+        for embedded in container::embedded(&bytes)?
+            .iter()
+            .filter(|embedded| !embedded.unit)
+        {
+            let code = container::choose(embedded.image, sm)
+                .ok()
+                .filter(|code| code.kind == Kind::Cubin);
+            if let Some(code) = code
+                .filter(|code| Cubin::parse(&code.bytes).is_ok_and(|cubin| cubin.target().sm == sm))
+            {
                 survey.add(&code.bytes, |name| {
-                    let is_taken = closed_kernel(name).is_none() && random.random_bool(arguments.share);
+                    let is_taken =
+                        closed_kernel(name).is_none() && random.random_bool(arguments.share);
                     is_taken.then(|| random.random_bool(arguments.as_files))
                 })?;
             }

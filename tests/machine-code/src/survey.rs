@@ -44,11 +44,17 @@ pub struct Survey {
 impl Survey {
     /// Takes the kernels of `cubin` that are `wanted`. nvdisasm gets each new instruction of theirs,
     /// old or added, and the whole file of those that are wanted as `Some(true)`.
-    pub fn add(&mut self, cubin: &[u8], mut wanted: impl FnMut(&str) -> Option<bool>) -> Result<()> {
+    pub fn add(
+        &mut self,
+        cubin: &[u8],
+        mut wanted: impl FnMut(&str) -> Option<bool>,
+    ) -> Result<()> {
         let parsed = Cubin::parse(cubin)?;
         let sm = parsed.target().sm;
         for kernel in parsed.kernels()? {
-            let Some(as_file) = wanted(&kernel.name) else { continue };
+            let Some(as_file) = wanted(&kernel.name) else {
+                continue;
+            };
             let start = Instant::now();
             match rewrite(cubin, sm, &kernel.name) {
                 Ok(Rewritten { cubin, plan, .. }) => {
@@ -74,22 +80,42 @@ impl Survey {
 
     fn queue(&mut self, cubin: &[u8], kernel: &str, sm: u32) -> Result<()> {
         let file = object::File::parse(cubin)?;
-        let code = file.section_by_name(&format!(".text.{kernel}")).context("no code")?.data()?;
-        let words = code.as_chunks().0.iter().map(|&word| Word(u128::from_le_bytes(word)));
-        self.waiting.extend(words.filter(|&word| self.seen.insert(word)));
-        if self.waiting.len() >= BATCH { self.finish(sm) } else { Ok(()) }
+        let code = file
+            .section_by_name(&format!(".text.{kernel}"))
+            .context("no code")?
+            .data()?;
+        let words = code
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&word| Word(u128::from_le_bytes(word)));
+        self.waiting
+            .extend(words.filter(|&word| self.seen.insert(word)));
+        if self.waiting.len() >= BATCH {
+            self.finish(sm)
+        } else {
+            Ok(())
+        }
     }
 
     /// Has nvdisasm judge the instructions that are left.
     pub fn finish(&mut self, sm: u32) -> Result<()> {
-        let (words, arch) = (std::mem::take(&mut self.waiting), Arch::of(sm).context("no such GPU")?);
+        let (words, arch) = (
+            std::mem::take(&mut self.waiting),
+            Arch::of(sm).context("no such GPU")?,
+        );
         if words.is_empty() {
             return Ok(());
         }
         for (index, (&word, text)) in words.iter().zip(nvdisasm::words(&words, sm)?).enumerate() {
             if let Err(error) = agreement::compare(word, arch, index, &text) {
-                let name = text.split([' ', '.']).find(|word| !word.starts_with('@')).unwrap_or_default();
-                self.complaints.entry(name.into()).or_insert_with(|| format!("{:032x} {text}: {error}", word.0));
+                let name = text
+                    .split([' ', '.'])
+                    .find(|word| !word.starts_with('@'))
+                    .unwrap_or_default();
+                self.complaints
+                    .entry(name.into())
+                    .or_insert_with(|| format!("{:032x} {text}: {error}", word.0));
             }
         }
         Ok(())
@@ -98,17 +124,44 @@ impl Survey {
 
 impl fmt::Display for Survey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Counts { safe, checked, unchecked, .. } = self.counts.iter().copied().sum();
-        writeln!(f, "{} kernels rewritten, {} of them with unchecked accesses", self.rewritten, self.partial)?;
-        writeln!(f, "accesses: {checked} checked, {safe} safe, {unchecked} unchecked")?;
+        let Counts {
+            safe,
+            checked,
+            unchecked,
+            ..
+        } = self.counts.iter().copied().sum();
+        writeln!(
+            f,
+            "{} kernels rewritten, {} of them with unchecked accesses",
+            self.rewritten, self.partial
+        )?;
+        writeln!(
+            f,
+            "accesses: {checked} checked, {safe} safe, {unchecked} unchecked"
+        )?;
         let mut times = self.times.clone();
         times.sort();
-        let [median, most, all] = [50, 99, 100].map(|share| times.get(times.len().saturating_sub(1) * share / 100).copied().unwrap_or_default());
-        writeln!(f, "time for one: {median:.1?} in the median, {most:.1?} for 99%, {all:.1?} at most")?;
+        let [median, most, all] = [50, 99, 100].map(|share| {
+            times
+                .get(times.len().saturating_sub(1) * share / 100)
+                .copied()
+                .unwrap_or_default()
+        });
+        writeln!(
+            f,
+            "time for one: {median:.1?} in the median, {most:.1?} for 99%, {all:.1?} at most"
+        )?;
         for (reason, count) in &self.refused {
             writeln!(f, "{count} left unchanged: {reason}")?;
         }
-        writeln!(f, "{} distinct instructions, {} kinds of disagreement with nvdisasm", self.seen.len(), self.complaints.len())?;
-        self.complaints.values().try_for_each(|complaint| writeln!(f, "  {complaint}"))
+        writeln!(
+            f,
+            "{} distinct instructions, {} kinds of disagreement with nvdisasm",
+            self.seen.len(),
+            self.complaints.len()
+        )?;
+        self.complaints
+            .values()
+            .try_for_each(|complaint| writeln!(f, "  {complaint}"))
     }
 }

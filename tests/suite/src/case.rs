@@ -151,8 +151,12 @@ impl Case {
     pub fn drop_ptx(&mut self, is_bug: bool) -> Result<()> {
         self.expect.lines.clear();
         for (argument, directive) in std::mem::take(&mut self.without_ptx) {
-            let (key, value) = directive.split_once(": ").context("expected `without-ptx: key: value`")?;
-            if argument.is_none_or(|argument| self.args.contains(&argument)) && (is_bug || key == "checked") {
+            let (key, value) = directive
+                .split_once(": ")
+                .context("expected `without-ptx: key: value`")?;
+            if argument.is_none_or(|argument| self.args.contains(&argument))
+                && (is_bug || key == "checked")
+            {
                 if matches!(key, "finding" | "missed") {
                     (self.expect, self.missed) = (Expectation::default(), None);
                 }
@@ -202,7 +206,11 @@ impl Case {
             }
             _ => match key.strip_prefix("without-ptx").map(str::trim) {
                 Some("") => self.without_ptx.push((None, text)),
-                Some(arguments) => self.without_ptx.extend(arguments.split(' ').map(|one| (Some(one.into()), text.clone()))),
+                Some(arguments) => self.without_ptx.extend(
+                    arguments
+                        .split(' ')
+                        .map(|one| (Some(one.into()), text.clone())),
+                ),
                 None => bail!("unknown directive `{key}`"),
             },
         }

@@ -74,7 +74,10 @@ impl Test {
         if self.case.needs_lines {
             return None;
         }
-        let mut test = Self { build: self.build.without_ptx()?, ..self.clone() };
+        let mut test = Self {
+            build: self.build.without_ptx()?,
+            ..self.clone()
+        };
         let dropped = test.case.drop_ptx(self.role == Role::Bug);
         Some(dropped.map(|()| test).with_context(|| self.name.clone()))
     }
@@ -190,9 +193,16 @@ mod tests {
     #[test]
     fn what_is_expected_without_ptx_can_be_read() {
         let tests = committed();
-        let tests: Vec<_> = tests.iter().filter_map(Test::as_machine_code).collect::<Result<_>>().unwrap();
+        let tests: Vec<_> = tests
+            .iter()
+            .filter_map(Test::as_machine_code)
+            .collect::<Result<_>>()
+            .unwrap();
         let find = |name| &tests.iter().find(|test| test.name == name).unwrap().case;
-        let (bug, twin) = (find("bugs/shared/into-next-array"), find("bugs/shared/into-next-array:fixed"));
+        let (bug, twin) = (
+            find("bugs/shared/into-next-array"),
+            find("bugs/shared/into-next-array:fixed"),
+        );
         assert!(bug.missed.is_some() && bug.expect.findings.is_empty() && twin.missed.is_none());
     }
 

@@ -115,7 +115,10 @@ fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
     let mut tests = catalog::load(&arguments.tests, &path::absolute(&arguments.build_dir)?)?;
     if arguments.machine_code {
-        tests = tests.iter().filter_map(Test::as_machine_code).collect::<Result<_>>()?;
+        tests = tests
+            .iter()
+            .filter_map(Test::as_machine_code)
+            .collect::<Result<_>>()?;
     }
     tests.retain(|test| arguments.selects(test));
     if arguments.quick {

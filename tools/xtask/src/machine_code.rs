@@ -26,17 +26,37 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let folder = cached(target_folder()?.join("corpus").join(TORCH.replace("==", "-")), |folder| {
-        eprintln!("+ fetching {TORCH}");
-        let download = "-m pip download --quiet --disable-pip-version-check --no-deps --only-binary :all: \
+    let folder = cached(
+        target_folder()?
+            .join("corpus")
+            .join(TORCH.replace("==", "-")),
+        |folder| {
+            eprintln!("+ fetching {TORCH}");
+            let download = "-m pip download --quiet --disable-pip-version-check --no-deps --only-binary :all: \
                         --python-version 3.12 --platform manylinux_2_28_x86_64";
-        output(Command::new("python3").args(download.split_whitespace()).arg(TORCH).arg("--dest").arg(folder))?;
-        let unpack = "import glob, os, sys, zipfile; [wheel] = glob.glob('*.whl'); \
+            output(
+                Command::new("python3")
+                    .args(download.split_whitespace())
+                    .arg(TORCH)
+                    .arg("--dest")
+                    .arg(folder),
+            )?;
+            let unpack = "import glob, os, sys, zipfile; [wheel] = glob.glob('*.whl'); \
                       zipfile.ZipFile(wheel).extract(sys.argv[1]); os.remove(wheel)";
-        output(Command::new("python3").args(["-c", unpack, LIBRARY]).current_dir(folder)).map(drop)
-    })?;
+            output(
+                Command::new("python3")
+                    .args(["-c", unpack, LIBRARY])
+                    .current_dir(folder),
+            )
+            .map(drop)
+        },
+    )?;
     let mut survey = cargo("run --release --package gpusafe-machine-code-tests --");
     survey.args(["--sm", &arguments.sm, "--seed", &arguments.seed.to_string()]);
     survey.args(["--share", if arguments.all { "1" } else { SAMPLE }]);
-    succeed(survey.arg(folder.join(LIBRARY)).env(toolkit::VARIABLE, toolkit::provide()?))
+    succeed(
+        survey
+            .arg(folder.join(LIBRARY))
+            .env(toolkit::VARIABLE, toolkit::provide()?),
+    )
 }

@@ -61,7 +61,10 @@ fn version(folder: &Path) -> Option<String> {
         .arg("--version")
         .output()
         .ok()?;
-    let usable = output.status.success() && ["ptxas", "nvdisasm"].iter().all(|tool| folder.join(tool).is_file());
+    let usable = output.status.success()
+        && ["ptxas", "nvdisasm"]
+            .iter()
+            .all(|tool| folder.join(tool).is_file());
     usable.then(|| String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
@@ -69,7 +72,10 @@ fn fetch(parent: &Path) -> Result<PathBuf> {
     // An interrupted download leaves no stamp, and is started again.
     let stamp = |source: &Source| parent.join(source.name).join("complete");
     let programs = |source: &Source| parent.join(source.name).join(source.programs);
-    if let Some(source) = SOURCES.iter().find(|source| stamp(source).exists() && version(&programs(source)).is_some()) {
+    if let Some(source) = SOURCES
+        .iter()
+        .find(|source| stamp(source).exists() && version(&programs(source)).is_some())
+    {
         return Ok(programs(source));
     }
     for source in &SOURCES {
@@ -94,7 +100,11 @@ fn from_conda_forge(folder: &Path) -> Result<()> {
     // Unlike `cuda-nvcc`, this package brings no host compiler of its own.
     conda_forge(
         folder,
-        &["cuda-nvcc-impl", "cuda-nvdisasm", &format!("cuda-version={RELEASE}")],
+        &[
+            "cuda-nvcc-impl",
+            "cuda-nvdisasm",
+            &format!("cuda-version={RELEASE}"),
+        ],
     )
 }
 
@@ -114,7 +124,14 @@ pub fn conda_forge(folder: &Path, packages: &[&str]) -> Result<()> {
 }
 
 fn from_wheels(folder: &Path) -> Result<()> {
-    let wheels = ["cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "cuda-nvdisasm", "nvvm"];
+    let wheels = [
+        "cuda-nvcc",
+        "cuda-crt",
+        "cuda-runtime",
+        "cuda-cccl",
+        "cuda-nvdisasm",
+        "nvvm",
+    ];
     let mut pip = Command::new("python3");
     pip.args(["-m", "pip", "install", "--quiet", "--only-binary", ":all:"]);
     pip.args(wheels.map(|wheel| format!("nvidia-{wheel}=={RELEASE}.*")));

@@ -12,8 +12,15 @@ use gpusafe_sass::{self as sass, Environment, HeapFunctions, Rewritten};
 use super::{MachineKernel, Source, heap, known};
 use crate::contexts::Context;
 use crate::cuda::driver::*;
-use crate::cuda::{ContextHandle, Entered, Function, Image, Relaxed, Result, Status, Stream, function_attribute as attribute, get};
-use crate::modules::{Entry, Kernel, Loaded, Plan, build, limits::{self, Frames}, not_loaded};
+use crate::cuda::{
+    ContextHandle, Entered, Function, Image, Relaxed, Result, Status, Stream,
+    function_attribute as attribute, get,
+};
+use crate::modules::{
+    Entry, Kernel, Loaded, Plan, build,
+    limits::{self, Frames},
+    not_loaded,
+};
 use crate::process::Runtime;
 
 /// What a program can set on a function.
@@ -61,41 +68,87 @@ impl sass::Program for Program<'_> {
 
     fn heap_functions(&mut self) -> Option<HeapFunctions> {
         let functions = heap::functions(self.runtime, self.context)?;
-        let may_allocate = *self.source.may_allocate.get_or_init(|| heap::replaces_every_free(self.runtime, self.source));
+        let may_allocate = *self
+            .source
+            .may_allocate
+            .get_or_init(|| heap::replaces_every_free(self.runtime, self.source));
         if !may_allocate {
             self.runtime.note("in-kernel malloc is not checked in a module where a kernel without checks may free its blocks".into());
         }
-        Some(HeapFunctions { malloc: functions.malloc.filter(|_| may_allocate), ..functions })
+        Some(HeapFunctions {
+            malloc: functions.malloc.filter(|_| may_allocate),
+            ..functions
+        })
     }
 }
 
 /// The entry of the checked copy of `original`, or else one that tells why there is none.
 #[cold]
-pub(super) fn make(runtime: &Runtime, context: &Context, original: &Entry, function: Function) -> Arc<Entry> {
-    let (_entered, _relaxed, start) = (Entered::new(context.handle), Relaxed::new(), Instant::now());
+pub(super) fn make(
+    runtime: &Runtime,
+    context: &Context,
+    original: &Entry,
+    function: Function,
+) -> Arc<Entry> {
+    let (_entered, _relaxed, start) =
+        (Entered::new(context.handle), Relaxed::new(), Instant::now());
     let name = &original.kernel.name;
     let unchecked = |why: &str| {
         let without_ptx = original.kernel.plan.as_ref().err().map_or("", |why| why);
-        runtime.modules.intern_kernel(name, Err(format!("{why} ({without_ptx})").into()))
+        runtime
+            .modules
+            .intern_kernel(name, Err(format!("{why} ({without_ptx})").into()))
     };
-    let made = original.loaded.as_deref().ok_or_else(String::new).and_then(|loaded| {
-        let source = loaded.machine.as_ref().ok_or_else(String::new)?.source()?;
-        let mut program = Program { runtime, context, loaded, source };
-        let (tag, rewritten) = rewrite(&mut program, name)?;
-        loaded.move_in(runtime, context);
-        let Rewritten { cubin, plan, variables } = rewritten;
-        let (kernel, plan) = runtime.modules.intern_machine_kernel(name, tag, plan);
-        if plan.constants.is_some() && loaded.units.is_ok() {
-            return Err("its __constant__ variables have moved".into());
-        }
-        let function = match original.context {
-            Some(_) => Ok(function),
-            None => get(|own| cuKernelGetFunction(own, function)),
-        };
-        let load = || CheckedCopy::load(&program, (name, &cubin, plan), function?, variables, unchecked("some launches could not go to its checked copy"));
-        Ok((kernel, plan.has_checks().then(load).transpose().map_err(not_loaded)?))
-    });
-    tracing::debug!("looked at the machine code of {name} in {:?}: {:?}", start.elapsed(), made.as_ref().map(|made| made.0.plan.as_ref().ok().map(|plan| Plan::counts(*plan))));
+    let made = original
+        .loaded
+        .as_deref()
+        .ok_or_else(String::new)
+        .and_then(|loaded| {
+            let source = loaded.machine.as_ref().ok_or_else(String::new)?.source()?;
+            let mut program = Program {
+                runtime,
+                context,
+                loaded,
+                source,
+            };
+            let (tag, rewritten) = rewrite(&mut program, name)?;
+            loaded.move_in(runtime, context);
+            let Rewritten {
+                cubin,
+                plan,
+                variables,
+            } = rewritten;
+            let (kernel, plan) = runtime.modules.intern_machine_kernel(name, tag, plan);
+            if plan.constants.is_some() && loaded.units.is_ok() {
+                return Err("its __constant__ variables have moved".into());
+            }
+            let function = match original.context {
+                Some(_) => Ok(function),
+                None => get(|own| cuKernelGetFunction(own, function)),
+            };
+            let load = || {
+                CheckedCopy::load(
+                    &program,
+                    (name, &cubin, plan),
+                    function?,
+                    variables,
+                    unchecked("some launches could not go to its checked copy"),
+                )
+            };
+            Ok((
+                kernel,
+                plan.has_checks()
+                    .then(load)
+                    .transpose()
+                    .map_err(not_loaded)?,
+            ))
+        });
+    tracing::debug!(
+        "looked at the machine code of {name} in {:?}: {:?}",
+        start.elapsed(),
+        made.as_ref()
+            .map(|made| made.0.plan.as_ref().ok().map(|plan| Plan::counts(*plan)))
+    );
     let (kernel, copy) = made.unwrap_or_else(|why: String| (unchecked(&why), None));
     Entry::of_copy(kernel, context.handle, copy)
 }
@@ -109,7 +162,9 @@ fn rewrite(program: &mut Program<'_>, name: &str) -> std::result::Result<(u64, R
         halts: build::halts(&program.runtime.options),
         tolerance: known::tolerance(name),
     };
-    let outcome = catch_unwind(AssertUnwindSafe(|| sass::rewrite(&source.cubin, source.sm, name, &options, program)));
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        sass::rewrite(&source.cubin, source.sm, name, &options, program)
+    }));
     let outcome = outcome.map_err(|_| "gpusafe failed on its machine code; please report this")?;
     Ok((options.tag, outcome.map_err(|refusal| refusal.to_string())?))
 }
@@ -138,14 +193,22 @@ impl CheckedCopy {
         variables: Vec<u64>,
         unchecked: &'static Kernel,
     ) -> Result<Self> {
-        let Program { runtime, context, loaded, .. } = program;
+        let Program {
+            runtime,
+            context,
+            loaded,
+            ..
+        } = program;
         if plan.unbounded_stack {
             limits::raise_stack(context, Frames::Same);
         }
         // SAFETY: the code is a cubin.
         let module = get(|module| unsafe { cuModuleLoadData(module, cubin.as_ptr().cast()) })?;
         let constants = |constants: &sass::Constants| -> Result<_> {
-            let places = (variable_in(module, &constants.variable)?, loaded.variable(&constants.variable)?.0);
+            let places = (
+                variable_in(module, &constants.variable)?,
+                loaded.variable(&constants.variable)?.0,
+            );
             Ok((places.0 - constants.offset, places.1 - constants.offset))
         };
         let copy = function_in(module, name).and_then(|function| {
@@ -156,7 +219,11 @@ impl CheckedCopy {
                 function,
                 original,
                 unchecked,
-                tables: plan.looks_up.then(|| context.mirror(runtime).ok()).flatten().unwrap_or(runtime.shared.address()),
+                tables: plan
+                    .looks_up
+                    .then(|| context.mirror(runtime).ok())
+                    .flatten()
+                    .unwrap_or(runtime.shared.address()),
                 variables,
                 constants: plan.constants.as_ref().map(constants).transpose()?,
                 static_shared: attribute_of(original, attribute::SHARED_BYTES)?,
@@ -186,18 +253,31 @@ impl CheckedCopy {
             }
         }
         let cluster = attribute::CLUSTER.map(|axis| attribute_of(self.original, axis).unwrap_or(0));
-        self.cluster_blocks.store(cluster.into_iter().fold(1, u32::saturating_mul), Ordering::Relaxed);
+        self.cluster_blocks.store(
+            cluster.into_iter().fold(1, u32::saturating_mul),
+            Ordering::Relaxed,
+        );
     }
 
     /// Puts its appended parameter for a launch, in clusters of so many blocks, into `extra`.
     #[inline]
-    pub fn prepare(&self, context: &Context, (launch, cluster_blocks): (&Launch<'_>, u32), resolve: &mut dyn FnMut(u64) -> Resolved, extra: &mut Vec<u8>) {
+    pub fn prepare(
+        &self,
+        context: &Context,
+        (launch, cluster_blocks): (&Launch<'_>, u32),
+        resolve: &mut dyn FnMut(u64) -> Resolved,
+        extra: &mut Vec<u8>,
+    ) {
         let environment = Environment {
             tables: self.tables,
             heap: context.heap_address.load(Ordering::Acquire),
             variables: &self.variables,
             static_shared: self.static_shared,
-            cluster_blocks: self.cluster_blocks.load(Ordering::Relaxed).max(cluster_blocks).max(1),
+            cluster_blocks: self
+                .cluster_blocks
+                .load(Ordering::Relaxed)
+                .max(cluster_blocks)
+                .max(1),
         };
         self.plan.prepare(launch, &environment, resolve, extra);
     }
@@ -210,7 +290,8 @@ impl CheckedCopy {
     /// Gives it the program's `__constant__` variables, as they are when `stream` comes to this.
     #[inline]
     pub fn update_constants(&self, stream: Stream) -> Result<()> {
-        let Some(((own, original), constants)) = self.constants.zip(self.plan.constants.as_ref()) else {
+        let Some(((own, original), constants)) = self.constants.zip(self.plan.constants.as_ref())
+        else {
             return Ok(());
         };
         // SAFETY: the two banks have this size.

@@ -19,16 +19,33 @@ use crate::process::Runtime;
 /// know a block of gpusafe's heap.
 pub(super) fn replaces_every_free(runtime: &Runtime, source: &Source) -> bool {
     source.kernels.iter().all(|name| {
-        let rewritten = catch_unwind(|| sass::rewrite(&source.cubin, source.sm, name, &sass::Options::default(), &mut sass::Offline));
-        let plan = rewritten.ok().and_then(Result::ok).map(|rewritten| rewritten.plan);
-        plan.is_some_and(|plan| !plan.uses_heap || plan.constants.is_none() && runtime.options.checks_kernel(name))
+        let rewritten = catch_unwind(|| {
+            sass::rewrite(
+                &source.cubin,
+                source.sm,
+                name,
+                &sass::Options::default(),
+                &mut sass::Offline,
+            )
+        });
+        let plan = rewritten
+            .ok()
+            .and_then(Result::ok)
+            .map(|rewritten| rewritten.plan);
+        plan.is_some_and(|plan| {
+            !plan.uses_heap || plan.constants.is_none() && runtime.options.checks_kernel(name)
+        })
     })
 }
 
 /// Those of `context`, which is current. The first call loads them, and gives it a heap.
 pub fn functions(runtime: &Runtime, context: &Context) -> Option<HeapFunctions> {
     *context.heap_functions.get_or_init(|| {
-        let functions = load(runtime, context).map_err(|why| runtime.note(format!("in-kernel malloc is not checked in machine code: {why}")));
+        let functions = load(runtime, context).map_err(|why| {
+            runtime.note(format!(
+                "in-kernel malloc is not checked in machine code: {why}"
+            ))
+        });
         let mut heap = context.heap.lock();
         if functions.is_ok() && heap.is_none() {
             renew_heap(runtime, context, &mut heap);
@@ -41,16 +58,34 @@ fn load(runtime: &Runtime, context: &Context) -> Result<HeapFunctions, Box<dyn s
     let (sm, (major, minor)) = (cuda::sm(context.gpu.ordinal)?, compiler::newest_ptx());
     let ptx = heap_module::ptx(runtime.shared.address(), sm, (major.into(), minor.into()));
     let options = CompileOptions::parse("--compile-only");
-    let cubin = compiler::link(&[compiler::compile(&ptx, Target { sm, scope: Scope::Portable }, &options, sm)?])?;
+    let cubin = compiler::link(&[compiler::compile(
+        &ptx,
+        Target {
+            sm,
+            scope: Scope::Portable,
+        },
+        &options,
+        sm,
+    )?])?;
     if Cubin::parse(&cubin)?.has_constant_data() {
         return Err("the compiler gave its functions constants of their own".into());
     }
     // SAFETY: the code is a cubin. The module dies with the context.
     let module = get(|module| unsafe { cuModuleLoadData(module, cubin.as_ptr().cast()) })?;
-    let (caller, table) = (function_in(module, heap_module::CALLER)?, variable_in(module, heap_module::ENTRIES)?);
+    let (caller, table) = (
+        function_in(module, heap_module::CALLER)?,
+        variable_in(module, heap_module::ENTRIES)?,
+    );
     let mut entries = [0_u64; 2];
     // SAFETY: the table has this size, and `entries` outlives the wait for the stream.
-    context.aside(|stream| unsafe { cuMemcpyDtoHAsync_v2(entries.as_mut_ptr().cast(), table, size_of_val(&entries), stream) })?;
+    context.aside(|stream| unsafe {
+        cuMemcpyDtoHAsync_v2(
+            entries.as_mut_ptr().cast(),
+            table,
+            size_of_val(&entries),
+            stream,
+        )
+    })?;
     Ok(HeapFunctions {
         malloc: Some(entries[0]),
         free: entries[1],

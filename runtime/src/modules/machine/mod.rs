@@ -109,17 +109,32 @@ impl MachineCode {
             }
         };
         let parsed = Cubin::parse(&cubin).map_err(text)?;
-        let kernels: Vec<_> = parsed.kernels().map_err(text)?.into_iter().map(|kernel| kernel.name).collect();
+        let kernels: Vec<_> = parsed
+            .kernels()
+            .map_err(text)?
+            .into_iter()
+            .map(|kernel| kernel.name)
+            .collect();
         if let Some(library) = kernels.iter().find_map(|kernel| closed_kernel(kernel)) {
             return Err(closed_reason(library));
         }
         let (sm, variables) = (parsed.target().sm, parsed.variables().map_err(text)?);
-        Ok(Source { hash: blake3::hash(&cubin), cubin, sm, kernels, may_allocate: OnceLock::new(), variables })
+        Ok(Source {
+            hash: blake3::hash(&cubin),
+            cubin,
+            sm,
+            kernels,
+            may_allocate: OnceLock::new(),
+            variables,
+        })
     }
 
     /// The names of its variables, once a kernel has been looked at.
     pub(super) fn variables(&self) -> &[String] {
-        self.source.get().and_then(|source| source.as_ref().ok()).map_or(&[], |source| &source.variables)
+        self.source
+            .get()
+            .and_then(|source| source.as_ref().ok())
+            .map_or(&[], |source| &source.variables)
     }
 
     /// Unloads the copies.
@@ -134,7 +149,10 @@ impl MachineCode {
     /// Forgets the copies that died with `context`.
     pub(super) fn context_ended(&self, context: &Context) {
         for kernel in self.kernels.lock().values() {
-            kernel.entries.lock().retain(|one| one.context != context.id);
+            kernel
+                .entries
+                .lock()
+                .retain(|one| one.context != context.id);
         }
     }
 }
@@ -142,7 +160,10 @@ impl MachineCode {
 impl MachineKernel {
     /// Whether it has been looked at in `context`.
     pub(super) fn is_in(&self, context: &Context) -> bool {
-        self.entries.lock().iter().any(|one| one.context == context.id)
+        self.entries
+            .lock()
+            .iter()
+            .any(|one| one.context == context.id)
     }
 
     /// Notes that the program has changed a setting, which the copies take over at their next launch.
@@ -153,16 +174,38 @@ impl MachineKernel {
 
     /// What stands in for `original`, whose handle is `function`, in `context`, and perhaps in a stream.
     #[inline]
-    pub(super) fn entry(&self, runtime: &Runtime, context: &Context, stream: Option<Stream>, original: &Entry, function: Function) -> Arc<Entry> {
+    pub(super) fn entry(
+        &self,
+        runtime: &Runtime,
+        context: &Context,
+        stream: Option<Stream>,
+        original: &Entry,
+        function: Function,
+    ) -> Arc<Entry> {
         let mut entries = self.entries.lock();
         let make = |entries: &mut SmallVec<[Replacement; 1]>| {
-            entries.push(Replacement { context: context.id, stream: None, entry: copy::make(runtime, context, original, function) });
+            entries.push(Replacement {
+                context: context.id,
+                stream: None,
+                entry: copy::make(runtime, context, original, function),
+            });
             entries.len() - 1
         };
-        let mut index = entries.iter().position(|one| one.context == context.id).unwrap_or_else(|| make(&mut entries));
-        if let Some((stream, copy)) = stream.zip(entries[index].entry.copy.as_ref().filter(|copy| copy.has_constants())) {
+        let mut index = entries
+            .iter()
+            .position(|one| one.context == context.id)
+            .unwrap_or_else(|| make(&mut entries));
+        if let Some((stream, copy)) = stream.zip(
+            entries[index]
+                .entry
+                .copy
+                .as_ref()
+                .filter(|copy| copy.has_constants()),
+        ) {
             let (id, unchecked) = (get(|id| cuStreamGetId(stream, id)).ok(), copy.unchecked);
-            index = match entries.iter().position(|one| one.context == context.id && one.stream.is_none_or(|own| Some(own) == id)) {
+            index = match entries.iter().position(|one| {
+                one.context == context.id && one.stream.is_none_or(|own| Some(own) == id)
+            }) {
                 Some(index) => index,
                 None if entries.len() < MOST_COPIES => make(&mut entries),
                 None => return Entry::of_copy(unchecked, context.handle, None),

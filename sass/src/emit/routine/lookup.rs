@@ -3,11 +3,16 @@
 use std::mem::offset_of;
 
 use gpusafe_uapi::address::{CLASS_SHIFT, CLASS_SPREAD, SLOT_ENTRIES, SLOT_SHIFT_BIAS};
-use gpusafe_uapi::device::{self, ADDRESS_LIMIT, Entry, FOREIGN_ENTRIES, NULL_BYTES, Space, TablesHeader};
+use gpusafe_uapi::device::{
+    self, ADDRESS_LIMIT, Entry, FOREIGN_ENTRIES, NULL_BYTES, Space, TablesHeader,
+};
 use gpusafe_uapi::heap::{Block, GRANULE_BYTES, Heap, PAGE_GRANULES, Page};
 
 use super::pairs::{number, pair, wide_param};
-use super::{ADDRESS, BAD, CARRY, DEAD, OPEN, P, Q, ROOT, TARGET, TARGET_END, UNTRACKED, V, W, X, Y, Z, flag, frame, verdict};
+use super::{
+    ADDRESS, BAD, CARRY, DEAD, OPEN, P, Q, ROOT, TARGET, TARGET_END, UNTRACKED, V, W, X, Y, Z,
+    flag, frame, verdict,
+};
 use crate::emit::Job;
 use crate::emit::assembler::Assembler;
 use crate::isa::encode::{self, Combine, Compare, imm, reg};
@@ -39,18 +44,40 @@ impl Reader<'_> {
 
     fn load(&self, result: u8, bytes: u8, offset: usize) -> Word {
         let load = encode::load_global(result, bytes, W, offset);
-        if self.1 == Tables::Current { encode::volatile(load) } else { load }
+        if self.1 == Tables::Current {
+            encode::volatile(load)
+        } else {
+            load
+        }
     }
 
     /// Where `guard` holds, loads the start and end of entry [`X`] of an array into `X` and `Y`.
     fn entry(&self, array: usize, guard: Predicate, asm: &mut Assembler) {
         asm.when(guard, |asm| {
             self.start(asm);
-            asm.add(encode::multiply_add_wide(W, X, imm(size_of::<Entry>() as u64), W, false));
+            asm.add(encode::multiply_add_wide(
+                W,
+                X,
+                imm(size_of::<Entry>() as u64),
+                W,
+                false,
+            ));
             asm.add(self.load(X, 16, array));
-            asm.add(encode::signed(encode::compare(DEAD, Y + 1, Compare::Less, reg(RZ), Combine::ALONE)));
+            asm.add(encode::signed(encode::compare(
+                DEAD,
+                Y + 1,
+                Compare::Less,
+                reg(RZ),
+                Combine::ALONE,
+            )));
         });
-        asm.add(encode::signed(encode::compare(CARRY, X + 1, Compare::Less, reg(RZ), Combine::And(guard))));
+        asm.add(encode::signed(encode::compare(
+            CARRY,
+            X + 1,
+            Compare::Less,
+            reg(RZ),
+            Combine::And(guard),
+        )));
         asm.add(encode::and(Y + 1, Y + 1, imm((1 << (Entry::SHADOW_SHIFT - 32)) - 1)).when(CARRY));
         asm.add_all([X + 1, Y + 1].map(|high| encode::and(high, high, imm(WITHOUT_TOP_BIT))));
         asm.add_pair(Y, Y, pair(X));
@@ -68,11 +95,29 @@ pub fn object(job: &Job<'_>, tables: Tables, asm: &mut Assembler) {
     asm.when(OPEN, |asm| set_target(asm, number(0), number(0)));
     asm.set(DEAD, Predicate::FALSE);
     asm.set(UNTRACKED, Predicate::FALSE);
-    asm.compare_pair(P, ADDRESS, Compare::AtLeast, number(NULL_BYTES), Combine::And(OPEN));
-    asm.compare_pair(P, ADDRESS, Compare::Less, number(ADDRESS_LIMIT), Combine::And(P));
+    asm.compare_pair(
+        P,
+        ADDRESS,
+        Compare::AtLeast,
+        number(NULL_BYTES),
+        Combine::And(OPEN),
+    );
+    asm.compare_pair(
+        P,
+        ADDRESS,
+        Compare::Less,
+        number(ADDRESS_LIMIT),
+        Combine::And(P),
+    );
     reader.start(asm);
-    asm.add_all([reader.load(X, 8, offset_of!(TablesHeader, owned_classes)), encode::shift_right(V, ADDRESS + 1, imm(CLASS_SHIFT - 32), false)]);
-    asm.add_all([encode::shift_right_low(X, X, reg(V)), encode::test(Q, X, imm(1), Predicate::FALSE)]);
+    asm.add_all([
+        reader.load(X, 8, offset_of!(TablesHeader, owned_classes)),
+        encode::shift_right(V, ADDRESS + 1, imm(CLASS_SHIFT - 32), false),
+    ]);
+    asm.add_all([
+        encode::shift_right_low(X, X, reg(V)),
+        encode::test(Q, X, imm(1), Predicate::FALSE),
+    ]);
     asm.clear_if(Q, !P);
     asm.clear_if(P, Q);
     asm.if_any(Q, |asm| slot(&reader, asm));
@@ -82,12 +127,21 @@ pub fn object(job: &Job<'_>, tables: Tables, asm: &mut Assembler) {
 /// Where [`Q`] holds, the object that gpusafe placed in the region of class [`V`].
 fn slot(reader: &Reader<'_>, asm: &mut Assembler) {
     let shift = Z;
-    asm.add_all([encode::add(shift, V, imm(SLOT_SHIFT_BIAS)), encode::shift_right_low(X, ADDRESS, reg(shift))]);
-    asm.add_all([encode::multiply_add(X, V, imm(CLASS_SPREAD), X), encode::and(X, X, imm(SLOT_ENTRIES - 1))]);
+    asm.add_all([
+        encode::add(shift, V, imm(SLOT_SHIFT_BIAS)),
+        encode::shift_right_low(X, ADDRESS, reg(shift)),
+    ]);
+    asm.add_all([
+        encode::multiply_add(X, V, imm(CLASS_SPREAD), X),
+        encode::and(X, X, imm(SLOT_ENTRIES - 1)),
+    ]);
     reader.entry(offset_of!(device::Tables, slots), Q, asm);
     let keep_if_in_slot = |other: u8, asm: &mut Assembler| {
         asm.add_all([0, 1].map(|half| encode::xor(W + half, other + half, reg(ADDRESS + half))));
-        asm.add_all([encode::shift_right_low(W, W, reg(shift)), encode::shift_right(W + 1, W + 1, reg(shift), false)]);
+        asm.add_all([
+            encode::shift_right_low(W, W, reg(shift)),
+            encode::shift_right(W + 1, W + 1, reg(shift), false),
+        ]);
         asm.compare_pair(Q, W, Compare::Equal, number(0), Combine::And(Q));
     };
     // The entry may be that of another slot.
@@ -103,18 +157,43 @@ fn slot(reader: &Reader<'_>, asm: &mut Assembler) {
 /// Where [`P`] holds, the foreign object or the gap between two.
 fn search(reader: &Reader<'_>, asm: &mut Assembler) {
     let (low, high, version) = (V, Z, offset_of!(TablesHeader, foreign_version));
-    let middle = |result| [encode::add(result, low, reg(high)), encode::shift_right(result, result, imm(1), false)];
+    let middle = |result| {
+        [
+            encode::add(result, low, reg(high)),
+            encode::shift_right(result, result, imm(1), false),
+        ]
+    };
     let again = asm.here();
     reader.start(asm);
-    asm.add_all([reader.load(X, 4, version), encode::store_local(STACK_POINTER, frame::VERSION, X, 4)]);
-    asm.add_all([reader.load(high, 4, offset_of!(TablesHeader, foreign_count)), encode::mov(low, imm(0))]);
-    asm.add(encode::compare(Q, high, Compare::Greater, imm(FOREIGN_ENTRIES as u64), Combine::ALONE));
+    asm.add_all([
+        reader.load(X, 4, version),
+        encode::store_local(STACK_POINTER, frame::VERSION, X, 4),
+    ]);
+    asm.add_all([
+        reader.load(high, 4, offset_of!(TablesHeader, foreign_count)),
+        encode::mov(low, imm(0)),
+    ]);
+    asm.add(encode::compare(
+        Q,
+        high,
+        Compare::Greater,
+        imm(FOREIGN_ENTRIES as u64),
+        Combine::ALONE,
+    ));
     asm.add(encode::mov(high, imm(0)).when(Q));
     asm.set(UNTRACKED, P);
-    asm.when(P, |asm| set_target(asm, number(NULL_BYTES), number(ADDRESS_LIMIT)));
+    asm.when(P, |asm| {
+        set_target(asm, number(NULL_BYTES), number(ADDRESS_LIMIT))
+    });
 
     let (step, done) = (asm.here(), asm.label());
-    asm.add(encode::compare(Q, low, Compare::Less, reg(high), Combine::And(UNTRACKED)));
+    asm.add(encode::compare(
+        Q,
+        low,
+        Compare::Less,
+        reg(high),
+        Combine::And(UNTRACKED),
+    ));
     asm.jump_unless_any(Q, done);
     asm.add_all(middle(X));
     reader.entry(offset_of!(device::Tables, foreign), Q, asm);
@@ -138,15 +217,33 @@ fn search(reader: &Reader<'_>, asm: &mut Assembler) {
 
     // A gap stays inside its region, so that it covers no placed object.
     asm.clear_if(DEAD, UNTRACKED);
-    asm.add_all([encode::and(X + 1, ADDRESS + 1, imm(!REGION_MASK)), encode::add(Y + 1, X + 1, imm(REGION_MASK + 1))]);
-    for (bound, compare, limit) in [(TARGET, Compare::Less, X + 1), (TARGET_END, Compare::AtLeast, Y + 1)] {
-        asm.add(encode::compare(Q, bound + 1, compare, reg(limit), Combine::And(UNTRACKED)));
+    asm.add_all([
+        encode::and(X + 1, ADDRESS + 1, imm(!REGION_MASK)),
+        encode::add(Y + 1, X + 1, imm(REGION_MASK + 1)),
+    ]);
+    for (bound, compare, limit) in [
+        (TARGET, Compare::Less, X + 1),
+        (TARGET_END, Compare::AtLeast, Y + 1),
+    ] {
+        asm.add(encode::compare(
+            Q,
+            bound + 1,
+            compare,
+            reg(limit),
+            Combine::And(UNTRACKED),
+        ));
         asm.when(Q, |asm| asm.mov_pair(bound, [imm(0), reg(limit)]));
     }
     // The search counts if the version was even, and is the same.
     reader.start(asm);
-    asm.add_all([reader.load(Y, 4, version), encode::load_local(X, 4, STACK_POINTER, frame::VERSION)]);
-    asm.add_all([encode::compare(Q, X, Compare::Unequal, reg(Y), Combine::ALONE), encode::test(Q, X, imm(1), Q)]);
+    asm.add_all([
+        reader.load(Y, 4, version),
+        encode::load_local(X, 4, STACK_POINTER, frame::VERSION),
+    ]);
+    asm.add_all([
+        encode::compare(Q, X, Compare::Unequal, reg(Y), Combine::ALONE),
+        encode::test(Q, X, imm(1), Q),
+    ]);
     asm.clear_if(Q, !P);
     match reader.1 {
         Tables::Current => asm.if_any(Q, |asm| asm.jump(encode::branch(), again)),
@@ -175,26 +272,83 @@ fn block(asm: &mut Assembler) {
     let (granule, first, page) = (V, Z, size_of::<Heap>());
     asm.when(P, |asm| {
         asm.mov_pair(TARGET, pair(X));
-        asm.add_all([encode::shift_right_low(granule, Z, imm(GRANULE_BYTES.ilog2())), encode::shift_right(Y, granule, imm(PAGE_GRANULES.ilog2()), false)]);
-        asm.add(encode::multiply_add_wide(W, Y, imm(size_of::<Page>() as u64), W, false));
-        asm.add(encode::volatile(encode::load_global(X, 16, W, page + offset_of!(Page, used))));
-        asm.add(encode::volatile(encode::load_global(first, 4, W, page + offset_of!(Page, owner))));
+        asm.add_all([
+            encode::shift_right_low(granule, Z, imm(GRANULE_BYTES.ilog2())),
+            encode::shift_right(Y, granule, imm(PAGE_GRANULES.ilog2()), false),
+        ]);
+        asm.add(encode::multiply_add_wide(
+            W,
+            Y,
+            imm(size_of::<Page>() as u64),
+            W,
+            false,
+        ));
+        asm.add(encode::volatile(encode::load_global(
+            X,
+            16,
+            W,
+            page + offset_of!(Page, used),
+        )));
+        asm.add(encode::volatile(encode::load_global(
+            first,
+            4,
+            W,
+            page + offset_of!(Page, owner),
+        )));
     });
     // Shifts this granule's bit to the top: the leading zeros are the way back to the header.
-    asm.add_all([encode::and(W, granule, imm(PAGE_GRANULES - 1)), encode::xor(W, W, imm(PAGE_GRANULES - 1))]);
+    asm.add_all([
+        encode::and(W, granule, imm(PAGE_GRANULES - 1)),
+        encode::xor(W, W, imm(PAGE_GRANULES - 1)),
+    ]);
     asm.add(encode::shift_left_high(X + 1, X, reg(W)));
-    asm.add(encode::signed(encode::compare(DEAD, X + 1, Compare::AtLeast, reg(RZ), Combine::ALONE)));
-    asm.add_all([encode::shift_left_high(X + 1, Y, reg(W)), encode::shift_left(X, Y, reg(W))]);
+    asm.add(encode::signed(encode::compare(
+        DEAD,
+        X + 1,
+        Compare::AtLeast,
+        reg(RZ),
+        Combine::ALONE,
+    )));
+    asm.add_all([
+        encode::shift_left_high(X + 1, Y, reg(W)),
+        encode::shift_left(X, Y, reg(W)),
+    ]);
     for (half, back) in [(X, 62), (X + 1, 30)] {
-        asm.add_all([encode::highest_bit(Y, half), encode::compare(Q, half, Compare::Unequal, reg(RZ), Combine::ALONE)]);
-        asm.add_all([encode::add(Y, Y, imm(-back)), encode::add(first, granule, reg(Y)).when(Q)]);
+        asm.add_all([
+            encode::highest_bit(Y, half),
+            encode::compare(Q, half, Compare::Unequal, reg(RZ), Combine::ALONE),
+        ]);
+        asm.add_all([
+            encode::add(Y, Y, imm(-back)),
+            encode::add(first, granule, reg(Y)).when(Q),
+        ]);
     }
     // `first` counts from one, and is zero where no block has been.
-    asm.add(encode::compare(Q, first, Compare::Unequal, reg(RZ), Combine::And(P)));
+    asm.add(encode::compare(
+        Q,
+        first,
+        Compare::Unequal,
+        reg(RZ),
+        Combine::And(P),
+    ));
     asm.when(Q, |asm| {
-        asm.add_all([encode::add(first, first, imm(-1)), encode::multiply_add_wide(W, first, imm(GRANULE_BYTES), TARGET, false)]);
-        asm.add(encode::volatile(encode::load_global(Y, 8, W, offset_of!(Block, size))));
-        asm.add(encode::signed(encode::compare(DEAD, Y + 1, Compare::Less, reg(RZ), Combine::Or(DEAD))));
+        asm.add_all([
+            encode::add(first, first, imm(-1)),
+            encode::multiply_add_wide(W, first, imm(GRANULE_BYTES), TARGET, false),
+        ]);
+        asm.add(encode::volatile(encode::load_global(
+            Y,
+            8,
+            W,
+            offset_of!(Block, size),
+        )));
+        asm.add(encode::signed(encode::compare(
+            DEAD,
+            Y + 1,
+            Compare::Less,
+            reg(RZ),
+            Combine::Or(DEAD),
+        )));
         asm.add(encode::and(Y + 1, Y + 1, imm(WITHOUT_TOP_BIT)));
     });
     asm.when(P, |asm| set_target(asm, number(0), number(0)));

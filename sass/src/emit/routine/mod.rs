@@ -94,10 +94,17 @@ pub mod frame {
 
 /// `start` is the first instruction of the kernel, which return offsets count from.
 pub fn emit(job: &Job<'_>, start: Label, asm: &mut Assembler) {
-    let slots = || [W, TARGET, TARGET_END, X, Y, RETURN].into_iter().zip((frame::PAIRS..).step_by(8));
+    let slots = || {
+        [W, TARGET, TARGET_END, X, Y, RETURN]
+            .into_iter()
+            .zip((frame::PAIRS..).step_by(8))
+    };
     asm.add_all(slots().map(|(pair, slot)| encode::store_local(STACK_POINTER, slot, pair, 8)));
     asm.add(encode::store_local(STACK_POINTER, frame::SINGLE, V, 4));
-    asm.add_all([encode::save_predicates(V, Predicate::ALL), encode::store_local(STACK_POINTER, frame::PREDICATES, V, 4)]);
+    asm.add_all([
+        encode::save_predicates(V, Predicate::ALL),
+        encode::store_local(STACK_POINTER, frame::PREDICATES, V, 4),
+    ]);
 
     verdict::emit(job, asm);
     record::emit(job, asm);
@@ -105,8 +112,14 @@ pub fn emit(job: &Job<'_>, start: Label, asm: &mut Assembler) {
     asm.clear_if(BAD, P);
     verdict::share_bounds(asm);
 
-    asm.add_all([encode::mov(FLAGS, imm(0)), encode::mov(FLAGS, imm(1)).when(BAD)]);
-    asm.add_all([encode::load_local(V, 4, STACK_POINTER, frame::PREDICATES), encode::restore_predicates(V, Predicate::ALL)]);
+    asm.add_all([
+        encode::mov(FLAGS, imm(0)),
+        encode::mov(FLAGS, imm(1)).when(BAD),
+    ]);
+    asm.add_all([
+        encode::load_local(V, 4, STACK_POINTER, frame::PREDICATES),
+        encode::restore_predicates(V, Predicate::ALL),
+    ]);
     asm.add(encode::load_local(V, 4, STACK_POINTER, frame::SINGLE));
     asm.add_all(slots().map(|(pair, slot)| encode::load_local(pair, 8, STACK_POINTER, slot)));
     asm.jump(encode::ret(RETURN), start);

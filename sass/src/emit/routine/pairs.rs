@@ -31,26 +31,48 @@ impl Assembler {
     }
 
     pub(super) fn add_pair(&mut self, result: u8, a: u8, [low, high]: Wide) {
-        self.add_all([encode::add_carry(result, CARRY, a, low), encode::add_extended(result + 1, a + 1, high, CARRY)]);
+        self.add_all([
+            encode::add_carry(result, CARRY, a, low),
+            encode::add_extended(result + 1, a + 1, high, CARRY),
+        ]);
     }
 
     /// `result = a - b`.
     pub(super) fn subtract_pair(&mut self, result: u8, a: u8, b: u8) {
-        let words = [encode::add_carry(result, CARRY, b, reg(a)), encode::add_extended(result + 1, b + 1, reg(a + 1), CARRY)];
+        let words = [
+            encode::add_carry(result, CARRY, b, reg(a)),
+            encode::add_extended(result + 1, b + 1, reg(a + 1), CARRY),
+        ];
         self.add_all(words.map(encode::negating_first));
     }
 
     /// Compares with sign, which makes an address with its top bit set lie below every object.
-    pub(super) fn compare_pair(&mut self, output: Predicate, a: u8, compare: Compare, [low, high]: Wide, combine: Combine) {
+    pub(super) fn compare_pair(
+        &mut self,
+        output: Predicate,
+        a: u8,
+        compare: Compare,
+        [low, high]: Wide,
+        combine: Combine,
+    ) {
         self.add(encode::compare(CARRY, a, compare, low, Combine::ALONE));
-        self.add(encode::extending(encode::signed(encode::compare(output, a + 1, compare, high, combine)), CARRY));
+        self.add(encode::extending(
+            encode::signed(encode::compare(output, a + 1, compare, high, combine)),
+            CARRY,
+        ));
     }
 
     /// Whether the access leaves the range in the two pairs from `start`. Changes the pair `scratch`.
     pub(super) fn is_outside(&mut self, output: Predicate, start: u8, scratch: u8) {
         self.add_pair(scratch, ADDRESS, single(LENGTH));
         self.compare_pair(output, ADDRESS, Compare::Less, pair(start), Combine::ALONE);
-        self.compare_pair(output, scratch, Compare::Greater, pair(start + 2), Combine::Or(output));
+        self.compare_pair(
+            output,
+            scratch,
+            Compare::Greater,
+            pair(start + 2),
+            Combine::Or(output),
+        );
     }
 
     pub(super) fn set(&mut self, output: Predicate, value: Predicate) {

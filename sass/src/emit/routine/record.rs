@@ -18,20 +18,47 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
     let log = number(job.options.metadata_address + offset_of!(Metadata, log) as u64);
     let (leader, hits) = (P, V);
     asm.if_any(BAD, |asm| {
-        asm.add_all([encode::vote(X, Predicate::TRUE, BAD), encode::read_special(Y, special::LOWER_LANES)]);
-        asm.add_all([encode::test(leader, X, reg(Y), !BAD), encode::count_bits(X, X)]);
+        asm.add_all([
+            encode::vote(X, Predicate::TRUE, BAD),
+            encode::read_special(Y, special::LOWER_LANES),
+        ]);
+        asm.add_all([
+            encode::test(leader, X, reg(Y), !BAD),
+            encode::count_bits(X, X),
+        ]);
         asm.set(leader, !leader);
-        asm.add_all([encode::add(Y, FLAGS, imm(hit_counter(job.options.tag, 0) as u64)), encode::and(Y, Y, imm(HIT_COUNTERS as u64 - 1))]);
+        asm.add_all([
+            encode::add(Y, FLAGS, imm(hit_counter(job.options.tag, 0) as u64)),
+            encode::and(Y, Y, imm(HIT_COUNTERS as u64 - 1)),
+        ]);
         asm.mov_pair(W, log);
-        asm.add(encode::multiply_add_wide(Z, Y, imm(size_of::<u32>() as u64), W, false));
+        asm.add(encode::multiply_add_wide(
+            Z,
+            Y,
+            imm(size_of::<u32>() as u64),
+            W,
+            false,
+        ));
         asm.add(encode::fetch_add(hits, Z, offset_of!(Log, hits), X).when(leader));
-        asm.add(encode::compare(Q, hits, Compare::Equal, reg(RZ), Combine::And(leader)));
+        asm.add(encode::compare(
+            Q,
+            hits,
+            Compare::Equal,
+            reg(RZ),
+            Combine::And(leader),
+        ));
         asm.if_any(Q, |asm| write(job, asm));
         asm.has_flag(Q, flag::FATAL);
         asm.clear_if(Q, !leader);
         asm.has_flag(super::CARRY, flag::BESIDE);
         asm.clear_if(Q, super::CARRY);
-        asm.add(encode::compare(Q, hits, Compare::AtLeast, imm(ENDLESS_HITS), Combine::And(Q)));
+        asm.add(encode::compare(
+            Q,
+            hits,
+            Compare::AtLeast,
+            imm(ENDLESS_HITS),
+            Combine::And(Q),
+        ));
         asm.if_any(Q, |asm| asm.add(encode::trap()));
     });
 }
@@ -39,31 +66,67 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
 /// Writes a record where [`Q`] holds, into the log at [`W`].
 fn write(job: &Job<'_>, asm: &mut Assembler) {
     let ticket = Z;
-    let store = |field: usize, source: u8, bytes: u8| encode::store_global(W, offset_of!(Log, records) + field, source, bytes);
-    let causes = [(flag::MISALIGNED, Cause::Misaligned), (flag::FREED, Cause::UseAfterFree), (flag::BESIDE, Cause::Beside)];
+    let store = |field: usize, source: u8, bytes: u8| {
+        encode::store_global(W, offset_of!(Log, records) + field, source, bytes)
+    };
+    let causes = [
+        (flag::MISALIGNED, Cause::Misaligned),
+        (flag::FREED, Cause::UseAfterFree),
+        (flag::BESIDE, Cause::Beside),
+    ];
     asm.add(encode::mov(Z + 1, imm(Cause::Bounds as u32)));
     for (flag, cause) in causes {
         asm.has_flag(super::CARRY, flag);
         asm.add(encode::mov(Z + 1, imm(cause as u32)).when(super::CARRY));
     }
     asm.when(Q, |asm| {
-        asm.add_all([encode::mov(X, imm(1)), encode::fetch_add(ticket, W, offset_of!(Log, tickets), X)]);
-        asm.add_all([encode::and(X, ticket, imm(LOG_RECORDS as u64 - 1)), encode::multiply_add_wide(W, X, imm(size_of::<Record>() as u64), W, false)]);
+        asm.add_all([
+            encode::mov(X, imm(1)),
+            encode::fetch_add(ticket, W, offset_of!(Log, tickets), X),
+        ]);
+        asm.add_all([
+            encode::and(X, ticket, imm(LOG_RECORDS as u64 - 1)),
+            encode::multiply_add_wide(W, X, imm(size_of::<Record>() as u64), W, false),
+        ]);
         asm.add(store(offset_of!(Record, cause), Z + 1, 4));
-        asm.add_all([encode::and(X, FLAGS, imm(flag::SITE)), store(offset_of!(Record, site), X, 4)]);
-        asm.add_all([encode::and(X, FLAGS, imm(flag::SPACE)), encode::shift_right(X, X, imm(flag::SPACE_SHIFT), false)]);
-        asm.add_all([store(offset_of!(Record, space), X, 4), store(offset_of!(Record, address), ADDRESS, 8), store(offset_of!(Record, object_base), ROOT, 8)]);
+        asm.add_all([
+            encode::and(X, FLAGS, imm(flag::SITE)),
+            store(offset_of!(Record, site), X, 4),
+        ]);
+        asm.add_all([
+            encode::and(X, FLAGS, imm(flag::SPACE)),
+            encode::shift_right(X, X, imm(flag::SPACE_SHIFT), false),
+        ]);
+        asm.add_all([
+            store(offset_of!(Record, space), X, 4),
+            store(offset_of!(Record, address), ADDRESS, 8),
+            store(offset_of!(Record, object_base), ROOT, 8),
+        ]);
         asm.subtract_pair(X, ROOT_END, ROOT);
         asm.add(store(offset_of!(Record, object_size), X, 8));
-        for (field, value) in [(offset_of!(Record, length), super::pairs::single(LENGTH)), (offset_of!(Record, module), number(job.options.tag))] {
+        for (field, value) in [
+            (offset_of!(Record, length), super::pairs::single(LENGTH)),
+            (offset_of!(Record, module), number(job.options.tag)),
+        ] {
             asm.mov_pair(X, value);
             asm.add(store(field, X, 8));
         }
-        for (field, first) in [(offset_of!(Record, thread), special::THREAD), (offset_of!(Record, block), special::BLOCK)] {
+        for (field, first) in [
+            (offset_of!(Record, thread), special::THREAD),
+            (offset_of!(Record, block), special::BLOCK),
+        ] {
             for axis in 0..3 {
-                asm.add_all([encode::read_special(X, first + axis), store(field + 4 * usize::from(axis), X, 4)]);
+                asm.add_all([
+                    encode::read_special(X, first + axis),
+                    store(field + 4 * usize::from(axis), X, 4),
+                ]);
             }
         }
-        asm.add_all([encode::fence(), encode::add(ticket, ticket, imm(1)), store(offset_of!(Record, sequence), ticket, 4), encode::fence()]);
+        asm.add_all([
+            encode::fence(),
+            encode::add(ticket, ticket, imm(1)),
+            store(offset_of!(Record, sequence), ticket, 4),
+            encode::fence(),
+        ]);
     });
 }

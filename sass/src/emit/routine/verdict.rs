@@ -6,7 +6,10 @@ use gpusafe_uapi::device::{ADDRESS_LIMIT, NEAR_BYTES, Space, TablesHeader};
 
 use super::lookup::{self, Tables};
 use super::pairs::{number, pair, single};
-use super::{ADDRESS, BAD, DEAD, FLAGS, LENGTH, OPEN, P, Q, ROOT, ROOT_END, TARGET, TARGET_END, UNTRACKED, V, W, X, Y, Z, flag};
+use super::{
+    ADDRESS, BAD, DEAD, FLAGS, LENGTH, OPEN, P, Q, ROOT, ROOT_END, TARGET, TARGET_END, UNTRACKED,
+    V, W, X, Y, Z, flag,
+};
 use crate::emit::Job;
 use crate::emit::assembler::Assembler;
 use crate::isa::encode::{self, Combine, Compare, imm, param, reg};
@@ -48,7 +51,13 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
     });
     asm.add(encode::and(FLAGS, FLAGS, imm(!flag::MISALIGNED)).when(BAD));
     asm.has_flag(P, flag::MISALIGNED);
-    asm.add(encode::compare(P, LENGTH, Compare::Unequal, reg(RZ), Combine::And(P)));
+    asm.add(encode::compare(
+        P,
+        LENGTH,
+        Compare::Unequal,
+        reg(RZ),
+        Combine::And(P),
+    ));
     asm.add(encode::set_predicate(BAD, Predicate::TRUE).when(P));
     asm.has_flag(Q, flag::space(Space::Shared) | flag::space(Space::Local));
     asm.clear_if(P, Q);
@@ -68,9 +77,18 @@ fn nearest_root(job: &Job<'_>, asm: &mut Assembler) {
         asm.mov_pair(result, number(NOTHING));
     }
     let (next, done) = (asm.here(), asm.label());
-    asm.add(encode::compare(P, cursor, Compare::AtLeast, reg(limit), Combine::ALONE));
+    asm.add(encode::compare(
+        P,
+        cursor,
+        Compare::AtLeast,
+        reg(limit),
+        Combine::ALONE,
+    ));
     asm.jump(encode::branch().when(P), done);
-    asm.add_all([encode::load_param(TARGET, 8, cursor, 0), encode::load_param(TARGET_END, 8, cursor, job.parameter.ends())]);
+    asm.add_all([
+        encode::load_param(TARGET, 8, cursor, 0),
+        encode::load_param(TARGET_END, 8, cursor, job.parameter.ends()),
+    ]);
     asm.add(encode::add(cursor, cursor, imm(8)));
     asm.add_pair(Y, ADDRESS, single(LENGTH));
     asm.subtract_pair(X, TARGET, ADDRESS);
@@ -86,7 +104,13 @@ fn nearest_root(job: &Job<'_>, asm: &mut Assembler) {
     asm.bind(done);
     asm.mov_pair(TARGET, pair(ROOT));
     asm.mov_pair(TARGET_END, pair(ROOT_END));
-    asm.add(encode::compare(BAD, LENGTH, Compare::Unequal, reg(RZ), Combine::ALONE));
+    asm.add(encode::compare(
+        BAD,
+        LENGTH,
+        Compare::Unequal,
+        reg(RZ),
+        Combine::ALONE,
+    ));
     asm.compare_pair(BAD, Z, Compare::Greater, number(0), Combine::And(BAD));
 }
 
@@ -94,28 +118,58 @@ fn nearest_root(job: &Job<'_>, asm: &mut Assembler) {
 fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
     let (known, sure, narrow) = (DEAD, UNTRACKED, Q);
     let (strict, pools, gap) = (Y, Y + 1, V);
-    asm.add(encode::compare(known, ROOT_END + 1, Compare::Less, imm(halves(ADDRESS_LIMIT)[1]), Combine::And(OPEN)));
+    asm.add(encode::compare(
+        known,
+        ROOT_END + 1,
+        Compare::Less,
+        imm(halves(ADDRESS_LIMIT)[1]),
+        Combine::And(OPEN),
+    ));
     asm.flag_if(flag::DOUBTFUL, !known);
     asm.if_any(known, |asm| {
         asm.mov_pair(X, number(job.options.metadata_address));
-        let fields = [(strict, offset_of!(TablesHeader, strict)), (pools, offset_of!(TablesHeader, pools)), (gap, offset_of!(TablesHeader, pool_gap))];
+        let fields = [
+            (strict, offset_of!(TablesHeader, strict)),
+            (pools, offset_of!(TablesHeader, pools)),
+            (gap, offset_of!(TablesHeader, pool_gap)),
+        ];
         asm.add_all(fields.map(|(result, field)| encode::load_global(result, 4, X, field)));
         asm.has_flag(sure, flag::DOUBTFUL);
         asm.set(sure, !sure);
         asm.has_flag(narrow, flag::NARROW);
 
-        asm.compare_pair(P, Z, Compare::AtMost, number(NEAR_BYTES), Combine::Or(narrow));
+        asm.compare_pair(
+            P,
+            Z,
+            Compare::AtMost,
+            number(NEAR_BYTES),
+            Combine::Or(narrow),
+        );
         asm.clear_if(P, !sure);
         asm.flag_if(flag::NOT_UNTRACKED, P);
-        asm.add(encode::compare(P, strict, Compare::Unequal, reg(RZ), Combine::And(sure)));
+        asm.add(encode::compare(
+            P,
+            strict,
+            Compare::Unequal,
+            reg(RZ),
+            Combine::And(sure),
+        ));
         asm.flag_if(flag::NOT_OTHER, P);
 
         // Only a 64-bit offset can be meant to reach another part of a pool, and none lies in the gap.
         asm.compare_pair(P, Z, Compare::AtMost, single(gap), Combine::Or(P));
         asm.add(encode::set_predicate(P, Predicate::TRUE).when(narrow));
-        asm.add(encode::compare(P, pools, Compare::Unequal, reg(RZ), Combine::And(P)));
+        asm.add(encode::compare(
+            P,
+            pools,
+            Compare::Unequal,
+            reg(RZ),
+            Combine::And(P),
+        ));
         // A stream-ordered free reaches the table later than the launch's own bounds.
-        asm.when(sure, |asm| asm.compare_pair(P, ROOT, Compare::Equal, pair(ROOT_END), Combine::Or(P)));
+        asm.when(sure, |asm| {
+            asm.compare_pair(P, ROOT, Compare::Equal, pair(ROOT_END), Combine::Or(P))
+        });
         asm.clear_if(P, !known);
         asm.flag_if(flag::NOT_AROUND, P);
     });
@@ -124,24 +178,57 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
 /// Judges the addresses of shared and local memory, and makes them offsets in those.
 fn windows(job: &Job<'_>, asm: &mut Assembler) {
     let (shared, local) = (DEAD, UNTRACKED);
-    asm.add_all([encode::is_shared(asm.arch, shared, ADDRESS), encode::is_local(local, ADDRESS)]);
+    asm.add_all([
+        encode::is_shared(asm.arch, shared, ADDRESS),
+        encode::is_local(local, ADDRESS),
+    ]);
     asm.mov_pair(W, number(0));
     for (is_in, space) in [(shared, Space::Shared), (local, Space::Local)] {
         asm.clear_if(is_in, !OPEN);
         asm.flag_if(flag::space(space), is_in);
         asm.when(is_in, |asm| {
-            asm.add_all([encode::and(W, ADDRESS, imm(!WINDOW_MASK)), encode::mov(W + 1, reg(ADDRESS + 1))]);
-            asm.add_all([encode::and(ADDRESS, ADDRESS, imm(WINDOW_MASK)), encode::mov(ADDRESS + 1, imm(0))]);
+            asm.add_all([
+                encode::and(W, ADDRESS, imm(!WINDOW_MASK)),
+                encode::mov(W + 1, reg(ADDRESS + 1)),
+            ]);
+            asm.add_all([
+                encode::and(ADDRESS, ADDRESS, imm(WINDOW_MASK)),
+                encode::mov(ADDRESS + 1, imm(0)),
+            ]);
         });
     }
     asm.add(encode::and(V, FLAGS, imm(flag::SPACE)));
-    asm.add(encode::compare(shared, V, Compare::Equal, imm(flag::space(Space::Shared)), Combine::And(OPEN)));
-    asm.add(encode::compare(local, V, Compare::Equal, imm(flag::space(Space::Local)), Combine::And(OPEN)));
+    asm.add(encode::compare(
+        shared,
+        V,
+        Compare::Equal,
+        imm(flag::space(Space::Shared)),
+        Combine::And(OPEN),
+    ));
+    asm.add(encode::compare(
+        local,
+        V,
+        Compare::Equal,
+        imm(flag::space(Space::Local)),
+        Combine::And(OPEN),
+    ));
     asm.add(encode::shift_right(V, ADDRESS, imm(RANK_SHIFT), false));
-    asm.add(encode::compare(P, V, Compare::Less, param(job.parameter.field(header::CLUSTER_BLOCKS)), Combine::And(shared)));
+    asm.add(encode::compare(
+        P,
+        V,
+        Compare::Less,
+        param(job.parameter.field(header::CLUSTER_BLOCKS)),
+        Combine::And(shared),
+    ));
     asm.add(encode::and(ADDRESS, ADDRESS, imm(WINDOW_MASK)).when(P));
-    let shared_range = [imm(job.kernel.shared_start()), param(job.parameter.field(header::SHARED_END))];
-    for (is_in, [start, end]) in [(shared, shared_range), (local, [reg(STACK_POINTER), param(STACK_TOP)])] {
+    let shared_range = [
+        imm(job.kernel.shared_start()),
+        param(job.parameter.field(header::SHARED_END)),
+    ];
+    for (is_in, [start, end]) in [
+        (shared, shared_range),
+        (local, [reg(STACK_POINTER), param(STACK_TOP)]),
+    ] {
         asm.when(is_in, |asm| {
             asm.mov_pair(ROOT, [start, imm(0)]);
             asm.mov_pair(ROOT_END, [end, imm(0)]);
@@ -188,7 +275,13 @@ fn ask_about_padding(asm: &mut Assembler) {
 
 /// Gives every thread, in [`ROOT`], the target of one whose access is legal.
 pub fn share_bounds(asm: &mut Assembler) {
-    asm.add(encode::compare(P, LENGTH, Compare::Unequal, reg(RZ), Combine::And(!BAD)));
+    asm.add(encode::compare(
+        P,
+        LENGTH,
+        Compare::Unequal,
+        reg(RZ),
+        Combine::And(!BAD),
+    ));
     asm.add_all([encode::vote(V, P, P), encode::highest_bit(V, V)]);
     asm.add_all((0..4).map(|step| encode::shuffle(ROOT + step, TARGET + step, V)));
     asm.add(encode::mov(ROOT + 1, imm(halves(NOTHING)[1])).when(!P));

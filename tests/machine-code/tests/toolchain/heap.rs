@@ -14,9 +14,14 @@ fn they_need_no_constants_of_their_own_and_few_registers() {
         let folder = tempfile::tempdir().unwrap();
         let ptx = heap_module::ptx(DEFAULT_METADATA_ADDRESS, sm, (9, 0));
         std::fs::write(folder.path().join("heap.ptx"), ptx).unwrap();
-        for (tool, arguments) in [("ptxas", "-c heap.ptx -o heap.o"), ("nvlink", "heap.o -o heap.cubin")] {
+        for (tool, arguments) in [
+            ("ptxas", "-c heap.ptx -o heap.o"),
+            ("nvlink", "heap.o -o heap.cubin"),
+        ] {
             let mut command = Command::new(find_tool(tool).unwrap());
-            let command = command.arg(format!("-arch=sm_{sm}")).args(arguments.split(' '));
+            let command = command
+                .arg(format!("-arch=sm_{sm}"))
+                .args(arguments.split(' '));
             assert!(command.current_dir(&folder).status().unwrap().success());
         }
         let cubin = std::fs::read(folder.path().join("heap.cubin")).unwrap();

@@ -18,16 +18,27 @@ const GPUS: [u32; 4] = [80, 86, 89, 90];
 fn cubin_with(sm: u32, flag: &str) -> &'static [u8] {
     static BUILT: Mutex<BTreeMap<String, &[u8]>> = Mutex::new(BTreeMap::new());
     let name = format!("kernels-{sm}{flag}.cubin");
-    BUILT.lock().unwrap().entry(name.clone()).or_insert_with(|| {
-        let flags = ["-cubin", flag, "-gencode", &format!("arch=compute_{sm},code=sm_{sm}")];
-        let build = Build {
-            output: Path::new(env!("CARGO_TARGET_TMPDIR")).join(name),
-            sources: vec![Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/toolchain/kernels.cu")],
-            flags: flags.map(str::to_owned).into(),
-        };
-        Nvcc::find().unwrap().build(&build).unwrap();
-        std::fs::read(build.output).unwrap().leak()
-    })
+    BUILT
+        .lock()
+        .unwrap()
+        .entry(name.clone())
+        .or_insert_with(|| {
+            let flags = [
+                "-cubin",
+                flag,
+                "-gencode",
+                &format!("arch=compute_{sm},code=sm_{sm}"),
+            ];
+            let build = Build {
+                output: Path::new(env!("CARGO_TARGET_TMPDIR")).join(name),
+                sources: vec![
+                    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/toolchain/kernels.cu"),
+                ],
+                flags: flags.map(str::to_owned).into(),
+            };
+            Nvcc::find().unwrap().build(&build).unwrap();
+            std::fs::read(build.output).unwrap().leak()
+        })
 }
 
 fn cubin(sm: u32) -> &'static [u8] {
@@ -35,7 +46,8 @@ fn cubin(sm: u32) -> &'static [u8] {
 }
 
 fn rewrite(sm: u32, kernel: &str) -> Rewritten {
-    survey::rewrite(cubin(sm), sm, kernel).unwrap_or_else(|refusal| panic!("{kernel} for sm_{sm}: {refusal}"))
+    survey::rewrite(cubin(sm), sm, kernel)
+        .unwrap_or_else(|refusal| panic!("{kernel} for sm_{sm}: {refusal}"))
 }
 
 #[test]
@@ -43,8 +55,13 @@ fn nvdisasm_agrees_with_the_decoder_and_reads_what_is_written() {
     let optimised = GPUS.map(|sm| (sm, cubin(sm)));
     for (sm, cubin) in optimised.into_iter().chain([(90, cubin_with(90, "-G"))]) {
         let mut survey = survey::Survey::default();
-        survey.add(cubin, |kernel| Some(matches!(kernel, "heap" | "divided"))).unwrap();
+        survey
+            .add(cubin, |kernel| Some(matches!(kernel, "heap" | "divided")))
+            .unwrap();
         survey.finish(sm).unwrap();
-        assert!(survey.rewritten > 12 && survey.partial == 0 && survey.complaints.is_empty(), "sm_{sm}: {survey}");
+        assert!(
+            survey.rewritten > 12 && survey.partial == 0 && survey.complaints.is_empty(),
+            "sm_{sm}: {survey}"
+        );
     }
 }

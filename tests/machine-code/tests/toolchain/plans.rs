@@ -10,7 +10,18 @@ use crate::{GPUS, cubin, cubin_with, rewrite};
 #[test]
 fn only_pointers_from_memory_are_looked_up() {
     for sm in GPUS {
-        for kernel in ["copy", "in_struct", "either", "indexed", "variable", "divided", "halves", "local", "calls", "crowded"] {
+        for kernel in [
+            "copy",
+            "in_struct",
+            "either",
+            "indexed",
+            "variable",
+            "divided",
+            "halves",
+            "local",
+            "calls",
+            "crowded",
+        ] {
             let plan = rewrite(sm, kernel).plan;
             assert!(plan.has_checks() && !plan.looks_up, "{kernel} for sm_{sm}");
         }
@@ -31,9 +42,18 @@ fn fixed_addresses_need_no_check() {
 fn variables_constants_and_the_heap_stay_the_programs_own() {
     for sm in GPUS {
         let variable = rewrite(sm, "variable");
-        assert_eq!((variable.variables.len(), variable.plan.constants.is_some()), (1, false));
-        assert_eq!(Cubin::parse(&variable.cubin).unwrap().variables().unwrap(), [""; 0]);
-        assert_eq!(rewrite(sm, "weighted").plan.constants.unwrap().variable, "WEIGHTS");
+        assert_eq!(
+            (variable.variables.len(), variable.plan.constants.is_some()),
+            (1, false)
+        );
+        assert_eq!(
+            Cubin::parse(&variable.cubin).unwrap().variables().unwrap(),
+            [""; 0]
+        );
+        assert_eq!(
+            rewrite(sm, "weighted").plan.constants.unwrap().variable,
+            "WEIGHTS"
+        );
         assert!(rewrite(sm, "heap").plan.uses_heap && !rewrite(sm, "talks").plan.uses_heap);
     }
 }
@@ -45,8 +65,14 @@ fn checks_cost_no_occupancy() {
     for sm in GPUS {
         for kernel in Cubin::parse(cubin(sm)).unwrap().kernels().unwrap() {
             if let Ok(rewritten) = survey::rewrite(cubin(sm), sm, &kernel.name) {
-                let [checked] = &Cubin::parse(&rewritten.cubin).unwrap().kernels().unwrap()[..] else { panic!("not one kernel") };
-                assert_eq!((&checked.name, taken(checked.registers)), (&kernel.name, taken(kernel.registers)));
+                let [checked] = &Cubin::parse(&rewritten.cubin).unwrap().kernels().unwrap()[..]
+                else {
+                    panic!("not one kernel")
+                };
+                assert_eq!(
+                    (&checked.name, taken(checked.registers)),
+                    (&kernel.name, taken(kernel.registers))
+                );
             }
         }
     }
@@ -59,13 +85,26 @@ fn a_site_names_its_function_and_its_line_or_offset() {
         Vec::from_iter((0..).map_while(|number| plan.site(number)))
     };
     let plain = sites(cubin(90));
-    assert_eq!((plain[0].function.as_str(), plain[0].operation), ("calls", Operation::Write));
-    assert!(plain.iter().any(|site| site.function == "_Z5twicePi" && site.operation == Operation::Read));
+    assert_eq!(
+        (plain[0].function.as_str(), plain[0].operation),
+        ("calls", Operation::Write)
+    );
+    assert!(
+        plain
+            .iter()
+            .any(|site| site.function == "_Z5twicePi" && site.operation == Operation::Read)
+    );
     assert!(plain.iter().all(|site| site.lines.is_empty() && site.offset.is_some_and(|offset| offset % 16 == 0)));
 
     let line = &sites(cubin_with(90, "-lineinfo"))[0].lines[0];
-    let text = include_str!("kernels.cu").lines().nth(line.line as usize - 1).unwrap();
-    assert!(line.file.ends_with("kernels.cu") && text.starts_with("KERNEL calls"), "{line:?}");
+    let text = include_str!("kernels.cu")
+        .lines()
+        .nth(line.line as usize - 1)
+        .unwrap();
+    assert!(
+        line.file.ends_with("kernels.cu") && text.starts_with("KERNEL calls"),
+        "{line:?}"
+    );
 }
 
 #[test]

@@ -50,7 +50,11 @@ pub struct Row {
 
 impl From<&KernelPlan> for Row {
     fn from(plan: &KernelPlan) -> Self {
-        Self { name: plan.name.clone(), counts: plan.counts, unchecked_reason: plan.unchecked_reason.clone() }
+        Self {
+            name: plan.name.clone(),
+            counts: plan.counts,
+            unchecked_reason: plan.unchecked_reason.clone(),
+        }
     }
 }
 
@@ -89,27 +93,35 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let is_wanted = |(number, _): &(u64, _)| wanted.is_empty() || wanted.contains(number);
     for (number, embedded) in (1..).zip(&images).filter(is_wanted) {
         let halt = arguments.on_error == "stop";
-        let outcome = from_ptx(embedded, number, arguments.arch, halt)
-            .or_else(|without_ptx| machine_code::checked(embedded, arguments.arch, halt).unwrap_or(Err(without_ptx)));
+        let outcome = from_ptx(embedded, number, arguments.arch, halt).or_else(|without_ptx| {
+            machine_code::checked(embedded, arguments.arch, halt).unwrap_or(Err(without_ptx))
+        });
         let module = match outcome {
             Ok(module) => module,
             Err(error) => {
                 if images.len() > 1 {
                     let reason = escape(&format!("{error:#}"));
-                    crate::print(&format!("module {number} is not instrumented: {reason}\n\n"))?;
+                    crate::print(&format!(
+                        "module {number} is not instrumented: {reason}\n\n"
+                    ))?;
                 }
                 first_failure.get_or_insert(error);
                 continue;
             }
         };
         done += 1;
-        let mut title = format!("module {number}: {} in {}", counted(module.kernels.len() as u64, "kernel"), module.source);
+        let mut title = format!(
+            "module {number}: {} in {}",
+            counted(module.kernels.len() as u64, "kernel"),
+            module.source
+        );
         if let Some(output) = &arguments.output {
             let mut paths = Vec::new();
             for (extension, contents) in &module.files {
                 written += 1;
                 let path = numbered(output, written, extension);
-                fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))?;
+                fs::write(&path, contents)
+                    .with_context(|| format!("cannot write {}", path.display()))?;
                 paths.push(path.display().to_string());
             }
             if !paths.is_empty() {
@@ -203,7 +215,11 @@ pub fn table(kernels: impl IntoIterator<Item = Row>) -> String {
     let header =
         ["checked", "hoisted", "safe", "unchecked", "provable"].map(|name| format!("{name:>10}"));
     let mut table = header.concat() + "  kernel\n";
-    for Row { name, counts, unchecked_reason } in kernels
+    for Row {
+        name,
+        counts,
+        unchecked_reason,
+    } in kernels
     {
         let cells = [
             counts.checked,
