@@ -161,7 +161,7 @@ impl Test {
         match self.subject.bounds {
             Bounds::Roots(_) => true,
             Bounds::Cached(class) => resources.cache(class).is_some(),
-            Bounds::Shared => {
+            Bounds::Shared(_) => {
                 !has_uniform || resources.scratch.is_some() && self.subject.scale == 0
             }
             Bounds::Local(_) => resources.scratch.is_some(),

@@ -15,7 +15,7 @@ use crate::analysis::{Addresses, Root, Source};
 use crate::checks::{Checks, Test};
 use crate::cubin::Kernel;
 use crate::links::Links;
-use crate::sites::{Bounds, Group, Sites, intern};
+use crate::sites::{Bounds, Group, Sites, Span, intern};
 
 /// The fields of the header, in bytes from its start.
 pub mod header {
@@ -64,7 +64,7 @@ enum Limit {
         alignment: u8,
     },
     /// The greatest value of an address register.
-    Shared { end: i32, scale: u8 },
+    Shared { span: Span, end: i32, scale: u8 },
 }
 
 #[derive(Clone, Debug)]
@@ -83,6 +83,8 @@ pub struct Parameter {
     limits: Vec<Limit>,
     /// The first word of each limit, and the end of the last.
     limit_words: Vec<u32>,
+    /// The first objects.
+    arrays: Vec<Span>,
     groups: Vec<(Group, SmallVec<[Pointer; 2]>)>,
     /// The first object of each group, and the end of the last.
     group_objects: Vec<u32>,
@@ -90,9 +92,11 @@ pub struct Parameter {
     indexed: Range<u32>,
 }
 
-fn starts(sizes: impl Iterator<Item = u32>) -> Vec<u32> {
-    let ends = sizes.scan(0, |sum, size| Some(*sum + size).inspect(|&end| *sum = end));
-    [0].into_iter().chain(ends).collect()
+fn starts(first: u32, sizes: impl Iterator<Item = u32>) -> Vec<u32> {
+    let ends = sizes.scan(first, |sum, size| {
+        Some(*sum + size).inspect(|&end| *sum = end)
+    });
+    [first].into_iter().chain(ends).collect()
 }
 
 impl Limit {
@@ -103,7 +107,8 @@ impl Limit {
                 bytes: test.bytes.clone(),
                 alignment: test.root_alignment,
             }),
-            Bounds::Shared => Some(Self::Shared {
+            Bounds::Shared(span) => Some(Self::Shared {
+                span,
                 end: test.bytes.end,
                 scale: test.subject.scale,
             }),
@@ -160,14 +165,18 @@ impl Parameter {
             },
             bank_start,
             reserved_shared: kernel.arch.reserved_shared_bytes(),
-            limit_words: starts(limits.iter().map(words)),
+            limit_words: starts(0, limits.iter().map(words)),
+            arrays: sites.arrays.clone(),
             limits,
             groups: sites
                 .groups
                 .iter()
                 .map(|group| (*group, group.roots.iter().filter_map(pointer).collect()))
                 .collect(),
-            group_objects: starts(sites.groups.iter().map(|group| group.ranges.into())),
+            group_objects: starts(
+                u32::try_from(sites.arrays.len()).map_err(Refusal::damaged)?,
+                sites.groups.iter().map(|group| group.ranges.into()),
+            ),
             indexed: first_array.map_or(0..0, |first| first..own_bytes / WORD * WORD),
         };
         parameter.place.size = parameter.first_object() + 2 * parameter.ends();
@@ -207,6 +216,15 @@ impl Parameter {
         let [start, end] = [group, group + 1]
             .map(|group| self.field(self.first_object() + WORD * self.group_objects[group]));
         start..end
+    }
+
+    /// Likewise for a variable in shared memory.
+    pub fn array(&self, span: Span) -> Option<Range<u32>> {
+        let (start, _) = (self.field(self.first_object())..)
+            .step_by(WORD as usize)
+            .zip(&self.arrays)
+            .find(|(_, array)| **array == span)?;
+        Some(start..start + WORD)
     }
 
     /// Likewise for the objects of pointers in arrays, and how far each is from its pointer.
@@ -250,9 +268,9 @@ impl Parameter {
             }
         };
         let groups = self.groups.iter().map(|(group, pointers)| {
-            let candidates = pointers.iter().map(|pointer| match pointer {
-                &Pointer::Param(offset) => (read(offset), resolve_once(read(offset))),
-                &Pointer::Variable(number, size) => match environment.variables.get(number) {
+            let candidates = pointers.iter().map(|pointer| match *pointer {
+                Pointer::Param(offset) => (read(offset), resolve_once(read(offset))),
+                Pointer::Variable(number, size) => match environment.variables.get(number) {
                     Some(&base) => (base, Resolved::Live { base, size }),
                     None => (0, Resolved::Unknown),
                 },
@@ -282,7 +300,7 @@ impl Parameter {
                     bytes,
                     alignment,
                 } => {
-                    let is_aligned = groups[*group].low_bits % u64::from(*alignment) == 0;
+                    let is_aligned = groups[*group].low_bits.is_multiple_of((*alignment).into());
                     for &(start, end) in &groups[*group].ranges {
                         put(if is_aligned {
                             start.saturating_add_signed(-i64::from(bytes.start))
@@ -292,13 +310,13 @@ impl Parameter {
                         put(end.saturating_add_signed(-i64::from(bytes.end)));
                     }
                 }
-                Limit::Shared { end, scale } => {
+                Limit::Shared { span, end, scale } => {
                     let last_rank =
                         i64::from(environment.cluster_blocks.saturating_sub(1)) << RANK_SHIFT;
-                    put(
-                        ((last_rank + i64::from(shared_end) - i64::from(*end)) >> scale)
-                            .cast_unsigned(),
-                    );
+                    put(((last_rank + i64::from(span.end.unwrap_or(shared_end))
+                        - i64::from(*end))
+                        >> scale)
+                        .cast_unsigned());
                 }
             }
         }
@@ -316,9 +334,14 @@ impl Parameter {
                     _ => (NOTHING, NOTHING),
                 }
             });
-        let objects: SmallVec<[_; 16]> = groups
-            .iter()
-            .flat_map(|group| group.ranges.iter().copied())
+        let objects: SmallVec<[_; 16]> = (self.arrays.iter())
+            .map(|span| {
+                (
+                    span.start.into(),
+                    span.end.unwrap_or(shared_end).max(span.start).into(),
+                )
+            })
+            .chain(groups.iter().flat_map(|group| group.ranges.iter().copied()))
             .chain(in_arrays)
             .collect();
         objects.iter().for_each(|object| put(object.0));

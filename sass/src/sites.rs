@@ -7,7 +7,7 @@ use gpusafe_plan::Counts;
 use rustc_hash::FxHashSet;
 
 use crate::Options;
-use crate::analysis::{Address, Addresses, Known, Origin, RootSet, Rounding, Source};
+use crate::analysis::{Address, Addresses, Array, Known, Origin, RootSet, Rounding, Source, Value};
 use crate::cubin::Kernel;
 use crate::isa::{Access, Predicate, STACK_POINTER, Space, Timing, URZ};
 
@@ -34,14 +34,22 @@ pub struct Class {
     pub group: Option<usize>,
 }
 
+/// A part of a block's shared memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    pub start: u32,
+    /// None for the end of all of it, which depends on the launch.
+    pub end: Option<u32>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bounds {
     /// The objects of a [`Group`].
     Roots(usize),
     /// The last object of a [`Class`].
     Cached(usize),
-    /// The block's shared memory.
-    Shared,
+    /// One of [`Sites::arrays`], or all the block's shared memory.
+    Shared(Span),
     /// The stack, from the stack pointer on. With that pointer's distance from the top, if it is fixed.
     Local(Option<i32>),
 }
@@ -81,8 +89,10 @@ pub struct Sites {
     pub list: Vec<Site>,
     pub groups: Vec<Group>,
     pub classes: Vec<Class>,
+    /// The variables in shared memory, each up to the next. Empty unless there are several.
+    pub arrays: Vec<Span>,
     pub counts: Counts,
-    shared_start: i64,
+    all_shared: Span,
 }
 
 /// The index of `item` in `list`, which gets it if it is new.
@@ -98,14 +108,18 @@ pub fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
 impl Sites {
     pub fn classify(kernel: &Kernel<'_>, addresses: &Addresses, options: &Options) -> Self {
         let mut sites = Self {
-            shared_start: kernel.shared_start().into(),
+            arrays: arrays(kernel, addresses),
+            all_shared: Span {
+                start: kernel.shared_start(),
+                end: None,
+            },
             ..Self::default()
         };
         sites.counts.unchecked = addresses.uncheckable;
         let widened: BTreeMap<_, _> = kernel.widened_loads().collect();
         let (listed, spills): (FxHashSet<_>, FxHashSet<_>) =
             (kernel.listed().collect(), kernel.spills().collect());
-        let shared = sites.shared_start..kernel.static_shared_end().cast_signed();
+        let shared = kernel.shared_start().into()..kernel.static_shared_end().cast_signed();
         for (&index, accesses) in &addresses.accesses {
             let never_runs = kernel.code[index].word.guard() == Predicate::FALSE;
             for address in accesses.iter().filter(|_| !never_runs) {
@@ -139,6 +153,7 @@ impl Sites {
             },
         ) = (address.access, address);
         let roots = low.roots & high.roots;
+        let offset = low.shifted_left(access.scale.into()).plus(*uniform);
         let stack_depth = match address.stack_pointer {
             Known::Stack(depth) => Some(depth),
             _ => None,
@@ -155,7 +170,10 @@ impl Sites {
                 }
                 bounds => (bounds, low.scalar().zeros),
             },
-            Space::Shared => (Bounds::Shared, low.scalar().zeros + access.scale),
+            Space::Shared => (
+                Bounds::Shared(self.span(address, offset)),
+                low.scalar().zeros + access.scale,
+            ),
             Space::Local => (Bounds::Local(stack_depth), low.scalar().zeros),
         };
         let needed = access.bytes.trailing_zeros();
@@ -189,12 +207,19 @@ impl Sites {
             uniform: uniform.as_constant().map(u32::cast_signed),
             alignment,
             stack_depth,
-            starts_inside: bounds == Bounds::Shared
-                && (low.shifted_left(access.scale.into()).plus(*uniform).least).is_some_and(
-                    |least| i64::from(least) + i64::from(access.offset) >= self.shared_start,
-                ),
+            starts_inside: matches!((bounds, offset.least), (Bounds::Shared(span), Some(least)) if i64::from(least) + i64::from(access.offset) >= span.start.into()),
             is_async: low.is_async || uniform.is_async || high.is_async && access.is_wide(),
         });
+    }
+
+    fn span(&self, Address { access, .. }: &Address, offset: Value) -> Span {
+        // Fixed addresses all count from the first variable. Some accesses go to other blocks.
+        let is_plain = offset.known == Known::Nothing && !access.is_awaited && !access.is_uniform;
+        let own = self
+            .arrays
+            .iter()
+            .find(|array| is_plain && offset.array == Array::At(array.start));
+        own.copied().unwrap_or(self.all_shared)
     }
 
     fn global_bounds(&mut self, Address { low, high, .. }: &Address) -> Bounds {
@@ -249,7 +274,7 @@ impl Sites {
                     group: Some(_)
                 }
             ),
-            Bounds::Roots(_) | Bounds::Shared | Bounds::Local(_) => false,
+            Bounds::Roots(_) | Bounds::Shared(_) | Bounds::Local(_) => false,
         })
     }
 
@@ -263,6 +288,23 @@ impl Sites {
                     .take_while(|site| site.index == index)
                     .count()
     }
+}
+
+fn arrays(kernel: &Kernel<'_>, addresses: &Addresses) -> Vec<Span> {
+    let starts = addresses
+        .shared_arrays
+        .range(kernel.arch.reserved_shared_bytes()..);
+    // All `extern` arrays are the same memory.
+    let ends = starts.clone().skip(1).map(Some).chain([None]);
+    let spans = starts.zip(ends).map(|(&start, end)| Span {
+        start,
+        end: end
+            .copied()
+            .filter(|_| u64::from(start) < kernel.static_shared_end()),
+    });
+    spans
+        .filter(|span| span.start > kernel.shared_start() || span.end.is_some())
+        .collect()
 }
 
 /// Whether it is in bounds and aligned in every launch.

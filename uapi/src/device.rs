@@ -121,7 +121,8 @@ pub const HIT_COUNTERS: usize = 1 << 16;
 
 /// The counter in [`Log::hits`] of a site in the machine code that has this tag.
 pub const fn hit_counter(tag: u64, site: u32) -> usize {
-    (tag.wrapping_add(site as u64) % HIT_COUNTERS as u64) as usize
+    let [low, high, ..] = tag.wrapping_add(site as u64).to_le_bytes();
+    u16::from_le_bytes([low, high]) as usize % HIT_COUNTERS
 }
 
 /// Addresses below this are a null pointer with an offset.

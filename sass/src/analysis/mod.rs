@@ -10,7 +10,7 @@ mod value;
 pub use blocks::Blocks;
 pub use liveness::{busy, live};
 pub use roots::{Address, Addresses, Root};
-pub use value::{Known, Origin, RootSet, Rounding, Source, Value};
+pub use value::{Array, Known, Origin, RootSet, Rounding, Source, Value};
 
 /// Fails once an analysis has passed over the whole code too often.
 fn limit_passes(passes: usize) -> Result<(), crate::Refusal> {

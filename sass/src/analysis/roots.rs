@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::transfer::{self, Inputs};
-use super::{Blocks, Known, RootSet, Source, Value, limit_passes, swaps};
+use super::{Array, Blocks, Known, RootSet, Source, Value, limit_passes, swaps};
 use crate::Refusal;
 use crate::cubin::{ADDRESS_BANK, Kernel, Link, Variable};
 use crate::isa::encode::{reg, ureg};
@@ -47,6 +47,8 @@ pub struct Addresses {
     pub roots: Vec<Root>,
     /// By instruction, for those that can run.
     pub accesses: BTreeMap<usize, SmallVec<[Address; 2]>>,
+    /// Where variables start in shared memory.
+    pub shared_arrays: BTreeSet<u32>,
     /// The calls to addresses that can run.
     pub absolute_calls: Vec<usize>,
     /// How many instructions go to memory in a way that cannot be checked.
@@ -206,6 +208,12 @@ impl Addresses {
             for index in block.instructions.clone() {
                 found.observe(&tracer, &state, index);
                 tracer.step(&mut state, index);
+                let instruction = &kernel.code[index];
+                if let Some((result, _)) = instruction.result()
+                    && let Array::At(start) = state.read(result, instruction.word.guard()).array
+                {
+                    found.shared_arrays.insert(start);
+                }
             }
         }
         Ok(found)

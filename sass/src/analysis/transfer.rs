@@ -2,9 +2,10 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Known, Source, Value};
+use super::{Array, Known, Source, Value};
 use crate::isa::encode::special;
 use crate::isa::{Instruction, Operand, STACK_TOP, op};
+use crate::parameter::RANK_SHIFT;
 
 /// The truth table of `a ^ b`.
 pub const XOR: u8 = 0x3c;
@@ -96,8 +97,16 @@ pub fn evaluate(
                 Value::UNKNOWN
             })
         }
-        op::LEA | op::ULEA => carried(term(0).shifted_left(word.small(75, 5).into()).plus(term(1))),
-        op::LOP3 | op::ULOP3 => logic(word.small(72, 8), [0, 1, 2].map(value)),
+        op::LEA | op::ULEA => match (value(0).array, word.small(75, 5).into(), term(1)) {
+            (Array::Rank, RANK_SHIFT, offset) if offset.array == Array::None =>
+                offset.within(offset.as_constant().map_or(Array::Unclear, Array::At)),
+            (_, shift, added) => carried(term(0).shifted_left(shift).plus(added)),
+        },
+        op::LOP3 | op::ULOP3 => {
+            let [a, b, c] = [0, 1, 2].map(value);
+            logic(word.small(72, 8), [a, b, c])
+                .within(a.array.plus(b.array).plus(c.array).obscured())
+        }
         op::SHF | op::USHF => match (word.bit(76), word.bit(80), value(1).as_constant()) {
             (false, false, Some(count)) => value(0).shifted_left(count),
             (false, true, _) if value(2).scalar().narrow => Value::NARROW,
@@ -113,7 +122,8 @@ pub fn evaluate(
         },
         op::CS2R if word.small(72, 8) == u8::MAX => return smallvec![Value::constant(0); 2],
         // Shared addresses hold the block's rank in their top byte, which checks leave out.
-        op::S2R | op::S2UR if word.small(72, 8) == special::CLUSTER_RANK => Value::constant(0),
+        op::S2R | op::S2UR if word.small(72, 8) == special::CLUSTER_RANK =>
+            Value::constant(0).within(Array::Rank),
         op::S2R | op::S2UR
             if matches!(
                 word.small(72, 8),

@@ -83,6 +83,35 @@ pub enum Rounding {
     Aligned,
 }
 
+/// The variable in shared memory whose address is among a value's terms.
+///
+/// Cubins have no symbols for these. But sm_90 code takes the address of each by itself, when it puts
+/// the block's rank on top of the variable's offset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Array {
+    None,
+    /// The value is the block's rank in its cluster.
+    Rank,
+    /// The one that starts at this offset, on every path.
+    At(u32),
+    Unclear,
+}
+
+impl Array {
+    pub fn plus(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::None | Self::Rank, Self::None | Self::Rank) => Self::None,
+            (Self::None, one) | (one, Self::None) => one,
+            _ => Self::Unclear,
+        }
+    }
+
+    /// After arithmetic other than addition.
+    pub fn obscured(self) -> Self {
+        self.plus(self)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Value {
     /// The roots that may be added into it unscaled.
@@ -94,6 +123,7 @@ pub struct Value {
     pub subtracts: bool,
     pub source: Source,
     pub known: Known,
+    pub array: Array,
     /// Low bits that are zero, if that many are in each root.
     pub zeros: u8,
     /// It is no less, with sign, unless arithmetic has overflowed.
@@ -118,6 +148,7 @@ impl Value {
         subtracts: false,
         source: Source::None,
         known: Known::Nothing,
+        array: Array::None,
         zeros: 0,
         least: None,
         narrow: false,
@@ -188,11 +219,18 @@ impl Value {
         }
     }
 
+    pub fn within(self, array: Array) -> Self {
+        Self { array, ..self }
+    }
+
     pub fn plus(self, other: Self) -> Self {
+        let array = self.array.plus(other.array);
         let known = match (self.known, other.known) {
-            (Known::Constant(0), _) => return other,
-            (_, Known::Constant(0)) => return self,
-            (Known::Constant(a), Known::Constant(b)) => return Self::constant(a.wrapping_add(b)),
+            (Known::Constant(0), _) => return other.within(array),
+            (_, Known::Constant(0)) => return self.within(array),
+            (Known::Constant(a), Known::Constant(b)) => {
+                return Self::constant(a.wrapping_add(b)).within(array);
+            }
             (Known::Stack(a), Known::Constant(b)) | (Known::Constant(b), Known::Stack(a)) => {
                 Known::Stack(a.wrapping_add(b.cast_signed()))
             }
@@ -218,6 +256,7 @@ impl Value {
             choices: self.choices.max(other.choices),
             source: self.source.min(other.source),
             known,
+            array,
             zeros: self.zeros.min(other.zeros),
             least: self
                 .least
@@ -233,7 +272,7 @@ impl Value {
 
     /// Negated, or for the high word of a subtraction, inverted.
     pub fn negated(self, is_high: bool) -> Self {
-        match (self.as_constant(), self.rounding) {
+        let negated = match (self.as_constant(), self.rounding) {
             (Some(value), _) => Self::constant(if is_high {
                 !value
             } else {
@@ -249,22 +288,25 @@ impl Value {
                 subtracts: !self.roots.is_empty(),
                 ..self.scalar()
             },
-        }
+        };
+        negated.within(self.array.obscured())
     }
 
     pub fn times(self, other: Self) -> Self {
+        let array = self.array.plus(other.array).obscured();
         match (self.as_constant(), other.as_constant()) {
-            (Some(a), Some(b)) => Self::constant(a.wrapping_mul(b)),
-            (Some(0), _) | (_, Some(0)) => Self::constant(0),
             (Some(1), _) => other,
             (_, Some(1)) => self,
             (_, Some(u32::MAX)) => self.negated(false),
+            (Some(a), Some(b)) => Self::constant(a.wrapping_mul(b)).within(array),
+            (Some(0), _) | (_, Some(0)) => Self::constant(0),
             _ => {
                 let (a, b) = (self.scalar(), other.scalar());
                 let least = a.least.zip(b.least).map(|(a, b)| a.saturating_mul(b));
                 Self {
                     zeros: (a.zeros + b.zeros).min(ALL_ZEROS),
                     least,
+                    array,
                     narrow: a.narrow && b.narrow,
                     ..Self::UNKNOWN
                 }
@@ -329,6 +371,11 @@ impl Value {
                 self.known
             } else {
                 Known::Nothing
+            },
+            array: if self.array == other.array {
+                self.array
+            } else {
+                Array::Unclear
             },
             zeros: self.zeros.min(other.zeros),
             least: self.least.min(other.least),

@@ -74,12 +74,8 @@ impl<'a> Chain<'a> {
                     self.subtract_wide(test, scratch.end, cache.end, test.bytes.end),
                 )
             }
-            Bounds::Shared => {
-                let least = job
-                    .kernel
-                    .shared_start()
-                    .cast_signed()
-                    .wrapping_sub(test.bytes.start);
+            Bounds::Shared(span) => {
+                let least = span.start.cast_signed().wrapping_sub(test.bytes.start);
                 let greatest = job.parameter.limit(test);
                 if subject.uniform == URZ {
                     (

@@ -19,6 +19,7 @@ use crate::isa::encode::{self, Combine, Compare, imm, reg, special, ureg};
 use crate::isa::{
     Arch, Instruction, Predicate, RZ, Register, STACK_POINTER, Space, Timing, URZ, Word,
 };
+use crate::parameter::RANK_SHIFT;
 use crate::resources::SLOW_REGISTERS;
 use crate::sites::{Bounds, Site};
 
@@ -290,6 +291,13 @@ impl<'a> Slow<'a> {
                 (access.uniform != URZ)
                     .then(|| encode::add(ADDRESS, ADDRESS, ureg(access.uniform))),
             );
+            if matches!(site.bounds, Bounds::Shared(span) if self.job.parameter.array(span).is_some())
+            {
+                asm.add_all([
+                    encode::read_special(RETURN, special::CLUSTER_RANK),
+                    encode::multiply_add(ADDRESS, RETURN, imm(-1 << RANK_SHIFT), ADDRESS),
+                ]);
+            }
             asm.add_all([
                 encode::add(ADDRESS, ADDRESS, imm(offset)),
                 encode::shift_right(ADDRESS + 1, ADDRESS, imm(31), true),
@@ -381,7 +389,12 @@ impl<'a> Slow<'a> {
                         .map_or(0..0, |group| job.parameter.objects(group)),
                 }
             }
-            Bounds::Shared | Bounds::Local(_) => 0..0,
+            Bounds::Shared(span) => {
+                let array = job.parameter.array(span);
+                set(flag::EXACT, array.is_some());
+                array.unwrap_or(0..0)
+            }
+            Bounds::Local(_) => 0..0,
         };
         (flags, objects)
     }

@@ -15,7 +15,7 @@
 // at: bug
 // says: 0 bytes after
 // says: 32-byte
-// without-ptx: missed: the arrays in shared memory have no bounds of their own
+// without-ptx: missed: a generic pointer has the bounds of all shared memory
 
 #include "../bug.cuh"
 

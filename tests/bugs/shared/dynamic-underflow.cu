@@ -3,7 +3,6 @@
 // finding: out-of-bounds read of 4 bytes in shared memory
 // at: bug
 // says: 4 bytes before
-// without-ptx: missed: the arrays in shared memory have no bounds of their own
 
 #include "../bug.cuh"
 

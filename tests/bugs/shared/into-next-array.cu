@@ -5,7 +5,8 @@
 // says: 0 bytes after
 // says: 128-byte
 // says: keys
-// without-ptx: missed: the arrays in shared memory have no bounds of their own
+// without-ptx: finding: out-of-bounds write of 4 bytes in shared memory
+// without-ptx: says: 0 bytes after a 128-byte array
 //
 // case: debug
 // nvcc: -G

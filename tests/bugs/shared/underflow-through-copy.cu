@@ -4,7 +4,7 @@
 // at: bug
 // says: 4 bytes before
 // says: 128-byte
-// without-ptx: missed: the arrays in shared memory have no bounds of their own
+// without-ptx: missed: a generic pointer has the bounds of all shared memory
 
 #include "../bug.cuh"
 

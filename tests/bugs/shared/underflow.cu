@@ -4,7 +4,6 @@
 // at: bug
 // says: 4 bytes before
 // says: 256-byte
-// without-ptx: missed: the arrays in shared memory have no bounds of their own
 
 #include "../bug.cuh"
 

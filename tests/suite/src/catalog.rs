@@ -200,8 +200,8 @@ mod tests {
             .unwrap();
         let find = |name| &tests.iter().find(|test| test.name == name).unwrap().case;
         let (bug, twin) = (
-            find("bugs/shared/into-next-array"),
-            find("bugs/shared/into-next-array:fixed"),
+            find("bugs/local/into-next-array"),
+            find("bugs/local/into-next-array:fixed"),
         );
         assert!(bug.missed.is_some() && bug.expect.findings.is_empty() && twin.missed.is_none());
     }

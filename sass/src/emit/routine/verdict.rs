@@ -45,7 +45,7 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
         asm.has_flag(P, flag::DOUBTFUL);
         asm.clear_if(P, !OPEN);
         asm.clear_if(P, Q);
-        asm.when(P, |asm| name_target(asm));
+        asm.when(P, name_target);
         asm.clear_if(P, !DEAD);
         asm.when(P, |asm| asm.mov_pair(ROOT_END, pair(ROOT)));
     });

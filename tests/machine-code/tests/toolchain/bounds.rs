@@ -67,6 +67,14 @@ fn limits_have_the_offset_and_the_size_of_the_access_folded_in() {
 }
 
 #[test]
+fn each_shared_array_ends_where_the_next_starts() {
+    let end = 0x400 + 512 + 16;
+    let (limits, starts, ends) = ([end - 4, 0x480 - 4], [0x400, 0x480], [0x480, end]);
+    assert_eq!(words("two_arrays", &[0]), [limits, starts, ends].concat());
+    assert_eq!(words("one_of_two_arrays", &[0])[0], end - 4);
+}
+
+#[test]
 fn freed_null_and_misaligned_pointers_never_pass() {
     for pointer in [FREED, 0, A + 2] {
         assert!(!passes("in_struct", &[7, pointer], pointer), "{pointer:#x}");

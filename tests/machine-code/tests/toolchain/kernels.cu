@@ -38,6 +38,17 @@ KERNEL shared(float *out) {
     out[threadIdx.x] = tile[3] + tile[127 - threadIdx.x];
 }
 
+KERNEL two_arrays(int index) {
+    __shared__ volatile int fixed[32];
+    extern __shared__ volatile int sized_at_launch[];
+    fixed[index] = sized_at_launch[threadIdx.x];
+}
+
+KERNEL one_of_two_arrays(int index) {
+    __shared__ volatile int even[32], odd[32];
+    (index % 2 ? odd : even)[threadIdx.x] = 1;
+}
+
 KERNEL local(int *out) {
     int counts[40] = {};
     for (int i = 0; i < out[0]; i++) counts[out[i]]++;
