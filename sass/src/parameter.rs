@@ -27,7 +27,9 @@ pub mod header {
     pub const SHARED_END: u32 = 16;
     /// [`super::Environment::cluster_blocks`].
     pub const CLUSTER_BLOCKS: u32 = 20;
-    pub(super) const BYTES: u32 = 24;
+    /// [`super::Environment::launch`].
+    pub const LAUNCH: u32 = 24;
+    pub(super) const BYTES: u32 = 32;
 }
 
 /// The start and the end of a range that no address lies in.
@@ -53,6 +55,8 @@ pub struct Environment<'a> {
     pub static_shared: u32,
     /// Blocks in a cluster; one without clusters.
     pub cluster_blocks: u32,
+    /// A number for the launch, which its records repeat.
+    pub launch: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -290,6 +294,7 @@ impl Parameter {
             environment.tables,
             environment.heap,
             u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32,
+            environment.launch,
         ]
         .into_iter()
         .for_each(&mut put);

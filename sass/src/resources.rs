@@ -59,6 +59,8 @@ pub struct Resources {
     pub registers: u8,
     /// One more general register, if that costs no occupancy.
     spare: Option<u8>,
+    /// The first of four more for lookups, likewise.
+    pub lookup: Option<u8>,
     /// The program's registers that a check may use where their value is of no more use.
     lent: RegisterSet,
     /// An instruction that a scoreboard tracks names the stack pointer.
@@ -137,6 +139,23 @@ impl Resources {
             .registers
             .max(SLOW_REGISTERS + HIDDEN)
             .max(links.heap.map_or(0, |heap| heap.registers));
+        let affordable = OCCUPANCY_STEPS
+            .into_iter()
+            .find(|&step| step >= registers)
+            .filter(|_| !is_budgeted);
+        let first_unused = kernel
+            .registers
+            .saturating_sub(HIDDEN)
+            .max(STACK_POINTER + 1)
+            .checked_next_multiple_of(4);
+        let lookup = first_unused.filter(|&first| {
+            affordable.is_some_and(|most| first <= most - HIDDEN - 4)
+                && sites
+                    .classes
+                    .iter()
+                    .any(|class| class.is_refilled(kernel.arch))
+        });
+        let registers = registers.max(lookup.map_or(0, |first| first + 4 + HIDDEN));
         let scratch = ranges.next();
         let is_indexed = sites
             .classes
@@ -150,6 +169,7 @@ impl Resources {
         });
         Ok(Self {
             index,
+            lookup,
             stack_is_read_late,
             registers,
             spare: (!is_budgeted && !OCCUPANCY_STEPS.contains(&registers))

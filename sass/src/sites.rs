@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use crate::Options;
 use crate::analysis::{Address, Addresses, Array, Known, Origin, RootSet, Rounding, Source, Value};
 use crate::cubin::Kernel;
-use crate::isa::{Access, Predicate, STACK_POINTER, Space, Timing, URZ};
+use crate::isa::{Access, Arch, Predicate, STACK_POINTER, Space, Timing, URZ};
 
 /// The most objects that one access is compared with. The host joins those beyond.
 const MAX_RANGES: u8 = 4;
@@ -32,6 +32,13 @@ pub struct Class {
     pub source: Source,
     /// The group whose object is remembered at first.
     pub group: Option<usize>,
+}
+
+impl Class {
+    /// Whether a miss tries the table of placed objects before it asks for a verdict.
+    pub fn is_refilled(self, arch: Arch) -> bool {
+        arch == Arch::Hopper && !matches!(self.source, Source::Indexed(_))
+    }
 }
 
 /// A part of a block's shared memory.

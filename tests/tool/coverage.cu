@@ -43,6 +43,7 @@
 // says: other users can write there
 //
 // case: cache-full
+// nvcc: -arch=compute_90
 // shell: $CTL run --cache-dir cache -- sh -c 'ulimit -f 8; exec $APP' > limited
 // shell: $APP | cmp - limited
 // says: compiled modules are not cached

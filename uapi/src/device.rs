@@ -171,6 +171,8 @@ pub struct Record {
     pub cause: u32,
     /// A [`Space`].
     pub space: u32,
+    /// The number that the host gave the launch with its bounds. Only checks in machine code set it.
+    pub launch: u64,
 }
 
 /// Defines an enum that crosses the bus as a `u32`, and its checked way back.

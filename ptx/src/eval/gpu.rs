@@ -210,6 +210,7 @@ impl Gpu {
                 };
             }
             Record {
+                launch: 0,
                 sequence: field!(read_u32 sequence),
                 site: field!(read_u32 site),
                 module: field!(read_u64 module),

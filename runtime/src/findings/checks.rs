@@ -82,8 +82,7 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
         Space::from_wire(record.space)?,
     );
     let kind = match cause {
-        Cause::Bounds => Kind::OutOfBounds,
-        Cause::Beside => Kind::OutOfBounds,
+        Cause::Bounds | Cause::Beside => Kind::OutOfBounds,
         Cause::Misaligned => Kind::Misaligned,
         Cause::UseAfterReturn => Kind::UseAfterReturn,
         Cause::UseAfterFree => Kind::UseAfterFree,
@@ -182,7 +181,9 @@ fn add_origin(
     let launches = {
         let history = runtime.history.lock();
         // A linked unit's function, or a kernel launched by another, is reached from elsewhere.
+        let is_numbered = site.offset.is_some() && site.operation != gpusafe_plan::Operation::Free;
         let searches = [
+            history.given_bounds(record.launch, |kernel| is_numbered && reaches(kernel)),
             history.running(reaches),
             history.running(|_| true),
             history.since(0, reaches),

@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use crate::contexts::Context;
 use crate::cuda::Pointers;
 use crate::interpose::{read, slice};
-use crate::modules::{Choice, Entry};
+use crate::modules::{Choice, Details, Entry};
 
 /// Of a kernel without checks, so many pointer arguments are remembered.
 const MOST_POINTERS: usize = 32;
@@ -103,13 +103,14 @@ impl<'a> Arguments<'a> {
             .collect()
     }
 
-    /// Picks what of `entry` to launch with these arguments.
+    /// Picks what of `entry` to launch with these arguments, at `position` in the history.
     #[inline]
     pub fn choose(
         &mut self,
         entry: &Entry,
         context: &Context,
         shape: Shape,
+        position: u64,
         resolve: &mut dyn FnMut(u64) -> Resolved,
     ) -> Option<Choice> {
         let launch = Launch {
@@ -120,7 +121,11 @@ impl<'a> Arguments<'a> {
         };
         entry.choose(
             context,
-            (&launch, shape.cluster_blocks),
+            &launch,
+            Details {
+                cluster_blocks: shape.cluster_blocks,
+                position,
+            },
             resolve,
             &mut self.extra,
         )

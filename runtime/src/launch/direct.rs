@@ -63,7 +63,7 @@ fn launch<F: Copy>(
     let arguments = (!layout.is_empty())
         .then(|| unsafe { Arguments::read(layout, request.params, request.extra) });
     let pointers = arguments.flatten().map(|arguments| arguments.pointers());
-    announce(
+    let position = announce(
         runtime,
         Work::Kernel(kernel, pointers.unwrap_or_default()),
         kernel.is_unchecked(),
@@ -77,7 +77,7 @@ fn launch<F: Copy>(
         let mut arguments = unsafe { Arguments::read(layout, request.params, request.extra) }?;
         let choice = {
             let objects = runtime.objects.read();
-            arguments.choose(&entry, &context, request.shape, &mut |pointer| {
+            arguments.choose(&entry, &context, request.shape, position, &mut |pointer| {
                 objects.resolve(pointer)
             })?
         };

@@ -118,6 +118,7 @@ impl Executable {
         {
             return false;
         }
+        let position = runtime.history.lock().position();
         for node in &mut self.survey.kernels {
             if changed {
                 let own = node
@@ -128,7 +129,7 @@ impl Executable {
                 node.own
                     .make_ready(runtime, own.as_deref().unwrap_or(context));
             }
-            node.bind(runtime, exec, context, changed);
+            node.bind(runtime, exec, context, changed, position);
         }
         if !self.survey.ranges.is_empty() {
             let mut objects = runtime.objects.write();

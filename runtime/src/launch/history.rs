@@ -221,7 +221,30 @@ impl History {
         self.distinct(|launched| self.may_run(launched), wanted)
     }
 
-    /// Likewise, those without checks that have a `wanted` pointer argument.
+    /// Likewise, those that may have had the bounds that were made at `position`: that very launch,
+    /// or a graph's launches from then on.
+    pub fn given_bounds(
+        &self,
+        position: u64,
+        wanted: impl Fn(&Kernel) -> bool,
+    ) -> Vec<(&'static Kernel, StackId)> {
+        let is_direct = |launched: &Launched| matches!(launched.work, Work::Kernel(..));
+        let direct = self.distinct(
+            |launched| launched.position == position && is_direct(launched),
+            &wanted,
+        );
+        if !direct.is_empty() {
+            return direct;
+        }
+        self.distinct(
+            |launched| {
+                launched.position >= position && !is_direct(launched) && self.may_run(launched)
+            },
+            wanted,
+        )
+    }
+
+    /// As [`History::running`], those without checks that have a `wanted` pointer argument.
     pub fn running_with(&self, wanted: impl Fn(u64) -> bool) -> Vec<(&'static Kernel, StackId)> {
         let is_given = |launched: &Launched| matches!(&launched.work, Work::Kernel(_, pointers) if pointers.iter().copied().any(&wanted));
         self.distinct(
@@ -315,6 +338,28 @@ mod tests {
         );
         history.stream_done(CONTEXT, Stream(10), 1);
         assert_eq!(given(&history), ["c"]);
+    }
+
+    #[test]
+    fn bounds_belong_to_one_launch_or_to_a_graphs_later_ones() {
+        let mut history = history(&[("a", 10), ("b", 10), ("a", 10)]);
+        let modules = Modules::new(&Options::default());
+        for name in ["first", "second"] {
+            let graph = Work::Graph([modules.intern_kernel(name, Err("".into()))].into());
+            history.push(graph, false, StackId::default(), CONTEXT, Stream(10));
+        }
+        let given = |position| {
+            Vec::from_iter(
+                history
+                    .given_bounds(position, |_| true)
+                    .iter()
+                    .map(|found| found.0.name.as_str()),
+            )
+        };
+        assert_eq!(
+            [1, 3, 4].map(given),
+            [vec!["b"], vec!["second", "first"], vec!["second"]]
+        );
     }
 
     #[test]

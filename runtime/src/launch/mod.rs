@@ -32,8 +32,8 @@ pub const HOOKS: &[Hooks] = &[
     waits::HOOKS,
 ];
 
-/// Enters `work` in the history, just before its launch. If exact checks do not cover it, canaries
-/// are written first: they count only the launches from then on as suspects.
+/// Enters `work` in the history, just before its launch, and gives its position. If exact checks do
+/// not cover it, canaries are written first: they count only the launches from then on as suspects.
 #[inline]
 fn announce(
     runtime: &Runtime,
@@ -42,10 +42,11 @@ fn announce(
     stack: StackId,
     context: &Context,
     stream: Stream,
-) {
+) -> u64 {
     if unchecked {
         runtime.canaries.write_missing(runtime, context);
     }
     let mut history = runtime.history.lock();
     history.push(work, unchecked, stack, context.handle, stream);
+    history.position() - 1
 }

@@ -143,7 +143,7 @@ impl KernelNode {
                     cluster_blocks: cluster.map_or(0, LaunchAttribute::cluster_blocks),
                 };
                 let (context, mut internal) = (context?, Vec::new());
-                arguments.choose(&entry, &context, shape, &mut |pointer| {
+                arguments.choose(&entry, &context, shape, 0, &mut |pointer| {
                     let resolved = allocations.resolve(pointer);
                     internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
                     resolved
@@ -183,6 +183,7 @@ impl KernelNode {
         exec: GraphExec,
         context: &Context,
         anything_ended: bool,
+        position: u64,
     ) {
         let Some(binding) = &mut self.binding else {
             return;
@@ -207,6 +208,7 @@ impl KernelNode {
             &self.entry,
             &binding.context,
             binding.shape,
+            position,
             &mut |pointer| {
                 binding
                     .internal

@@ -7,7 +7,7 @@ use gpusafe_plan::{Launch, Param, Resolved};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::machine::{CheckedCopy, MachineKernel};
+use super::machine::{CheckedCopy, Details, MachineKernel};
 use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan};
 use crate::contexts::Context;
 use crate::cuda::driver::{
@@ -140,19 +140,19 @@ impl Entry {
         })
     }
 
-    /// Picks the fastest function that is safe for a launch in clusters of so many blocks, and fills
-    /// its appended parameter.
+    /// Picks the fastest function that is safe for a launch, and fills its appended parameter.
     #[inline]
     pub fn choose(
         &self,
         context: &Context,
-        launch: (&Launch<'_>, u32),
+        launch: &Launch<'_>,
+        details: Details,
         resolve: &mut dyn FnMut(u64) -> Resolved,
         extra: &mut Vec<u8>,
     ) -> Option<Choice> {
         match *self.kernel.plan.as_ref().ok()? {
             Plan::Ptx(plan) => {
-                let index = plan.prepare(launch.0, resolve, extra)?;
+                let index = plan.prepare(launch, resolve, extra)?;
                 let variant = &plan.variants[index];
                 let reads = if variant.uses_table {
                     Reads::Shadow
@@ -167,7 +167,7 @@ impl Entry {
             }
             Plan::MachineCode(plan) => {
                 let copy = self.copy.as_ref()?;
-                copy.prepare(context, launch, resolve, extra);
+                copy.prepare(context, launch, details, resolve, extra);
                 let reads = if plan.looks_up {
                     Reads::Tables
                 } else {

@@ -15,19 +15,33 @@ use crate::parameter::header;
 use crate::resources::UniformRange;
 
 /// Sets `failed` where `test` does not lie in a live placed object, and puts one thread's object into
-/// `cache`. Nothing of the program's may be in flight. For GPUs that compare addresses as doubles.
+/// `cache`. For GPUs that compare addresses as doubles. Unless the kernel has registers for this,
+/// nothing of the program's may be in flight.
 pub fn emit(
     job: &Job<'_>,
     test: &Test,
+    class: usize,
     cache: UniformRange,
     failed: Predicate,
     asm: &mut Assembler,
 ) {
     let (address, guard) = (test.subject.base, test.subject.guard);
-    let start = if address / 4 == 1 { 8 } else { 4 };
+    let start = job
+        .resources
+        .lookup
+        .unwrap_or(if address / 4 == 1 { 8 } else { 4 });
+    let roots = job.sites.classes[class]
+        .group
+        .map_or(0..0, |group| job.parameter.objects(group));
     let (end, tables) = (start + 2, job.parameter.field(header::TABLES));
-    let saved = [(start, frame::ARGUMENTS), (end, frame::ARGUMENTS + 8)];
-    asm.add_all(saved.map(|(pair, slot)| encode::store_local(STACK_POINTER, slot, pair, 8)));
+    let saved = [(start, frame::ARGUMENTS), (end, frame::ARGUMENTS + 8)]
+        .into_iter()
+        .filter(|_| job.resources.lookup.is_none());
+    asm.add_all(
+        saved
+            .clone()
+            .map(|(pair, slot)| encode::store_local(STACK_POINTER, slot, pair, 8)),
+    );
     let (class, index) = (start, start + 1);
     asm.add_all([
         encode::shift_right(
@@ -56,6 +70,25 @@ pub fn emit(
         )),
         encode::mov(end + 1, imm(-1)).when(failed),
     ]);
+    // Only a verdict knows what may be reached from a part of a pool.
+    for root in roots.step_by(size_of::<u64>()) {
+        for (at_start, at_end) in [
+            (Compare::AtMost, Compare::Greater),
+            (Compare::Less, Compare::AtLeast),
+        ] {
+            asm.add_all([
+                encode::compare_doubles(failed, start, at_start, param(root), Combine::ALONE),
+                encode::compare_doubles(
+                    failed,
+                    end,
+                    at_end,
+                    param(root + job.parameter.ends()),
+                    Combine::And(failed),
+                ),
+                encode::mov(end + 1, imm(-1)).when(failed),
+            ]);
+        }
+    }
     let arch = asm.arch;
     asm.add_all(
         cache

@@ -15,9 +15,9 @@ use super::routine::{ADDRESS, FLAGS, LENGTH, RETURN, ROOT, flag, frame};
 use super::{Job, refill};
 use crate::analysis::Source;
 use crate::checks::Test;
-use crate::isa::encode::{self, Combine, Compare, imm, reg, special, ureg};
+use crate::isa::encode::{self, Combine, Compare, imm, param, reg, special, ureg};
 use crate::isa::{
-    Arch, Instruction, Predicate, RZ, Register, STACK_POINTER, Space, Timing, URZ, Word,
+    Instruction, Predicate, RZ, Register, STACK_POINTER, STACK_TOP, Space, Timing, URZ, Word,
 };
 use crate::parameter::RANK_SHIFT;
 use crate::resources::SLOW_REGISTERS;
@@ -31,6 +31,8 @@ pub struct Slow<'a> {
     routine: Label,
     /// An instruction of each kind that may be in flight without a scoreboard.
     untracked: Vec<Word>,
+    /// The program never waits for its stack pointer. Constant loads finish in any order.
+    ignores_stack: bool,
     /// The longest that an instruction without a scoreboard takes.
     longest: u32,
 }
@@ -41,6 +43,7 @@ impl<'a> Slow<'a> {
             job,
             routine,
             untracked: Vec::new(),
+            ignores_stack: false,
             longest: 0,
         };
         let is_saved = |register| {
@@ -56,6 +59,7 @@ impl<'a> Slow<'a> {
                     || word.read_scoreboard().is_none() && instruction.reads.iter().any(is_saved));
             match instruction.timing() {
                 Timing::Fixed(cycles) => slow.longest = slow.longest.max(cycles.into()),
+                _ if instruction.loads_stack_top() => slow.ignores_stack |= is_untracked,
                 Timing::Scoreboard
                     if is_untracked
                         && slow
@@ -78,7 +82,9 @@ impl<'a> Slow<'a> {
             // The way back must not pass by a part of a check whose accesses are still to come.
             let (mut index, mut last) = (first.branch, first.last);
             while index <= last || starts.get(next).is_some_and(|&start| start < index) {
+                let mut has_failed = false;
                 if let Some(check) = checks.get(next).filter(|check| check.branch == index) {
+                    has_failed = check.tests.len() == 1 && check.last == index;
                     let common = asm.label();
                     if check.keeper.is_some() {
                         asm.jump(encode::branch(), common);
@@ -93,7 +99,7 @@ impl<'a> Slow<'a> {
                     });
                     (last, next) = (last.max(check.last), next + 1);
                 }
-                self.instruction(index, asm);
+                self.instruction(index, has_failed, asm);
                 index += 1;
             }
             asm.jump(
@@ -123,7 +129,8 @@ impl<'a> Slow<'a> {
         }
     }
 
-    fn instruction(&self, index: usize, asm: &mut Assembler) {
+    /// With `has_failed`, the access has most likely just missed its remembered object.
+    fn instruction(&self, index: usize, has_failed: bool, asm: &mut Assembler) {
         let (mut instruction, sites) = (self.job.kernel.code[index], self.job.sites.at(index));
         instruction.word = instruction.word.without_reuse();
         if sites.is_empty() {
@@ -135,7 +142,7 @@ impl<'a> Slow<'a> {
         if let [site] = &self.job.sites.list[sites.clone()]
             && !site.access.is_uniform
         {
-            self.try_cache(site, instruction, &dead, done, asm);
+            self.try_cache(site, instruction, has_failed, &dead, done, asm);
         }
         // An access names at most three predicates.
         let bad = dead
@@ -160,6 +167,7 @@ impl<'a> Slow<'a> {
         &self,
         site: &Site,
         instruction: Instruction,
+        has_failed: bool,
         dead: &[Predicate],
         done: Label,
         asm: &mut Assembler,
@@ -184,18 +192,16 @@ impl<'a> Slow<'a> {
             asm.bind(missed);
         };
         asm.add(encode::nop().waiting_for(instruction.word.waits()));
-        asm.add_all(
-            Chain::of(self.job, &tests, predicates)
-                .words
-                .iter()
-                .map(|part| part.0),
-        );
-        run_if_passed(asm);
-        if asm.arch == Arch::Hopper
-            && !matches!(self.job.sites.classes[class].source, Source::Indexed(_))
-        {
-            self.drain(asm);
-            refill::emit(self.job, &tests[0], cache, predicates[0], asm);
+        if !has_failed {
+            let chain = Chain::of(self.job, &tests, predicates);
+            asm.add_all(chain.words.iter().map(|part| part.0));
+            run_if_passed(asm);
+        }
+        if self.job.sites.classes[class].is_refilled(asm.arch) {
+            if self.job.resources.lookup.is_none() {
+                self.drain(asm);
+            }
+            refill::emit(self.job, &tests[0], class, cache, predicates[0], asm);
             run_if_passed(asm);
         }
     }
@@ -206,6 +212,10 @@ impl<'a> Slow<'a> {
         asm.wait(self.longest + Word::MAX_STALL as u32);
         self.untracked.iter().for_each(|&kind| asm.flush(kind));
         asm.add(encode::nop().waiting_for(Word::ALL_SCOREBOARDS));
+        asm.add_all(
+            self.ignores_stack
+                .then(|| encode::mov(STACK_POINTER, param(STACK_TOP))),
+        );
     }
 
     /// Calls the routine for one of an instruction's sites. After the last, `bad` tells the outcome.

@@ -1,7 +1,8 @@
 // Of several queued kernels without checks, one is given a freed buffer.
 //
 // nvcc: -g
-// flags: --mode guard
+// shell: $CTL run --mode guard -- $APP "$@" 2> log || status=$?
+// shell: sed /SUMMARY/q log >&2; exit $status
 // finding: use-after-free
 // at: made freed
 // says: drain(int*)

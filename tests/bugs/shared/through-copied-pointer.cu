@@ -6,7 +6,6 @@
 // says: 0 bytes after
 // says: 64-byte
 // without-ptx loaded returned lent indirect in-struct into-dynamic: missed: a generic pointer has the bounds of all shared memory
-// without-ptx indirect: checked: none
 // without-ptx past-last: finding: out-of-bounds write of 4 bytes in shared memory
 
 #include "../bug.cuh"

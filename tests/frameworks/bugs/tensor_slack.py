@@ -1,5 +1,12 @@
 # PyTorch's own kernel writes one element outside a tensor, short of the guard page.
 #
+# finding: out-of-bounds write of 4 bytes
+# at: made bug
+# says: 1000-byte allocation
+# each: after before
+#
+# case: unchecked
+# flags: --machine-code off
 # finding: canary-overwritten
 # at: made bug
 # says: 1000-byte allocation

@@ -1,13 +1,13 @@
-# One of PyTorch's own kernels faults after an innocent one. What does the report say, and when?
+# One of PyTorch's own kernels, unchecked, faults after an innocent one. What does the report say, and when?
 # The summary lists every kernel, so two cases cut it short.
 #
-# shell: RANK=3 $CTL run --on-error continue --format json --log-file log -- python3 $APP caught
+# shell: RANK=3 $CTL run --machine-code off --on-error continue --format json --log-file log -- python3 $APP caught
 # prints: the report came first
 # exit: 86
 # checked: any
 #
 # case: graph
-# shell: RANK=3 $CTL run -- python3 $APP graph 2> log || status=$?
+# shell: RANK=3 $CTL run --machine-code off -- python3 $APP graph 2> log || status=$?
 # shell: sed /SUMMARY/q log >&2; exit $status
 # finding: out-of-bounds read
 # at: made replayed
@@ -17,7 +17,7 @@
 # says: on rank 3
 #
 # case: blocking-launches
-# shell: $CTL run --blocking-launches -- python3 $APP eager 2> log || status=$?
+# shell: $CTL run --machine-code off --blocking-launches -- python3 $APP eager 2> log || status=$?
 # shell: sed /SUMMARY/q log >&2; exit $status
 # finding: out-of-bounds read
 # at: made bug

@@ -4,7 +4,6 @@
 // args: asked
 //
 // case: eager
-// shell: CUDA_MODULE_LOADING=EAGER $CTL run -- $APP
 
 #include "../../harness.cuh"
 
@@ -16,6 +15,7 @@ __global__ void consume(volatile int *flag, int *waited_in_vain) {
 __global__ void produce(int *flag) { *flag = 1; }
 
 int main(int argc, char **) {
+    if (argc == 1) setenv("CUDA_MODULE_LOADING", "EAGER", 1);
     int *flag = device_array<int>(1), *waited_in_vain = device_array<int>(1);
     cudaStream_t first = new_stream(), second = new_stream();
     cudaFuncAttributes attributes;

@@ -34,6 +34,15 @@ const SETTINGS: [u32; 7] = [
     attribute::CLUSTER_SCHEDULING,
 ];
 
+/// What only checks in machine code need to know of a launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Details {
+    /// Zero if the launch does not say.
+    pub cluster_blocks: u32,
+    /// Its position in the history. For a graph's node, that of the first launch with these bounds.
+    pub position: u64,
+}
+
 pub struct CheckedCopy {
     plan: &'static sass::Plan,
     context: ContextHandle,
@@ -259,12 +268,13 @@ impl CheckedCopy {
         );
     }
 
-    /// Puts its appended parameter for a launch, in clusters of so many blocks, into `extra`.
+    /// Puts its appended parameter for a launch into `extra`.
     #[inline]
     pub fn prepare(
         &self,
         context: &Context,
-        (launch, cluster_blocks): (&Launch<'_>, u32),
+        launch: &Launch<'_>,
+        details: Details,
         resolve: &mut dyn FnMut(u64) -> Resolved,
         extra: &mut Vec<u8>,
     ) {
@@ -276,8 +286,9 @@ impl CheckedCopy {
             cluster_blocks: self
                 .cluster_blocks
                 .load(Ordering::Relaxed)
-                .max(cluster_blocks)
+                .max(details.cluster_blocks)
                 .max(1),
+            launch: details.position,
         };
         self.plan.prepare(launch, &environment, resolve, extra);
     }

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-pub use copy::CheckedCopy;
+pub use copy::{CheckedCopy, Details};
 
 use super::build::{self, Request};
 use super::{Entry, compiler};

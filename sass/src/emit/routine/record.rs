@@ -4,12 +4,13 @@ use std::mem::offset_of;
 
 use gpusafe_uapi::device::{Cause, HIT_COUNTERS, LOG_RECORDS, Log, Metadata, Record, hit_counter};
 
-use super::pairs::number;
+use super::pairs::{number, single, wide_param};
 use super::{ADDRESS, BAD, FLAGS, LENGTH, P, Q, ROOT, ROOT_END, V, W, X, Y, Z, flag};
 use crate::emit::Job;
 use crate::emit::assembler::Assembler;
 use crate::isa::encode::{self, Combine, Compare, imm, reg, special};
 use crate::isa::{Predicate, RZ};
+use crate::parameter::header;
 
 /// A kernel that has failed so often at one site may be in a loop that waits for the access.
 const ENDLESS_HITS: u32 = 1 << 16;
@@ -105,8 +106,12 @@ fn write(job: &Job<'_>, asm: &mut Assembler) {
         asm.subtract_pair(X, ROOT_END, ROOT);
         asm.add(store(offset_of!(Record, object_size), X, 8));
         for (field, value) in [
-            (offset_of!(Record, length), super::pairs::single(LENGTH)),
+            (offset_of!(Record, length), single(LENGTH)),
             (offset_of!(Record, module), number(job.options.tag)),
+            (
+                offset_of!(Record, launch),
+                wide_param(job.parameter.field(header::LAUNCH)),
+            ),
         ] {
             asm.mov_pair(X, value);
             asm.add(store(field, X, 8));

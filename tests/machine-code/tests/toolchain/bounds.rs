@@ -12,7 +12,7 @@ const FREED: u64 = 1 << 46;
 const UNTRACKED: u64 = 1 << 47;
 const BYTES: u64 = 400;
 /// Words before the limits.
-const HEADER: usize = 3;
+const HEADER: usize = 4;
 
 /// The words of the appended parameter, after its header.
 fn words(kernel: &str, arguments: &[u64]) -> Vec<u64> {
@@ -33,6 +33,7 @@ fn words(kernel: &str, arguments: &[u64]) -> Vec<u64> {
         variables: &rewritten.variables,
         static_shared: 512,
         cluster_blocks: 1,
+        launch: 0,
     };
     let mut resolve = |pointer: u64| match pointer & !0xfff {
         base @ (A | B) => Resolved::Live { base, size: BYTES },
