@@ -99,6 +99,8 @@ pub struct TablesHeader {
     pub arrivals: u32,
     /// How many of those came before all launches that may still read the shadow.
     pub arrivals_settled: u32,
+    /// Non-zero once there is a pool whose bytes between its parts the program may use.
+    pub gaps_in_use: u32,
 }
 
 const _: () = assert!(std::mem::offset_of!(TablesHeader, shadow) % 16 == 0);

@@ -169,7 +169,7 @@ impl Entry {
                 let copy = self.copy.as_ref()?;
                 copy.prepare(context, launch, details, resolve, extra);
                 let reads = if plan.looks_up {
-                    Reads::Tables
+                    Reads::Shadow
                 } else {
                     Reads::Nothing
                 };

@@ -100,6 +100,11 @@ impl TableWriter {
         set_uncopied!(self.pools = 1);
     }
 
+    /// Tells kernels that the bytes behind a part may be legal for another pointer.
+    pub fn open_gaps(&mut self) {
+        set_uncopied!(self.gaps_in_use = 1);
+    }
+
     /// What kernels may assume of the gaps between pooled objects.
     pub fn pool_gap(&self) -> u32 {
         if self.header.pools == 0 {

@@ -165,9 +165,7 @@ const UNSHADOWED: &str = "pointers that kernels load have only the bounds of som
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reads {
     Nothing,
-    /// The GPU's copy of the tables.
-    Tables,
-    /// That, and the shadow of the pools.
+    /// The GPU's copy of the tables, and the shadow of the pools.
     Shadow,
 }
 

@@ -49,7 +49,11 @@ fn release(runtime: &Runtime, call: &str, address: u64) {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn gpusafe_register_v1(address: u64, size: u64) {
-    enter(|runtime| register(runtime, address, size));
+    enter(|runtime| {
+        // Unlike NVTX, the header lets a pool register only some of its objects.
+        runtime.objects.write().tables.open_gaps();
+        register(runtime, address, size);
+    });
 }
 
 #[unsafe(no_mangle)]

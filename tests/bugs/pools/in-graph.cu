@@ -4,7 +4,7 @@
 // finding: out-of-bounds write of 4 bytes
 // at: bug
 // says: 0 bytes after a 400-byte allocation
-// without-ptx loaded: missed: a loaded pointer has the bounds of the whole pool
+// without-ptx loaded: missed: the header lets other pointers use the bytes behind an object
 
 #include "../../pools.cuh"
 #include "../bug.cuh"

@@ -3,7 +3,7 @@
 // finding: out-of-bounds read of 4 bytes
 // at: bug
 // says: 0 bytes after a 1024-byte allocation
-// without-ptx: missed: a loaded pointer has the bounds of the whole pool
+// without-ptx: missed: it is not known which buffer a loaded pointer came from
 
 #include "../../pools.cuh"
 #include "../bug.cuh"

@@ -3,7 +3,6 @@
 // finding: use-after-free write of 4 bytes
 // at: bug
 // says: 400-byte allocation
-// without-ptx: missed: a loaded pointer has the bounds of the whole pool
 
 #include "../../pools.cuh"
 #include "../bug.cuh"

@@ -1,4 +1,6 @@
 // Kernels load pointers to pooled objects, which the host releases and replaces before they run.
+//
+// each: header nvtx
 
 #include "../../pools.cuh"
 
@@ -37,15 +39,16 @@ __global__ void serve(volatile Span *inbox) {
 }
 
 int *pool, **pointers;
+Annotations chosen_pool;
 
 // Carves objects of `count` elements, one every `stride`, queues work on each, and releases them.
 void use(int count, int stride, cudaStream_t stream, int index) {
-    for (int i = 0; i < 3; i++) gpusafe_register(pool + 32 + i * stride, count * sizeof(int));
+    for (int i = 0; i < 3; i++) chosen_pool.add(pool + 32 + i * stride, count * sizeof(int));
     for (int i = 0; i < 3; i++) {
         put<<<1, 1, 0, stream>>>(index, {pool + 32 + i * stride, count});
         touch<<<1, 64, 0, stream>>>(index, pointers);
     }
-    for (int i = 0; i < 3; i++) gpusafe_release(pool + 32 + i * stride);
+    for (int i = 0; i < 3; i++) chosen_pool.release(pool + 32 + i * stride);
 }
 
 void layouts(cudaStream_t *streams, int stream_count) {
@@ -58,7 +61,8 @@ void layouts(cudaStream_t *streams, int stream_count) {
     }
 }
 
-int main() {
+int main(int, char **argv) {
+    chosen_pool = ANNOTATIONS[strcmp(argv[1], "nvtx") == 0];
     pool = device_array<int>(1 << 14), pointers = device_array<int *>(128);
     cudaStream_t streams[] = {new_stream(), new_stream(), cudaStreamPerThread};
     for (int stream_count : {1, 3, 1}) {
@@ -69,12 +73,12 @@ int main() {
     Span *inbox;
     CHECK(cudaMallocHost(&inbox, sizeof *inbox));
     *inbox = {};
-    gpusafe_register(pool + 32, 40);
+    chosen_pool.add(pool + 32, 40);
     serve<<<1, 1, 0, streams[0]>>>(inbox);
-    gpusafe_register(pool + 32, 4000);
+    chosen_pool.add(pool + 32, 4000);
     inbox->first = pool + 32;
     __atomic_store_n(&inbox->count, 1000, __ATOMIC_RELEASE);
-    gpusafe_release(pool + 32);
+    chosen_pool.release(pool + 32);
     print_digest("served", pool, 1 << 14);
 
     cudaGraphExec_t graph = instantiate(capture([](cudaStream_t stream) { layouts(&stream, 1); }));

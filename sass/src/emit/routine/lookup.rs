@@ -78,6 +78,13 @@ impl Reader<'_> {
             reg(RZ),
             Combine::And(guard),
         )));
+        if self.1 == Tables::Cached {
+            asm.add_all([
+                encode::shift_right(W, Y + 1, imm(Entry::SHADOW_SHIFT - 32), false),
+                encode::mov(W, imm(0)).when(!CARRY),
+                encode::store_local(STACK_POINTER, frame::SHADOW, W, 4).when(guard),
+            ]);
+        }
         asm.add(encode::and(Y + 1, Y + 1, imm((1 << (Entry::SHADOW_SHIFT - 32)) - 1)).when(CARRY));
         asm.add_all([X + 1, Y + 1].map(|high| encode::and(high, high, imm(WITHOUT_TOP_BIT))));
         asm.add_pair(Y, Y, pair(X));
@@ -92,6 +99,8 @@ fn set_target(asm: &mut Assembler, start: super::pairs::Wide, end: super::pairs:
 /// Where [`OPEN`] holds, sets [`TARGET`], [`DEAD`] and [`UNTRACKED`]. Unmapped space gives zeros.
 pub fn object(job: &Job<'_>, tables: Tables, asm: &mut Assembler) {
     let reader = Reader(job, tables);
+    let forget_shadow = encode::store_local(STACK_POINTER, frame::SHADOW, RZ, 4);
+    asm.add(forget_shadow.when(OPEN));
     asm.when(OPEN, |asm| set_target(asm, number(0), number(0)));
     asm.set(DEAD, Predicate::FALSE);
     asm.set(UNTRACKED, Predicate::FALSE);
@@ -122,6 +131,7 @@ pub fn object(job: &Job<'_>, tables: Tables, asm: &mut Assembler) {
     asm.clear_if(P, Q);
     asm.if_any(Q, |asm| slot(&reader, asm));
     asm.if_any(P, |asm| search(&reader, asm));
+    asm.add(forget_shadow.when(UNTRACKED));
 }
 
 /// Where [`Q`] holds, the object that gpusafe placed in the region of class [`V`].

@@ -8,6 +8,7 @@
 
 mod lookup;
 mod pairs;
+mod parts;
 mod record;
 mod verdict;
 
@@ -89,7 +90,9 @@ pub mod frame {
     pub(super) const PREDICATES: i32 = -104;
     pub(super) const VERSION: i32 = -108;
     pub const KEEPER: i32 = -112;
-    pub const BYTES: u32 = 112;
+    /// Where the shadow of the target starts, or zero.
+    pub(super) const SHADOW: i32 = -116;
+    pub const BYTES: u32 = 128;
 }
 
 /// `start` is the first instruction of the kernel, which return offsets count from.

@@ -8,7 +8,7 @@ use super::lookup::{self, Tables};
 use super::pairs::{number, pair, single};
 use super::{
     ADDRESS, BAD, DEAD, FLAGS, LENGTH, OPEN, P, Q, ROOT, ROOT_END, TARGET, TARGET_END, UNTRACKED,
-    V, W, X, Y, Z, flag,
+    V, W, X, Y, Z, flag, frame, parts,
 };
 use crate::emit::Job;
 use crate::emit::assembler::Assembler;
@@ -25,6 +25,7 @@ const PADDING_BYTES: u64 = 256;
 /// Leaves [`BAD`] set for a bug, and then [`ROOT`] is the object to name. Else [`TARGET`] is the
 /// object that holds the access.
 pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
+    asm.add(encode::store_local(STACK_POINTER, frame::SHADOW, RZ, 4));
     nearest_root(job, asm);
     asm.has_flag(P, flag::EXACT);
     asm.set(OPEN, BAD);
@@ -48,6 +49,9 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
         asm.when(P, name_target);
         asm.clear_if(P, !DEAD);
         asm.when(P, |asm| asm.mov_pair(ROOT_END, pair(ROOT)));
+        if job.sites.look_up() {
+            parts::narrow(job, asm);
+        }
     });
     asm.add(encode::and(FLAGS, FLAGS, imm(!flag::MISALIGNED)).when(BAD));
     asm.has_flag(P, flag::MISALIGNED);
