@@ -1,6 +1,5 @@
 //! What each function or kernel handle stands for, as launches need to know it.
 
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use gpusafe_plan::{Launch, Param, Resolved};
@@ -8,17 +7,12 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::machine::{CheckedCopy, Details, MachineKernel};
-use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan};
+use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan, ahead};
 use crate::contexts::Context;
-use crate::cuda::driver::{
-    cuFuncGetParamInfo, cuKernelGetFunction, cuKernelGetParamInfo, cuModuleGetLoadingMode,
-};
+use crate::cuda::driver::{cuFuncGetParamInfo, cuKernelGetFunction, cuKernelGetParamInfo};
 use crate::cuda::{self, ContextHandle, Entered, Function, Relaxed, Result, Stream, get};
 use crate::pools::Reads;
 use crate::process::Runtime;
-
-/// `CU_MODULE_EAGER_LOADING`.
-const EAGER_LOADING: u32 = 1;
 
 /// What a handle stands for.
 pub struct Entry {
@@ -227,10 +221,11 @@ impl Entry {
         }
         // Loading a kernel may wait for running ones. That must happen now, when the program
         // expects it, and not at some later launch that picks another variant.
+        let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
         if self.context.is_none() {
-            let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
             let _ = self.variant_functions();
         }
+        ahead::libraries(runtime);
         self.ready.lock().push(context.id);
     }
 
@@ -267,32 +262,6 @@ impl Runtime {
         let _relaxed = Relaxed::new();
         if is_kernel && let Ok(function) = get(|function| cuKernelGetFunction(function, launched)) {
             function_of_kernel(self, function, launched);
-        }
-    }
-
-    /// Loads the checked copy of `function`, which the program has just had loaded. That may wait for
-    /// running kernels, which the program does not expect of the launch.
-    pub(super) fn load_copy(&self, function: Function) {
-        /// With eager loading, PyTorch has ten times as many kernels loaded. Those wait for their launch.
-        const MOST_AHEAD: u32 = 2000;
-        static AHEAD: AtomicU32 = AtomicU32::new(0);
-        let is_loaded = |entry: &Entry| {
-            entry.context.is_some() || get(cuModuleGetLoadingMode) == Ok(EAGER_LOADING)
-        };
-        if let Some(entry) = self
-            .modules
-            .known(function)
-            .filter(|entry| entry.machine.is_some() && is_loaded(entry))
-            && let Ok(context) = entry
-                .context
-                .map_or_else(|| self.context(), |context| self.context_for(context))
-            && entry
-                .machine
-                .as_ref()
-                .is_some_and(|machine| !machine.is_in(&context))
-            && AHEAD.fetch_add(1, Ordering::Relaxed) < MOST_AHEAD
-        {
-            entry.checked(self, &context, None, function);
         }
     }
 

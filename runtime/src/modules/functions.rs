@@ -5,7 +5,7 @@ use std::ffi::{CString, c_char};
 use std::sync::Arc;
 
 use super::entries::{enter, function_of_kernel, home};
-use super::{Loaded, Plan, not_loaded};
+use super::{Loaded, Plan, ahead, not_loaded};
 use crate::cuda::driver::*;
 use crate::cuda::{self, Entered, Function, Image, Relaxed, Result, Status, get};
 use crate::interpose::{Call, Out, hooks};
@@ -13,7 +13,7 @@ use crate::process::Runtime;
 
 /// How functions are found in a module, or kernels in a library.
 #[derive(Clone, Copy)]
-enum Finder {
+pub(super) enum Finder {
     Module,
     Library,
 }
@@ -30,7 +30,13 @@ impl Finder {
     }
 
     /// The handle to give the program for `name`, which CUDA knows as `function`.
-    fn hand_out(self, runtime: &Runtime, image: Image, name: &str, function: Function) -> Function {
+    pub(super) fn hand_out(
+        self,
+        runtime: &Runtime,
+        image: Image,
+        name: &str,
+        function: Function,
+    ) -> Function {
         let Some(loaded) = runtime.modules.images.read().get(&image).cloned() else {
             runtime.modules.entries.write().remove(&function);
             return function;
@@ -111,7 +117,7 @@ impl Finder {
             // SAFETY: a pointer argument.
             if let (Some(function), Some(name)) = (out.get(), unsafe { cuda::string(name) }) {
                 let function = self.hand_out(runtime, image, &name, function);
-                runtime.load_copy(function);
+                ahead::function(runtime, function);
                 out.set(function);
             }
         })
@@ -137,7 +143,7 @@ impl Finder {
     }
 
     /// The program's own kernels among those that the driver lists, with their names.
-    fn own(self, runtime: &Runtime, image: Image) -> Result<Vec<(String, Function)>> {
+    pub(super) fn own(self, runtime: &Runtime, image: Image) -> Result<Vec<(String, Function)>> {
         let functions = self.list(image)?;
         let loaded = runtime.modules.images.read().get(&image).cloned();
         let units = loaded
@@ -260,9 +266,9 @@ hooks! {
         |runtime, call| call.then(|| {
             let function = out.get().unwrap_or_default();
             function_of_kernel(runtime, function, kernel);
-            runtime.load_copy(function);
+            ahead::function(runtime, function);
         });
-    fn cuFuncLoad(function: Function) = |runtime, call| call.then(|| runtime.load_copy(function));
+    fn cuFuncLoad(function: Function) = |runtime, call| call.then(|| ahead::function(runtime, function));
     fn cuFuncGetModule(out: Out<Image>, function: Function) = |runtime, call| call.then(|| {
         if let Some(module) = module_of(runtime, function) {
             out.set(module);

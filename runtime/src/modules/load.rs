@@ -11,7 +11,7 @@ use super::build::{self, Built, Form, Request};
 use super::image::{Jit, read_file, unwrap};
 use super::machine::MachineCode;
 use super::parts::Parts;
-use super::{GUARD_MODE, Loaded, not_loaded};
+use super::{GUARD_MODE, Loaded, ahead, not_loaded};
 use crate::cuda::driver::{cuLibraryLoadData, cuModuleLoadData};
 use crate::cuda::{self, Image, Pointers, Status};
 use crate::findings;
@@ -176,7 +176,7 @@ pub(super) fn adopt(
         ),
         Err(why) => (Err(why.into()), Vec::new()),
     };
-    let loaded = Loaded {
+    let loaded = Arc::new(Loaded {
         units,
         parts,
         machine,
@@ -184,12 +184,9 @@ pub(super) fn adopt(
         is_library,
         _cubin: cubin,
         residences: Mutex::default(),
-    };
-    runtime
-        .modules
-        .images
-        .write()
-        .insert(image, Arc::new(loaded));
+    });
+    runtime.modules.images.write().insert(image, loaded.clone());
+    ahead::module(runtime, &loaded);
 }
 
 pub(super) fn unload(runtime: &Runtime, image: Image, unload: &dyn Fn() -> Status) -> Status {

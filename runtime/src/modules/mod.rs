@@ -1,5 +1,6 @@
 //! GPU code: swapped for checked code as it is loaded, and found again at launch.
 
+mod ahead;
 mod build;
 mod cache;
 mod compiler;

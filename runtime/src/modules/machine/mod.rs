@@ -15,7 +15,7 @@ use gpusafe_options::MachineCode as Wanted;
 use gpusafe_report::{closed_kernel, closed_reason};
 use gpusafe_sass::isa::Arch;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 pub use copy::{CheckedCopy, Details};
@@ -38,6 +38,8 @@ pub struct MachineCode {
     sm: u32,
     source: OnceLock<Result<Source, String>>,
     kernels: Mutex<FxHashMap<String, Arc<MachineKernel>>>,
+    /// The contexts, by id, that all its copies have been loaded into.
+    loaded_into: Mutex<FxHashSet<u64>>,
 }
 
 /// A module's cubin.
@@ -86,11 +88,17 @@ impl MachineCode {
             sm: request.sm,
             source: OnceLock::new(),
             kernels: Mutex::default(),
+            loaded_into: Mutex::default(),
         })
     }
 
     pub(super) fn kernel(&self, name: &str) -> Arc<MachineKernel> {
         self.kernels.lock().entry(name.into()).or_default().clone()
+    }
+
+    /// True the first time that it is asked for `context`.
+    pub(super) fn is_new_in(&self, context: &Context) -> bool {
+        self.loaded_into.lock().insert(context.id)
     }
 
     fn source(&self) -> Result<&Source, String> {
