@@ -162,8 +162,13 @@ impl Writer {
             tally.with_context(|| format!("the file {fault}, and cannot be rebuilt"))?;
 
         let alone = readers.shut_out();
-        self.open = None;
-        let kept = self.folder.install_draft()?;
+        let old = self.open.take();
+        let installed = self.folder.install_draft();
+        // If the new file is removed before it is open, only the old connection has the events.
+        if (installed.is_err() || self.connection().is_err()) && !self.folder.database().exists() {
+            self.open = old;
+        }
+        let kept = installed?;
         readers.forget_damage();
         drop(alone);
         self.has_reserve = false;
