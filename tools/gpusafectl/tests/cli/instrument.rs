@@ -51,12 +51,17 @@ fn modules_are_picked_by_number() {
 }
 
 #[test]
-fn machine_code_is_refused_with_the_flag_that_adds_ptx() {
+fn machine_code_is_checked_if_its_instructions_are_known() {
     let installation = Installation::new();
     installation.toolkit("nvcc", &["-ccbin", "g++", "-arch=sm_90", "-cubin", SOURCE]);
     installation
+        .instrument(&["scale.cubin", "-o", "checked.ptx"])
+        .expect(0, "machine code for sm_90");
+    installation.toolkit("nvdisasm", &["checked.cubin"]);
+    installation.toolkit("nvcc", &["-ccbin", "g++", "-arch=sm_100", "-cubin", SOURCE]);
+    installation
         .instrument(&["scale.cubin"])
-        .expect(1, "code=compute_90");
+        .expect(1, "sm_100");
 }
 
 #[test]
