@@ -4,13 +4,12 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use object::LittleEndian as Le;
-use object::elf::{FileHeader64, Rela64, SHT_REL, SHT_RELA, SHT_SYMTAB, STT_FUNC};
+use object::elf::{EM_CUDA, FileHeader64, Rela64, SHT_REL, SHT_RELA, SHT_SYMTAB, STT_FUNC};
 use object::read::elf::{FileHeader, NoteIterator, Rela, SectionHeader, SectionTable, Sym};
 
 use super::lines::{self, LineTable};
 use super::{CompileOptions, Error, Fields, Scope, Target, c_text};
 
-pub(super) const EM_CUDA: u16 = 190;
 /// From this ABI version on, the header's flags have another layout and notes hold the rest.
 const NOTES_ABI: u8 = 8;
 /// Marks an `a` target in the flags of older cubins.
@@ -62,7 +61,7 @@ impl<'a> Cubin<'a> {
 
     /// The target of the machine code.
     pub fn target(&self) -> Target {
-        let flags = self.header.e_flags(Le);
+        let flags = self.header.e_flags(Le).0;
         let (sm, exact) = if self.has_notes() {
             let exact = attributes(self.section(".nv.compat"))
                 .any(|(name, value)| name == EXACT_TARGET && value.first() == Some(&1));
@@ -82,7 +81,7 @@ impl<'a> Cubin<'a> {
                 .or(self.note(".note.nv.cuver"))?;
             note.u16(2).ok()?.into()
         } else {
-            self.header.e_flags(Le) >> 16 & 0xff
+            self.header.e_flags(Le).0 >> 16 & 0xff
         };
         (sm != 0).then_some(sm)
     }
@@ -205,7 +204,7 @@ impl<'a> Cubin<'a> {
         let symbols = self.sections.symbols(Le, self.bytes, SHT_SYMTAB)?;
         let (mut kernels, mut allowance) = (Vec::new(), Allowance::of(self.bytes));
         for (number, (index, symbol)) in (0..).zip(symbols.enumerate()) {
-            if symbol.st_type() != STT_FUNC || symbol.st_other() & ENTRY_SYMBOL == 0 {
+            if symbol.st_type() != STT_FUNC || symbol.st_other().0 & ENTRY_SYMBOL == 0 {
                 continue;
             }
             let Some(code) = symbols.symbol_section(Le, symbol, index)? else {

@@ -4,7 +4,6 @@ use object::LittleEndian as Le;
 use object::elf::FileHeader64;
 use object::read::elf::{FileHeader, SectionHeader};
 
-use super::cubin::EM_CUDA;
 use super::{Error, Fatbin, Format, sniff};
 
 /// An image inside a file.
@@ -30,7 +29,7 @@ pub fn embedded(file: &[u8]) -> Result<Vec<Embedded<'_>>, Error> {
         Format::Elf => FileHeader64::<Le>::parse(file)?,
         Format::Wrapper | Format::Ptx => return whole(),
     };
-    if header.e_machine(Le) == EM_CUDA {
+    if header.e_machine(Le) == object::elf::EM_CUDA {
         return whole();
     }
     let sections = header.sections(Le, file)?;

@@ -82,7 +82,8 @@ fn elf_extent(prefix: &[u8]) -> Result<Extent, Error> {
         return Ok(Extent::AtLeast(table));
     }
 
-    let segment_bytes = (header.phnum(Le, prefix)? * size_of::<ProgramHeader64<Le>>()) as u64;
+    let segment_bytes =
+        u64::from(header.phnum(Le, prefix)?) * size_of::<ProgramHeader64<Le>>() as u64;
     let mut total = end(header.e_phoff(Le), segment_bytes)?
         .max(table)
         .max(header_bytes);

@@ -63,7 +63,7 @@ fn claiming(method: u64, payload: &[u8], claimed_size: u64) -> Vec<u8> {
 fn elf_header() -> Vec<u8> {
     let mut elf = vec![0; 64];
     elf[..9].copy_from_slice(b"\x7fELF\x02\x01\x01\x33\x07");
-    put(&mut elf, 18, 2, cubin::EM_CUDA.into());
+    put(&mut elf, 18, 2, object::elf::EM_CUDA.0.into());
     elf
 }
 
@@ -165,7 +165,7 @@ fn decompression_bombs_are_refused() {
 /// A cubin with `count` sections that all have the name and the contents `text`.
 fn overlapping(text: &[u8], count: u64) -> Vec<u8> {
     let (mut elf, mut section) = (elf_header(), [0; 64]);
-    put(&mut section, 4, 4, object::elf::SHT_STRTAB.into());
+    put(&mut section, 4, 4, object::elf::SHT_STRTAB.0.into());
     put(&mut section, 24, 8, 64 + 64 * count);
     put(&mut section, 32, 8, text.len() as u64);
     for (offset, value) in [(40, 64), (58, 64), (60, count), (62, 1)] {

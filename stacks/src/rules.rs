@@ -97,10 +97,10 @@ fn read(module: &Loaded<'_>, address: u64) -> Option<Rule> {
         _ => return None,
     };
     let saved_frame_pointer = match row.register(X86_64::RBP) {
-        RegisterRule::Offset(offset) => u16::try_from(offset.checked_neg()?).ok()?,
+        Some(RegisterRule::Offset(offset)) => u16::try_from(offset.checked_neg()?).ok()?,
         _ => 0,
     };
-    (row.register(X86_64::RA) == RegisterRule::Offset(-8)).then_some(Rule {
+    (row.register(X86_64::RA) == Some(RegisterRule::Offset(-8))).then_some(Rule {
         from_frame_pointer,
         size: u32::try_from(size).ok().filter(|size| *size > 0)?,
         saved_frame_pointer,

@@ -24,6 +24,12 @@ def gpt2():
     return models.gpt2_trainer(models.gpt2())
 
 
+def lengths():
+    import models
+
+    return models.changing_trainer(models.llama())
+
+
 def generation():
     import models
 
@@ -72,6 +78,7 @@ def each_launch(seconds):
 # What makes one round, the row's title, its figure from a round's time, and its target.
 WORKLOADS = {
     "gpt2": (gpt2, "GPT-2 step, ms", milliseconds, 1.10),
+    "lengths": (lengths, "Llama step on changing lengths, ms", milliseconds, 1.08),
     "generation": (generation, "Generation, tokens a second", lambda time: TOKENS / time, 0.92),
     "matmul": (lambda: triton("matmul", 2, 4096, 4096), "Triton matmul, µs", each_launch, 1.10),
     "tma": (lambda: triton("tma_matmul", 2, 4096, 4096), "TMA matmul, µs", each_launch, 1.10),

@@ -1,5 +1,7 @@
 """Models with random weights, and what the tests and the benchmark do with them."""
 
+import random
+
 import torch
 
 
@@ -67,6 +69,17 @@ def trainer(model, loss, graphed=False):
 def gpt2_trainer(model, batch=8, length=512, graphed=False):
     tokens = torch.randint(50000, (batch, length), device="cuda")
     return trainer(model, lambda: model(tokens, labels=tokens).loss, graphed)
+
+
+def changing_trainer(model, batch=4):
+    """Each step takes sequences of another length, the same in every process."""
+    lengths = random.Random(0)
+
+    def loss():
+        tokens = torch.randint(50000, (batch, lengths.randint(256, 1024)), device="cuda")
+        return model(tokens, labels=tokens).loss
+
+    return trainer(model, loss)
 
 
 def image_trainer(model, graphed=False):

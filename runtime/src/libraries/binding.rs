@@ -147,6 +147,8 @@ fn version_of(path: &Path, name: &CStr) -> Option<Vec<u8>> {
     let (index, _) = (symbols.enumerate())
         .find(|(_, symbol)| symbols.symbol_name(Le, symbol) == Ok(name.to_bytes()))?;
     let versions = sections.versions(Le, &*file).ok()??;
-    let version = versions.version(versions.version_index(Le, index)).ok()??;
+    let version = versions
+        .version(versions.version_index(Le, index).index())
+        .ok()??;
     Some(version.name().to_vec())
 }

@@ -5,7 +5,7 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use rayon::prelude::*;
 
 use crate::process;
 
@@ -28,25 +28,19 @@ fn loader_is_free() -> bool {
     probe.is_ok() && wait.recv_timeout(PATIENCE).is_ok()
 }
 
-/// The results of `work` for `jobs`, in any order. Empty if no thread can be had for them.
+/// The results of `work` for `jobs`. Empty if no thread can be had for them.
 pub fn map<J: Send, R: Send>(jobs: Vec<J>, work: impl Fn(J) -> R + Sync) -> Vec<R> {
     if !loader_is_free() {
         return Vec::new();
     }
-    let (jobs, results) = (Mutex::new(jobs.into_iter()), Mutex::new(Vec::new()));
-    let next = || jobs.lock().next();
-    let serve = || {
-        for result in std::iter::from_fn(next).map(&work) {
-            results.lock().push(result);
-        }
+    let threads = rayon::ThreadPoolBuilder::new()
+        .num_threads(count())
+        .thread_name(|_| "gpusafe-compile".into());
+    let run = |pool: rayon::ThreadPool| {
+        pool.install(|| jobs.into_par_iter().with_max_len(1).map(&work).collect())
     };
-    std::thread::scope(|scope| {
-        for _ in 0..count() {
-            let thread = std::thread::Builder::new().name("gpusafe-compile".to_owned());
-            let _ = process::without_signals(|| thread.spawn_scoped(scope, serve));
-        }
-    });
-    results.into_inner()
+    process::without_signals(|| threads.build().map_err(std::io::Error::other))
+        .map_or_else(|_| Vec::new(), run)
 }
 
 #[cfg(test)]
@@ -59,8 +53,7 @@ mod tests {
         let jobs: Vec<_> = (0..2 * count()).collect();
         // On a busy machine the probe may come too late.
         let tries = std::iter::repeat_with(|| map(jobs.clone(), |job| (together.wait(), job).1));
-        let mut results = tries.take(100).find(|results| !results.is_empty()).unwrap();
-        results.sort_unstable();
+        let results = tries.take(100).find(|results| !results.is_empty()).unwrap();
         assert_eq!(results, jobs);
     }
 }

@@ -12,14 +12,16 @@ use crate::Refusal;
 pub const SECTION_NAMES: u16 = 1;
 pub const SYMBOL_NAMES: u16 = 2;
 pub const SYMBOLS: u16 = 3;
+/// The section of a symbol that the file does not define.
+pub const UNDEFINED: u16 = elf::SHN_UNDEF.0;
 /// More than any section needs.
 const MAX_ALIGN: u64 = 1 << 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct Section<'a> {
     pub name: &'a [u8],
-    pub kind: u32,
-    pub flags: u64,
+    pub kind: elf::SectionType,
+    pub flags: elf::SectionFlags,
     pub link: u32,
     pub info: u32,
     pub align: u64,
@@ -35,9 +37,15 @@ impl Section<'_> {
     }
 
     /// The access rights of the segment that holds it, if it is loaded.
-    fn rights(&self) -> Option<u32> {
-        let has = |flag: u32| self.flags & u64::from(flag) != 0;
-        let right = |flag, right| if has(flag) { right } else { 0 };
+    fn rights(&self) -> Option<elf::ProgramFlags> {
+        let has = |flag| self.flags.contains(flag);
+        let right = |flag, right| {
+            if has(flag) {
+                right
+            } else {
+                elf::ProgramFlags(0)
+            }
+        };
         has(elf::SHF_ALLOC).then(|| {
             elf::PF_R | right(elf::SHF_WRITE, elf::PF_W) | right(elf::SHF_EXECINSTR, elf::PF_X)
         })
@@ -47,8 +55,8 @@ impl Section<'_> {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Symbol<'a> {
     pub name: &'a [u8],
-    pub info: u8,
-    pub other: u8,
+    pub info: elf::SymbolInfo,
+    pub other: elf::SymbolOther,
     pub section: u16,
     pub value: u64,
     pub size: u64,
@@ -56,7 +64,7 @@ pub struct Symbol<'a> {
 
 impl Symbol<'_> {
     pub fn is_function(&self) -> bool {
-        self.info & 0xf == elf::STT_FUNC
+        self.info.st_type() == elf::STT_FUNC
     }
 
     pub fn text(&self) -> String {
@@ -99,12 +107,12 @@ impl<'a> Elf<'a> {
                 name: symbols.symbol_name(Le, symbol)?,
                 info: symbol.st_info(),
                 other: symbol.st_other(),
-                section: symbol.st_shndx(Le),
+                section: symbol.st_shndx(Le).0,
                 value: symbol.st_value(Le),
                 size: symbol.st_size(Le),
             })
         };
-        let is_usual = header.e_shstrndx(Le) == SECTION_NAMES
+        let is_usual = header.e_shstrndx(Le).0 == SECTION_NAMES
             && symbols.string_section().0 == usize::from(SYMBOL_NAMES)
             && symbols.section().0 == usize::from(SYMBOLS)
             && table.len() < usize::from(elf::SHN_LORESERVE);
@@ -142,7 +150,7 @@ impl<'a> Elf<'a> {
             st_name: name,
             st_info: symbol.info,
             st_other: symbol.other,
-            st_shndx: U16::new(Le, symbol.section),
+            st_shndx: U16::new(Le, elf::SymbolSection(symbol.section)),
             st_value: U64::new(Le, symbol.value),
             st_size: U64::new(Le, symbol.size),
         });
@@ -208,14 +216,14 @@ impl<'a> Elf<'a> {
 
 /// A run of sections with the same rights.
 struct Segment {
-    rights: u32,
+    rights: elf::ProgramFlags,
     offset: u64,
     stored: u64,
     zeroed: u64,
 }
 
 impl Segment {
-    fn header(&self, kind: u32) -> ProgramHeader64<Le> {
+    fn header(&self, kind: elf::ProgramType) -> ProgramHeader64<Le> {
         ProgramHeader64 {
             p_type: U32::new(Le, kind),
             p_flags: U32::new(Le, self.rights),

@@ -61,7 +61,7 @@ impl<'a> Kernel<'a> {
     pub fn read(cubin: &'a [u8], name: &str, arch: Arch) -> Result<Self, Refusal> {
         let file = Elf::parse(cubin)?;
         let is_kernel = |symbol: &super::elf::Symbol<'_>| {
-            symbol.is_function() && symbol.other & ENTRY != 0 && symbol.name == name.as_bytes()
+            symbol.is_function() && symbol.other.0 & ENTRY != 0 && symbol.name == name.as_bytes()
         };
         let symbol = file
             .symbols

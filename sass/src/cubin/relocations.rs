@@ -5,7 +5,7 @@ use object::elf::{self, Rel64, Rela64};
 
 use rustc_hash::FxHashSet;
 
-use super::elf::Elf;
+use super::elf::{Elf, UNDEFINED};
 use crate::Refusal;
 
 /// A whole address, in a constant bank.
@@ -115,7 +115,7 @@ pub fn read(file: &Elf<'_>, target: usize) -> Result<Vec<Relocation>, Refusal> {
         let home = file.sections.get(usize::from(symbol.section))?.name;
         let mut addend = record.r_addend.get(Le);
         let link = match (symbol.is_function(), symbol.section) {
-            (true, elf::SHN_UNDEF) => Link::Extern(symbol.text()),
+            (true, UNDEFINED) => Link::Extern(symbol.text()),
             (true, section) => {
                 addend = addend.checked_add_unsigned(symbol.value)?;
                 Link::Code(section.into())
@@ -139,7 +139,7 @@ pub fn read(file: &Elf<'_>, target: usize) -> Result<Vec<Relocation>, Refusal> {
         let offset = record.r_offset.get(Le);
         Some(Relocation {
             offset: u32::try_from(offset).ok().filter(|_| offset + 8 <= size)?,
-            kind: record.r_type(Le, false),
+            kind: record.r_type(Le, false).0,
             symbol: index,
             addend,
             link,

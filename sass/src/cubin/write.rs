@@ -6,7 +6,7 @@ use gpusafe_plan::Param;
 use object::elf;
 
 use super::attributes::{self, Attribute};
-use super::elf::{Elf, SYMBOLS, Section, Symbol};
+use super::elf::{Elf, SYMBOLS, Section, Symbol, UNDEFINED};
 use super::kernel::Kernel;
 use super::relocations::{self, Link, Relocation};
 use crate::Refusal;
@@ -101,7 +101,7 @@ pub fn write(kernel: &Kernel<'_>, changes: &Changes) -> Result<Vec<u8>, Refusal>
         .filter(|list| !list.0.is_empty())
         .collect();
     let is_loaded = |index: &Option<usize>| {
-        index.is_some_and(|index| old.sections[index].flags & u64::from(elf::SHF_ALLOC) != 0)
+        index.is_some_and(|index| old.sections[index].flags.contains(elf::SHF_ALLOC))
     };
     let first_loaded = writer
         .sections
@@ -201,7 +201,7 @@ impl<'a> Writer<'_, 'a> {
     fn choose_symbols(&mut self) {
         let externs = self.externs();
         let is_kept = |&(index, symbol): &(usize, &Symbol<'_>)| match symbol.section {
-            elf::SHN_UNDEF => {
+            UNDEFINED => {
                 index == 0
                     || externs.contains(&index)
                     || symbol.name.starts_with(b".nv.reservedSmem.")
@@ -212,7 +212,7 @@ impl<'a> Writer<'_, 'a> {
                     .relocations()
                     .any(|one| one.link == Link::Literal(section.into())) =>
             {
-                symbol.info & 0xf == elf::STT_SECTION
+                symbol.info.st_type() == elf::STT_SECTION
                     || self.changes.relocations().any(|one| one.symbol == index)
             }
             section => self.section(section.into()).is_some(),
@@ -260,7 +260,7 @@ impl<'a> Writer<'_, 'a> {
                 .symbols
                 .partition_point(|&symbol| symbol < section.info as usize);
             section.info = locals.try_into().unwrap_or_default();
-        } else if section.flags & u64::from(elf::SHF_EXECINSTR) == 0 {
+        } else if !section.flags.contains(elf::SHF_EXECINSTR) {
             section.info = renumber(section.info);
         }
         section
@@ -275,7 +275,7 @@ impl<'a> Writer<'_, 'a> {
         Section {
             name,
             kind: elf::SHT_RELA,
-            flags: elf::SHF_INFO_LINK.into(),
+            flags: elf::SHF_INFO_LINK,
             link: SYMBOLS.into(),
             info: self.section(target).unwrap_or_default().into(),
             align: 8,
@@ -383,7 +383,7 @@ impl<'a> Writer<'_, 'a> {
             kept.push(Attribute::sized(attributes::EXTERNS, externs));
         }
         let names_bank = |symbol: &Symbol<'_>| {
-            usize::from(symbol.section) == bank && symbol.info & 0xf == elf::STT_SECTION
+            usize::from(symbol.section) == bank && symbol.info.st_type() == elf::STT_SECTION
         };
         let symbol = kernel.file.symbols.iter().position(names_bank);
         let symbol = symbol.ok_or_else(|| Refusal::damaged("its parameters have no symbol"))?;

@@ -34,7 +34,7 @@ fn soname(bytes: &[u8]) -> Option<&str> {
     let header = FileHeader64::<Le>::parse(bytes).ok()?;
     let sections = header.sections(Le, bytes).ok()?;
     let (entries, strings) = sections.dynamic(Le, bytes).ok()??;
-    let entry = entries.iter().find(|it| it.tag32(Le) == Some(DT_SONAME))?;
+    let entry = entries.iter().find(|it| it.d_tag(Le) == DT_SONAME)?;
     let name = entry.string(Le, sections.strings(Le, bytes, strings).ok()?);
     str::from_utf8(name.ok()?).ok()
 }
