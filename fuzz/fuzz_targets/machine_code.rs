@@ -25,6 +25,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 variables: &rewritten.variables,
                 static_shared: 16,
                 cluster_blocks: 2,
+                launch: 0,
             };
             let mut resolve = |base| Resolved::Live { base, size: 4096 };
             rewritten

@@ -61,7 +61,7 @@ fn machine_code_is_checked_if_its_instructions_are_known() {
     installation.toolkit("nvcc", &["-ccbin", "g++", "-arch=sm_100", "-cubin", SOURCE]);
     installation
         .instrument(&["scale.cubin"])
-        .expect(1, "sm_100");
+        .expect(1, "code=compute_100");
 }
 
 #[test]
