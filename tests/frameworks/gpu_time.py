@@ -1,4 +1,4 @@
-"""Prints the GPU time of a model's kernels natively and under gpusafe, and how launches were checked.
+"""Prints the GPU time of a model's kernels natively and under gpusafe, and the share checked.
 
 The time is the profiler's sum over the kernels of one step, so it leaves the host's cost out.
 All processes warm up at once, and then have the GPU in turns.

@@ -1,7 +1,8 @@
-# One of PyTorch's own kernels, unchecked, faults after an innocent one. What does the report say, and when?
-# The summary lists every kernel, so two cases cut it short.
+# One of PyTorch's own kernels, unchecked, faults after an innocent one. What does the report say,
+# and when? The summary lists every kernel, so two cases cut it short.
 #
-# shell: RANK=3 $CTL run --machine-code off --on-error continue --format json --log-file log -- python3 $APP caught
+# shell: RANK=3 $CTL run --machine-code off --on-error continue --format json \
+# shell: --log-file log -- python3 $APP caught
 # prints: the report came first
 # exit: 86
 # checked: any
@@ -17,7 +18,8 @@
 # says: on rank 3
 #
 # case: blocking-launches
-# shell: $CTL run --machine-code off --blocking-launches -- python3 $APP eager 2> log || status=$?
+# shell: $CTL run --machine-code off --blocking-launches \
+# shell: -- python3 $APP eager 2> log || status=$?
 # shell: sed /SUMMARY/q log >&2; exit $status
 # finding: out-of-bounds read
 # at: made bug

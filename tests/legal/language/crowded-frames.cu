@@ -1,9 +1,10 @@
 // Functions with `alloca` that keep many values alive, called where the warp has diverged.
 // Checks leave them short of registers.
 //
+// without-ptx: checked: some
+//
 // case: debug
 // nvcc: -G
-// without-ptx: checked: some
 //
 // case: relocatable
 // nvcc: -rdc=true
