@@ -1,4 +1,4 @@
-# Batch normalisation is given one running mean for five channels, and PyTorch's own kernel reads on.
+# Batch normalisation is given one running mean for five channels, and its kernel reads on.
 # After pytorch/pytorch#193097.
 #
 # finding: out-of-bounds read of 4 bytes in global memory
