@@ -314,7 +314,7 @@ rows! {
     0x1a1 MATCH: ASYNC, D | A | O81, ONE, 2;
     0x1a2 ATOM as ATOM_FLOAT: ASYNC, ATOM | U64, Atomic, 4;
     0x1a3 ATOMG as ATOMG_FLOAT: ASYNC, ATOM | U64, Atomic, 4;
-    0x1a5 LDGMC as LDGMC: ASYNC, D | A | U32, FOUR, 4;
+    0x1a5 LDGMC as LDGMC: ASYNC, D | A | U64, FOUR, 4;
     0x1a6 RED as RED_FLOAT: ASYNC, A | R32 | U64, ONE, 4;
     0x1a7 SYNCS as SYNCS: CONTROL, D | A | R32 | U64, TWO, 2;
     0x5a7 SYNCS: CONTROL, A | R32 | U64 | O81, ONE, 2;
