@@ -164,7 +164,7 @@ impl Test {
             Bounds::Shared(_) => {
                 !has_uniform || resources.scratch.is_some() && self.subject.scale == 0
             }
-            Bounds::Local(_) => resources.scratch.is_some(),
+            Bounds::Tile(_) | Bounds::Local(_) => resources.scratch.is_some(),
         }
     }
 }
@@ -189,9 +189,12 @@ impl Checks {
         let mut checks = Vec::new();
         for block in &blocks.0 {
             let mut start = block.instructions.start;
-            for run in is_barrier[block.instructions.clone()].split(|&is_barrier| is_barrier) {
+            let runs = is_barrier[block.instructions.clone()].chunk_by(|one, next| !one && !next);
+            for run in runs {
                 let run = start..start + run.len();
-                start = run.end + 1;
+                start = run.end;
+                // Of the barriers, only a product has sites. It shares its check with nothing, so the
+                // warps of a warpgroup all take the same way to it.
                 for mut check in join(kernel, sites, resources, run.clone()) {
                     let has_predicate = check.find_predicates(kernel, live) || {
                         let (at, depth) = (

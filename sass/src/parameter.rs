@@ -14,6 +14,7 @@ use crate::Refusal;
 use crate::analysis::{Addresses, Root, Source};
 use crate::checks::{Checks, Test};
 use crate::cubin::Kernel;
+use crate::isa::product::{LEADING_SHIFT, UNIT_SHIFT};
 use crate::links::Links;
 use crate::sites::{Bounds, Group, Sites, Span, intern};
 
@@ -69,6 +70,8 @@ enum Limit {
     },
     /// The greatest value of an address register.
     Shared { span: Span, end: i32, scale: u8 },
+    /// In its high half, the greatest address field for a tile of so many bytes.
+    Tile(u32),
 }
 
 #[derive(Clone, Debug)]
@@ -116,6 +119,7 @@ impl Limit {
                 end: test.bytes.end,
                 scale: test.subject.scale,
             }),
+            Bounds::Tile(extent) => Some(Self::Tile(extent.bytes)),
             Bounds::Cached(_) | Bounds::Local(_) => None,
         }
     }
@@ -147,7 +151,7 @@ impl Parameter {
         };
         let words = |limit: &Limit| match limit {
             Limit::Roots { group, .. } => 2 * u32::from(sites.groups[*group].ranges),
-            Limit::Shared { .. } => 1,
+            Limit::Shared { .. } | Limit::Tile(_) => 1,
         };
         let arrays = sites.classes.iter().filter_map(|class| match class.source {
             Source::Indexed(load) => kernel.code[load as usize].constant(),
@@ -322,6 +326,10 @@ impl Parameter {
                         - i64::from(*end))
                         >> scale)
                         .cast_unsigned());
+                }
+                Limit::Tile(bytes) => {
+                    let greatest = (i64::from(shared_end) - i64::from(*bytes)) >> UNIT_SHIFT;
+                    put((((greatest + 1) << LEADING_SHIFT) - 1).cast_unsigned());
                 }
             }
         }

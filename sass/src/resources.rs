@@ -111,7 +111,7 @@ impl Resources {
             };
             is_budgeted |= instruction.opcode() == op::USETMAXREG;
             // A warpgroup's product uses its registers for long, and no scoreboard tells.
-            if (op::HGMMA..=op::QGMMA).contains(&instruction.opcode()) {
+            if instruction.is_product() {
                 in_products |= instruction.reads | instruction.writes;
             }
         }

@@ -9,7 +9,8 @@ use rustc_hash::FxHashSet;
 use crate::Options;
 use crate::analysis::{Address, Addresses, Array, Known, Origin, RootSet, Rounding, Source, Value};
 use crate::cubin::Kernel;
-use crate::isa::{Access, Arch, Predicate, STACK_POINTER, Space, Timing, URZ};
+use crate::isa::product::Extent;
+use crate::isa::{Access, Arch, Predicate, STACK_POINTER, Space, Timing, URZ, op};
 
 /// The most objects that one access is compared with. The host joins those beyond.
 const MAX_RANGES: u8 = 4;
@@ -57,6 +58,8 @@ pub enum Bounds {
     Cached(usize),
     /// One of [`Sites::arrays`], or all the block's shared memory.
     Shared(Span),
+    /// All the block's shared memory, for a tile of a warpgroup's product.
+    Tile(Extent),
     /// The stack, from the stack pointer on. With that pointer's distance from the top, if it is fixed.
     Local(Option<i32>),
 }
@@ -130,7 +133,14 @@ impl Sites {
         for (&index, accesses) in &addresses.accesses {
             let never_runs = kernel.code[index].word.guard() == Predicate::FALSE;
             for address in accesses.iter().filter(|_| !never_runs) {
-                if spills.contains(&index)
+                if let Some(tile) = address.access.tile {
+                    match is_last_product(kernel, index) && !listed.contains(&index) {
+                        true => {
+                            sites.add_tile(index, address, tile.extent(address.high.as_constant()))
+                        }
+                        false => sites.counts.unchecked += 1,
+                    }
+                } else if spills.contains(&index)
                     || !address.access.is_uniform && is_safe(address, &shared)
                 {
                     sites.counts.safe += 1;
@@ -161,10 +171,7 @@ impl Sites {
         ) = (address.access, address);
         let roots = low.roots & high.roots;
         let offset = low.shifted_left(access.scale.into()).plus(*uniform);
-        let stack_depth = match address.stack_pointer {
-            Known::Stack(depth) => Some(depth),
-            _ => None,
-        };
+        let stack_depth = address.stack_depth();
         let (bounds, zeros) = match access.space {
             Space::Global | Space::Generic => match self.global_bounds(address) {
                 // A root that is an offset may make up for one that is a pointer.
@@ -216,6 +223,20 @@ impl Sites {
             stack_depth,
             starts_inside: matches!((bounds, offset.least), (Bounds::Shared(span), Some(least)) if i64::from(least) + i64::from(access.offset) >= span.start.into()),
             is_async: low.is_async || uniform.is_async || high.is_async && access.is_wide(),
+        });
+    }
+
+    fn add_tile(&mut self, index: usize, address: &Address, extent: Extent) {
+        self.list.push(Site {
+            index,
+            access: address.access,
+            bounds: Bounds::Tile(extent),
+            used: 0..address.access.bytes,
+            uniform: None,
+            alignment: Alignment::Untested,
+            starts_inside: true,
+            stack_depth: address.stack_depth(),
+            is_async: address.uniform.is_async,
         });
     }
 
@@ -281,7 +302,7 @@ impl Sites {
                     group: Some(_)
                 }
             ),
-            Bounds::Roots(_) | Bounds::Shared(_) | Bounds::Local(_) => false,
+            Bounds::Roots(_) | Bounds::Shared(_) | Bounds::Tile(_) | Bounds::Local(_) => false,
         })
     }
 
@@ -312,6 +333,15 @@ fn arrays(kernel: &Kernel<'_>, addresses: &Addresses) -> Vec<Span> {
     spans
         .filter(|span| span.start > kernel.shared_start() || span.end.is_some())
         .collect()
+}
+
+/// Whether no product follows the one at `index` before the warpgroup synchronises. A check before
+/// each would starve the tensor cores, and such a series ends in its highest addresses.
+fn is_last_product(kernel: &Kernel<'_>, index: usize) -> bool {
+    let mut series = kernel.code[index + 1..]
+        .iter()
+        .take_while(|one| one.opcode() != op::WARPGROUP);
+    !series.any(|one| one.is_product() && one.accesses().is_some_and(|tiles| !tiles.is_empty()))
 }
 
 /// Whether it is in bounds and aligned in every launch.

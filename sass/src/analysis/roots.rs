@@ -41,6 +41,16 @@ pub struct Address {
     pub stack_pointer: Known,
 }
 
+impl Address {
+    /// How far the stack pointer is from the top of the stack, if that is fixed.
+    pub fn stack_depth(&self) -> Option<i32> {
+        match self.stack_pointer {
+            Known::Stack(depth) => Some(depth),
+            _ => None,
+        }
+    }
+}
+
 /// What the analysis finds.
 #[derive(Debug, Default)]
 pub struct Addresses {
@@ -245,7 +255,7 @@ impl Addresses {
                 },
                 ..view
             };
-            let base = if access.is_uniform {
+            let base = if access.is_uniform || access.tile.is_some() {
                 ureg(access.uniform)
             } else {
                 reg(access.base)

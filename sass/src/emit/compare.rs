@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use super::Job;
 use crate::checks::Test;
 use crate::isa::encode::{self, Combine, Compare, imm, param, reg, ureg};
+use crate::isa::product::LEADING_SHIFT;
 use crate::isa::{Arch, Operand, Predicate, STACK_POINTER, STACK_TOP, URZ, Word};
 use crate::resources::UniformRange;
 use crate::sites::Bounds;
@@ -97,6 +98,20 @@ impl<'a> Chain<'a> {
                         self.subtract_uniform(test, scratch.end, scratch.end, 0),
                     )
                 }
+            }
+            Bounds::Tile(extent) => {
+                // This product of the descriptor's low word has address plus strides in its high half.
+                let factor = ((1 << LEADING_SHIFT) + extent.leadings).cast_signed();
+                let greatest = job.parameter.limit(test).cast_signed();
+                let room = scratch.end;
+                self.words.extend([
+                    (encode::load_param_uniform(room, 4, URZ, greatest), test),
+                    (
+                        encode::multiply_add_uniform(room, subject.uniform, -factor, room),
+                        test,
+                    ),
+                ]);
+                return self.fail_if(test, Compare::Greater, ureg(room));
             }
             Bounds::Local(_)
                 if test

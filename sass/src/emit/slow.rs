@@ -16,6 +16,7 @@ use super::{Job, refill};
 use crate::analysis::Source;
 use crate::checks::Test;
 use crate::isa::encode::{self, Combine, Compare, imm, param, reg, special, ureg};
+use crate::isa::product::{Extent, FIELD, LEADING_SHIFT, REACH, UNIT_SHIFT};
 use crate::isa::{
     Instruction, Predicate, RZ, Register, STACK_POINTER, STACK_TOP, Space, Timing, URZ, Word,
 };
@@ -323,6 +324,9 @@ impl<'a> Slow<'a> {
             encode::mov(ROOT, imm(objects.start)),
             encode::mov(ROOT + 1, imm(objects.end)),
         ]);
+        if let Bounds::Tile(extent) = site.bounds {
+            unpack_descriptor(extent, scratch, asm);
+        }
         if let Some(pieces) = access.bulk {
             asm.add_all([
                 encode::mov(LENGTH, ureg(pieces)),
@@ -404,10 +408,28 @@ impl<'a> Slow<'a> {
                 set(flag::EXACT, array.is_some());
                 array.unwrap_or(0..0)
             }
-            Bounds::Local(_) => 0..0,
+            Bounds::Tile(_) | Bounds::Local(_) => 0..0,
         };
         (flags, objects)
     }
+}
+
+/// From the low word of a descriptor in [`ADDRESS`], computes the address and the length of its tile.
+/// [`LENGTH`] stays as it is for a tile that wraps, whose strides step back.
+fn unpack_descriptor(extent: Extent, fits: Predicate, asm: &mut Assembler) {
+    let (length, end) = (RETURN, RETURN + 1);
+    asm.add_all([
+        encode::shift_right(length, ADDRESS, imm(LEADING_SHIFT), false),
+        encode::and(length, length, imm(FIELD)),
+        encode::multiply_add(length, length, imm(extent.leadings << UNIT_SHIFT), RZ),
+        encode::add(length, length, imm(extent.bytes)),
+        encode::and(ADDRESS, ADDRESS, imm(FIELD)),
+        encode::shift_left(ADDRESS, ADDRESS, imm(UNIT_SHIFT)),
+        encode::mov(ADDRESS + 1, imm(0)),
+        encode::add(end, ADDRESS, reg(length)),
+        encode::compare(fits, end, Compare::AtMost, imm(REACH), Combine::ALONE),
+        encode::mov(LENGTH, reg(length)).when(fits),
+    ]);
 }
 
 /// Runs an access in the threads where it is legal. In the others a load gives zero.

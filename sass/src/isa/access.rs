@@ -3,7 +3,7 @@
 use gpusafe_plan::Operation;
 use smallvec::{SmallVec, smallvec};
 
-use super::{Arch, Instruction, Predicate, RZ, URZ, Word, op};
+use super::{Arch, Instruction, Predicate, RZ, Tile, URZ, Word, op};
 
 /// The memory that an address belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,6 +45,8 @@ pub struct Access {
     pub is_uniform: bool,
     /// Of a bulk copy: the uniform register whose low half counts its pieces of `bytes`.
     pub bulk: Option<u8>,
+    /// Of a warpgroup's product: the factor whose descriptor starts at `uniform`.
+    pub tile: Option<Tile>,
     /// It is an atomic on two 16-bit floating-point numbers.
     pub is_pair_of_halves: bool,
     /// Other threads wait for it to complete, so it cannot be skipped.
@@ -71,6 +73,9 @@ pub(super) fn atomic_bytes(word: Word, arch: Arch) -> u8 {
     );
     let is_shared = matches!(word.opcode(), op::ATOMS | op::ATOMS_CAS | op::REDAS);
     match (is_float, arch) {
+        _ if word.opcode() == op::LDGMC_FLOAT => {
+            [4, 8, 16, 4, 8, 16, 4, 4, 4, 4, 4, 4, 4, 8, 16, 8][usize::from(word.small(73, 4))]
+        }
         (true, _) => match word.small(73, 4) {
             15 => 8,
             kind => 4 << (kind % 3),
@@ -104,10 +109,9 @@ impl Instruction {
             op::LDGSTS => return self.copy(),
             op::UBLKCP | op::UBLKRED => return self.bulk_copy(),
             op::SYNCS | op::SYNCS_UNIFORM => return self.barrier(),
-            // Its operands in shared memory are named by descriptors.
-            op::HGMMA..=op::QGMMA => return None,
+            op::HGMMA..=op::QGMMA => return Some(self.factors()),
             // It reads the memory of several GPUs.
-            op::LDGMC => return None,
+            op::LDGMC | op::LDGMC_FLOAT => return None,
             op::STAS => (Space::Shared, Write),
             op::REDAS => (Space::Shared, Atomic),
             _ => return Some(SmallVec::new()),
@@ -188,10 +192,24 @@ impl Instruction {
             partial: false,
             is_uniform: false,
             bulk: None,
+            tile: None,
             is_pair_of_halves: false,
             is_awaited: false,
             synchronises: false,
         }
+    }
+
+    /// `HGMMA` and its kin, which all warps of a warpgroup must run.
+    fn factors(&self) -> SmallVec<[Access; 2]> {
+        let factor = |(uniform, tile)| Access {
+            base: RZ,
+            uniform,
+            bytes: 16,
+            tile: Some(tile),
+            is_awaited: true,
+            ..self.plain_access(Space::Shared, Operation::Read)
+        };
+        self.tiles().map(factor).collect()
     }
 
     /// `SYNCS`, on an `mbarrier`.

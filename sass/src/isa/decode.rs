@@ -150,7 +150,7 @@ impl Instruction {
             Width::TwoIf(bit) => 1 + u8::from(word.bit(bit)),
             Width::Converted => 1 + u8::from(word.small(75, 2) == 3),
             // An upper bound: halves fill only half as many.
-            Width::Accumulator => (word.small(53, 5) + 1) * 4,
+            Width::Accumulator => (self.columns() / 2).to_le_bytes()[0],
         };
         self.has(table::D).then_some((first, count))
     }
@@ -247,10 +247,12 @@ impl Instruction {
             read(32, uniform || word.form() != 1, span);
         }
         // Which elements of a sparse matrix are there.
-        if matches!(word.opcode(), op::HMMA | op::IMMA | op::QMMA) && word.small(72, 2) != 0 {
+        let is_product = self.is_product();
+        if matches!(word.opcode(), op::HMMA | op::IMMA | op::QMMA) && word.small(72, 2) != 0
+            || is_product && self.is_sparse()
+        {
             read(40, false, 1);
         }
-        let is_product = matches!(self.row.result, Width::Accumulator);
         for (field, at) in [
             (table::U24, 24),
             (table::U32, 32),

@@ -291,6 +291,11 @@ pub fn add_uniform(result: u8, carry: Predicate, a: u8, value: i32, c: u8) -> Wo
     )
 }
 
+/// `result = a * value + c`.
+pub fn multiply_add_uniform(result: u8, a: u8, value: i32, c: u8) -> Word {
+    alu(0x0a4, 0xf8e_0200 | u32::from(c), result, a, imm(value))
+}
+
 /// `result = a + value + carry`.
 pub fn add_uniform_extended(result: u8, a: u8, value: i32, carry: Predicate) -> Word {
     with_input(

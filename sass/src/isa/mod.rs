@@ -4,12 +4,14 @@
 mod access;
 mod decode;
 pub(crate) mod encode;
+pub(crate) mod product;
 mod registers;
 mod table;
 mod word;
 
 pub use access::{Access, Space};
 pub use decode::{Flow, Instruction, Operand};
+pub use product::Tile;
 pub use registers::{Predicate, RZ, Register, RegisterSet, URZ};
 pub(crate) use table::{Timing, op};
 pub use word::Word;

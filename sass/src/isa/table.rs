@@ -24,7 +24,7 @@ pub enum Width {
     Registers(u8),
     /// By the size field of a load.
     Load,
-    /// By the type field of an atomic.
+    /// By the type field of an atomic, or of a load that reduces.
     Atomic,
     /// One for each matrix of `LDSM`.
     Matrices,
@@ -314,7 +314,8 @@ rows! {
     0x1a1 MATCH: ASYNC, D | A | O81, ONE, 2;
     0x1a2 ATOM as ATOM_FLOAT: ASYNC, ATOM | U64, Atomic, 4;
     0x1a3 ATOMG as ATOMG_FLOAT: ASYNC, ATOM | U64, Atomic, 4;
-    0x1a5 LDGMC as LDGMC: ASYNC, D | A | U64, FOUR, 4;
+    0x1a4 LDGMC as LDGMC: ASYNC, D | A | U64, Atomic, 2;
+    0x1a5 LDGMC as LDGMC_FLOAT: ASYNC, D | A | U64, Atomic, 2;
     0x1a6 RED as RED_FLOAT: ASYNC, A | R32 | U64, ONE, 4;
     0x1a7 SYNCS as SYNCS: CONTROL, D | A | R32 | U64, TWO, 2;
     0x5a7 SYNCS: CONTROL, A | R32 | U64 | O81, ONE, 2;
@@ -343,16 +344,16 @@ rows! {
     0x1c2 R2UR as R2UR_ASYNC: ASYNC, D | UD | A | O81, ONE, 1;
     0x1c3 S2UR as S2UR: ASYNC, U | D, ONE, 1;
     0x1c4 REDUX: ASYNC, D | UD | A, ONE, 1;
-    0x1c5 WARPGROUP: CONTROL, 0, ONE, 1;
+    0x1c5 WARPGROUP as WARPGROUP: CONTROL, 0, ONE, 1;
     0x1c6 FENCE: CONTROL, 0, ONE, 1;
     0x1c7 UCGABAR: CONTROL, 0, ONE, 1;
     0x1c8 USETMAXREG as USETMAXREG: CONTROL, U | O81, ONE, 1;
     0x1c9 USETSHMSZ: CONTROL, U, ONE, 1;
     0x1f0 HGMMA as HGMMA: CONTROL, D | C | U24, Accumulator, 4;
     0xdf0 HGMMA: CONTROL, D | A | C | U32, Accumulator, 4;
-    0x1f1 IGMMA: CONTROL, D | C | U24, Accumulator, 4;
+    0x1f1 IGMMA as IGMMA: CONTROL, D | C | U24, Accumulator, 4;
     0xdf1 IGMMA: CONTROL, D | A | C | U32, Accumulator, 4;
-    0x1f2 BGMMA: CONTROL, D | C | U24, Accumulator, 4;
+    0x1f2 BGMMA as BGMMA: CONTROL, D | C | U24, Accumulator, 4;
     0xdf2 BGMMA: CONTROL, D | A | C | U32, Accumulator, 4;
     0x1f3 QGMMA as QGMMA: CONTROL, D | C | U24, Accumulator, 4;
     0xdf3 QGMMA: CONTROL, D | A | C | U32, Accumulator, 4;

@@ -1,7 +1,7 @@
 //! Compares what the decoder makes of an instruction with the text that nvdisasm prints.
 
 use anyhow::{Context, Result, ensure};
-use gpusafe_sass::isa::{Arch, Instruction, RZ, Register, URZ, WORD_BYTES, Word};
+use gpusafe_sass::isa::{Access, Arch, Instruction, RZ, Register, Tile, URZ, WORD_BYTES, Word};
 
 /// An instruction as text.
 struct Text<'a> {
@@ -204,10 +204,58 @@ fn compare_registers(instruction: &Instruction, text: &Text<'_>) -> Result<()> {
     Ok(())
 }
 
+fn compare_tiles(instruction: &Instruction, accesses: &[Access], text: &Text<'_>) -> Result<()> {
+    let shape = text
+        .modifiers
+        .iter()
+        .find_map(|one| one.strip_prefix("64x")?.split_once('x'));
+    let columns: u16 = shape.context("no shape")?.0.parse()?;
+    let place = text
+        .operands
+        .iter()
+        .position(|operand| operand.starts_with("gdesc"));
+    let place = place.context("no descriptors")?;
+    let (descriptors, is_sparse) = (text.operands[place], text.modifiers.contains(&"SP"));
+    let first = address(descriptors).context("no descriptors")?.1;
+    let tile = |lines, line_bytes, mark| {
+        Some(Tile {
+            lines,
+            line_bytes,
+            is_transposed: descriptors.contains(mark),
+        })
+    };
+    let both = [
+        (first, tile(64, 32, ".tnspA")),
+        (
+            first + 2,
+            tile(columns, if is_sparse { 64 } else { 32 }, ".tnspB"),
+        ),
+    ];
+    let printed = if text.operands[0] == "RZ" {
+        &[]
+    } else {
+        &both[place - 1..]
+    };
+    let decoded = accesses.iter().map(|access| (access.uniform, access.tile));
+    ensure!(
+        decoded.eq(printed.iter().copied()),
+        "decoded as {accesses:?}"
+    );
+    let result = instruction.result().map(|result| u16::from(result.1));
+    ensure!(
+        result == Some(columns / 2),
+        "its result is decoded as {result:?} registers"
+    );
+    Ok(())
+}
+
 fn compare_accesses(instruction: &Instruction, text: &Text<'_>) -> Result<()> {
     let Some(accesses) = instruction.accesses() else {
         return Ok(());
     };
+    if text.name.ends_with("GMMA") {
+        return compare_tiles(instruction, &accesses, text);
+    }
     let is_access = ["LD", "ST", "ATOM", "RED", "UBLKCP", "UBLKRED", "SYNCS"]
         .iter()
         .any(|start| text.name.starts_with(start))
@@ -221,7 +269,7 @@ fn compare_accesses(instruction: &Instruction, text: &Text<'_>) -> Result<()> {
         .take(2)
         .collect();
     // The offset of an address without a register is printed without sign.
-    let same = |access: &gpusafe_sass::isa::Access, &(base, uniform, offset): &(u8, u8, i64)| {
+    let same = |access: &Access, &(base, uniform, offset): &(u8, u8, i64)| {
         (access.base, access.uniform, access.bytes) == (base, uniform, text.bytes())
             && (i64::from(access.offset) - offset) % (1 << 24) == 0
     };

@@ -114,12 +114,20 @@ impl Build {
     /// The same program without PTX, in a file of its own. None if its flags are about the PTX.
     pub fn without_ptx(&self) -> Option<Self> {
         let mut flags = self.flags.clone();
-        let has = |prefix| self.flags.iter().any(|flag| flag.starts_with(prefix));
-        if self.is_script() || ["-G", "-gencode", "-arch=compute"].into_iter().any(has) {
+        let has = |part| self.flags.iter().any(|flag| flag.contains(part));
+        let picks_one_kind = has("code=sm_") != has("code=compute_");
+        if self.is_script()
+            || picks_one_kind
+            || has("-arch=compute")
+            || flags.contains(&"-G".into())
+        {
             return None;
         }
+        flags.retain(|flag| flag != "-gencode" && flag != "-lineinfo");
         let target = flags
-            .extract_if(.., |flag| flag.starts_with("-arch"))
+            .extract_if(.., |flag| {
+                flag.starts_with("-arch") || flag.starts_with("arch=")
+            })
             .last();
         let sm = target.as_deref().unwrap_or(ARCH).rsplit('_').next()?;
         flags.extend(["-gencode".into(), format!("arch=compute_{sm},code=sm_{sm}")]);
@@ -203,6 +211,26 @@ mod tests {
         assert_ne!(base, fingerprint(&format!("\n{source}"), "int a;", &[]));
         assert_ne!(base, fingerprint(source, "int b;", &[]));
         assert_ne!(base, fingerprint(source, "int a;", &["-G"]));
+    }
+
+    #[test]
+    fn a_build_with_both_kinds_of_code_keeps_its_target_without_ptx() {
+        let without_ptx = |flags: &str| {
+            let build = Build {
+                output: PathBuf::new(),
+                sources: Vec::new(),
+                flags: flags.split(' ').map(str::to_owned).collect(),
+            };
+            build.without_ptx().map(|build| build.all_flags().join(" "))
+        };
+        let (machine, ptx) = (
+            "-gencode arch=compute_90a,code=sm_90a",
+            "-gencode arch=compute_90a,code=compute_90a",
+        );
+        for flags in [&format!("{machine} {ptx} -lineinfo"), "-arch=sm_90a"] {
+            assert_eq!(without_ptx(flags), Some(format!("-O2 {machine}")));
+        }
+        assert_eq!([machine, ptx, "-G"].map(without_ptx), [None, None, None]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod bounds;
 mod damage;
 mod heap;
+mod hopper;
 mod plans;
 
 use std::collections::BTreeMap;
