@@ -116,7 +116,7 @@ pub static TABLE: &[Spec] = &[
         name: "stats",
         placeholder: "on|off",
         default: Some("off"),
-        help: "Add allocations, memory overhead and every kernel to the summary",
+        help: "Add every note, allocations, memory overhead and every kernel to the summary",
         shape: Shape::Switch(|o| &mut o.report.stats),
     },
     Spec {

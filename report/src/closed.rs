@@ -164,12 +164,20 @@ pub fn closed_ptx(ptx: &str) -> Option<&'static str> {
         .find_map(closed_kernel)
 }
 
+const TOO_LARGE: &str = "is too large to rewrite";
+const CLOSED: &str = "is NVIDIA's closed code, which gpusafe does not rewrite";
+
 /// Why the code of the library with this name runs unchanged, as a summary or an error says it.
 pub fn closed_reason(name: &str) -> String {
     match name {
-        NCCL => format!("{name} is too large to rewrite"),
-        _ => format!("{name} is NVIDIA's closed code, which gpusafe does not rewrite"),
+        NCCL => format!("{name} {TOO_LARGE}"),
+        _ => format!("{name} {CLOSED}"),
     }
+}
+
+/// Whether `text` holds a [`closed_reason`].
+pub(crate) fn holds_closed_reason(text: &str) -> bool {
+    text.contains(TOO_LARGE) || text.contains(CLOSED)
 }
 
 /// The first identifier of a mangled C++ name.

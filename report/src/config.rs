@@ -42,7 +42,7 @@ pub struct Config {
     pub error_exitcode: u8,
     /// The least percentage of launches that must be checked exactly or by their operands.
     pub require_checked: Option<f64>,
-    /// The text summary lists allocations and every kernel.
+    /// The text summary lists every note, the allocations and every kernel.
     pub stats: bool,
     /// The folder through which `gpusafectl run` gathers the outcome.
     pub spool: Option<PathBuf>,

@@ -299,7 +299,30 @@ impl Finding {
     }
 }
 
+/// Parts of the paths of installed packages, of system headers, and of code that PyTorch generates.
+const FOREIGN_PATHS: [&str; 8] = [
+    "/site-packages/",
+    "/dist-packages/",
+    "/lib/python3",
+    "/usr/include/",
+    "/include/cccl/",
+    "/include/thrust/",
+    "/include/cub/",
+    "/torchinductor_",
+];
+
 impl Frame {
+    /// Whether it is in code that the user wrote, as far as its paths tell.
+    pub(crate) fn is_programs_own(&self) -> bool {
+        // Python's own modules, and PyTorch's traced graphs, have no file.
+        let is_foreign = |path: &String| {
+            FOREIGN_PATHS.iter().any(|part| path.contains(part))
+                || path.starts_with("<frozen ")
+                || path.starts_with("<eval_with_key>")
+        };
+        !self.file.iter().chain(&self.module).any(is_foreign)
+    }
+
     /// The line of the call, if the module has debug information.
     pub fn source(&self) -> Option<SourceLine> {
         Some(SourceLine {

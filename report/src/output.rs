@@ -9,7 +9,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use crate::text::{self, Paragraph};
+use crate::text::{self, Detail, Paragraph};
 use crate::{
     Config, Error, Finding, Format, Record, Stderr, Summary, exit, sarif, without_sigpipe,
 };
@@ -143,18 +143,25 @@ impl Output {
         let shortfall = required.and_then(|percent| summary.shortfall(percent));
         let status = self.status(&summary);
         let status = status.or(shortfall.is_some().then_some(exit::UNCHECKED));
+        let brief = if shortfall.is_some() {
+            Detail::Reasons
+        } else {
+            Detail::Advice
+        };
         summary.activity.notes.extend(shortfall);
 
-        let as_text = |stats| text::summary(&summary, stats).render(std::process::id(), "SUMMARY");
+        let as_text =
+            |detail| text::summary(&summary, detail).render(std::process::id(), "SUMMARY");
         let logged = self.write(&match self.config.format {
-            Format::Text => as_text(self.config.stats),
+            Format::Text if self.config.stats => as_text(Detail::Stats),
+            Format::Text => as_text(brief),
             Format::Json => Record::Summary(summary.clone()).to_line(),
             Format::Sarif => sarif::document(findings, &summary),
         });
         // A run must not fail without a word on the terminal.
         if let Some(path) = self.path_of("%p").filter(|_| logged && status.is_some()) {
             let path = text::escape(&path.to_string_lossy());
-            to_stderr(&format!("{}    the report is in {path}\n", as_text(false)));
+            to_stderr(&format!("{}    the report is in {path}\n", as_text(brief)));
         }
         status
     }

@@ -58,7 +58,8 @@ fn result(finding: &Finding) -> Value {
         .map(|launch| (format!("{} launched", launch.kernel.name), &*launch.stack))
         .chain(finding.stacks().map(|(verb, frames)| (verb.into(), frames)))
         .collect();
-    let frames: Vec<_> = stacks.iter().flat_map(|(_, frames)| *frames).collect();
+    let mut frames: Vec<_> = stacks.iter().flat_map(|(_, frames)| *frames).collect();
+    frames.sort_by_key(|frame| !frame.is_programs_own());
     let source = anchor(finding, &frames);
     let kernel = finding.site().map(|site| &*site.kernel.name);
     let mut stacks: Vec<_> = stacks

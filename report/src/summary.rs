@@ -29,7 +29,8 @@ pub struct Summary {
 pub struct Activity {
     /// The kernels that it launched, by mangled name.
     pub kernels: BTreeMap<String, KernelCoverage>,
-    /// Limits of the protection that the user should know, a line each.
+    /// Limits of the protection that the user should know, a line each. One that the user can mend
+    /// says how after a semicolon, and is then shown without `--stats`.
     pub notes: BTreeSet<String>,
     /// Its allocations.
     pub memory: MemoryStats,
@@ -49,7 +50,8 @@ pub struct KernelCoverage {
     pub partial: u64,
     /// Behind guard pages only.
     pub guarded: u64,
-    /// Why some were not checked exactly. Kernels with the same reason are listed together.
+    /// Why some were not checked exactly. Kernels with the same reason are listed together. It may
+    /// end in advice, as [`Activity::notes`] do.
     pub reason: Option<String>,
     /// Its memory instructions, if it was instrumented.
     pub accesses: Option<Accesses>,

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::{Duration, UNIX_EPOCH};
 
+use super::shorten::shorten;
 use super::{Paragraph, counted};
 use crate::{Detector, Finding, Frame, KernelSite, Kind, Object, Origin, SourceLine, Space};
 
@@ -78,7 +79,7 @@ fn headline(finding: &Finding) -> String {
 
 fn add_site(text: &mut Paragraph, site: &KernelSite) {
     let function = site.function.as_ref().filter(|name| **name != site.kernel);
-    let mut line = format!("at {}", function.unwrap_or(&site.kernel).name);
+    let mut line = format!("at {}", shorten(&function.unwrap_or(&site.kernel).name));
     match (site.lines.first(), site.offset) {
         (Some(source), _) => line += &format!(" {source}"),
         (None, Some(offset)) => line += &format!(" +{offset:#x}"),
@@ -92,7 +93,10 @@ fn add_site(text: &mut Paragraph, site: &KernelSite) {
         text.add(1, format_args!("inlined at {source}"));
     }
     if function.is_some() {
-        text.add(1, format_args!("called from kernel {}", site.kernel.name));
+        text.add(
+            1,
+            format_args!("called from kernel {}", shorten(&site.kernel.name)),
+        );
     }
 }
 
@@ -171,7 +175,7 @@ fn position(finding: &Finding, address: u64, object: &Object) -> String {
 fn noun(finding: &Finding, object: &Object) -> String {
     let size = object.size;
     if let Some(name) = &object.variable {
-        return format!("the {size}-byte variable `{name}`");
+        return format!("the {size}-byte variable `{}`", shorten(name));
     }
     let freed =
         !object.freed.is_empty() || matches!(finding.kind, Kind::UseAfterFree | Kind::DoubleFree);
@@ -203,7 +207,7 @@ fn add_candidates(text: &mut Paragraph, finding: &Finding) {
         _ => text.add(0, "by one of these launches, the latest first:"),
     }
     for launch in launches.iter().take(CANDIDATES_SHOWN) {
-        text.add(1, &launch.kernel.name);
+        text.add(1, shorten(&launch.kernel.name));
         add_stack(text, 2, &launch.stack);
     }
     if launches.len() > CANDIDATES_SHOWN {
@@ -216,6 +220,9 @@ fn add_candidates(text: &mut Paragraph, finding: &Finding) {
 }
 
 fn add_stack(text: &mut Paragraph, depth: usize, stack: &[Frame]) {
+    if let Some(own @ 1..) = stack.iter().position(Frame::is_programs_own) {
+        text.add(depth, format_args!("in your code: #{own} {}", stack[own]));
+    }
     for (index, frame) in stack.iter().enumerate() {
         text.add(depth, format_args!("#{index} {frame}"));
     }
@@ -230,7 +237,7 @@ impl fmt::Display for SourceLine {
 impl fmt::Display for Frame {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(function) = &self.function {
-            write!(out, "{function} ")?;
+            write!(out, "{} ", shorten(function))?;
         }
         match (&self.file, self.line, &self.module) {
             (Some(file), Some(line), _) => write!(out, "{file}:{line}"),

@@ -1,11 +1,12 @@
 //! The text form: a headline, then indented detail.
 
 mod finding;
+mod shorten;
 mod summary;
 
 pub(crate) use finding::{describe, finding};
 pub use summary::size;
-pub(crate) use summary::summary;
+pub(crate) use summary::{Detail, summary};
 
 /// The words by which scripts know a finding.
 pub(crate) const MARKER: &str = "ERROR: gpusafe:";

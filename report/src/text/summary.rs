@@ -1,57 +1,76 @@
-//! A summary as text: the totals, then what was not checked exactly and why.
+//! A summary as text: the totals, then as much as was asked for.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use super::shorten::shorten;
 use super::{Paragraph, counted};
+use crate::closed::holds_closed_reason;
 use crate::{KernelCoverage, Summary, demangle};
 
 const PARTLY: &str = "partly checked";
 const GUARDED: &str = "by guard pages only";
-/// Kernels named for each reason, unless all are listed anyway.
-const KERNELS_SHOWN: usize = 3;
-const NAME_CHARS_SHOWN: usize = 120;
 
-/// The whole summary; with `stats`, also the allocations and every kernel.
-pub(crate) fn summary(summary: &Summary, stats: bool) -> Paragraph {
-    let gaps = gaps(summary);
-    let mut text = Paragraph::new(format!(
-        "{}; {}",
-        findings(summary),
-        kernels(summary, &gaps)
-    ));
-    for ((how, reason), names) in &gaps {
-        let count = counted(names.len() as u64, "kernel");
-        text.add(0, format_args!("{count} {how}: {reason}"));
-        if stats {
-            continue;
-        }
-        for name in names.iter().take(KERNELS_SHOWN) {
-            text.add(1, shortened(&demangle(name)));
-        }
-        if names.len() > KERNELS_SHOWN {
-            let more = names.len() - KERNELS_SHOWN;
-            text.add(1, format_args!("and {more} more, which --stats lists"));
-        }
-    }
-    if summary.processes == 0 {
-        text.add(
-            0,
-            "note: nothing was checked: the program made no CUDA call, or the runtime never \
-             loaded (as in a static or setuid program, or one that clears LD_PRELOAD)",
+/// How much a summary says after its first line.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Detail {
+    /// At most one more line, with something that the user can do.
+    Advice,
+    /// Every note, and why kernels were not checked exactly.
+    Reasons,
+    /// Also the allocations and every kernel.
+    Stats,
+}
+
+pub(crate) fn summary(summary: &Summary, detail: Detail) -> Paragraph {
+    let (gaps, notes) = (gaps(summary), notes(summary));
+    let mut headline = format!("{}; {}", findings(summary), kernels(summary, &gaps));
+    let mut by_size = Vec::from_iter(&gaps);
+    by_size.sort_by_key(|(_, names)| Reverse(names.len()));
+    let reasons = by_size.into_iter().map(|((how, reason), names)| {
+        let (count, example) = (
+            counted(names.len() as u64, "kernel"),
+            shorten(&demangle(names[0])),
         );
+        let such_as = if names.len() > 1 { "such as " } else { "" };
+        format!("{count} {how} ({such_as}{example}): {reason}")
+    });
+    let mut lines = Vec::from_iter(notes.iter().cloned().chain(reasons));
+    if detail == Detail::Advice {
+        lines = Vec::from_iter(lines.into_iter().find(|line| has_advice(line)));
+        let hidden = notes.iter().filter(|note| !lines.contains(note)).count();
+        if hidden > 0 {
+            headline += &format!("; --stats shows {}", counted(hidden as u64, "note"));
+        }
     }
-    if summary.incomplete > 0 {
-        let count = counted(summary.incomplete, "process");
-        let note = "left no last summary, so launches may be missing above";
-        text.add(0, format_args!("note: {count} {note}"));
-    }
-    for note in &summary.activity.notes {
-        text.add(0, format_args!("note: {note}"));
-    }
-    if stats {
+    let mut text = Paragraph::new(headline);
+    lines.iter().for_each(|line| text.add(0, line));
+    if detail == Detail::Stats {
         add_stats(&mut text, summary);
     }
     text
+}
+
+/// A note or a reason says what to do about it after a semicolon. No one can rebuild a closed library.
+fn has_advice(line: &str) -> bool {
+    line.contains("; ") && !holds_closed_reason(line)
+}
+
+fn notes(summary: &Summary) -> Vec<String> {
+    let unloaded = (summary.processes == 0).then(|| {
+        "nothing was checked: the program made no CUDA call, or the runtime never loaded; see that \
+         the program is neither static nor setuid, and keeps LD_PRELOAD"
+            .to_owned()
+    });
+    let incomplete = (summary.incomplete > 0).then(|| {
+        let count = counted(summary.incomplete, "process");
+        format!("{count} left no last summary, so launches may be missing above")
+    });
+    let notes = unloaded
+        .iter()
+        .chain(&incomplete)
+        .chain(&summary.activity.notes);
+    notes.map(|note| format!("note: {note}")).collect()
 }
 
 /// The kernels with a launch that was checked neither exactly nor by its operands, by how and why.
@@ -146,7 +165,7 @@ fn add_stats(text: &mut Paragraph, summary: &Summary) {
         " launches    proved     exact  operands    partly   guarded  kernel",
     );
     for (name, kernel) in &summary.activity.kernels {
-        let mut row = format!("{} {}", columns(kernel), demangle(name));
+        let mut row = format!("{} {}", columns(kernel), shorten(&demangle(name)));
         if let Some(reason) = &kernel.reason {
             row += &format!(" ({reason})");
         }
@@ -174,12 +193,5 @@ pub fn size(bytes: u64) -> String {
     match units.into_iter().find(|(shift, _)| bytes >> shift > 0) {
         Some((shift, unit)) => format!("{:.1} {unit}", bytes as f64 / f64::from(1 << shift)),
         None => counted(bytes, "byte"),
-    }
-}
-
-fn shortened(name: &str) -> String {
-    match name.char_indices().nth(NAME_CHARS_SHOWN) {
-        Some((end, _)) => format!("{}...", &name[..end]),
-        None => name.to_owned(),
     }
 }

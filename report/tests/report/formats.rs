@@ -100,28 +100,116 @@ fn positions_around_an_object() {
 }
 
 #[test]
-fn a_summary_says_what_was_not_checked() {
-    let kernels = [
+fn the_users_frame_comes_before_the_frameworks() {
+    let frame = |function: &str, file: &str| Frame {
+        function: Some(function.into()),
+        file: Some(file.into()),
+        line: Some(7),
+        ..Frame::default()
+    };
+    let finding = || Finding {
+        stack: vec![
+            frame("forward", "/env/site-packages/torch/nn/linear.py"),
+            frame("step", "train.py"),
+        ],
+        ..Finding::new(Kind::DoubleFree, Detector::HostCall)
+    };
+    assert_eq!(
+        printed(Format::Text, finding()),
+        "\
+==PID== ERROR: gpusafe: double-free
+    called at:
+      in your code: #1 step train.py:7
+      #0 forward /env/site-packages/torch/nn/linear.py:7
+      #1 step train.py:7
+"
+    );
+    let sarif: Value = serde_json::from_str(&printed(Format::Sarif, finding())).unwrap();
+    let location = &sarif["runs"][0]["results"][0]["locations"][0]["physicalLocation"];
+    assert_eq!(location["artifactLocation"]["uri"], "train.py");
+}
+
+#[test]
+fn long_names_are_short_in_text_and_whole_in_json() {
+    let name = format!("run<Tile<{}int>>(Params)", "Size<128>, ".repeat(400));
+    let log = |format| {
+        let config = Config {
+            stats: true,
+            ..in_format(format)
+        };
+        log_of(config, |reporter| {
+            reporter.report(Finding {
+                origin: Origin::Kernel(site(&name, 1)),
+                stack: stack(&name, 2),
+                ..overflow(1)
+            });
+            reporter.report(fault(&[&name]));
+            reporter.finish(&activity(&[(&name, [0, 0, 0, 1])]));
+        })
+    };
+    let text = log(Format::Text);
+    assert_eq!(text.matches("run<Tile<...>>(...)").count(), 5, "{text}");
+    assert!(!text.contains("Size") && log(Format::Json).contains(&name));
+}
+
+/// The summary of kernels of which two cannot be checked, with `notes` and the `reason` for those.
+fn summary_of(config: Config, reason: &str, notes: &[&str]) -> String {
+    let mut activity = activity(&[
         ("a", [2, 1, 0, 0]),
         ("b", [0, 1, 0, 1]),
         ("_Z1cv", [0, 0, 0, 4]),
-    ];
-    let mut activity = activity(&kernels);
-    activity.notes.insert("guards are coarse".into());
-    let text = log_of(Config::default(), |reporter| {
-        assert_eq!(reporter.finish(&activity), None)
+        ("d", [0, 0, 0, 4]),
+    ]);
+    for name in ["_Z1cv", "d"] {
+        activity.kernels.get_mut(name).unwrap().reason = Some(reason.into());
+    }
+    activity.notes.extend(notes.iter().map(|&note| note.into()));
+    let text = log_of(config, |reporter| {
+        reporter.finish(&activity);
     });
+    let totals = "==PID== SUMMARY: gpusafe: 0 findings; 1 of 4 kernels checked exactly, 1 partly, 2 by guard pages only";
+    text.strip_prefix(totals).unwrap().into()
+}
+
+#[test]
+fn a_summary_has_a_second_line_only_for_advice() {
+    let brief = |reason, notes| summary_of(Config::default(), reason, notes);
+    let (closed, mendable) = (closed_reason("cuBLAS"), "no PTX; build with it");
+    assert_eq!(brief(&closed, &[]), "\n");
     assert_eq!(
-        text,
-        "\
-==PID== SUMMARY: gpusafe: 0 findings; 1 of 3 kernels checked exactly, 1 partly, 1 by guard pages only
-    1 kernel by guard pages only: no PTX
-      c()
-    1 kernel partly checked: no PTX
-      b
-    note: guards are coarse
-"
+        summary_of(Config::default(), &format!("{closed} ({mendable})"), &[]),
+        "\n"
     );
+    assert_eq!(
+        brief(&closed, &["guards are coarse"]),
+        "; --stats shows 1 note\n"
+    );
+    assert_eq!(
+        brief(mendable, &[]),
+        "\n    2 kernels by guard pages only (such as c()): no PTX; build with it\n"
+    );
+    assert_eq!(
+        brief(mendable, &["guards are coarse", "no cache; name one"]),
+        "; --stats shows 1 note\n    note: no cache; name one\n"
+    );
+}
+
+#[test]
+fn stats_and_an_unmet_requirement_give_every_reason() {
+    let reasons = "
+    note: guards are coarse
+    2 kernels by guard pages only (such as c()): closed
+    1 kernel partly checked (b): no PTX
+";
+    for (stats, require_checked) in [(true, None), (false, Some(90.0))] {
+        let config = Config {
+            stats,
+            require_checked,
+            ..Config::default()
+        };
+        let text = summary_of(config, "closed", &["guards are coarse"]);
+        assert!(text.contains(reasons), "{text}");
+    }
 }
 
 #[test]
@@ -137,8 +225,6 @@ fn a_kernel_counts_as_checked_by_operands_only_if_no_launch_was_left_out() {
         summary(Format::Text),
         "\
 ==PID== SUMMARY: gpusafe: 0 findings; 0 of 2 kernels checked exactly, 1 by operands, 1 partly, 0 by guard pages only
-    1 kernel partly checked: no PTX
-      mixed
 "
     );
     let json: Value = serde_json::from_str(&summary(Format::Json)).unwrap();
