@@ -41,7 +41,7 @@ fn daemon(greetings: Vec<Greeting>, answer: fn(&Op) -> Option<Answer>) -> Daemon
         (hello, ops)
     };
     Daemon {
-        option: format!("socket={}", path.display()),
+        option: format!("stats=on:socket={}", path.display()),
         heard: thread::spawn(|| greetings.into_iter().map(serve).collect()),
         _folder: folder,
     }
