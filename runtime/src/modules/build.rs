@@ -70,7 +70,11 @@ impl<E: std::error::Error> From<E> for Refusal {
 /// The checked form of `request`, or why there is none.
 pub fn build(runtime: &Runtime, request: &Request<'_>) -> Result<Form, String> {
     let (name, tag) = key(runtime, request);
-    let not_cached = |error| runtime.note(format!("compiled modules are not cached: {error}"));
+    let not_cached = |error| {
+        runtime.note(format!(
+            "compiled modules are not cached: {error}; choose a folder with --cache-dir"
+        ))
+    };
     let cache =
         (runtime.modules.cache.as_ref()).and_then(|cache| cache.open().map_err(not_cached).ok());
     let cached = || postcard::from_bytes::<Result<Form, Refusal>>(&cache?.read(&name)?).ok();
