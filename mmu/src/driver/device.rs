@@ -1,8 +1,9 @@
 //! The driver's device files: opening them, finding CUDA's, and calling into them.
 
+use super::fence::fenced;
 use crate::DriverError;
 use gpusafe_uapi::nvidia::{
-    CONTROL_DEVICE, DriverAbi, Ioctl, NV_RM_API_VERSION_CMD_QUERY, UVM_DEVICE,
+    CONTROL_DEVICE, DriverAbi, Ioctl, NV_RM_API_VERSION_CMD_QUERY, UNANSWERED, UVM_DEVICE,
     UVM_PAGEABLE_MEM_ACCESS_PARAMS, nv_ioctl_rm_api_version_t,
 };
 use nix::sys::stat::{fstat, stat};
@@ -10,10 +11,15 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const DESCRIPTORS_PATH: &str = "/proc/self/fd";
 /// A confidential virtual machine has one of these. Unlike its node, a container sees it too.
 const ATTESTERS: [&str; 2] = ["/sys/class/misc/tdx_guest", "/sys/class/misc/sev-guest"];
+
+/// For each of UVM's requests, whether the driver has kept within its parameters. RM's requests have
+/// larger numbers, which hold their size.
+static FITS: [AtomicBool; 128] = [const { AtomicBool::new(false) }; 128];
 
 /// An open device file of the driver. It is closed on exec.
 pub(super) struct Device(File);
@@ -50,16 +56,31 @@ impl Device {
     /// # Safety
     /// Every pointer in `parameters` must be valid for what the driver does with it.
     pub unsafe fn call<T: Ioctl>(&self, parameters: &mut T) -> Result<(), DriverError> {
-        // SAFETY: `Ioctl` vouches for the size of `T`, and the caller for the pointers in it.
-        while unsafe { libc::ioctl(self.0.as_raw_fd(), T::REQUEST.into(), &raw mut *parameters) }
-            < 0
-        {
-            let cause = io::Error::last_os_error();
-            if cause.kind() != io::ErrorKind::Interrupted {
-                return Err(failed(T::NAME)(cause));
+        let ioctl = |parameters: *mut T| {
+            // SAFETY: the request holds the size of `T`, or the driver has kept within that, or
+            // nothing accessible follows. The caller vouches for the pointers in it.
+            while unsafe { libc::ioctl(self.0.as_raw_fd(), T::REQUEST.into(), parameters) } < 0 {
+                let cause = io::Error::last_os_error();
+                if cause.kind() != io::ErrorKind::Interrupted {
+                    return Err(cause);
+                }
             }
+            Ok(())
+        };
+        if let Some(status) = parameters.status() {
+            *status = UNANSWERED;
         }
-        check_status(T::NAME, parameters.status())
+        let outcome = match FITS
+            .get(T::REQUEST as usize)
+            .filter(|fits| !fits.load(Relaxed))
+        {
+            Some(fits) => {
+                fenced(parameters, |copy| ioctl(copy)).map(|()| fits.store(true, Relaxed))
+            }
+            None => ioctl(parameters),
+        };
+        outcome.map_err(failed(T::NAME))?;
+        check_status(T::NAME, parameters.status().map_or(0, |status| *status))
     }
 }
 
@@ -137,6 +158,9 @@ pub(super) fn failed(call: &str) -> impl FnOnce(io::Error) -> DriverError {
 pub(super) fn check_status(call: &'static str, status: u32) -> Result<(), DriverError> {
     match status {
         0 => Ok(()),
+        UNANSWERED => Err(failed(call)(io::Error::other(
+            "this driver lays out its parameters in an unknown way",
+        ))),
         status => Err(DriverError::Status { call, status }),
     }
 }

@@ -2,6 +2,7 @@
 
 mod device;
 mod faults;
+mod fence;
 mod rm;
 
 pub use device::AddressSpace;
@@ -10,8 +11,9 @@ pub use faults::{Access, Fault, FaultKind, FaultListener};
 use crate::{DriverError, Gpu, Mapping, MemoryId, PageTables};
 use device::{Device, expect_device};
 use gpusafe_uapi::nvidia::{
-    CONTROL_DEVICE, NvProcessorUuid, UVM_MAP_EXTERNAL_ALLOCATION_PARAMS, UVM_UNMAP_EXTERNAL_PARAMS,
-    UvmGpuMappingTypeReadOnly, UvmGpuMappingTypeReadWriteAtomic,
+    CONTROL_DEVICE, DriverAbi, NvProcessorUuid, ShortMapParameters,
+    UVM_MAP_EXTERNAL_ALLOCATION_PARAMS, UVM_UNMAP_EXTERNAL_PARAMS, UvmGpuMappingTypeReadOnly,
+    UvmGpuMappingTypeReadWriteAtomic,
 };
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
@@ -20,6 +22,7 @@ use std::os::fd::BorrowedFd;
 pub struct Driver {
     uvm: Device,
     client: rm::Client,
+    abi: DriverAbi,
 }
 
 impl Driver {
@@ -30,9 +33,11 @@ impl Driver {
 
     /// Edits `uvm`, which may be another process's.
     pub fn attach(uvm: AddressSpace) -> Result<Self, DriverError> {
+        let (control, abi) = Device::open_control()?;
         Ok(Self {
             uvm: uvm.0,
-            client: rm::Client::open()?,
+            client: rm::Client::open(control)?,
+            abi,
         })
     }
 }
@@ -72,7 +77,12 @@ impl PageTables for Driver {
             UvmGpuMappingTypeReadOnly
         };
         // SAFETY: the parameters hold no pointer into this process.
-        unsafe { self.uvm.call(&mut parameters) }
+        unsafe {
+            match self.abi.has_short_map {
+                true => self.uvm.call(&mut ShortMapParameters::from(&parameters)),
+                false => self.uvm.call(&mut parameters),
+            }
+        }
     }
 
     fn unmap(&mut self, gpu: Gpu, pages: Range<u64>) -> Result<(), DriverError> {

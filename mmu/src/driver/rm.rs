@@ -25,8 +25,7 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn open() -> Result<Self, DriverError> {
-        let (control, _) = Device::open_control()?;
+    pub fn open(control: Device) -> Result<Self, DriverError> {
         let mut parameters = nv::NVOS21_PARAMETERS {
             hClass: nv::NV01_ROOT_CLIENT,
             ..Default::default()

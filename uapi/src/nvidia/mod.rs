@@ -6,7 +6,7 @@ mod generated;
 mod versions;
 
 pub use generated::*;
-pub use versions::{DriverAbi, SUPPORTED_DRIVERS, TrackerAbi};
+pub use versions::{DriverAbi, ShortMapParameters, TrackerAbi};
 
 use memoffset::offset_of;
 
@@ -15,18 +15,20 @@ pub const CONTROL_DEVICE: &str = "/dev/nvidiactl";
 /// The device of unified memory. An open one stands for a GPU address space.
 pub const UVM_DEVICE: &str = "/dev/nvidia-uvm";
 
+/// No driver gives this status. It stays if a driver has its status elsewhere in the parameters.
+pub const UNANSWERED: u32 = u32::MAX - 1;
+
 /// The parameters of an ioctl.
 ///
 /// # Safety
-/// For [`Self::REQUEST`], every supported driver must copy at most `size_of::<Self>()` bytes, and
-/// any bytes must be a valid `Self`.
-pub unsafe trait Ioctl {
+/// Any bytes must be a valid `Self`.
+pub unsafe trait Ioctl: Copy {
     /// The name to show in errors.
     const NAME: &'static str;
     /// The request number.
     const REQUEST: u32;
-    /// The driver's verdict, where the call has one. Zero is success.
-    fn status(&self) -> u32;
+    /// The field for the driver's verdict, where the call has one. Zero is success.
+    fn status(&mut self) -> Option<&mut u32>;
 }
 
 /// The list of GPUs that `NV_ESC_CARD_INFO` fills in.
@@ -48,14 +50,13 @@ macro_rules! ioctls {
         const _: () = assert!(size_of::<$parameters>() == $bytes);
         $(const _: () = assert!(offset_of!($parameters, $status) == $at);)?
 
-        // SAFETY: the type is plain integers and pointers, with the size asserted above. Drivers
-        // of other sizes are kept out by `SUPPORTED_DRIVERS`.
+        // SAFETY: the type is plain integers and pointers.
         unsafe impl Ioctl for $parameters {
             const NAME: &'static str = stringify!($number);
             #[allow(clippy::cast_possible_truncation, reason = "the sizes are small")]
             const REQUEST: u32 = request!($module $number $parameters);
-            fn status(&self) -> u32 {
-                0 $(| self.$status)?
+            fn status(&mut self) -> Option<&mut u32> {
+                None $(.or(Some(&mut self.$status)))?
             }
         }
     )*};
@@ -69,6 +70,7 @@ ioctls! {
     rm NV_ESC_RM_CONTROL: NVOS54_PARAMETERS, 32, status at 28;
     rm NV_ESC_RM_FREE: NVOS00_PARAMETERS, 16, status at 12;
     uvm UVM_MAP_EXTERNAL_ALLOCATION: UVM_MAP_EXTERNAL_ALLOCATION_PARAMS, 9264, rmStatus at 9260;
+    uvm UVM_MAP_EXTERNAL_ALLOCATION: ShortMapParameters, 1200, status at 1196;
     uvm UVM_UNMAP_EXTERNAL: UVM_UNMAP_EXTERNAL_PARAMS, 40, rmStatus at 32;
     uvm UVM_PAGEABLE_MEM_ACCESS: UVM_PAGEABLE_MEM_ACCESS_PARAMS, 8, rmStatus at 4;
     // Its status moves between versions: see `TrackerAbi`.

@@ -1,7 +1,9 @@
-//! The driver versions whose ioctls gpusafe knows, and how they differ from the bindings.
+//! How the ioctls of each driver version differ from the bindings.
 
 use super::{
-    UVM_TOOLS_INIT_EVENT_TRACKER_PARAMS as TrackerParameters, UvmToolsEventQueueVersion_V1,
+    UNANSWERED, UVM_MAP_EXTERNAL_ALLOCATION_PARAMS as MapParameters,
+    UVM_TOOLS_INIT_EVENT_TRACKER_PARAMS as TrackerParameters, UvmGpuMappingAttributes,
+    UvmToolsEventQueueVersion_V1,
 };
 
 /// What follows the common leading fields of `UVM_TOOLS_INIT_EVENT_TRACKER`.
@@ -16,13 +18,14 @@ pub enum TrackerAbi {
 }
 
 impl TrackerAbi {
-    /// Asks for the first event format, which every supported driver has.
+    /// Asks for the first event format, which every supported driver has, and makes the status
+    /// [`UNANSWERED`].
     pub fn request_first_format(self, parameters: &mut TrackerParameters) {
-        match self {
-            Self::StatusThenFormat => parameters.requestedVersion = UvmToolsEventQueueVersion_V1,
-            Self::FormatThenStatus => parameters.rmStatus = UvmToolsEventQueueVersion_V1,
-            Self::StatusOnly => {}
-        }
+        (parameters.rmStatus, parameters.requestedVersion) = match self {
+            Self::StatusThenFormat => (UNANSWERED, UvmToolsEventQueueVersion_V1),
+            Self::FormatThenStatus => (UvmToolsEventQueueVersion_V1, UNANSWERED),
+            Self::StatusOnly => (UNANSWERED, 0),
+        };
     }
 
     /// The status that the driver left in `parameters`.
@@ -34,48 +37,72 @@ impl TrackerAbi {
     }
 }
 
-/// One release branch of the driver.
+/// `UVM_MAP_EXTERNAL_ALLOCATION` with room for 32 GPUs, where the bindings have 256.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ShortMapParameters {
+    base: u64,
+    length: u64,
+    offset: u64,
+    gpus: [UvmGpuMappingAttributes; 32],
+    gpu_count: u64,
+    control_fd: i32,
+    client: u32,
+    memory: u32,
+    pub(super) status: u32,
+}
+
+impl From<&MapParameters> for ShortMapParameters {
+    fn from(long: &MapParameters) -> Self {
+        Self {
+            base: long.base,
+            length: long.length,
+            offset: long.offset,
+            gpus: std::array::from_fn(|gpu| long.perGpuAttributes[gpu]),
+            gpu_count: long.gpuAttributesCount,
+            control_fd: long.rmCtrlFd,
+            client: long.hClient,
+            memory: long.hMemory,
+            status: long.rmStatus,
+        }
+    }
+}
+
+/// The layouts that differ between drivers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DriverAbi {
-    /// The first number of the version.
-    pub branch: u32,
-    /// The lowest second number that has this ABI.
-    pub first_release: u32,
+    /// Whether it takes [`ShortMapParameters`].
+    pub has_short_map: bool,
     /// The layout of the event tracker's parameters.
     pub tracker: TrackerAbi,
 }
 
-const fn branch(branch: u32, first_release: u32, tracker: TrackerAbi) -> DriverAbi {
+const fn abi(has_short_map: bool, tracker: TrackerAbi) -> DriverAbi {
     DriverAbi {
-        branch,
-        first_release,
+        has_short_map,
         tracker,
     }
 }
 
-/// Every driver that gpusafe issues ioctls to.
-pub const SUPPORTED_DRIVERS: &[DriverAbi] = &[
-    // The 550.40.07 beta has a shorter `UVM_MAP_EXTERNAL_ALLOCATION`.
-    branch(550, 54, TrackerAbi::StatusThenFormat),
-    branch(555, 0, TrackerAbi::StatusThenFormat),
-    branch(560, 0, TrackerAbi::FormatThenStatus),
-    branch(565, 0, TrackerAbi::StatusOnly),
-    branch(570, 0, TrackerAbi::StatusOnly),
-    branch(575, 0, TrackerAbi::StatusOnly),
-    branch(580, 0, TrackerAbi::StatusOnly),
-    branch(590, 0, TrackerAbi::StatusOnly),
-    branch(595, 0, TrackerAbi::StatusOnly),
+/// Each holds from its version to the next. Drivers newer than gpusafe are tried with the last.
+const VERSIONS: [([u32; 3], DriverAbi); 4] = [
+    ([535, 0, 0], abi(true, TrackerAbi::StatusOnly)),
+    ([550, 40, 53], abi(false, TrackerAbi::StatusThenFormat)),
+    ([560, 0, 0], abi(false, TrackerAbi::FormatThenStatus)),
+    ([565, 0, 0], abi(false, TrackerAbi::StatusOnly)),
 ];
 
 impl DriverAbi {
-    /// The entry for a version such as `580.65.06`, if it is supported.
+    /// The layouts for a version such as `580.65.06`, unless it is too old or no version at all.
     pub fn of(version: &str) -> Option<Self> {
         let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
-        let (branch, release) = (numbers.next()??, numbers.next()??);
-        SUPPORTED_DRIVERS
-            .iter()
-            .copied()
-            .find(|abi| abi.branch == branch && release >= abi.first_release)
+        let version = [
+            numbers.next()??,
+            numbers.next()??,
+            numbers.next().unwrap_or(Some(0))?,
+        ];
+        let entry = VERSIONS.iter().rfind(|entry| entry.0 <= version)?;
+        Some(entry.1)
     }
 }
 
@@ -84,29 +111,29 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_listed_versions_are_known() {
-        for known in ["550.54.14", "565.77", "580.178.04", "595.45.04"] {
-            assert!(DriverAbi::of(known).is_some(), "{known}");
+    fn a_version_gets_the_layouts_of_the_last_change_before_it() {
+        let releases: [&[&str]; 4] = [
+            &["535.43.02", "545.29.06", "550.40.07"],
+            &["550.40.53", "550.54.14", "550.67", "555.58.02"],
+            &["560.28.03"],
+            &["565.77", "580.178.04", "595.45.04", "620.06.00"],
+        ];
+        for (versions, (_, abi)) in releases.into_iter().zip(VERSIONS) {
+            for version in versions {
+                assert_eq!(DriverAbi::of(version), Some(abi), "{version}");
+            }
         }
-        for unknown in [
-            "535.104.05",
-            "550.40.07",
-            "585.1",
-            "600.10",
-            "580",
-            "",
-            "a.b",
-        ] {
+        for unknown in ["525.147.05", "530.41.03", "580", "", "a.b", "580.1.x"] {
             assert_eq!(DriverAbi::of(unknown), None, "{unknown}");
         }
     }
 
     #[test]
     fn the_format_never_lands_on_the_status() {
-        for abi in SUPPORTED_DRIVERS {
+        for (_, abi) in VERSIONS {
             let mut parameters = TrackerParameters::default();
             abi.tracker.request_first_format(&mut parameters);
-            assert_eq!(abi.tracker.status(&parameters), 0, "{abi:?}");
+            assert_eq!(abi.tracker.status(&parameters), UNANSWERED, "{abi:?}");
         }
     }
 }

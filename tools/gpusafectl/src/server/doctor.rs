@@ -317,7 +317,7 @@ mod tests {
             (machine(None, 1, false), "problem driver"),
             (machine(Some("580.65.06"), 2, false), "ok driver, ok gpu"),
             (
-                machine(Some("535.104.05"), 1, false),
+                machine(Some("525.147.05"), 1, false),
                 "warning driver, ok gpu",
             ),
             (
