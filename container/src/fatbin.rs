@@ -51,6 +51,8 @@ pub enum Kind {
     Cubin,
     /// NVVM IR for link-time optimisation.
     Lto,
+    /// Tile IR, which nvcc puts in a fatbin of its own.
+    Tile,
     /// Several entries compressed as one.
     Concatenated,
     /// Something else, such as a symbol index.
@@ -129,6 +131,7 @@ impl<'a> Entry<'a> {
             1 => Kind::Ptx,
             2 => Kind::Cubin,
             8 => Kind::Lto,
+            0x80 => Kind::Tile,
             0x100 => Kind::Concatenated,
             _ => Kind::Other,
         };

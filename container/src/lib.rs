@@ -64,6 +64,9 @@ pub enum Error {
     /// Link-time optimisation leaves no PTX.
     #[error("link-time optimised code only, no PTX; build without -dlto")]
     LtoOnly,
+    /// No flag gives PTX for such kernels.
+    #[error("its kernels are compiled from Tile IR, and have no PTX")]
+    Tile,
     /// An entry that CUDA may prefer cannot be read.
     #[error("the fatbin's entries are concatenated in a form that gpusafe cannot read")]
     Concatenated,

@@ -58,6 +58,7 @@ impl<'a> Fatbin<'a> {
             .or_else(|| best(Kind::Ptx, Target::compiles_for))
             .ok_or_else(|| match best(Kind::Lto, Target::compiles_for) {
                 Some(_) => Error::LtoOnly,
+                None if self.has_tiles() => Error::Tile,
                 None => Error::NoCode(device_sm),
             })
     }
@@ -65,9 +66,13 @@ impl<'a> Fatbin<'a> {
     /// The newest target in it, for tools that have no device to ask.
     pub fn newest(&self) -> Option<Target> {
         let newest = |kind| self.of_kind(kind).map(|entry| entry.target).max();
-        [Kind::Ptx, Kind::Cubin, Kind::Lto]
+        [Kind::Ptx, Kind::Cubin, Kind::Lto, Kind::Tile]
             .into_iter()
             .find_map(newest)
+    }
+
+    fn has_tiles(&self) -> bool {
+        self.of_kind(Kind::Tile).next().is_some()
     }
 
     fn of_kind(&self, kind: Kind) -> impl DoubleEndedIterator<Item = &Entry<'a>> {
@@ -128,6 +133,9 @@ fn wrapper_error() -> Error {
 fn from_fatbin(fatbin: &Fatbin<'_>, device_sm: Option<u32>) -> Result<Selected, Error> {
     let sm = device_sm.or(fatbin.newest().map(|target| target.sm));
     let chosen = fatbin.choice(sm.ok_or_else(|| Error::malformed("the fatbin holds no code"))?)?;
+    if fatbin.has_tiles() {
+        return Err(Error::Tile);
+    }
     if chosen.kind == Kind::Ptx {
         return from_entry(chosen);
     }

@@ -116,6 +116,18 @@ fn images_without_ptx_say_why() {
 }
 
 #[test]
+fn tile_kernels_get_no_advice_and_keep_their_machine_code() {
+    let tiles = with_payload("sm_90", 0x80, b"\x7fTileIR\0");
+    let compiled = merged(&[machine_code("sm_90", 90), tiles.clone()]);
+    for image in [&tiles, &compiled] {
+        for sm in [None, Some(90), Some(100)] {
+            assert_eq!(select(image, sm).unwrap_err(), Error::Tile);
+        }
+    }
+    assert_eq!(choose(&compiled, 90).unwrap().kind, Kind::Cubin);
+}
+
+#[test]
 fn compressed_entries_must_have_their_stated_size() {
     let size = ptx("sm_90").len() as u64;
     for method in [flag::LZ4, flag::ZSTD] {
