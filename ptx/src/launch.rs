@@ -3,7 +3,7 @@
 //! The host does all the arithmetic that does not depend on the thread, so that a hot check only
 //! compares a register with constants.
 
-use gpusafe_uapi::address::{PAGE_BYTES, class_of};
+use gpusafe_uapi::address::class_of;
 use serde::{Deserialize, Serialize};
 
 use crate::{KernelPlan, Launch, Resolved};
@@ -172,13 +172,14 @@ fn is_beyond_doubt(
         return pointer == 0;
     }
     let end = base.saturating_add(size);
-    // Where objects touch, a pointer into one may be the end of the other, or a biased pointer to it.
+    // Where objects touch, the start of one is the end of the other.
     let mut touches = |address| match resolve(address) {
         Resolved::Live { base: other, size } => other == end || other.saturating_add(size) == base,
         _ => false,
     };
-    let apart = class_of(base).is_some() || !(touches(base.saturating_sub(1)) || touches(end));
-    apart && (size == 0 || (base.saturating_sub(PAGE_BYTES)..=end).contains(&pointer))
+    // Any other may be a biased pointer that only happens to lie there.
+    pointer == base
+        && (class_of(base).is_some() || !(touches(base.saturating_sub(1)) || touches(end)))
 }
 
 impl Limit {
@@ -296,11 +297,7 @@ mod tests {
             objects.map(|(base, size)| vouches(base, base, size)),
             [false, false, true]
         );
-        assert!(
-            vouches(PLACED - 4, PLACED, 400)
-                && vouches(PLACED + 400, PLACED, 400)
-                && vouches(0, 0, 0)
-        );
-        assert!(!vouches(PLACED - (1 << 20), PLACED, 400) && !vouches(PLACED, 0, 0));
+        assert!(vouches(PLACED, PLACED, 400) && vouches(0, 0, 0));
+        assert!(!vouches(PLACED + 8, PLACED, 400) && !vouches(PLACED, 0, 0));
     }
 }

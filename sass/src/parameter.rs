@@ -30,7 +30,9 @@ pub mod header {
     pub const CLUSTER_BLOCKS: u32 = 20;
     /// [`super::Environment::launch`].
     pub const LAUNCH: u32 = 24;
-    pub(super) const BYTES: u32 = 32;
+    /// Non-zero if some pointer is not the start of its object, and so may be a biased one to another.
+    pub const INTERIOR: u32 = 32;
+    pub(super) const BYTES: u32 = 40;
 }
 
 /// The start and the end of a range that no address lies in.
@@ -286,6 +288,11 @@ impl Parameter {
             Objects::choose(*group, candidates)
         });
         let groups: SmallVec<[Objects; 8]> = groups.collect();
+        let is_interior = |&(value, resolved): &(u64, Resolved)| match resolved {
+            Resolved::Live { base, .. } | Resolved::Dead { base: base @ 1.. } => base != value,
+            _ => false,
+        };
+        let interior = known.iter().any(is_interior);
 
         let shared_end = self
             .reserved_shared
@@ -299,6 +306,7 @@ impl Parameter {
             environment.heap,
             u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32,
             environment.launch,
+            interior.into(),
         ]
         .into_iter()
         .for_each(&mut put);

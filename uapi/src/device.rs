@@ -40,6 +40,19 @@ impl Entry {
     /// [`shadow::UNIT_BYTES`]. Zero there means that only the host knows the parts.
     pub const SHADOW_SHIFT: u32 = 40;
 
+    /// Set with [`Entry::PARTS`] in the entry of a window, whose objects are in a [`ListHeader`]'s
+    /// list. The size then holds where that list is, from the start of the tables.
+    pub const LIST: u64 = 1 << 62;
+
+    /// The entry of a window, with its list at `offset`.
+    pub const fn with_list(self, offset: u64) -> Self {
+        let Self { base, size } = self.with_parts(offset);
+        Self {
+            base: base | Self::LIST,
+            size,
+        }
+    }
+
     /// The entry of an object that has parts, with its shadow at `offset`.
     pub const fn with_parts(self, offset: u64) -> Self {
         Self {
@@ -48,6 +61,30 @@ impl Entry {
         }
     }
 }
+
+/// The start of a window's list. [`Entry`]s follow, sorted and disjoint. They cover the window's
+/// live objects, and the freed ones that queued kernels may still use.
+#[repr(C, align(16))]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ListHeader {
+    /// Odd while the runtime changes the list. A miss counts if this was even and unchanged.
+    pub version: u32,
+    /// Entries in use.
+    pub count: u32,
+}
+
+/// Where the lists may lie, from the start of the tables or of their copy. Kernels can read as much
+/// of that as is in use.
+pub const LISTS: std::ops::Range<u64> = 7 << 20..256 << 20;
+
+const _: () = assert!(size_of::<Metadata>() as u64 <= LISTS.start);
+
+/// Live objects of one window are at least twice this far apart. So whatever is this near to one
+/// of them is meant for it.
+pub const TAG_REACH_BYTES: u32 = 256;
+
+/// Only in an object this large can a 32-bit offset wrap.
+pub const WRAPPING_BYTES: u64 = 1 << 31;
 
 /// Entries in [`Tables::arrivals`]. A power of two.
 pub const ARRIVALS: usize = 256;
@@ -87,7 +124,7 @@ pub struct TablesHeader {
     /// Non-zero once the host may give a launch the bounds of a part of an object, which a pool
     /// handed out.
     pub pools: u32,
-    /// No other live part has ever come closer to a part than so many bytes.
+    /// No other live part has ever come closer to a part than so many bytes. At most [`TAG_REACH_BYTES`].
     pub pool_gap: u32,
     /// Non-zero while kernels of different streams would need different shadows.
     pub shadow_paused: u32,

@@ -18,6 +18,8 @@ use super::{MAX_BIAS_BYTES, RESERVED_SHARED_BYTES, SPACE_BYTES};
 enum Kind {
     /// Null, no valid address, or a class region outside every object's slot.
     Nothing,
+    /// An entry in a window's list, which may cover more than one object.
+    Tagged,
     Placed,
     Foreign,
     Untracked,
@@ -138,7 +140,7 @@ constants! {
         Cause::Bounds, Cause::Misaligned, Cause::UseAfterReturn, Cause::UseAfterFree,
         Cause::DoubleFree, Cause::InvalidFree, Cause::CorruptHeader,
         Space::Global, Space::Shared, Space::Local, Space::Heap,
-        Kind::Nothing, Kind::Placed, Kind::Foreign, Kind::Untracked, Kind::Shared, Kind::Local,
+        Kind::Nothing, Kind::Tagged, Kind::Placed, Kind::Foreign, Kind::Untracked, Kind::Shared, Kind::Local,
         Kind::Heap, Kind::Corrupt, Kind::Released,
         Source::Copy, Source::Cached, Source::Host,
         Flag::SPACE, Flag::EXACT, Flag::AMBIGUOUS, Flag::FATAL, Flag::GIVEN, Flag::ALIGN_SHIFT,
@@ -150,7 +152,10 @@ constants! {
     }
     "Entry::DEAD" = Entry::DEAD,
     "Entry::SIZE" = !Entry::DEAD,
-    "Entry::BASE" = !Entry::PARTS,
+    "Entry::BASE" = !(Entry::PARTS | Entry::LIST),
+    "Entry::LIST" = Entry::LIST,
+    "TAG_REACH_BYTES" = device::TAG_REACH_BYTES.into(),
+    "WRAPPING_BYTES" = device::WRAPPING_BYTES,
     "Entry::PLAIN_SIZE" = Entry::DEAD | ((1 << Entry::SHADOW_SHIFT) - 1),
     "Entry::SHADOW_SHIFT" = Entry::SHADOW_SHIFT.into(),
     "Shadow::GRANULE_BYTES" = shadow::GRANULE_BYTES,
@@ -213,6 +218,8 @@ const FRAGMENTS: &[(&str, &str)] = fragments![
     "shared/name.ptx",
     "shared/open.ptx",
     "arrivals.ptx",
+    "list_find.ptx",
+    "near.ptx",
     "shadow_byte.ptx",
     "shadow_find.ptx",
     "slot_index.ptx",

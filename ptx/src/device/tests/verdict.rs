@@ -112,7 +112,7 @@ fn biased_and_end_pointers_reach_their_object() {
         assert_eq!(looked_up(&gpu, base + 512, base + 508), None);
     }
     let [_, first, _, third] = objects;
-    assert_eq!(looked_up(&gpu, first, third), overflow(first, 512));
+    assert_eq!(looked_up(&gpu, first, third), None);
 }
 
 #[test]
@@ -134,12 +134,12 @@ fn freed_objects_are_named_by_their_base() {
 }
 
 #[test]
-fn other_live_objects_are_forgiven_where_no_stray_index_would_find_them() {
+fn other_live_objects_are_forgiven_since_the_pointer_may_be_a_biased_one() {
     let mut gpu = Gpu::default();
     let window = (1 << CLASS_SHIFT) + 9 * WINDOW_BYTES;
     let [own, near, far] = [0, 0x2000, WINDOW_BYTES].map(|at| gpu.alloc_at(window + at, 64));
     let root = (own, 64);
-    assert_eq!(given(&gpu, Root::Pointer, root, near), overflow(own, 64));
+    assert_eq!(given(&gpu, Root::Pointer, root, near), None);
     assert_eq!(given(&gpu, Root::Ambiguous, root, near), None);
     assert_eq!(given(&gpu, Root::Pointer, root, far), None);
     assert_eq!(given(&gpu, Root::Exact, root, far), overflow(own, 64));

@@ -4,24 +4,28 @@ use std::mem::offset_of;
 
 use gpusafe_uapi::address::{CLASS_SHIFT, CLASS_SPREAD, SLOT_ENTRIES, SLOT_SHIFT_BIAS};
 use gpusafe_uapi::device::{
-    self, ADDRESS_LIMIT, Entry, FOREIGN_ENTRIES, NULL_BYTES, Space, TablesHeader,
+    self, ADDRESS_LIMIT, Entry, FOREIGN_ENTRIES, ListHeader, NULL_BYTES, Space, TablesHeader,
+    shadow,
 };
 use gpusafe_uapi::heap::{Block, GRANULE_BYTES, Heap, PAGE_GRANULES, Page};
 
 use super::pairs::{number, pair, wide_param};
 use super::{
-    ADDRESS, BAD, CARRY, DEAD, OPEN, P, Q, ROOT, TARGET, TARGET_END, UNTRACKED, V, W, X, Y, Z,
-    flag, frame, verdict,
+    ADDRESS, BAD, CARRY, DEAD, FLAGS, OPEN, P, Q, ROOT, TARGET, TARGET_END, UNTRACKED, V, W, X, Y,
+    Z, flag, frame, verdict,
 };
 use crate::emit::Job;
 use crate::emit::assembler::Assembler;
 use crate::isa::encode::{self, Combine, Compare, imm, reg};
-use crate::isa::{Predicate, RZ, STACK_POINTER, Word};
+use crate::isa::{Predicate, RZ, STACK_POINTER, Word, halves};
 use crate::parameter::header;
 
 /// The bits of an address's high word that are within a region.
 const REGION_MASK: u32 = (1 << (CLASS_SHIFT - 32)) - 1;
 const WITHOUT_TOP_BIT: i32 = i32::MAX;
+/// The slot is a window's, and this is where its list lies.
+const LISTED: Predicate = UNTRACKED;
+const PLACE: u8 = Z + 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tables {
@@ -51,7 +55,8 @@ impl Reader<'_> {
         }
     }
 
-    /// Where `guard` holds, loads the start and end of entry [`X`] of an array into `X` and `Y`.
+    /// Where `guard` holds, loads the start and end of entry [`X`] of an array into `X` and `Y`, and
+    /// the place of its shadow or list into [`W`].
     fn entry(&self, array: usize, guard: Predicate, asm: &mut Assembler) {
         asm.when(guard, |asm| {
             self.start(asm);
@@ -78,12 +83,12 @@ impl Reader<'_> {
             reg(RZ),
             Combine::And(guard),
         )));
+        asm.add_all([
+            encode::shift_right(W, Y + 1, imm(Entry::SHADOW_SHIFT - 32), false),
+            encode::mov(W, imm(0)).when(!CARRY),
+        ]);
         if self.1 == Tables::Cached {
-            asm.add_all([
-                encode::shift_right(W, Y + 1, imm(Entry::SHADOW_SHIFT - 32), false),
-                encode::mov(W, imm(0)).when(!CARRY),
-                encode::store_local(STACK_POINTER, frame::SHADOW, W, 4).when(guard),
-            ]);
+            asm.add(encode::store_local(STACK_POINTER, frame::SHADOW, W, 4).when(guard));
         }
         asm.add(encode::and(Y + 1, Y + 1, imm((1 << (Entry::SHADOW_SHIFT - 32)) - 1)).when(CARRY));
         asm.add_all([X + 1, Y + 1].map(|high| encode::and(high, high, imm(WITHOUT_TOP_BIT))));
@@ -146,6 +151,12 @@ fn slot(reader: &Reader<'_>, asm: &mut Assembler) {
         encode::and(X, X, imm(SLOT_ENTRIES - 1)),
     ]);
     reader.entry(offset_of!(device::Tables, slots), Q, asm);
+    let list_bit = halves(Entry::LIST)[1];
+    asm.add_all([
+        encode::mov(PLACE, reg(W)),
+        encode::test(LISTED, X + 1, imm(list_bit), Predicate::FALSE),
+    ]);
+    asm.add_all([X + 1, Y + 1].map(|high| encode::and(high, high, imm(!list_bit))));
     let keep_if_in_slot = |other: u8, asm: &mut Assembler| {
         asm.add_all([0, 1].map(|half| encode::xor(W + half, other + half, reg(ADDRESS + half))));
         asm.add_all([
@@ -156,12 +167,85 @@ fn slot(reader: &Reader<'_>, asm: &mut Assembler) {
     };
     // The entry may be that of another slot.
     keep_if_in_slot(X, asm);
+    asm.clear_if(LISTED, !Q);
     asm.when(Q, |asm| set_target(asm, pair(X), pair(Y)));
     // If it is not the root's, it is that of a later object in the root's slot, or of a pool.
     keep_if_in_slot(ROOT, asm);
     asm.has_flag(CARRY, flag::NARROW);
+    asm.when(LISTED, |asm| {
+        asm.has_flag(CARRY, flag::NOT_IN_WINDOW);
+        asm.add(encode::and(FLAGS, FLAGS, imm(!flag::NOT_AROUND)));
+    });
     asm.clear_if(Q, !CARRY);
     asm.flag_if(flag::NOT_OTHER | flag::NOT_AROUND, Q);
+    asm.if_any(LISTED, |asm| list(reader, asm));
+    asm.set(LISTED, Predicate::FALSE);
+}
+
+/// Where [`LISTED`] holds, the entry that holds the address in the window's list at [`PLACE`].
+fn list(reader: &Reader<'_>, asm: &mut Assembler) {
+    let (low, high) = (V, Z);
+    let entries_per_unit = shadow::UNIT_BYTES / size_of::<Entry>() as u64;
+    let load_header = |asm: &mut Assembler| {
+        reader.start(asm);
+        asm.add_all([
+            encode::multiply_add_wide(W, PLACE, imm(shadow::UNIT_BYTES), W, false),
+            reader
+                .load(X, 8, offset_of!(ListHeader, version))
+                .when(LISTED),
+        ]);
+    };
+    let middle = |result| {
+        [
+            encode::add(result, low, reg(high)),
+            encode::shift_right(result, result, imm(1), false),
+        ]
+    };
+    asm.add(encode::store_local(STACK_POINTER, frame::SHADOW, RZ, 4).when(LISTED));
+    let again = asm.here();
+    load_header(asm);
+    asm.when(LISTED, |asm| set_target(asm, number(0), number(0)));
+    asm.add_all([
+        encode::store_local(STACK_POINTER, frame::VERSION, X, 4),
+        encode::shift_left(low, PLACE, imm(entries_per_unit.ilog2())),
+        encode::add(high, low, reg(X + 1)),
+    ]);
+
+    let (step, done) = (asm.here(), asm.label());
+    asm.add(encode::compare(
+        Q,
+        low,
+        Compare::Less,
+        reg(high),
+        Combine::And(LISTED),
+    ));
+    asm.jump_unless_any(Q, done);
+    asm.add_all(middle(X));
+    reader.entry(size_of::<ListHeader>(), Q, asm);
+    asm.add_all(middle(W));
+    asm.compare_pair(CARRY, ADDRESS, Compare::Less, pair(X), Combine::And(Q));
+    asm.add(encode::mov(high, reg(W)).when(CARRY));
+    asm.clear_if(Q, CARRY);
+    asm.add(encode::add(low, W, imm(1)).when(Q));
+    asm.compare_pair(Q, ADDRESS, Compare::Less, pair(Y), Combine::And(Q));
+    asm.when(Q, |asm| {
+        set_target(asm, pair(X), pair(Y));
+        asm.add(encode::mov(high, imm(0)));
+    });
+    asm.jump(encode::branch(), step);
+    asm.bind(done);
+
+    // A miss may condemn, so it counts only if the version was even, and is the same.
+    if reader.1 == Tables::Current {
+        load_header(asm);
+        asm.add_all([
+            encode::load_local(Y, 4, STACK_POINTER, frame::VERSION),
+            encode::compare(Q, X, Compare::Unequal, reg(Y), Combine::ALONE),
+            encode::test(Q, Y, imm(1), Q),
+        ]);
+        asm.clear_if(Q, !LISTED);
+        asm.if_any(Q, |asm| asm.jump(encode::branch(), again));
+    }
 }
 
 /// Where [`P`] holds, the foreign object or the gap between two.

@@ -53,7 +53,7 @@ const CARRY: Predicate = Predicate::new(6);
 pub mod flag {
     use gpusafe_uapi::device::Space;
 
-    pub(super) const SITE: u32 = BESIDE - 1;
+    pub(super) const SITE: u32 = NOT_IN_WINDOW - 1;
     pub(super) const SPACE_SHIFT: u32 = 20;
     pub(super) const SPACE: u32 = 7 << SPACE_SHIFT;
     /// Only 32-bit offsets lie between the root and the address.
@@ -74,6 +74,8 @@ pub mod flag {
     pub(super) const FREED: u32 = 1 << 31;
     /// The access is legal unless the host knows that the address is an object's padding.
     pub(super) const BESIDE: u32 = 1 << 19;
+    /// It is a bug if the address is elsewhere in the root's window, whatever the window's list says.
+    pub(super) const NOT_IN_WINDOW: u32 = 1 << 18;
 
     pub const fn space(space: Space) -> u32 {
         (space as u32) << SPACE_SHIFT

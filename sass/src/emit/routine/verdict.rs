@@ -2,13 +2,15 @@
 
 use std::mem::offset_of;
 
-use gpusafe_uapi::device::{ADDRESS_LIMIT, NEAR_BYTES, Space, TablesHeader};
+use gpusafe_uapi::device::{
+    ADDRESS_LIMIT, NEAR_BYTES, Space, TAG_REACH_BYTES, TablesHeader, WRAPPING_BYTES,
+};
 
 use super::lookup::{self, Tables};
 use super::pairs::{number, pair, single};
 use super::{
-    ADDRESS, BAD, DEAD, FLAGS, LENGTH, OPEN, P, Q, ROOT, ROOT_END, TARGET, TARGET_END, UNTRACKED,
-    V, W, X, Y, Z, flag, frame, parts,
+    ADDRESS, BAD, CARRY, DEAD, FLAGS, LENGTH, OPEN, P, Q, ROOT, ROOT_END, TARGET, TARGET_END,
+    UNTRACKED, V, W, X, Y, Z, flag, frame, parts,
 };
 use crate::emit::Job;
 use crate::emit::assembler::Assembler;
@@ -162,6 +164,8 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
 
         // Only a 64-bit offset can be meant to reach another part of a pool, and none lies in the gap.
         asm.compare_pair(P, Z, Compare::AtMost, single(gap), Combine::Or(P));
+        weigh_wrap(asm);
+        weigh_window(job, known, narrow, asm);
         asm.add(encode::set_predicate(P, Predicate::TRUE).when(narrow));
         asm.add(encode::compare(
             P,
@@ -177,6 +181,56 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
         asm.clear_if(P, !known);
         asm.flag_if(flag::NOT_AROUND, P);
     });
+}
+
+/// Sets [`P`] where the address lies as far below the root as an offset that wrapped may.
+fn weigh_wrap(asm: &mut Assembler) {
+    asm.subtract_pair(X, ROOT_END, ROOT);
+    asm.compare_pair(
+        CARRY,
+        X,
+        Compare::AtLeast,
+        number(WRAPPING_BYTES),
+        Combine::ALONE,
+    );
+    asm.when(!CARRY, |asm| asm.mov_pair(X, number(0)));
+    asm.compare_pair(CARRY, ADDRESS, Compare::Less, pair(ROOT), Combine::ALONE);
+    asm.when(!CARRY, |asm| asm.mov_pair(X, number(0)));
+    asm.compare_pair(P, Z, Compare::AtMost, pair(X), Combine::Or(P));
+}
+
+/// A window's list may tell of other times than this launch's. So the root alone decides, where it is
+/// `known` and either [`P`] holds, the address is near, or the pointers are not biased ones.
+fn weigh_window(job: &Job<'_>, known: Predicate, narrow: Predicate, asm: &mut Assembler) {
+    asm.flag_if(flag::NOT_IN_WINDOW, P);
+    asm.compare_pair(
+        CARRY,
+        Z,
+        Compare::AtMost,
+        number(TAG_REACH_BYTES.into()),
+        Combine::And(narrow),
+    );
+    asm.flag_if(flag::NOT_IN_WINDOW, CARRY);
+    asm.compare_pair(
+        CARRY,
+        ROOT,
+        Compare::Equal,
+        pair(ROOT_END),
+        Combine::Or(narrow),
+    );
+    let interior = param(job.parameter.field(header::INTERIOR));
+    asm.add(encode::compare(
+        CARRY,
+        RZ,
+        Compare::Equal,
+        interior,
+        Combine::And(CARRY),
+    ));
+    asm.flag_if(flag::NOT_IN_WINDOW, CARRY);
+    asm.has_flag(CARRY, flag::DOUBTFUL);
+    for doubt in [CARRY, !known] {
+        asm.add(encode::and(FLAGS, FLAGS, imm(!flag::NOT_IN_WINDOW)).when(doubt));
+    }
 }
 
 /// Judges the addresses of shared and local memory, and makes them offsets in those.
