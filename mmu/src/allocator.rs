@@ -1,6 +1,6 @@
 //! The allocator: keeps objects, windows and physical memory in step.
 
-mod alias;
+mod views;
 
 use crate::mapper::{Block, Mapper};
 use crate::pool::{Pool, Room};
@@ -8,8 +8,8 @@ use crate::request::{HUGE_PAGE_BYTES, SLAB_BYTES};
 use crate::slab::{Choice, Shape, Slab};
 use crate::space::{Space, secret_rng};
 use crate::{
-    Backing, Driver, DriverError, Error, Gpu, Granularity, Link, PagePolicy, PageTables, Placement,
-    Policy, Request, Statistics, Vmm,
+    Backing, Driver, DriverError, Error, Gpu, Granularity, Link, PagePolicy, PageTables, Piece,
+    Placement, Policy, Request, Statistics, Vmm,
 };
 use gpusafe_uapi::address::{CLASS_SHIFT, CLASSES, REGION_BYTES};
 use rand::rngs::StdRng;
@@ -21,20 +21,12 @@ const SPARE_SLABS: usize = 4;
 
 const NO_SLOT: Error = Error::Unplaceable("no slot is free");
 
-/// How an object relates to its physical memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Holding {
-    Exclusive,
-    InSlab,
-    /// It is a view of another object's.
-    Alias,
-}
-
 struct Object {
     size: u64,
     mapped: Range<u64>,
     window: u64,
-    holding: Holding,
+    /// It has its physical memory to itself.
+    exclusive: bool,
 }
 
 struct Window {
@@ -52,6 +44,7 @@ pub struct Allocator<V> {
     space: Space,
     pools: FxHashMap<i32, Pool>,
     windows: FxHashMap<u64, Window>,
+    views: FxHashMap<u64, views::View>,
     objects: FxHashMap<u64, Object>,
     link: Option<Link>,
     requested_bytes: u64,
@@ -82,6 +75,7 @@ impl<V: Vmm> Allocator<V> {
             space,
             pools: FxHashMap::default(),
             windows: FxHashMap::default(),
+            views: FxHashMap::default(),
             objects: FxHashMap::default(),
             link: None,
             requested_bytes: 0,
@@ -158,11 +152,9 @@ impl<V: Vmm> Allocator<V> {
         self.space.release_entry(base);
         self.requested_bytes -= object.size;
         let block = self.windows[&object.window].block;
-        if object.holding != Holding::InSlab {
+        if object.exclusive {
             self.leave_window(object.window);
-            if object.holding == Holding::Exclusive {
-                self.mapper.release(block);
-            }
+            self.mapper.release(block);
             return Ok(());
         }
         let freed = self.with_slab(block, |this, slab| this.free_in_slab(slab, &object));
@@ -177,17 +169,25 @@ impl<V: Vmm> Allocator<V> {
         }
     }
 
+    /// Likewise for all devices.
+    pub fn trim_all(&mut self) {
+        for ordinal in self.pools.keys().copied().collect::<Vec<_>>() {
+            self.trim(ordinal);
+        }
+    }
+
     /// Lets `peer` reach the present and future objects of `owner`, or stops that.
     ///
     /// A peer sees whole windows, so it meets no guard between small objects.
     pub fn set_peer_access(&mut self, owner: i32, peer: i32, allow: bool) -> Result<(), Error> {
         self.check_process()?;
-        if owner == peer {
+        if owner == peer || self.mapper.is_peer(owner, peer) == allow {
             return Ok(());
         }
-        for (&start, window) in &self.windows {
-            if window.block.gpu.ordinal == owner {
-                self.mapper.set_access(window.block, start, peer, allow)?;
+        let windows = (self.windows.iter()).map(|(start, window)| (start, &window.block));
+        for (&start, &block) in windows.chain(self.views.values().flatten()) {
+            if block.gpu.ordinal == owner {
+                self.mapper.set_access(block, start, peer, allow)?;
             }
         }
         self.mapper.set_peer(owner, peer, allow);
@@ -197,11 +197,13 @@ impl<V: Vmm> Allocator<V> {
     /// The physical memory behind the live object at `base`.
     pub fn backing(&self, base: u64) -> Option<Backing> {
         let object = self.objects.get(&base)?;
-        let block = self.windows.get(&object.window)?.block;
+        let Block {
+            gpu, handle, bytes, ..
+        } = self.windows.get(&object.window)?.block;
         Some(Backing {
-            handle: block.handle,
-            window: object.window..object.window + block.bytes,
-            exclusive: object.holding == Holding::Exclusive,
+            piece: Piece { gpu, handle, bytes },
+            start: object.window,
+            exclusive: object.exclusive,
         })
     }
 
@@ -260,11 +262,7 @@ impl<V: Vmm> Allocator<V> {
             size: request.size,
             mapped,
             window,
-            holding: if exclusive {
-                Holding::Exclusive
-            } else {
-                Holding::InSlab
-            },
+            exclusive,
         })
     }
 

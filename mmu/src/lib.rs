@@ -23,6 +23,6 @@ pub use driver::{Access, AddressSpace, Driver, Fault, FaultKind, FaultListener};
 pub use error::{CudaError, DriverError, Error};
 pub use interface::{Gpu, Handle, Mapping, MemoryId, PageTables, Vmm};
 pub use request::{
-    Backing, Granularity, Guard, PagePolicy, Placement, Policy, Request, Statistics,
+    Backing, Granularity, Guard, PagePolicy, Piece, Placement, Policy, Request, Statistics,
 };
 pub use service::{Link, Pending, Placer};

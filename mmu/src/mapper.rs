@@ -1,7 +1,9 @@
 //! Carries out the allocator's decisions: makes physical memory, windows and pages.
 
 use crate::request::{BIG_PAGE_BYTES, HUGE_PAGE_BYTES};
-use crate::{DriverError, Error, Gpu, Granularity, Handle, Mapping, MemoryId, PageTables, Vmm};
+use crate::{
+    DriverError, Error, Gpu, Granularity, Handle, Mapping, MemoryId, PageTables, Piece, Vmm,
+};
 use gpusafe_uapi::address::PAGE_BYTES;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
@@ -16,6 +18,17 @@ pub(crate) struct Block {
     pub bytes: u64,
     /// Whether its windows show single pages. Otherwise each window shows all of it.
     pub paged: bool,
+}
+
+impl From<Piece> for Block {
+    fn from(Piece { gpu, handle, bytes }: Piece) -> Self {
+        Self {
+            gpu,
+            handle,
+            bytes,
+            paged: false,
+        }
+    }
 }
 
 pub(crate) struct Mapper<V> {
@@ -111,7 +124,7 @@ impl<V: Vmm> Mapper<V> {
         Ok(Some(memory))
     }
 
-    fn forget(&mut self, block: Block) {
+    pub fn forget(&mut self, block: Block) {
         if let (Some(tables), Some(memory)) = (&mut self.tables, self.imports.remove(&block.handle))
         {
             log_failure("forget memory", tables.forget(memory));
@@ -151,6 +164,10 @@ impl<V: Vmm> Mapper<V> {
         allow: bool,
     ) -> Result<(), Error> {
         Ok(self.vmm.set_access(window, block.bytes, ordinal, allow)?)
+    }
+
+    pub fn is_peer(&self, owner: i32, peer: i32) -> bool {
+        self.peers.contains(&(owner, peer))
     }
 
     /// Sets whether windows of `owner` that are opened from now on let `peer` in.

@@ -1,6 +1,6 @@
 //! What callers ask of the allocator, and what they get back.
 
-use crate::{Error, Handle};
+use crate::{Error, Gpu, Handle};
 use gpusafe_uapi::address::{REGION_BYTES, WINDOW_BYTES};
 use std::ops::Range;
 
@@ -80,14 +80,25 @@ pub struct Placement {
     pub mapped: Range<u64>,
 }
 
-/// The physical memory behind an object.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Backing {
-    /// CUDA's handle, which stays the allocator's.
+/// Physical memory that CUDA maps as one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece {
+    /// Where it lies.
+    pub gpu: Gpu,
+    /// CUDA's name for it.
     pub handle: Handle,
-    /// Where CUDA believes that the whole handle is mapped.
-    pub window: Range<u64>,
-    /// Whether the handle holds this object alone.
+    /// Its size.
+    pub bytes: u64,
+}
+
+/// The physical memory behind an object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Backing {
+    /// It stays the allocator's.
+    pub piece: Piece,
+    /// Where CUDA believes that the whole piece is mapped.
+    pub start: u64,
+    /// Whether the piece holds this object alone.
     pub exclusive: bool,
 }
 

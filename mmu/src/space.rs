@@ -15,6 +15,8 @@ use std::ops::Range;
 
 /// With smaller slots, a stray index would too often find a live neighbour.
 const SMALLEST_SLOT_BYTES: u64 = 64 << 10;
+/// How far a signed 32-bit index of 16-byte elements reaches down.
+const WRAP_BYTES: u64 = 16 << 31;
 /// Draws in one class before it counts as full.
 const MOST_DRAWS: u64 = 256;
 /// Past this many objects, searching for a free entry would use up addresses too fast.
@@ -119,10 +121,11 @@ impl Space {
 
     /// A window of `bytes` that is alone in its slot, in one of the smallest `classes` that fit.
     ///
-    /// At least `bytes` stay unmapped below it. An index that wraps to a negative 32-bit number
-    /// reaches down by less than its object's size, so it always lands there.
+    /// An index that wraps to a negative 32-bit number reaches down by less than its object's size,
+    /// and by at most [`WRAP_BYTES`]. So much stays unmapped below the window.
     pub fn lone_window(&mut self, bytes: u64, classes: usize) -> Option<u64> {
-        let needed = 2 * bytes + HUGE_PAGE_BYTES;
+        let below = bytes.min(WRAP_BYTES);
+        let needed = below + bytes + HUGE_PAGE_BYTES;
         let mut classes = CLASSES
             .filter(|&class| slot_bytes(class) >= needed)
             .take(classes);
@@ -131,7 +134,7 @@ impl Space {
             let (class, slot) =
                 classes.find_map(|class| Some((class, self.free_plot(class, 0)?)))?;
             let spare_steps = (slot_bytes(class) - needed) / HUGE_PAGE_BYTES;
-            Some(slot + bytes + self.rng.random_range(0..=spare_steps) * HUGE_PAGE_BYTES)
+            Some(slot + below + self.rng.random_range(0..=spare_steps) * HUGE_PAGE_BYTES)
         })?;
         Some(self.claim_window(window))
     }
@@ -153,7 +156,7 @@ impl Space {
         }
     }
 
-    /// The worker's choice, if there is one that can be used. The worker does not know of aliases.
+    /// The worker's choice, if there is one that can be used. The worker does not know of views.
     fn ask(&self, need: Need, offset: u64, fits: impl Fn(u64) -> bool) -> Option<u64> {
         let window = self.link.as_ref()?.draw(need)?;
         (fits(window) && self.is_free(plot_of(window), offset)).then_some(window)

@@ -6,12 +6,14 @@ use std::sync::{Arc, OnceLock};
 use gpusafe_mmu::Gpu;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::cuda::driver::*;
 use crate::cuda::{
-    self, ContextHandle, Entered, GreenContext, Relaxed, Result, Status, Stream, get,
+    self, ContextHandle, Entered, GreenContext, Relaxed, Result, Status, Stream, StreamInfo, get,
 };
 use crate::interpose::{Out, hooks};
+use crate::metadata::SharedBlock;
 use crate::mirror::Mirror;
 use crate::process::Runtime;
 use crate::{findings, memory, modules};
@@ -22,6 +24,8 @@ pub struct Context {
     /// Never used again, unlike the handle.
     pub id: u64,
     pub gpu: Gpu,
+    /// All the memory of that GPU.
+    pub total_bytes: u64,
     /// A kernel has failed in it, for good.
     pub failed: AtomicBool,
     stream: Mutex<Option<Stream>>,
@@ -63,35 +67,47 @@ impl Context {
             return Ok(mirror.address());
         }
         let made = self.aside(|stream| {
-            let mut made = Mirror::new(self.gpu.ordinal, stream)?;
-            made.refresh(runtime, stream).map(|()| made)
+            Mirror::new(runtime.shared, &runtime.objects, self.gpu.ordinal, stream)
         })?;
         Ok(mirror.insert(made).address())
     }
 
-    /// Brings the copy up to date for work that is queued in `stream` next.
-    pub fn refresh_mirror(&self, runtime: &Runtime, stream: Stream) {
+    pub fn grow_mirror(&self, bytes: u64) -> Result<()> {
+        (self.mirror.lock().as_mut()).map_or(Ok(()), |mirror| {
+            self.aside(|stream| mirror.grow(bytes, stream))
+        })
+    }
+
+    /// Brings the copy up to date for the launch at `position`, which is queued in `stream` next.
+    pub fn refresh_mirror(&self, runtime: &Runtime, stream: StreamInfo, position: u64) {
+        let positions = [position, runtime.timeline.positions().settled()];
         if let Some(mirror) = &mut *self.mirror.lock()
-            && let Err(status) = mirror.refresh(runtime, stream)
+            && let Err(status) = mirror.refresh(
+                runtime.shared,
+                &runtime.objects,
+                (stream.id, stream.handle),
+                positions,
+            )
         {
             tracing::debug!("cannot refresh the device tables: {status}");
         }
     }
+}
 
-    /// Waits for all its work, and reports what that found. Refused during a capture.
-    pub fn synchronize(&self, runtime: &Runtime) -> Result<()> {
-        let _entered = Entered::new(self.handle)?;
-        let launched = runtime.history.lock().position();
-        runtime.captures.exclude(cuCtxSynchronize)?;
-        findings::after_wait(runtime);
-        runtime.history.lock().context_done(self.handle, launched);
-        Ok(())
-    }
+/// Waits for all work of `context`, and reports what that found. Refused during a capture.
+pub fn synchronize(runtime: &Runtime, context: &Context) -> Result<()> {
+    let _entered = Entered::new(context.handle)?;
+    let mut outcome = Ok(());
+    runtime.timeline.wait_for_context(context.handle, || {
+        outcome = runtime.captures.exclude(cuCtxSynchronize);
+        outcome.map(|()| findings::after_wait(runtime)).is_ok()
+    });
+    outcome
 }
 
 /// The contexts in use.
-#[derive(Default)]
 pub struct Contexts {
+    shared: &'static SharedBlock,
     live: RwLock<Vec<Arc<Context>>>,
     last_id: AtomicU64,
     /// By device: its primary context, and how often the program has retained it.
@@ -111,8 +127,19 @@ struct Green {
 }
 
 impl Contexts {
-    pub fn all(&self) -> Vec<Arc<Context>> {
-        self.live.read().clone()
+    pub fn new(shared: &'static SharedBlock) -> Self {
+        Self {
+            shared,
+            live: RwLock::default(),
+            last_id: AtomicU64::new(0),
+            primary: Mutex::default(),
+            green: RwLock::default(),
+            attached: Mutex::default(),
+        }
+    }
+
+    pub fn all(&self) -> SmallVec<[Arc<Context>; 2]> {
+        self.live.read().iter().cloned().collect()
     }
 
     pub fn find(&self, handle: ContextHandle) -> Option<Arc<Context>> {
@@ -181,40 +208,51 @@ impl Runtime {
         self.context_for(cuda::current_context().ok_or(Status::INVALID_CONTEXT)?)
     }
 
-    /// The context in which work given to `stream` runs.
     #[inline]
-    pub fn context_of(&self, stream: Stream) -> Result<Arc<Context>> {
-        self.context_for(get(|context| cuStreamGetCtx(stream, context))?)
+    pub fn context_for(&self, handle: ContextHandle) -> Result<Arc<Context>> {
+        self.contexts.get(handle)
+    }
+}
+
+impl Contexts {
+    /// The context in which work given to `handle` runs, and that stream.
+    #[inline]
+    pub fn stream(&self, handle: Stream) -> Result<(Arc<Context>, StreamInfo)> {
+        let own = get(|context| cuStreamGetCtx(handle, context))?;
+        let context = self.get(own)?;
+        let stream = StreamInfo {
+            id: cuda::stream_id(handle)?,
+            handle,
+            context: own,
+            parent: context.handle,
+        };
+        Ok((context, stream))
     }
 
     #[inline]
-    pub fn context_for(&self, handle: ContextHandle) -> Result<Arc<Context>> {
-        self.contexts
-            .find(handle)
-            .map_or_else(|| self.adopt(handle), Ok)
+    pub fn get(&self, handle: ContextHandle) -> Result<Arc<Context>> {
+        self.find(handle).map_or_else(|| self.adopt(handle), Ok)
     }
 
     #[cold]
     fn adopt(&self, handle: ContextHandle) -> Result<Arc<Context>> {
-        let handle = self.contexts.whole(handle);
-        if let Some(context) = self.contexts.find(handle) {
+        let handle = self.whole(handle);
+        if let Some(context) = self.find(handle) {
             return Ok(context);
         }
         let (_entered, _relaxed) = (Entered::new(handle)?, Relaxed::new());
-        let ordinal = get(cuCtxGetDevice)?;
-        let gpu = Gpu {
-            ordinal,
-            uuid: get(|uuid| cuDeviceGetUuid_v2(uuid, ordinal))?,
-        };
+        let gpu = cuda::gpu(get(cuCtxGetDevice)?)?;
+        let total_bytes = get(|bytes| cuDeviceTotalMem_v2(bytes, gpu.ordinal)).unwrap_or(u64::MAX);
         self.shared.register(handle)?;
-        let mut live = self.contexts.live.write();
+        let mut live = self.live.write();
         if let Some(context) = live.iter().find(|context| context.handle == handle) {
             return Ok(context.clone());
         }
         let context = Arc::new(Context {
             handle,
-            id: self.contexts.last_id.fetch_add(1, Ordering::Relaxed) + 1,
+            id: self.last_id.fetch_add(1, Ordering::Relaxed) + 1,
             gpu,
+            total_bytes,
             failed: AtomicBool::new(false),
             stream: Mutex::default(),
             mirror: Mutex::default(),
@@ -230,23 +268,21 @@ impl Runtime {
 
 /// Learns all that a context can still tell. Harmless if it lives on.
 pub fn settle(runtime: &Runtime, context: &Context) {
-    if let Err(status) = context.synchronize(runtime)
+    if let Err(status) = synchronize(runtime, context)
         && status != Status::CAPTURE_UNSUPPORTED
     {
         runtime.explain(status);
         return;
     }
-    runtime.canaries.verify_context(runtime, context);
+    runtime.with_heap(|heap| heap.verify_canaries(context.gpu.ordinal));
+    runtime.findings.await_reports();
     findings::count_repeats(runtime, context, |_| true);
 }
 
 /// Lets go of everything that dies with a context.
 fn dissolve(runtime: &Runtime, context: &Context) {
     runtime.contexts.remove(context);
-    runtime
-        .history
-        .lock()
-        .context_done(context.handle, u64::MAX);
+    runtime.timeline.context_ended(context.handle);
     context.mirror.lock().take();
     modules::context_ended(runtime, context);
     memory::context_ended(runtime, context);
@@ -308,11 +344,12 @@ fn release(runtime: &Runtime, device: i32, release: impl FnOnce() -> Status) -> 
     if last {
         settle(runtime, &context);
     }
-    let paused = runtime.canaries.pause();
+    let paused = runtime.findings.pause_background();
     let status = release();
     let ended = get(|active| cuDevicePrimaryCtxGetState(device, &mut 0, active)) == Ok(0);
     if ended {
         runtime.contexts.remove(&context);
+        runtime.timeline.context_ended(context.handle);
     }
     drop(paused);
     if ended {

@@ -3,10 +3,13 @@
 use std::ffi::c_void;
 use std::mem::offset_of;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
+use gpusafe_memory::objects::INITIAL_TABLE_BYTES;
 use gpusafe_uapi::address::{REGION_BYTES, WINDOW_BYTES};
-use gpusafe_uapi::device::{DEFAULT_METADATA_ADDRESS, Log, Metadata, Tables};
+use gpusafe_uapi::device::{DEFAULT_METADATA_ADDRESS, LISTS, Log, Metadata, Tables};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 use parking_lot::Mutex;
 use rand::rngs::{StdRng, SysRng};
@@ -25,6 +28,10 @@ pub struct SharedBlock {
     alias: Option<u64>,
     /// CUDA drops a registration with the context that made it.
     registrar: Mutex<Option<ContextHandle>>,
+    /// Kernels can read the tables up to here. It changes under the `registrar`'s lock.
+    readable: AtomicU64,
+    /// Records of the log that have been dealt with.
+    pub records_taken: AtomicU32,
 }
 
 /// A generator of secrets. `rand`'s own lives in thread-local storage, which destructors outlive.
@@ -39,10 +46,13 @@ pub fn secret_address() -> u64 {
         + random().random_range(0..REGION_BYTES / WINDOW_BYTES) * WINDOW_BYTES
 }
 
-fn map_at(address: u64) -> nix::Result<NonNull<c_void>> {
+fn map_at(address: u64, bytes: u64) -> nix::Result<NonNull<c_void>> {
     let wanted = usize::try_from(address).ok().and_then(NonZeroUsize::new);
-    let length = NonZeroUsize::new(size_of::<Metadata>()).expect("the block has a size");
-    let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED_NOREPLACE;
+    let length = usize::try_from(bytes)
+        .ok()
+        .and_then(NonZeroUsize::new)
+        .expect("the block has a size");
+    let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED_NOREPLACE | MapFlags::MAP_NORESERVE;
     // SAFETY: without MAP_FIXED, no existing mapping is touched.
     let block = unsafe {
         mmap_anonymous(
@@ -65,7 +75,7 @@ fn map_at(address: u64) -> nix::Result<NonNull<c_void>> {
 
 /// Maps the tables of `block` a second time.
 fn alias(block: NonNull<c_void>) -> Option<u64> {
-    let target = map_at(secret_address()).ok()?;
+    let target = map_at(secret_address(), TABLES_BYTES).ok()?;
     let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
     // SAFETY: an old size of zero duplicates a shared mapping, here over one that we just made.
     let alias = unsafe {
@@ -80,13 +90,24 @@ fn alias(block: NonNull<c_void>) -> Option<u64> {
     (alias != libc::MAP_FAILED).then_some(alias as u64)
 }
 
+/// Makes a part of the block visible to all contexts.
+fn register(address: u64, bytes: u64, flags: u32) -> cuda::Result<()> {
+    const PORTABLE_AND_MAPPED: u32 = 0x3;
+    // SAFETY: the range is part of our mappings, which are never unmapped. A failed attempt may have
+    // left it registered.
+    unsafe {
+        let _ = cuMemHostUnregister(address);
+        cuMemHostRegister_v2(address, bytes, PORTABLE_AND_MAPPED | flags)
+    }
+}
+
 impl SharedBlock {
     pub fn map() -> nix::Result<Self> {
         // The address is part of the cache key, so the choices are few and fixed.
         let mut tries = [0, 2, 3]
             .map(|region| DEFAULT_METADATA_ADDRESS + region * REGION_BYTES)
             .into_iter()
-            .map(map_at);
+            .map(|address| map_at(address, LISTS.end));
         let block = tries
             .find(|outcome| *outcome != Err(nix::Error::EEXIST))
             .unwrap_or(Err(nix::Error::EEXIST))?;
@@ -94,6 +115,8 @@ impl SharedBlock {
             address: block.as_ptr() as u64,
             alias: alias(block),
             registrar: Mutex::new(None),
+            readable: AtomicU64::new(INITIAL_TABLE_BYTES),
+            records_taken: AtomicU32::new(0),
         })
     }
 
@@ -109,6 +132,18 @@ impl SharedBlock {
         NonNull::new((self.address + LOG_OFFSET) as *mut Log).expect("the block is mapped")
     }
 
+    /// Whether every record in the log has been dealt with. Costs one read.
+    #[inline]
+    pub fn log_is_read(&self) -> bool {
+        // SAFETY: the log is mapped for good. Volatile, since GPUs write it.
+        let tickets = unsafe { (&raw const (*self.log().as_ptr()).tickets).read_volatile() };
+        tickets == self.records_taken.load(Ordering::Acquire)
+    }
+
+    pub fn readable_bytes(&self) -> u64 {
+        self.readable.load(Ordering::Acquire)
+    }
+
     /// Where a stream may write the tables.
     pub fn writable_tables(&self) -> Option<u64> {
         self.alias
@@ -116,30 +151,45 @@ impl SharedBlock {
 
     /// Makes the block visible to all contexts, through the current one, `context`.
     pub fn register(&self, context: ContextHandle) -> cuda::Result<()> {
-        const PORTABLE_AND_MAPPED: u32 = 0x3;
-        const READ_ONLY: u32 = 0x8;
         let mut registrar = self.registrar.lock();
         if registrar.is_some() {
             return Ok(());
         }
-        let register = |address, bytes, flags| {
-            // SAFETY: the range is part of our mappings, which are never unmapped. A failed
-            // attempt may have left it registered.
-            unsafe {
-                let _ = cuMemHostUnregister(address);
-                cuMemHostRegister_v2(address, bytes, PORTABLE_AND_MAPPED | flags)
-            }
-        };
-        register(self.address, TABLES_BYTES, READ_ONLY).or_else(|status| {
-            tracing::debug!("the tables cannot be read-only on this device: {status}");
-            register(self.address, TABLES_BYTES, 0)
-        })?;
+        self.register_tables(0..TABLES_BYTES)?;
+        self.register_tables(LISTS.start..INITIAL_TABLE_BYTES)?;
+        self.register_lists(INITIAL_TABLE_BYTES, self.readable_bytes())?;
         register(self.address + LOG_OFFSET, size_of::<Log>() as u64, 0)?;
         if let Some(alias) = self.alias {
             register(alias, TABLES_BYTES, 0)?;
         }
         *registrar = Some(context);
         Ok(())
+    }
+
+    /// Lets kernels read the tables up to `bytes`, a power of two.
+    pub fn grow(&self, bytes: u64) -> cuda::Result<()> {
+        let registrar = self.registrar.lock();
+        if let Some(context) = *registrar {
+            let (_entered, _relaxed) = (cuda::Entered::new(context)?, cuda::Relaxed::new());
+            self.register_lists(self.readable_bytes(), bytes)?;
+        }
+        self.readable.fetch_max(bytes, Ordering::Release);
+        Ok(())
+    }
+
+    /// Each step doubles them.
+    fn register_lists(&self, from: u64, to: u64) -> cuda::Result<()> {
+        let mut starts = (from.ilog2()..to.ilog2()).map(|bits| 1 << bits);
+        starts.try_for_each(|start| self.register_tables(start..2 * start))
+    }
+
+    fn register_tables(&self, offsets: Range<u64>) -> cuda::Result<()> {
+        const READ_ONLY: u32 = 0x8;
+        let (address, bytes) = (self.address + offsets.start, offsets.end - offsets.start);
+        register(address, bytes, READ_ONLY).or_else(|status| {
+            tracing::debug!("the tables cannot be read-only on this device: {status}");
+            register(address, bytes, 0)
+        })
     }
 
     /// Notes that `context` is gone. True if the block must be registered anew.

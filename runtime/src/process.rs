@@ -3,23 +3,27 @@
 use std::collections::BTreeSet;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use std::sync::{Once, OnceLock, mpsc};
+use std::sync::{Arc, Once, OnceLock, mpsc};
 use std::time::Duration;
 
-use gpusafe_mmu::{Allocator, Granularity, Link};
-use gpusafe_options::{Mode, Options, Provenance, Switch};
+use gpusafe_memory::heap::{Heap, Notice, Settings};
+use gpusafe_memory::objects::{Registry, TableWriter};
+use gpusafe_memory::timeline::Timeline;
+use gpusafe_mmu::{Granularity, Guard, Link};
+use gpusafe_options::{GuardSide, Mode, Options, Provenance, Switch};
 use gpusafe_report::{Activity, Reporter, Stderr, without_sigpipe};
 use parking_lot::{Mutex, RwLock};
+use rand::RngExt;
 
 use crate::contexts::{self, Contexts};
 use crate::cuda::vmm::DriverVmm;
 use crate::findings::{self, Findings};
-use crate::frameworks::{self, Tensors};
+use crate::frameworks;
+use crate::gpus::Gpus;
 use crate::launch::{Captures, Graphs, History};
-use crate::memory::{Canaries, Memory};
-use crate::metadata::SharedBlock;
-use crate::modules::Modules;
-use crate::objects::{Registry, TableWriter};
+use crate::memory::Memory;
+use crate::metadata::{SharedBlock, random};
+use crate::modules::{self, Modules};
 use crate::service::{self, Service};
 
 /// How long exit waits for running kernels. One that never ends must not hang it.
@@ -28,19 +32,18 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 /// All state. `objects` is the innermost lock, and is never held across a CUDA call.
 pub struct Runtime {
     pub options: Options,
-    pub shared: SharedBlock,
-    pub allocator: Mutex<Allocator<DriverVmm>>,
-    pub objects: RwLock<Registry>,
+    pub shared: &'static SharedBlock,
+    heap: Mutex<Heap<DriverVmm>>,
+    pub timeline: Arc<Timeline>,
+    pub objects: Arc<RwLock<Registry>>,
     pub memory: Memory,
-    pub canaries: Canaries,
-    pub contexts: Contexts,
+    pub contexts: &'static Contexts,
     pub modules: Modules,
     pub history: Mutex<History>,
     pub captures: Captures,
     pub graphs: Graphs,
     pub findings: Findings,
     pub service: Option<Service>,
-    pub tensors: Tensors,
     notes: Mutex<BTreeSet<String>>,
     exiting: AtomicBool,
 }
@@ -107,6 +110,19 @@ fn start_log() {
     let _ = log.finish().with(alive).try_init();
 }
 
+fn heap_settings(options: &Options) -> Settings {
+    Settings {
+        tags: options.mode == Mode::Full && modules::checks_machine_code(options),
+        alignment: options.alignment,
+        guard: match options.guard_side {
+            GuardSide::End => Guard::End,
+            GuardSide::Start => Guard::Start,
+        },
+        canary_key: options.canaries.then(|| random().random()),
+        quarantine_bytes: options.quarantine_size,
+    }
+}
+
 fn start_with(mut options: Options) {
     // This library has a copy of `std` to itself, so no hook of the program's is touched.
     let tell_of_panic = std::panic::take_hook();
@@ -118,7 +134,7 @@ fn start_with(mut options: Options) {
     }
     let reporter = Reporter::new(options.report.clone()).unwrap_or_else(|error| refuse(error));
     let shared = match SharedBlock::map() {
-        Ok(shared) => shared,
+        Ok(shared) => &*Box::leak(Box::new(shared)),
         Err(error) => {
             return reporter.warn(format_args!(
                 "cannot map its tables ({error}); this process runs unchecked"
@@ -135,18 +151,32 @@ fn start_with(mut options: Options) {
             options.provenance == Provenance::Strict,
         )
     };
+    let contexts = &*Box::leak(Box::new(Contexts::new(shared)));
+    let gpus = Arc::new(Gpus { shared, contexts });
+    let timeline = Arc::new(Timeline::new(gpus.clone()));
+    let objects = Arc::new(RwLock::new(Registry::new(
+        tables,
+        owned,
+        timeline.positions().clone(),
+    )));
+    let heap = Heap::new(
+        gpus,
+        timeline.clone(),
+        objects.clone(),
+        allocator,
+        heap_settings(&options),
+    );
     let runtime = Box::leak(Box::new(Runtime {
-        allocator: Mutex::new(allocator),
-        objects: RwLock::new(Registry::new(tables, owned)),
+        heap: Mutex::new(heap),
+        timeline,
+        objects,
         memory: Memory::default(),
-        canaries: Canaries::new(options.canaries),
-        contexts: Contexts::default(),
+        contexts,
         modules: Modules::new(&options),
         history: Mutex::default(),
         captures: Captures::default(),
         graphs: Graphs::default(),
         findings: Findings::new(reporter),
-        tensors: Tensors::default(),
         service,
         notes: Mutex::default(),
         exiting: AtomicBool::new(false),
@@ -181,6 +211,31 @@ pub fn without_signals<T>(start: impl FnOnce() -> std::io::Result<T>) -> std::io
 }
 
 impl Runtime {
+    /// Runs `work` on the heap, and then does what that has left to do.
+    #[inline]
+    pub fn with_heap<T>(&self, work: impl FnOnce(&mut Heap<DriverVmm>) -> T) -> T {
+        let mut heap = self.heap.lock();
+        let result = work(&mut heap);
+        let notices = heap.take_notices();
+        if !notices.is_empty() {
+            let _reporting = self.findings.reporting();
+            drop(heap);
+            self.heed(notices);
+        }
+        result
+    }
+
+    #[cold]
+    fn heed(&self, notices: Vec<Notice>) {
+        for notice in notices {
+            match notice {
+                Notice::Refund(base) => crate::memory::refund(self, base),
+                Notice::Damage(damage) => findings::host::bad_canary(self, &damage),
+                Notice::Shortfall(text) => self.findings.warn(text),
+            }
+        }
+    }
+
     pub fn checks_kernels(&self) -> bool {
         self.options.mode == Mode::Full
     }
@@ -209,13 +264,12 @@ impl Runtime {
         notes.extend(self.service.iter().flat_map(Service::notes));
         // The allocator may be stuck in a driver call that waits for a failed GPU.
         let granularity = self
-            .allocator
+            .heap
             .try_lock_for(Duration::from_millis(50))
-            .map(|allocator| allocator.granularity());
+            .map(|mut heap| heap.allocator().granularity());
         if let Some(Granularity::Coarse(why)) = granularity {
             notes.insert(format!("guards are 2 MiB coarse, not 4 KiB: {why}"));
         }
-        notes.extend(self.tensors.shortfall(self));
         let kernels = self.modules.coverage();
         let objects = self.objects.read();
         if objects.overflowed {
@@ -275,7 +329,7 @@ fn wind_down(runtime: &'static Runtime) {
         runtime.note("a kernel was still running at exit".into());
     }
     runtime.exiting.store(true, Ordering::Relaxed);
-    runtime.canaries.stop_scanning();
+    runtime.findings.stop_background();
 }
 
 /// Destructors may free memory, or misuse it, so the summary waits for the last of them: a

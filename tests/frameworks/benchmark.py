@@ -1,9 +1,9 @@
-"""Times PyTorch and Triton workloads natively and under gpusafe, and prints a Markdown table.
+"""Times framework workloads natively and under gpusafe, and prints a Markdown table.
 
-All processes start and warm up at once, and then have the GPU in short turns. A ratio is the median
-over pairs of neighbouring turns. PyTorch keeps the memory that it once needed, so a process's peak
-is what the GPU gets back when it ends, page tables included. Nothing else may be running.
-Exits with 1 if a target is missed.
+All processes build their models at once, and then have the GPU in short turns. The first steps are
+timed in sum, from the very first on. The later ratio is the median over pairs of neighbouring turns.
+PyTorch keeps the memory that it once needed, so a process's peak is what the GPU gets back when it
+ends, page tables included. Nothing else may be running. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -28,6 +28,41 @@ def lengths():
     import models
 
     return models.changing_trainer(models.llama())
+
+
+def expandable():
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    return lengths()
+
+
+def graphs():
+    import models
+
+    return models.graph_trainer()
+
+
+def lora():
+    import models
+
+    return models.gpt2_trainer(models.lora(models.llama()), batch=4)
+
+
+def resnet50():
+    import models
+
+    return models.image_trainer(models.resnet50(), batch=64)
+
+
+def compiled(mode):
+    """Its first steps, which compile, are not timed."""
+    import torch
+
+    import models
+
+    step = models.gpt2_trainer(torch.compile(models.gpt2(layers=4), mode=mode))
+    for _ in range(3):
+        step()
+    return step
 
 
 def generation():
@@ -77,21 +112,27 @@ def each_launch(seconds):
 
 # What makes one round, the row's title, its figure from a round's time, and its target.
 WORKLOADS = {
-    "gpt2": (gpt2, "GPT-2 step, ms", milliseconds, 1.10),
     "lengths": (lengths, "Llama step on changing lengths, ms", milliseconds, 1.08),
-    "generation": (generation, "Generation, tokens a second", lambda time: TOKENS / time, 0.92),
+    "expandable": (expandable, "The same with expandable_segments, ms", milliseconds, 1.08),
+    "graphs": (graphs, "Graph network step on changing graphs, ms", milliseconds, 1.08),
+    "gpt2": (gpt2, "GPT-2 step, ms", milliseconds, 1.05),
+    "lora": (lora, "LoRA step, ms", milliseconds, 1.05),
+    "resnet50": (resnet50, "ResNet-50 step, ms", milliseconds, 1.05),
+    "compiled": (lambda: compiled("default"), "Compiled step, ms", milliseconds, 1.05),
+    "replayed": (lambda: compiled("reduce-overhead"), "reduce-overhead, ms", milliseconds, 1.05),
+    "generation": (generation, "Generating 16 tokens, ms", milliseconds, 1.05),
     "matmul": (lambda: triton("matmul", 2, 4096, 4096), "Triton matmul, µs", each_launch, 1.10),
     "tma": (lambda: triton("tma_matmul", 2, 4096, 4096), "TMA matmul, µs", each_launch, 1.10),
     "attention": (lambda: triton("attention", 3, 32, 4096, 64), "Attention, µs", each_launch, 1.10),
-    "cupy": (cupy, "Four CuPy operators, µs", each_launch, None),
+    "cupy": (cupy, "Four CuPy operators, µs", each_launch, 1.15),
     "jax": (jax, "JAX gradient step, µs", each_launch, None),
 }
-MOST_GPT2_MEMORY = 1.05
-ROUNDS_TO_WARM_UP, SECONDS_TO_SETTLE, LEAST_TURNS = 12, 1, 11
+FIRST_ROUNDS, ROUNDS_IN_A_TURN, LEAST_TURNS = 40, 2, 11
+MIB_ALLOWED, SHARE_ALLOWED = 64, 1.01
 
 
 def work(name):
-    """Warms up, and then answers each line of input with the time of a round."""
+    """Answers each line of input with the times of the rounds of one turn."""
     round_ = WORKLOADS[name][0]()
 
     def timed():
@@ -103,33 +144,18 @@ def work(name):
             sys.modules["torch"].cuda.synchronize()
         return time.perf_counter() - start
 
-    for _ in range(ROUNDS_TO_WARM_UP):
-        timed()
     print("ready", flush=True)
     for _ in sys.stdin:
-        # The first brings the process back into the caches.
-        timed()
-        print(timed(), flush=True)
+        print(*(timed() for _ in range(ROUNDS_IN_A_TURN)), flush=True)
 
 
-def turn(process):
-    print(file=process.stdin, flush=True)
-    return float(process.stdout.readline())
-
-
-def compare(name, pairs, seconds):
-    """Prints the workload's figures, and tells whether they meet its target."""
-    _, title, figure, target = WORKLOADS[name]
-    figures, end = [], time.monotonic() + seconds
-    try:
-        while len(figures) < LEAST_TURNS or time.monotonic() < end:
-            lap, index = divmod(len(figures), len(pairs))
-            pair, order = pairs[index], -1 if lap % 2 else 1
-            figures.append([figure(turn(process)) for process in pair[::order]][::order])
-    except (BrokenPipeError, ValueError):
-        print(f"| {title} | failed | | | |", flush=True)
-        return False
-    return row(title, figures, target)
+def turns(pair, lap):
+    """Each process's times of one turn. They go first in alternation."""
+    order, times = -1 if lap % 2 else 1, []
+    for process in pair[::order]:
+        print(file=process.stdin, flush=True)
+        times.append([float(time) for time in process.stdout.readline().split(" ")])
+    return times[::order]
 
 
 def held(process):
@@ -140,13 +166,29 @@ def held(process):
     return before - sum(map(int, subprocess.check_output(query).split()))
 
 
-def row(title, figures, target):
-    """Takes pairs of figures. A target below 1 is the least ratio, and any other the most."""
-    native, protected = map(statistics.median, zip(*figures, strict=True))
-    ratio = statistics.median(second / first for first, second in figures)
-    wanted = f"at {'least' if target < 1 else 'most'} {target:.2f}" if target else ""
-    print(f"| {title} | {native:.1f} | {protected:.1f} | {ratio:.3f} | {wanted} |", flush=True)
-    return not target or (ratio >= target if target < 1 else ratio <= target)
+def compare(name, pairs, seconds):
+    """Prints the workload's figures, and tells whether they meet its targets."""
+    _, title, figure, target = WORKLOADS[name]
+    try:
+        laps = range(FIRST_ROUNDS // ROUNDS_IN_A_TURN)
+        early = [turns(pair, lap) for pair in pairs for lap in laps]
+        later, end = [], time.monotonic() + seconds
+        while len(later) < LEAST_TURNS or time.monotonic() < end:
+            lap, index = divmod(len(later), len(pairs))
+            # The first round of a turn brings the process back into the caches.
+            later.append([times[-1] for times in turns(pairs[index], lap)])
+    except (BrokenPipeError, ValueError):
+        print(f"| {title} | failed | | | | | |", flush=True)
+        return False
+    sums = [sum(map(sum, side)) for side in zip(*early, strict=True)]
+    ratios = [sums[1] / sums[0], statistics.median(second / first for first, second in later)]
+    figures = [figure(statistics.median(side)) for side in zip(*later, strict=True)]
+    peaks = [*map(held, pairs[0])]
+    cells = [f"{value:.1f}" for value in figures] + [f"{ratio:.3f}" for ratio in ratios[::-1]]
+    memory = f"{peaks[0]} {peaks[1] - peaks[0]:+}"
+    print(f"| {title} | {' | '.join(cells)} | {target or ''} | {memory} |", flush=True)
+    fits = peaks[1] <= peaks[0] * SHARE_ALLOWED + MIB_ALLOWED
+    return fits and (not target or max(ratios) <= target)
 
 
 def main():
@@ -157,7 +199,7 @@ def main():
     parser.add_argument("--flags", default="", help="for gpusafectl run, as in --flags='--stats'")
     parser.add_argument("--seconds", type=float, default=4, help="to measure each workload for")
     # One process can be some percent slower than its like, for as long as it lives.
-    parser.add_argument("--pairs", type=int, default=3, help="of processes for each workload")
+    parser.add_argument("--pairs", type=int, default=2, help="of processes for each workload")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
@@ -180,12 +222,9 @@ def main():
     processes = [process for pairs in teams.values() for pair in pairs for process in pair]
     for process in processes:
         process.stdout.readline()
-    time.sleep(SECONDS_TO_SETTLE)
-    print("| Workload | Native | gpusafe | Ratio | Target |\n|---|---|---|---|---|")
+    heads = ["Native", "gpusafe", "Ratio", f"Over the first {FIRST_ROUNDS}", "Target", "Peak MiB"]
+    print(f"| Workload | {' | '.join(heads)} |\n{'|---' * (len(heads) + 1)}|")
     met = [compare(name, pairs, arguments.seconds) for name, pairs in teams.items()]
-    if "gpt2" in teams and all(process.poll() is None for process in teams["gpt2"][0]):
-        peaks = [*map(held, teams["gpt2"][0])]
-        met.append(row("GPT-2 peak GPU memory, MiB", [peaks], MOST_GPT2_MEMORY))
     for process in processes:
         with contextlib.suppress(BrokenPipeError):
             process.stdin.close()

@@ -82,9 +82,32 @@ def changing_trainer(model, batch=4):
     return trainer(model, loss)
 
 
-def image_trainer(model, graphed=False):
+def lora(model):
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(r=16, target_modules=["q_proj", "k_proj", "v_proj"]))
+
+
+def graph_trainer(width=256):
+    """A network that passes messages along edges. Each step takes a graph of another size."""
+    sizes = random.Random(0)
+    layers = torch.nn.ModuleList(torch.nn.Linear(2 * width, width) for _ in range(4)).cuda()
+
+    def loss():
+        nodes = sizes.randint(5_000, 40_000)
+        sources, targets = torch.randint(nodes, (2, nodes * sizes.randint(4, 12)), device="cuda")
+        state = torch.randn(nodes, width, device="cuda")
+        for layer in layers:
+            received = torch.zeros_like(state).index_add(0, targets, state[sources])
+            state = layer(torch.cat([state, received], 1)).relu()
+        return state.float().square().mean()
+
+    return trainer(layers, loss)
+
+
+def image_trainer(model, graphed=False, batch=7):
     with torch.device("cuda"):
-        images, labels = torch.randn(7, 3, 224, 224), torch.randint(1000, (7,))
+        images, labels = torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
     return trainer(model, lambda: torch.nn.functional.cross_entropy(model(images), labels), graphed)
 
 

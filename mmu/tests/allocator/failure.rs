@@ -16,7 +16,7 @@ fn impossible_requests_are_left_to_cuda() {
         alignment,
         ..Request::new(1)
     };
-    let sized = [0, 1024 * GIB, u64::MAX].map(Request::new);
+    let sized = [0, 2040 * GIB, u64::MAX].map(Request::new);
     for request in sized.into_iter().chain([0, 3, 4 * MIB].map(aligned)) {
         let result = rig.allocator.allocate(GPU, request);
         assert!(

@@ -1,11 +1,11 @@
 //! The allocator's promises, checked against a model of the page tables.
 
-mod aliases;
 mod cost;
 mod failure;
 mod model;
 mod placement;
 mod service;
+mod views;
 
 use gpusafe_mmu::{Allocator, Gpu, Placement, Policy, Request};
 use model::Model;

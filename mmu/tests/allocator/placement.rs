@@ -195,11 +195,11 @@ fn an_exclusive_object_shares_its_handle_with_no_other() {
     let [alone_backing, first, second] =
         [&alone, &others[0], &others[1]].map(|object| rig.allocator.backing(object.base).unwrap());
     assert!(alone_backing.exclusive && !first.exclusive);
-    assert!(alone_backing.handle != first.handle && first.handle == second.handle);
-    let offset = others[1].base - second.window.start;
+    assert!(alone_backing.piece != first.piece && first.piece == second.piece);
+    let offset = others[1].base - second.start;
     assert_eq!(
         rig.model.state().translate(others[1].base),
-        Some((second.handle.0, offset))
+        Some((second.piece.handle.0, offset))
     );
 }
 

@@ -88,7 +88,7 @@ fn the_worker_draws_every_window_and_edits_every_page() {
         .map(|_| rig.place(any_size(&mut rng, 23)))
         .collect();
     assert_guarded(&rig, &objects);
-    let window = |object: &Placement| rig.allocator.backing(object.base).unwrap().window.start;
+    let window = |object: &Placement| rig.allocator.backing(object.base).unwrap().start;
     let windows: Vec<_> = objects.iter().map(window).collect();
     rig.finish(objects);
     let Record { drawn, .. } = kill(&link, worker);

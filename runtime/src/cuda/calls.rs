@@ -25,6 +25,17 @@ pub fn current_context() -> Option<ContextHandle> {
     get(cuCtxGetCurrent).ok().filter(|context| context.0 != 0)
 }
 
+#[inline]
+pub fn stream_id(stream: Stream) -> Result<StreamId> {
+    get(|id| cuStreamGetId(stream, id)).map(StreamId)
+}
+
+/// A device, as CUDA and the kernel driver each name it.
+pub fn gpu(ordinal: i32) -> Result<gpusafe_mmu::Gpu> {
+    let uuid = get(|uuid| cuDeviceGetUuid_v2(uuid, ordinal))?;
+    Ok(gpusafe_mmu::Gpu { ordinal, uuid })
+}
+
 /// Whether work given to `stream` goes into a graph instead of running.
 pub fn is_capturing(stream: Stream) -> bool {
     get(|status| cuStreamIsCapturing(stream, status)) != Ok(0)

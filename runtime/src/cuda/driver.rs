@@ -94,6 +94,7 @@ functions! {
     safe fn cuDeviceGetCount(count: &mut i32);
     safe fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, device: i32);
     safe fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: i32);
+    safe fn cuDeviceTotalMem_v2(bytes: &mut u64, device: i32);
     safe fn cuDeviceGetMemPool(pool: &mut Pool, device: i32);
     safe fn cuDeviceGetDefaultMemPool(pool: &mut Pool, device: i32);
     safe fn cuDevicePrimaryCtxGetState(device: i32, flags: &mut u32, active: &mut i32);
@@ -115,15 +116,15 @@ functions! {
     safe fn cuStreamGetCtx(stream: Stream, context: &mut ContextHandle);
     safe fn cuStreamIsCapturing(stream: Stream, status: &mut u32);
     safe fn cuStreamGetId(stream: Stream, id: &mut u64);
-    safe fn cuEventCreate(event: &mut usize, flags: u32);
-    safe fn cuEventRecord(event: usize, stream: Stream);
-    safe fn cuEventQuery(event: usize);
+    safe fn cuEventCreate(event: &mut Event, flags: u32);
+    safe fn cuEventRecord(event: Event, stream: Stream);
+    safe fn cuEventQuery(event: Event);
     unsafe fn cuLaunchKernel(
         function: Function, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
         stream: Stream, params: Pointers, extra: Pointers
     );
     safe fn cuStreamQuery(stream: Stream);
-    unsafe fn cuLaunchHostFunc(stream: Stream, function: extern "C" fn(*mut c_void), argument: *mut c_void);
+    safe fn cuStreamWaitEvent(stream: Stream, event: Event, flags: u32);
     safe fn cuStreamSynchronize(stream: Stream);
     safe fn cuThreadExchangeStreamCaptureMode(mode: &mut u32);
     unsafe fn cuStreamWriteValue64_v2(stream: Stream, address: u64, value: u64, flags: u32);
@@ -131,6 +132,7 @@ functions! {
     safe fn cuMemAddressReserve(address: &mut u64, size: u64, alignment: u64, hint: u64, flags: u64);
     safe fn cuMemAddressFree(address: u64, size: u64);
     safe fn cuMemCreate(handle: &mut u64, size: u64, prop: &AllocationProp, flags: u64);
+    safe fn cuMemGetAllocationPropertiesFromHandle(prop: &mut AllocationProp, handle: u64);
     safe fn cuMemRelease(handle: u64);
     safe fn cuMemMap(address: u64, size: u64, offset: u64, handle: u64, flags: u64);
     safe fn cuMemUnmap(address: u64, size: u64);

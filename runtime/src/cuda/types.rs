@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::fmt;
 
+pub use gpusafe_memory::driver::{ContextHandle, Event, Pool, Stream, StreamId, StreamInfo};
+
 /// A `CUresult`.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +21,7 @@ impl Status {
     pub const INVALID_CONTEXT: Self = Self(201);
     pub const MAP_FAILED: Self = Self(205);
     pub const NOT_FOUND: Self = Self(500);
+    pub const NOT_READY: Self = Self(600);
     pub const ILLEGAL_ADDRESS: Self = Self(700);
     pub const MISALIGNED_ADDRESS: Self = Self(716);
     pub const INVALID_ADDRESS_SPACE: Self = Self(717);
@@ -62,12 +65,8 @@ macro_rules! handles {
 }
 
 handles! {
-    /// A `CUcontext`.
-    ContextHandle,
     /// A `CUgreenCtx`.
     GreenContext,
-    /// A `CUstream`.
-    Stream,
     /// A `CUmodule` or a `CUlibrary`.
     Image,
     /// A `CUfunction` or a `CUkernel`. Launches take either.
@@ -78,15 +77,8 @@ handles! {
     Node,
     /// A `CUgraphExec`.
     GraphExec,
-    /// A `CUmemoryPool`.
-    Pool,
     /// A `CUlinkState`.
     LinkState,
-}
-
-impl Stream {
-    /// What stream zero means to the `_ptsz` and `_ptds` entry points.
-    pub const PER_THREAD: Self = Self(2);
 }
 
 /// `CUdevice_attribute` values.

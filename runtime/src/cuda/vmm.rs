@@ -72,7 +72,83 @@ impl Drop for Mapping {
     }
 }
 
-/// The real driver, for [`gpusafe_mmu::Allocator`].
+/// GPU memory that grows, and is mapped twice: read-only where kernels look, and writable elsewhere.
+pub struct ReadOnlyMemory {
+    device: i32,
+    capacity: u64,
+    /// The first address of each mapping.
+    starts: Vec<u64>,
+    /// The ends of its pieces.
+    ends: Vec<u64>,
+}
+
+impl ReadOnlyMemory {
+    /// Reserves addresses for `capacity` bytes, the writable ones at `hint`.
+    pub fn new(device: i32, capacity: u64, hint: u64) -> Result<Self> {
+        let mut memory = Self {
+            device,
+            capacity,
+            starts: Vec::new(),
+            ends: Vec::new(),
+        };
+        for hint in [0, hint] {
+            memory.starts.push(get(|address| {
+                cuMemAddressReserve(address, capacity, 0, hint, 0)
+            })?);
+        }
+        Ok(memory)
+    }
+
+    pub fn readable(&self) -> u64 {
+        self.starts[0]
+    }
+
+    pub fn writable(&self) -> u64 {
+        self.starts[1]
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    /// Grows to `bytes`, a multiple of 2 MiB within its capacity.
+    pub fn grow(&mut self, bytes: u64) -> Result<()> {
+        let (old, more) = (self.bytes(), bytes - self.bytes());
+        let handle = create(self.device, more)?;
+        let mapped = (self
+            .starts
+            .iter()
+            .zip([Protection::Read, Protection::ReadWrite]))
+        .try_for_each(|(start, access)| {
+            cuMemMap(start + old, more, 0, handle, 0)?;
+            protect(start + old, more, self.device, access)
+        });
+        match mapped {
+            Ok(()) => self.ends.push(bytes),
+            Err(_) => self.unmap(old, more),
+        }
+        cuMemRelease(handle).and(mapped)
+    }
+
+    fn unmap(&self, offset: u64, bytes: u64) {
+        for start in &self.starts {
+            let _ = cuMemUnmap(start + offset, bytes);
+        }
+    }
+}
+
+impl Drop for ReadOnlyMemory {
+    fn drop(&mut self) {
+        while let Some(end) = self.ends.pop() {
+            self.unmap(self.bytes(), end - self.bytes());
+        }
+        for &start in &self.starts {
+            let _ = cuMemAddressFree(start, self.capacity);
+        }
+    }
+}
+
+/// The real driver, for [`gpusafe_mmu::Allocator`]. Its calls disturb no capture.
 pub struct DriverVmm;
 
 type VmmResult<T> = std::result::Result<T, CudaError>;
@@ -87,18 +163,22 @@ impl Vmm for DriverVmm {
     }
 
     fn create(&self, ordinal: i32, bytes: u64) -> VmmResult<Handle> {
+        let _relaxed = Relaxed::new();
         Ok(Handle(create(ordinal, bytes)?))
     }
 
     fn release(&self, handle: Handle) -> VmmResult<()> {
+        let _relaxed = Relaxed::new();
         Ok(cuMemRelease(handle.0)?)
     }
 
     fn map(&self, address: u64, bytes: u64, handle: Handle) -> VmmResult<()> {
+        let _relaxed = Relaxed::new();
         Ok(cuMemMap(address, bytes, 0, handle.0, 0)?)
     }
 
     fn set_access(&self, address: u64, bytes: u64, ordinal: i32, allow: bool) -> VmmResult<()> {
+        let _relaxed = Relaxed::new();
         let protection = if allow {
             Protection::ReadWrite
         } else {
@@ -108,10 +188,12 @@ impl Vmm for DriverVmm {
     }
 
     fn unmap(&self, address: u64, bytes: u64) -> VmmResult<()> {
+        let _relaxed = Relaxed::new();
         Ok(cuMemUnmap(address, bytes)?)
     }
 
     fn export(&self, handle: Handle) -> VmmResult<OwnedFd> {
+        let _relaxed = Relaxed::new();
         let fd = get(|fd| cuMemExportToShareableHandle(fd, handle.0, HANDLE_POSIX_FD, 0))?;
         // SAFETY: the driver just opened this descriptor for us.
         Ok(unsafe { OwnedFd::from_raw_fd(fd) })

@@ -7,13 +7,13 @@ use gpusafe_report::{
     self as report, Detector, Finding, KernelSite, Kind, Name, Operation, Origin, Verdict,
 };
 use gpusafe_stacks::resolve;
-use gpusafe_uapi::device::{Cause, LOG_RECORDS, Record, Space};
+use gpusafe_uapi::device::{Cause, LOG_RECORDS, Record, Space, TAG_REACH_BYTES};
 use rustc_hash::FxHashMap;
 
-use super::{attach, classify, raise};
-use crate::modules::Kernel;
-use crate::objects::{Object, Source};
+use super::{attach, classify, raise, running};
+use crate::launch::Launched;
 use crate::process::Runtime;
+use gpusafe_memory::objects::{Object, Source};
 
 #[derive(Default)]
 pub struct LogReader {
@@ -28,9 +28,7 @@ pub struct LogReader {
 /// Reports the records that have appeared. Costs one read if there are none.
 #[inline]
 pub fn collect(runtime: &Runtime) {
-    // SAFETY: the log is mapped for good. Volatile, since GPUs write it.
-    let tickets = unsafe { (&raw const (*runtime.shared.log().as_ptr()).tickets).read_volatile() };
-    if tickets != runtime.findings.taken.load(Ordering::Acquire) {
+    if !runtime.shared.log_is_read() {
         take_records(runtime);
     }
 }
@@ -41,7 +39,7 @@ fn take_records(runtime: &Runtime) {
     reader.taken.resize(LOG_RECORDS, 0);
     let (mut records, mut passed) = (Vec::new(), 0_u32);
     for (index, taken) in reader.taken.iter_mut().enumerate() {
-        // SAFETY: as in `collect`. A record is whole once its sequence number is there.
+        // SAFETY: the log is mapped for good, and GPUs write it. A record is whole once its sequence number is there.
         unsafe {
             let place = &raw const (*runtime.shared.log().as_ptr()).records[index];
             let sequence = (&raw const (*place).sequence).read_volatile();
@@ -72,7 +70,10 @@ fn take_records(runtime: &Runtime) {
         }
     }
     // Only now, so that another thread that waits for the same kernel does not run ahead.
-    runtime.findings.taken.fetch_add(passed, Ordering::Release);
+    runtime
+        .shared
+        .records_taken
+        .fetch_add(passed, Ordering::Release);
 }
 
 fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
@@ -112,8 +113,9 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
         gpusafe_plan::Operation::Free => None,
     };
     finding.size = finding.operation.map(|_| record.length);
+    let launches = launches_of(runtime, &reaching, &site, record);
     match space {
-        Space::Global => add_global_object(runtime, record, &mut finding),
+        Space::Global => add_global_object(runtime, record, &launches, &mut finding),
         Space::Shared => finding.space = Some(report::Space::Shared),
         Space::Local => finding.space = Some(report::Space::Local),
         Space::Constant => finding.space = Some(report::Space::Constant),
@@ -134,20 +136,34 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
                 .into(),
         );
     }
-    add_origin(runtime, &reaching, &site, record, &mut finding).then_some(finding)
+    add_origin(runtime, (&reaching, &launches), &site, record, &mut finding).then_some(finding)
 }
 
 /// Finds the object that a global access was meant for, and with it tells what the bug is.
-fn add_global_object(runtime: &Runtime, record: &Record, finding: &mut Finding) {
+fn add_global_object(
+    runtime: &Runtime,
+    record: &Record,
+    launches: &[Launched],
+    finding: &mut Finding,
+) {
     let (base, size) = (record.object_base, record.object_size);
     let in_graph = runtime.graphs.allocations.at(base);
     let object: Option<Object> = {
         let objects = runtime.objects.read();
+        let given = |launch: &Launched| objects.given_at(launch.position(), base, size);
         match base {
             0 => objects.suspect(record.address, 1).cloned(),
-            _ => objects
-                .pooled_root(base, size, record.address)
+            _ => {
+                let mut meant = launches.iter().filter_map(given);
+                let first = meant.next();
+                if first.is_some_and(|first| meant.any(|other| other.allocated != first.allocated)) {
+                    finding.notes.push("later launches that were queued had other objects at that address; --blocking-launches tells which it was".into());
+                }
+                first
+            }
+                .or_else(|| objects.pooled_root(base, size, record.address))
                 .or_else(|| objects.at(base))
+                .or_else(|| objects.owner(base).filter(|_| objects.is_tagged(base)))
                 .cloned()
                 .or(in_graph)
                 .or_else(|| objects.former_owner(base).cloned()),
@@ -168,32 +184,60 @@ fn add_global_object(runtime: &Runtime, record: &Record, finding: &mut Finding) 
     attach(finding, object.as_ref());
 }
 
-/// Says which kernel failed, and where it was launched. False if the user excluded that kernel.
-fn add_origin(
+/// The launches that may have made `record`, the oldest first.
+fn launches_of(
     runtime: &Runtime,
     reaching: &[&str],
     site: &Site,
     record: &Record,
+) -> Vec<Launched> {
+    let reaches = |one: &Launched| reaching.contains(&one.kernel().name.as_str());
+    let is_numbered = site.offset.is_some() && site.operation != gpusafe_plan::Operation::Free;
+    // A graph's nodes keep their bounds, and so their number, from launch to launch.
+    let has_number = |one: &Launched| match one.in_graph {
+        false => one.position() == record.launch,
+        true => one.position() >= record.launch,
+    };
+    let reach = u64::from(TAG_REACH_BYTES);
+    let root = record.object_base.saturating_sub(reach)
+        ..=record
+            .object_base
+            .saturating_add(record.object_size + reach);
+    let (running, all) = (running(runtime), runtime.history.lock().select(|_| true));
+    let may_fail = |one: &Launched| reaches(one) && !one.invocation.proved;
+    let select = |from: &[Launched], wanted: &dyn Fn(&Launched) -> bool| {
+        Some(Vec::from_iter(
+            from.iter().filter(|one| wanted(one)).cloned(),
+        ))
+        .filter(|found| !found.is_empty())
+    };
+    select(&all, &|one| {
+        is_numbered && reaches(one) && has_number(one) && !one.in_graph
+    })
+    .or_else(|| {
+        select(&running, &|one| {
+            is_numbered && reaches(one) && has_number(one)
+        })
+    })
+    .or_else(|| select(&running, &|one| may_fail(one) && one.was_given(&root)))
+    .or_else(|| select(&running, &may_fail))
+    .or_else(|| select(&running, &reaches))
+    // A linked unit's function, or a kernel launched by another, is reached from elsewhere.
+    .or_else(|| select(&running, &|_| true))
+    .or_else(|| select(&all, &reaches))
+    .unwrap_or_default()
+}
+
+/// Says which kernel failed, and where it was launched. False if the user excluded that kernel.
+fn add_origin(
+    runtime: &Runtime,
+    (reaching, launches): (&[&str], &[Launched]),
+    site: &Site,
+    record: &Record,
     finding: &mut Finding,
 ) -> bool {
-    let reaches = |kernel: &Kernel| reaching.contains(&kernel.name.as_str());
     let in_kernel = reaching.contains(&site.function.as_str());
-    let launches = {
-        let history = runtime.history.lock();
-        // A linked unit's function, or a kernel launched by another, is reached from elsewhere.
-        let is_numbered = site.offset.is_some() && site.operation != gpusafe_plan::Operation::Free;
-        let searches = [
-            history.given_bounds(record.launch, |kernel| is_numbered && reaches(kernel)),
-            history.running(reaches),
-            history.running(|_| true),
-            history.since(0, reaches),
-        ];
-        searches
-            .into_iter()
-            .find(|launches| !launches.is_empty())
-            .unwrap_or_default()
-    };
-    let launched = launches.last().map(|(kernel, _)| kernel.name.as_str());
+    let launched = launches.first().map(|one| one.kernel().name.as_str());
     let kernel = launched
         .filter(|_| !in_kernel)
         .or(reaching.first().copied())
@@ -215,10 +259,10 @@ fn add_origin(
         thread: Some(record.thread),
         block: Some(record.block),
     });
-    if let Some(&(_, stack)) = launches.last() {
-        finding.stack = resolve(stack);
+    if let Some(first) = launches.first() {
+        finding.stack = resolve(first.stack);
     }
-    if launches.len() > 1 {
+    if launches.iter().any(|one| one.stack != launches[0].stack) {
         finding.notes.push("that is the first of several launches that were queued; --blocking-launches tells which it was".into());
     }
     runtime.options.checks_kernel(kernel)

@@ -7,10 +7,11 @@ use gpusafe_mmu::{Access, Fault, FaultKind};
 use gpusafe_report::{Detector, Finding, Kind, Operation};
 use gpusafe_uapi::address::PAGE_BYTES;
 
-use super::{attach, blame, classify, raise};
+use super::{attach, blame, classify, raise, running};
 use crate::cuda::{self, Status};
-use crate::objects::Object;
+use crate::launch::Launched;
 use crate::process::Runtime;
+use gpusafe_memory::objects::Object;
 
 /// How long after CUDA's error the fault's address may still arrive.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -50,41 +51,43 @@ fn describe(runtime: &Runtime, fault: Fault) -> Finding {
 
 /// The freed object that the latest launch with such an argument was given a pointer into.
 fn freed_argument(runtime: &Runtime) -> Option<Object> {
-    let pointers = runtime.history.lock().running_pointers();
+    let launches = running(runtime);
+    let unchecked = launches
+        .iter()
+        .rev()
+        .filter(|one| one.kernel().plan.is_err());
+    let mut pointers = unchecked.flat_map(|one| one.invocation.pointers.iter().copied());
     let objects = runtime.objects.read();
     let freed = |pointer| {
         objects
             .owner(pointer)
             .filter(|object| !object.is_live() && object.holds(pointer, 1))
     };
-    pointers.into_iter().find_map(freed).cloned()
+    pointers.find_map(freed).cloned()
 }
 
 fn report(runtime: &Runtime, mut finding: Finding) {
-    let freed = finding
+    let object = finding
         .object
         .as_ref()
-        .filter(|_| finding.kind == Kind::UseAfterFree);
-    let freed = freed.map_or(0..0, |object| object.base..object.base + object.size);
-    let history = runtime.history.lock();
-    let given = history.running_with(|pointer| freed.contains(&pointer));
-    if !given.is_empty() {
+        .map(|object| object.base..=object.base + object.size);
+    let is_given = |one: &Launched| object.as_ref().is_some_and(|object| one.was_given(object));
+    let mut launches = running(runtime);
+    launches.reverse();
+    // Checks know only the objects as they were at the launch, so memory can go from under any kernel.
+    if finding.kind == Kind::UseAfterFree && launches.iter().any(is_given) {
+        launches.retain(is_given);
         finding.notes.push(
             "only the launches that were given a pointer into that allocation are listed".into(),
         );
     }
     // A kernel with exact checks would have caught itself.
-    let searches = [
-        given,
-        history.running(|kernel| kernel.is_unchecked()),
-        history.running(|_| true),
-    ];
-    drop(history);
-    let launches = searches
-        .into_iter()
-        .find(|launches| !launches.is_empty())
-        .unwrap_or_default();
-    blame(&mut finding, &launches);
+    let is_unchecked = |one: &Launched| one.kernel().is_unchecked();
+    if finding.kind == Kind::OutOfBounds && launches.iter().any(is_unchecked) {
+        launches.retain(is_unchecked);
+    }
+    launches.sort_by_key(|one| (!is_given(one), !is_unchecked(one)));
+    blame(&mut finding, launches);
     raise(runtime, finding);
 }
 

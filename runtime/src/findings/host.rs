@@ -1,13 +1,14 @@
 //! Findings that the host makes itself: bad calls, changed canaries and leaks.
 
+use gpusafe_memory::heap::Damage;
 use gpusafe_report::{Detector, Finding, Kind, Operation, Origin, Verdict};
-use gpusafe_stacks::{capture, resolve};
+use gpusafe_stacks::{StackId, capture, resolve};
 use rustc_hash::FxHashMap;
 
 use super::{attach, blame, classify, collect, raise, space_of};
 use crate::memory::copies::Span;
-use crate::objects::Object;
 use crate::process::Runtime;
+use gpusafe_memory::objects::Object;
 
 fn bad_call(
     runtime: &Runtime,
@@ -70,6 +71,26 @@ pub fn bad_operand(
     )
 }
 
+/// The copy that the call `name` queued at `stack` has not run, and its block is another's by now.
+pub fn copy_outlives_block(
+    runtime: &Runtime,
+    name: &str,
+    stack: StackId,
+    span: Span,
+    object: Option<&Object>,
+) {
+    let mut finding = of_span(span, object);
+    finding.origin = Origin::Call {
+        name: name.to_owned(),
+    };
+    finding.stack = resolve(stack);
+    finding
+        .notes
+        .push("the copy was still queued when its pinned memory was handed out again".into());
+    attach(&mut finding, object);
+    raise(runtime, finding);
+}
+
 pub fn bad_tensor_map(runtime: &Runtime, name: &str, span: Span, object: Option<&Object>) {
     let mut finding = Finding {
         operation: None,
@@ -81,17 +102,22 @@ pub fn bad_tensor_map(runtime: &Runtime, name: &str, span: Span, object: Option<
     bad_call(runtime, name, finding, object);
 }
 
-/// The canary of the object at `base` was changed at `address`, by a launch at `since` or later.
-pub fn bad_canary(runtime: &Runtime, base: u64, address: u64, since: u64) {
+pub fn bad_canary(runtime: &Runtime, damage: &Damage) {
     let mut finding = Finding::new(Kind::CanaryOverwritten, Detector::Canary);
-    (finding.operation, finding.address) = (Some(Operation::Write), Some(address));
-    let object = runtime.objects.read().at(base).cloned();
-    attach(&mut finding, object.as_ref());
-    let launches = runtime
+    (finding.operation, finding.address) = (Some(Operation::Write), Some(damage.address));
+    attach(&mut finding, damage.object.as_ref());
+    let mut launches = runtime
         .history
         .lock()
-        .since(since, |kernel| kernel.is_unchecked());
-    blame(&mut finding, &launches);
+        .select(|end| end.position > damage.since);
+    launches.retain(|one| one.kernel().is_unchecked());
+    let extent = damage
+        .object
+        .as_ref()
+        .map(|object| object.extent.start..=object.extent.end);
+    launches.reverse();
+    launches.sort_by_key(|one| !extent.as_ref().is_some_and(|extent| one.was_given(extent)));
+    blame(&mut finding, launches);
     raise(runtime, finding);
 }
 

@@ -8,7 +8,7 @@ mod repeats;
 use std::fmt::Display;
 use std::os::fd::AsFd;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use gpusafe_mmu::FaultListener;
@@ -16,16 +16,17 @@ use gpusafe_options::OnError;
 use gpusafe_report::{
     self as report, Finding, Kind, Launch, Name, Origin, Reporter, Space, Verdict,
 };
-use gpusafe_stacks::{StackId, resolve};
+use gpusafe_stacks::resolve;
 use nix::poll::{PollFd, PollFlags, poll};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
+use rustc_hash::FxHashSet;
 
 pub use checks::collect;
 pub use repeats::{Tally, after_wait, count_repeats};
 
-use crate::modules::Kernel;
-use crate::objects::{Object, Source, State};
+use crate::launch::Launched;
 use crate::process::{self, Runtime};
+use gpusafe_memory::objects::{Object, Source, State};
 
 /// How often the watcher looks for findings of kernels that the program is not waiting for.
 const TICK_MS: u8 = 20;
@@ -36,25 +37,50 @@ const CHECKPOINT_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Findings {
     reporter: Mutex<Reporter>,
-    /// Records of the log that have been dealt with.
-    taken: AtomicU32,
     /// Some site has written its one record since the counts were last set back.
     spent: AtomicBool,
     log: Mutex<checks::LogReader>,
     listener: OnceLock<Option<FaultListener>>,
     /// Whether a hardware fault has been reported. The first ends its context, so it is the last.
     faulted: Mutex<bool>,
+    /// Whether the watcher may call CUDA. It holds this while it does.
+    background: Mutex<bool>,
+    /// Shared by the threads that have taken a changed canary from the heap to report it.
+    reporting: RwLock<()>,
 }
 
 impl Findings {
     pub fn new(reporter: Reporter) -> Self {
         Self {
             reporter: Mutex::new(reporter),
-            taken: AtomicU32::new(0),
+            background: Mutex::new(true),
+            reporting: RwLock::default(),
             spent: AtomicBool::new(false),
             log: Mutex::default(),
             listener: OnceLock::new(),
             faulted: Mutex::new(false),
+        }
+    }
+
+    /// This does not queue behind a waiting writer, as it must not while the heap is locked.
+    pub fn reporting(&self) -> RwLockReadGuard<'_, ()> {
+        self.reporting.read_recursive()
+    }
+
+    /// Waits until other threads have reported what they found, so that the program cannot end first.
+    pub fn await_reports(&self) {
+        drop(self.reporting.write());
+    }
+
+    /// Holds the watcher off CUDA while a context may be ending.
+    pub fn pause_background(&self) -> MutexGuard<'_, bool> {
+        self.background.lock()
+    }
+
+    /// Likewise for good, before CUDA shuts down.
+    pub fn stop_background(&self) {
+        if let Some(mut allowed) = self.background.try_lock_for(Duration::from_secs(1)) {
+            *allowed = false;
         }
     }
 
@@ -87,7 +113,7 @@ fn raise(runtime: &Runtime, finding: Finding) -> Verdict {
 /// Reports what is left and the summary. Gives the status to exit with, if not the program's.
 pub fn conclude(runtime: &Runtime) -> Option<u8> {
     collect(runtime);
-    runtime.canaries.await_reports();
+    runtime.findings.await_reports();
     if runtime.options.leak_check {
         let live: Vec<Object> = runtime.objects.read().live().cloned().collect();
         host::leaks(runtime, &live);
@@ -117,11 +143,20 @@ pub fn watch(runtime: &'static Runtime) {
             if woken && !faults::collect(runtime) {
                 std::thread::sleep(Duration::from_millis(TICK_MS.into()));
             }
-            if scanned.elapsed() > SCAN_EVERY {
-                runtime.canaries.scan(runtime);
+            let scans = scanned.elapsed() > SCAN_EVERY;
+            if let allowed = runtime.findings.background.lock()
+                && *allowed
+            {
+                runtime.with_heap(|heap| {
+                    // Guard pages must also come while the program is in one long wait.
+                    heap.has_pending().then(|| heap.poll());
+                    scans.then(|| heap.scan_canaries());
+                });
+            }
+            if scans {
                 scanned = Instant::now();
             }
-            let position = runtime.history.lock().position();
+            let position = runtime.history.lock().launches();
             if position != launches && (launches == 0 || saved.elapsed() > CHECKPOINT_EVERY) {
                 let activity = runtime.activity();
                 runtime.findings.reporter.lock().checkpoint(&activity);
@@ -171,7 +206,7 @@ fn attach(finding: &mut Finding, object: Option<&Object>) {
 /// It began somewhere in `known` bytes at `address`: a fault's address is known only to the page.
 fn classify(address: u64, known: u64, object: Option<&Object>) -> Kind {
     match object {
-        _ if address < crate::objects::Registry::NULL_PAGE_BYTES => Kind::NullAccess,
+        _ if address < gpusafe_uapi::device::NULL_BYTES => Kind::NullAccess,
         Some(object)
             if !object.is_live()
                 && address < object.end()
@@ -184,16 +219,28 @@ fn classify(address: u64, known: u64, object: Option<&Object>) -> Kind {
     }
 }
 
-/// Names the launches that may be behind a finding.
-fn blame(finding: &mut Finding, launches: &[(&'static Kernel, StackId)]) {
-    let launches: Vec<Launch> = launches
-        .iter()
-        .map(|&(kernel, stack)| Launch {
-            kernel: Name::new(&kernel.name),
-            stack: resolve(stack),
-        })
-        .collect();
+/// The kernels that may still be running, the oldest first.
+fn running(runtime: &Runtime) -> Vec<Launched> {
+    (runtime.history.lock()).select(|end| !runtime.timeline.has_passed(end))
+}
+
+/// Names the first few of the `launches` that may be behind a finding.
+fn blame(finding: &mut Finding, launches: impl IntoIterator<Item = Launched>) {
+    const MAX_NAMED: usize = 8;
+    let mut seen = FxHashSet::default();
+    let mut distinct = (launches.into_iter())
+        .filter(|one| seen.insert((std::ptr::from_ref(one.kernel()), one.stack)));
+    let named = distinct.by_ref().take(MAX_NAMED).map(|one| Launch {
+        kernel: Name::new(&one.kernel().name),
+        stack: resolve(one.stack),
+    });
+    let launches: Vec<Launch> = named.collect();
     if !launches.is_empty() {
         finding.origin = Origin::Candidates { launches };
+    }
+    if let more @ 1.. = distinct.count() {
+        finding.notes.push(format!(
+            "{more} less likely launches are not listed; --blocking-launches tells which it was"
+        ));
     }
 }

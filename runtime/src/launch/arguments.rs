@@ -11,9 +11,6 @@ use crate::cuda::Pointers;
 use crate::interpose::{read, slice};
 use crate::modules::{Choice, Details, Entry};
 
-/// Of a kernel without checks, so many pointer arguments are remembered.
-const MOST_POINTERS: usize = 32;
-
 /// The sizes of a launch.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
@@ -90,7 +87,7 @@ impl<'a> Arguments<'a> {
     }
 
     /// Its first few words that could be pointers.
-    pub fn pointers(&self) -> Box<[u64]> {
+    pub fn pointers(&self) -> super::history::Pointers {
         let words = self
             .packed
             .as_chunks()
@@ -99,7 +96,7 @@ impl<'a> Arguments<'a> {
             .map(|&word| u64::from_le_bytes(word));
         words
             .filter(|word| (1 << 32..ADDRESS_LIMIT).contains(word))
-            .take(MOST_POINTERS)
+            .take(super::history::MAX_POINTERS)
             .collect()
     }
 

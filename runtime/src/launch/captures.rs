@@ -80,7 +80,7 @@ impl Captures {
     fn begin(&self, runtime: &Runtime, stream: Stream, begin: impl FnOnce() -> Status) -> Status {
         self.begun(runtime, stream);
         drop(self.waits.try_write_for(PATIENCE));
-        let status = begin();
+        let status = runtime.timeline.undisturbed(begin);
         if !status.is_ok() {
             self.ended(runtime, stream);
         }
@@ -89,9 +89,10 @@ impl Captures {
 
     fn begun(&self, runtime: &Runtime, stream: Stream) {
         let context = runtime
-            .context_of(stream)
+            .contexts
+            .stream(stream)
             .ok()
-            .map(|context| context.handle);
+            .map(|(context, _)| context.handle);
         let mut origins = self.origins.lock();
         origins.push(Capture {
             origin: origin(stream),
@@ -141,6 +142,9 @@ hooks! {
     fn cuStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph_ptsz(
         stream: Stream, graph: Graph, after: *const Node, edges: *const c_void, count: usize, mode: u32
     ) = |runtime, call| runtime.captures.begin(runtime, call.stream(stream), || call.forward());
+    fn cuStreamBeginRecaptureToGraph | cuStreamBeginRecaptureToGraph_ptsz(
+        stream: Stream, mode: u32, graph: Graph, callback: usize, data: *mut c_void
+    ) = |runtime, call| runtime.captures.begin(runtime, call.stream(stream), || call.forward());
     fn cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: Stream, graph: Out<Graph>) = |runtime, call| {
         let status = call.forward();
         // A failed call may or may not have ended it.
@@ -151,8 +155,9 @@ hooks! {
     };
     fn cuStreamDestroy | cuStreamDestroy_v2(stream: Stream) = |runtime, call| {
         runtime.captures.ended(runtime, stream);
-        runtime.history.lock().stream_destroyed(stream);
-        runtime.tensors.stream_destroyed(stream);
+        if let Ok(id) = cuda::stream_id(stream) {
+            runtime.timeline.stream_ends(id);
+        }
         call.forward()
     };
 }

@@ -3,14 +3,16 @@
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
 
+use gpusafe_plan::Resolved;
+
 use super::arguments::{Arguments, Shape};
-use super::history::Work;
+use super::history::{self, Invocation, Work};
 use super::{announce, waits};
 use crate::cuda::{Function, LaunchAttribute, LaunchConfig, Pointers, Status, Stream};
 use crate::interpose::{Call, hooks, read, slice};
 use crate::libraries::in_checked_call;
 use crate::modules::Plan;
-use crate::pools::Lookups;
+use crate::pools::prepare_lookups;
 use crate::process::Runtime;
 
 /// What the launch calls have in common.
@@ -42,7 +44,7 @@ fn launch<F: Copy>(
                 .store(in_checked_call(), Ordering::Relaxed);
         });
     }
-    let Ok(context) = runtime.context_of(stream) else {
+    let Ok((context, stream_info)) = runtime.contexts.stream(stream) else {
         return call.forward();
     };
     let own = runtime.entry(request.function);
@@ -54,39 +56,60 @@ fn launch<F: Copy>(
         Ok(Plan::Ptx(_)) if !kernel.is_unchecked() => gpusafe_stacks::capture(),
         _ => gpusafe_stacks::capture_script(),
     };
-    let layout = if kernel.plan.is_err() {
-        own.layout(request.function)
-    } else {
-        &[]
-    };
+    let mut queuing = runtime.timeline.queue(stream_info);
+    let mut pointers = history::Pointers::new();
     // SAFETY: pointer arguments of the launch.
-    let arguments = (!layout.is_empty())
-        .then(|| unsafe { Arguments::read(layout, request.params, request.extra) });
-    let pointers = arguments.flatten().map(|arguments| arguments.pointers());
-    let position = announce(
+    let read = |layout| unsafe { Arguments::read(layout, request.params, request.extra) };
+    let chosen = entry.params().and_then(read).and_then(|mut arguments| {
+        let objects = runtime.objects.read();
+        let choice = arguments.choose(
+            &entry,
+            &context,
+            request.shape,
+            queuing.position(),
+            &mut |pointer| {
+                let resolved = objects.resolve(pointer);
+                let is_object = !matches!(resolved, Resolved::Unknown | Resolved::Dead { base: 0 });
+                if is_object
+                    && !pointers.contains(&pointer)
+                    && pointers.len() < history::MAX_POINTERS
+                {
+                    pointers.push(pointer);
+                }
+                resolved
+            },
+        )?;
+        Some((arguments, choice))
+    });
+    if kernel.plan.is_err() {
+        let layout = Some(own.layout(request.function)).filter(|layout| !layout.is_empty());
+        pointers = layout
+            .and_then(read)
+            .map(|arguments| arguments.pointers())
+            .unwrap_or_default();
+    }
+    let proved = chosen.as_ref().is_some_and(|(_, choice)| choice.proved);
+    let work = Work::Kernel(Invocation {
+        kernel,
+        pointers,
+        proved,
+    });
+    announce(
         runtime,
-        Work::Kernel(kernel, pointers.unwrap_or_default()),
+        work,
         kernel.is_unchecked(),
         stack,
         &context,
-        stream,
+        &queuing,
     );
 
-    let choice = entry.params().and_then(|layout| {
-        // SAFETY: pointer arguments of the launch.
-        let mut arguments = unsafe { Arguments::read(layout, request.params, request.extra) }?;
-        let choice = {
-            let objects = runtime.objects.read();
-            arguments.choose(&entry, &context, request.shape, position, &mut |pointer| {
-                objects.resolve(pointer)
-            })?
-        };
+    let choice = chosen.and_then(|(arguments, choice)| {
         entry
             .copy
             .iter()
             .try_for_each(|copy| copy.update_constants(stream))
             .ok()?;
-        let _lookups = Lookups::begin(runtime, &context, stream, choice.reads);
+        prepare_lookups(runtime, &context, stream_info, &mut queuing, choice.reads);
         let status =
             arguments.submit(|params| call.with(|driver| submit(driver, choice.function, params)));
         // Whatever kept the variant from launching, the original decides what the program hears.
@@ -98,13 +121,14 @@ fn launch<F: Copy>(
     match choice {
         Some(choice) => kernel.count_launch(choice.proved, false),
         None => {
-            let _lookups = Lookups::begin(runtime, &context, stream, own.reads());
+            prepare_lookups(runtime, &context, stream_info, &mut queuing, own.reads());
             if let Err(status) = call.forward().result() {
                 return status;
             }
             entry.own_kernel().count_launch(false, in_checked_call());
         }
     }
+    drop(queuing);
     waits::after_launch(runtime, stream)
 }
 

@@ -13,8 +13,8 @@ use super::nodes::node_params;
 use crate::cuda::{AllocNodeParams, ContextHandle, Graph, Node, NodeParams, Status, node_type};
 use crate::interpose::{Out, hooks};
 use crate::memory::PADDING;
-use crate::objects::{Object, Source, State};
 use crate::process::Runtime;
+use gpusafe_memory::objects::{Object, Source, State};
 
 /// Allocation nodes whose stacks are remembered.
 const MOST_ALLOCATIONS: usize = 1 << 16;
@@ -156,9 +156,15 @@ hooks! {
         |runtime, call| call.then(|| runtime.graphs.allocations.free_added(base));
     fn cuGraphAddNode(node: Out<Node>, graph: Graph, after: *const Node, count: usize, params: Out<NodeParams<AllocNodeParams>>) =
         |runtime, call| add_node(runtime, params, || call.forward());
-    fn cuGraphAddNode_v2(
+    fn cuGraphAddNode_v2 | cuGraphAddNode_v3(
         node: Out<Node>, graph: Graph, after: *const Node, edges: *const c_void, count: usize, params: Out<NodeParams<AllocNodeParams>>
     ) = |runtime, call| add_node(runtime, params, || call.forward());
+    fn cuGraphNodeGetParams(node: Node, params: Out<NodeParams<AllocNodeParams>>) = |_runtime, call| call.then(|| {
+        if let Some(mut given) = params.get().filter(|given| given.kind == node_type::ALLOC) {
+            given.of_kind.size = unpadded(given.of_kind.size);
+            params.set(given);
+        }
+    });
     fn cuGraphMemAllocNodeGetParams(node: Node, params: Out<AllocNodeParams>) = |_runtime, call| call.then(|| {
         if let Some(given) = params.get() {
             params.set(AllocNodeParams { size: unpadded(given.size), ..given });

@@ -35,7 +35,7 @@ fn kernel_node_set(
             if let Some(params) = params {
                 // SAFETY: the driver has just accepted these parameters.
                 let new = unsafe { KernelNode::new(runtime, None, &params, &survey.allocations) };
-                survey.replacements.insert(node, vec![new.kernel()]);
+                survey.replacements.insert(node, vec![new.invocation()]);
             }
         }
     });
@@ -47,7 +47,7 @@ fn child_set(runtime: &Runtime, exec: GraphExec, node: Node, child: Graph) {
     runtime.graphs.change(exec, |survey| {
         survey.opaque |= child.opaque;
         survey.kernels_in(node).for_each(KernelNode::replaced);
-        survey.replacements.insert(node, child.all_kernels());
+        survey.replacements.insert(node, child.invocations());
     });
 }
 

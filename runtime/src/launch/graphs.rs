@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graph_memory::{AllocationNodes, replace_nodes};
-use super::history::Work;
+use super::history::{Invocation, Work};
 use super::nodes::KernelNode;
 use super::survey::{Layouts, Names, Survey};
 use super::{announce, waits};
@@ -21,10 +21,9 @@ use crate::cuda::driver::cuGraphDestroy;
 use crate::cuda::{Graph, GraphExec, Node, Status, Stream};
 use crate::interpose::{Call, Out, hooks};
 use crate::memory::copies;
-use crate::modules::Kernel;
-use crate::objects::{Registry, Source, State};
-use crate::pools::{Lookups, Reads};
+use crate::pools::{Reads, prepare_lookups};
 use crate::process::Runtime;
+use gpusafe_memory::objects::{Registry, Source, State};
 
 /// `CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH`: kernels may launch it, unseen.
 const DEVICE_LAUNCH: u64 = 4;
@@ -36,8 +35,8 @@ struct Executable {
     layouts: Layouts,
     survey: Survey,
     /// Its kernels, for the history. None when they must be listed again.
-    kernels: Option<Arc<[&'static Kernel]>>,
-    /// The registry's count of endings when all was last found in order.
+    kernels: Option<Arc<[Invocation]>>,
+    /// The registry's bounds epoch when all was last found in order.
     checked_at: Option<u64>,
 }
 
@@ -105,9 +104,15 @@ impl Graphs {
 
 impl Executable {
     /// Readies the graph for a launch. False if one of its copies is a finding.
-    fn prepare(&mut self, runtime: &Runtime, exec: GraphExec, context: &Context) -> bool {
-        let endings = runtime.objects.read().endings();
-        let changed = self.checked_at != Some(endings);
+    fn prepare(
+        &mut self,
+        runtime: &Runtime,
+        exec: GraphExec,
+        context: &Context,
+        position: u64,
+    ) -> bool {
+        let epoch = runtime.objects.read().bounds_epoch();
+        let changed = self.checked_at != Some(epoch);
         if changed
             && !copies::check(
                 runtime,
@@ -118,7 +123,6 @@ impl Executable {
         {
             return false;
         }
-        let position = runtime.history.lock().position();
         for node in &mut self.survey.kernels {
             if changed {
                 let own = node
@@ -138,12 +142,12 @@ impl Executable {
                 .iter()
                 .for_each(|node| objects.revive_node(&node.bytes));
         }
-        self.checked_at = Some(endings);
+        self.checked_at = Some(epoch);
         true
     }
 
-    fn kernels(&mut self) -> Arc<[&'static Kernel]> {
-        let list = || self.survey.all_kernels().into();
+    fn kernels(&mut self) -> Arc<[Invocation]> {
+        let list = || self.survey.invocations().into();
         self.kernels.get_or_insert_with(list).clone()
     }
 
@@ -155,7 +159,7 @@ impl Executable {
             .for_each(KernelNode::count_launch);
         let all = self.kernels.as_deref().unwrap_or_default();
         for replacement in all.iter().skip(self.survey.kernels.len()) {
-            replacement.count_launch(false, false);
+            replacement.kernel.count_launch(false, false);
         }
         for object in self
             .survey
@@ -188,17 +192,19 @@ fn launch<F: Copy>(
         .graphs
         .find(exec)
         .filter(|_| !runtime.captures.holds(stream));
-    let Some((executable, context)) = executable.zip(runtime.context_of(stream).ok()) else {
+    let Some((executable, (context, stream_info))) =
+        executable.zip(runtime.contexts.stream(stream).ok())
+    else {
         return call.forward();
     };
-    runtime.tensors.catch_up(runtime);
     let mut executable = executable.lock();
-    if !executable.prepare(runtime, exec, &context) {
+    let mut queuing = runtime.timeline.queue(stream_info);
+    if !executable.prepare(runtime, exec, &context, queuing.position()) {
         return Status::INVALID_VALUE;
     }
     let kernels = executable.kernels();
     let survey = &executable.survey;
-    let unchecked = survey.opaque || kernels.iter().any(|kernel| kernel.is_unchecked());
+    let unchecked = survey.opaque || kernels.iter().any(|one| one.kernel.is_unchecked());
     let is_unknown =
         survey.opaque || survey.outdated || runtime.graphs.launched_unseen.load(Ordering::Relaxed);
     let least = if is_unknown {
@@ -218,13 +224,13 @@ fn launch<F: Copy>(
         unchecked,
         stack,
         &context,
-        stream,
+        &queuing,
     );
-    let lookups = Lookups::begin(runtime, &context, stream, reads);
+    prepare_lookups(runtime, &context, stream_info, &mut queuing, reads);
     if let Err(status) = call.forward().result() {
         return status;
     }
-    drop(lookups);
+    drop(queuing);
     executable.launched(runtime);
     drop(executable);
     waits::after_launch(runtime, stream)

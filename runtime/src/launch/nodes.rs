@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 use gpusafe_plan::Resolved;
 
 use super::arguments::{Arguments, Shape};
+use super::history::{Invocation, Pointers};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuGraphExecKernelNodeSetParams_v2, cuGraphKernelNodeGetAttribute};
 use crate::cuda::{
@@ -15,9 +16,9 @@ use crate::cuda::{
 };
 use crate::interpose::read;
 use crate::modules::{Choice, Entry, Kernel};
-use crate::objects::Extents;
 use crate::pools::Reads;
 use crate::process::Runtime;
+use gpusafe_memory::objects::Extents;
 
 /// A kernel node.
 pub struct KernelNode {
@@ -28,6 +29,8 @@ pub struct KernelNode {
     binding: Option<Binding>,
     /// What the executable graph holds in its place.
     variant: Option<Choice>,
+    /// Its arguments that may point to objects.
+    pointers: Pointers,
 }
 
 /// A kernel node's own parameters, and the bounds that it was last given.
@@ -159,7 +162,14 @@ impl KernelNode {
                     heap: 0,
                 })
             });
+        let layout = entry.params().unwrap_or_else(|| own.layout(function));
+        // SAFETY: the caller's promise.
+        let arguments = unsafe { Arguments::read(layout, params.params, params.extra) };
+        let pointers = arguments
+            .map(|arguments| arguments.pointers())
+            .unwrap_or_default();
         Self {
+            pointers,
             own,
             entry,
             binding,
@@ -173,6 +183,14 @@ impl KernelNode {
             self.entry.kernel
         } else {
             self.entry.own_kernel()
+        }
+    }
+
+    pub fn invocation(&self) -> Invocation {
+        Invocation {
+            kernel: self.kernel(),
+            pointers: self.pointers.clone(),
+            proved: false,
         }
     }
 

@@ -9,13 +9,13 @@ use gpusafe_report::Operation;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graph_memory::{NodeRange, unpadded};
+use super::history::Invocation;
 use super::nodes::KernelNode;
 use crate::cuda::driver::*;
 use crate::cuda::{Copy3d, Graph, MemsetNodeParams, Node, Result, Status, get, node_type};
 use crate::memory::copies::{Span, spans_3d};
-use crate::modules::Kernel;
-use crate::objects::{Extents, Object, State};
 use crate::process::Runtime;
+use gpusafe_memory::objects::{Extents, Object, State};
 
 /// A graph's nodes in the order of their making, and its edges by the places of their ends there.
 #[derive(Clone, Default)]
@@ -57,7 +57,7 @@ pub struct Survey {
     /// Some nodes may have been given other kernels than those listed.
     pub outdated: bool,
     /// The kernels that those nodes were last given.
-    pub replacements: FxHashMap<Node, Vec<&'static Kernel>>,
+    pub replacements: FxHashMap<Node, Vec<Invocation>>,
 }
 
 fn layout(graph: Graph) -> Result<Layout> {
@@ -165,12 +165,19 @@ impl Survey {
     }
 
     /// The kernels of its nodes in order, and then the replacements that are not among those.
-    pub fn all_kernels(&self) -> Vec<&'static Kernel> {
-        let mut all: Vec<_> = self.kernels.iter().map(KernelNode::kernel).collect();
+    pub fn invocations(&self) -> Vec<Invocation> {
+        let mut all: Vec<_> = self.kernels.iter().map(KernelNode::invocation).collect();
         if !self.replacements.is_empty() {
-            let mut seen: FxHashSet<_> = all.iter().copied().map(std::ptr::from_ref).collect();
-            let replacements = self.replacements.values().flatten().copied();
-            all.extend(replacements.filter(|&kernel| seen.insert(std::ptr::from_ref(kernel))));
+            let mut seen: FxHashSet<_> = all
+                .iter()
+                .map(|one| std::ptr::from_ref(one.kernel))
+                .collect();
+            let replacements = self.replacements.values().flatten();
+            all.extend(
+                replacements
+                    .filter(|one| seen.insert(std::ptr::from_ref(one.kernel)))
+                    .cloned(),
+            );
         }
         all
     }

@@ -2,7 +2,7 @@
 
 use super::operand::Operand;
 use crate::memory::copies::Span;
-use crate::objects::{Object, Registry, Source};
+use gpusafe_memory::objects::{Object, Registry, Source};
 
 pub enum Place {
     Inside,

@@ -1,79 +1,61 @@
-//! Allocations: placed behind guard pages where possible, else made by CUDA and tracked.
+//! Allocations: placed by the heap where possible, else made by CUDA and tracked.
 
 use std::sync::atomic::Ordering;
 
-use gpusafe_mmu::{Error, Guard, Request};
-use gpusafe_options::GuardSide;
+use gpusafe_memory::heap::Request;
+use gpusafe_mmu::Error;
 
-use super::{limbo, ordered_pools};
+use super::{ordered_pools, release};
 use crate::contexts::Context;
 use crate::cuda::driver::cuDeviceGetMemPool;
-use crate::cuda::{self, Pool, Relaxed, Status, Stream, device_attribute, get};
+use crate::cuda::{self, ContextHandle, Pool, Status, Stream, StreamInfo, device_attribute, get};
 use crate::interpose::{Out, hooks};
-use crate::objects::{Object, Source};
 use crate::process::Runtime;
+use gpusafe_memory::objects::{Object, Source};
 
 /// Added to the end of what CUDA allocates, so that the next object is not the next byte.
 pub const PADDING: u64 = 512;
 
+/// The context that an object dies with. Stream-ordered memory belongs to its pool, and outlives a reset.
+fn owner(context: &Context, source: &Source) -> Option<ContextHandle> {
+    (!matches!(source, Source::StreamOrdered(_))).then_some(context.handle)
+}
+
 fn describe(context: &Context, base: u64, size: u64, source: Source) -> Object {
-    // Stream-ordered memory belongs to its pool, and outlives a reset.
-    let owner = (!matches!(source, Source::StreamOrdered(_))).then_some(context.handle);
     Object {
-        context: owner,
+        context: owner(context, &source),
         device: context.gpu.ordinal,
         ..Object::new(base, size, source, gpusafe_stacks::capture())
     }
 }
 
-/// Places an object behind guard pages, or says why CUDA must serve it.
-fn place(runtime: &Runtime, context: &Context, size: u64, source: Source) -> Result<u64, Error> {
+/// Has the heap place an object, or says why CUDA must serve it.
+fn place(
+    runtime: &Runtime,
+    context: &Context,
+    size: u64,
+    source: Source,
+    stream: Option<StreamInfo>,
+) -> Result<u64, Error> {
     if context.failed.load(Ordering::Relaxed) {
         return Err(Error::Unplaceable("the context has failed"));
     }
-    let guard = match runtime.options.guard_side {
-        GuardSide::End => Guard::End,
-        GuardSide::Start => Guard::Start,
-    };
-    let request = Request {
-        alignment: runtime.options.alignment,
-        guard,
-        ..Request::new(size)
-    };
-    let _relaxed = Relaxed::new();
-    let attempt = || {
-        let mut allocator = runtime.allocator.lock();
-        allocator
-            .allocate(context.gpu, request)
-            .map(|placement| (placement, allocator.statistics()))
-    };
-    limbo::reap(runtime);
-    let adopt = |base, extent, source| {
-        let object = Object {
-            extent,
-            placed: true,
-            ..describe(context, base, size, source)
-        };
-        runtime.canaries.add(&object);
-        runtime.objects.write().insert(object);
-        base
-    };
-    if matches!(source, Source::StreamOrdered(_)) {
-        let (shape, quarantine) = ((context.gpu.ordinal, size), runtime.options.quarantine_size);
-        let recycled = runtime.memory.recycler.lock().take(shape, quarantine);
-        if let Some(block) = recycled {
-            return Ok(adopt(block.base, block.extent, source));
-        }
+    if size > context.total_bytes {
+        return Err(Error::OutOfMemory);
     }
-    let (placement, held) = match attempt() {
-        Err(Error::OutOfMemory | Error::OverQuota) if limbo::reclaim(runtime) => attempt(),
+    let request = Request {
+        gpu: context.gpu,
+        size,
+        context: owner(context, &source),
+        source,
+        stack: gpusafe_stacks::capture(),
+        stream,
+    };
+    let attempt = || runtime.with_heap(|heap| heap.allocate(&request));
+    match attempt() {
+        Err(Error::OutOfMemory | Error::OverQuota) if release::reclaim(runtime) => attempt(),
         outcome => outcome,
-    }?;
-    let base = adopt(placement.base, placement.mapped, source);
-    let mut objects = runtime.objects.write();
-    let overhead = held.physical_bytes.saturating_sub(held.requested_bytes);
-    objects.stats.peak_overhead = objects.stats.peak_overhead.max(overhead);
-    Ok(base)
+    }
 }
 
 /// Lets CUDA allocate `size` bytes and some padding, and tracks the result.
@@ -92,10 +74,12 @@ fn track(
     let Ok(_admission) = link.map(|link| link.admit(size)).transpose() else {
         return Status::OUT_OF_MEMORY;
     };
-    let mut taken = size.saturating_add(PADDING);
+    let is_limited =
+        matches!(source, Source::StreamOrdered(pool) if ordered_pools::is_limited(runtime, pool));
+    let mut taken = size.saturating_add(if is_limited { 0 } else { PADDING });
     let mut status = allocate(taken);
     if status == Status::OUT_OF_MEMORY {
-        limbo::reclaim(runtime);
+        release::reclaim(runtime);
         taken = size;
         status = allocate(taken);
     }
@@ -104,7 +88,12 @@ fn track(
             extent: base..base + taken,
             ..describe(context, base, size, source)
         };
-        runtime.objects.write().insert(object);
+        let (mut objects, is_node) = (runtime.objects.write(), object.is_node());
+        objects.insert(object);
+        if is_node {
+            objects.add_node(base..base + size, Some(context.handle));
+        }
+        drop(objects);
         if let Some(link) = link {
             link.allocated(context.gpu, base, size);
         }
@@ -123,13 +112,13 @@ fn serve(
     context: Option<&Context>,
     out: Out<u64>,
     size: u64,
-    source: Source,
+    (source, stream): (Source, Option<StreamInfo>),
     native: impl Fn(u64) -> Status,
 ) -> Status {
     let Some(context) = context.filter(|_| size != 0 && !out.is_null()) else {
         return native(size);
     };
-    match place(runtime, context, size, source.clone()) {
+    match place(runtime, context, size, source.clone(), stream) {
         Ok(base) => {
             out.set(base);
             Status::SUCCESS
@@ -166,7 +155,7 @@ fn serve_rows(
 ) -> Status {
     // An empty object cannot be placed, so CUDA judges what it is expected to refuse.
     let (row, size) = pitched(context, width, height, element).unwrap_or_default();
-    let why = match place(runtime, context, size, Source::Pitched) {
+    let why = match place(runtime, context, size, Source::Pitched, None) {
         Ok(base) => {
             out.set(base);
             pitch.set(row);
@@ -208,7 +197,7 @@ fn stream_ordered(
         }
         return status;
     }
-    let Ok(context) = runtime.context_of(stream) else {
+    let Ok((context, stream)) = runtime.contexts.stream(stream) else {
         return native(size);
     };
     let device = context.gpu.ordinal;
@@ -216,17 +205,17 @@ fn stream_ordered(
         return native(size);
     };
     let source = Source::StreamOrdered(pool);
-    if !ordered_pools::is_plain(runtime, pool, device) {
+    if ordered_pools::served(runtime, pool, |usage| usage.device) != Some(device) {
         return track(runtime, Some(&context), out, size, source, native);
     }
-    let status = serve(runtime, Some(&context), out, size, source, native);
-    if out
-        .get()
-        .is_some_and(|base| status.is_ok() && runtime.objects.read().owns(base))
-    {
-        ordered_pools::taken(runtime, pool, size);
-    }
-    status
+    serve(
+        runtime,
+        Some(&context),
+        out,
+        size,
+        (source, Some(stream)),
+        native,
+    )
 }
 
 hooks! {
@@ -234,12 +223,7 @@ hooks! {
         crate::frameworks::attach(runtime);
         // SAFETY: the program's own call, for another size.
         let native = |size| call.with(|driver| unsafe { driver(out, size) });
-        let status = serve(runtime, runtime.context().ok().as_deref(), out, size, Source::Device, native);
-        if status == Status::OUT_OF_MEMORY {
-            // PyTorch frees its empty segments next, and tries again.
-            crate::frameworks::return_stock();
-        }
-        status
+        serve(runtime, runtime.context().ok().as_deref(), out, size, (Source::Device, None), native)
     };
     fn cuMemAllocPitch_v2(out: Out<u64>, pitch: Out<u64>, width: u64, height: u64, element: u32) = |runtime, call| {
         let Some(context) = runtime.context().ok().filter(|_| !out.is_null() && !pitch.is_null()) else {

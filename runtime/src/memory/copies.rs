@@ -3,14 +3,15 @@
 use std::ffi::c_void;
 
 use gpusafe_report::Operation::{self, Read, Write};
+use smallvec::SmallVec;
 
 use crate::cuda::{
     BatchCopy3d, BatchSide, BatchWord, Copy2d, Copy3d, Side2d, Side3d, Status, Stream, memory_type,
 };
 use crate::findings::{self, host};
 use crate::interpose::{Call, hooks, read, slice};
-use crate::objects::{Object, Registry, Source};
 use crate::process::Runtime;
+use gpusafe_memory::objects::{Object, Registry, Source};
 
 /// Finds the object whose bounds apply at an address.
 pub type Finder = fn(&Registry, u64) -> Option<&Object>;
@@ -190,11 +191,11 @@ fn checked<F: Copy>(
     if !check(runtime, call.name(), Registry::innermost, spans) {
         return Status::INVALID_VALUE;
     }
-    if let Some(context) = crate::cuda::current_context() {
-        let context = runtime.contexts.whole(context);
-        runtime.history.lock().occupy(context, call.stream(stream));
+    let status = crate::launch::queued(runtime, call, stream);
+    if status.is_ok() {
+        findings::after_wait(runtime);
     }
-    call.then(|| findings::after_wait(runtime))
+    status
 }
 
 /// As [`checked`]. What goes into a graph is checked when the graph is launched.
@@ -205,10 +206,17 @@ fn queued<F: Copy>(
     spans: impl IntoIterator<Item = Span>,
 ) -> Status {
     if runtime.captures.holds(call.stream(stream)) {
-        call.forward()
-    } else {
-        checked(runtime, call, stream, spans)
+        return call.forward();
     }
+    let spans: SmallVec<[Span; 2]> = spans.into_iter().collect();
+    let status = checked(runtime, call, stream, spans.iter().copied());
+    if status.is_ok() {
+        runtime
+            .memory
+            .pinned
+            .copied(runtime, call.name(), call.stream(stream), &spans);
+    }
+    status
 }
 
 /// Declares the hooks of each operation: blocking, and with a stream as one more argument.
@@ -275,6 +283,11 @@ operations! {
     fn cuMemcpy3DBatchAsync_v2 | cuMemcpy3DBatchAsync_v2_ptsz(count: usize, copies: *const BatchCopy3d, flags: u64, stream: Stream) =
         // SAFETY: a pointer argument.
         |runtime, call| queued(runtime, call, stream, unsafe { slice(copies, count) }.iter().flat_map(spans_in_batch));
+    fn cuMemcpyWithAttributesAsync | cuMemcpyWithAttributesAsync_ptsz(to: u64, from: u64, length: u64, attributes: *mut c_void, stream: Stream) =
+        |runtime, call| queued(runtime, call, stream, linear(to, from, length));
+    fn cuMemcpy3DWithAttributesAsync | cuMemcpy3DWithAttributesAsync_ptsz(copy: *const BatchCopy3d, flags: u64, stream: Stream) =
+        // SAFETY: a pointer argument.
+        |runtime, call| queued(runtime, call, stream, unsafe { read(copy) }.iter().flat_map(spans_in_batch));
     fn cuStreamWriteValue32 | cuStreamWriteValue32_ptsz | cuStreamWriteValue32_v2 | cuStreamWriteValue32_v2_ptsz(stream: Stream, to: u64, value: u32, flags: u32) =
         |runtime, call| queued(runtime, call, stream, [Span::new(Write, to, 4)]);
     fn cuStreamWriteValue64 | cuStreamWriteValue64_ptsz | cuStreamWriteValue64_v2 | cuStreamWriteValue64_v2_ptsz(stream: Stream, to: u64, value: u64, flags: u32) =

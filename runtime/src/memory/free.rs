@@ -3,13 +3,13 @@
 use gpusafe_report::Kind;
 use gpusafe_stacks::StackId;
 
-use super::limbo::{bury_nodes, free_in_stream, free_now, refund};
-use super::ordered_pools;
+use super::release::{free_now, refund};
 use crate::cuda::{Result, Status, Stream};
 use crate::findings::host;
 use crate::interpose::{Call, hooks};
-use crate::objects::{Object, Source, State};
 use crate::process::Runtime;
+use gpusafe_memory::heap::When;
+use gpusafe_memory::objects::{Object, Source, State};
 
 /// Which kind of free the program called.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +44,10 @@ fn claim<F: Copy>(
     }
     let stack = gpusafe_stacks::capture();
     let mut objects = runtime.objects.write();
-    let known = objects.owner(address).cloned();
+    let known = objects
+        .at(address)
+        .or_else(|| objects.owner(address))
+        .cloned();
     let live = (known.as_ref()).filter(|object| object.base == address && object.is_live());
     if let Some(object) = live.filter(|object| family.takes(object)) {
         objects.end(address, State::Freed(stack));
@@ -80,20 +83,26 @@ fn leave_to_cuda(
     if !status.is_ok() && !object.placed {
         charge_again(runtime, object);
     }
-    let position = runtime.history.lock().position();
     let mut objects = runtime.objects.write();
     // Another thread may have been given the address already.
     if status.is_ok() && objects.at(address).is_some_and(|now| now.id == object.id) {
         objects.end(address, State::Freed(stack));
         match object.source {
             // A graph or a pool keeps its addresses, and keeps them mapped.
-            Source::Graph => objects.doom_node(address, position),
-            Source::StreamOrdered(_) => objects.tables.remove_foreign(address),
+            Source::Graph => objects.free_node(address),
+            Source::StreamOrdered(_) => {}
             _ => objects.forget(address),
         }
     }
     drop(objects);
-    bury_nodes(runtime);
+    if status.is_ok() && object.is_node() {
+        runtime.with_heap(|heap| {
+            if object.source != Source::Graph {
+                heap.free_node(address..object.end());
+            }
+            heap.poll();
+        });
+    }
     status
 }
 
@@ -128,15 +137,7 @@ fn free<F: Copy>(
     family: Family,
     finish: impl FnOnce(Object) -> Status,
 ) -> Status {
-    match claim(runtime, call, address, family) {
-        Ok(object) => {
-            if let Source::StreamOrdered(pool) = object.source {
-                ordered_pools::returned(runtime, pool, object.size);
-            }
-            finish(object)
-        }
-        Err(status) => status,
-    }
+    claim(runtime, call, address, family).map_or_else(|status| status, finish)
 }
 
 hooks! {
@@ -149,6 +150,10 @@ hooks! {
         if runtime.captures.holds(stream) {
             return call.then(|| runtime.graphs.allocations.free_added(address));
         }
-        free(runtime, call, address, Family::Ordered, |object| free_in_stream(runtime, object, stream))
+        free(runtime, call, address, Family::Ordered, |object| {
+            let when = runtime.contexts.stream(stream).map_or(When::Settled, |(_, stream)| When::InStream(stream));
+            runtime.with_heap(|heap| heap.free(object, when));
+            Status::SUCCESS
+        })
     };
 }

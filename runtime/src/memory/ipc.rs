@@ -15,7 +15,7 @@ use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg, sockopt,
 };
 use rand::RngExt;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::contexts::Context;
@@ -26,8 +26,8 @@ use crate::cuda::{
 };
 use crate::interpose::{Out, hooks};
 use crate::metadata::random;
-use crate::objects::{Object, Source, State};
 use crate::process::{self, Runtime};
+use gpusafe_memory::objects::{Object, Registry, Source, State};
 
 const MAGIC: [u8; 8] = *b"gpusafe1";
 /// How long either side waits for the other.
@@ -68,7 +68,8 @@ struct Import {
 #[derive(Default)]
 pub struct Ipc {
     server: Option<[u8; 16]>,
-    exported: FxHashSet<u64>,
+    /// The id of each object that has a handle, by its base.
+    exported: FxHashMap<u64, u64>,
     imports: FxHashMap<Ticket, Import>,
 }
 
@@ -90,6 +91,10 @@ fn start_server(runtime: &'static Runtime) -> io::Result<[u8; 16]> {
     Ok(server)
 }
 
+fn is_live(objects: &Registry, base: u64, id: Option<u64>) -> bool {
+    (objects.at(base)).is_some_and(|object| object.is_live() && Some(object.id) == id)
+}
+
 fn answer(runtime: &Runtime, mut client: UnixStream) -> io::Result<()> {
     let uid = getsockopt(&client, sockopt::PeerCredentials)?.uid();
     if uid != 0 && uid != nix::unistd::geteuid().as_raw() {
@@ -99,17 +104,16 @@ fn answer(runtime: &Runtime, mut client: UnixStream) -> io::Result<()> {
     let mut base = [0; 8];
     client.read_exact(&mut base)?;
     let base = u64::from_le_bytes(base);
-    let exported = runtime.memory.ipc.lock().exported.contains(&base);
-    let allocator = runtime.allocator.lock();
-    let backing = allocator
-        .backing(base)
-        .filter(|_| exported)
-        .ok_or(io::ErrorKind::NotFound)?;
-    let _relaxed = Relaxed::new();
-    let fd = DriverVmm
-        .export(backing.handle)
-        .map_err(|error| io::Error::other(Status(error.0).to_string()))?;
-    drop(allocator);
+    let id = runtime.memory.ipc.lock().exported.get(&base).copied();
+    let fd = runtime.with_heap(|heap| {
+        let is_exported = is_live(&runtime.objects.read(), base, id);
+        let (piece, _) = heap
+            .backing(base)
+            .filter(|_| is_exported)
+            .ok_or(io::ErrorKind::NotFound)?;
+        (DriverVmm.export(piece.handle))
+            .map_err(|error| io::Error::other(Status(error.0).to_string()))
+    })?;
     let rights = [ControlMessage::ScmRights(&[fd.as_raw_fd()])];
     sendmsg::<()>(
         client.as_raw_fd(),
@@ -150,18 +154,8 @@ fn export(runtime: &'static Runtime, address: u64) -> Result<IpcHandle> {
             && !matches!(object.source, Source::StreamOrdered(_))
     };
     let object = object.filter(shareable).ok_or(Status::INVALID_VALUE)?;
-    // What the allocator knows it by.
-    let key = if object.source == Source::Tensor {
-        object.extent.start
-    } else {
-        object.base
-    };
-    let window = runtime
-        .allocator
-        .lock()
-        .backing(key)
-        .ok_or(Status::INVALID_VALUE)?
-        .window;
+    let backing = runtime.with_heap(|heap| heap.backing(object.base));
+    let (piece, offset) = backing.ok_or(Status::INVALID_VALUE)?;
     let mut ipc = runtime.memory.ipc.lock();
     let server = match ipc.server {
         Some(server) => server,
@@ -169,15 +163,18 @@ fn export(runtime: &'static Runtime, address: u64) -> Result<IpcHandle> {
             .server
             .insert(start_server(runtime).map_err(|_| Status::MAP_FAILED)?),
     };
-    ipc.exported.insert(key);
-    let windows = (window.end - window.start) / WINDOW_BYTES;
+    if ipc.exported.len().is_power_of_two() {
+        let objects = runtime.objects.read();
+        (ipc.exported).retain(|&base, &mut id| is_live(&objects, base, Some(id)));
+    }
+    ipc.exported.insert(object.base, object.id);
     let ticket = Ticket {
         magic: MAGIC,
         server,
-        base: key,
+        base: object.base,
         size: object.size,
-        offset: object.base - window.start,
-        windows,
+        offset,
+        windows: piece.bytes / WINDOW_BYTES,
     };
     ticket.write().ok_or(Status::MAP_FAILED)
 }
@@ -262,7 +259,9 @@ fn close(runtime: &Runtime, base: u64) -> Option<Result<()>> {
     let waited = runtime
         .contexts
         .find(import.context)
-        .map_or(Ok(()), |context| context.synchronize(runtime));
+        .map_or(Ok(()), |context| {
+            crate::contexts::synchronize(runtime, &context)
+        });
     let state = State::Freed(gpusafe_stacks::capture());
     let mut objects = runtime.objects.write();
     objects.end(base, state);
@@ -273,11 +272,6 @@ fn close(runtime: &Runtime, base: u64) -> Option<Result<()>> {
             .then_some(())
             .ok_or(status)
     }))
-}
-
-/// Notes that the object at `base` is gone.
-pub fn freed(runtime: &Runtime, base: u64) {
-    runtime.memory.ipc.lock().exported.remove(&base);
 }
 
 pub fn context_ended(runtime: &Runtime, context: &Context) {

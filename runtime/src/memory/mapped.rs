@@ -7,13 +7,16 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 
+use super::queries::set_peer_access;
 use crate::contexts::Context;
-use crate::cuda::ContextHandle;
-use crate::cuda::driver::cuMemHostGetDevicePointer_v2;
-use crate::cuda::get;
-use crate::interpose::{Out, hooks};
-use crate::objects::{Object, Registry, Source, State};
+use crate::cuda::driver::{
+    cuDeviceTotalMem_v2, cuMemGetAllocationPropertiesFromHandle, cuMemHostGetDevicePointer_v2,
+};
+use crate::cuda::{self, AccessDesc, AllocationProp, ContextHandle, Location, get};
+use crate::interpose::{Out, hooks, slice};
 use crate::process::Runtime;
+use gpusafe_memory::objects::{Object, Registry, Source, State};
+use gpusafe_mmu::{Handle, Piece};
 
 #[derive(Default)]
 pub struct Ranges {
@@ -141,6 +144,23 @@ fn change(runtime: &Runtime, change: impl FnOnce(&mut Ranges, &mut Registry)) {
     );
 }
 
+/// Lets the heap tag blocks in a new mapping, if that is of PyTorch's `expandable_segments`. Those
+/// reserve more than the GPU has. Other libraries know their mappings by address, as NCCL does.
+fn offer_to_heap(runtime: &Runtime, addresses: Range<u64>, handle: u64) -> Option<()> {
+    let reservation = runtime.memory.ranges.lock().reservation(addresses.start)?;
+    let prop: AllocationProp =
+        get(|prop| cuMemGetAllocationPropertiesFromHandle(prop, handle)).ok()?;
+    let device = (prop.location.kind == Location::DEVICE).then_some(prop.location.id)?;
+    let total = get(|bytes| cuDeviceTotalMem_v2(bytes, device)).ok()?;
+    let piece = Piece {
+        gpu: cuda::gpu(device).ok()?,
+        handle: Handle(handle),
+        bytes: addresses.end - addresses.start,
+    };
+    (reservation.end - reservation.start > total)
+        .then(|| runtime.with_heap(|heap| heap.mapped(reservation, addresses.start, piece)))
+}
+
 pub fn context_ended(runtime: &Runtime, context: &Context) {
     change(runtime, |ranges, objects| {
         let owned = ranges
@@ -160,6 +180,7 @@ hooks! {
         }
     });
     fn cuMemAddressFree(address: u64, size: u64) = |runtime, call| {
+        runtime.with_heap(|heap| heap.unreserved(address));
         // Held across the call, or another thread could be given these addresses first.
         let mut ranges = runtime.memory.ranges.lock();
         call.then(|| {
@@ -178,12 +199,22 @@ hooks! {
             ranges.mapped.insert(address..address + size);
             ranges.publish_all(objects, address..address + size);
         });
+        offer_to_heap(runtime, address..address + size, handle);
     });
     fn cuMemUnmap(address: u64, size: u64) = |runtime, call| call.then(|| {
+        runtime.with_heap(|heap| heap.unmapped(address..address + size, State::Freed(gpusafe_stacks::capture())));
         change(runtime, |ranges, objects| {
             ranges.mapped.remove(address..address + size);
             ranges.publish_all(objects, address..address + size);
         });
+    });
+    fn cuMemSetAccess(address: u64, size: u64, access: *const AccessDesc, count: usize) = |runtime, call| call.then(|| {
+        let Some(owner) = runtime.with_heap(|heap| heap.device_of(address)) else { return };
+        // SAFETY: a pointer argument.
+        let peers = unsafe { slice(access, count) }.iter().filter(|access| access.flags != 0 && access.location.kind == Location::DEVICE);
+        for peer in peers.map(|access| access.location.id).filter(|&peer| peer != owner) {
+            set_peer_access(runtime, owner, peer);
+        }
     });
     fn cuMemHostRegister | cuMemHostRegister_v2(host: u64, size: u64, flags: u32) = |runtime, call| call.then(|| {
         if let (Ok(context), Ok(device)) = (runtime.context(), get(|device| cuMemHostGetDevicePointer_v2(device, host, 0))) {

@@ -1,15 +1,14 @@
 //! Allocation, free, and every other call that takes a pointer.
 
 mod allocate;
-mod canaries;
 pub mod copies;
 mod free;
 pub mod ipc;
-mod limbo;
 mod mapped;
 mod ordered_pools;
+mod pinned;
 mod queries;
-mod recycling;
+mod release;
 mod tensor_maps;
 
 use std::sync::atomic::AtomicBool;
@@ -17,8 +16,7 @@ use std::sync::atomic::AtomicBool;
 use parking_lot::Mutex;
 
 pub use allocate::PADDING;
-pub use canaries::Canaries;
-pub use limbo::{context_ended, reap};
+pub use release::{context_ended, refund};
 
 use crate::interpose::Hooks;
 
@@ -36,11 +34,11 @@ pub const HOOKS: &[Hooks] = &[
 /// What these calls must remember, besides the objects.
 #[derive(Default)]
 pub struct Memory {
-    limbo: Mutex<limbo::Limbo>,
-    pools: Mutex<ordered_pools::Pools>,
-    recycler: Mutex<recycling::Recycler>,
+    /// Those that CUDA serves and that have a size limit.
+    limited_pools: Mutex<rustc_hash::FxHashSet<crate::cuda::Pool>>,
     ranges: Mutex<mapped::Ranges>,
     ipc: Mutex<ipc::Ipc>,
+    pub pinned: pinned::PinnedCache,
     pub shadow: crate::pools::Shadow,
     /// Some context may reach another's memory.
     peers: AtomicBool,

@@ -3,11 +3,10 @@
 use std::ffi::{c_char, c_void};
 use std::sync::atomic::Ordering;
 
-use super::limbo;
-use crate::cuda::{self, ContextHandle, Image, Relaxed, Status, Stream};
+use crate::cuda::{self, ContextHandle, Image, Status, Stream};
 use crate::interpose::{Out, hooks, slice};
-use crate::objects::{Object, Source};
 use crate::process::Runtime;
+use gpusafe_memory::objects::{Object, Source};
 
 /// `CUpointer_attribute` values.
 mod attribute {
@@ -37,7 +36,7 @@ fn subject(runtime: &Runtime, address: u64) -> (u64, Option<Object>) {
         // Without gpusafe, CUDA would know the segment around it.
         Some(object) if object.source == Source::Tensor => (address, None),
         Some(_) => (NOWHERE, None),
-        None if objects.owns(address) => (NOWHERE, None),
+        None if objects.owns(address) && !objects.is_tagged(address) => (NOWHERE, None),
         None => (address, None),
     }
 }
@@ -80,9 +79,8 @@ fn correct(object: &Object, attribute: u32, value: Out<c_void>) {
 /// Lets device `peer` reach all placed memory of device `owner`.
 pub fn set_peer_access(runtime: &Runtime, owner: i32, peer: i32) {
     runtime.memory.peers.store(true, Ordering::Relaxed);
-    let _relaxed = Relaxed::new();
-    if owner != peer
-        && let Err(error) = runtime.allocator.lock().set_peer_access(owner, peer, true)
+    if let Err(error) =
+        runtime.with_heap(|heap| heap.allocator().set_peer_access(owner, peer, true))
     {
         runtime.note(format!(
             "GPU {peer} could not be given access to the memory of GPU {owner}: {error}"
@@ -162,12 +160,11 @@ hooks! {
     };
     // Programs size their buffers by the answer, so memory held only for speed goes back first.
     fn cuMemGetInfo_v2(available: Out<u64>, total: Out<u64>) = |runtime, call| {
-        if let Ok(context) = runtime.context() {
-            limbo::reap(runtime);
-            limbo::stop_recycling(runtime);
-            let _relaxed = Relaxed::new();
-            runtime.allocator.lock().trim(context.gpu.ordinal);
-        }
+        runtime.with_heap(|heap| {
+            heap.poll();
+            heap.trim_to_thresholds(false);
+            heap.allocator().trim_all();
+        });
         call.forward()
     };
     fn cuCtxEnablePeerAccess(owner: ContextHandle, flags: u32) = |runtime, call| call.then(|| {

@@ -9,8 +9,8 @@ use super::copies::Span;
 use crate::cuda::Status;
 use crate::findings::host;
 use crate::interpose::{Call, hooks, slice};
-use crate::objects::Registry;
 use crate::process::Runtime;
+use gpusafe_memory::objects::Registry;
 
 /// Bits in an element, by `CUtensorMapDataType`.
 const ELEMENT_BITS: [u64; 16] = [8, 16, 32, 32, 64, 64, 16, 32, 64, 16, 32, 32, 32, 4, 4, 6];

@@ -53,7 +53,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub(super) fn new(name: &str, plan: Result<Plan, Arc<str>>) -> Self {
+    pub fn new(name: &str, plan: Result<Plan, Arc<str>>) -> Self {
         Self {
             name: name.to_owned(),
             plan,
@@ -68,15 +68,6 @@ impl Kernel {
             .plan
             .as_ref()
             .is_ok_and(|plan| plan.counts().unchecked == 0)
-    }
-
-    /// Whether a legal access of it may be judged by the tables, and not by its launch's own bounds.
-    pub fn may_look_up(&self) -> bool {
-        match self.plan {
-            Ok(Plan::Ptx(_)) => true,
-            Ok(Plan::MachineCode(plan)) => plan.looks_up,
-            Err(_) => false,
-        }
     }
 
     pub fn count_launch(&self, proved: bool, in_checked_call: bool) {

@@ -58,7 +58,7 @@ fn set(runtime: &Runtime, context: &Context, which: u32, set: impl FnOnce() -> S
     let mut heap = context.heap.lock();
     let resizes_heap = which == limit::MALLOC_HEAP_SIZE && heap.is_some();
     if resizes_heap && !runtime.captures.any() {
-        let _ = context.synchronize(runtime);
+        let _ = crate::contexts::synchronize(runtime, context);
     }
     // CUDA refuses this once its own heap has been used.
     if resizes_heap && heap.as_ref().is_some_and(|heap| heap.is_used(context)) {

@@ -17,8 +17,8 @@ use crate::cuda::{self, Image, Pointers, Status};
 use crate::findings;
 use crate::interpose::{Call, Out, hooks};
 use crate::libraries::closed_code;
-use crate::objects::Source;
 use crate::process::Runtime;
+use gpusafe_memory::objects::Source;
 
 /// The kind of GPU that the code is for. A library serves all contexts.
 fn target(runtime: &Runtime, is_library: bool) -> Result<u32, String> {

@@ -31,7 +31,7 @@ use rustc_hash::FxHashMap;
 pub use entries::{Choice, Entry};
 pub use kernel::{Kernel, Plan};
 pub use limits::Frames;
-pub use machine::Details;
+pub use machine::{Details, checks_machine_code};
 pub use residence::{DeviceHeap, Residence};
 
 use crate::contexts::Context;

@@ -15,8 +15,8 @@ use crate::cuda::driver::*;
 use crate::cuda::{Entered, Image, Relaxed, Result, Status, get, limit};
 use crate::findings::Tally;
 use crate::metadata::random;
-use crate::objects::{Object, Source};
 use crate::process::Runtime;
+use gpusafe_memory::objects::{Object, Source};
 
 /// A loaded module in one context.
 pub struct Residence {

@@ -7,21 +7,19 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use gpusafe_memory::timeline::{Point, Queuing};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::arena::Arena;
 use crate::contexts::Context;
-use crate::cuda::driver::*;
-use crate::cuda::{Entered, Relaxed, Result, Status, Stream, get};
+use crate::cuda::{Entered, Relaxed, Result, Status, StreamId, StreamInfo};
 use crate::process::Runtime;
 
 /// A stream whose launches may still be reading the shadow.
 struct Reader {
-    /// Follows the last of them.
-    event: usize,
-    /// Launch calls that have not returned, and that the event does not cover yet.
-    unrecorded: usize,
+    /// The end of the last of them.
+    end: Point,
     /// The stream was given strokes, which may not have been painted yet.
     paints: bool,
 }
@@ -32,9 +30,7 @@ struct Home {
     context: u64,
     /// None once CUDA has refused something.
     arena: Option<Arena>,
-    /// By the stream's id.
-    readers: FxHashMap<u64, Reader>,
-    spare_events: Vec<usize>,
+    readers: FxHashMap<StreamId, Reader>,
     paused: bool,
 }
 
@@ -42,7 +38,7 @@ struct Home {
 pub struct Shadow {
     /// Some pool has handed out an object.
     wanted: AtomicBool,
-    /// The history's position after the last launch with lookups that came before that.
+    /// The position after the last launch with lookups that came before that.
     untracked: AtomicU64,
     home: Mutex<Option<Home>>,
 }
@@ -58,7 +54,6 @@ impl Shadow {
             && let Some(mut home) = self.home.try_lock()
             && let Some(home) = home.as_mut().filter(|home| !home.readers.is_empty())
         {
-            let _relaxed = Relaxed::new();
             home.dismiss_readers(runtime);
         }
     }
@@ -73,11 +68,14 @@ impl Shadow {
 
 impl Home {
     fn dismiss_readers(&mut self, runtime: &Runtime) {
-        let done = |_: &u64, reader: &mut Reader| {
-            reader.unrecorded == 0 && cuEventQuery(reader.event).is_ok()
+        let dismiss = |readers: &mut FxHashMap<_, Reader>| {
+            readers.retain(|_, reader| !runtime.timeline.has_passed(reader.end))
         };
-        let events = self.readers.extract_if(done).map(|(_, done)| done.event);
-        self.spare_events.extend(events);
+        dismiss(&mut self.readers);
+        if !self.readers.is_empty() {
+            runtime.timeline.poll();
+            dismiss(&mut self.readers);
+        }
         if self.readers.is_empty() {
             let mut objects = runtime.objects.write();
             objects.shadows.is_read = false;
@@ -86,25 +84,26 @@ impl Home {
         }
     }
 
-    /// Readies the shadow for a launch in `stream`, and gives that stream's id.
-    fn prepare(&mut self, runtime: &Runtime, context: &Context, stream: Stream) -> Result<u64> {
-        const WITHOUT_TIMING: u32 = 2;
-        let id = get(|id| cuStreamGetId(stream, id))?;
+    /// Readies the shadow for the launch in `stream` that has this `end`.
+    fn prepare(
+        &mut self,
+        runtime: &Runtime,
+        context: &Context,
+        stream: StreamInfo,
+        end: Point,
+    ) -> Result<()> {
+        let id = stream.id;
         self.dismiss_readers(runtime);
         let idle = self.readers.is_empty();
-        if !self.readers.contains_key(&id) {
-            let new = || get(|event| cuEventCreate(event, WITHOUT_TIMING));
-            let event = self.spare_events.pop().map_or_else(new, Ok)?;
-            let reader = Reader {
-                event,
-                unrecorded: 0,
-                paints: false,
-            };
-            self.readers.insert(id, reader);
-        }
+        let reader = self
+            .readers
+            .entry(id)
+            .or_insert(Reader { end, paints: false });
+        reader.end.position = reader.end.position.max(end.position);
         let arena = self.arena.as_mut().ok_or(Status::NOT_FOUND)?;
         let untracked = runtime.memory.shadow.untracked.load(Ordering::Relaxed);
-        let may_place = idle && (untracked == 0 || runtime.history.lock().settled() >= untracked);
+        let may_place =
+            idle && (untracked == 0 || runtime.timeline.positions().settled() >= untracked);
         let demand = runtime.objects.read().shadow_demand().filter(|_| may_place);
         if let Some(bytes) = demand {
             runtime.memory.shadow.untracked.store(0, Ordering::Relaxed);
@@ -115,7 +114,8 @@ impl Home {
         let mut objects = runtime.objects.write();
         let all_fit = demand.is_none() || objects.place_shadows(arena.bytes());
         let stale = objects.shadows.is_stale();
-        let conflicts = |(&other, reader): (&u64, &Reader)| other != id && (stale || reader.paints);
+        let conflicts =
+            |(&other, reader): (&StreamId, &Reader)| other != id && (stale || reader.paints);
         self.paused = !idle && (self.paused || self.readers.iter().any(conflicts));
         objects.shadows.is_read = true;
         objects.tables.pause_shadow(self.paused);
@@ -139,11 +139,11 @@ impl Home {
             ));
         }
         // First, so that a stream which has painted has also brought the mirror up to date.
-        context.refresh_mirror(runtime, stream);
+        context.refresh_mirror(runtime, stream, end.position - 1);
         self.readers
             .entry(id)
             .and_modify(|reader| reader.paints |= !strokes.is_empty());
-        arena.paint(&strokes, arrivals, stream).map(|()| id)
+        arena.paint(&strokes, arrivals, stream.handle)
     }
 
     /// Stops using the shadow for good.
@@ -169,37 +169,33 @@ pub enum Reads {
     Shadow,
 }
 
-/// Lives across the driver call for a launch that looks pointers up.
-pub struct Lookups<'a> {
-    runtime: &'a Runtime,
-    /// The stream, and its id, if it reads the shadow.
-    reader: Option<(Stream, u64)>,
-}
-
-impl<'a> Lookups<'a> {
-    /// Brings what lookups read up to date, for the launch that is queued in `stream` next.
-    #[inline]
-    pub fn begin(runtime: &'a Runtime, context: &Context, stream: Stream, reads: Reads) -> Self {
-        let shadow = &runtime.memory.shadow;
-        let reader = if reads != Reads::Shadow {
-            None
-        } else if shadow.wanted.load(Ordering::Relaxed) {
-            enter(runtime, context, stream).map(|id| (stream, id))
-        } else {
-            let position = runtime.history.lock().position();
-            shadow.untracked.fetch_max(position, Ordering::Relaxed);
-            None
-        };
-        if reader.is_none() && reads != Reads::Nothing {
-            context.refresh_mirror(runtime, stream);
-        }
-        Self { runtime, reader }
+/// Brings what lookups read up to date, for the launch that is `queuing` in `stream`.
+#[inline]
+pub fn prepare_lookups(
+    runtime: &Runtime,
+    context: &Context,
+    stream: StreamInfo,
+    queuing: &mut Queuing<'_>,
+    reads: Reads,
+) {
+    if reads == Reads::Nothing {
+        return;
     }
+    runtime.with_heap(|heap| heap.poll());
+    let shadow = &runtime.memory.shadow;
+    if !shadow.wanted.load(Ordering::Relaxed) {
+        shadow
+            .untracked
+            .fetch_max(queuing.point().position, Ordering::Relaxed);
+    } else if enter(runtime, context, stream, queuing.point()).is_some() {
+        return queuing.watch();
+    }
+    context.refresh_mirror(runtime, stream, queuing.position());
 }
 
-/// Makes `stream` a reader, and gives its id.
+/// Makes `stream` a reader until `end`.
 #[cold]
-fn enter(runtime: &Runtime, context: &Context, stream: Stream) -> Option<u64> {
+fn enter(runtime: &Runtime, context: &Context, stream: StreamInfo, end: Point) -> Option<()> {
     let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
     let mut home = runtime.memory.shadow.home.lock();
     let home = home.get_or_insert_with(|| Home {
@@ -208,30 +204,12 @@ fn enter(runtime: &Runtime, context: &Context, stream: Stream) -> Option<u64> {
             .map_err(|status| runtime.note(format!("{UNSHADOWED}: {status}")))
             .ok(),
         readers: FxHashMap::default(),
-        spare_events: Vec::new(),
         paused: false,
     });
     if home.context != context.id || home.arena.is_none() {
         return None;
     }
-    let id = (home.prepare(runtime, context, stream))
+    (home.prepare(runtime, context, stream, end))
         .map_err(|status| home.fail(runtime, status))
-        .ok()?;
-    home.readers.get_mut(&id)?.unrecorded += 1;
-    Some(id)
-}
-
-impl Drop for Lookups<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some((stream, id)) = self.reader
-            && let Some(home) = &mut *self.runtime.memory.shadow.home.lock()
-            && let Some(reader) = home.readers.get_mut(&id)
-        {
-            reader.unrecorded = reader.unrecorded.saturating_sub(1);
-            if let Err(status) = cuEventRecord(reader.event, stream) {
-                home.fail(self.runtime, status);
-            }
-        }
-    }
+        .ok()
 }

@@ -11,11 +11,11 @@ use std::panic::catch_unwind;
 
 use gpusafe_report::Kind;
 
-pub use lookups::{Lookups, Reads, Shadow};
+pub use lookups::{Reads, Shadow, prepare_lookups};
 
 use crate::findings::host;
-use crate::objects::State;
 use crate::process::{self, Runtime};
+use gpusafe_memory::objects::State;
 
 /// Runs a call from the program, if gpusafe is at work.
 fn enter(body: impl FnOnce(&Runtime) + std::panic::UnwindSafe) {

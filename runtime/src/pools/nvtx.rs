@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::{enter, range, register, release};
 use crate::interpose::{read, slice};
-use crate::objects::State;
+use gpusafe_memory::objects::State;
 
 /// `NVTX_EXT_MODULEID_MEM`, and the version of its structures that those below mirror.
 const MEMORY_MODULE: (u16, u16) = (1, 0x0102);

@@ -51,6 +51,8 @@ int cuMemAddressReserve(uint64_t *out, uint64_t size, uint64_t alignment, uint64
 // A stream's handle is that of its context.
 int cuStreamGetCtx(uint64_t stream, uint64_t *out) { return stream ? *out = stream, 0 : cuCtxGetCurrent(out); }
 
+int cuStreamGetId(uint64_t stream, uint64_t *out) { return *out = stream + 1, 0; }
+
 // A graph's handle is the number of its nodes, which are kernels.
 int cuGraphGetNodes(uint64_t graph, uint64_t *nodes, size_t *count) { return *count = graph, 0; }
 

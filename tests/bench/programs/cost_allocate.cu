@@ -12,6 +12,8 @@ int main(int argc, char** argv) {
     // As in any real program, a small buffer is alive, which keeps CUDA from returning its pool at each free.
     Array<char> resident(256);
     run.alone([&] {
+        // From the process's first pair on.
+        figure("changing_us", microseconds_each(1, 50'000, [&](int i) { Array<char> buffer(1 + noise(1, i) % 65536); }));
         for (auto size : sizes)
             figure(size.name, microseconds_each(5, size.calls, [&](int) { Array<char> buffer(size.bytes); }));
     });

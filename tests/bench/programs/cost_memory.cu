@@ -2,14 +2,7 @@
 #include <deque>
 
 #include "bench.cuh"
-
-// For the whole device, so nothing else may run on it.
-static double used_bytes() {
-    size_t free, total;
-    bench::finish();
-    CHECK(cudaMemGetInfo(&free, &total));
-    return total - free;
-}
+#include "host_clock.cuh"
 
 static void allocate_and_free(long pairs) {
     for (long i = 0; i < pairs; i++) bench::Array<char> buffer(1 + bench::noise(1, i) % 65536);

@@ -1,4 +1,4 @@
-// Wall-clock timing of host calls.
+// What host calls cost: wall-clock time, and GPU memory.
 #pragma once
 
 #include <chrono>
@@ -18,6 +18,14 @@ double microseconds_each(int batches, int calls, Call call) {
         finish();
     }
     return median(means);
+}
+
+// For the whole device, so nothing else may run on it.
+inline double used_bytes() {
+    size_t free, total;
+    finish();
+    CHECK(cudaMemGetInfo(&free, &total));
+    return total - free;
 }
 
 }  // namespace bench

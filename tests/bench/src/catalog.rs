@@ -124,7 +124,12 @@ impl Part {
             Self::Launch => [0, LIVE_ALLOCATIONS]
                 .map(|live| experiment("cost_launch", live))
                 .into(),
-            Self::Allocate => vec![experiment("cost_allocate", 0)],
+            Self::Allocate => vec![
+                experiment("cost_allocate", 0),
+                experiment("cost_ordered", 0),
+                experiment("cost_blocks", LIVE_ALLOCATIONS),
+                experiment("cost_blocks", 10 * LIVE_ALLOCATIONS),
+            ],
             Self::Startup => STARTUP_PROGRAMS.map(|p| experiment(p, 0)).into(),
             Self::Memory => vec![experiment("cost_memory", pairs)],
             Self::SmallBuffers => vec![experiment("cost_small_buffers", 0)],

@@ -15,11 +15,12 @@ enum Compare {
 /// The rows of the table of other costs: part, figure, unit, comparison, and a title in which
 /// `{count}` and `{program}` stand for the experiment's.
 #[rustfmt::skip]
-const COSTS: [(Part, &str, &str, Compare, &str); 18] = {
+const COSTS: [(Part, &str, &str, Compare, &str); 23] = {
     use Compare::{Difference, Ratio};
     [
         (Part::Launch, "same_us", "us", Difference, "Launch, same arguments, {count} more allocations live"),
         (Part::Launch, "varied_us", "us", Difference, "Launch, varying arguments, {count} more allocations live"),
+        (Part::Allocate, "changing_us", "us", Ratio, "Allocate and free up to 64 KiB, of changing size"),
         (Part::Allocate, "256B_us", "us", Ratio, "Allocate and free 256 B"),
         (Part::Allocate, "4KiB_us", "us", Ratio, "Allocate and free 4 KiB"),
         (Part::Allocate, "64KiB_us", "us", Ratio, "Allocate and free 64 KiB"),
@@ -28,6 +29,10 @@ const COSTS: [(Part, &str, &str, Compare, &str); 18] = {
         (Part::Allocate, "5MB_us", "us", Ratio, "Allocate and free 5 MB"),
         (Part::Allocate, "64MiB_us", "us", Ratio, "Allocate and free 64 MiB"),
         (Part::Allocate, "1GiB_us", "us", Ratio, "Allocate and free 1 GiB"),
+        (Part::Allocate, "threads_ms", "ms", Ratio, "`cudaMallocAsync` work in 16 threads"),
+        (Part::Allocate, "make_us", "us", Ratio, "Allocate each of {count} blocks of 256 B"),
+        (Part::Allocate, "blocks_mib", "MiB", Ratio, "GPU memory for {count} blocks of 256 B"),
+        (Part::Allocate, "touch_us", "us", Ratio, "A kernel that touches each of {count} blocks"),
         (Part::Startup, "warm_ms", "ms", Difference, "Start-up of `{program}`, cache warm"),
         (Part::Startup, "cold_ms", "ms", Difference, "Start-up of `{program}`, cache cold"),
         (Part::Memory, "start_mib", "MiB", Difference, "GPU memory after the first kernel"),
@@ -166,7 +171,11 @@ fn costs(results: &Results) -> Vec<Row> {
         .chain(columns.iter().map(Column::to_string));
     let mut rows = vec![header.collect()];
     for (part, figure, unit, compare, title) in COSTS {
-        for trial in results.trials(part) {
+        let trials = results.trials(part).iter();
+        for trial in trials.filter(|trial| {
+            trial.problem(Column::Native).is_some()
+                || trial.figure(Column::Native, figure).is_some()
+        }) {
             let title = title
                 .replace("{count}", &trial.experiment.count.to_string())
                 .replace("{program}", &trial.experiment.program);

@@ -1,10 +1,10 @@
 # Uses all that PyTorch's caching allocator offers.
 #
-# each: statistics+out_of_memory+pools streams+graphs+never_waits workers+sharing nccl
+# each: statistics+out_of_memory+pools streams+graphs+never_waits+biased workers+sharing nccl
 # checked: any
 #
 # case: expandable-segments
-# args: streams+graphs
+# args: streams+graphs+biased+pools
 # shell: PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True $CTL run -- python3 $APP "$@"
 # checked: any
 #
@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from support import digest, pointer, run_named
+from support import digest, over, pointer, run_named
 
 
 def statistics():
@@ -108,6 +108,18 @@ def never_waits():
     print("waited:", bool(gate.item()))
     gate.fill_(1)
     stream.synchronize()
+
+
+def biased():
+    """Pointers far below their tensors, in memory that many tensors have had, with the GPU behind."""
+    places = torch.arange(1000, device="cuda")
+    torch.cuda._sleep(100_000_000)
+    for size in range(1000, 1050):
+        chunks = [torch.zeros(size, device="cuda") for _ in range(20)]
+        for number, chunk in enumerate(chunks):
+            below = number * 1001
+            over(chunk.data_ptr() - 4 * below, below + size).index_fill_(0, places + below, number)
+    print(digest(*chunks))
 
 
 def pools():

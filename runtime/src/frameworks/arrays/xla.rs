@@ -9,17 +9,16 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::mem::transmute;
 use std::ops::Range;
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use gpusafe_stacks::Library;
-use nix::sys::mman::{ProtFlags, mprotect};
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSymbol};
 
-use crate::objects::Source;
+use crate::frameworks::vtable::Slot;
 use crate::pools::{gpusafe_register_v1, gpusafe_release_v1};
 use crate::process;
+use gpusafe_memory::objects::Source;
 
 pub const LIBRARY: &str = "xla_cuda_plugin.so";
 const NAMES: [&str; 5] = [
@@ -29,7 +28,6 @@ const NAMES: [&str; 5] = [
     "_ZTVN3xla3gpu11GpuProfilerE",
     "_ZN3xla3gpu11GpuProfiler7ProfileEPNS_10ExecutableERKNS_12InputBuffersE",
 ];
-const HOST_PAGE_BYTES: usize = 4096;
 
 type Pointer = *mut c_void;
 type Allocate = unsafe extern "C-unwind" fn(Pointer, u64, u64, Pointer) -> u64;
@@ -112,32 +110,6 @@ fn locate(library: &Library) -> Option<[Option<Range<usize>>; NAMES.len()]> {
     Some(places)
 }
 
-/// A virtual table's entry for one method.
-struct Slot(&'static AtomicUsize);
-
-impl Slot {
-    /// # Safety
-    /// `table` is a virtual table of a library that is never unloaded.
-    unsafe fn find(table: &Option<Range<usize>>, method: &Option<Range<usize>>) -> Option<Self> {
-        let (table, method) = (table.clone()?, method.as_ref()?.start);
-        let mut entries = table.step_by(size_of::<usize>());
-        // SAFETY: the caller's promise.
-        let entry = entries.find(|&entry| unsafe { *(entry as *const usize) } == method)?;
-        let page = NonNull::new((entry - entry % HOST_PAGE_BYTES) as Pointer)?;
-        let writable = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: the page holds data. It stays writable, as it may have been so before.
-        unsafe {
-            mprotect(page, HOST_PAGE_BYTES, writable).ok()?;
-            Some(Self(AtomicUsize::from_ptr(entry as *mut usize)))
-        }
-    }
-
-    fn replace(self, native: &AtomicUsize, replacement: usize) {
-        native.store(self.0.load(Ordering::Relaxed), Ordering::Release);
-        self.0.store(replacement, Ordering::Release);
-    }
-}
-
 /// Call it once. Gives `None` if the allocator is not one that gpusafe knows.
 pub fn watch(library: &Library) -> Option<()> {
     let [allocator, allocates, deallocates, profiler, profiles] = locate(library)?;
@@ -174,9 +146,9 @@ mod tests {
         unsafe {
             assert!(Slot::find(&place, &Some(8..9)).is_none());
             let slot = Slot::find(&place, &Some(method..method + 1)).unwrap();
-            let entry = slot.0;
             slot.replace(&PROFILE, profile as Profile as usize);
-            let replaced = transmute::<usize, Profile>(entry.load(Ordering::Acquire));
+            let replaced =
+                transmute::<usize, Profile>((start as *const usize).add(2).read_volatile());
             assert_ne!(replaced as usize, method);
             assert_eq!(replaced(out, out, out, out), out);
         }

@@ -15,7 +15,7 @@ pub struct DataPtr {
     pub data: u64,
     pub deleter: usize,
     /// What the deleter is given.
-    context: u64,
+    pub context: u64,
     device_type: i8,
     pub device: i8,
 }

@@ -6,8 +6,9 @@ use std::ffi::c_void;
 use std::mem::transmute;
 
 use super::abi::*;
-use super::bridge::{block_of, find, guarded, return_stock, torch};
-use super::{CLASS, Symbols};
+use super::bridge::{block_of, find, guarded, torch};
+use super::statistics::Ledger;
+use super::{CLASS, Symbols, checkpoints};
 use crate::cuda::Stream;
 
 /// The deleter of tensors.
@@ -16,6 +17,13 @@ unsafe extern "C-unwind" fn delete(address: u64) {
         // SAFETY: PyTorch checks the address.
         unsafe { (torch().delete)(address) }
     }
+}
+
+fn with_ledger(device: i8, change: impl FnOnce(&mut Ledger)) {
+    guarded(|_| {
+        change(torch().books.lock().ledger(device.into()));
+        Some(())
+    });
 }
 
 /// Declares the replaced methods: each one's mangled name, its signature with the hidden arguments
@@ -77,22 +85,21 @@ methods! {
         if tensor.deleter != delete as *const () as usize {
             return native(this, tensor, stream);
         }
-        let block = guarded(|runtime| runtime.tensors.share(tensor.data)).map_or(tensor.data, |tensor| tensor.request.block.start);
-        native(this, &DataPtr::new(block, tensor.device, torch().delete), stream)
+        native(this, &DataPtr::new(block_of(tensor.data), tensor.device, torch().delete), stream)
     };
-    // Callers find a tensor's offset by subtracting, so an alias must pass for a segment.
+    // Callers find a tensor's offset by subtracting, so a tensor must pass for a segment.
     "_ZN" "17getBaseAllocationEPvPm" fn base_allocation(this: This, address: u64, size: Option<&mut u64>) -> u64 =
-        |native| match find(address).filter(|tensor| tensor.request.block.start != address) {
+        |native| match find(address).filter(|tensor| tensor.block.start != address) {
             Some(tensor) => {
                 if let Some(size) = size {
-                    *size = tensor.request.size;
+                    *size = tensor.size;
                 }
                 address
             }
             None => native(this, address, size),
         };
     "_ZN" "14shareIpcHandleEPv" fn share(out: *mut ShareableHandle, this: This, address: u64) -> *mut ShareableHandle = |native| {
-        (*native(out, this, block_of(address))).offset += find(address).map_or(0, |tensor| tensor.offset_in_block());
+        (*native(out, this, block_of(address))).offset += find(address).map_or(0, |tensor| tensor.offset);
         out
     };
 
@@ -106,16 +113,12 @@ methods! {
     "_ZN" "19beginAllocateToPoolEaSt4pairIyyESt8functionIFbP11CUstream_stEE"
     fn begin_pool(this: This, device: i8, pool: PoolId, filter: *mut c_void) = |native| {
         // A checkpoint or a graph must not miss a tensor that another thread allocates meanwhile.
-        torch().open_pools.lock().push((device, pool));
-        guarded(|runtime| {
-            runtime.tensors.pool_opened();
-            Some(())
-        });
+        torch().books.lock().open_pools.push((device, pool));
         native(this, device, pool, filter)
     };
     "_ZN" "17endAllocateToPoolEaSt4pairIyyE" fn end_pool(this: This, device: i8, pool: PoolId) = |native| {
         native(this, device, pool);
-        torch().open_pools.lock().retain(|&open| open != (device, pool))
+        torch().books.lock().open_pools.retain(|&open| open != (device, pool))
     };
     "_ZN" "24checkPoolLiveAllocationsEaSt4pairIyyERKSt13unordered_setIPvSt4hashIS7_ESt8equal_toIS7_ESaIS7_EE"
     fn check_pool(this: This, device: i8, pool: PoolId, expected: &PointerSet) -> bool =
@@ -124,7 +127,7 @@ methods! {
     fn checkpoint(out: *mut SharedPtr, this: This, device: i8, pool: PoolId) -> *mut SharedPtr = |native| {
         let name = (*native(out, this, device, pool)).object;
         guarded(|runtime| {
-            runtime.tensors.checkpoint(name);
+            checkpoints::save(runtime, name);
             Some(())
         });
         out
@@ -134,43 +137,25 @@ methods! {
         let name = (*state).object;
         let CheckpointDelta { freed, taken } = &mut *native(out, this, device, state);
         let blocks = taken.items().iter_mut().map(|block| &mut block.data);
-        let [ended, revived] = guarded(|runtime| Some(runtime.tensors.restore(name, freed.items().iter_mut(), blocks))).unwrap_or_default();
-        taken.items().iter_mut().for_each(|tensor| *tensor = DataPtr::new(tensor.data, tensor.device, delete));
-        torch().ledger(device, |ledger| {
-            for tensor in ended {
-                ledger.blocks.freed(tensor.request.block.bytes);
-                ledger.tensors.freed(tensor.request.size);
-            }
-            for tensor in revived {
-                ledger.blocks.allocated(tensor.request.block.bytes);
-                ledger.tensors.allocated(tensor.request.size);
-            }
+        guarded(|runtime| {
+            checkpoints::restore(runtime, name, freed.items().iter_mut(), blocks);
+            Some(())
         });
+        taken.items().iter_mut().for_each(|tensor| *tensor = DataPtr::new(tensor.data, tensor.device, delete));
         out
     };
 
-    // The parameters of these two vary by version, but all fit in registers, which are passed on.
-    "_ZN" "10emptyCacheE*" fn empty_cache(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> usize = |native| {
-        return_stock();
-        native(a, b, c, d, e, f)
-    };
-    "_ZN" "8snapshotE*" fn snapshot(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> usize = |native| {
-        return_stock();
-        native(a, b, c, d, e, f)
-    };
     "_ZN" "14getDeviceStatsEa" fn stats(out: *mut DeviceStats, this: This, device: i8) -> *mut DeviceStats = |native| {
-        torch().return_spares();
         let stats = &mut *native(out, this, device);
-        torch().ledger(device, |ledger| ledger.correct(stats));
+        with_ledger(device, |ledger| ledger.correct(stats));
         out
     };
     "_ZN" "14resetPeakStatsEa" fn reset_peaks(this: This, device: i8) = |native| {
-        torch().return_spares();
         native(this, device);
-        torch().ledger(device, |ledger| ledger.reset(|stat| stat.peak = stat.current))
+        with_ledger(device, |ledger| ledger.reset(|stat| stat.peak = stat.current))
     };
     "_ZN" "21resetAccumulatedStatsEa" fn reset_totals(this: This, device: i8) = |native| {
         native(this, device);
-        torch().ledger(device, |ledger| ledger.reset(|stat| (stat.allocated, stat.freed) = (0, 0)))
+        with_ledger(device, |ledger| ledger.reset(|stat| (stat.allocated, stat.freed) = (0, 0)))
     };
 }

@@ -5,7 +5,9 @@
 
 mod abi;
 mod bridge;
+mod checkpoints;
 mod methods;
+mod pinned;
 mod statistics;
 
 use std::ffi::CStr;
@@ -16,8 +18,6 @@ use gpusafe_stacks::Library;
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSymbol};
 use rustc_hash::FxHashMap;
-
-pub use bridge::return_stock;
 
 use crate::interpose::dlsym::address_of;
 use crate::process::Runtime;

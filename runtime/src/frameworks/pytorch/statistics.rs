@@ -1,14 +1,11 @@
-//! Takes gpusafe's padding and stock out of the memory statistics that PyTorch shows.
+//! Takes gpusafe's padding out of the memory statistics that PyTorch shows.
 
 use super::abi::{DeviceStats, Stat, Stats, active_and_requested};
-use crate::frameworks::shape::LARGEST_SMALL;
-
-/// PyTorch rounds every size up to a multiple of this.
-const ROUNDING: u64 = 512;
+use gpusafe_memory::heap::{BLOCK_BYTES, LARGEST_SMALL};
 
 /// Some allocations, added up as PyTorch does it.
 #[derive(Default)]
-pub struct Tally {
+struct Tally {
     count: Stats,
     rounded: Stats,
     requested: Stats,
@@ -19,7 +16,7 @@ impl Tally {
         let pool = if size <= LARGEST_SMALL { 1 } else { 2 };
         for (stats, amount) in [
             (&mut self.count, 1),
-            (&mut self.rounded, size.next_multiple_of(ROUNDING)),
+            (&mut self.rounded, size.next_multiple_of(BLOCK_BYTES)),
             (&mut self.requested, size),
         ] {
             for index in [0, pool] {
@@ -28,7 +25,7 @@ impl Tally {
         }
     }
 
-    pub fn allocated(&mut self, size: u64) {
+    fn allocated(&mut self, size: u64) {
         self.each(size, |stat, amount| {
             stat.current += amount;
             stat.allocated += amount;
@@ -36,7 +33,7 @@ impl Tally {
         });
     }
 
-    pub fn freed(&mut self, size: u64) {
+    fn freed(&mut self, size: u64) {
         self.each(size, |stat, amount| {
             stat.current -= amount;
             stat.freed += amount;
@@ -48,12 +45,25 @@ impl Tally {
 #[derive(Default)]
 pub struct Ledger {
     /// What gpusafe has from PyTorch.
-    pub blocks: Tally,
+    blocks: Tally,
     /// What the program has from gpusafe.
-    pub tensors: Tally,
+    tensors: Tally,
 }
 
 impl Ledger {
+    /// Counts a tensor of `size` bytes, for which PyTorch was asked for `requested`.
+    #[inline]
+    pub fn allocated(&mut self, size: u64, requested: u64) {
+        self.tensors.allocated(size);
+        self.blocks.allocated(requested);
+    }
+
+    #[inline]
+    pub fn freed(&mut self, size: u64, requested: u64) {
+        self.tensors.freed(size);
+        self.blocks.freed(requested);
+    }
+
     pub fn reset(&mut self, reset: impl Fn(&mut Stat)) {
         [&mut self.blocks, &mut self.tensors]
             .into_iter()

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use gpusafe_container::{self as container, Cubin, Kind};
-use gpusafe_options::MachineCode as Wanted;
+use gpusafe_options::{MachineCode as Wanted, Options};
 use gpusafe_report::{closed_kernel, closed_reason};
 use gpusafe_sass::isa::Arch;
 use parking_lot::Mutex;
@@ -24,7 +24,7 @@ use super::build::{self, Request};
 use super::{Entry, compiler};
 use crate::contexts::Context;
 use crate::cuda::driver::cuStreamGetId;
-use crate::cuda::{Function, Stream, get};
+use crate::cuda::{self, Function, Stream, get};
 use crate::process::Runtime;
 
 /// The most copies of one kernel.
@@ -74,14 +74,25 @@ struct Replacement {
     entry: Arc<Entry>,
 }
 
+fn is_wanted(options: &Options, sm: u32) -> bool {
+    match options.machine_code {
+        Wanted::Off => false,
+        Wanted::Tested => Arch::of(sm) == Some(Arch::Hopper),
+        Wanted::All => Arch::of(sm).is_some(),
+    }
+}
+
+/// Whether kernels without PTX get checks on this process's GPUs, which must be of one kind for that.
+pub fn checks_machine_code(options: &Options) -> bool {
+    let first = cuda::sm(0);
+    first.is_ok_and(|sm| is_wanted(options, sm))
+        && cuda::devices().all(|device| cuda::sm(device) == first)
+}
+
 impl MachineCode {
     /// None if the user or the GPU rules checks out, or there is no code to add them to.
     pub(super) fn keep(runtime: &Runtime, request: &Request<'_>) -> Option<Self> {
-        let is_wanted = match runtime.options.machine_code {
-            Wanted::Off => false,
-            Wanted::Tested => Arch::of(request.sm) == Some(Arch::Hopper),
-            Wanted::All => Arch::of(request.sm).is_some(),
-        };
+        let is_wanted = is_wanted(&runtime.options, request.sm);
         Some(Self {
             image: is_wanted.then(|| container::extract(request.image, request.sm).ok())??,
             jit_options: request.jit_options.clone(),

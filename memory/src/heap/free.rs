@@ -1,0 +1,372 @@
+//! What becomes of an object after its free.
+//!
+//! It ends in three steps: for the host at the call; for kernels once the timeline has passed the work
+//! that may use it; and then its memory goes back. Memory that stays mapped waits in the quarantine first.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use gpusafe_mmu::Vmm;
+use gpusafe_uapi::device::Entry;
+
+use super::arena::is_in_arena;
+use super::guards::View;
+use super::{Heap, LARGEST_SMALL, Notice};
+use crate::driver::{ContextHandle, StreamInfo};
+use crate::objects::{Object, State};
+use crate::timeline::Point;
+
+/// Keeps the kernels' table of foreign objects short.
+const MAX_QUARANTINED: usize = 4096;
+/// A stream tells kernels of at most so many frees at a time. Each takes room in its queue, and a
+/// full queue would block the program.
+const MAX_ANNOUNCED: usize = 256;
+
+/// When a freed object is no longer in use.
+#[derive(Clone, Copy, Debug)]
+pub enum When {
+    /// Now, since the program has waited.
+    Now,
+    /// Once this stream has done what it has been given.
+    InStream(StreamInfo),
+    /// Once all streams have.
+    Settled,
+}
+
+#[derive(Clone, Copy)]
+pub enum After {
+    Stream(Point),
+    /// All work before this position.
+    All(u64),
+}
+
+pub enum Freed {
+    Object(Object),
+    View(View),
+    /// The bytes of a block of one of CUDA's pools.
+    Node(Range<u64>),
+}
+
+/// A free that queued work has not passed yet.
+pub struct Pending {
+    pub after: After,
+    pub freed: Freed,
+}
+
+enum Held {
+    /// CUDA made it, and would reuse its addresses at once.
+    Foreign(Object),
+    /// A block of an arena, which earlier work may use until a point.
+    Block(Range<u64>, Option<Point>),
+}
+
+impl Held {
+    fn bytes(&self) -> u64 {
+        match self {
+            Self::Foreign(object) => object.size,
+            Self::Block(block, _) => block.end - block.start,
+        }
+    }
+}
+
+/// Freed memory that is held back from reuse, the oldest first.
+#[derive(Default)]
+pub struct Quarantine {
+    held: VecDeque<Held>,
+    bytes: u64,
+}
+
+impl<V: Vmm> Heap<V> {
+    /// Lets the memory of `object` go, which the registry has just ended. Never waits.
+    pub fn free(&mut self, object: Object, when: When) {
+        if object.placed {
+            self.credit(&object.source, object.size);
+        }
+        let stream = match when {
+            When::Now => {
+                self.retire(object, None);
+                return self.advance();
+            }
+            When::InStream(stream) => stream,
+            When::Settled => {
+                return self.defer(
+                    After::All(self.timeline.positions().now()),
+                    Freed::Object(object),
+                );
+            }
+        };
+        let timeline = self.timeline.clone();
+        let mut queuing = timeline.queue(stream);
+        let point = queuing.point();
+        if !self.objects.read().is_tagged(object.base) && self.pending.len() < MAX_ANNOUNCED {
+            let offset = self.objects.write().tables.size_for_stream(object.base);
+            (self.driver).store_in_tables(stream, offset as u64, object.size | Entry::DEAD);
+            queuing.watch();
+        }
+        drop(queuing);
+        if self.loan(object.base).is_some() {
+            self.retire(object, Some(point));
+        } else {
+            self.pending.push_back(Pending {
+                after: After::Stream(point),
+                freed: Freed::Object(object),
+            });
+        }
+    }
+
+    /// Notes that the program has had CUDA free a block of one of its pools.
+    pub fn free_node(&mut self, bytes: Range<u64>) {
+        self.defer(
+            After::All(self.timeline.positions().now()),
+            Freed::Node(bytes),
+        );
+    }
+
+    pub(super) fn defer(&mut self, after: After, freed: Freed) {
+        let pending = Pending { after, freed };
+        if self.has_passed(after) {
+            self.finish(pending.freed);
+        } else {
+            self.pending.push_back(pending);
+        }
+    }
+
+    fn has_passed(&self, after: After) -> bool {
+        match after {
+            After::Stream(point) => self.timeline.has_passed(point),
+            After::All(position) => position <= self.timeline.positions().settled(),
+        }
+    }
+
+    /// Finishes the frees that the timeline is known to have passed.
+    #[inline]
+    pub fn advance(&mut self) {
+        let progress = self.timeline.positions().progress();
+        if std::mem::replace(&mut self.progress, progress) != progress {
+            self.finish_passed();
+        }
+    }
+
+    /// Likewise, after asking the driver if there are any.
+    pub fn poll(&mut self) {
+        if !self.pending.is_empty() || self.objects.read().has_unsettled() {
+            self.timeline.poll();
+            self.progress = self.timeline.positions().progress();
+            self.finish_passed();
+        }
+    }
+
+    /// As [`Heap::advance`], for a program that has just waited. Pools give memory back then.
+    pub fn after_wait(&mut self) {
+        if self.objects.read().has_unsettled() {
+            self.objects.write().settle();
+        }
+        self.advance();
+        self.trim_to_thresholds(true);
+    }
+
+    /// Whether some guard pages wait for the GPU.
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Whether some freed memory does.
+    pub fn awaits_the_gpu(&self) -> bool {
+        let holds_memory = |pending: &Pending| matches!(pending.freed, Freed::Object(_));
+        self.pending.iter().any(holds_memory)
+            || self.arenas.iter().any(|arena| arena.awaits_the_gpu())
+    }
+
+    /// Whether one of `pointers` leads into a freed object whose guard pages are not in place yet.
+    pub fn awaits_unmapping(&self, pointers: &[u64]) -> bool {
+        if self.pending.is_empty() {
+            return false;
+        }
+        let objects = self.objects.read();
+        let freed = pointers.iter().filter_map(|&pointer| {
+            (objects.owner(pointer)).filter(|object| !object.is_live() && object.holds(pointer, 1))
+        });
+        freed.into_iter().any(|object| {
+            self.pending.iter().any(|pending| match &pending.freed {
+                Freed::Object(own) => own.id == object.id && own.placed,
+                Freed::View(view) => {
+                    (objects.owner(view.address())).is_some_and(|own| own.id == object.id)
+                }
+                Freed::Node(_) => false,
+            })
+        })
+    }
+
+    #[cold]
+    fn finish_passed(&mut self) {
+        if self.objects.read().has_unsettled() {
+            self.objects.write().settle();
+        }
+        // Finishing one may take others from the queue.
+        let mut index = 0;
+        while let Some(pending) = self.pending.get(index) {
+            if !self.has_passed(pending.after) {
+                index += 1;
+            } else if let Some(pending) = self.pending.remove(index) {
+                let left = self.pending.len();
+                self.finish(pending.freed);
+                index = index.saturating_sub(left - self.pending.len().min(left));
+            }
+        }
+    }
+
+    fn finish(&mut self, freed: Freed) {
+        match freed {
+            Freed::Object(object) => self.retire(object, None),
+            Freed::View(view) => self.close_view(&view, State::Freed(Default::default())),
+            Freed::Node(bytes) => self.objects.write().remove_node(&bytes),
+        }
+    }
+
+    /// Lets an object's memory go. Only a block of an arena may be in use until a `point`.
+    fn retire(&mut self, object: Object, point: Option<Point>) {
+        self.remove_canary(object.base);
+        let loan = self
+            .loans
+            .remove(&object.base)
+            .or_else(|| self.loan(object.base));
+        if let Some(loan) = loan.filter(|loan| is_in_arena(loan.block.start)) {
+            match (loan.view, point) {
+                (Some(view), Some(point)) => self.defer(After::Stream(point), Freed::View(view)),
+                (Some(view), None) => self.close_view(&view, object.state),
+                (None, _) => {}
+            }
+            if object.size <= LARGEST_SMALL {
+                self.hold(Held::Block(loan.block, point));
+            } else {
+                self.return_block(loan.block, point);
+            }
+            return;
+        }
+        self.objects.write().withdraw(object.base);
+        if !object.placed {
+            self.notices.push(Notice::Refund(object.base));
+            return self.hold(Held::Foreign(object));
+        }
+        if let Some(backing) = self
+            .allocator
+            .backing(object.base)
+            .filter(|backing| backing.exclusive)
+        {
+            let state = self
+                .objects
+                .read()
+                .at(object.base)
+                .map(|object| object.state);
+            self.close_segment(
+                backing.start,
+                state.unwrap_or(State::Freed(Default::default())),
+            );
+        }
+        if let Err(error) = self.allocator.free(object.base) {
+            tracing::debug!("cannot unmap {:#x}: {error}", object.base);
+        }
+    }
+
+    fn hold(&mut self, held: Held) {
+        let most = self.settings.quarantine_bytes;
+        if held.bytes() > most {
+            return self.let_go(held);
+        }
+        self.quarantine.bytes += held.bytes();
+        self.quarantine.held.push_back(held);
+        self.shrink_quarantine(most, MAX_QUARANTINED);
+    }
+
+    fn shrink_quarantine(&mut self, bytes: u64, count: usize) {
+        while (self.quarantine.bytes > bytes || self.quarantine.held.len() > count)
+            && let Some(oldest) = self.quarantine.held.pop_front()
+        {
+            self.quarantine.bytes -= oldest.bytes();
+            self.let_go(oldest);
+        }
+    }
+
+    pub(super) fn empty_quarantine(&mut self) {
+        self.shrink_quarantine(0, 0);
+    }
+
+    fn let_go(&mut self, held: Held) {
+        match held {
+            Held::Block(block, point) => {
+                self.return_block(
+                    block,
+                    point.filter(|&point| !self.timeline.has_passed(point)),
+                );
+            }
+            Held::Foreign(object) => self.releases.push(object),
+        }
+    }
+
+    /// Whether [`Heap::take_releases`] would give any.
+    pub fn has_releases(&self) -> bool {
+        !self.releases.is_empty()
+    }
+
+    /// Forgets the objects that are CUDA's to free now, and gives them. CUDA's free waits for the GPU,
+    /// so this is for calls that may.
+    pub fn take_releases(&mut self) -> Vec<Object> {
+        let mut objects = self.objects.write();
+        self.releases
+            .iter()
+            .for_each(|object| objects.forget(object.base));
+        std::mem::take(&mut self.releases)
+    }
+
+    /// Gives back all freed memory that the GPU is done with. False if there was none.
+    pub fn reclaim(&mut self) -> bool {
+        let held = |heap: &Self| heap.allocator.statistics().physical_bytes;
+        let before = (held(self), self.pending.len(), self.quarantine.bytes);
+        self.timeline.poll();
+        self.finish_passed();
+        self.empty_quarantine();
+        self.trim(0);
+        self.allocator.trim_all();
+        before != (held(self), self.pending.len(), 0)
+    }
+
+    /// Frees what dies with `context`, whose work is done. Its live objects end in `state`.
+    pub fn context_ended(&mut self, context: ContextHandle, state: State) {
+        let is_owned = |object: &Object| object.context == Some(context);
+        self.finish_passed();
+        let mut dying: Vec<_> = self
+            .objects
+            .read()
+            .live()
+            .filter(|object| is_owned(object))
+            .cloned()
+            .collect();
+        self.pending.retain(|pending| match &pending.freed {
+            Freed::Object(object) if is_owned(object) => {
+                dying.push(object.clone());
+                false
+            }
+            _ => true,
+        });
+        self.quarantine.held.retain(|held| match held {
+            Held::Foreign(object) if is_owned(object) => {
+                self.quarantine.bytes -= object.size;
+                dying.push(object.clone());
+                false
+            }
+            _ => true,
+        });
+        dying.extend(self.releases.extract_if(.., |object| is_owned(object)));
+        for object in dying {
+            self.objects.write().end(object.base, state);
+            if object.placed {
+                self.retire(object, None);
+            } else {
+                self.notices.push(Notice::Refund(object.base));
+                self.objects.write().forget(object.base);
+            }
+        }
+        self.objects.write().drop_nodes_of(context);
+        self.reclaim();
+    }
+}

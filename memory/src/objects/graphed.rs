@@ -1,0 +1,149 @@
+//! The entries that kernels find for the allocation nodes of graphs, and the blocks of CUDA's pools.
+//!
+//! These share addresses in the order of a graph or a stream, which no table can follow. So an entry
+//! covers all that overlap, for as long as an executable graph or a queued kernel has one of them.
+
+use std::ops::Range;
+
+use gpusafe_uapi::device::Entry;
+
+use super::Registry;
+use crate::driver::ContextHandle;
+
+/// Allocations that overlap.
+pub(super) struct Cluster {
+    end: u64,
+    /// How many they are.
+    nodes: usize,
+    /// They are not all the same range.
+    mixed: bool,
+    /// The program has freed them, and kernels have been told.
+    dead: bool,
+    /// The context that their graphs die with. Without one, it may be any.
+    context: Option<ContextHandle>,
+}
+
+impl Registry {
+    /// Adds an allocation node of an executable graph that dies with `context`, if that is known.
+    pub fn add_node(&mut self, range: Range<u64>, mut context: Option<ContextHandle>) {
+        if range.is_empty() {
+            return;
+        }
+        let others = (self.foreign.within(&range)).filter(|object| !object.is_node());
+        for base in others.map(|object| object.base).collect::<Vec<_>>() {
+            self.forget(base);
+        }
+        let (mut base, mut end, mut nodes, mut mixed) = (range.start, range.end, 1, false);
+        while let Some(start) = self.cluster_in(&range)
+            && let Some(other) = self.remove_cluster(start)
+        {
+            mixed |= other.mixed || (start..other.end) != range;
+            context = context.filter(|&own| other.context == Some(own));
+            (base, end, nodes) = (base.min(start), end.max(other.end), nodes + other.nodes);
+        }
+        self.clusters.insert(
+            base,
+            Cluster {
+                end,
+                nodes,
+                mixed,
+                dead: false,
+                context,
+            },
+        );
+        self.publish_cluster(base, false);
+    }
+
+    fn publish_cluster(&mut self, base: u64, dead: bool) {
+        let Some(cluster) = self.clusters.get_mut(&base) else {
+            return;
+        };
+        cluster.dead = dead;
+        let size = (cluster.end - base) | if dead { Entry::DEAD } else { 0 };
+        self.overflowed |= !self.tables.set_foreign(base, size);
+        if cluster.mixed && !dead {
+            self.tables.set_parts(Entry { base, size }, 0, false);
+        }
+    }
+
+    /// Notes that a call has freed the allocation at `base`, which queued launches may still use.
+    pub fn free_node(&mut self, base: u64) {
+        if let Some(base) = self.cluster_in(&(base..base + 1)) {
+            self.freed_nodes.insert(base, self.positions.now());
+        }
+    }
+
+    /// Tells kernels of the frees that came no later than `settled`, before which all launches are done.
+    pub(super) fn settle_nodes(&mut self, settled: u64) {
+        let due = self
+            .freed_nodes
+            .extract_if(|_, position| *position <= settled);
+        for base in due.map(|(base, _)| base).collect::<Vec<_>>() {
+            if !self.holds_live_allocation(base) {
+                self.publish_cluster(base, true);
+            }
+        }
+    }
+
+    /// Undoes both, for a graph that is about to allocate `range` again.
+    pub fn revive_node(&mut self, range: &Range<u64>) {
+        if let Some(base) = self.cluster_in(range) {
+            self.freed_nodes.remove(&base);
+            if self.clusters[&base].dead {
+                self.publish_cluster(base, false);
+            }
+        }
+    }
+
+    fn holds_live_allocation(&self, base: u64) -> bool {
+        let end = self.clusters.get(&base).map_or(base, |cluster| cluster.end);
+        (self.foreign.within(&(base..end))).any(|object| object.is_live())
+    }
+
+    /// Undoes [`Registry::add_node`]. An allocation that outlives its graph keeps its entry.
+    pub fn remove_node(&mut self, range: &Range<u64>) {
+        if let Some(cluster) =
+            (self.cluster_in(range)).and_then(|base| self.clusters.get_mut(&base))
+        {
+            cluster.nodes = cluster.nodes.saturating_sub(1);
+        }
+        self.prune_cluster(range);
+    }
+
+    /// Drops the entry in `range` if neither a graph nor a live allocation needs it.
+    pub(super) fn prune_cluster(&mut self, range: &Range<u64>) {
+        if let Some(base) = self.cluster_in(range)
+            && self.clusters[&base].nodes == 0
+            && !self.holds_live_allocation(base)
+        {
+            self.remove_cluster(base);
+        }
+    }
+
+    /// Drops the entries of the graphs that may have died, unseen, with `context`.
+    pub fn drop_nodes_of(&mut self, context: ContextHandle) {
+        let dying = (self.clusters.iter())
+            .filter(|(_, cluster)| cluster.context.is_none_or(|own| own == context));
+        for base in dying.map(|(&base, _)| base).collect::<Vec<_>>() {
+            self.remove_cluster(base);
+        }
+    }
+
+    /// Drops the entries that overlap `range`, which CUDA has given to something else.
+    pub(super) fn drop_clusters(&mut self, range: &Range<u64>) {
+        while let Some(base) = self.cluster_in(range) {
+            self.remove_cluster(base);
+        }
+    }
+
+    fn cluster_in(&self, range: &Range<u64>) -> Option<u64> {
+        let (&base, cluster) = self.clusters.range(..range.end).next_back()?;
+        (cluster.end > range.start).then_some(base)
+    }
+
+    fn remove_cluster(&mut self, base: u64) -> Option<Cluster> {
+        self.tables.remove_foreign(base);
+        self.freed_nodes.remove(&base);
+        self.clusters.remove(&base)
+    }
+}

@@ -1,0 +1,178 @@
+//! The lists that tell kernels which bytes of a window are in use.
+
+use std::ops::Range;
+
+use gpusafe_uapi::device::shadow::UNIT_BYTES;
+use gpusafe_uapi::device::{Entry, LISTS, ListHeader};
+
+use super::TableWriter;
+
+const ENTRY_BYTES: u64 = size_of::<Entry>() as u64;
+const HEADER_BYTES: u64 = size_of::<ListHeader>() as u64;
+
+/// Some bytes of the tables: a header, and room for entries.
+#[derive(Clone, Copy, Debug)]
+struct Place {
+    offset: u64,
+    /// It has `UNIT_BYTES << order` bytes.
+    order: usize,
+}
+
+impl Place {
+    fn capacity(self) -> usize {
+        let entries = ((UNIT_BYTES << self.order) - HEADER_BYTES) / ENTRY_BYTES;
+        entries.try_into().unwrap_or(usize::MAX)
+    }
+
+    fn entry(self, index: usize) -> u64 {
+        self.offset + HEADER_BYTES + index as u64 * ENTRY_BYTES
+    }
+}
+
+/// Deals out places. A header stays a header of the same capacity for good, so a kernel that follows
+/// an old entry still reads within the tables.
+pub(super) struct Places {
+    /// By order.
+    free: Vec<Vec<u64>>,
+    end: u64,
+    /// Kernels can read the tables up to here.
+    readable: u64,
+}
+
+impl Default for Places {
+    fn default() -> Self {
+        Self {
+            free: Vec::new(),
+            end: LISTS.start,
+            readable: super::INITIAL_TABLE_BYTES,
+        }
+    }
+}
+
+/// The tables must first be made readable up to so many bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TablesFull(pub u64);
+
+impl Places {
+    fn take(&mut self, order: usize) -> Result<Place, TablesFull> {
+        if let Some(offset) = self.free.get_mut(order).and_then(Vec::pop) {
+            return Ok(Place { offset, order });
+        }
+        let (offset, end) = (self.end, self.end + (UNIT_BYTES << order));
+        if end > self.readable {
+            return Err(TablesFull(end.next_power_of_two()));
+        }
+        self.end = end;
+        Ok(Place { offset, order })
+    }
+
+    pub fn grown(&mut self, bytes: u64) {
+        self.readable = bytes;
+    }
+}
+
+/// One window's list.
+#[derive(Default)]
+pub(super) struct List {
+    entries: Vec<Range<u64>>,
+    version: u32,
+    /// The last is in use. Running kernels may still read the others.
+    places: Vec<Place>,
+}
+
+impl List {
+    /// Makes room for one more entry than it has, and than `live`. `window` is its slot's entry.
+    pub fn reserve(
+        &mut self,
+        tables: &mut TableWriter,
+        window: Entry,
+        live: usize,
+    ) -> Result<(), TablesFull> {
+        let old = self.places.last().copied();
+        if old.is_some_and(|old| old.capacity() > self.entries.len().max(live)) {
+            return Ok(());
+        }
+        let place = tables.places.take(old.map_or(0, |old| old.order + 2))?;
+        self.places.push(place);
+        self.publish(tables, 0..self.entries.len());
+        tables.set_entry(window.base, window.with_list(place.offset));
+        Ok(())
+    }
+
+    /// Adds `range`, as one entry with those that it overlaps.
+    pub fn add(&mut self, tables: &mut TableWriter, range: Range<u64>) {
+        let indexes = self.overlapping(&range);
+        let others = self.entries[indexes.clone()].iter();
+        let hull = others.fold(range, |hull, other| {
+            hull.start.min(other.start)..hull.end.max(other.end)
+        });
+        self.replace(tables, indexes, &[hull]);
+    }
+
+    /// Replaces the entries that overlap `range` with what `live` gives for the bytes that they span.
+    pub fn prune(
+        &mut self,
+        tables: &mut TableWriter,
+        range: &Range<u64>,
+        live: impl FnOnce(Range<u64>) -> Vec<Range<u64>>,
+    ) {
+        let indexes = self.overlapping(range);
+        if !indexes.is_empty() {
+            let span = self.entries[indexes.start].start..self.entries[indexes.end - 1].end;
+            self.replace(tables, indexes, &live(span));
+        }
+    }
+
+    /// Removes the entries that lie wholly in `range`.
+    pub fn drop_within(&mut self, tables: &mut TableWriter, range: &Range<u64>) {
+        let first = (self.entries).partition_point(|entry| entry.start < range.start);
+        let end = (self.entries).partition_point(|entry| entry.end <= range.end);
+        self.replace(tables, first..end.max(first), &[]);
+    }
+
+    /// Gives its places back. No kernel may be using its window.
+    pub fn release(&mut self, tables: &mut TableWriter) {
+        for Place { offset, order } in std::mem::take(self).places {
+            let free = &mut tables.places.free;
+            free.resize(free.len().max(order + 1), Vec::new());
+            free[order].push(offset);
+        }
+    }
+
+    fn overlapping(&self, range: &Range<u64>) -> Range<usize> {
+        let first = (self.entries).partition_point(|entry| entry.end <= range.start);
+        let rest = self.entries[first..].iter();
+        first..first + rest.take_while(|entry| entry.start < range.end).count()
+    }
+
+    fn replace(&mut self, tables: &mut TableWriter, indexes: Range<usize>, new: &[Range<u64>]) {
+        if self.entries[indexes.clone()] != *new {
+            let moves_the_rest = indexes.len() != new.len();
+            self.entries.splice(indexes.clone(), new.iter().cloned());
+            let end = if moves_the_rest {
+                self.entries.len()
+            } else {
+                indexes.end
+            };
+            self.publish(tables, indexes.start..end);
+        }
+    }
+
+    fn publish(&mut self, tables: &mut TableWriter, indexes: Range<usize>) {
+        let Some(&place) = self.places.last() else {
+            return;
+        };
+        assert!(self.entries.len() <= place.capacity(), "room is reserved");
+        let count = u32::try_from(self.entries.len()).expect("the tables hold it");
+        let entries = self.entries[indexes.clone()].iter().map(|range| Entry {
+            base: range.start,
+            size: range.end - range.start,
+        });
+        self.version = self.version.wrapping_add(2);
+        let header = ListHeader {
+            version: self.version,
+            count,
+        };
+        tables.write_list(place.offset, header, place.entry(indexes.start), entries);
+    }
+}

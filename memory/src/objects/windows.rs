@@ -1,0 +1,284 @@
+//! The objects in a window: one more mapping of a whole segment, whose address serves as a tag.
+
+use std::ops::Range;
+
+use gpusafe_plan::Resolved;
+use gpusafe_uapi::device::{Entry, TAG_REACH_BYTES};
+
+use super::lists::{List, TablesFull};
+use super::registry::Slot;
+use super::{Extents, Object, Registry, State, TableWriter};
+use crate::timeline::Positions;
+
+const REACH: u64 = TAG_REACH_BYTES as u64;
+
+/// How well a window suits a block. Less is better.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fit {
+    /// It has this very object, which is permanent.
+    Same,
+    /// It knows of no object there, and has none that is live anywhere.
+    Empty,
+    /// It knows of no object there.
+    Unused,
+    /// It has had objects there. This tells whether a graph may know one, and the id of the last.
+    Used(bool, u64),
+    /// It has permanent objects there, whose bounds would become one with the block's.
+    Shared,
+    /// It has a live neighbour of the block.
+    Taken,
+}
+
+pub(super) struct Window {
+    pub id: u64,
+    entry: Entry,
+    /// Where the segment's own allocator has the window's first byte.
+    home: u64,
+    /// Live objects, and the last that was freed in each place.
+    pub records: Extents,
+    live: usize,
+    list: List,
+    /// Spans the freed objects that are still in the list. No work from this position on may use one.
+    freed: Option<(Range<u64>, u64)>,
+}
+
+fn surroundings(range: &Range<u64>) -> Range<u64> {
+    range.start - 2 * REACH..range.end + 2 * REACH
+}
+
+impl Window {
+    /// The live object that `address` is in or near, or else the freed one that it is in.
+    #[inline]
+    pub fn owner(&self, address: u64) -> Option<&Object> {
+        let mut freed = None;
+        for object in (self.records).overlapping_from_last(address - REACH..address + REACH) {
+            if object.is_live() {
+                return Some(object);
+            }
+            freed = freed.or(object.extent.contains(&address).then_some(object));
+        }
+        freed
+    }
+
+    #[inline]
+    pub fn resolve(&self, pointer: u64) -> Resolved {
+        match self.owner(pointer) {
+            Some(object) if object.is_live() => object.resolved(),
+            // Checks trust a root only near its base, and a view may start far from its object's.
+            Some(object) => Resolved::Dead {
+                base: object.base.max((pointer - 16) & !15),
+            },
+            None => Resolved::Dead { base: 0 },
+        }
+    }
+
+    /// Notes that the object at `extent` has just ended. True if the list had no other freed one.
+    #[inline]
+    pub fn ended(
+        &mut self,
+        tables: &mut TableWriter,
+        extent: Range<u64>,
+        positions: &Positions,
+    ) -> bool {
+        self.live -= 1;
+        let is_first = self.freed.is_none();
+        let now = positions.now();
+        // Earlier frees need not wait for this one, whose entry must stay.
+        if self
+            .freed
+            .as_ref()
+            .is_some_and(|&(_, position)| position < now)
+        {
+            self.prune(tables, positions.settled(), Some(extent.start));
+        }
+        let span = self.freed.iter().fold(extent, |span, (other, _)| {
+            span.start.min(other.start)..span.end.max(other.end)
+        });
+        self.freed = Some((span, now));
+        is_first
+    }
+
+    /// Takes the freed objects out of the list, but the one at `kept`, if all work before their
+    /// frees is `settled`. True if none is left.
+    fn prune(&mut self, tables: &mut TableWriter, settled: u64, kept: Option<u64>) -> bool {
+        if let Some((range, _)) = self.freed.take_if(|(_, position)| *position <= settled) {
+            self.list.prune(tables, &range, |span| {
+                let live = self
+                    .records
+                    .within(&span)
+                    .filter(|object| object.is_live() || Some(object.base) == kept);
+                let bytes = live.map(|object| object.base..object.end());
+                bytes.filter(|bytes| bytes.end > span.start).collect()
+            });
+        }
+        self.freed.is_none()
+    }
+}
+
+impl Registry {
+    #[inline]
+    fn window(&self, address: u64) -> Option<&Window> {
+        match self.slots.get(&self.slot(address)?)? {
+            Slot::Window(window) => Some(window),
+            Slot::Object(_) => None,
+        }
+    }
+
+    #[inline]
+    fn window_mut(&mut self, address: u64) -> Option<(&mut Window, &mut TableWriter)> {
+        match self.slots.get_mut(&self.slot(address)?)? {
+            Slot::Window(window) => Some((window, &mut self.tables)),
+            Slot::Object(_) => None,
+        }
+    }
+
+    /// Whether `address` is in the slot of a window.
+    pub fn is_tagged(&self, address: u64) -> bool {
+        self.window(address).is_some()
+    }
+
+    /// The block that the tagged object at `base` has, and its record, unless that is permanent.
+    #[inline]
+    pub(crate) fn tagged_block(&self, base: u64) -> Option<(Range<u64>, &Object)> {
+        let window = self.window(base)?;
+        let object = window.records.at(base).filter(|object| !object.permanent)?;
+        let start = base - window.entry.base + window.home;
+        Some((start..start + (object.extent.end - base), object))
+    }
+
+    /// Adds a window at `addresses`, for a segment that starts at `home`.
+    pub(crate) fn open_window(&mut self, addresses: Range<u64>, home: u64) {
+        let Some(slot) = self.slot(addresses.start) else {
+            return;
+        };
+        let window = Window {
+            id: self.new_id(),
+            entry: Entry {
+                base: addresses.start,
+                size: addresses.end - addresses.start,
+            },
+            home,
+            records: Extents::default(),
+            live: 0,
+            list: List::default(),
+            freed: None,
+        };
+        self.slots.insert(slot, Slot::Window(Box::new(window)));
+    }
+
+    /// How well the window of `extent` suits an object of `size` bytes there.
+    #[inline]
+    pub(crate) fn fit(&self, extent: &Range<u64>, size: u64, permanent: bool) -> Fit {
+        let Some(window) = self.window(extent.start) else {
+            return Fit::Taken;
+        };
+        let mut fit = if window.live == 0 {
+            Fit::Empty
+        } else {
+            Fit::Unused
+        };
+        for other in window.records.overlapping_from_last(surroundings(extent)) {
+            fit = fit.max(match other {
+                _ if !other.is_live() => Fit::Used(other.id <= self.known_to_graphs, other.id),
+                _ if !other.permanent => Fit::Taken,
+                _ if permanent && (other.base, other.size) == (extent.start, size) => {
+                    return Fit::Same;
+                }
+                _ => Fit::Shared,
+            });
+        }
+        fit
+    }
+
+    /// Makes room for one more object in the list of the window at `address`.
+    #[inline]
+    pub(crate) fn reserve_entry(&mut self, address: u64) -> Result<(), TablesFull> {
+        self.window_mut(address).map_or(Ok(()), |(window, tables)| {
+            window.list.reserve(tables, window.entry, window.live)
+        })
+    }
+
+    /// Adds a live object to a window that has room, and is not [`Fit::Taken`].
+    #[inline]
+    pub(crate) fn insert_tagged(&mut self, mut object: Object) {
+        self.admit(&mut object);
+        let slot = self
+            .slot(object.base)
+            .and_then(|slot| self.slots.get_mut(&slot));
+        let Some(Slot::Window(window)) = slot else {
+            return;
+        };
+        let mut displaced = smallvec::SmallVec::<[u64; 4]>::new();
+        let extent = object.extent.clone();
+        for other in window.records.overlapping_from_last(surroundings(&extent)) {
+            if other.is_live() {
+                let (base, end) = (object.base.min(other.base), object.end().max(other.end()));
+                object.extent = base..object.extent.end.max(other.extent.end);
+                (object.base, object.size, object.permanent) = (base, end - base, true);
+                window.live -= 1;
+            }
+            displaced.push(other.base);
+        }
+        for base in displaced {
+            let overlaps =
+                |other: &Object| other.base < object.extent.end && object.base < other.extent.end;
+            if let Some(old) = window.records.remove_if(base, overlaps) {
+                self.former.remember(old);
+            }
+        }
+        window.live += 1;
+        window.list.add(&mut self.tables, object.base..object.end());
+        window.records.insert_in_gap(object);
+    }
+
+    /// Lets the lists have the first `bytes` of the tables.
+    pub(crate) fn tables_grown(&mut self, bytes: u64) {
+        self.tables.places.grown(bytes);
+    }
+
+    /// Ends the objects at `addresses` of a window, whose memory has gone.
+    pub(crate) fn vacate(&mut self, addresses: Range<u64>, state: State) {
+        let records = self.window(addresses.start).map(|window| &window.records);
+        let within = records
+            .iter()
+            .flat_map(|records| records.within(&addresses));
+        let live = within.filter(|object| object.is_live());
+        for base in live.map(|object| object.base).collect::<Vec<_>>() {
+            self.end(base, state);
+        }
+        if let Some((window, tables)) = self.window_mut(addresses.start) {
+            // An entry that reaches out of these addresses may stand for other objects too.
+            window.list.drop_within(tables, &addresses);
+        }
+    }
+
+    /// Ends the window at `start`. Its records stay for a while, for reports.
+    pub(crate) fn close_window(&mut self, start: u64, state: State) {
+        self.vacate(start..u64::MAX, state);
+        let Some((window, tables)) = self.window_mut(start) else {
+            return;
+        };
+        tables.set_entry(start, Entry::default());
+        window.list.release(tables);
+        let (id, records) = (window.id, window.records.len());
+        self.remember(start, id, 1 + records);
+    }
+
+    /// Whether kernels may still be allowed objects that the program has freed.
+    #[inline]
+    pub fn has_unsettled(&self) -> bool {
+        !self.unpruned.is_empty() || !self.freed_nodes.is_empty()
+    }
+
+    /// Takes from kernels the freed objects that no queued work may use any more.
+    pub fn settle(&mut self) {
+        let settled = self.positions.settled();
+        let mut unpruned = std::mem::take(&mut self.unpruned);
+        unpruned.retain(|&address| {
+            (self.window_mut(address))
+                .is_some_and(|(window, tables)| !window.prune(tables, settled, None))
+        });
+        self.unpruned = unpruned;
+        self.settle_nodes(settled);
+    }
+}

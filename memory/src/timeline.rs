@@ -1,0 +1,398 @@
+//! The one answer to "has this stream passed this point?".
+//!
+//! All work that the program queues has a *position*, counted from zero over all streams. The
+//! timeline learns what is done from the program's own waits, from events that it records now and
+//! then, and by asking. It may be late, but never early.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::driver::{ContextHandle, Driver, Event, Stream, StreamId, StreamInfo};
+
+/// A stream gets an event after so much work, so that one which is never idle is seen to move.
+const MARK_EVERY: u32 = 128;
+/// It gets no more while so many have not fired. They take room in its queue, and a full queue would
+/// block the program.
+const MAX_MARKS: usize = 8;
+/// Dependencies between streams are pruned when there are this many.
+const MAX_DEPENDENCIES: usize = 4096;
+
+/// The work of a stream that came before a position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Point {
+    /// The stream.
+    pub stream: StreamId,
+    /// The position.
+    pub position: u64,
+}
+
+/// The counts of a timeline, which need no lock.
+#[derive(Debug, Default)]
+pub struct Positions {
+    next: AtomicU64,
+    /// One more than the first position that may not be done, or zero if all are.
+    unfinished: AtomicU64,
+    progress: AtomicU64,
+}
+
+impl Positions {
+    /// The position of the next work.
+    #[inline]
+    pub fn now(&self) -> u64 {
+        self.next.load(Ordering::Acquire)
+    }
+
+    /// All work before this position is done.
+    #[inline]
+    pub fn settled(&self) -> u64 {
+        // In this order: work is counted as unfinished before its position is given out.
+        let now = self.now();
+        let first = self.unfinished.load(Ordering::Acquire).checked_sub(1);
+        first.map_or(now, |first| first.min(now))
+    }
+
+    /// Grows whenever some work is found to be done.
+    #[inline]
+    pub fn progress(&self) -> u64 {
+        self.progress.load(Ordering::Acquire)
+    }
+}
+
+/// A stream with work that may not be done.
+struct Busy {
+    stream: StreamInfo,
+    /// Its handle is of no use, or means another stream in each thread.
+    anonymous: bool,
+    /// Its work before this position is done.
+    first: u64,
+    /// The position after its last work.
+    end: u64,
+    /// Positions whose calls have not returned. CUDA may not have that work yet.
+    queuing: SmallVec<[u64; 2]>,
+    marks: VecDeque<(u64, Event)>,
+    unmarked: u32,
+}
+
+impl Busy {
+    /// CUDA has all its work before this position.
+    fn submitted(&self) -> u64 {
+        self.queuing.iter().copied().min().unwrap_or(self.end)
+    }
+
+    fn is_in(&self, context: ContextHandle) -> bool {
+        self.stream.context == context || self.stream.parent == context
+    }
+}
+
+#[derive(Default)]
+struct State {
+    busy: FxHashMap<StreamId, Busy>,
+    spare_events: FxHashMap<ContextHandle, Vec<Event>>,
+    /// What the program's events stand for.
+    events: FxHashMap<Event, Point>,
+    /// The first stream's later work comes after the second's work before this position.
+    dependencies: FxHashMap<(StreamId, StreamId), u64>,
+}
+
+impl State {
+    fn has_passed(&self, point: Point) -> bool {
+        (self.busy.get(&point.stream)).is_none_or(|busy| busy.first >= point.position)
+    }
+
+    fn depend(&mut self, stream: StreamId, point: Point) {
+        if self.dependencies.len() >= MAX_DEPENDENCIES {
+            (self.dependencies).retain(|(_, other), _| self.busy.contains_key(other));
+            if self.dependencies.len() >= MAX_DEPENDENCIES / 2 {
+                self.dependencies.clear();
+            }
+        }
+        let known = self.dependencies.entry((stream, point.stream)).or_default();
+        *known = point.position.max(*known);
+    }
+}
+
+/// The streams of a process.
+pub struct Timeline {
+    driver: Arc<dyn Driver>,
+    positions: Arc<Positions>,
+    state: Mutex<State>,
+}
+
+/// Lives across the call that gives a stream some work.
+pub struct Queuing<'a> {
+    timeline: &'a Timeline,
+    stream: StreamId,
+    position: u64,
+    mark: bool,
+}
+
+impl Queuing<'_> {
+    /// The position of the work.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// What its stream has passed once the work is done.
+    pub fn point(&self) -> Point {
+        Point {
+            stream: self.stream,
+            position: self.position + 1,
+        }
+    }
+
+    /// Has an event follow the work, so that its end can be seen while the stream stays busy.
+    pub fn watch(&mut self) {
+        self.mark = true;
+    }
+}
+
+impl Drop for Queuing<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let state = &mut *self.timeline.state.lock();
+        if let Some(busy) = state.busy.get_mut(&self.stream) {
+            busy.queuing.retain(|position| *position != self.position);
+            busy.unmarked += 1;
+            if self.mark || busy.unmarked >= MARK_EVERY {
+                self.timeline.read_marks(state, self.stream);
+                let busy = state.busy.get_mut(&self.stream);
+                let is_crowded = busy.is_some_and(|busy| {
+                    busy.unmarked = 0;
+                    busy.marks.len() == MAX_MARKS
+                });
+                if self.mark || !is_crowded {
+                    self.timeline.mark(state, self.stream);
+                }
+            }
+        }
+    }
+}
+
+impl Timeline {
+    /// A timeline without any work.
+    pub fn new(driver: Arc<dyn Driver>) -> Self {
+        Self {
+            driver,
+            positions: Arc::default(),
+            state: Mutex::default(),
+        }
+    }
+
+    /// Its counts.
+    #[inline]
+    pub fn positions(&self) -> &Arc<Positions> {
+        &self.positions
+    }
+
+    /// Gives a position to work that the caller is about to queue.
+    #[inline]
+    pub fn queue(&self, stream: StreamInfo) -> Queuing<'_> {
+        let mut state = self.state.lock();
+        let position = self.positions.now();
+        if state.busy.is_empty() {
+            (self.positions.unfinished).store(position + 1, Ordering::Release);
+        }
+        self.positions.next.store(position + 1, Ordering::Release);
+        let busy = state.busy.entry(stream.id).or_insert_with(|| Busy {
+            stream,
+            anonymous: stream.handle == Stream::PER_THREAD,
+            first: position,
+            end: position,
+            queuing: SmallVec::new(),
+            marks: VecDeque::new(),
+            unmarked: 0,
+        });
+        busy.end = position + 1;
+        busy.queuing.push(position);
+        Queuing {
+            timeline: self,
+            stream: stream.id,
+            position,
+            mark: false,
+        }
+    }
+
+    /// Whether the work before `point` is known to be done.
+    pub fn has_passed(&self, point: Point) -> bool {
+        self.state.lock().has_passed(point)
+    }
+
+    /// Whether whatever `stream` is given from now on runs after the work before `point`.
+    pub fn precedes(&self, point: Point, stream: StreamId) -> bool {
+        let state = self.state.lock();
+        let awaited = state.dependencies.get(&(stream, point.stream));
+        point.stream == stream
+            || awaited.is_some_and(|&position| position >= point.position)
+            || state.has_passed(point)
+    }
+
+    /// Runs `wait`, which says whether the program has waited for all that `stream` was given.
+    pub fn wait_for_stream(&self, stream: StreamId, wait: impl FnOnce() -> bool) {
+        let submitted = self.state.lock().busy.get(&stream).map(Busy::submitted);
+        if let (true, Some(position)) = (wait(), submitted) {
+            self.pass(&mut self.state.lock(), [Point { stream, position }]);
+        }
+    }
+
+    /// Likewise for all streams of `context`.
+    pub fn wait_for_context(&self, context: ContextHandle, wait: impl FnOnce() -> bool) {
+        let submitted: SmallVec<[Point; 4]> = (self.state.lock().busy.iter())
+            .filter(|(_, busy)| busy.is_in(context))
+            .map(|(&stream, busy)| Point {
+                stream,
+                position: busy.submitted(),
+            })
+            .collect();
+        if wait() && !submitted.is_empty() {
+            self.pass(&mut self.state.lock(), submitted);
+        }
+    }
+
+    /// Likewise for the work before one of the program's events.
+    pub fn wait_for_event(&self, event: Event, wait: impl FnOnce() -> bool) {
+        self.with_event(event, wait, |state, point| self.pass(state, [point]));
+    }
+
+    /// Runs `order`, which says whether the program has made `stream` wait for its `event`.
+    pub fn order_after(&self, stream: StreamId, event: Event, order: impl FnOnce() -> bool) {
+        self.with_event(event, order, |state, point| state.depend(stream, point));
+    }
+
+    fn with_event(
+        &self,
+        event: Event,
+        call: impl FnOnce() -> bool,
+        then: impl FnOnce(&mut State, Point),
+    ) {
+        let before = self.state.lock().events.get(&event).copied();
+        if let (true, Some(point)) = (call(), before) {
+            let state = &mut *self.state.lock();
+            // Another thread may have recorded it anew.
+            if state.events.get(&event) == Some(&point) {
+                then(state, point);
+            }
+        }
+    }
+
+    /// Runs `record`, which says whether the program has recorded its `event` in `stream`. Without a
+    /// stream, the event stands for nothing that the timeline knows.
+    pub fn record(&self, event: Event, stream: Option<StreamId>, record: impl FnOnce() -> bool) {
+        let mut state = self.state.lock();
+        state.events.remove(&event);
+        let point = stream.and_then(|stream| {
+            let position = state.busy.get(&stream)?.submitted();
+            Some(Point { stream, position })
+        });
+        drop(state);
+        if let (true, Some(point)) = (record(), point) {
+            self.state.lock().events.insert(event, point);
+        }
+    }
+
+    /// Asks the driver what is done. Never waits.
+    pub fn poll(&self) {
+        let state = &mut *self.state.lock();
+        for stream in state.busy.keys().copied().collect::<SmallVec<[_; 8]>>() {
+            let busy = &state.busy[&stream];
+            let position = busy.submitted();
+            if position > busy.first && !busy.anonymous && self.driver.is_idle(busy.stream) {
+                self.pass(state, [Point { stream, position }]);
+            } else {
+                self.read_marks(state, stream);
+            }
+        }
+    }
+
+    /// Runs `call` while no stream is asked about, as one that is beginning a capture must not be.
+    pub fn undisturbed<T>(&self, call: impl FnOnce() -> T) -> T {
+        let _state = self.state.lock();
+        call()
+    }
+
+    /// Makes the later work of `stream` wait for `point`, on the GPU. False if it cannot.
+    pub fn insert_dependency(&self, point: Point, stream: StreamInfo) -> bool {
+        let state = &mut *self.state.lock();
+        let covers = |&&(position, _): &&(u64, Event)| position >= point.position;
+        let mark = |state: &State| {
+            let busy = state.busy.get(&point.stream)?;
+            busy.marks.iter().find(covers).copied()
+        };
+        let is_named = |busy: &Busy| !busy.anonymous;
+        if mark(state).is_none() && state.busy.get(&point.stream).is_some_and(is_named) {
+            self.mark(state, point.stream);
+        }
+        let ordered = mark(state).filter(|&(_, event)| self.driver.order_after(stream, event));
+        if let Some((position, _)) = ordered {
+            state.depend(stream.id, Point { position, ..point });
+        }
+        ordered.is_some() || state.has_passed(point)
+    }
+
+    /// Notes that the program is about to destroy `stream`, whose work goes on.
+    pub fn stream_ends(&self, stream: StreamId) {
+        let state = &mut *self.state.lock();
+        self.mark(state, stream);
+        if let Some(busy) = state.busy.get_mut(&stream) {
+            busy.anonymous = true;
+        }
+    }
+
+    /// Forgets the streams and events of `context`, whose work is over.
+    pub fn context_ended(&self, context: ContextHandle) {
+        let state = &mut *self.state.lock();
+        state.busy.retain(|_, busy| !busy.is_in(context));
+        // Those of its shares go too. Any that live on are only lost to the timeline.
+        state.spare_events.clear();
+        state.events.clear();
+        self.pass(state, []);
+    }
+
+    fn mark(&self, state: &mut State, stream: StreamId) {
+        let Some(busy) = state.busy.get_mut(&stream) else {
+            return;
+        };
+        let position = busy.submitted();
+        let newest = (busy.marks.len() == MAX_MARKS).then(|| busy.marks.pop_back());
+        let spare = || state.spare_events.get_mut(&busy.stream.context)?.pop();
+        let event = newest.flatten().map(|(_, event)| event).or_else(spare);
+        let recorded = self.driver.record(busy.stream, event);
+        busy.marks.extend(recorded.map(|event| (position, event)));
+    }
+
+    fn read_marks(&self, state: &mut State, stream: StreamId) {
+        let marks = state
+            .busy
+            .get(&stream)
+            .into_iter()
+            .flat_map(|busy| &busy.marks);
+        let fired = marks.take_while(|(_, event)| self.driver.has_fired(*event));
+        if let Some(&(position, _)) = fired.last() {
+            self.pass(state, [Point { stream, position }]);
+        }
+    }
+
+    fn pass(&self, state: &mut State, points: impl IntoIterator<Item = Point>) {
+        for Point { stream, position } in points {
+            let Some(busy) = state.busy.get_mut(&stream) else {
+                continue;
+            };
+            busy.first = busy.first.max(position);
+            let fired = busy.marks.partition_point(|mark| mark.0 <= busy.first);
+            if fired > 0 {
+                let spare = state.spare_events.entry(busy.stream.context).or_default();
+                spare.extend(busy.marks.drain(..fired).map(|(_, event)| event));
+            }
+            if busy.first >= busy.end {
+                state.busy.remove(&stream);
+            }
+        }
+        let first = state.busy.values().map(|busy| busy.first).min();
+        (self.positions.unfinished).store(first.map_or(0, |first| first + 1), Ordering::Release);
+        self.positions.progress.fetch_add(1, Ordering::Release);
+    }
+}

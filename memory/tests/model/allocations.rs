@@ -1,0 +1,94 @@
+//! What the program's own allocations are promised.
+
+use gpusafe_memory::heap::{PoolUsage, When};
+use gpusafe_mmu::Error;
+use gpusafe_plan::Resolved;
+
+use crate::gpu::stream;
+use crate::page_tables::{GIB, MIB};
+use crate::{GUARDS, POOL, Rig, TAGS};
+
+#[test]
+fn small_blocks_take_what_cuda_would_and_all_have_exact_bounds() {
+    const COUNT: u64 = 300_000;
+    let mut rig = Rig::new(TAGS);
+    let blocks = Vec::from_iter((0..COUNT).map(|_| rig.allocate(256, None)));
+    assert!(rig.physical_bytes() <= COUNT * 512 + 4 * MIB);
+    for &base in blocks.iter().step_by(997) {
+        assert_eq!(rig.resolve(base + 256), Resolved::Live { base, size: 256 });
+        assert!(rig.is_allowed(base + 255) && !rig.is_allowed(base + 256) && !rig.is_allowed(base + 512));
+    }
+    assert!(rig.heap.take_notices().is_empty());
+}
+
+#[test]
+fn scratch_is_reused_in_its_stream_at_once_and_in_another_after_an_event() {
+    for (settings, giver) in [(TAGS, 0), (TAGS, 1), (GUARDS, 0)] {
+        let mut rig = Rig::new(settings);
+        for _ in 0..40 {
+            let scratch = rig.allocate(GIB, Some(0));
+            rig.order(0, giver);
+            rig.touch(giver, scratch, GIB);
+            rig.free(scratch, Some(giver));
+            rig.order(giver, 0);
+        }
+        assert_eq!(rig.physical_bytes(), GIB);
+        rig.synchronize();
+        assert!(rig.physical_bytes() <= 32 * MIB);
+        rig.finish();
+    }
+}
+
+#[test]
+fn blocks_of_an_odd_size_fill_the_gpu_and_then_wait_for_another_streams_frees() {
+    let mut rig = Rig::new(TAGS);
+    rig.pages.state().capacity = Some(GIB);
+    let blocks = Vec::from_iter(std::iter::from_fn(|| rig.try_allocate(5_000_000, Some(0)).ok()));
+    assert!(blocks.len() as u64 >= GIB / 5_000_000 - 1);
+    for base in blocks {
+        rig.touch(0, base, 5_000_000);
+        rig.free(base, Some(0));
+    }
+    let whole = rig.allocate(GIB, Some(1));
+    rig.touch(1, whole, GIB);
+    assert!(!rig.step(1));
+    rig.free(whole, Some(1));
+    rig.finish();
+}
+
+#[test]
+fn a_pool_serves_its_limit_to_the_byte() {
+    let mut rig = Rig::new(TAGS);
+    rig.heap.add_pool(POOL, PoolUsage { limit: 64 * MIB, ..PoolUsage::default() });
+    let blocks = [(); 64].map(|()| rig.allocate(MIB, Some(0)));
+    assert!(matches!(rig.try_allocate(1, Some(0)), Err(Error::OverQuota)));
+    rig.free(blocks[0], Some(0));
+    rig.allocate(MIB, Some(0));
+}
+
+#[test]
+fn frees_behind_a_running_kernel_take_little_room_in_its_queue() {
+    for settings in [TAGS, GUARDS] {
+        let mut rig = Rig::new(settings);
+        for _ in 0..3000 {
+            let base = rig.allocate(1024, Some(0));
+            rig.free(base, Some(0));
+        }
+        assert!(rig.gpu.state().queued(stream(0)) < 600);
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_free_that_cannot_wait_is_finished_when_the_streams_are_seen_to_be_done() {
+    let mut rig = Rig::new(TAGS);
+    rig.pages.state().capacity = Some(GIB);
+    for _ in 0..5 {
+        let base = rig.allocate(GIB, None);
+        rig.touch(1, base, GIB);
+        rig.end(base, |_| When::Settled);
+        assert!(matches!(rig.try_allocate(GIB, None), Err(Error::OutOfMemory)));
+        assert!(rig.step(1));
+    }
+    rig.finish();
+}

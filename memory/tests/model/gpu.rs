@@ -1,0 +1,123 @@
+//! A stand-in for CUDA's streams. Their work runs only when a test says so, in any order that CUDA allows.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Mutex, MutexGuard};
+
+use gpusafe_memory::driver::{ContextHandle, Driver, Event, Stream, StreamId, StreamInfo};
+
+pub const CONTEXT: ContextHandle = ContextHandle(1);
+
+pub fn stream(number: usize) -> StreamInfo {
+    StreamInfo {
+        id: StreamId(number as u64 + 1),
+        handle: Stream(0x100 + number),
+        context: CONTEXT,
+        parent: CONTEXT,
+    }
+}
+
+/// A kernel's use of the first and the last byte of an object.
+#[derive(Clone, Copy, Debug)]
+pub struct Use {
+    pub base: u64,
+    pub size: u64,
+    /// What it leaves there.
+    pub stamp: u64,
+    /// Whether it expects to find that.
+    pub reads: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Work {
+    Kernel(Use),
+    /// Each recording of an event has a number.
+    Fire(u64),
+    Await(u64),
+    Store { offset: u64, value: u64 },
+}
+
+#[derive(Default)]
+pub struct State {
+    queues: HashMap<StreamId, VecDeque<Work>>,
+    /// The last recording of each event.
+    events: Vec<u64>,
+    fired: Vec<bool>,
+    pub table_bytes: u64,
+}
+
+impl State {
+    pub fn push(&mut self, stream: StreamInfo, work: Work) {
+        self.queues.entry(stream.id).or_default().push_back(work);
+    }
+
+    pub fn queued(&self, stream: StreamInfo) -> usize {
+        self.queues.get(&stream.id).map_or(0, VecDeque::len)
+    }
+
+    /// Takes the next work of `stream`, unless that waits for another.
+    pub fn pop(&mut self, stream: StreamInfo) -> Option<Work> {
+        let queue = self.queues.get_mut(&stream.id)?;
+        match *queue.front()? {
+            Work::Await(recording) if !self.fired[recording as usize] => return None,
+            Work::Fire(recording) => self.fired[recording as usize] = true,
+            _ => {}
+        }
+        queue.pop_front()
+    }
+}
+
+#[derive(Default)]
+pub struct Gpu(Mutex<State>);
+
+impl Gpu {
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap()
+    }
+}
+
+impl Driver for Gpu {
+    fn is_idle(&self, stream: StreamInfo) -> bool {
+        self.state().queued(stream) == 0
+    }
+
+    fn record(&self, stream: StreamInfo, event: Option<Event>) -> Option<Event> {
+        let mut state = self.state();
+        let recording = state.fired.len() as u64;
+        state.fired.push(false);
+        state.push(stream, Work::Fire(recording));
+        let event = event.unwrap_or(Event(state.events.len()));
+        let count = state.events.len().max(event.0 + 1);
+        state.events.resize(count, 0);
+        state.events[event.0] = recording;
+        Some(event)
+    }
+
+    fn has_fired(&self, event: Event) -> bool {
+        let state = self.state();
+        state.fired[state.events[event.0] as usize]
+    }
+
+    fn order_after(&self, stream: StreamInfo, event: Event) -> bool {
+        let mut state = self.state();
+        let recording = state.events[event.0];
+        state.push(stream, Work::Await(recording));
+        true
+    }
+
+    fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64) {
+        self.state().push(stream, Work::Store { offset, value });
+    }
+
+    fn grow_tables(&self, bytes: u64) -> bool {
+        self.state().table_bytes = bytes;
+        true
+    }
+
+    fn write(&self, _device: i32, _runs: &[(u64, Vec<u8>)]) -> bool {
+        false
+    }
+
+    fn read(&self, _device: i32, _address: u64, _bytes: &mut [u8]) -> bool {
+        false
+    }
+}

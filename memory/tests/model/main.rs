@@ -1,0 +1,207 @@
+//! The heap, the registry and the timeline together, against stand-ins for CUDA and for PyTorch.
+
+#![allow(clippy::cast_possible_truncation)]
+
+mod allocations;
+mod framework;
+mod gpu;
+#[allow(dead_code)]
+#[path = "../../../mmu/tests/allocator/model.rs"]
+mod page_tables;
+mod random;
+mod tensors;
+mod timeline;
+
+use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::collections::HashMap;
+use std::mem::offset_of;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use gpusafe_memory::driver::{Driver, Pool};
+use gpusafe_memory::heap::{Heap, Request, Settings, When};
+use gpusafe_memory::objects::{INITIAL_TABLE_BYTES, Registry, Source, State, TableWriter};
+use gpusafe_memory::timeline::Timeline;
+use gpusafe_mmu::{Allocator, Error, Guard, Policy};
+use gpusafe_plan::Resolved;
+use gpusafe_stacks::StackId;
+use gpusafe_uapi::address::table_index;
+use gpusafe_uapi::device::shadow::UNIT_BYTES;
+use gpusafe_uapi::device::{Entry, LISTS, ListHeader, Tables};
+use parking_lot::RwLock;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+
+use gpu::{CONTEXT, Gpu, Use, Work, stream};
+use page_tables::Model;
+
+const GPU: gpusafe_mmu::Gpu = gpusafe_mmu::Gpu { ordinal: 0, uuid: [0; 16] };
+const POOL: Pool = Pool(1);
+const STREAMS: usize = 3;
+const TAGS: Settings = Settings {
+    tags: true,
+    alignment: 512,
+    guard: Guard::End,
+    canary_key: None,
+    quarantine_bytes: 64 << 10,
+};
+const GUARDS: Settings = Settings { tags: false, ..TAGS };
+
+/// A process, as the runtime drives it.
+struct Rig {
+    heap: Heap<Model>,
+    timeline: Arc<Timeline>,
+    objects: Arc<RwLock<Registry>>,
+    gpu: Arc<Gpu>,
+    pages: Model,
+    tables: NonNull<u8>,
+    /// What kernels have written, by physical byte.
+    stamps: HashMap<(u64, u64), u64>,
+}
+
+/// With no more alignment than `calloc` gives, its pages stay untouched.
+fn tables_layout() -> Layout {
+    Layout::from_size_align(LISTS.end as usize, align_of::<Entry>()).unwrap()
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        // SAFETY: it was allocated so, and nothing writes it any more.
+        unsafe { dealloc(self.tables.as_ptr(), tables_layout()) }
+    }
+}
+
+impl Rig {
+    fn new(settings: Settings) -> Self {
+        let (pages, gpu) = (Model::default(), Arc::new(Gpu::default()));
+        gpu.state().table_bytes = INITIAL_TABLE_BYTES;
+        let (page_tables, rng) = (Box::new(pages.clone()), StdRng::seed_from_u64(1));
+        let allocator = Allocator::with_page_tables(pages.clone(), Policy::default(), Ok(page_tables), rng);
+        let (timeline, owned) = (Arc::new(Timeline::new(gpu.clone())), allocator.owned_classes());
+        // SAFETY: the layout has a size, and the tables last as long as anything uses them.
+        let (tables, writer) = unsafe {
+            let tables = NonNull::new(alloc_zeroed(tables_layout())).unwrap();
+            (tables, TableWriter::new(tables.cast(), owned, false))
+        };
+        let objects = Arc::new(RwLock::new(Registry::new(writer, owned, timeline.positions().clone())));
+        let heap = Heap::new(gpu.clone(), timeline.clone(), objects.clone(), allocator, settings);
+        Self { heap, timeline, objects, gpu, pages, tables, stamps: HashMap::new() }
+    }
+
+    /// `cudaMalloc`, or `cudaMallocAsync` in a stream.
+    fn try_allocate(&mut self, size: u64, in_stream: Option<usize>) -> Result<u64, Error> {
+        self.heap.allocate(&Request {
+            gpu: GPU,
+            size,
+            source: in_stream.map_or(Source::Device, |_| Source::StreamOrdered(POOL)),
+            stack: StackId::default(),
+            context: in_stream.is_none().then_some(CONTEXT),
+            stream: in_stream.map(stream),
+        })
+    }
+
+    fn allocate(&mut self, size: u64, in_stream: Option<usize>) -> u64 {
+        self.try_allocate(size, in_stream).unwrap()
+    }
+
+    fn end(&mut self, base: u64, when: impl FnOnce(&mut Self) -> When) {
+        let object = self.objects.read().at(base).cloned().unwrap();
+        self.objects.write().end(base, State::Freed(StackId::default()));
+        let when = when(self);
+        self.heap.free(object, when);
+    }
+
+    /// `cudaFree`, or `cudaFreeAsync` in a stream.
+    fn free(&mut self, base: u64, in_stream: Option<usize>) {
+        self.end(base, |rig| match in_stream {
+            Some(number) => When::InStream(stream(number)),
+            None => {
+                rig.synchronize();
+                When::Now
+            }
+        });
+    }
+
+    fn resolve(&self, pointer: u64) -> Resolved {
+        self.objects.read().resolve(pointer)
+    }
+
+    fn launch(&mut self, number: usize, used: Use) {
+        let _queuing = self.timeline.queue(stream(number));
+        self.gpu.state().push(stream(number), Work::Kernel(used));
+    }
+
+    fn touch(&mut self, number: usize, base: u64, size: u64) {
+        self.launch(number, Use { base, size, stamp: 0, reads: false });
+    }
+
+    /// Has the stream `later` wait for what `first` has been given, as the program would.
+    fn order(&mut self, first: usize, later: usize) {
+        let event = self.gpu.record(stream(first), None).unwrap();
+        self.timeline.record(event, Some(stream(first).id), || true);
+        (self.timeline).order_after(stream(later).id, event, || self.gpu.order_after(stream(later), event));
+    }
+
+    /// Runs the next work of a stream, if it can. A correct kernel must be neither stopped nor misled.
+    fn step(&mut self, number: usize) -> bool {
+        let Some(work) = self.gpu.state().pop(stream(number)) else {
+            return false;
+        };
+        match work {
+            Work::Kernel(used) => {
+                for address in [used.base, used.base + used.size - 1] {
+                    assert!(self.is_allowed(address), "the tables condemn {used:x?}");
+                    let byte = self.pages.state().translate(address).expect("a mapped page");
+                    let found = self.stamps.insert(byte, used.stamp);
+                    assert!(!used.reads || found == Some(used.stamp), "{used:x?} was overwritten");
+                }
+            }
+            // SAFETY: the heap gave the offset of a field.
+            Work::Store { offset, value } => unsafe { self.tables.add(offset as usize).cast().write(value) },
+            Work::Fire(_) | Work::Await(_) => {}
+        }
+        true
+    }
+
+    fn synchronize(&mut self) {
+        self.timeline.clone().wait_for_context(CONTEXT, || {
+            while (0..STREAMS).filter(|&number| self.step(number)).count() > 0 {}
+            true
+        });
+        self.heap.after_wait();
+    }
+
+    fn read<T>(&self, offset: u64) -> T {
+        assert!(offset < self.gpu.state().table_bytes);
+        // SAFETY: the offset is within the tables.
+        unsafe { self.tables.add(offset as usize).cast().read() }
+    }
+
+    /// What a kernel that looks `address` up finds.
+    fn is_allowed(&self, address: u64) -> bool {
+        const BYTES: u64 = size_of::<Entry>() as u64;
+        let holds = |entry: Entry| entry.size & Entry::DEAD == 0 && (entry.base..entry.base + entry.size).contains(&address);
+        let entry: Entry = self.read(offset_of!(Tables, slots) as u64 + table_index(address).unwrap() * BYTES);
+        if entry.base & Entry::LIST == 0 {
+            return holds(entry);
+        }
+        let list = (entry.size >> Entry::SHADOW_SHIFT) * UNIT_BYTES;
+        let header: ListHeader = self.read(list);
+        assert_eq!(header.version % 2, 0);
+        let entries: Vec<Entry> = (1..=header.count.into()).map(|index: u64| self.read(list + index * BYTES)).collect();
+        assert!(entries.windows(2).all(|pair| pair[0].base + pair[0].size <= pair[1].base));
+        entries.into_iter().any(holds)
+    }
+
+    fn physical_bytes(&self) -> u64 {
+        self.pages.state().physical_bytes()
+    }
+
+    /// All has been freed, and nothing may be left.
+    fn finish(mut self) {
+        self.synchronize();
+        self.heap.reclaim();
+        assert!(self.pages.state().holds_nothing());
+        assert_eq!(self.objects.read().live().count(), 0);
+    }
+}

@@ -1,0 +1,143 @@
+//! What a framework's tensors are promised.
+
+use gpusafe_memory::heap::Notice;
+use gpusafe_plan::Resolved;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use crate::framework::Framework;
+use crate::page_tables::MIB;
+use crate::{GUARDS, Rig, TAGS};
+
+/// A process whose first tensors, which have guard pages, are behind it.
+fn warmed(expands: bool) -> (Rig, Framework) {
+    let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(expands, false));
+    for _ in 0..100 {
+        let tensor = torch.allocate(&mut rig, 1000);
+        torch.free(&mut rig, tensor);
+    }
+    (rig, torch)
+}
+
+#[test]
+fn the_first_tensors_end_at_a_guard_page_and_are_unmapped_when_the_gpu_has_passed_their_free() {
+    for expands in [false, true] {
+        let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(expands, false));
+        let tensors = [512, 4096, 1536, 3 * MIB + 512].map(|size| (torch.allocate(&mut rig, size), size));
+        for (base, size) in tensors {
+            assert!(rig.pages.state().translate(base + size).is_none());
+            rig.touch(0, base, size);
+            torch.free(&mut rig, base);
+            assert!(rig.heap.awaits_unmapping(&[base]));
+        }
+        rig.synchronize();
+        assert!(tensors.iter().all(|&(base, _)| rig.pages.state().translate(base).is_none()));
+    }
+}
+
+#[test]
+fn changing_shapes_soon_need_no_call_of_the_driver() {
+    for expands in [false, true] {
+        let (mut rig, mut torch) = warmed(expands);
+        let (mut random, mut calls) = (StdRng::seed_from_u64(1), Vec::new());
+        for step in 0..300 {
+            let rows = if step < 20 { 1000 } else { random.random_range(1..1000) };
+            let tensors = [30_000, 4, 9000, 30_000].map(|width| (torch.allocate(&mut rig, rows * width), rows * width));
+            for (base, size) in tensors {
+                rig.touch(0, base, size);
+                torch.free(&mut rig, base);
+            }
+            calls.push(rig.pages.state().calls);
+        }
+        assert_eq!(calls[150], calls[299]);
+        rig.synchronize();
+        assert!(rig.heap.take_notices().is_empty());
+    }
+}
+
+#[test]
+fn a_stale_pointer_stays_dead_through_seven_reuses_while_the_gpu_is_behind() {
+    let (mut rig, mut torch) = warmed(false);
+    let mut stale = Vec::new();
+    for _ in 0..100 {
+        let tensor = torch.allocate(&mut rig, 70_000);
+        rig.touch(0, tensor, 70_000);
+        for &old in stale.iter().rev().take(7) {
+            assert_eq!(rig.resolve(old), Resolved::Dead { base: old });
+            assert!(matches!(rig.resolve(old + 50_000), Resolved::Dead { base: 1.. }));
+        }
+        torch.free(&mut rig, tensor);
+        stale.push(tensor);
+    }
+}
+
+#[test]
+fn a_late_finding_gets_the_tensor_that_its_launch_had() {
+    let (mut rig, mut torch) = warmed(false);
+    let mut launches = Vec::new();
+    for _ in 0..100 {
+        let tensor = torch.allocate(&mut rig, 4000);
+        let id = rig.objects.read().at(tensor).unwrap().id;
+        launches.push((rig.timeline.positions().now(), tensor, id));
+        rig.touch(0, tensor, 4000);
+        torch.free(&mut rig, tensor);
+    }
+    for (position, base, id) in launches {
+        assert_eq!(rig.objects.read().given_at(position, base, 4000).unwrap().id, id);
+    }
+}
+
+#[test]
+fn only_tensors_that_a_graph_may_know_make_it_be_checked_again() {
+    let (mut rig, mut torch) = warmed(false);
+    let older = torch.allocate(&mut rig, 4000);
+    rig.objects.write().show_to_graphs(false);
+    let (newer, epoch) = (torch.allocate(&mut rig, 4000), rig.objects.read().bounds_epoch());
+    torch.free(&mut rig, newer);
+    assert_eq!(rig.objects.read().bounds_epoch(), epoch);
+    torch.free(&mut rig, older);
+    assert!(rig.objects.read().bounds_epoch() > epoch);
+    for _ in 0..100 {
+        let later = torch.allocate(&mut rig, 4000);
+        assert_eq!(rig.resolve(older), Resolved::Dead { base: older });
+        torch.free(&mut rig, later);
+    }
+}
+
+#[test]
+fn a_graphs_tensors_keep_their_bounds_until_too_many_overlap_and_that_is_told_once() {
+    let (mut rig, mut pool) = (Rig::new(TAGS), Framework::new(false, true));
+    let mut capture = |rig: &mut Rig, size| {
+        let base = pool.allocate(rig, size);
+        pool.free(rig, base);
+        base
+    };
+    let bases = Vec::from_iter((1..=40).map(|step| capture(&mut rig, step * 1000)));
+    for (base, size) in bases.into_iter().zip((1000..).step_by(1000)) {
+        assert_eq!((capture(&mut rig, size), rig.resolve(base)), (base, Resolved::Live { base, size }));
+    }
+    assert!(rig.heap.take_notices().is_empty());
+    for size in (41..100).map(|step| step * 1000) {
+        let base = capture(&mut rig, size);
+        assert!(rig.objects.read().owner(base).unwrap().holds(base, size));
+    }
+    assert!(matches!(rig.heap.take_notices()[..], [Notice::Shortfall(_)]));
+    pool.empty(&mut rig);
+    rig.finish();
+}
+
+#[test]
+fn without_checks_every_tensor_has_guard_pages_and_a_loop_keeps_its_views() {
+    let (mut rig, mut torch) = (Rig::new(GUARDS), Framework::default());
+    let mut calls = Vec::new();
+    for _ in 0..600 {
+        let base = torch.allocate(&mut rig, 8192);
+        assert!(rig.pages.state().translate(base + 8192).is_none());
+        rig.touch(0, base, 8192);
+        torch.free(&mut rig, base);
+        calls.push(rig.pages.state().calls);
+    }
+    assert_eq!(calls[300], calls[599]);
+    torch.empty(&mut rig);
+    rig.finish();
+}

@@ -1,0 +1,64 @@
+//! The timeline is never early.
+
+use gpusafe_memory::driver::Driver;
+
+use crate::gpu::{CONTEXT, stream};
+use crate::{Rig, TAGS};
+
+#[test]
+fn a_wait_does_not_cover_work_whose_call_has_not_returned() {
+    let rig = Rig::new(TAGS);
+    let timeline = &rig.timeline;
+    let earlier = timeline.queue(stream(0)).point();
+    let queuing = timeline.queue(stream(0));
+    let later = timeline.queue(stream(0)).point();
+    timeline.wait_for_stream(stream(0).id, || true);
+    timeline.wait_for_context(CONTEXT, || true);
+    timeline.poll();
+    assert!(timeline.has_passed(earlier) && !timeline.has_passed(queuing.point()));
+    assert_eq!(timeline.positions().settled(), queuing.position());
+    drop(queuing);
+    timeline.poll();
+    assert!(timeline.has_passed(later));
+}
+
+#[test]
+fn a_wait_does_not_cover_work_that_came_during_it() {
+    let (rig, mut during) = (Rig::new(TAGS), None);
+    let before = rig.timeline.queue(stream(0)).point();
+    rig.timeline.wait_for_context(CONTEXT, || {
+        during = Some(rig.timeline.queue(stream(0)).point());
+        true
+    });
+    assert!(rig.timeline.has_passed(before) && !rig.timeline.has_passed(during.unwrap()));
+}
+
+#[test]
+fn an_event_stands_for_its_last_recording() {
+    let rig = Rig::new(TAGS);
+    let (timeline, event) = (&rig.timeline, rig.gpu.record(stream(0), None).unwrap());
+    let points = [0, 1].map(|number| {
+        let point = timeline.queue(stream(number)).point();
+        timeline.record(event, Some(stream(number).id), || true);
+        point
+    });
+    timeline.order_after(stream(2).id, event, || true);
+    assert_eq!(points.map(|point| timeline.precedes(point, stream(2).id)), [false, true]);
+    timeline.wait_for_event(event, || true);
+    assert_eq!(points.map(|point| timeline.has_passed(point)), [false, true]);
+}
+
+#[test]
+fn a_stream_that_is_never_idle_or_is_destroyed_is_seen_to_move() {
+    let mut rig = Rig::new(TAGS);
+    let base = rig.allocate(8, None);
+    for _ in 0..1000 {
+        rig.touch(0, base, 8);
+        while rig.gpu.state().queued(stream(0)) > 10 && rig.step(0) {}
+    }
+    assert!((700..1000).contains(&rig.timeline.positions().settled()));
+    rig.timeline.stream_ends(stream(0).id);
+    while rig.step(0) {}
+    rig.timeline.poll();
+    assert_eq!(rig.timeline.positions().settled(), 1000);
+}

@@ -1,0 +1,87 @@
+//! The real driver, for [`gpusafe_memory`].
+
+use std::sync::Arc;
+
+use gpusafe_memory::driver::{Driver, Event, StreamInfo};
+
+use crate::contexts::{Context, Contexts};
+use crate::cuda::driver::*;
+use crate::cuda::{self, Entered, Relaxed, get};
+use crate::metadata::SharedBlock;
+
+pub struct Gpus {
+    pub shared: &'static SharedBlock,
+    pub contexts: &'static Contexts,
+}
+
+impl Gpus {
+    fn context_on(&self, device: i32) -> Option<Arc<Context>> {
+        let mut all = self.contexts.all().into_iter();
+        all.find(|context| context.gpu.ordinal == device)
+    }
+}
+
+/// Runs `call` in the context of `stream`, unless that is being captured.
+fn outside_capture<T>(stream: StreamInfo, call: impl FnOnce() -> cuda::Result<T>) -> Option<T> {
+    let (_entered, _relaxed) = (Entered::new(stream.context).ok()?, Relaxed::new());
+    (!cuda::is_capturing(stream.handle)).then(call)?.ok()
+}
+
+impl Driver for Gpus {
+    fn is_idle(&self, stream: StreamInfo) -> bool {
+        outside_capture(stream, || cuStreamQuery(stream.handle)).is_some()
+            && self.shared.log_is_read()
+    }
+
+    fn record(&self, stream: StreamInfo, event: Option<Event>) -> Option<Event> {
+        const WITHOUT_TIMING: u32 = 2;
+        outside_capture(stream, || {
+            let event =
+                event.map_or_else(|| get(|event| cuEventCreate(event, WITHOUT_TIMING)), Ok)?;
+            cuEventRecord(event, stream.handle).map(|()| event)
+        })
+    }
+
+    fn has_fired(&self, event: Event) -> bool {
+        let _relaxed = Relaxed::new();
+        cuEventQuery(event).is_ok() && self.shared.log_is_read()
+    }
+
+    fn order_after(&self, stream: StreamInfo, event: Event) -> bool {
+        outside_capture(stream, || cuStreamWaitEvent(stream.handle, event, 0)).is_some()
+    }
+
+    fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64) {
+        if let Some(tables) = self.shared.writable_tables() {
+            // SAFETY: the offset is that of a field of the tables, which are never unmapped.
+            let _ = unsafe { cuStreamWriteValue64_v2(stream.handle, tables + offset, value, 0) };
+        }
+    }
+
+    fn grow_tables(&self, bytes: u64) -> bool {
+        self.shared.grow(bytes).is_ok()
+            && (self.contexts.all().iter()).all(|context| context.grow_mirror(bytes).is_ok())
+    }
+
+    fn write(&self, device: i32, runs: &[(u64, Vec<u8>)]) -> bool {
+        self.context_on(device).is_some_and(|context| {
+            let written = context.aside(|stream| {
+                // SAFETY: each run has this length. CUDA takes pageable bytes before it returns.
+                runs.iter().try_for_each(|(address, bytes)| unsafe {
+                    cuMemcpyHtoDAsync_v2(*address, bytes.as_ptr(), bytes.len(), stream)
+                })
+            });
+            written.is_ok()
+        })
+    }
+
+    fn read(&self, device: i32, address: u64, bytes: &mut [u8]) -> bool {
+        self.context_on(device).is_some_and(|context| {
+            // SAFETY: `bytes` has this length, and outlives the wait for the stream.
+            let read = context.aside(|stream| unsafe {
+                cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr(), address, bytes.len(), stream)
+            });
+            read.is_ok()
+        })
+    }
+}

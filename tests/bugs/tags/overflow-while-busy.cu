@@ -1,0 +1,23 @@
+// A store leaves a stream-ordered buffer for bytes that earlier ones had, whose kernels are still queued.
+//
+// each: near wide far
+// finding: out-of-bounds write of 1 byte
+// at: bug
+// says: after a 3000000-byte allocation
+
+#include "tagged.cuh"
+
+template <class Index> __global__ void mark(char *buffer, Index index) {
+    buffer[index] = 1; // <- bug
+}
+
+void run(bool bug) {
+    const int size = 3'000'000, last = size - 1;
+    char *warm = device_array<char>(1);
+    mark<<<1, 1>>>(warm, 0);
+    mark<<<1, 1>>>(warm, 0L);
+    char *buffer = busy_buffer(size);
+    if (strcmp(first_argument, "near") == 0) mark<<<1, 1>>>(buffer + 8, last - 8 + bug);
+    if (strcmp(first_argument, "wide") == 0) mark<<<1, 1>>>(buffer, long(last + bug));
+    if (strcmp(first_argument, "far") == 0) mark<<<1, 1>>>(buffer, last + bug * 9000);
+}

@@ -1,0 +1,39 @@
+// Biased pointers that land in other live buffers: an array in chunks that is indexed as a whole, and
+// matrices in managed memory that count from 1.
+//
+// each: 1000 25000
+
+#include "../../harness.cuh"
+
+__global__ void fill(int *biased, int first, int count) {
+    if (thread_index() < count) biased[first + thread_index()] = first;
+}
+
+__global__ void add(int *const *biased, int count) {
+    int chunk = blockIdx.y;
+    if (thread_index() < count) biased[chunk][chunk * count + thread_index()] += thread_index();
+}
+
+__global__ void number(double *from_one, int rows) {
+    from_one[threadIdx.x + 1 + (blockIdx.x + 1) * rows] = threadIdx.x;
+}
+
+int main(int, char **argv) {
+    // The first have guard pages, and the others tags.
+    const int CHUNKS = 400, count = atoi(argv[1]), blocks = count / 256 + 1;
+    static int *chunks[CHUNKS], *biased[CHUNKS];
+    for (int *&chunk : chunks) CHECK(cudaMalloc(&chunk, count * sizeof(int)));
+    for (int origin : {0, 300}) {
+        for (int k = 0; k < 100; k++) {
+            biased[k] = chunks[origin + k] - k * count;
+            fill<<<blocks, 256>>>(biased[k], k * count, count);
+        }
+        add<<<dim3(blocks, 100), 256>>>(device_copy(biased, 100), count);
+        for (int k : {1, 50, 99}) print_digest("chunk", chunks[origin + k], count);
+    }
+
+    double *matrices[3];
+    for (double *&matrix : matrices) CHECK(cudaMallocManaged(&matrix, 200 * 200 * sizeof(double)));
+    for (double *matrix : matrices) number<<<200, 200>>>(matrix - 1 - 200, 200);
+    for (double *matrix : matrices) print_digest("matrix", matrix, 200 * 200);
+}
