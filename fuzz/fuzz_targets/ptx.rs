@@ -1,15 +1,16 @@
 //! The PTX parser. A kernel that is cut out of a valid module must parse too.
 #![no_main]
 
-use gpusafe_ptx::separate::{is_separable, separate};
+use gpusafe_ptx::split::Split;
 use gpusafe_ptx::syntax::parse;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    let Some(module) = parse(text).ok().filter(is_separable) else {
+    let Ok(module) = parse(text) else {
         return;
     };
-    for function in &module.functions {
-        if let Some(part) = separate(&module, function.name) {
+    let split = Split::new(&module);
+    for (kernel, _) in split.kernels() {
+        if let Some(part) = split.text(text, kernel) {
             parse(&part).expect("the part is PTX");
         }
     }

@@ -27,6 +27,10 @@ pub struct Options {
     pub halt: bool,
     /// Kernels to leave unchecked, by mangled name.
     pub skip: BTreeSet<String>,
+    /// Kernels that get no variants in this module, since those are compiled apart.
+    pub without_variants: BTreeSet<String>,
+    /// Which entries to write for each kernel.
+    pub entries: Entries,
     /// Registers per thread of the original kernels, by mangled name. No variant may fit fewer
     /// threads in a block, or fewer blocks of a cooperative grid, than the original.
     pub registers: BTreeMap<String, u32>,
@@ -41,6 +45,28 @@ impl Options {
     pub(crate) fn has_neighbours(&self) -> bool {
         self.relocatable && !self.linked_alone
     }
+}
+
+/// Which entries a module gets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Entries {
+    /// Those that are worth compiling together, whether or not they are launched.
+    #[default]
+    Together,
+    /// All that gain anything, for a plan by which they are compiled one at a time.
+    All,
+    /// This one, under the kernel's own name. The module is one that [`crate::split::Split::text`]
+    /// gave, and imports its variables.
+    Only(Entry),
+}
+
+/// The forms in which a kernel can be written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Entry {
+    /// It has the original's signature, and looks all bounds up on the device.
+    Lookup,
+    /// The [`Variant`] with this tier.
+    Variant(Option<Tier>),
 }
 
 /// An instrumented module.
@@ -74,6 +100,21 @@ pub struct ModulePlan {
     /// The driver cannot tell how much stack its kernels need, as they recurse, call indirectly or
     /// use `alloca`. Checks make frames larger, so the context's stack limit must grow.
     pub unbounded_stack: bool,
+    /// The functions of its link of which a stack may hold any number of frames.
+    pub recursive: BTreeSet<String>,
+    /// Some device function has an `alloca`, so no frame size tells how much stack it takes.
+    pub has_alloca: bool,
+    /// The variables that it takes from the module which it was cut out of.
+    pub imports: Option<Imports>,
+}
+
+/// A constant array that the host must fill with the addresses of some global variables.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Imports {
+    /// The array's name.
+    pub symbol: String,
+    /// The variable of each element.
+    pub variables: Vec<String>,
 }
 
 /// One kernel and its variants.
@@ -87,6 +128,10 @@ pub struct KernelPlan {
     pub variants: Vec<Variant>,
     /// The entry named `name` reads [`gpusafe_uapi::device::Env::tables`].
     pub uses_table: bool,
+    /// No launch needs a check, so the original kernel can stand in for that entry.
+    pub is_original: bool,
+    /// It may wait for another kernel, or for the host.
+    pub polls: bool,
     /// How its accesses, and those of the functions it can call, are checked.
     pub counts: Counts,
     /// The test that lets a launch use a proved variant.
@@ -106,6 +151,8 @@ pub struct Variant {
     pub proved: bool,
     /// It reads [`gpusafe_uapi::device::Env::tables`].
     pub uses_table: bool,
+    /// It has no check left, so the original kernel can stand in for it.
+    pub is_original: bool,
     /// How much of [`KernelPlan::proof`] a launch must pass, if it is `proved`.
     pub tier: Option<Tier>,
     /// What the appended parameter holds.

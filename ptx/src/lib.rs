@@ -14,10 +14,11 @@ mod launch;
 mod plan;
 pub mod range;
 pub mod roots;
-pub mod separate;
+pub mod split;
 pub mod syntax;
 mod text;
 
 pub use api::*;
 pub use instrument::{Error, Link, Unit, instrument};
 pub use launch::Layout;
+pub use plan::register_cap;

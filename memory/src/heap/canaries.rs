@@ -141,9 +141,16 @@ impl<V: Vmm> Heap<V> {
             .collect();
         if !runs.is_empty() && self.driver.write(device, &runs) {
             let (written_at, since) = (position, position);
-            let written = here
-                .into_iter()
-                .map(|(base, canary)| (base, Canary { written_at, since, ..canary }));
+            let written = here.into_iter().map(|(base, canary)| {
+                (
+                    base,
+                    Canary {
+                        written_at,
+                        since,
+                        ..canary
+                    },
+                )
+            });
             canaries.written.extend(written);
         }
     }
@@ -154,7 +161,13 @@ impl<V: Vmm> Heap<V> {
         let settled = self.timeline.positions().settled();
         for base in bases {
             let canary = self.canaries.written.get_mut(&base);
-            let suspect = canary.filter(|canary| (if last { canary.written_at } else { canary.since }) < self.canaries.suspects_end);
+            let suspect = canary.filter(|canary| {
+                (if last {
+                    canary.written_at
+                } else {
+                    canary.since
+                }) < self.canaries.suspects_end
+            });
             let Some((canary, key)) = suspect.zip(self.settings.canary_key) else {
                 continue;
             };

@@ -16,7 +16,11 @@ fn small_blocks_take_what_cuda_would_and_all_have_exact_bounds() {
     assert!(rig.physical_bytes() <= COUNT * 512 + 4 * MIB);
     for &base in blocks.iter().step_by(997) {
         assert_eq!(rig.resolve(base + 256), Resolved::Live { base, size: 256 });
-        assert!(rig.is_allowed(base + 255) && !rig.is_allowed(base + 256) && !rig.is_allowed(base + 512));
+        assert!(
+            rig.is_allowed(base + 255)
+                && !rig.is_allowed(base + 256)
+                && !rig.is_allowed(base + 512)
+        );
     }
     assert!(rig.heap.take_notices().is_empty());
 }
@@ -43,7 +47,9 @@ fn scratch_is_reused_in_its_stream_at_once_and_in_another_after_an_event() {
 fn blocks_of_an_odd_size_fill_the_gpu_and_then_wait_for_another_streams_frees() {
     let mut rig = Rig::new(TAGS);
     rig.pages.state().capacity = Some(GIB);
-    let blocks = Vec::from_iter(std::iter::from_fn(|| rig.try_allocate(5_000_000, Some(0)).ok()));
+    let blocks = Vec::from_iter(std::iter::from_fn(|| {
+        rig.try_allocate(5_000_000, Some(0)).ok()
+    }));
     assert!(blocks.len() as u64 >= GIB / 5_000_000 - 1);
     for base in blocks {
         rig.touch(0, base, 5_000_000);
@@ -59,9 +65,18 @@ fn blocks_of_an_odd_size_fill_the_gpu_and_then_wait_for_another_streams_frees() 
 #[test]
 fn a_pool_serves_its_limit_to_the_byte() {
     let mut rig = Rig::new(TAGS);
-    rig.heap.add_pool(POOL, PoolUsage { limit: 64 * MIB, ..PoolUsage::default() });
+    rig.heap.add_pool(
+        POOL,
+        PoolUsage {
+            limit: 64 * MIB,
+            ..PoolUsage::default()
+        },
+    );
     let blocks = [(); 64].map(|()| rig.allocate(MIB, Some(0)));
-    assert!(matches!(rig.try_allocate(1, Some(0)), Err(Error::OverQuota)));
+    assert!(matches!(
+        rig.try_allocate(1, Some(0)),
+        Err(Error::OverQuota)
+    ));
     rig.free(blocks[0], Some(0));
     rig.allocate(MIB, Some(0));
 }
@@ -87,7 +102,10 @@ fn a_free_that_cannot_wait_is_finished_when_the_streams_are_seen_to_be_done() {
         let base = rig.allocate(GIB, None);
         rig.touch(1, base, GIB);
         rig.end(base, |_| When::Settled);
-        assert!(matches!(rig.try_allocate(GIB, None), Err(Error::OutOfMemory)));
+        assert!(matches!(
+            rig.try_allocate(GIB, None),
+            Err(Error::OutOfMemory)
+        ));
         assert!(rig.step(1));
     }
     rig.finish();

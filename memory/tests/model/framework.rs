@@ -27,12 +27,21 @@ pub struct Framework {
 
 impl Framework {
     pub fn new(expands: bool, captures: bool) -> Self {
-        Self { expands, captures, ..Self::default() }
+        Self {
+            expands,
+            captures,
+            ..Self::default()
+        }
     }
 
     fn give_back(&mut self, mut start: u64, end: u64) {
         let end = self.free.remove(&end).unwrap_or(end);
-        if let Some((&below, _)) = self.free.range(..start).next_back().filter(|below| *below.1 == start) {
+        if let Some((&below, _)) = self
+            .free
+            .range(..start)
+            .next_back()
+            .filter(|below| *below.1 == start)
+        {
             start = below;
         }
         self.free.insert(start, end);
@@ -40,9 +49,20 @@ impl Framework {
 
     fn grow(&mut self, rig: &mut Rig, bytes: u64) {
         if self.expands {
-            let (start, bytes) = (RESERVATION.start + self.pieces.len() as u64 * 20 * MIB, 20 * MIB);
+            let (start, bytes) = (
+                RESERVATION.start + self.pieces.len() as u64 * 20 * MIB,
+                20 * MIB,
+            );
             let handle = rig.pages.create(GPU.ordinal, bytes).unwrap();
-            rig.heap.mapped(RESERVATION, start, Piece { gpu: GPU, handle, bytes });
+            rig.heap.mapped(
+                RESERVATION,
+                start,
+                Piece {
+                    gpu: GPU,
+                    handle,
+                    bytes,
+                },
+            );
             self.pieces.push(handle);
             return self.give_back(start, start + bytes);
         }
@@ -57,22 +77,40 @@ impl Framework {
         let plan = rig.heap.plan(size, stack, permanent).unwrap();
         let bytes = plan.bytes.next_multiple_of(512);
         let (start, end) = loop {
-            let fitting = self.free.iter().filter(|(start, end)| *end - *start >= bytes);
+            let fitting = self
+                .free
+                .iter()
+                .filter(|(start, end)| *end - *start >= bytes);
             match fitting.min_by_key(|(start, end)| *end - *start) {
                 Some((&start, &end)) => break (start, end),
                 None => self.grow(rig, bytes),
             }
         };
         self.free.remove(&start);
-        self.free.extend((start + bytes < end).then_some((start + bytes, end)));
+        self.free
+            .extend((start + bytes < end).then_some((start + bytes, end)));
         let stream = plan.wants_stream.then_some(stream(0).id);
-        let address = rig.heap.lend(start, GPU.ordinal, plan, Borrower { size, stack, permanent, stream });
+        let address = rig.heap.lend(
+            start,
+            GPU.ordinal,
+            plan,
+            Borrower {
+                size,
+                stack,
+                permanent,
+                stream,
+            },
+        );
         assert_eq!(rig.heap.loan(address).unwrap().requested(), plan.bytes);
         address
     }
 
     pub fn free(&mut self, rig: &mut Rig, address: u64) {
-        let block = rig.heap.take_back(address, StackId::default()).unwrap().block;
+        let block = rig
+            .heap
+            .take_back(address, StackId::default())
+            .unwrap()
+            .block;
         self.give_back(block.start, block.end);
     }
 
@@ -84,7 +122,8 @@ impl Framework {
             rig.free(segment, None);
         }
         for (start, handle) in RESERVATION.step_by(20 << 20).zip(self.pieces.drain(..)) {
-            rig.heap.unmapped(start..start + 20 * MIB, State::Freed(StackId::default()));
+            rig.heap
+                .unmapped(start..start + 20 * MIB, State::Freed(StackId::default()));
             rig.pages.release(handle).unwrap();
         }
     }

@@ -33,7 +33,10 @@ pub enum Work {
     /// Each recording of an event has a number.
     Fire(u64),
     Await(u64),
-    Store { offset: u64, value: u64 },
+    Store {
+        offset: u64,
+        value: u64,
+    },
 }
 
 #[derive(Default)]

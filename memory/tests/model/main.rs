@@ -35,7 +35,10 @@ use rand::rngs::StdRng;
 use gpu::{CONTEXT, Gpu, Use, Work, stream};
 use page_tables::Model;
 
-const GPU: gpusafe_mmu::Gpu = gpusafe_mmu::Gpu { ordinal: 0, uuid: [0; 16] };
+const GPU: gpusafe_mmu::Gpu = gpusafe_mmu::Gpu {
+    ordinal: 0,
+    uuid: [0; 16],
+};
 const POOL: Pool = Pool(1);
 const STREAMS: usize = 3;
 const TAGS: Settings = Settings {
@@ -45,7 +48,10 @@ const TAGS: Settings = Settings {
     canary_key: None,
     quarantine_bytes: 64 << 10,
 };
-const GUARDS: Settings = Settings { tags: false, ..TAGS };
+const GUARDS: Settings = Settings {
+    tags: false,
+    ..TAGS
+};
 
 /// A process, as the runtime drives it.
 struct Rig {
@@ -76,16 +82,38 @@ impl Rig {
         let (pages, gpu) = (Model::default(), Arc::new(Gpu::default()));
         gpu.state().table_bytes = INITIAL_TABLE_BYTES;
         let (page_tables, rng) = (Box::new(pages.clone()), StdRng::seed_from_u64(1));
-        let allocator = Allocator::with_page_tables(pages.clone(), Policy::default(), Ok(page_tables), rng);
-        let (timeline, owned) = (Arc::new(Timeline::new(gpu.clone())), allocator.owned_classes());
+        let allocator =
+            Allocator::with_page_tables(pages.clone(), Policy::default(), Ok(page_tables), rng);
+        let (timeline, owned) = (
+            Arc::new(Timeline::new(gpu.clone())),
+            allocator.owned_classes(),
+        );
         // SAFETY: the layout has a size, and the tables last as long as anything uses them.
         let (tables, writer) = unsafe {
             let tables = NonNull::new(alloc_zeroed(tables_layout())).unwrap();
             (tables, TableWriter::new(tables.cast(), owned, false))
         };
-        let objects = Arc::new(RwLock::new(Registry::new(writer, owned, timeline.positions().clone())));
-        let heap = Heap::new(gpu.clone(), timeline.clone(), objects.clone(), allocator, settings);
-        Self { heap, timeline, objects, gpu, pages, tables, stamps: HashMap::new() }
+        let objects = Arc::new(RwLock::new(Registry::new(
+            writer,
+            owned,
+            timeline.positions().clone(),
+        )));
+        let heap = Heap::new(
+            gpu.clone(),
+            timeline.clone(),
+            objects.clone(),
+            allocator,
+            settings,
+        );
+        Self {
+            heap,
+            timeline,
+            objects,
+            gpu,
+            pages,
+            tables,
+            stamps: HashMap::new(),
+        }
     }
 
     /// `cudaMalloc`, or `cudaMallocAsync` in a stream.
@@ -106,7 +134,9 @@ impl Rig {
 
     fn end(&mut self, base: u64, when: impl FnOnce(&mut Self) -> When) {
         let object = self.objects.read().at(base).cloned().unwrap();
-        self.objects.write().end(base, State::Freed(StackId::default()));
+        self.objects
+            .write()
+            .end(base, State::Freed(StackId::default()));
         let when = when(self);
         self.heap.free(object, when);
     }
@@ -132,14 +162,24 @@ impl Rig {
     }
 
     fn touch(&mut self, number: usize, base: u64, size: u64) {
-        self.launch(number, Use { base, size, stamp: 0, reads: false });
+        self.launch(
+            number,
+            Use {
+                base,
+                size,
+                stamp: 0,
+                reads: false,
+            },
+        );
     }
 
     /// Has the stream `later` wait for what `first` has been given, as the program would.
     fn order(&mut self, first: usize, later: usize) {
         let event = self.gpu.record(stream(first), None).unwrap();
         self.timeline.record(event, Some(stream(first).id), || true);
-        (self.timeline).order_after(stream(later).id, event, || self.gpu.order_after(stream(later), event));
+        (self.timeline).order_after(stream(later).id, event, || {
+            self.gpu.order_after(stream(later), event)
+        });
     }
 
     /// Runs the next work of a stream, if it can. A correct kernel must be neither stopped nor misled.
@@ -151,13 +191,22 @@ impl Rig {
             Work::Kernel(used) => {
                 for address in [used.base, used.base + used.size - 1] {
                     assert!(self.is_allowed(address), "the tables condemn {used:x?}");
-                    let byte = self.pages.state().translate(address).expect("a mapped page");
+                    let byte = self
+                        .pages
+                        .state()
+                        .translate(address)
+                        .expect("a mapped page");
                     let found = self.stamps.insert(byte, used.stamp);
-                    assert!(!used.reads || found == Some(used.stamp), "{used:x?} was overwritten");
+                    assert!(
+                        !used.reads || found == Some(used.stamp),
+                        "{used:x?} was overwritten"
+                    );
                 }
             }
             // SAFETY: the heap gave the offset of a field.
-            Work::Store { offset, value } => unsafe { self.tables.add(offset as usize).cast().write(value) },
+            Work::Store { offset, value } => unsafe {
+                self.tables.add(offset as usize).cast().write(value)
+            },
             Work::Fire(_) | Work::Await(_) => {}
         }
         true
@@ -180,16 +229,26 @@ impl Rig {
     /// What a kernel that looks `address` up finds.
     fn is_allowed(&self, address: u64) -> bool {
         const BYTES: u64 = size_of::<Entry>() as u64;
-        let holds = |entry: Entry| entry.size & Entry::DEAD == 0 && (entry.base..entry.base + entry.size).contains(&address);
-        let entry: Entry = self.read(offset_of!(Tables, slots) as u64 + table_index(address).unwrap() * BYTES);
+        let holds = |entry: Entry| {
+            entry.size & Entry::DEAD == 0
+                && (entry.base..entry.base + entry.size).contains(&address)
+        };
+        let entry: Entry =
+            self.read(offset_of!(Tables, slots) as u64 + table_index(address).unwrap() * BYTES);
         if entry.base & Entry::LIST == 0 {
             return holds(entry);
         }
         let list = (entry.size >> Entry::SHADOW_SHIFT) * UNIT_BYTES;
         let header: ListHeader = self.read(list);
         assert_eq!(header.version % 2, 0);
-        let entries: Vec<Entry> = (1..=header.count.into()).map(|index: u64| self.read(list + index * BYTES)).collect();
-        assert!(entries.windows(2).all(|pair| pair[0].base + pair[0].size <= pair[1].base));
+        let entries: Vec<Entry> = (1..=header.count.into())
+            .map(|index: u64| self.read(list + index * BYTES))
+            .collect();
+        assert!(
+            entries
+                .windows(2)
+                .all(|pair| pair[0].base + pair[0].size <= pair[1].base)
+        );
         entries.into_iter().any(holds)
     }
 

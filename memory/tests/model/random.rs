@@ -45,20 +45,40 @@ impl Program {
     }
 
     fn allocate(&mut self) {
-        let kind = *[Kind::Plain, Kind::Ordered, Kind::Tensor].choose(&mut self.random).unwrap();
-        let stream = if kind == Kind::Tensor { 0 } else { self.random.random_range(0..STREAMS) };
+        let kind = *[Kind::Plain, Kind::Ordered, Kind::Tensor]
+            .choose(&mut self.random)
+            .unwrap();
+        let stream = if kind == Kind::Tensor {
+            0
+        } else {
+            self.random.random_range(0..STREAMS)
+        };
         let size = self.size();
         let base = match kind {
             Kind::Tensor => self.torch.allocate(&mut self.rig, size),
-            _ => self.rig.allocate(size, (kind == Kind::Ordered).then_some(stream)),
+            _ => self
+                .rig
+                .allocate(size, (kind == Kind::Ordered).then_some(stream)),
         };
         assert!(base.is_multiple_of(512));
         for other in self.live.iter().map(|other| other.used) {
             assert!(base + size + 512 <= other.base || other.base + other.size + 512 <= base);
         }
-        let used = Use { base, size, stamp: self.random.random(), reads: false };
+        let used = Use {
+            base,
+            size,
+            stamp: self.random.random(),
+            reads: false,
+        };
         self.rig.launch(stream, used);
-        self.live.push(Live { kind, used: Use { reads: true, ..used }, stream });
+        self.live.push(Live {
+            kind,
+            used: Use {
+                reads: true,
+                ..used
+            },
+            stream,
+        });
     }
 
     /// Makes the object at `index` safe to use in `stream`.
@@ -81,7 +101,11 @@ impl Program {
 
     fn free(&mut self, index: usize) {
         let Live { kind, used, .. } = self.live[index];
-        let stream = if kind == Kind::Tensor { 0 } else { self.random.random_range(0..STREAMS) };
+        let stream = if kind == Kind::Tensor {
+            0
+        } else {
+            self.random.random_range(0..STREAMS)
+        };
         self.hand_over(index, stream);
         self.live.swap_remove(index);
         match (kind, self.random.random_range(0..20)) {
@@ -91,22 +115,38 @@ impl Program {
             (_, 1) => self.rig.end(used.base, |_| When::Settled),
             _ => self.rig.free(used.base, Some(stream)),
         }
-        assert_eq!(self.rig.resolve(used.base), Resolved::Dead { base: used.base });
+        assert_eq!(
+            self.rig.resolve(used.base),
+            Resolved::Dead { base: used.base }
+        );
         self.freed.push(used);
     }
 
     fn capture(&mut self) {
         let sizes = [(); 2].map(|()| self.size());
         for (base, size) in sizes.map(|size| (self.pool.allocate(&mut self.rig, size), size)) {
-            let used = Use { base, size, stamp: self.random.random(), reads: false };
-            self.graph.extend([used, Use { reads: true, ..used }]);
+            let used = Use {
+                base,
+                size,
+                stamp: self.random.random(),
+                reads: false,
+            };
+            self.graph.extend([
+                used,
+                Use {
+                    reads: true,
+                    ..used
+                },
+            ]);
             self.pool.free(&mut self.rig, base);
         }
     }
 
     fn replay(&mut self) {
         for &used in &self.graph {
-            let Resolved::Live { base, size } = self.rig.objects.read().resolve_for_graph(used.base) else {
+            let Resolved::Live { base, size } =
+                self.rig.objects.read().resolve_for_graph(used.base)
+            else {
                 panic!("{used:x?} is dead for its graph");
             };
             assert!(base <= used.base && used.base + used.size <= base + size);
@@ -121,9 +161,14 @@ impl Program {
         for address in ends.chain(self.freed.drain(..).map(|used| used.base)) {
             // Guard pages stay mapped for the next tensor.
             let objects = self.rig.objects.read();
-            let is_kept = !objects.is_tagged(address) && self.rig.pages.state().translate(address).is_some();
-            let is_live = (self.live.iter()).any(|live| (live.used.base..live.used.base + live.used.size).contains(&address));
-            assert!(is_kept || self.rig.is_allowed(address) == is_live, "{address:#x}");
+            let is_kept =
+                !objects.is_tagged(address) && self.rig.pages.state().translate(address).is_some();
+            let is_live = (self.live.iter())
+                .any(|live| (live.used.base..live.used.base + live.used.size).contains(&address));
+            assert!(
+                is_kept || self.rig.is_allowed(address) == is_live,
+                "{address:#x}"
+            );
         }
     }
 
@@ -165,7 +210,12 @@ fn no_correct_kernel_is_stopped_or_loses_its_data_and_nothing_is_left_behind() {
             program.free(0);
         }
         program.wait();
-        let Program { mut rig, mut torch, mut pool, .. } = program;
+        let Program {
+            mut rig,
+            mut torch,
+            mut pool,
+            ..
+        } = program;
         torch.empty(&mut rig);
         pool.empty(&mut rig);
         rig.finish();

@@ -23,7 +23,8 @@ fn warmed(expands: bool) -> (Rig, Framework) {
 fn the_first_tensors_end_at_a_guard_page_and_are_unmapped_when_the_gpu_has_passed_their_free() {
     for expands in [false, true] {
         let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(expands, false));
-        let tensors = [512, 4096, 1536, 3 * MIB + 512].map(|size| (torch.allocate(&mut rig, size), size));
+        let tensors =
+            [512, 4096, 1536, 3 * MIB + 512].map(|size| (torch.allocate(&mut rig, size), size));
         for (base, size) in tensors {
             assert!(rig.pages.state().translate(base + size).is_none());
             rig.touch(0, base, size);
@@ -31,7 +32,11 @@ fn the_first_tensors_end_at_a_guard_page_and_are_unmapped_when_the_gpu_has_passe
             assert!(rig.heap.awaits_unmapping(&[base]));
         }
         rig.synchronize();
-        assert!(tensors.iter().all(|&(base, _)| rig.pages.state().translate(base).is_none()));
+        assert!(
+            tensors
+                .iter()
+                .all(|&(base, _)| rig.pages.state().translate(base).is_none())
+        );
     }
 }
 
@@ -41,8 +46,13 @@ fn changing_shapes_soon_need_no_call_of_the_driver() {
         let (mut rig, mut torch) = warmed(expands);
         let (mut random, mut calls) = (StdRng::seed_from_u64(1), Vec::new());
         for step in 0..300 {
-            let rows = if step < 20 { 1000 } else { random.random_range(1..1000) };
-            let tensors = [30_000, 4, 9000, 30_000].map(|width| (torch.allocate(&mut rig, rows * width), rows * width));
+            let rows = if step < 20 {
+                1000
+            } else {
+                random.random_range(1..1000)
+            };
+            let tensors = [30_000, 4, 9000, 30_000]
+                .map(|width| (torch.allocate(&mut rig, rows * width), rows * width));
             for (base, size) in tensors {
                 rig.touch(0, base, size);
                 torch.free(&mut rig, base);
@@ -64,7 +74,10 @@ fn a_stale_pointer_stays_dead_through_seven_reuses_while_the_gpu_is_behind() {
         rig.touch(0, tensor, 70_000);
         for &old in stale.iter().rev().take(7) {
             assert_eq!(rig.resolve(old), Resolved::Dead { base: old });
-            assert!(matches!(rig.resolve(old + 50_000), Resolved::Dead { base: 1.. }));
+            assert!(matches!(
+                rig.resolve(old + 50_000),
+                Resolved::Dead { base: 1.. }
+            ));
         }
         torch.free(&mut rig, tensor);
         stale.push(tensor);
@@ -83,7 +96,14 @@ fn a_late_finding_gets_the_tensor_that_its_launch_had() {
         torch.free(&mut rig, tensor);
     }
     for (position, base, id) in launches {
-        assert_eq!(rig.objects.read().given_at(position, base, 4000).unwrap().id, id);
+        assert_eq!(
+            rig.objects
+                .read()
+                .given_at(position, base, 4000)
+                .unwrap()
+                .id,
+            id
+        );
     }
 }
 
@@ -92,7 +112,10 @@ fn only_tensors_that_a_graph_may_know_make_it_be_checked_again() {
     let (mut rig, mut torch) = warmed(false);
     let older = torch.allocate(&mut rig, 4000);
     rig.objects.write().show_to_graphs(false);
-    let (newer, epoch) = (torch.allocate(&mut rig, 4000), rig.objects.read().bounds_epoch());
+    let (newer, epoch) = (
+        torch.allocate(&mut rig, 4000),
+        rig.objects.read().bounds_epoch(),
+    );
     torch.free(&mut rig, newer);
     assert_eq!(rig.objects.read().bounds_epoch(), epoch);
     torch.free(&mut rig, older);
@@ -114,14 +137,20 @@ fn a_graphs_tensors_keep_their_bounds_until_too_many_overlap_and_that_is_told_on
     };
     let bases = Vec::from_iter((1..=40).map(|step| capture(&mut rig, step * 1000)));
     for (base, size) in bases.into_iter().zip((1000..).step_by(1000)) {
-        assert_eq!((capture(&mut rig, size), rig.resolve(base)), (base, Resolved::Live { base, size }));
+        assert_eq!(
+            (capture(&mut rig, size), rig.resolve(base)),
+            (base, Resolved::Live { base, size })
+        );
     }
     assert!(rig.heap.take_notices().is_empty());
     for size in (41..100).map(|step| step * 1000) {
         let base = capture(&mut rig, size);
         assert!(rig.objects.read().owner(base).unwrap().holds(base, size));
     }
-    assert!(matches!(rig.heap.take_notices()[..], [Notice::Shortfall(_)]));
+    assert!(matches!(
+        rig.heap.take_notices()[..],
+        [Notice::Shortfall(_)]
+    ));
     pool.empty(&mut rig);
     rig.finish();
 }

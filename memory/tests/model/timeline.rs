@@ -43,9 +43,15 @@ fn an_event_stands_for_its_last_recording() {
         point
     });
     timeline.order_after(stream(2).id, event, || true);
-    assert_eq!(points.map(|point| timeline.precedes(point, stream(2).id)), [false, true]);
+    assert_eq!(
+        points.map(|point| timeline.precedes(point, stream(2).id)),
+        [false, true]
+    );
     timeline.wait_for_event(event, || true);
-    assert_eq!(points.map(|point| timeline.has_passed(point)), [false, true]);
+    assert_eq!(
+        points.map(|point| timeline.has_passed(point)),
+        [false, true]
+    );
 }
 
 #[test]

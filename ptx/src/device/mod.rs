@@ -4,6 +4,7 @@
 
 pub mod frames;
 pub mod heap_module;
+pub(crate) mod imports;
 pub(crate) mod inline;
 mod link;
 pub mod padding;

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use super::imports::Table;
 use crate::Options;
 use crate::syntax::{Linkage, Module, Span, StateSpace, Variable};
 use crate::text::offset_in;
@@ -16,11 +17,13 @@ pub const BYTES: u64 = 512;
 pub(crate) fn pad(
     module: &Module<'_>,
     options: &Options,
+    imports: &Table,
     edits: &mut Vec<(Span, String)>,
 ) -> BTreeSet<String> {
     let mut padded = BTreeSet::new();
-    for variable in &module.variables {
-        let Some((brackets, length)) = shape(module.text, variable) else {
+    for (index, variable) in module.variables.iter().enumerate() {
+        let Some((brackets, length)) = shape(module.text, variable).filter(|_| !imports.has(index))
+        else {
             continue;
         };
         match variable.linkage {
@@ -73,7 +76,12 @@ mod tests {
             relocatable,
             ..Options::default()
         };
-        let names = pad(&parse(&text).unwrap(), &options, &mut edits);
+        let names = pad(
+            &parse(&text).unwrap(),
+            &options,
+            &Table::default(),
+            &mut edits,
+        );
         (splice(&text, edits).replace(HEADER, ""), names.len())
     }
 

@@ -15,7 +15,7 @@ use crate::device::frames::{self, upstream};
 use crate::device::shared::Leaks;
 use crate::device::stack::has_frame_pointer;
 use crate::flow::CallGraph;
-use crate::syntax::{self, Linkage, Module};
+use crate::syntax::{self, Function, Linkage, Module};
 
 /// Stands for the target of an indirect call.
 const INDIRECT: &str = "";
@@ -40,12 +40,26 @@ pub struct Link {
     pub(crate) exposed: BTreeSet<String>,
     /// For each kernel in which a pointer to a shared array gets away, what all its functions do.
     pub(crate) leaks: BTreeMap<String, Leaks>,
+    /// The functions that may be called while they run.
+    pub(crate) recursive: BTreeSet<String>,
     /// For each function, the original registers of the smallest kernel that may run it. Empty
     /// unless every function of the link can be held to that.
     pub(crate) registers: BTreeMap<String, u32>,
 }
 
 impl Link {
+    /// Raises the `.version` of a unit to one that can cap the registers of a device function, if
+    /// the compiler's `newest` allows. Versions before 7.0 have instructions that later ones dropped.
+    pub fn prepare(ptx: &mut String, newest: (u32, u32)) {
+        if let Some((version, span)) = syntax::version(ptx)
+            && ((7, 0)..LOCAL_MAXNREG_VERSION).contains(&version)
+            && newest >= LOCAL_MAXNREG_VERSION
+        {
+            let (major, minor) = LOCAL_MAXNREG_VERSION;
+            ptx.replace_range(span, &format!("{major}.{minor}"));
+        }
+    }
+
     /// Looks at every input of a link. Give the result to each as [`crate::Options::link`].
     /// `registers` are [`crate::Options::registers`].
     pub fn survey(units: &[Unit<'_>], registers: &BTreeMap<String, u32>) -> Self {
@@ -63,12 +77,11 @@ impl Link {
             }
         }
         let mut link = Self::new(&modules, units.len() > 1, is_open);
-        let can_cap = |module: &Module<'_>| {
-            module.version >= LOCAL_MAXNREG_VERSION
-                && !module.functions.iter().any(has_frame_pointer)
-        };
-        if !is_open && modules.iter().all(can_cap) {
-            link.registers = spread(&modules, registers).unwrap_or_default();
+        if modules
+            .iter()
+            .all(|own| own.version >= LOCAL_MAXNREG_VERSION)
+        {
+            link.registers = spread(&modules, registers, is_open).unwrap_or_default();
         }
         link
     }
@@ -85,9 +98,6 @@ impl Link {
         let (mut escaping, mut leaks) = (FxHashSet::default(), FxHashMap::<_, Leaks>::default());
         let has_arrays = modules.iter().any(frames::has_arrays);
         let has_shared = modules.iter().any(Leaks::are_possible);
-        if !has_arrays && !has_shared {
-            return Self::default();
-        }
         for module in modules {
             let calls = CallGraph::new(module);
             graph.add(module, &calls, is_open);
@@ -124,6 +134,7 @@ impl Link {
             leaks: kernels.map(|kernel| of_kernel(kernel.name)).collect(),
             tagging: escaping.into_iter().map(str::to_owned).collect(),
             exposed: exposed.into_iter().map(str::to_owned).collect(),
+            recursive: graph.recursive(),
             registers: BTreeMap::new(),
         }
     }
@@ -133,6 +144,7 @@ impl Link {
 fn spread(
     modules: &[Module<'_>],
     registers: &BTreeMap<String, u32>,
+    is_open: bool,
 ) -> Option<BTreeMap<String, u32>> {
     let least = *registers.values().min()?;
     let mut graph = Graph::default();
@@ -140,6 +152,18 @@ fn spread(
     let mut roots = vec![(least, INDIRECT)];
     for module in modules {
         graph.add(module, &CallGraph::new(module), false);
+        // So it may one with an `alloca`, whose wrapper takes its address, and one that machine code sees.
+        let serves_any = |own: &&Function<'_>| {
+            has_frame_pointer(own)
+                || (is_open && !own.is_kernel && own.linkage != Linkage::Internal)
+        };
+        roots.extend(
+            module
+                .functions
+                .iter()
+                .filter(serves_any)
+                .map(|own| (least, own.name)),
+        );
         let kernels = module.functions.iter().filter(|own| own.is_kernel);
         // The linker renames static kernels, so theirs are not known.
         let own = |name| {
@@ -162,6 +186,26 @@ fn spread(
         }
     }
     Some(spread)
+}
+
+/// The nodes that a cycle leads to. They remain when those that nothing leads to are taken away,
+/// again and again.
+fn after_cycles<'a>(edges: &FxHashMap<&'a str, Vec<&'a str>>) -> FxHashSet<&'a str> {
+    let mut sources = FxHashMap::<_, usize>::default();
+    for &target in edges.values().flatten() {
+        *sources.entry(target).or_default() += 1;
+    }
+    let roots = edges.keys().filter(|name| !sources.contains_key(*name));
+    let mut free: Vec<_> = roots.copied().collect();
+    while let Some(name) = free.pop() {
+        for &target in edges.get(name).into_iter().flatten() {
+            let left = sources.entry(target).or_insert(1);
+            *left -= 1;
+            free.extend((*left == 0).then_some(target));
+        }
+    }
+    sources.retain(|_, left| *left != 0);
+    sources.into_keys().collect()
 }
 
 /// The calls of all units.
@@ -207,6 +251,14 @@ impl<'a> Graph<'a> {
     fn close(&mut self) {
         let undefined = (self.callers.keys()).filter(|name| !self.defined.contains(*name));
         self.foreign.extend(undefined);
+    }
+
+    /// The functions in a cycle of calls, or between two.
+    fn recursive(&self) -> BTreeSet<String> {
+        let below = after_cycles(&self.callees);
+        let above = after_cycles(&self.callers);
+        let both = below.intersection(&above).filter(|&&name| name != INDIRECT);
+        both.map(|&name| name.to_owned()).collect()
     }
 
     /// All that may run under a function that may run one of `names`.

@@ -85,7 +85,8 @@ pub fn instrument(ptx: &str, options: &Options) -> Result<Instrumented, Error> {
         .map(|subject| rewriter.kernel(subject))
         .collect();
 
-    let padded = padding::pad(&module, options, &mut rewriter.edits);
+    let padded = padding::pad(&module, options, &survey.imports, &mut rewriter.edits);
+    let imports = survey.imports.declare(&module, &mut rewriter.edits);
     let mut ptx = splice(module.text, rewriter.edits);
     if with_epochs.is_some() {
         ptx = rewriter.library.lower(&ptx);
@@ -96,21 +97,31 @@ pub fn instrument(ptx: &str, options: &Options) -> Result<Instrumented, Error> {
         ptx.insert_str(module.header_end, &format!("\n\n{}", linked.text));
     }
     let ptx = stack::wrap(&module, ptx, options)?;
-    let globals = module.variables.iter().filter(|variable| {
-        variable.space == StateSpace::Global
-            && variable.linkage != Linkage::Extern
-            && variable.ty.is_some()
-    });
+    let globals = module
+        .variables
+        .iter()
+        .enumerate()
+        .filter(|&(index, variable)| {
+            variable.space == StateSpace::Global
+                && !survey.imports.has(index)
+                && variable.linkage != Linkage::Extern
+                && variable.ty.is_some()
+        });
     let plan = ModulePlan {
         tag: options.tag,
         kernels,
         sites,
-        globals: globals.map(|variable| variable.name.to_owned()).collect(),
+        globals: globals
+            .map(|(_, variable)| variable.name.to_owned())
+            .collect(),
         padded,
         env_symbol: linked.env_symbol,
         hits_symbol: linked.hits_symbol,
         uses_heap: linked.uses_heap,
-        unbounded_stack: frames::has_unbounded_stack(&module, &survey.calls, options),
+        unbounded_stack: frames::has_unbounded_stack(&module, &survey.calls, options, &link),
+        recursive: link.recursive.clone(),
+        has_alloca: (module.functions.iter().flat_map(|own| &own.body)).any(frames::has_alloca),
+        imports,
     };
     Ok(Instrumented { ptx, plan })
 }

@@ -10,7 +10,7 @@ use crate::plan::{Arguments, Subject, register_cap};
 use crate::range::{self, Tier};
 use crate::roots::Root;
 use crate::syntax::{FuncId, Function, Span, StateSpace};
-use crate::{Counts, KernelPlan, Link, Param, Variant};
+use crate::{Counts, Entries, Entry, KernelPlan, Link, Param, Variant};
 
 /// Bytes of parameters that every driver accepts, and that those accept which take more.
 const PARAM_BYTES: [u32; 2] = [4096, 32764];
@@ -24,11 +24,17 @@ pub(super) const ANY_BLOCK_REGISTERS: u32 = 64;
 struct Summary {
     counts: Counts,
     uses_table: bool,
+    polls: bool,
+    /// It has a check in launches without a proof.
+    checks: bool,
+    /// It must be rewritten even without one, to use the checked heap or to tag pointers.
+    changes: bool,
 }
 
 /// Collects the edits to a module's text.
 pub(super) struct Rewriter<'r, 'm, 'a> {
     survey: &'r Survey<'m, 'a>,
+    link: &'r Link,
     arguments: Arguments,
     pub library: Library,
     pub edits: Vec<(Span, String)>,
@@ -41,7 +47,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
     pub fn new(
         survey: &'r Survey<'m, 'a>,
         subjects: &[Subject<'m, 'a>],
-        link: &Link,
+        link: &'r Link,
         mut library: Library,
     ) -> Self {
         let listing = |(index, function): (usize, &Function<'_>)| {
@@ -64,6 +70,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
         }
         Self {
             survey,
+            link,
             listings,
             arguments: Arguments::new(
                 survey.module,
@@ -82,7 +89,6 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
         let Subject { id, analysis, .. } = subject;
         let (function, checked) = (analysis.function, subject.checked(None));
         let hidden = self.arguments.of(*id).len();
-        self.summaries[id.index()].counts = subject.counts();
         let gains_arguments = self.survey.calls.callees[id.index()]
             .iter()
             .any(|&callee| !self.arguments.of(callee).is_empty());
@@ -90,13 +96,30 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             .body
             .iter()
             .any(|(inst, _)| analysis.heap_call(inst).is_some());
+        self.summaries[id.index()] = Summary {
+            counts: subject.counts(),
+            uses_table: false,
+            polls: analysis.polls(),
+            checks: checked.contains(&true),
+            changes: uses_heap || self.link.exposed.contains(function.name),
+        };
+        if function.is_kernel
+            && matches!(
+                self.survey.options.entries,
+                Entries::Only(Entry::Variant(_))
+            )
+        {
+            return;
+        }
+        let prologue = self.survey.imports.prologue(analysis.module, function);
         let calls = function.is_kernel
             && self.survey.calls.reachable(*id).len() > 1
             && self.survey.wanted[id.index()];
         // Tags take registers too, so in a link the function needs its cap.
         let has_tags = (self.survey.options.link.as_ref())
             .is_some_and(|link| link.exposed.contains(function.name));
-        if !checked.contains(&true) && !gains_arguments && !uses_heap && !calls && !has_tags {
+        let stays = !gains_arguments && !uses_heap && !calls && !has_tags && prologue.is_empty();
+        if stays && !checked.contains(&true) {
             return;
         }
         let has_variants = function.is_kernel
@@ -125,7 +148,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
         };
         self.edits.push((
             function.header.span.clone(),
-            signature.definition(analysis.module.text, function, &written.body),
+            signature.definition(analysis.module.text, function, &(prologue + &written.body)),
         ));
         for params in function
             .prototypes
@@ -201,6 +224,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             name: function.name.to_owned(),
             params: function.param_layout(),
             uses_table: is_linked || reached.iter().any(|summary| summary.uses_table),
+            polls: reached.iter().any(|summary| summary.polls),
             counts: reached.iter().map(|summary| summary.counts).sum(),
             ..KernelPlan::default()
         };
@@ -211,7 +235,11 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             for tier in self.tiers(subject) {
                 plan.variants.extend(self.variant(subject, &plan, tier));
             }
+            let keeps_rest = !reached[0].changes
+                && !(reached[1..].iter()).any(|summary| summary.checks || summary.changes);
+            plan.is_original = keeps_rest && !reached[0].checks;
             for variant in &mut plan.variants {
+                variant.is_original &= keeps_rest;
                 variant.uses_table |= callees_use_table;
             }
         } else {
@@ -223,13 +251,27 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
     /// The variants worth their time to compile: one for launches without a proof, and one for each
     /// tier of the proof.
     fn tiers(&self, subject: &Subject<'_, '_>) -> Vec<Option<Tier>> {
+        let options = self.survey.options;
+        match options.entries {
+            Entries::Only(Entry::Variant(tier)) => return vec![tier],
+            Entries::Only(Entry::Lookup) => return Vec::new(),
+            _ if options
+                .without_variants
+                .contains(subject.analysis.function.name) =>
+            {
+                return Vec::new();
+            }
+            _ => {}
+        }
         let proved = subject
             .ranges
             .proof
             .as_ref()
             .map_or(&[][..], |proof| proof.tiers());
         // Only a buggy launch should fail a firm proof, and the original entry will do for that.
-        let spared = proved.first() == Some(&Tier::Firm) && self.survey.is_large;
+        let spared = proved.first() == Some(&Tier::Firm)
+            && self.survey.is_large
+            && options.entries == Entries::Together;
         (!spared)
             .then_some(None)
             .into_iter()
@@ -270,7 +312,12 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             Some(Tier::Hopeful) => "hopeful",
         };
         let checked = &subject.checked(tier);
-        let label_suffix = format!("_{kind}");
+        let is_alone = matches!(self.survey.options.entries, Entries::Only(_));
+        let label_suffix = if is_alone {
+            String::new()
+        } else {
+            format!("_{kind}")
+        };
         let own_hoists = tier.map(|_| range::hoist(&subject.analysis, checked));
         let version = Version {
             checked,
@@ -284,28 +331,36 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
         };
         let written = subject.write(version, &self.arguments, &mut self.library);
         let size = Some(written.layout.size()).filter(|&size| size > 0 || tier.is_some())?;
-        let name = format!(
-            "{}__gpusafe_{kind}_{:x}",
-            function.name, self.survey.options.tag
-        );
+        let name = if is_alone {
+            function.name.to_owned()
+        } else {
+            format!(
+                "{}__gpusafe_{kind}_{:x}",
+                function.name, self.survey.options.tag
+            )
+        };
         let signature = Signature {
             name: &name,
             extra: size,
             hidden: 0,
             registers: self.registers(subject),
         };
-        let end = function.header.span.end;
-        self.edits.push((
-            end..end,
-            format!(
-                "\n\n{}",
-                signature.definition(module.text, function, &written.body)
-            ),
-        ));
+        let code = self.survey.imports.prologue(module, function) + &written.body;
+        let definition = signature.definition(module.text, function, &code);
+        let Span { start, end } = function.header.span;
+        if is_alone {
+            let prototypes = function.prototypes.iter();
+            self.edits
+                .extend(prototypes.map(|header| (header.span.clone(), String::new())));
+            self.edits.push((start..end, definition));
+        } else {
+            self.edits.push((end..end, format!("\n\n{definition}")));
+        }
         Some(Variant {
             name,
             extra: Param { offset, size },
             proved: tier.is_some(),
+            is_original: !checked.contains(&true),
             tier,
             uses_table: written.uses_table,
             layout: written.layout,

@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use crate::access::AccessId;
 use crate::analysis::Analysis;
+use crate::device::imports::Table;
 use crate::flow::CallGraph;
 use crate::plan::{Subject, Treatment};
 use crate::range::{self, Ranges};
@@ -21,6 +22,7 @@ pub(super) struct Survey<'m, 'a> {
     pub module: &'m Module<'a>,
     pub options: &'m Options,
     pub calls: CallGraph,
+    pub imports: Table,
     /// It takes long to compile.
     pub is_large: bool,
     /// For each function, the checked kernels that can reach it.
@@ -70,6 +72,7 @@ impl<'m, 'a> Survey<'m, 'a> {
             module,
             options,
             calls,
+            imports: Table::new(module, options),
             is_large,
             kernels,
             wanted,

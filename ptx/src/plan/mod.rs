@@ -7,6 +7,7 @@ mod effect;
 mod finality;
 mod fusion;
 mod homes;
+mod polling;
 mod registers;
 mod schedule;
 mod subject;

@@ -33,7 +33,7 @@ const WORTHWHILE: u64 = 6;
 const LONG_KERNEL: usize = 500;
 
 /// How sure it is that a correct program passes the proof for an access.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Tier {
     /// The proof sees all that restricts the address.
     Firm,

@@ -254,9 +254,12 @@ impl<'a> Instruction<'a> {
         if let Some(destination) = self.destination() {
             destination.collect_registers(&mut registers);
         }
-        // It gives the least or the greatest of what it loads, too.
-        if self.opcode == "tcgen05" && self.has("red") {
-            registers.extend(self.operands.get(1).and_then(Operand::register));
+        // With a reduction or a compression it has further results, all before the address.
+        if self.opcode == "tcgen05" && self.has("ld") {
+            let results = self.operands.iter().skip(1);
+            for result in results.take_while(|own| !matches!(own, Operand::Address(..))) {
+                result.collect_registers(&mut registers);
+            }
         }
         registers
     }

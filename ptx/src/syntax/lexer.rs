@@ -104,6 +104,8 @@ impl<'a> Lexer<'a> {
                 [byte, ..] if is_word_byte(*byte) => at += 1,
                 [b'.', ..] if !directive => at += 1,
                 [b':', b':', ..] => at += 2,
+                // A ratio, as in `.sp::2:4`. No instruction after a label starts with a digit.
+                [b':', b'0'..=b'9', ..] if bytes[at - 1].is_ascii_digit() => at += 1,
                 _ => return at,
             }
         }

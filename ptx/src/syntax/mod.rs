@@ -17,7 +17,7 @@ mod types;
 
 pub use instruction::*;
 pub use lexer::SyntaxError;
-pub use module::parse;
+pub use module::{parse, version};
 pub use print::Names;
 pub use tree::*;
 pub use types::*;

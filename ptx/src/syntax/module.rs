@@ -4,8 +4,8 @@ use rustc_hash::FxHashMap;
 
 use super::lexer::{Lexer, Result, integer, quoted};
 use super::{
-    Directive, FuncId, Function, Header, Linkage, MAX_TEXT_BYTES, Module, Span, SymbolKind,
-    Variable, body,
+    Directive, FuncId, Function, Header, Item, ItemKind, Linkage, MAX_TEXT_BYTES, Module, Span,
+    SymbolKind, Variable, body,
 };
 
 /// The names declared at module scope so far.
@@ -29,10 +29,32 @@ pub fn parse(text: &str) -> Result<Module<'_>> {
     }
     parser.header()?;
     while !parser.lexer.token.is_empty() {
-        parser.item()?;
+        let start = parser.lexer.start;
+        let kind = parser.item()?;
+        let span = start..parser.lexer.end;
+        parser.module.items.push(Item { span, kind });
     }
     parser.module.shared_size_bits = Variable::shared_size_bits(&parser.module.variables);
     Ok(parser.module)
+}
+
+/// The `.version` that a text starts with, and where its number lies.
+pub fn version(text: &str) -> Option<((u32, u32), Span)> {
+    let mut lexer = Lexer::new(text);
+    lexer.expect(".version").ok()?;
+    let start = lexer.start;
+    Some((lexer.version().ok()?, start..lexer.end))
+}
+
+impl Lexer<'_> {
+    fn version(&mut self) -> Result<(u32, u32)> {
+        let parts = self.token.split_once('.');
+        let version =
+            parts.and_then(|(major, minor)| Some((major.parse().ok()?, minor.parse().ok()?)));
+        let version = version.ok_or_else(|| self.expected("a version"))?;
+        self.bump();
+        Ok(version)
+    }
 }
 
 struct Parser<'a> {
@@ -45,11 +67,7 @@ impl<'a> Parser<'a> {
     fn header(&mut self) -> Result<()> {
         let Self { lexer, module, .. } = self;
         lexer.expect(".version")?;
-        let parts = lexer.token.split_once('.');
-        let version =
-            parts.and_then(|(major, minor)| Some((major.parse().ok()?, minor.parse().ok()?)));
-        module.version = version.ok_or_else(|| lexer.expected("a version"))?;
-        lexer.bump();
+        module.version = lexer.version()?;
         lexer.expect(".target")?;
         loop {
             match lexer.word()? {
@@ -71,7 +89,7 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    fn item(&mut self) -> Result<()> {
+    fn item(&mut self) -> Result<ItemKind<'a>> {
         let lexer = &mut self.lexer;
         let start = lexer.start;
         let linkage = lexer.linkage();
@@ -82,10 +100,10 @@ impl<'a> Parser<'a> {
                 self.symbols
                     .insert(variable.name, SymbolKind::Module(index));
             }
-            return Ok(());
+            return Ok(ItemKind::Variables(first..self.module.variables.len()));
         }
         match lexer.token {
-            ".entry" | ".func" => self.function(start, linkage),
+            ".entry" | ".func" => self.function(start, linkage).map(ItemKind::Function),
             ".file" => {
                 lexer.bump();
                 let number = lexer.number()?;
@@ -95,24 +113,28 @@ impl<'a> Parser<'a> {
                 while lexer.eat(",") {
                     lexer.bump();
                 }
-                Ok(())
+                Ok(ItemKind::Directive)
             }
-            ".section" => lexer.skip_past("}"),
+            ".section" => {
+                lexer.bump();
+                let name = lexer.token;
+                lexer.skip_past("}").map(|()| ItemKind::Section(name))
+            }
             ".alias" => {
                 while !lexer.token.is_empty() && lexer.token != ";" {
                     if let Some(SymbolKind::Function(id)) = self.symbols.get(lexer.bump()) {
                         self.module.aliased.push(*id);
                     }
                 }
-                lexer.expect(";")
+                lexer.expect(";").map(|()| ItemKind::Alias)
             }
-            ".pragma" | ";" => lexer.skip_past(";"),
+            ".pragma" | ";" => lexer.skip_past(";").map(|()| ItemKind::Directive),
             // Not every directive ends in a semicolon, so skipping an unknown one could hide code.
             _ => Err(lexer.expected("a declaration")),
         }
     }
 
-    fn function(&mut self, start: usize, linkage: Linkage) -> Result<()> {
+    fn function(&mut self, start: usize, linkage: Linkage) -> Result<FuncId> {
         let is_kernel = self.lexer.bump() == ".entry";
         if self.lexer.eat(".attribute") {
             self.lexer.skip_attribute()?;
@@ -168,7 +190,7 @@ impl<'a> Parser<'a> {
                     .error(format!("{} is defined twice", quoted(name))));
             }
         }
-        Ok(())
+        Ok(id)
     }
 
     fn parameters(&mut self) -> Result<(Vec<Variable<'a>>, Option<Span>)> {

@@ -107,6 +107,17 @@ fn a_stray_directive_is_refused_and_hides_nothing() {
 }
 
 #[test]
+fn a_modifier_may_hold_a_ratio() {
+    let mnemonic = "tcgen05.ld.spcompress.sync.aligned.32x32b.x4.max.sp::2:4.f32.b2";
+    let text = kernel(&format!("L2:{mnemonic} {{%r0}}, {{%r1, %r2}}, [%r2];"));
+    let module = parse(&text).unwrap();
+    let body = module.functions[0].body.as_ref().unwrap();
+    assert_eq!(body.labels[0].name, "L2");
+    assert_eq!(body.instructions[0].mnemonic, mnemonic);
+    assert_eq!(body.instructions[0].writes().len(), 3);
+}
+
+#[test]
 fn nesting_is_limited() {
     assert!(error(&kernel(&"{".repeat(100_000))).contains("scopes nest more than 64"));
     assert!(

@@ -39,6 +39,8 @@ pub struct Module<'a> {
     pub address_bits: u32,
     /// Where the three directives above end, and declarations may be added.
     pub header_end: usize,
+    /// All that follows them, in order.
+    pub items: Vec<Item<'a>>,
     /// Variables at module scope.
     pub variables: Vec<Variable<'a>>,
     /// [`Variable::shared_size_bits`] of those.
@@ -93,6 +95,30 @@ impl<'a> Module<'a> {
             })
             .collect()
     }
+}
+
+/// One declaration or directive at module scope.
+#[derive(Clone, Debug)]
+pub struct Item<'a> {
+    /// Where it lies in the text.
+    pub span: Span,
+    /// What it is.
+    pub kind: ItemKind<'a>,
+}
+
+/// What an [`Item`] is.
+#[derive(Clone, Debug)]
+pub enum ItemKind<'a> {
+    /// It declares these of [`Module::variables`].
+    Variables(Range<usize>),
+    /// A function's definition or prototype.
+    Function(FuncId),
+    /// A `.section` of this name.
+    Section(&'a str),
+    /// An `.alias`.
+    Alias,
+    /// A `.file` or a `.pragma`.
+    Directive,
 }
 
 /// Who else can see a symbol.

@@ -109,6 +109,7 @@ functions! {
     safe fn cuCtxPushCurrent_v2(context: ContextHandle);
     safe fn cuCtxPopCurrent_v2(context: &mut ContextHandle);
     safe fn cuCtxSynchronize();
+    safe fn cuCtxRecordEvent(context: ContextHandle, event: Event);
     safe fn cuCtxGetFlags(flags: &mut u32);
     safe fn cuCtxSetFlags(flags: u32);
 
@@ -166,8 +167,6 @@ functions! {
     safe fn cuFuncGetAttribute(value: &mut i32, attribute: u32, function: Function);
     safe fn cuFuncSetAttribute(function: Function, attribute: u32, value: i32);
     safe fn cuFuncSetCacheConfig(function: Function, config: u32);
-    safe fn cuLibraryUnload(library: Image);
-    safe fn cuLibraryGetModule(module: &mut Image, library: Image);
     safe fn cuKernelGetFunction(function: &mut Function, kernel: Function);
     safe fn cuModuleGetFunctionCount(count: &mut u32, module: Image);
     safe fn cuLibraryGetKernelCount(count: &mut u32, library: Image);
@@ -195,5 +194,6 @@ functions! {
     safe fn cuGraphMemsetNodeGetParams(node: Node, params: &mut MemsetNodeParams);
     unsafe fn cuGraphMemAllocNodeGetParams(node: Node, params: *mut AllocNodeParams);
     unsafe fn cuGraphKernelNodeGetParams_v2(node: Node, params: *mut KernelNodeParams);
+    unsafe fn cuGraphKernelNodeSetParams_v2(node: Node, params: *const KernelNodeParams);
     unsafe fn cuGraphExecKernelNodeSetParams_v2(exec: GraphExec, node: Node, params: *const KernelNodeParams);
 }

@@ -22,6 +22,8 @@ struct Request {
     stream: Stream,
     params: Pointers,
     extra: Pointers,
+    /// `function` has its arguments already, and may not be the one that the program named.
+    is_preset: bool,
 }
 
 /// Launches the fastest variant that is safe for these arguments. `submit` repeats the program's
@@ -60,7 +62,8 @@ fn launch<F: Copy>(
     let mut pointers = history::Pointers::new();
     // SAFETY: pointer arguments of the launch.
     let read = |layout| unsafe { Arguments::read(layout, request.params, request.extra) };
-    let chosen = entry.params().and_then(read).and_then(|mut arguments| {
+    let params = entry.params().filter(|_| !request.is_preset);
+    let chosen = params.and_then(read).and_then(|mut arguments| {
         let objects = runtime.objects.read();
         let choice = arguments.choose(
             &entry,
@@ -79,7 +82,9 @@ fn launch<F: Copy>(
                 resolved
             },
         )?;
-        Some((arguments, choice))
+        drop(objects);
+        let (choice, pass) = entry.provide(runtime, &context, choice, queuing.position())?;
+        Some((arguments, choice, pass))
     });
     if kernel.plan.is_err() {
         let layout = Some(own.layout(request.function)).filter(|layout| !layout.is_empty());
@@ -88,7 +93,7 @@ fn launch<F: Copy>(
             .map(|arguments| arguments.pointers())
             .unwrap_or_default();
     }
-    let proved = chosen.as_ref().is_some_and(|(_, choice)| choice.proved);
+    let proved = chosen.as_ref().is_some_and(|(_, choice, _)| choice.proved);
     let work = Work::Kernel(Invocation {
         kernel,
         pointers,
@@ -103,15 +108,16 @@ fn launch<F: Copy>(
         &queuing,
     );
 
-    let choice = chosen.and_then(|(arguments, choice)| {
+    let choice = chosen.and_then(|(arguments, choice, _pass)| {
         entry
             .copy
             .iter()
             .try_for_each(|copy| copy.update_constants(stream))
             .ok()?;
         prepare_lookups(runtime, &context, stream_info, &mut queuing, choice.reads);
+        let function = choice.function.unwrap_or(request.function);
         let status =
-            arguments.submit(|params| call.with(|driver| submit(driver, choice.function, params)));
+            arguments.submit(|params| call.with(|driver| submit(driver, function, params)));
         // Whatever kept the variant from launching, the original decides what the program hears.
         let launched = status.result().map_err(|status| {
             tracing::debug!("cannot launch the checked {}: {status}", kernel.name)
@@ -122,7 +128,12 @@ fn launch<F: Copy>(
         Some(choice) => kernel.count_launch(choice.proved, false),
         None => {
             prepare_lookups(runtime, &context, stream_info, &mut queuing, own.reads());
-            if let Err(status) = call.forward().result() {
+            let status = if request.is_preset {
+                call.with(|driver| submit(driver, request.function, null_mut()))
+            } else {
+                call.forward()
+            };
+            if let Err(status) = status.result() {
                 return status;
             }
             entry.own_kernel().count_launch(false, in_checked_call());
@@ -139,6 +150,7 @@ fn preset<F: Copy>(
     call: &Call<'_, F>,
     function: Function,
     stream: Stream,
+    submit: impl Fn(F, Function) -> Status,
 ) -> Status {
     let shape = Shape {
         grid: [1; 3],
@@ -147,31 +159,40 @@ fn preset<F: Copy>(
         cluster_blocks: 0,
     };
     let request = Request {
-        function,
+        function: runtime.preset_function(function),
         shape,
         stream,
         params: null_mut(),
         extra: null_mut(),
+        is_preset: true,
     };
-    launch(runtime, call, &request, |_, _, _| Status::INVALID_VALUE)
+    launch(runtime, call, &request, |driver, function, _| {
+        submit(driver, function)
+    })
 }
 
 hooks! {
-    fn cuLaunch(function: Function) = |runtime, call| preset(runtime, call, function, Stream::default());
-    fn cuLaunchGrid(function: Function, width: i32, height: i32) = |runtime, call| preset(runtime, call, function, Stream::default());
-    fn cuLaunchGridAsync(function: Function, width: i32, height: i32, stream: Stream) = |runtime, call| preset(runtime, call, function, stream);
+    fn cuLaunch(function: Function) =
+        // SAFETY: the program's own launch, of a function with the same settings.
+        |runtime, call| preset(runtime, call, function, Stream::default(), |driver, own| unsafe { driver(own) });
+    fn cuLaunchGrid(function: Function, width: i32, height: i32) =
+        // SAFETY: the program's own launch, of a function with the same settings.
+        |runtime, call| preset(runtime, call, function, Stream::default(), |driver, own| unsafe { driver(own, width, height) });
+    fn cuLaunchGridAsync(function: Function, width: i32, height: i32, stream: Stream) =
+        // SAFETY: the program's own launch, of a function with the same settings.
+        |runtime, call| preset(runtime, call, function, stream, |driver, own| unsafe { driver(own, width, height, stream) });
     fn cuLaunchKernel | cuLaunchKernel_ptsz(
         function: Function, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
         stream: Stream, params: Pointers, extra: Pointers
     ) = |runtime, call| {
-        let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared, cluster_blocks: 0 }, stream, params, extra };
+        let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared, cluster_blocks: 0 }, stream, params, extra, is_preset: false };
         // SAFETY: the program's own launch, of a variant with its arguments.
         launch(runtime, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params, null_mut()) })
     };
     fn cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(
         function: Function, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Stream, params: Pointers
     ) = |runtime, call| {
-        let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared, cluster_blocks: 0 }, stream, params, extra: null_mut() };
+        let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared, cluster_blocks: 0 }, stream, params, extra: null_mut(), is_preset: false };
         // SAFETY: the program's own launch, of a variant with its arguments.
         launch(runtime, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params) })
     };
@@ -183,7 +204,7 @@ hooks! {
         // SAFETY: a pointer argument.
         let cluster = unsafe { slice(attributes, attribute_count as usize) }.iter().rfind(|one| one.id == LaunchAttribute::CLUSTER);
         let cluster_blocks = cluster.map_or(0, |cluster| LaunchAttribute::cluster_blocks(cluster.value));
-        let request = Request { function, shape: Shape { grid, block, shared, cluster_blocks }, stream, params, extra };
+        let request = Request { function, shape: Shape { grid, block, shared, cluster_blocks }, stream, params, extra, is_preset: false };
         // SAFETY: the program's own launch, of a variant with its arguments.
         launch(runtime, call, &request, |driver, variant, params| unsafe { driver(config, variant, params, null_mut()) })
     };

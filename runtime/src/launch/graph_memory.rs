@@ -131,6 +131,7 @@ fn add_allocation<T: Copy>(
 
 fn add_node(
     runtime: &Runtime,
+    node: Out<Node>,
     params: Out<NodeParams<AllocNodeParams>>,
     add: impl FnOnce() -> Status,
 ) -> Status {
@@ -141,6 +142,15 @@ fn add_node(
         return add_allocation(runtime, params, |params| &mut params.of_kind, add);
     }
     let status = add();
+    if let Some(node) = node.get().filter(|_| status.is_ok()) {
+        // SAFETY: a pointer argument.
+        unsafe {
+            runtime
+                .modules
+                .conditionals
+                .node_added(node, params.as_ptr().cast())
+        };
+    }
     // SAFETY: a pointer argument.
     let freed = unsafe { node_params(params.as_ptr().cast(), node_type::FREE) };
     if let Some(base) = freed.filter(|_| status.is_ok()) {
@@ -155,10 +165,10 @@ hooks! {
     fn cuGraphAddMemFreeNode(node: Out<Node>, graph: Graph, after: *const Node, count: usize, base: u64) =
         |runtime, call| call.then(|| runtime.graphs.allocations.free_added(base));
     fn cuGraphAddNode(node: Out<Node>, graph: Graph, after: *const Node, count: usize, params: Out<NodeParams<AllocNodeParams>>) =
-        |runtime, call| add_node(runtime, params, || call.forward());
+        |runtime, call| add_node(runtime, node, params, || call.forward());
     fn cuGraphAddNode_v2 | cuGraphAddNode_v3(
         node: Out<Node>, graph: Graph, after: *const Node, edges: *const c_void, count: usize, params: Out<NodeParams<AllocNodeParams>>
-    ) = |runtime, call| add_node(runtime, params, || call.forward());
+    ) = |runtime, call| add_node(runtime, node, params, || call.forward());
     fn cuGraphNodeGetParams(node: Node, params: Out<NodeParams<AllocNodeParams>>) = |_runtime, call| call.then(|| {
         if let Some(mut given) = params.get().filter(|given| given.kind == node_type::ALLOC) {
             given.of_kind.size = unpadded(given.of_kind.size);

@@ -6,9 +6,10 @@ use super::graph_memory::replace_nodes;
 use super::nodes::{KernelNode, node_params};
 use super::survey::{Names, Survey};
 use crate::cuda::{
-    ContextHandle, Graph, GraphExec, KernelNodeParams, Node, OldKernelNodeParams, node_type,
+    ContextHandle, Graph, GraphExec, KernelNodeParams, Node, OldKernelNodeParams, Status, node_type,
 };
-use crate::interpose::{hooks, read};
+use crate::interpose::{Call, hooks, read};
+use crate::modules::{check_node, with_checked_nodes};
 use crate::process::Runtime;
 
 /// The program has given a node new parameters, in place of any variant.
@@ -29,16 +30,39 @@ fn kernel_node_set(
             // Where in the graph's order the node runs is not known here.
             let bindable = survey.allocations.iter().next().is_none().then_some(node);
             // SAFETY: the driver has just accepted these parameters.
-            *old = unsafe { KernelNode::new(runtime, bindable, &params, &survey.allocations) };
+            *old = unsafe {
+                let params =
+                    bindable.map_or_else(|| check_node(runtime, exec, node, params), |_| params);
+                KernelNode::new(runtime, bindable, &params, &survey.allocations)
+            };
         } else {
             survey.outdated = true;
             if let Some(params) = params {
                 // SAFETY: the driver has just accepted these parameters.
-                let new = unsafe { KernelNode::new(runtime, None, &params, &survey.allocations) };
+                let new = unsafe {
+                    let params = check_node(runtime, exec, node, params);
+                    KernelNode::new(runtime, None, &params, &survey.allocations)
+                };
                 survey.replacements.insert(node, vec![new.invocation()]);
             }
         }
     });
+}
+
+fn set_child<F: Copy>(
+    runtime: &Runtime,
+    call: &Call<'_, F>,
+    exec: GraphExec,
+    node: Node,
+    child: Graph,
+) -> Status {
+    with_checked_nodes(runtime, child, true, || {
+        call.then(|| {
+            forget_spans(runtime, exec, node);
+            kernel_node_set(runtime, exec, node, None);
+            child_set(runtime, exec, node, child);
+        })
+    })
 }
 
 /// The program has given a node the contents of another child graph.
@@ -60,6 +84,13 @@ fn forget_spans(runtime: &Runtime, exec: GraphExec, node: Node) {
     });
 }
 
+fn update<F: Copy>(runtime: &Runtime, call: &Call<'_, F>, exec: GraphExec, graph: Graph) -> Status {
+    let is_unnamed = runtime.graphs.layouts_of(exec).is_empty();
+    with_checked_nodes(runtime, graph, is_unnamed, || {
+        call.then(|| updated(runtime, exec, graph))
+    })
+}
+
 fn updated(runtime: &Runtime, exec: GraphExec, graph: Graph) {
     let new = Survey::of(
         runtime,
@@ -79,31 +110,30 @@ hooks! {
         call.forward()
     };
     fn cuGraphExecUpdate(exec: GraphExec, graph: Graph, node: *mut Node, result: *mut u32) =
-        |runtime, call| call.then(|| updated(runtime, exec, graph));
+        |runtime, call| update(runtime, call, exec, graph);
     fn cuGraphExecUpdate_v2(exec: GraphExec, graph: Graph, result: *mut c_void) =
-        |runtime, call| call.then(|| updated(runtime, exec, graph));
+        |runtime, call| update(runtime, call, exec, graph);
     fn cuGraphExecKernelNodeSetParams(exec: GraphExec, node: Node, params: *const OldKernelNodeParams) =
         // SAFETY: a pointer argument.
         |runtime, call| call.then(|| kernel_node_set(runtime, exec, node, unsafe { read(params) }.map(Into::into)));
     fn cuGraphExecKernelNodeSetParams_v2(exec: GraphExec, node: Node, params: *const KernelNodeParams) =
         // SAFETY: a pointer argument.
         |runtime, call| call.then(|| kernel_node_set(runtime, exec, node, unsafe { read(params) }));
-    fn cuGraphExecNodeSetParams(exec: GraphExec, node: Node, params: *const c_void) = |runtime, call| call.then(|| {
-        forget_spans(runtime, exec, node);
+    fn cuGraphExecNodeSetParams(exec: GraphExec, node: Node, params: *const c_void) = |runtime, call| {
         // SAFETY: a pointer argument.
-        kernel_node_set(runtime, exec, node, unsafe { node_params(params, node_type::KERNEL) });
-        // SAFETY: a pointer argument.
-        if let Some(child) = unsafe { node_params(params, node_type::GRAPH) } {
-            child_set(runtime, exec, node, child);
+        let (kernel, child) = unsafe { (node_params(params, node_type::KERNEL), node_params(params, node_type::GRAPH)) };
+        match child {
+            Some(child) => set_child(runtime, call, exec, node, child),
+            None => call.then(|| {
+                forget_spans(runtime, exec, node);
+                kernel_node_set(runtime, exec, node, kernel);
+            }),
         }
-    });
+    };
     fn cuGraphExecMemcpyNodeSetParams | cuGraphExecMemsetNodeSetParams(exec: GraphExec, node: Node, params: *const c_void, context: ContextHandle) =
         |runtime, call| call.then(|| forget_spans(runtime, exec, node));
-    fn cuGraphExecChildGraphNodeSetParams(exec: GraphExec, node: Node, child: Graph) = |runtime, call| call.then(|| {
-        forget_spans(runtime, exec, node);
-        kernel_node_set(runtime, exec, node, None);
-        child_set(runtime, exec, node, child);
-    });
+    fn cuGraphExecChildGraphNodeSetParams(exec: GraphExec, node: Node, child: Graph) =
+        |runtime, call| set_child(runtime, call, exec, node, child);
     fn cuGraphNodeSetEnabled(exec: GraphExec, node: Node, enabled: u32) =
         |runtime, call| call.then(|| forget_spans(runtime, exec, node));
 }

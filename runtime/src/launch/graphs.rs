@@ -1,9 +1,8 @@
 //! Executable graphs.
 //!
 //! A graph holds the program's own functions and arguments, so reading, cloning and updating it
-//! work as ever, and as it stands it is checked: those entries look their bounds up on the device.
-//! At launch the executable graph's nodes are given faster variants with bounds as parameters, and
-//! are given them again whenever those bounds have changed.
+//! work as ever. At launch the executable graph's nodes are given checked variants with bounds as
+//! parameters, and are given them again whenever those bounds have changed.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,6 +20,7 @@ use crate::cuda::driver::cuGraphDestroy;
 use crate::cuda::{Graph, GraphExec, Node, Status, Stream};
 use crate::interpose::{Call, Out, hooks};
 use crate::memory::copies;
+use crate::modules::with_checked_nodes;
 use crate::pools::{Reads, prepare_lookups};
 use crate::process::Runtime;
 use gpusafe_memory::objects::{Registry, Source, State};
@@ -236,6 +236,18 @@ fn launch<F: Copy>(
     waits::after_launch(runtime, stream)
 }
 
+fn instantiate<F: Copy>(
+    runtime: &Runtime,
+    call: &Call<'_, F>,
+    exec: Out<GraphExec>,
+    source: Graph,
+    flags: u64,
+) -> Status {
+    with_checked_nodes(runtime, source, flags & DEVICE_LAUNCH != 0, || {
+        call.then(|| instantiated(runtime, exec, source, flags))
+    })
+}
+
 fn instantiated(runtime: &Runtime, exec: Out<GraphExec>, source: Graph, flags: u64) {
     let Some(exec) = exec.get() else { return };
     let unseen = flags & DEVICE_LAUNCH != 0;
@@ -326,11 +338,11 @@ fn destroy_executable(
 
 hooks! {
     fn cuGraphInstantiate | cuGraphInstantiate_v2(exec: Out<GraphExec>, graph: Graph, node: *mut Node, log: *mut u8, log_size: usize) =
-        |runtime, call| call.then(|| instantiated(runtime, exec, graph, 0));
+        |runtime, call| instantiate(runtime, call, exec, graph, 0);
     fn cuGraphInstantiateWithFlags(exec: Out<GraphExec>, graph: Graph, flags: u64) =
-        |runtime, call| call.then(|| instantiated(runtime, exec, graph, flags));
+        |runtime, call| instantiate(runtime, call, exec, graph, flags);
     fn cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz(exec: Out<GraphExec>, graph: Graph, flags: Out<u64>) =
-        |runtime, call| call.then(|| instantiated(runtime, exec, graph, flags.get().unwrap_or(0)));
+        |runtime, call| instantiate(runtime, call, exec, graph, flags.get().unwrap_or(0));
     fn cuGraphLaunch | cuGraphLaunch_ptsz(exec: GraphExec, stream: Stream) =
         |runtime, call| launch(runtime, call, exec, call.stream(stream));
     fn cuGraphExecDestroy(exec: GraphExec) = |runtime, call| destroy_executable(runtime, exec, || call.forward());

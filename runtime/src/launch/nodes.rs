@@ -15,7 +15,7 @@ use crate::cuda::{
     ContextHandle, Function, GraphExec, KernelNodeParams, LaunchAttribute, Node, NodeParams, get,
 };
 use crate::interpose::read;
-use crate::modules::{Choice, Entry, Kernel};
+use crate::modules::{Choice, Entry, Kernel, is_device_updatable};
 use crate::pools::Reads;
 use crate::process::Runtime;
 use gpusafe_memory::objects::Extents;
@@ -91,13 +91,6 @@ pub unsafe fn node_params<T: Copy>(params: *const c_void, kind: u32) -> Option<T
     unsafe { read(params.cast::<NodeParams<T>>()) }
         .filter(|params| params.kind == kind)
         .map(|params| params.of_kind)
-}
-
-/// Whether kernels may rewrite the node's parameters, which must then stay as the program laid them out.
-fn is_device_updatable(node: Node) -> bool {
-    const DEVICE_UPDATABLE: u32 = 13;
-    get(|value| cuGraphKernelNodeGetAttribute(node, DEVICE_UPDATABLE, value))
-        .is_ok_and(|value| value[0] & 0xffff_ffff != 0)
 }
 
 impl KernelNode {
@@ -243,11 +236,19 @@ impl KernelNode {
             },
         );
         drop(objects);
-        binding.external = Some(external);
+        let provide = |choice| {
+            self.entry
+                .provide(runtime, &binding.context, choice, position)
+        };
+        let provided = chosen.and_then(provide).map(|(choice, _)| choice);
+        // What could not be loaded now is asked for again at the next launch.
+        let variant = |choice: Option<Choice>| choice.map(|choice| choice.variant);
+        binding.external = (variant(provided) == variant(chosen)).then_some(external);
         let context_of = |entry: &Entry| entry.context.is_none().then_some(context.handle);
-        let bound =
-            chosen.filter(|choice| binding.set(exec, choice.function, context_of(&self.entry)));
-        if bound.is_none() && self.variant.is_some() {
+        let holds_own = self.variant.is_none_or(|choice| choice.function.is_none());
+        let set = |function| binding.set(exec, function, context_of(&self.entry));
+        let bound = provided.filter(|choice| choice.function.is_none_or(set));
+        if !holds_own && bound.is_none_or(|choice| choice.function.is_none()) {
             binding.set(exec, binding.function, context_of(&self.own));
         }
         self.variant = bound;

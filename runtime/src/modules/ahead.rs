@@ -1,12 +1,14 @@
-//! Loads checked copies when CUDA loads their originals, if that is before their first launch.
+//! Follows CUDA when it loads a kernel before that one's first launch.
 //!
 //! A load may wait for running kernels. Programs whose kernels wait for each other have them loaded
-//! ahead, and do not expect that of a launch.
+//! ahead, and do not expect that of a launch. So a checked copy of machine code is loaded now too.
+//! Compiling takes too long for that, and waits until a kernel is launched that may wait for others.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::Loaded;
 use super::functions::Finder;
+use crate::contexts::Context;
 use crate::cuda::driver::cuModuleGetLoadingMode;
 use crate::cuda::{Function, Relaxed, get};
 use crate::process::Runtime;
@@ -15,7 +17,7 @@ use crate::process::Runtime;
 const MOST_AHEAD: u32 = 2000;
 static AHEAD: AtomicU32 = AtomicU32::new(0);
 
-fn is_eager() -> bool {
+pub(super) fn is_eager() -> bool {
     const EAGER_LOADING: u32 = 1;
     get(cuModuleGetLoadingMode) == Ok(EAGER_LOADING)
 }
@@ -26,15 +28,23 @@ fn has_room() -> bool {
 
 /// For `function`, which the program has just asked for. A `CUkernel` is not loaded by that.
 pub(super) fn function(runtime: &Runtime, function: Function) {
-    if let Some(entry) = runtime.modules.known(function)
-        && let Some(machine) = &entry.machine
-        && has_room()
-        && let Ok(context) = match entry.context {
-            Some(context) => runtime.context_for(context),
-            None if is_eager() => runtime.context(),
-            None => return,
-        }
-        && !machine.is_in(&context)
+    let Some(entry) = runtime.modules.known(function) else {
+        return;
+    };
+    let context = match entry.context {
+        _ if entry.lazy.is_none() && entry.machine.is_none() => return,
+        Some(context) => runtime.context_for(context),
+        None if is_eager() => runtime.context(),
+        None => return,
+    };
+    let Ok(context) = context else { return };
+    if let Some(lazy) = &entry.lazy {
+        lazy.preloaded(runtime, &context, &entry, function);
+    } else if has_room()
+        && !entry
+            .machine
+            .as_ref()
+            .is_some_and(|own| own.is_in(&context))
     {
         AHEAD.fetch_add(1, Ordering::Relaxed);
         entry.checked(runtime, &context, None, function);
@@ -43,15 +53,12 @@ pub(super) fn function(runtime: &Runtime, function: Function) {
 
 /// For all kernels of `loaded` in the current context, if CUDA loads eagerly.
 pub(super) fn module(runtime: &Runtime, loaded: &Loaded) {
-    if let Some(code) = &loaded.machine
-        && loaded.units.is_err()
-        && loaded.parts.is_none()
-        && has_room()
-        && is_eager()
-        && runtime
-            .context()
-            .is_ok_and(|context| code.is_new_in(&context))
-    {
+    let is_new_in = |context: &Context| match (&loaded.lazy, &loaded.machine) {
+        (Some(lazy), _) => lazy.is_new_in(context),
+        (None, Some(code)) => loaded.units.is_err() && has_room() && code.is_new_in(context),
+        (None, None) => false,
+    };
+    if is_eager() && runtime.context().is_ok_and(|context| is_new_in(&context)) {
         let finder = if loaded.is_library {
             Finder::Library
         } else {
@@ -59,7 +66,8 @@ pub(super) fn module(runtime: &Runtime, loaded: &Loaded) {
         };
         let _relaxed = Relaxed::new();
         for (name, own) in finder.own(runtime, loaded.image).unwrap_or_default() {
-            function(runtime, finder.hand_out(runtime, loaded.image, &name, own));
+            finder.register(runtime, loaded.image, &name, own);
+            function(runtime, own);
         }
     }
 }

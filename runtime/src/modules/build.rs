@@ -1,28 +1,27 @@
-//! Turns an image into checked machine code, through the cache.
+//! Decides how a module is checked, and compiles what cannot wait for a launch.
 
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::time::Instant;
 
 use gpusafe_container::{self as container, CompileOptions, Cubin, Kind, Selected};
 use gpusafe_options::OnError;
-use gpusafe_ptx::{Link, ModulePlan, Options, Unit, separate, syntax};
+use gpusafe_ptx::split::{Sharing, Split};
+use gpusafe_ptx::{Instrumented, ModulePlan, Options, syntax};
 use gpusafe_report::{closed_ptx, closed_reason};
 use serde::{Deserialize, Serialize};
 
-use super::compiler::{self, Input};
-use super::costs::Costs;
-use super::key::key;
+use super::frames::Measured;
+use super::job::{self, Notice, Refusal, Subject};
+use super::key::Key;
+use super::limits::Frames;
+use super::{compiler, relink};
 use crate::process::Runtime;
 
-/// With more PTX than this, compiling it whole takes seconds.
+/// The most PTX that a module may have. Parsing takes about twenty times that in memory.
+const MAX_MODULE_BYTES: usize = 256 << 20;
+/// The most PTX that is instrumented and compiled in one piece, which then takes minutes.
+const MAX_PIECE_BYTES: usize = 16 << 20;
+/// With more PTX than this, a module is not compiled only to pad variables that no kernel names.
 const LARGE_PTX_BYTES: usize = 128 << 10;
-/// With more checked PTX than this, ptxas takes over ten seconds, and the user is told why. The
-/// original's size is no guide: a kernel that is mostly accesses grows more than tenfold.
-const SLOW_PTX_BYTES: usize = 2 << 20;
-/// For the analyses and the driver's compiler, which recurse. The program's thread may have little.
-const STACK_BYTES: usize = 64 << 20;
 
 /// What the program asked CUDA to load.
 pub struct Request<'a> {
@@ -32,8 +31,6 @@ pub struct Request<'a> {
     /// The program's options for compiling PTX, as ptxas spells them.
     pub jit_options: String,
     pub sm: u32,
-    /// The one kernel to build, of a module that is built [`Form::ByKernel`].
-    pub kernel: Option<&'a str>,
 }
 
 /// Checked machine code. The plans are those of its instrumented units.
@@ -42,73 +39,34 @@ pub struct Built {
     pub plans: Vec<ModulePlan>,
     #[serde(with = "serde_bytes")]
     pub cubin: Vec<u8>,
+    /// What the checks do to its stack, if CUDA cannot tell how deep that gets.
+    pub frames: Option<Frames>,
 }
 
 /// How a module is checked.
 #[derive(Serialize, Deserialize)]
-pub enum Form {
-    Checked(Built),
-    /// Ask again for each kernel that is used.
-    ByKernel(Costs),
-}
-
-/// Why a module runs unchanged.
-#[derive(Serialize, Deserialize)]
-enum Refusal {
-    /// It would be the same next time.
-    Settled(String),
-    /// The compiler failed, perhaps for want of memory.
-    Failed(String),
-}
-
-impl<E: std::error::Error> From<E> for Refusal {
-    fn from(error: E) -> Self {
-        Self::Settled(error.to_string())
-    }
+pub struct Form {
+    /// What CUDA loads in place of the program's image, if anything.
+    pub whole: Option<Built>,
+    /// Set if some kernels are compiled apart, when they are launched.
+    pub split: Option<Split>,
 }
 
 /// The checked form of `request`, or why there is none.
-pub fn build(runtime: &Runtime, request: &Request<'_>) -> Result<Form, String> {
-    let (name, tag) = key(runtime, request);
-    let not_cached = |error| {
-        runtime.note(format!(
-            "compiled modules are not cached: {error}; choose a folder with --cache-dir"
-        ))
-    };
-    let cache =
-        (runtime.modules.cache.as_ref()).and_then(|cache| cache.open().map_err(not_cached).ok());
-    let cached = || postcard::from_bytes::<Result<Form, Refusal>>(&cache?.read(&name)?).ok();
-    let outcome = cached().unwrap_or_else(|| {
-        let _turn = cache.and_then(|cache| cache.turn(&name));
-        cached().unwrap_or_else(|| {
-            let start = Instant::now();
-            let make = || gpusafe_report::with_stack(STACK_BYTES, || make(runtime, request, tag));
-            let outcome = catch_unwind(AssertUnwindSafe(make)).unwrap_or_else(|_| {
-                Err(Refusal::Settled(
-                    "gpusafe failed on its PTX; please report this".into(),
-                ))
-            });
-            tracing::debug!("built module {tag:016x} in {:?}", start.elapsed());
-            if let (Some(cache), Ok(bytes)) = (cache, postcard::to_stdvec(&outcome))
-                && !matches!(outcome, Err(Refusal::Failed(_)))
-                && let Err(error) = cache.write(&name, &bytes)
-            {
-                not_cached(error);
-            }
-            outcome
-        })
-    });
-    outcome.map_err(|(Refusal::Settled(why) | Refusal::Failed(why))| why)
+pub fn build(runtime: &Runtime, request: &Request<'_>, key: Key) -> Result<Form, String> {
+    let make = |notice: &Notice| make(runtime, request, key.tag(), notice);
+    job::cached(runtime, key, || Subject::Module(None), make)
 }
 
-fn registers(cubin: &[u8]) -> Result<BTreeMap<String, u32>, Refusal> {
-    Ok(Cubin::parse(cubin)?
-        .kernels()?
-        .into_iter()
+/// The registers of each kernel of `cubin`.
+pub fn registers(cubin: &[u8]) -> Result<BTreeMap<String, u32>, Refusal> {
+    let kernels = Cubin::parse(cubin)?.kernels()?.into_iter();
+    Ok(kernels
         .map(|kernel| (kernel.name, kernel.registers))
         .collect())
 }
 
+/// The PTX of what CUDA would run of `image`, as the driver's compiler takes it.
 pub fn select(image: &[u8], sm: u32, jit_options: &str) -> Result<Selected, container::Error> {
     let mut selected = container::select(image, sm)?;
     if container::choose(image, sm)?.kind == Kind::Ptx {
@@ -116,6 +74,7 @@ pub fn select(image: &[u8], sm: u32, jit_options: &str) -> Result<Selected, cont
         let options = format!("{} {}", selected.options.command_line(), jit_options);
         selected.options = CompileOptions::parse(&options);
     }
+    selected.limit_version(compiler::newest_ptx());
     Ok(selected)
 }
 
@@ -127,156 +86,133 @@ pub fn halts(options: &gpusafe_options::Options) -> bool {
         && options.kernel_exclude.is_empty()
 }
 
-/// The kernels' costs, if it pays to wait and see which of them are used.
-fn costs_apart(selected: &Selected) -> Option<Costs> {
-    if selected.ptx.len() <= LARGE_PTX_BYTES || selected.options.relocatable {
-        return None;
-    }
-    let module = syntax::parse(&selected.ptx).ok()?;
-    Some(Costs::of(&module)).filter(|costs| costs.kernels() > 1 && separate::is_separable(&module))
-}
-
-fn make(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Form, Refusal> {
-    if !request.units.is_empty() {
-        return make_linked(runtime, request, tag).map(Form::Checked);
-    }
-    let cubin = Cubin::parse(request.image).ok();
-    if let Some((units, options)) = cubin.and_then(|cubin| cubin.linked_ptx()) {
-        let request = Request {
-            units: units.iter().map(String::as_bytes).collect(),
-            jit_options: options.command_line(),
-            ..*request
-        };
-        return make_linked(runtime, &request, tag).map(Form::Checked);
-    }
-    let mut selected = select(request.image, request.sm, &request.jit_options)?;
-    // A closed library that is linked statically is known by the names of its kernels.
-    if let Some(library) = closed_ptx(&selected.ptx) {
-        return Err(Refusal::Settled(closed_reason(library)));
-    }
-    if let Some(kernel) = request.kernel {
-        let part = separate::separate(&syntax::parse(&selected.ptx)?, kernel);
-        selected.ptx =
-            part.ok_or_else(|| Refusal::Settled("it is not in its module's PTX".into()))?;
-    } else if let Some(costs) = costs_apart(&selected) {
-        return Ok(Form::ByKernel(costs));
-    }
-    if selected.registers.is_empty() {
-        let original = compiler::compile(
-            &selected.ptx,
-            selected.target,
-            &selected.options,
-            request.sm,
-        );
-        selected.registers = registers(
-            &original.map_err(|why| Refusal::Failed(format!("its PTX does not compile: {why}")))?,
-        )?;
-    }
-    let (plan, cubin) = make_unit(runtime, request, selected, None, tag)?;
-    Ok(Form::Checked(Built {
-        plans: vec![plan],
-        cubin,
-    }))
-}
-
-fn make_unit(
-    runtime: &Runtime,
-    request: &Request<'_>,
-    mut selected: Selected,
-    link: Option<Arc<Link>>,
-    tag: u64,
-) -> Result<(ModulePlan, Vec<u8>), Refusal> {
+/// What all PTX of this process is instrumented with. `registers` are those of the original kernels.
+pub fn options(runtime: &Runtime, sm: u32, tag: u64, registers: BTreeMap<String, u32>) -> Options {
     let (major, minor) = compiler::newest_ptx();
-    selected.limit_version((major, minor));
-    let options = Options {
+    let excluded = registers.keys();
+    let excluded = excluded.filter(|name| !runtime.options.checks_kernel(name));
+    Options {
         metadata_address: runtime.shared.address(),
         tag,
-        relocatable: selected.options.relocatable,
-        linked_alone: request.units.len() == 1,
-        link,
         halt: halts(&runtime.options),
-        skip: selected
-            .registers
-            .keys()
-            .filter(|name| !runtime.options.checks_kernel(name))
-            .cloned()
-            .collect(),
-        registers: selected.registers,
+        skip: excluded.cloned().collect(),
+        registers,
         newest_version: (major.into(), minor.into()),
-        device_sm: request.sm,
-    };
-    let checked = gpusafe_ptx::instrument(&selected.ptx, &options)?;
-    if checked.ptx.len() > SLOW_PTX_BYTES {
-        runtime.findings.warn(format_args!(
-            "compiling {} MB of checked PTX; later runs take it from the cache",
-            checked.ptx.len() >> 20
-        ));
+        device_sm: sm,
+        ..Options::default()
     }
-    let cubin = compiler::compile(&checked.ptx, selected.target, &selected.options, request.sm);
-    Ok((
-        checked.plan,
-        cubin.map_err(|why| Refusal::Failed(format!("the checked PTX did not compile: {why}")))?,
-    ))
 }
 
-/// Instruments each unit that has PTX, and links them again with those that have none.
-fn make_linked(runtime: &Runtime, request: &Request<'_>, tag: u64) -> Result<Built, Refusal> {
-    let linked = container::choose(request.image, request.sm)
-        .ok()
-        .filter(|code| code.kind == Kind::Cubin);
-    let linked_registers = linked
-        .map(|code| registers(&code.bytes))
-        .transpose()?
-        .unwrap_or_default();
-    let (mut units, mut refusal) = (Vec::new(), None);
-    for unit in &request.units {
-        let is_host = matches!(Input::of(unit), Input::HostObject | Input::HostArchive);
-        units.push(
-            match (!is_host).then(|| select(unit, request.sm, &request.jit_options)) {
-                None => Err(unit.to_vec()),
-                Some(Ok(selected)) if closed_ptx(&selected.ptx).is_some() => {
-                    Err(container::choose(unit, request.sm)?.bytes.into_owned())
-                }
-                Some(Ok(mut selected)) => {
-                    selected.limit_version(compiler::newest_ptx());
-                    Ok(selected)
-                }
-                Some(Err(why)) => {
-                    refusal.get_or_insert(why);
-                    Err(container::choose(unit, request.sm)?.bytes.into_owned())
-                }
-            },
-        );
+fn within(limit: usize, ptx: &str) -> Result<&str, Refusal> {
+    if ptx.len() > limit {
+        return Err(Refusal::Settled(format!(
+            "it needs {} MiB of PTX at once, over the limit of {} MiB",
+            ptx.len().div_ceil(1 << 20),
+            limit >> 20
+        )));
     }
-    let surveyed = units.iter().map(|unit| match unit {
-        Ok(selected) => Unit::Ptx(&selected.ptx),
-        Err(code) => Unit::MachineCode(code),
-    });
-    let link = Arc::new(Link::survey(
-        &surveyed.collect::<Vec<_>>(),
-        &linked_registers,
-    ));
-    let (mut plans, mut inputs) = (Vec::new(), Vec::new());
-    for (index, unit) in (0..).zip(units) {
-        match unit {
-            Ok(mut selected) => {
-                selected.options.relocatable = true;
-                selected.registers.clone_from(&linked_registers);
-                let (link, tag) = (Some(link.clone()), tag.wrapping_add(index));
-                let (plan, code) = make_unit(runtime, request, selected, link, tag)?;
-                plans.push(plan);
-                inputs.push(code);
-            }
-            Err(code) => inputs.push(code),
+    Ok(ptx)
+}
+
+/// Adds the checks to one piece of PTX.
+pub fn instrument(ptx: &str, options: &Options) -> Result<Instrumented, Refusal> {
+    Ok(gpusafe_ptx::instrument(
+        within(MAX_PIECE_BYTES, ptx)?,
+        options,
+    )?)
+}
+
+/// One instrumented unit.
+pub struct Compiled {
+    pub plan: ModulePlan,
+    pub code: Vec<u8>,
+    pub frames: Measured,
+}
+
+impl From<Compiled> for Built {
+    fn from(unit: Compiled) -> Self {
+        let plans = vec![unit.plan];
+        Self {
+            frames: unit.frames.growth(&plans),
+            plans,
+            cubin: unit.code,
         }
     }
-    if plans.is_empty() {
-        return Err(refusal.map_or_else(
-            || Refusal::Settled("it was linked from machine code only".into()),
-            Refusal::from,
-        ));
+}
+
+/// Instruments `ptx`, which is all or a part of `source`, and compiles that.
+pub fn compile(ptx: &str, source: &Selected, options: &Options) -> Result<Compiled, Refusal> {
+    let Instrumented { ptx: checked, plan } = instrument(ptx, options)?;
+    let compile =
+        |ptx| compiler::compile_and_tell(ptx, source.target, &source.options, options.device_sm);
+    let (code, log) = compile(&checked)
+        .map_err(|why| Refusal::Failed(format!("the checked PTX did not compile: {why}")))?;
+    let recurses = plan.recursive.iter().any(|name| log.contains(name));
+    let original = recurses.then(|| compile(ptx).ok()).flatten();
+    let frames = Measured::new(&original.unwrap_or_default().1, &log);
+    Ok(Compiled { plan, code, frames })
+}
+
+/// The machine code that CUDA would run of `request`, if the image has that.
+pub fn machine_code(request: &Request<'_>) -> Option<Vec<u8>> {
+    let code = container::choose(request.image, request.sm).ok()?;
+    (code.kind == Kind::Cubin).then(|| code.bytes.into_owned())
+}
+
+fn make(
+    runtime: &Runtime,
+    request: &Request<'_>,
+    tag: u64,
+    notice: &Notice,
+) -> Result<Form, Refusal> {
+    if let Some(linked) = relink::make(runtime, request, tag, notice) {
+        return Ok(Form {
+            whole: Some(linked?),
+            split: None,
+        });
     }
-    let cubin = compiler::link(&inputs)
-        .map_err(|why| Refusal::Failed(format!("the checked units did not link: {why}")))?;
-    Ok(Built { plans, cubin })
+    let source = select(request.image, request.sm, &request.jit_options)?;
+    // A closed library that is linked statically is known by the names of its kernels.
+    if let Some(library) = closed_ptx(&source.ptx) {
+        return Err(Refusal::Settled(closed_reason(library)));
+    }
+    let split = Split::new(&syntax::parse(within(MAX_MODULE_BYTES, &source.ptx)?)?);
+    let is_relocatable = source.options.relocatable;
+    let most_shared = split.kernels().max_by_key(|&(_, sharing)| sharing);
+    let needs_whole = is_relocatable
+        || most_shared.is_some_and(|(_, sharing)| sharing > Sharing::Code)
+        || (!split.variables.is_empty() && source.ptx.len() <= LARGE_PTX_BYTES);
+    notice.rename(Subject::Module(most_shared.map(|(name, _)| name.into())));
+    let split = Some(split).filter(|_| !is_relocatable);
+    let whole = || make_whole(runtime, request, &source, split.as_ref(), tag);
+    Ok(Form {
+        whole: needs_whole.then(whole).transpose()?,
+        split,
+    })
+}
+
+/// The module with its variables padded, and checks in each kernel that shares anything.
+fn make_whole(
+    runtime: &Runtime,
+    request: &Request<'_>,
+    source: &Selected,
+    split: Option<&Split>,
+    tag: u64,
+) -> Result<Built, Refusal> {
+    let compile_original = || {
+        let ptx = within(MAX_PIECE_BYTES, &source.ptx)?;
+        compiler::compile(ptx, source.target, &source.options, request.sm)
+            .map_err(|why| Refusal::Failed(format!("its PTX does not compile: {why}")))
+    };
+    let original = machine_code(request).map_or_else(compile_original, Ok)?;
+    let mut options = options(runtime, request.sm, tag, registers(&original)?);
+    options.relocatable = source.options.relocatable;
+    for (kernel, sharing) in split.iter().flat_map(|split| split.kernels()) {
+        match sharing {
+            Sharing::Nothing => options.skip.insert(kernel.into()),
+            Sharing::Code | Sharing::Memory => options.without_variants.insert(kernel.into()),
+            Sharing::Module => continue,
+        };
+    }
+    compile(&source.ptx, source, &options).map(Built::from)
 }

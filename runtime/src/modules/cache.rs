@@ -10,6 +10,7 @@ use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use blake3::Hash;
@@ -28,6 +29,8 @@ const DRAFT: &str = "draft";
 pub struct Cache {
     folder: PathBuf,
     most_bytes: u64,
+    /// What this process may still write before it prunes again.
+    allowance: AtomicU64,
 }
 
 impl Cache {
@@ -48,6 +51,7 @@ impl Cache {
         Some(Self {
             folder: chosen.map(Path::to_owned).or_else(usual)?,
             most_bytes: MOST_BYTES,
+            allowance: AtomicU64::new(0),
         })
     }
 
@@ -101,6 +105,12 @@ impl Cache {
         file.write_all(blake3::keyed_hash(key.as_bytes(), contents).as_bytes())?;
         file.write_all(contents)?;
         file.persist(self.path(key, EXTENSION))?;
+        // Pruning reads the whole folder, and a program may write thousands of small files.
+        let spend = |left: u64| left.checked_sub(contents.len() as u64);
+        if self.allowance.fetch_update(Relaxed, Relaxed, spend).is_ok() {
+            return Ok(());
+        }
+        self.allowance.store(self.most_bytes / 64, Relaxed);
         self.prune()
     }
 

@@ -44,6 +44,7 @@ struct Library {
     version: unsafe extern "C" fn(&mut u32, &mut u32) -> c_int,
     program: Output,
     errors: Output,
+    info: Option<Output>,
 }
 
 impl Library {
@@ -74,6 +75,9 @@ impl Library {
                     find(library, c"nvPTXCompilerGetErrorLogSize")?,
                     find(library, c"nvPTXCompilerGetErrorLog")?,
                 ),
+                info: find(library, c"nvPTXCompilerGetInfoLogSize")
+                    .zip(find(library, c"nvPTXCompilerGetInfoLog"))
+                    .map(|(size, log)| Output(size, log)),
             })
         }
     }
@@ -87,7 +91,7 @@ impl Library {
         LIBRARY.get()?.as_ref()
     }
 
-    fn compile(&self, ptx: &str, arguments: Vec<String>) -> Result<Vec<u8>, String> {
+    fn compile(&self, ptx: &str, arguments: Vec<String>) -> Result<(Vec<u8>, String), String> {
         let text = CString::new(ptx).map_err(|error| error.to_string())?;
         let arguments: Vec<CString> = arguments
             .into_iter()
@@ -102,7 +106,17 @@ impl Library {
                 return Err("the compiler did not start".into());
             }
             let outcome = match (self.compile)(compiler, count, pointers.as_ptr()) {
-                0 => Ok(self.program.read(compiler)),
+                0 => {
+                    let info = self
+                        .info
+                        .as_ref()
+                        .map(|info| info.read(compiler))
+                        .unwrap_or_default();
+                    Ok((
+                        self.program.read(compiler),
+                        String::from_utf8_lossy(&info).into_owned(),
+                    ))
+                }
                 code => Err(first_error(&self.errors.read(compiler), code)),
             };
             (self.destroy)(&mut compiler);
@@ -154,19 +168,31 @@ pub fn compile(
     options: &CompileOptions,
     sm: u32,
 ) -> Result<Vec<u8>, String> {
+    compile_and_tell(ptx, target, options, sm).map(|(code, _)| code)
+}
+
+/// Like [`compile`]. Also gives what ptxas says of each function, or nothing where the linker compiles.
+pub fn compile_and_tell(
+    ptx: &str,
+    target: Target,
+    options: &CompileOptions,
+    sm: u32,
+) -> Result<(Vec<u8>, String), String> {
     if let Some(library) = Library::get() {
         let suffix = target.to_string();
         let suffix = suffix.trim_start_matches(|c: char| c.is_ascii_digit());
         let mut arguments = options.arguments();
         arguments.push(format!("--gpu-name=sm_{sm}{suffix}"));
+        arguments.push("--verbose".into());
         return library.compile(ptx, arguments);
     }
     let packed = container::pack(ptx, options).map_err(|error| error.to_string())?;
-    if options.relocatable {
-        Ok(packed)
+    let code = if options.relocatable {
+        packed
     } else {
-        link(&[packed])
-    }
+        link(&[packed])?
+    };
+    Ok((code, String::new()))
 }
 
 /// A context for the linker, which needs one even if the program has none yet.

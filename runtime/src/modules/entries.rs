@@ -3,9 +3,11 @@
 use std::sync::{Arc, OnceLock};
 
 use gpusafe_plan::{Launch, Param, Resolved};
+use gpusafe_ptx::KernelPlan;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::lazy::{Instance, LazyKernel, Pass};
 use super::machine::{CheckedCopy, Details, MachineKernel};
 use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan, ahead};
 use crate::contexts::Context;
@@ -17,11 +19,15 @@ use crate::process::Runtime;
 /// What a handle stands for.
 pub struct Entry {
     pub kernel: &'static Kernel,
-    /// Handles of the same kind for the plan's variants. Empty if they cannot be had.
+    /// Handles of the same kind for those of the plan's variants that are in its own module.
     pub variants: Vec<Function>,
     /// A `CUfunction` has a context; a `CUkernel` has none.
     pub context: Option<ContextHandle>,
     pub(super) loaded: Option<Arc<Loaded>>,
+    /// Set if its variants are compiled when launches need them.
+    pub(super) lazy: Option<Arc<LazyKernel>>,
+    /// Set if it stands for those variants in one context.
+    instance: Option<Arc<Instance>>,
     /// Set if it has no checks itself, but a copy of its machine code may.
     pub(super) machine: Option<Arc<MachineKernel>>,
     /// Set if it is such a copy.
@@ -32,36 +38,64 @@ pub struct Entry {
     ready: Mutex<SmallVec<[u64; 2]>>,
 }
 
-/// What a launch goes to in place of the program's own function.
+/// The code that a launch goes to.
 #[derive(Clone, Copy)]
 pub struct Choice {
-    pub function: Function,
+    /// None if the program's own will do.
+    pub function: Option<Function>,
     pub proved: bool,
     pub reads: Reads,
+    /// Its index among the variants of a plan for PTX.
+    pub variant: Option<usize>,
+}
+
+impl Choice {
+    fn in_ptx(plan: &KernelPlan, variant: Option<usize>, function: Option<Function>) -> Self {
+        let chosen = variant.map(|index| &plan.variants[index]);
+        let uses_table = chosen.map_or(plan.uses_table, |own| own.uses_table);
+        Self {
+            function,
+            proved: chosen.is_some_and(|own| own.proved),
+            reads: if uses_table {
+                Reads::Shadow
+            } else {
+                Reads::Nothing
+            },
+            variant,
+        }
+    }
 }
 
 impl Entry {
-    fn new(
-        runtime: &Runtime,
-        kernel: &'static Kernel,
-        variants: Vec<Function>,
-        context: Option<ContextHandle>,
-        loaded: Option<Arc<Loaded>>,
-    ) -> Arc<Self> {
-        let code = loaded.as_ref().and_then(|loaded| loaded.machine.as_ref());
-        let code =
-            code.filter(|_| kernel.plan.is_err() && runtime.options.checks_kernel(&kernel.name));
-        let machine = code.map(|code| code.kernel(&kernel.name));
-        Arc::new(Self {
+    fn bare(kernel: &'static Kernel, context: Option<ContextHandle>) -> Self {
+        Self {
             kernel,
-            variants,
+            variants: Vec::new(),
             context,
-            loaded,
-            machine,
+            loaded: None,
+            lazy: None,
+            instance: None,
+            machine: None,
             copy: None,
             layout: OnceLock::new(),
             ready: Mutex::default(),
-        })
+        }
+    }
+
+    fn in_module(
+        runtime: &Runtime,
+        kernel: &'static Kernel,
+        context: Option<ContextHandle>,
+        loaded: Option<Arc<Loaded>>,
+    ) -> Self {
+        let wanted = (loaded.as_ref()).filter(|_| runtime.options.checks_kernel(&kernel.name));
+        let code = wanted.and_then(|loaded| loaded.machine.as_ref());
+        Self {
+            lazy: wanted.and_then(|loaded| loaded.lazy.as_ref()?.kernel(&kernel.name)),
+            machine: (code.filter(|_| kernel.plan.is_err())).map(|code| code.kernel(&kernel.name)),
+            loaded,
+            ..Self::bare(kernel, context)
+        }
     }
 
     pub(super) fn of_copy(
@@ -70,19 +104,30 @@ impl Entry {
         copy: Option<CheckedCopy>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            kernel,
-            variants: Vec::new(),
-            context: Some(context),
-            loaded: None,
-            machine: None,
             copy,
-            layout: OnceLock::new(),
-            ready: Mutex::default(),
+            ..Self::bare(kernel, Some(context))
         })
     }
 
-    /// What to launch for it in `context`: itself, or what its machine code became. `function` is
-    /// its handle.
+    pub(super) fn of_instance(kernel: &'static Kernel, instance: Arc<Instance>) -> Arc<Self> {
+        let bare = Self::bare(kernel, Some(instance.context));
+        Arc::new(Self {
+            instance: Some(instance),
+            ..bare
+        })
+    }
+
+    /// The same kernel's function in `context`, which gets no checks in its PTX, and `why`.
+    pub(super) fn without_ptx(&self, runtime: &Runtime, context: &Context, why: &str) -> Arc<Self> {
+        let kernel = (runtime.modules).intern_kernel(&self.kernel.name, Err(why.into()));
+        Arc::new(Self {
+            lazy: None,
+            ..Self::in_module(runtime, kernel, Some(context.handle), self.loaded.clone())
+        })
+    }
+
+    /// What to launch for it in `context`: itself, its variants, or what its machine code became.
+    /// `function` is its handle. Without a `stream` the launch is yet to come.
     #[inline]
     pub fn checked(
         self: &Arc<Self>,
@@ -91,18 +136,27 @@ impl Entry {
         stream: Option<Stream>,
         function: Function,
     ) -> Arc<Self> {
-        match &self.machine {
-            Some(machine) if self.context.is_none_or(|own| own == context.handle) => {
-                machine.entry(runtime, context, stream, self, function)
+        let by_machine_code = |entry: &Arc<Self>, function| match &entry.machine {
+            Some(machine) => machine.entry(runtime, context, stream, entry, function),
+            None => entry.clone(),
+        };
+        match &self.lazy {
+            _ if self.context.is_some_and(|own| own != context.handle) => self.clone(),
+            Some(lazy) => {
+                if stream.is_none() {
+                    lazy.preloaded(runtime, context, self, function);
+                }
+                lazy.entry(runtime, context, self, function, by_machine_code)
             }
-            _ => self.clone(),
+            None => by_machine_code(self, function),
         }
     }
 
     /// The parameters to read from a launch, if that can go to anything but the program's function.
     #[inline]
     pub fn params(&self) -> Option<&'static [Param]> {
-        let has_choice = !self.variants.is_empty() || self.copy.is_some();
+        let has_choice =
+            !self.variants.is_empty() || self.instance.is_some() || self.copy.is_some();
         self.kernel
             .plan
             .as_ref()
@@ -134,7 +188,8 @@ impl Entry {
         })
     }
 
-    /// Picks the fastest function that is safe for a launch, and fills its appended parameter.
+    /// Picks the fastest code that is safe for a launch, and fills its appended parameter. It makes no
+    /// call to CUDA, so the choice has its function only after [`Entry::provide`].
     #[inline]
     pub fn choose(
         &self,
@@ -146,18 +201,12 @@ impl Entry {
     ) -> Option<Choice> {
         match *self.kernel.plan.as_ref().ok()? {
             Plan::Ptx(plan) => {
-                let index = plan.prepare(launch, resolve, extra)?;
-                let variant = &plan.variants[index];
-                let reads = if variant.uses_table {
-                    Reads::Shadow
-                } else {
-                    Reads::Nothing
+                let variant = plan.prepare(launch, resolve, extra);
+                let function = match self.instance {
+                    Some(_) => None,
+                    None => Some(*self.variants.get(variant?)?),
                 };
-                Some(Choice {
-                    function: *self.variants.get(index)?,
-                    proved: variant.proved,
-                    reads,
-                })
+                Some(Choice::in_ptx(plan, variant, function))
             }
             Plan::MachineCode(plan) => {
                 let copy = self.copy.as_ref()?;
@@ -168,19 +217,43 @@ impl Entry {
                     Reads::Nothing
                 };
                 Some(Choice {
-                    function: copy.function,
+                    function: Some(copy.function),
                     proved: false,
                     reads,
+                    variant: None,
                 })
             }
         }
     }
 
+    /// Compiles and loads what `choice` needs, for the launch at `position` on the timeline. It may
+    /// become a slower one. The launch is to be made while the pass lives.
+    #[inline]
+    pub fn provide(
+        &self,
+        runtime: &Runtime,
+        context: &Context,
+        choice: Choice,
+        position: u64,
+    ) -> Option<(Choice, Option<Pass<'_>>)> {
+        let (Some(instance), Ok(Plan::Ptx(plan))) = (&self.instance, &self.kernel.plan) else {
+            return Some((choice, None));
+        };
+        let (variant, function, pass) =
+            instance.function(runtime, context, choice.variant, position)?;
+        let function = Some(function).filter(|&function| function != instance.original);
+        Some((Choice::in_ptx(plan, variant, function), pass))
+    }
+
     /// What a launch of the program's own function counts as.
     pub fn own_kernel(&self) -> &'static Kernel {
-        self.copy
-            .as_ref()
-            .map_or(self.kernel, |copy| copy.unchecked)
+        match (&self.copy, &self.instance) {
+            (Some(copy), _) => copy.unchecked,
+            (_, Some(instance)) if !matches!(self.kernel.plan, Ok(Plan::Ptx(plan)) if plan.is_original) => {
+                instance.own_kernel
+            }
+            _ => self.kernel,
+        }
     }
 
     pub(super) fn belongs_to(&self, loaded: &Arc<Loaded>) -> bool {
@@ -211,6 +284,14 @@ impl Entry {
     pub fn make_ready(&self, runtime: &Runtime, context: &Context) {
         if !self.ready.lock().contains(&context.id) {
             self.prepare(runtime, context);
+        }
+        // One that is compiled apart sees to this when its code is chosen.
+        if self.lazy.is_none() && matches!(self.kernel.plan, Ok(Plan::Ptx(plan)) if plan.polls) {
+            runtime
+                .modules
+                .gates
+                .of(context)
+                .load_awaited(runtime, context);
         }
     }
 
@@ -275,7 +356,7 @@ impl Runtime {
         };
         let kernel = self.modules.intern_kernel(&name, Err(why.into()));
         // Not kept: there is no telling when its handle is given to another kernel.
-        Entry::new(self, kernel, Vec::new(), None, None)
+        Arc::new(Entry::bare(kernel, None))
     }
 }
 
@@ -300,9 +381,11 @@ pub(super) fn enter(
     }) {
         return;
     }
-    let variants = variants().unwrap_or_default();
-    let entry = Entry::new(runtime, kernel, variants, context, Some(loaded.clone()));
-    modules.entries.write().insert(function, entry);
+    let entry = Entry {
+        variants: variants().unwrap_or_default(),
+        ..Entry::in_module(runtime, kernel, context, Some(loaded.clone()))
+    };
+    modules.entries.write().insert(function, Arc::new(entry));
 }
 
 pub(super) fn function_of_kernel(runtime: &Runtime, function: Function, kernel: Function) {

@@ -5,9 +5,9 @@ use std::ffi::{CString, c_char};
 use std::sync::Arc;
 
 use super::entries::{enter, function_of_kernel, home};
-use super::{Loaded, Plan, ahead, not_loaded};
+use super::{Loaded, Plan, ahead};
 use crate::cuda::driver::*;
-use crate::cuda::{self, Entered, Function, Image, Relaxed, Result, Status, get};
+use crate::cuda::{self, Function, Image, Result, Status, get};
 use crate::interpose::{Call, Out, hooks};
 use crate::process::Runtime;
 
@@ -19,7 +19,7 @@ pub(super) enum Finder {
 }
 
 impl Finder {
-    fn find(self, image: Image, name: &str) -> Result<Function> {
+    pub(super) fn find(self, image: Image, name: &str) -> Result<Function> {
         let name = CString::new(name).map_err(|_| Status::INVALID_VALUE)?;
         let find = match self {
             Self::Module => cuModuleGetFunction,
@@ -29,66 +29,13 @@ impl Finder {
         get(|function| unsafe { find(function, image, name.as_ptr()) })
     }
 
-    /// The handle to give the program for `name`, which CUDA knows as `function`.
-    pub(super) fn hand_out(
-        self,
-        runtime: &Runtime,
-        image: Image,
-        name: &str,
-        function: Function,
-    ) -> Function {
+    /// Records what `function` stands for, which the program has found as `name` in `image`.
+    pub(super) fn register(self, runtime: &Runtime, image: Image, name: &str, function: Function) {
         let Some(loaded) = runtime.modules.images.read().get(&image).cloned() else {
             runtime.modules.entries.write().remove(&function);
-            return function;
+            return;
         };
-        let refusal = match loaded
-            .parts
-            .as_ref()
-            .map(|parts| self.in_part(runtime, parts.get(runtime, name)?, name))
-        {
-            Some(Ok(checked)) => return checked,
-            Some(Err(why)) => Some(why),
-            None => loaded.units.as_ref().err().cloned(),
-        };
-        self.register(runtime, (image, loaded), name, function, refusal);
-        function
-    }
-
-    /// A handle of this finder's kind for `name` in `part`, its own library.
-    fn in_part(
-        self,
-        runtime: &Runtime,
-        part: Image,
-        name: &str,
-    ) -> std::result::Result<Function, Arc<str>> {
-        let handle = Self::Library.find(part, name).and_then(|kernel| {
-            Self::Library.hand_out(runtime, part, name, kernel);
-            match self {
-                Self::Library => Ok(kernel),
-                Self::Module => get(|function| cuKernelGetFunction(function, kernel))
-                    .inspect(|&function| function_of_kernel(runtime, function, kernel)),
-            }
-        });
-        handle.map_err(|status| not_loaded(status).into())
-    }
-
-    fn register(
-        self,
-        runtime: &Runtime,
-        (image, loaded): (Image, Arc<Loaded>),
-        name: &str,
-        function: Function,
-        refusal: Option<Arc<str>>,
-    ) {
-        let checked_by = refusal
-            .map_or(Ok(loaded.units.iter().flatten()), Err)
-            .and_then(|mut units| {
-                let found = units.find_map(|unit| Some((unit.plan.tag, unit.kernel(name)?)));
-                let (tag, plan) = found.ok_or("it was linked in as machine code, without PTX")?;
-                plan.unchecked_reason
-                    .as_deref()
-                    .map_or(Ok((tag, Plan::Ptx(plan))), |why| Err(why.into()))
-            });
+        let checked_by = own_checks(runtime, &loaded, name);
         let kernel = runtime.modules.intern_kernel(name, checked_by);
         let context = match self {
             Self::Module => home(runtime),
@@ -116,9 +63,8 @@ impl Finder {
         call.then(|| {
             // SAFETY: a pointer argument.
             if let (Some(function), Some(name)) = (out.get(), unsafe { cuda::string(name) }) {
-                let function = self.hand_out(runtime, image, &name, function);
+                self.register(runtime, image, &name, function);
                 ahead::function(runtime, function);
-                out.set(function);
             }
         })
     }
@@ -188,7 +134,7 @@ impl Finder {
             return call.forward();
         };
         for (index, (name, function)) in own.into_iter().take(room as usize).enumerate() {
-            let function = self.hand_out(runtime, image, &name, function);
+            self.register(runtime, image, &name, function);
             // SAFETY: the program's array has `room` elements.
             unsafe { out.add(index).write(function) };
         }
@@ -196,36 +142,39 @@ impl Finder {
     }
 }
 
-/// The load in which the program found `function`. The library of a part is gpusafe's own.
-fn origin(runtime: &Runtime, function: Function) -> Option<Arc<Loaded>> {
-    let own = runtime.modules.known(function)?.loaded.clone()?;
-    let is_whole = |loaded: &Arc<Loaded>| {
-        loaded
-            .parts
-            .as_ref()
-            .is_some_and(|parts| parts.holds(own.image))
-    };
-    Some(
-        runtime
-            .modules
-            .loaded()
-            .into_iter()
-            .find(is_whole)
-            .unwrap_or(own),
-    )
+/// The tag and the plan of the code that the program's own handle for `name` leads to, or why that
+/// has no checks.
+fn own_checks(
+    runtime: &Runtime,
+    loaded: &Loaded,
+    name: &str,
+) -> std::result::Result<(u64, Plan), Arc<str>> {
+    if let Some(lazy) = &loaded.lazy {
+        if !runtime.options.checks_kernel(name) {
+            return Err("excluded by the options".into());
+        }
+        if lazy.kernel(name).is_some_and(|own| own.has_original()) {
+            return Err("some launches could not go to its checked code".into());
+        }
+    }
+    let mut units = loaded.units.as_ref().map_err(Arc::clone)?.iter();
+    let found = units.find_map(|unit| Some((unit.plan.tag, unit.kernel(name)?)));
+    let (tag, plan) = found.ok_or("it was linked in as machine code, without PTX")?;
+    match &plan.unchecked_reason {
+        Some(why) => Err(why.as_str().into()),
+        None => Ok((tag, Plan::Ptx(plan))),
+    }
 }
 
-/// The module of `function`, in which the program may go on to look for others.
-fn module_of(runtime: &Runtime, function: Function) -> Option<Image> {
-    let loaded = origin(runtime, function)?;
-    if !loaded.is_library {
-        return Some(loaded.image);
+/// The program may go on to look for other functions in the `module` of a library's `function`.
+fn module_found(runtime: &Runtime, module: Option<Image>, function: Function) {
+    let loaded = runtime
+        .modules
+        .known(function)
+        .and_then(|entry| entry.loaded.clone());
+    if let Some((module, loaded)) = module.zip(loaded) {
+        runtime.modules.images.write().insert(module, loaded);
     }
-    let context = runtime.modules.known(function)?.context?;
-    let (_entered, _relaxed) = (Entered::new(context).ok()?, Relaxed::new());
-    let module = get(|module| cuLibraryGetModule(module, loaded.image)).ok()?;
-    runtime.modules.images.write().insert(module, loaded);
-    Some(module)
 }
 
 /// Makes a setting on `function`, and then on its variants.
@@ -244,6 +193,10 @@ fn mirror<F: Copy>(
         .machine
         .iter()
         .for_each(|machine| machine.changed(cache_config));
+    entry
+        .lazy
+        .iter()
+        .for_each(|lazy| lazy.changed(cache_config));
     for &variant in &entry.variants {
         // A variant that refuses may fail to launch, and then the original runs.
         let _ = call.with(|driver| set(driver, variant));
@@ -269,16 +222,8 @@ hooks! {
             ahead::function(runtime, function);
         });
     fn cuFuncLoad(function: Function) = |runtime, call| call.then(|| ahead::function(runtime, function));
-    fn cuFuncGetModule(out: Out<Image>, function: Function) = |runtime, call| call.then(|| {
-        if let Some(module) = module_of(runtime, function) {
-            out.set(module);
-        }
-    });
-    fn cuKernelGetLibrary(out: Out<Image>, kernel: Function) = |runtime, call| call.then(|| {
-        if let Some(loaded) = origin(runtime, kernel) {
-            out.set(loaded.image);
-        }
-    });
+    fn cuFuncGetModule(out: Out<Image>, function: Function) =
+        |runtime, call| call.then(|| module_found(runtime, out.get(), function));
     fn cuFuncSetAttribute(function: Function, attribute: u32, value: i32) =
         // SAFETY: the program's own call, for another function.
         |runtime, call| mirror(runtime, call, function, None, |driver, variant| unsafe { driver(variant, attribute, value) });

@@ -97,9 +97,9 @@ impl Jit {
                 (31, blocks @ 1..) => format!("--minnctapersm={blocks} "),
                 (32, threads @ 1..) => format!("--maxntid={threads} "),
                 (33, 1..) => "--override-directive-values ".into(),
-                // Logs, timing, the choice of target, what applies only to LTO-IR, the compiler's
+                // Logs, timing, the choice of target, what applies only to LTO-IR, counts of
                 // threads, and switches that are off.
-                (0 | 2..=6 | 8..=16 | 20..=34, _) => String::new(),
+                (0 | 2..=6 | 8..=16 | 20..=35, _) => String::new(),
                 _ => {
                     return Err(format!(
                         "it was loaded with JIT option {option}, which gpusafe cannot keep"
@@ -132,7 +132,7 @@ mod tests {
             "--minnctapersm=2 --maxntid=256 --override-directive-values "
         );
         assert_eq!(
-            line([0, 12, 20, 31, 33, 34], [0, 1, 0, 0, 0, 8]).unwrap(),
+            line([0, 12, 20, 31, 33, 34, 35], [0, 1, 0, 0, 0, 8, 4]).unwrap(),
             ""
         );
     }
@@ -140,6 +140,6 @@ mod tests {
     #[test]
     fn host_symbols_and_options_from_the_future_are_refused() {
         assert!(line([19], [1]).unwrap_err().contains("JIT option 19"));
-        assert!(line([35], [0]).unwrap_err().contains("JIT option 35"));
+        assert!(line([36], [0]).unwrap_err().contains("JIT option 36"));
     }
 }

@@ -3,54 +3,89 @@
 //! Checked frames are larger, so where a kernel's stack depth is not known in advance (recursion,
 //! indirect calls, `alloca`), the real limit is higher than the one that the program sets and reads.
 
+use serde::{Deserialize, Serialize};
+
 use super::residence::renew_heap;
 use crate::contexts::Context;
 use crate::cuda::driver::{cuCtxGetLimit, cuCtxSetLimit};
-use crate::cuda::{Status, get, limit};
+use crate::cuda::{Entered, Status, get, limit};
 use crate::interpose::{Out, hooks};
 use crate::process::Runtime;
 
 /// For the functions that checks call.
 const LIBRARY_BYTES: u64 = 512;
 
-/// Above this limit the margin costs gigabytes, since each thread that can run has a stack.
-const LARGE_BYTES: u64 = 4096;
+/// Each thread that can run has a stack, so this much more takes a gigabyte of a large GPU.
+const COSTLY_BYTES: u64 = 4096;
+/// The most by which a recursion's stack is multiplied, in percent.
+const MAX_PERCENT: u64 = 800;
 
 /// What checks make of a kernel's frames.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Frames {
     /// In machine code.
     Same,
-    /// In PTX, they at most about double.
-    Larger,
+    /// In PTX, a stack may grow to `percent` of its size, and by `bytes` besides.
+    Larger { percent: u64, bytes: u64 },
 }
 
-/// The factor is less if memory does not allow more.
+impl Frames {
+    /// What serves kernels of both kinds.
+    fn max(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Same, any) | (any, Self::Same) => any,
+            (
+                Self::Larger { percent, bytes },
+                Self::Larger {
+                    percent: factor,
+                    bytes: more,
+                },
+            ) => Self::Larger {
+                percent: percent.max(factor),
+                bytes: bytes.max(more),
+            },
+        }
+    }
+
+    /// How much a stack of `own` bytes grows.
+    fn growth(self, own: u64) -> u64 {
+        let Self::Larger { percent, bytes } = self else {
+            return 0;
+        };
+        let recursion = own.saturating_mul(percent.clamp(100, MAX_PERCENT) - 100);
+        // `bytes` counts all functions of a module, of which few are on the stack at once.
+        recursion.div_ceil(100) + bytes.min(COSTLY_BYTES / 2)
+    }
+}
+
+/// The margin is less if memory does not allow more.
 fn set_above(own: u64, frames: Frames) {
-    let most = match frames {
-        Frames::Same => 1,
-        Frames::Larger if own > LARGE_BYTES => 2,
-        Frames::Larger => 3,
-    };
-    let _ = (1..=most).rev().find(|&factor| {
-        cuCtxSetLimit(
-            limit::STACK_SIZE,
-            own.saturating_mul(factor) + LIBRARY_BYTES,
-        )
-        .is_ok()
+    let growth = frames.growth(own);
+    let _ = (0..=4).rev().find(|quarters| {
+        let bytes = own.saturating_add(growth * quarters / 4 + LIBRARY_BYTES);
+        cuCtxSetLimit(limit::STACK_SIZE, bytes).is_ok()
     });
+}
+
+/// The stack limit of the current context, as the program has set it.
+fn own_limit(known: Option<(u64, Frames)>) -> Option<u64> {
+    let ask = || get(|value| cuCtxGetLimit(value, limit::STACK_SIZE)).ok();
+    known.map(|(own, _)| own).or_else(ask)
+}
+
+/// Whether such frames would take gigabytes under the stack limit of `context`.
+pub fn is_costly(context: &Context, frames: Frames) -> bool {
+    let _entered = Entered::new(context.handle);
+    own_limit(*context.stack_limit.lock()).is_some_and(|own| frames.growth(own) > COSTLY_BYTES)
 }
 
 /// Raises the stack limit of `context`, which is current.
 pub fn raise_stack(context: &Context, frames: Frames) {
     let mut known = context.stack_limit.lock();
-    if known.is_none_or(|(_, raised_for)| raised_for < frames) {
-        let own = known
-            .map(|(own, _)| own)
-            .or_else(|| get(|value| cuCtxGetLimit(value, limit::STACK_SIZE)).ok());
-        *known = own
-            .inspect(|&own| set_above(own, frames))
-            .map(|own| (own, frames));
+    let frames = known.map_or(frames, |(_, raised_for)| raised_for.max(frames));
+    if known.is_none_or(|(_, raised_for)| raised_for != frames) {
+        let own = own_limit(*known).inspect(|&own| set_above(own, frames));
+        *known = own.map(|own| (own, frames));
     }
 }
 

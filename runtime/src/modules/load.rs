@@ -9,8 +9,9 @@ use parking_lot::Mutex;
 
 use super::build::{self, Built, Form, Request};
 use super::image::{Jit, read_file, unwrap};
+use super::key::Key;
+use super::lazy::LazyModule;
 use super::machine::MachineCode;
-use super::parts::Parts;
 use super::{GUARD_MODE, Loaded, ahead, not_loaded};
 use crate::cuda::driver::{cuLibraryLoadData, cuModuleLoadData};
 use crate::cuda::{self, Image, Pointers, Status};
@@ -47,12 +48,23 @@ enum Code {
     File(*const c_char),
 }
 
-/// What to give CUDA.
-enum Choice {
-    Checked(Built),
-    ByKernel(Parts),
-    /// The program's own image, for this reason.
-    Unchanged(String),
+/// What to give CUDA, and what checks its kernels later.
+struct Choice {
+    /// Checked code, or why CUDA gets the program's own image.
+    whole: Result<Built, String>,
+    lazy: Option<LazyModule>,
+    machine: Option<MachineCode>,
+}
+
+impl Choice {
+    fn without_ptx(why: String, machine: Option<MachineCode>) -> Self {
+        tracing::debug!("a module's PTX is not checked: {why}");
+        Self {
+            whole: Err(why),
+            lazy: None,
+            machine,
+        }
+    }
 }
 
 fn checked_form(
@@ -60,7 +72,7 @@ fn checked_form(
     code: Code,
     jit: Jit,
     is_library: bool,
-) -> Result<(Choice, Option<MachineCode>), String> {
+) -> Result<Choice, String> {
     if !runtime.checks_kernels() {
         return Err(GUARD_MODE.into());
     }
@@ -98,26 +110,28 @@ fn checked_form(
         units,
         jit_options: jit_options.clone().unwrap_or_default(),
         sm: target(runtime, is_library)?,
-        kernel: None,
     };
     let machine = MachineCode::keep(runtime, &request);
     if let Err(why) = jit_options {
         // They make no difference to code that is compiled already.
         let is_compiled =
             container::choose(image, request.sm).is_ok_and(|code| code.kind == Kind::Cubin);
-        return Ok((Choice::Unchanged(why), machine.filter(|_| is_compiled)));
+        return Ok(Choice::without_ptx(why, machine.filter(|_| is_compiled)));
     }
     let linked_from = runtime.modules.links.lock().inputs_of(image);
     if let Some(inputs) = &linked_from {
         request.units = inputs.units.iter().map(Vec::as_slice).collect();
         request.jit_options.clone_from(&inputs.options);
     }
-    let choice = match build::build(runtime, &request) {
-        Ok(Form::Checked(built)) => Choice::Checked(built),
-        Ok(Form::ByKernel(costs)) => Choice::ByKernel(Parts::new(&request, costs)),
-        Err(why) => Choice::Unchanged(why),
-    };
-    Ok((choice, machine))
+    let key = Key::of(runtime, &request);
+    Ok(match build::build(runtime, &request, key) {
+        Ok(Form { whole, split }) => Choice {
+            lazy: split.map(|split| LazyModule::new(&request, key, split, whole.is_some())),
+            whole: whole.ok_or_else(|| "it is not in its module's PTX".into()),
+            machine,
+        },
+        Err(why) => Choice::without_ptx(why, machine),
+    })
 }
 
 /// Loads `code` by `load_cubin` if it can be checked, and else as the program asked.
@@ -130,29 +144,27 @@ fn load<F: Copy>(
     load_cubin: impl FnOnce(*const c_void) -> Status,
 ) -> Status {
     let is_library = call.name().starts_with("cuLibrary");
-    let (choice, machine) = checked_form(runtime, code, jit, is_library)
-        .unwrap_or_else(|why| (Choice::Unchanged(why), None));
-    let (built, parts) = match choice {
-        Choice::Checked(built) => {
-            let loaded = load_cubin(built.cubin.as_ptr().cast()).result();
-            (loaded.map(|()| built).map_err(not_loaded), None)
-        }
-        Choice::ByKernel(parts) => (
-            Err("the program got its handle in a way that gpusafe does not see".into()),
-            Some(parts),
-        ),
-        Choice::Unchanged(why) => {
-            tracing::debug!("a module's PTX is not checked: {why}");
-            (Err(why), None)
-        }
-    };
-    if built.is_err()
+    let mut choice = checked_form(runtime, code, jit, is_library)
+        .unwrap_or_else(|why| Choice::without_ptx(why, None));
+    if let Ok(built) = &choice.whole
+        && let Err(status) = load_cubin(built.cubin.as_ptr().cast()).result()
+    {
+        choice = Choice::without_ptx(not_loaded(status), choice.machine);
+    }
+    if choice.whole.is_err()
         && let Err(status) = call.forward().result()
     {
         return status;
     }
     if let Some(image) = out.get() {
-        adopt(runtime, image, is_library, built, parts, machine);
+        adopt(
+            runtime,
+            image,
+            is_library,
+            choice.whole,
+            choice.lazy,
+            choice.machine,
+        );
     }
     Status::SUCCESS
 }
@@ -163,22 +175,26 @@ pub(super) fn adopt(
     image: Image,
     is_library: bool,
     built: Result<Built, String>,
-    parts: Option<Parts>,
+    lazy: Option<LazyModule>,
     machine: Option<MachineCode>,
-) {
-    let (units, cubin) = match built {
-        Ok(Built { plans, cubin }) => (
-            Ok(plans
-                .into_iter()
-                .map(|plan| runtime.modules.intern_unit(plan))
-                .collect()),
+) -> Arc<Loaded> {
+    let (units, cubin, frames) = match built {
+        Ok(Built {
+            plans,
             cubin,
-        ),
-        Err(why) => (Err(why.into()), Vec::new()),
+            frames,
+        }) => {
+            let units = plans
+                .into_iter()
+                .map(|plan| runtime.modules.intern_unit(plan));
+            (Ok(units.collect()), cubin, frames)
+        }
+        Err(why) => (Err(why.into()), Vec::new(), None),
     };
     let loaded = Arc::new(Loaded {
         units,
-        parts,
+        frames,
+        lazy,
         machine,
         image,
         is_library,
@@ -187,6 +203,7 @@ pub(super) fn adopt(
     });
     runtime.modules.images.write().insert(image, loaded.clone());
     ahead::module(runtime, &loaded);
+    loaded
 }
 
 pub(super) fn unload(runtime: &Runtime, image: Image, unload: &dyn Fn() -> Status) -> Status {
@@ -200,10 +217,8 @@ pub(super) fn unload(runtime: &Runtime, image: Image, unload: &dyn Fn() -> Statu
     else {
         return unload();
     };
-    if let Some(parts) = &loaded.parts {
-        parts.unload(runtime);
-    }
     if !runtime.is_exiting() {
+        loaded.lazy.iter().for_each(|lazy| lazy.unload(runtime));
         loaded.machine.iter().for_each(MachineCode::unload);
         for context in runtime.contexts.all() {
             findings::count_repeats(runtime, &context, |other| std::ptr::eq(other, &*loaded));

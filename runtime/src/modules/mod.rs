@@ -4,17 +4,20 @@ mod ahead;
 mod build;
 mod cache;
 mod compiler;
-mod costs;
 mod entries;
+mod frames;
 mod functions;
 mod image;
+mod job;
 mod kernel;
 mod key;
+mod lazy;
 mod limits;
 mod links;
 mod load;
 mod machine;
-mod parts;
+mod presets;
+mod relink;
 mod residence;
 mod threads;
 
@@ -30,6 +33,7 @@ use rustc_hash::FxHashMap;
 
 pub use entries::{Choice, Entry};
 pub use kernel::{Kernel, Plan};
+pub use lazy::graphs::{check_node, is_device_updatable, with_checked_nodes};
 pub use limits::Frames;
 pub use machine::{Details, checks_machine_code};
 pub use residence::{DeviceHeap, Residence};
@@ -39,7 +43,13 @@ use crate::cuda::{Function, Image, Status};
 use crate::interpose::Hooks;
 use crate::process::Runtime;
 
-pub const HOOKS: &[Hooks] = &[functions::HOOKS, links::HOOKS, load::HOOKS, limits::HOOKS];
+pub const HOOKS: &[Hooks] = &[
+    functions::HOOKS,
+    links::HOOKS,
+    load::HOOKS,
+    limits::HOOKS,
+    presets::HOOKS,
+];
 
 /// Why no kernel has checks, if the user wants none.
 const GUARD_MODE: &str = "guard mode";
@@ -66,8 +76,10 @@ impl Unit {
 pub struct Loaded {
     /// Its units (several if they were linked), or why it runs unchanged.
     pub units: Result<Vec<&'static Unit>, Arc<str>>,
-    /// Its kernels, if they are checked one at a time instead.
-    parts: Option<parts::Parts>,
+    /// What checks make of its stack, if CUDA cannot tell how deep that gets.
+    frames: Option<Frames>,
+    /// The kernels that are compiled apart from it, when they are launched.
+    lazy: Option<lazy::LazyModule>,
     /// For the kernels that neither of those checks.
     machine: Option<machine::MachineCode>,
     image: Image,
@@ -84,6 +96,8 @@ type KernelKey = (String, Result<u64, Arc<str>>);
 pub struct Modules {
     cache: Option<cache::Cache>,
     links: Mutex<links::Links>,
+    gates: lazy::Gates,
+    pub conditionals: lazy::graphs::Conditionals,
     units: RwLock<FxHashMap<u64, &'static Unit>>,
     /// The kernels that are checked in their machine code, by tag.
     rewritten: RwLock<FxHashMap<u64, (&'static Kernel, &'static gpusafe_sass::Plan)>>,
@@ -98,6 +112,8 @@ impl Modules {
         Self {
             cache: cache::Cache::locate(options.cache_dir.as_deref()),
             links: Mutex::default(),
+            gates: Default::default(),
+            conditionals: Default::default(),
             units: RwLock::default(),
             rewritten: RwLock::default(),
             kernels: Mutex::default(),
@@ -200,7 +216,11 @@ pub fn context_ended(runtime: &Runtime, context: &Context) {
         .entries
         .write()
         .retain(|_, entry| entry.context != Some(context.handle));
+    modules.gates.context_ended(context);
     for loaded in modules.loaded() {
+        if let Some(lazy) = &loaded.lazy {
+            lazy.context_ended(runtime, context);
+        }
         loaded
             .machine
             .iter()

@@ -145,15 +145,33 @@ impl Loaded {
         Ok((address, size))
     }
 
+    /// Tells a kernel that was compiled apart where the variables of its `home` lie in `context`,
+    /// which is current.
+    pub(super) fn import_from(&self, context: &Context, home: &Self) -> Result<()> {
+        for imports in self
+            .units
+            .iter()
+            .flatten()
+            .flat_map(|unit| &unit.plan.imports)
+        {
+            let mut table = Vec::new();
+            for name in &imports.variables {
+                table.extend(home.variable(name)?.0.to_le_bytes());
+            }
+            upload(context, self.variable(&imports.symbol)?.0, &table)?;
+        }
+        Ok(())
+    }
+
     /// Readies the module for launches in `context`. Where that fails, its checks still work: they
     /// read the host's tables, and `malloc` uses CUDA's heap.
     pub(super) fn move_in(&self, runtime: &Runtime, context: &Context) {
-        let in_machine_code = self
-            .machine
-            .iter()
-            .filter(|_| self.units.is_err())
-            .flat_map(|code| code.variables());
-        if self.units.is_err() && in_machine_code.clone().next().is_none() {
+        let unpadded = match (&self.units, &self.lazy, &self.machine) {
+            (Err(_), Some(lazy), _) => lazy.variables(),
+            (Err(_), None, Some(code)) => code.variables(),
+            _ => &[],
+        };
+        if self.units.is_err() && unpadded.is_empty() {
             return;
         }
         // Also keeps two threads from moving in at once.
@@ -174,15 +192,12 @@ impl Loaded {
         if heap.is_none() && plans().any(|plan| plan.uses_heap) {
             renew_heap(runtime, context, &mut heap);
         }
-        if plans().any(|plan| plan.unbounded_stack) {
-            super::limits::raise_stack(context, super::Frames::Larger);
+        if let Some(frames) = self.frames {
+            super::limits::raise_stack(context, frames);
         }
         set_environments(runtime, context, &environments, heap.as_ref());
         let mut variables = Vec::new();
-        for name in plans()
-            .flat_map(|plan| &plan.globals)
-            .chain(in_machine_code)
-        {
+        for name in plans().flat_map(|plan| &plan.globals).chain(unpadded) {
             if let Ok((base, taken)) = self.variable(name)
                 && let Some(size @ 1..) = taken.checked_sub(self.padding(name))
             {

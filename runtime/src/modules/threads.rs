@@ -2,45 +2,68 @@
 //!
 //! The compiler's own option for that is of no use: an error on one of its threads aborts the program.
 
-use std::sync::mpsc;
-use std::time::Duration;
+use std::sync::{Arc, mpsc};
 
-use rayon::prelude::*;
+use parking_lot::Mutex;
 
 use crate::process;
 
-/// How many jobs run at once.
-pub fn count() -> usize {
-    /// Each needs memory of its own, and the ranks of a job share the machine.
-    const MOST: usize = 8;
-    std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MOST))
+/// Each job needs memory of its own, and the ranks of a job share the machine.
+const MAX_THREADS: usize = 8;
+
+/// Returns once this thread can use the dynamic loader, as the compiler will.
+fn wait_for_loader() {
+    // SAFETY: this only asks for the program's own handle.
+    unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) };
 }
 
-/// Whether other threads can use the loader. In a library's constructor this thread holds its lock.
-fn loader_is_free() -> bool {
-    const PATIENCE: Duration = Duration::from_millis(200);
-    let (done, wait) = mpsc::channel();
-    let probe = process::spawn("gpusafe-probe", move || {
-        // SAFETY: this only asks for the program's own handle.
-        unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) };
-        let _ = done.send(());
+/// The results of `work` for `jobs`, in their order.
+///
+/// The calling thread works too, and waits only for jobs that a helper has begun. In a library's
+/// constructor it holds the loader's lock, so no helper begins one.
+pub fn map<J, R>(jobs: Vec<J>, work: impl Fn(J) -> R + Send + Sync + 'static) -> Vec<R>
+where
+    J: Send + 'static,
+    R: Send + 'static,
+{
+    let threads = std::thread::available_parallelism().map_or(1, |cpus| cpus.get());
+    map_on(threads.min(MAX_THREADS), jobs, work)
+}
+
+fn map_on<J, R>(
+    threads: usize,
+    jobs: Vec<J>,
+    work: impl Fn(J) -> R + Send + Sync + 'static,
+) -> Vec<R>
+where
+    J: Send + 'static,
+    R: Send + 'static,
+{
+    let helpers = threads.min(jobs.len()).saturating_sub(1);
+    let channels = jobs.into_iter().map(|job| {
+        let (sender, receiver) = mpsc::channel();
+        ((job, sender), receiver)
     });
-    probe.is_ok() && wait.recv_timeout(PATIENCE).is_ok()
-}
-
-/// The results of `work` for `jobs`. Empty if no thread can be had for them.
-pub fn map<J: Send, R: Send>(jobs: Vec<J>, work: impl Fn(J) -> R + Sync) -> Vec<R> {
-    if !loader_is_free() {
-        return Vec::new();
+    let (queue, results): (Vec<_>, Vec<_>) = channels.unzip();
+    let queue = Mutex::new(queue.into_iter());
+    let drain = Arc::new(move || {
+        for (job, result) in std::iter::from_fn(|| queue.lock().next()) {
+            let _ = result.send(work(job));
+        }
+    });
+    for _ in 0..helpers {
+        let drain = drain.clone();
+        // Without helpers it only takes longer.
+        let _ = process::spawn("gpusafe-compile", move || {
+            wait_for_loader();
+            drain();
+        });
     }
-    let threads = rayon::ThreadPoolBuilder::new()
-        .num_threads(count())
-        .thread_name(|_| "gpusafe-compile".into());
-    let run = |pool: rayon::ThreadPool| {
-        pool.install(|| jobs.into_par_iter().with_max_len(1).map(&work).collect())
-    };
-    process::without_signals(|| threads.build().map_err(std::io::Error::other))
-        .map_or_else(|_| Vec::new(), run)
+    drain();
+    let results = results.into_iter().map(|result| result.recv());
+    results
+        .collect::<Result<_, _>>()
+        .expect("no job has panicked")
 }
 
 #[cfg(test)]
@@ -49,11 +72,9 @@ mod tests {
 
     #[test]
     fn each_job_runs_once_and_all_threads_work_at_once() {
-        let together = std::sync::Barrier::new(count());
-        let jobs: Vec<_> = (0..2 * count()).collect();
-        // On a busy machine the probe may come too late.
-        let tries = std::iter::repeat_with(|| map(jobs.clone(), |job| (together.wait(), job).1));
-        let results = tries.take(100).find(|results| !results.is_empty()).unwrap();
+        let together = std::sync::Barrier::new(3);
+        let jobs: Vec<_> = (0..6).collect();
+        let results = map_on(3, jobs.clone(), move |job| (together.wait(), job).1);
         assert_eq!(results, jobs);
     }
 }

@@ -96,8 +96,8 @@ pub const PROGRAMS: [(&str, bool); 24] = [
     ("tree_search", true),
 ];
 
-/// A small and a large module, whose start-up is timed.
-const STARTUP_PROGRAMS: [&str; 2] = ["saxpy", "cub_sort"];
+/// The programs whose start-up is timed.
+const STARTUP_PROGRAMS: [&str; 4] = ["saxpy", "start_one_of_many", "start_thrust", "cub_sort"];
 const LIVE_ALLOCATIONS: u64 = 100_000;
 
 /// Whether `kernel`, a mangled name, is one that makes inputs or hashes outputs.

@@ -1,5 +1,4 @@
-// A program uses each kernel of a large module, twice. The first few are compiled one at a time
-// and, on a machine with enough cores, the rest together. A name must keep its handle.
+// A program uses each kernel of a large module, and looks each up again. A name must keep its handle.
 //
 // nvcc: -lcuda
 

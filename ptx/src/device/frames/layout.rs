@@ -119,6 +119,6 @@ fn uses_as_value(inst: &Instruction<'_>, matches: impl Fn(&Operand<'_>) -> bool)
     found
 }
 
-pub(in crate::device) fn has_alloca(body: &Body<'_>) -> bool {
+pub(crate) fn has_alloca(body: &Body<'_>) -> bool {
     body.instructions.iter().any(|inst| inst.opcode == "alloca")
 }

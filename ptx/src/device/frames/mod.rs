@@ -14,7 +14,7 @@ mod layout;
 mod shadow;
 
 pub(crate) use escape::{Escaping, upstream};
-pub(super) use layout::has_alloca;
+pub(crate) use layout::has_alloca;
 pub use layout::{Array, Frame};
 
 use crate::flow::CallGraph;
@@ -115,7 +115,12 @@ pub fn rewrite(module: &Module<'_>, options: &Options, link: &Link) -> Option<St
 }
 
 /// Whether only the program's run can tell how deep its stack gets.
-pub fn has_unbounded_stack(module: &Module<'_>, calls: &CallGraph, options: &Options) -> bool {
+pub fn has_unbounded_stack(
+    module: &Module<'_>,
+    calls: &CallGraph,
+    options: &Options,
+    link: &Link,
+) -> bool {
     let mut bodies = module.functions.iter().flat_map(|function| &function.body);
     let is_unknown = |&id: &FuncId| {
         let function = &module.functions[id.index()];
@@ -124,23 +129,5 @@ pub fn has_unbounded_stack(module: &Module<'_>, calls: &CallGraph, options: &Opt
     calls.calls_indirectly.contains(&true)
         || (options.relocatable && calls.callees.iter().flatten().any(is_unknown))
         || bodies.any(has_alloca)
-        || has_recursion(calls)
-}
-
-/// Takes away the functions that nothing calls, again and again. Only cycles can remain.
-fn has_recursion(calls: &CallGraph) -> bool {
-    let mut callers = vec![0_usize; calls.callees.len()];
-    for callee in calls.callees.iter().flatten() {
-        callers[callee.index()] += 1;
-    }
-    let mut uncalled: Vec<_> = (0..callers.len())
-        .filter(|&index| callers[index] == 0)
-        .collect();
-    while let Some(index) = uncalled.pop() {
-        for callee in &calls.callees[index] {
-            callers[callee.index()] -= 1;
-            uncalled.extend((callers[callee.index()] == 0).then_some(callee.index()));
-        }
-    }
-    callers.iter().any(|&count| count != 0)
+        || !link.recursive.is_empty()
 }

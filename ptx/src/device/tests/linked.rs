@@ -151,7 +151,7 @@ fn a_function_gets_the_registers_of_the_smallest_kernel_that_calls_it() {
     assert_eq!(caps("8.8", [100, 30], &[]), [Some(128); 2]);
     assert_eq!(
         caps("8.8", [30, 100], &[Unit::MachineCode(b"code")]),
-        [Some(64); 2]
+        [Some(32); 2]
     );
     assert_eq!(caps("8.0", [30, 100], &[]), [None; 2]);
 }

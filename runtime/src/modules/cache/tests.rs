@@ -166,6 +166,7 @@ fn abandoned_drafts_are_deleted() {
         File::create(&path).unwrap().set_modified(time).unwrap();
         path
     });
-    cache.write(&key, b"code").unwrap();
+    let next_run = self::cache(folder.path());
+    next_run.write(&key, b"code").unwrap();
     assert_eq!(drafts.map(|path| path.exists()), [true, false]);
 }

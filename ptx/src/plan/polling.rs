@@ -1,0 +1,30 @@
+//! Recognises code that may wait for another kernel or for the host.
+
+use crate::analysis::Analysis;
+use crate::syntax::{InstId, StateSpace};
+
+/// The qualifiers with which a load can see what another kernel has just written.
+const FRESH: [&str; 5] = ["volatile", "relaxed", "acquire", "mmio", "cv"];
+
+impl Analysis<'_, '_> {
+    /// Whether it may read the same memory again and again until that changes. A device function
+    /// needs no loop of its own for that.
+    pub fn polls(&self) -> bool {
+        let (cfg, ssa) = (&self.flow.cfg, &self.flow.ssa);
+        let repeats = |&inst: &InstId| {
+            !self.function.is_kernel || self.flow.loops.innermost(cfg.block_of(inst)).is_some()
+        };
+        let reads_afresh = |inst: InstId| {
+            let own = &self.body[inst];
+            let is_used =
+                |value| !ssa.users(value).is_empty() || !ssa.merged_into(value).is_empty();
+            matches!(own.space(), StateSpace::Global | StateSpace::Generic)
+                && match own.opcode {
+                    "ld" => FRESH.iter().any(|qualifier| own.has(qualifier)),
+                    "atom" => ssa.results(inst).any(is_used),
+                    _ => false,
+                }
+        };
+        cfg.instructions().filter(repeats).any(reads_afresh)
+    }
+}

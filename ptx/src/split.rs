@@ -1,0 +1,329 @@
+//! Cuts a module into one small module for each kernel.
+//!
+//! Template libraries hold hundreds of kernels of which a program launches a few. The module is
+//! parsed once; from then on a kernel's text costs only its own length.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::device::Library;
+use crate::flow::CallGraph;
+use crate::syntax::{
+    FuncId, Function, ItemKind, Linkage, Module, Operand, Span, StateSpace, SymbolKind, Variable,
+};
+
+/// How the compiler's own constants are named: string literals, `__func__`, and libdevice's tables.
+const LITERALS: [&str; 3] = ["$str", "__unnamed_", "__cudart_"];
+/// The section that holds the names of inlined functions, to which `.loc` refers.
+const NAMES_SECTION: &str = ".debug_str";
+
+/// What a kernel shares with the rest of its module.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Sharing {
+    /// Nothing, and it calls no function of the module.
+    #[default]
+    Nothing,
+    /// Only code, of which it can have a copy.
+    Code,
+    /// Global variables or the device heap, which a copy reaches by address.
+    Memory,
+    /// Constant variables, textures or function pointers. It cannot leave its module.
+    Module,
+}
+
+/// Where the kernels of a module lie in its text.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Split {
+    /// What each kernel's text has.
+    common: Vec<Span>,
+    kernels: BTreeMap<String, Part>,
+    /// The program's variables in global memory. Empty objects, which take one byte, are left out.
+    pub variables: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Part {
+    sharing: Sharing,
+    spans: Vec<Span>,
+}
+
+/// What one function needs, without its callees.
+#[derive(Default)]
+struct Needs {
+    sharing: Sharing,
+    spans: Vec<Span>,
+}
+
+/// Whether kernels, or the host, can share something through `variable`.
+pub(crate) fn is_state(variable: &Variable<'_>) -> bool {
+    let own = matches!(
+        variable.space,
+        StateSpace::Shared | StateSpace::Local | StateSpace::Param | StateSpace::Reg
+    );
+    let literal = variable.initializer.is_some()
+        && LITERALS
+            .iter()
+            .any(|start| variable.name.starts_with(start));
+    !own && !literal
+}
+
+/// Whether it is data in global memory that this module defines.
+fn is_global_data(variable: &Variable<'_>) -> bool {
+    variable.space == StateSpace::Global
+        && variable.linkage != Linkage::Extern
+        && variable.ty.is_some()
+}
+
+impl Split {
+    /// Finds what each kernel of `module` needs.
+    pub fn new(module: &Module<'_>) -> Self {
+        let (calls, index) = (CallGraph::new(module), Index::new(module));
+        let needs: Vec<_> = (module.functions.iter())
+            .map(|function| index.needs(function))
+            .collect();
+        let part = |kernel: FuncId| {
+            let (mut sharing, mut spans) = (Sharing::Nothing, Vec::new());
+            for id in calls.reachable(kernel) {
+                let is_tied = calls.address_taken[id.index()] || calls.calls_indirectly[id.index()];
+                if is_tied || module.debug {
+                    return Part {
+                        sharing: Sharing::Module,
+                        spans: Vec::new(),
+                    };
+                }
+                sharing = sharing.max(needs[id.index()].sharing);
+                spans.extend_from_slice(&needs[id.index()].spans);
+            }
+            spans.sort_unstable_by_key(|span| span.start);
+            spans.dedup();
+            Part { sharing, spans }
+        };
+        let kernels = (module.functions.iter().enumerate())
+            .filter(|(_, function)| function.is_kernel && function.body.is_some())
+            .map(|(id, kernel)| (kernel.name.to_owned(), part(FuncId::new(id))));
+        let variables = (module.variables.iter())
+            .filter(|own| is_state(own) && is_global_data(own) && own.size != Some(1));
+        Self {
+            kernels: kernels.collect(),
+            common: index.common,
+            variables: variables.map(|own| own.name.to_owned()).collect(),
+        }
+    }
+
+    /// Each kernel's name, and what it shares.
+    pub fn kernels(&self) -> impl Iterator<Item = (&str, Sharing)> {
+        (self.kernels.iter()).map(|(name, part)| (name.as_str(), part.sharing))
+    }
+
+    /// What `kernel` shares, if the module defines it.
+    pub fn sharing(&self, kernel: &str) -> Option<Sharing> {
+        Some(self.kernels.get(kernel)?.sharing)
+    }
+
+    /// A module of `kernel` and what that needs, out of the `text` that was split.
+    pub fn text(&self, text: &str, kernel: &str) -> Option<String> {
+        let part = (self.kernels.get(kernel)).filter(|part| part.sharing != Sharing::Module)?;
+        let mut spans: Vec<_> = self.common.iter().chain(&part.spans).collect();
+        spans.sort_unstable_by_key(|span| span.start);
+        spans.dedup();
+        let mut out = String::new();
+        for span in spans {
+            out.extend([text.get(span.clone())?, "\n"]);
+        }
+        Some(out)
+    }
+}
+
+/// Where a module declares the things that functions can name.
+struct Index<'m, 'a> {
+    module: &'m Module<'a>,
+    common: Vec<Span>,
+    /// The declaration of each variable.
+    variables: Vec<Span>,
+    /// The strings of [`NAMES_SECTION`], by label.
+    names: FxHashMap<&'a str, Span>,
+}
+
+impl<'m, 'a> Index<'m, 'a> {
+    fn new(module: &'m Module<'a>) -> Self {
+        let mut index = Self {
+            module,
+            common: std::iter::once(0..module.header_end).collect(),
+            variables: Vec::new(),
+            names: FxHashMap::default(),
+        };
+        for item in &module.items {
+            let span = item.span.clone();
+            match &item.kind {
+                ItemKind::Variables(indexes) => {
+                    index.variables.resize(indexes.end, span.clone());
+                    // The alignment of dynamic shared memory is that of all its declarations.
+                    let is_dynamic = |own: &Variable<'_>| {
+                        (own.space, own.linkage) == (StateSpace::Shared, Linkage::Extern)
+                    };
+                    if module.variables[indexes.clone()].iter().any(is_dynamic) {
+                        index.common.push(span);
+                    }
+                }
+                ItemKind::Section(NAMES_SECTION) => index.add_names(span),
+                // The other sections describe functions that a part does not have.
+                ItemKind::Section(_) | ItemKind::Function(_) | ItemKind::Alias => {}
+                ItemKind::Directive => index.common.push(span),
+            }
+        }
+        index
+    }
+
+    /// Cuts a section at the labels that start its lines.
+    fn add_names(&mut self, section: Span) {
+        let (mut at, mut labels) = (section.start, Vec::new());
+        for line in self.module.text[section.clone()].split_inclusive('\n') {
+            labels.extend(line.trim().strip_suffix(':').map(|label| (label, at)));
+            at += line.len();
+        }
+        let mut end = section.end - 1;
+        self.common.push(end..section.end);
+        for (label, start) in labels.into_iter().rev() {
+            self.names.insert(label, start..end);
+            end = start;
+        }
+        self.common.push(section.start..end);
+    }
+
+    fn needs(&self, function: &Function<'_>) -> Needs {
+        let headers = function.prototypes.iter().chain([&function.header]);
+        let mut needs = Needs {
+            sharing: Sharing::Nothing,
+            spans: headers.map(|header| header.span.clone()).collect(),
+        };
+        let Some(body) = &function.body else {
+            if Library::replaces(function.name) {
+                needs.sharing = Sharing::Memory;
+            }
+            return needs;
+        };
+        if !function.is_kernel {
+            needs.sharing = Sharing::Code;
+        }
+        let mut variables = BTreeSet::new();
+        for instruction in &body.instructions {
+            let callee = instruction.call().and_then(|call| call.callee());
+            for operand in &instruction.operands {
+                operand.for_each_leaf(&mut |leaf| {
+                    let Operand::Symbol(symbol, _) = leaf else {
+                        return;
+                    };
+                    if let SymbolKind::Module(index) = symbol.kind {
+                        variables.insert(index);
+                    }
+                    let sharing = match (symbol.kind, self.module.variable(function, symbol.kind)) {
+                        (SymbolKind::Function(id), _) if callee == Some(id) => Sharing::Nothing,
+                        (_, Some(variable)) if !is_state(variable) => Sharing::Nothing,
+                        (SymbolKind::Module(_), Some(own)) if is_global_data(own) => {
+                            Sharing::Memory
+                        }
+                        _ => Sharing::Module,
+                    };
+                    needs.sharing = needs.sharing.max(sharing);
+                });
+            }
+        }
+        let declarations = variables.iter().map(|&index| self.variables[index].clone());
+        needs.spans.extend(declarations);
+        let inlined = body.locations.iter().filter_map(|location| {
+            let (_, rest) = location.text.split_once("function_name")?;
+            Some(rest.split(',').next()?.trim())
+        });
+        for name in inlined.collect::<BTreeSet<_>>() {
+            match self.names.get(name) {
+                Some(span) => needs.spans.push(span.clone()),
+                // An offset into the section.
+                None => needs.spans.extend(self.names.values().cloned()),
+            }
+        }
+        needs
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::syntax::parse;
+
+    fn text(variable: &str, use_it: &str) -> String {
+        format!(
+            ".version 8.0\n.target sm_90\n.address_size 64\n{variable}\n.global .u32 unused;
+            .extern .func free(.param .b64 p);
+            .func inner();
+            .func outer() {{ call.uni inner; ret; }}
+            .func inner() {{ .loc 1 2 3, function_name $first, inlined_at 1 1 1\nret; }}
+            .func spare() {{ ret; }}
+            .visible .entry calls() {{ call.uni outer; ret; }}
+            .visible .entry alone() {{ .reg .b64 %a; {use_it} ret; }}
+            .file 1 \"a.cu\"
+            .section .debug_info {{ .b64 outer }}
+            .section .debug_str {{\n$first:\n.b8 97,0\n$second:\n.b8 98,0\n}}"
+        )
+    }
+
+    #[test]
+    fn a_kernel_keeps_what_it_needs_and_nothing_else() {
+        let text = text(".shared .u32 v;", "mov.u64 %a, v;");
+        let split = Split::new(&parse(&text).unwrap());
+        for (kernel, expected) in [
+            ("calls", &["calls", "inner", "outer"][..]),
+            ("alone", &["alone", "v"]),
+        ] {
+            let part = split.text(&text, kernel).unwrap();
+            let module = parse(&part).unwrap();
+            let functions = module.functions.iter().map(|own| own.name);
+            let mut names: Vec<_> = functions
+                .chain(module.variables.iter().map(|own| own.name))
+                .collect();
+            names.sort_unstable();
+            assert_eq!(names, expected);
+            assert_eq!(module.files.len(), 1);
+            assert_eq!(part.contains("$first:"), kernel == "calls");
+            assert!(!part.contains("$second") && !part.contains("debug_info"));
+        }
+        assert_eq!(split.text(&text, "outer"), None);
+        assert_eq!(split.variables, ["unused"]);
+    }
+
+    #[test]
+    fn what_one_kernel_shares_does_not_tie_another() {
+        let address = "mov.u64 %a, v;";
+        for (variable, use_it, sharing) in [
+            (".shared .u32 v;", address, Sharing::Nothing),
+            (
+                ".global .b8 $str[2] = {97, 0};",
+                "mov.u64 %a, $str;",
+                Sharing::Nothing,
+            ),
+            (".global .u32 v;", address, Sharing::Memory),
+            ("", "{ .param .b64 p; call free, (p); }", Sharing::Memory),
+            (
+                ".const .u64 v = 1;",
+                "ld.const.u64 %a, [v];",
+                Sharing::Module,
+            ),
+            (".global .texref v;", address, Sharing::Module),
+            ("", ".global .u32 v; mov.u64 %a, v;", Sharing::Module),
+            ("", "mov.u64 %a, spare;", Sharing::Module),
+        ] {
+            let text = text(variable, use_it);
+            let split = Split::new(&parse(&text).unwrap());
+            assert_eq!(
+                Vec::from_iter(split.kernels()),
+                [("alone", sharing), ("calls", Sharing::Code)],
+                "{variable} {use_it}"
+            );
+            assert_eq!(
+                split.text(&text, "alone").is_none(),
+                sharing == Sharing::Module
+            );
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! When a variant may be loaded.
+//!
+//! Loading a module can wait for all running kernels. A program expects that where it first uses a
+//! kernel, and at no later launch: by then a running kernel may be waiting for this one. So a later
+//! load first waits for the context's work itself, which it can give up.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use rustc_hash::FxHashMap;
+
+use super::Instance;
+use crate::contexts::Context;
+use crate::cuda::driver::{cuCtxRecordEvent, cuEventCreate, cuEventQuery, cuEventRecord};
+use crate::cuda::{ContextHandle, Event, Status, Stream, get};
+use crate::modules::threads;
+use crate::process::{self, Runtime};
+
+/// The most kernels that are compiled before one that may wait for them.
+const MAX_PRELOADED: usize = 64;
+
+/// The gate of each context, by its id.
+#[derive(Default)]
+pub struct Gates(Mutex<FxHashMap<u64, Arc<Gate>>>);
+
+impl Gates {
+    pub fn of(&self, context: &Context) -> Arc<Gate> {
+        self.0.lock().entry(context.id).or_default().clone()
+    }
+
+    pub fn context_ended(&self, context: &Context) {
+        self.0.lock().remove(&context.id);
+    }
+}
+
+#[derive(Default)]
+pub struct Gate {
+    /// Written by a load, and read by the launch of a kernel that may wait for another.
+    marker: RwLock<Marker>,
+    /// The kernels that the program has had loaded, the latest last.
+    preloaded: Mutex<Vec<Weak<Instance>>>,
+}
+
+/// An event behind all the work that a context had at one time. It dies with the context.
+#[derive(Default)]
+pub struct Marker {
+    event: Option<Event>,
+}
+
+/// While it lives, no variant is being loaded.
+pub type Pass<'a> = RwLockReadGuard<'a, Marker>;
+
+impl Marker {
+    /// Whether the work that `context` has now is over by `deadline`. It is also true where there
+    /// is no way to tell.
+    fn drains(&mut self, runtime: &Runtime, context: ContextHandle, deadline: Instant) -> bool {
+        const WITHOUT_TIMING: u32 = 2;
+        let is_pending = |event| cuEventQuery(event) == Err(Status::NOT_READY);
+        // What an earlier load has given up on is not waited for again.
+        if self.event.is_some_and(is_pending) {
+            return false;
+        }
+        let new = || get(|event| cuEventCreate(event, WITHOUT_TIMING)).ok();
+        self.event = self.event.or_else(new);
+        let Some(event) = self.event else {
+            return true;
+        };
+        // Before driver 555, only the streams that the default stream waits for can be seen.
+        let record = || {
+            cuCtxRecordEvent(context, event).or_else(|_| cuEventRecord(event, Stream::default()))
+        };
+        if runtime.captures.exclude(record).is_ok() {
+            while is_pending(event) {
+                if Instant::now() >= deadline {
+                    return false;
+                }
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
+        true
+    }
+}
+
+impl Gate {
+    pub fn pass(&self) -> Pass<'_> {
+        self.marker.read_recursive()
+    }
+
+    /// Runs `load` if the program expects a wait now, or if the work of `context`, which is current,
+    /// ends within `patience`.
+    pub fn admit<T>(
+        &self,
+        runtime: &Runtime,
+        context: ContextHandle,
+        is_expected: impl FnOnce() -> bool,
+        patience: Duration,
+        load: impl FnOnce() -> T,
+    ) -> Option<T> {
+        let deadline = Instant::now() + patience;
+        let mut marker = self.marker.try_write_until(deadline);
+        let drains = |marker: &mut Marker| marker.drains(runtime, context, deadline);
+        (is_expected() || marker.as_deref_mut().is_some_and(drains)).then(load)
+    }
+
+    pub(super) fn add_preloaded(&self, instance: &Arc<Instance>) {
+        let mut preloaded = self.preloaded.lock();
+        preloaded.retain(|other| other.upgrade().is_some_and(|other| other.is_awaited()));
+        if preloaded.len() == MAX_PRELOADED {
+            preloaded.remove(0);
+        }
+        preloaded.push(Arc::downgrade(instance));
+    }
+
+    /// Before a kernel that may wait for others: those that the program has had loaded, and may
+    /// launch while it runs, get the entry that serves any launch.
+    #[inline]
+    pub fn load_awaited(&self, runtime: &Runtime, context: &Context) {
+        let preloaded = std::mem::take(&mut *self.preloaded.lock());
+        let alive = preloaded.iter().filter_map(Weak::upgrade);
+        let awaited: Vec<_> = alive.filter(|other| other.is_awaited()).collect();
+        if awaited.is_empty() {
+            return;
+        }
+        threads::map(awaited.clone(), |other| {
+            process::runtime().inspect(|runtime| other.compile_lookup(runtime));
+        });
+        for other in awaited {
+            other.lookup(runtime, context);
+        }
+    }
+}

@@ -1,0 +1,371 @@
+//! One kernel in one context, and those of its variants that are loaded there.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use gpusafe_ptx::KernelPlan;
+use parking_lot::Mutex;
+
+use super::Common;
+use super::gate::{Gate, Pass};
+use crate::contexts::Context;
+use crate::cuda::driver::*;
+use crate::cuda::{
+    ContextHandle, Entered, Function, Image, Relaxed, Result, Status,
+    function_attribute as attribute, get,
+};
+use crate::modules::build::Built;
+use crate::modules::entries::enter;
+use crate::modules::functions::Finder;
+use crate::modules::{Entry, Frames, Kernel, Loaded, Plan, ahead, load, not_loaded};
+use crate::process::Runtime;
+
+/// How long a load waits for the GPU if the launch has checks without it, and if it has none.
+const PATIENCE_FOR_SPEED: Duration = Duration::from_millis(100);
+const PATIENCE_FOR_CHECKS: Duration = Duration::from_secs(5);
+
+/// What a program can set on a function.
+const SETTINGS: [u32; 7] = [
+    attribute::MAX_DYNAMIC_SHARED_BYTES,
+    attribute::SHARED_CARVEOUT,
+    attribute::NON_PORTABLE_CLUSTER_SIZE,
+    attribute::CLUSTER[0],
+    attribute::CLUSTER[1],
+    attribute::CLUSTER[2],
+    attribute::CLUSTER_SCHEDULING,
+];
+
+/// An index into [`KernelPlan::variants`], or none for the entry that looks all bounds up.
+type Index = Option<usize>;
+
+pub struct Instance {
+    common: Arc<Common>,
+    module: Weak<Loaded>,
+    /// [`Context::id`].
+    pub(super) context_id: u64,
+    pub context: ContextHandle,
+    /// The program's own function.
+    pub original: Function,
+    /// What a launch of that counts as.
+    pub own_kernel: &'static Kernel,
+    gate: Arc<Gate>,
+    /// The timeline's position when CUDA loaded the original, if that is known.
+    loaded_at: Option<u64>,
+    was_launched: AtomicBool,
+    /// The gate has been told that it is preloaded.
+    is_listed: AtomicBool,
+    planned: OnceLock<std::result::Result<Planned, String>>,
+    /// Why a variant could not be had. Later launches do without PTX.
+    failure: OnceLock<String>,
+}
+
+/// A kernel's plan, with a slot for the lookup entry and one for each variant.
+pub(super) struct Planned {
+    pub kernel: &'static Kernel,
+    /// What its checks make of a recursion, if the original can take their place.
+    pub recursion: Option<Frames>,
+    plan: &'static KernelPlan,
+    slots: Box<[Slot]>,
+}
+
+#[derive(Default)]
+struct Slot {
+    /// Code that the gate has not let in yet.
+    waiting: Mutex<Option<Built>>,
+    loaded: OnceLock<Variant>,
+}
+
+struct Variant {
+    module: Image,
+    function: Function,
+    /// The [`Common::changes`] that it has followed.
+    changes: AtomicU32,
+}
+
+fn attribute_of(function: Function, attribute: u32) -> Result<i32> {
+    get(|value| cuFuncGetAttribute(value, attribute, function))
+}
+
+impl Planned {
+    fn slot(&self, index: Index) -> &Slot {
+        &self.slots[index.map_or(0, |index| index + 1)]
+    }
+}
+
+impl Instance {
+    /// `own` is what the program's handle `function` stands for.
+    #[cold]
+    pub(super) fn new(
+        runtime: &Runtime,
+        context: &Context,
+        common: Arc<Common>,
+        own: &Entry,
+        function: Function,
+    ) -> Option<Self> {
+        let (_entered, _relaxed) = (Entered::new(context.handle).ok()?, Relaxed::new());
+        Some(Self {
+            common,
+            module: Arc::downgrade(own.loaded.as_ref()?),
+            context_id: context.id,
+            context: context.handle,
+            original: match own.context {
+                Some(_) => function,
+                None => get(|own| cuKernelGetFunction(own, function)).ok()?,
+            },
+            own_kernel: own.kernel,
+            gate: runtime.modules.gates.of(context),
+            loaded_at: (!ahead::is_eager()).then(|| runtime.timeline.positions().now()),
+            was_launched: AtomicBool::new(false),
+            is_listed: AtomicBool::new(false),
+            planned: OnceLock::new(),
+            failure: OnceLock::new(),
+        })
+    }
+
+    /// Notes that its first launch may come when nothing can be loaded.
+    pub(super) fn preloaded(self: &Arc<Self>) {
+        if self.common.has_original && !self.is_listed.swap(true, Ordering::Relaxed) {
+            self.gate.add_preloaded(self);
+        }
+    }
+
+    /// Its plan, or why it gets no variants.
+    #[inline]
+    pub(super) fn planned(&self, runtime: &Runtime) -> std::result::Result<&Planned, &str> {
+        let planned = self.planned.get().unwrap_or_else(|| {
+            // Made outside the cell, so that no thread waits here while it holds the loader's lock.
+            let made = self.make_plan(runtime);
+            self.planned.get_or_init(|| made)
+        });
+        match (self.failure.get(), planned) {
+            (Some(why), _) | (_, Err(why)) => Err(why),
+            (None, Ok(planned)) => Ok(planned),
+        }
+    }
+
+    #[cold]
+    fn make_plan(&self, runtime: &Runtime) -> std::result::Result<Planned, String> {
+        let Common { name, source, .. } = &*self.common;
+        let unit = runtime.modules.intern_unit(source.plan(runtime, name)?);
+        let plan = unit.kernel(name).ok_or("it is not in its module's PTX")?;
+        let checked_by = (unit.plan.tag, Plan::Ptx(plan));
+        let recurses = self.common.has_original && !unit.plan.recursive.is_empty();
+        let lookup = recurses.then(|| self.build(runtime, gpusafe_ptx::Entry::Lookup));
+        Ok(Planned {
+            kernel: runtime.modules.intern_kernel(name, Ok(checked_by)),
+            recursion: lookup.transpose()?.and_then(|built| built.frames),
+            plan,
+            slots: (0..=plan.variants.len()).map(|_| Slot::default()).collect(),
+        })
+    }
+
+    /// The function for a launch at `position` on the timeline that has chosen `index`. It is the
+    /// lookup entry if that one cannot be had now. None if the launch must go to the program's own.
+    #[inline]
+    pub fn function(
+        &self,
+        runtime: &Runtime,
+        context: &Context,
+        index: Index,
+        position: u64,
+    ) -> Option<(Index, Function, Option<Pass<'_>>)> {
+        let planned = self.planned.get()?.as_ref().ok()?;
+        let (index, function) = match self.ready(planned, index) {
+            Some(function) => (index, function),
+            None => self.obtain(runtime, context, planned, index, Some(position))?,
+        };
+        self.was_launched.store(true, Ordering::Relaxed);
+        let pass = planned.plan.polls.then(|| {
+            self.gate.load_awaited(runtime, context);
+            self.gate.pass()
+        });
+        Some((index, function, pass))
+    }
+
+    /// The entry with the original's signature, for a graph that is about to be instantiated.
+    pub(super) fn lookup(&self, runtime: &Runtime, context: &Context) -> Option<Function> {
+        let planned = self.planned(runtime).ok()?;
+        let obtain = || Some(self.obtain(runtime, context, planned, None, None)?.1);
+        self.ready(planned, None).or_else(obtain)
+    }
+
+    /// The function for `index`, if it needs no loading.
+    #[inline]
+    fn ready(&self, planned: &Planned, index: Index) -> Option<Function> {
+        let plan = planned.plan;
+        let is_original = match index {
+            Some(index) => self.common.has_original && plan.variants[index].is_original,
+            None => !self.common.has_original || plan.is_original,
+        };
+        if is_original {
+            return Some(self.original);
+        }
+        let variant = planned.slot(index).loaded.get()?;
+        let changes = self.common.changes.load(Ordering::Acquire);
+        if variant.changes.load(Ordering::Acquire) != changes {
+            self.copy_settings(variant.function);
+            variant.changes.store(changes, Ordering::Release);
+        }
+        Some(variant.function)
+    }
+
+    /// A variant that refuses a setting may fail to launch, and then the original runs.
+    #[cold]
+    fn copy_settings(&self, to: Function) {
+        if let config @ 1.. = self.common.cache_config.load(Ordering::Relaxed) {
+            let _ = cuFuncSetCacheConfig(to, config);
+        }
+        for setting in SETTINGS {
+            if let Ok(value) = attribute_of(self.original, setting)
+                && attribute_of(to, setting) != Ok(value)
+            {
+                let _ = cuFuncSetAttribute(to, setting, value);
+            }
+        }
+    }
+
+    /// Compiles the code for `index`, unless that is loaded or waits to be.
+    fn compile(&self, runtime: &Runtime, planned: &Planned, index: Index) {
+        let slot = planned.slot(index);
+        if self.ready(planned, index).is_some() || slot.waiting.lock().is_some() {
+            return;
+        }
+        let entry = index.map_or(gpusafe_ptx::Entry::Lookup, |index| {
+            gpusafe_ptx::Entry::Variant(planned.plan.variants[index].tier)
+        });
+        match self.build(runtime, entry) {
+            Ok(built) => *slot.waiting.lock() = Some(built),
+            Err(why) => self.fail(why),
+        }
+    }
+
+    fn build(
+        &self,
+        runtime: &Runtime,
+        entry: gpusafe_ptx::Entry,
+    ) -> std::result::Result<Built, String> {
+        let Common { name, source, .. } = &*self.common;
+        let (_entered, _relaxed) = (Entered::new(self.context), Relaxed::new());
+        let registers = attribute_of(self.original, attribute::REGISTERS).map_err(not_loaded)?;
+        source.compile(runtime, name, entry, registers.cast_unsigned())
+    }
+
+    fn fail(&self, why: String) {
+        tracing::debug!("{} gets no more variants: {why}", self.common.name);
+        let _ = self.failure.set(why);
+    }
+
+    /// Compiles and loads the code for `index`, for the launch at `position` if there is one.
+    #[cold]
+    fn obtain(
+        &self,
+        runtime: &Runtime,
+        context: &Context,
+        planned: &Planned,
+        index: Index,
+        position: Option<u64>,
+    ) -> Option<(Index, Function)> {
+        if self.failure.get().is_none() {
+            self.compile(runtime, planned, index);
+        }
+        let (_entered, _relaxed) = (Entered::new(self.context).ok()?, Relaxed::new());
+        let lookup = self.ready(planned, None);
+        // CUDA has just loaded the original, and nothing but this launch has been entered since.
+        let is_expected = || {
+            let now = runtime.timeline.positions().now();
+            let own = u64::from(position == self.loaded_at);
+            self.loaded_at.is_some_and(|at| now <= at + own)
+        };
+        let patience = lookup.map_or(PATIENCE_FOR_CHECKS, |_| PATIENCE_FOR_SPEED);
+        let load = || self.load(runtime, context, planned, index);
+        if self.failure.get().is_none() {
+            let admitted = (self.gate).admit(runtime, self.context, is_expected, patience, load);
+            if admitted.is_none() && lookup.is_none() && position.is_some() {
+                runtime.note("a launch ran unchecked, since its checks could not be loaded while another kernel ran".into());
+            }
+        }
+        let own = self.ready(planned, index).map(|function| (index, function));
+        own.or(lookup.map(|function| (None, function)))
+    }
+
+    /// Loads the code that waits in the slot for `index`. The context is current.
+    fn load(&self, runtime: &Runtime, context: &Context, planned: &Planned, index: Index) {
+        let slot = planned.slot(index);
+        let mut waiting = slot.waiting.lock();
+        let Some(built) = waiting.take().filter(|_| slot.loaded.get().is_none()) else {
+            return;
+        };
+        // SAFETY: the code is a cubin.
+        let module = get(|module| unsafe { cuModuleLoadData(module, built.cubin.as_ptr().cast()) });
+        let variant = module.and_then(|module| {
+            let loaded = load::adopt(runtime, module, false, Ok(built), None, None);
+            let function = Finder::Module.find(module, &self.common.name);
+            let function = function.and_then(|function| {
+                let home = self.module.upgrade().ok_or(Status::NOT_FOUND)?;
+                home.move_in(runtime, context);
+                loaded.move_in(runtime, context);
+                loaded.import_from(context, &home).map(|()| function)
+            });
+            let function = function.inspect_err(|_| unload(runtime, module))?;
+            if index.is_none() {
+                // A graph's node may be given this one.
+                let none = || Ok(Vec::new());
+                enter(
+                    runtime,
+                    function,
+                    planned.kernel,
+                    &loaded,
+                    Some(self.context),
+                    none,
+                );
+            }
+            Ok(Variant {
+                module,
+                function,
+                changes: AtomicU32::new(u32::MAX),
+            })
+        });
+        match variant {
+            Ok(variant) => _ = slot.loaded.set(variant),
+            Err(status) => self.fail(not_loaded(status)),
+        }
+    }
+
+    /// Whether its first launch is yet to come.
+    pub(super) fn is_awaited(&self) -> bool {
+        !self.was_launched.load(Ordering::Relaxed)
+    }
+
+    /// Does the slow part of [`Instance::lookup`], on any thread.
+    pub(super) fn compile_lookup(&self, runtime: &Runtime) {
+        if let Ok(planned) = self.planned(runtime) {
+            self.compile(runtime, planned, None);
+        }
+    }
+
+    fn modules(&self) -> impl Iterator<Item = Image> {
+        let slots = self
+            .planned
+            .get()
+            .into_iter()
+            .flatten()
+            .flat_map(|own| &own.slots);
+        slots.filter_map(|slot| Some(slot.loaded.get()?.module))
+    }
+
+    pub(super) fn unload(&self, runtime: &Runtime) {
+        let (_entered, _relaxed) = (Entered::new(self.context), Relaxed::new());
+        self.modules().for_each(|module| unload(runtime, module));
+    }
+
+    /// For when its context has ended.
+    pub(super) fn forget(&self, runtime: &Runtime) {
+        let mut images = runtime.modules.images.write();
+        self.modules().for_each(|module| _ = images.remove(&module));
+    }
+}
+
+fn unload(runtime: &Runtime, module: Image) {
+    let _ = load::unload(runtime, module, &|| cuModuleUnload(module).into());
+}

@@ -1,0 +1,263 @@
+//! Kernels that are compiled when they are launched, one variant at a time.
+//!
+//! The program keeps the handles that CUDA gave it. Each variant that a launch needs becomes a
+//! module of its own, under the kernel's own name. A launch that needs no check runs the original.
+
+mod gate;
+pub(super) mod graphs;
+mod instance;
+mod source;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use gpusafe_ptx::split::{Sharing, Split};
+use parking_lot::Mutex;
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+
+pub use gate::{Gates, Pass};
+pub use instance::Instance;
+use source::Source;
+
+use super::build::Request;
+use super::key::Key;
+use super::{Entry, limits};
+use crate::contexts::Context;
+use crate::cuda::Function;
+use crate::process::Runtime;
+
+/// The kernels of one module that are compiled apart from it.
+pub struct LazyModule {
+    source: Arc<Source>,
+    /// CUDA has a rewritten module, whose kernels have checks if they share anything.
+    is_rewritten: bool,
+    kernels: Mutex<FxHashMap<String, Arc<LazyKernel>>>,
+    /// The contexts, by id, into which CUDA has loaded all of it.
+    loaded_into: Mutex<FxHashSet<u64>>,
+}
+
+/// One kernel of a module, whichever handle names it.
+pub struct LazyKernel {
+    common: Arc<Common>,
+    residents: Mutex<SmallVec<[Resident; 1]>>,
+}
+
+/// What is the same for a kernel in all contexts.
+struct Common {
+    name: String,
+    source: Arc<Source>,
+    /// The program's handle leads to code without checks.
+    has_original: bool,
+    /// How often the program has changed its settings.
+    changes: AtomicU32,
+    /// The last `CUfunc_cache` that it was given, which cannot be read back.
+    cache_config: AtomicU32,
+}
+
+/// A kernel in one context.
+#[derive(Clone)]
+struct Resident {
+    instance: Arc<Instance>,
+    /// What launches it by its variants, once one has asked.
+    entry: Option<Arc<Entry>>,
+    /// What launches it without them, once one has needed that.
+    fallback: Option<Arc<Entry>>,
+}
+
+impl LazyModule {
+    pub(super) fn new(request: &Request<'_>, key: Key, split: Split, is_rewritten: bool) -> Self {
+        Self {
+            source: Arc::new(Source::new(request, key, split)),
+            is_rewritten,
+            kernels: Mutex::default(),
+            loaded_into: Mutex::default(),
+        }
+    }
+
+    /// The kernel of this name, unless it cannot leave its module.
+    pub(super) fn kernel(&self, name: &str) -> Option<Arc<LazyKernel>> {
+        let sharing = (self.source.split.sharing(name)).filter(|&own| own < Sharing::Module)?;
+        let new = || {
+            let common = Common {
+                name: name.to_owned(),
+                source: self.source.clone(),
+                has_original: !self.is_rewritten || sharing == Sharing::Nothing,
+                changes: AtomicU32::new(0),
+                cache_config: AtomicU32::new(0),
+            };
+            Arc::new(LazyKernel {
+                common: Arc::new(common),
+                residents: Mutex::default(),
+            })
+        };
+        let mut kernels = self.kernels.lock();
+        Some(kernels.entry(name.to_owned()).or_insert_with(new).clone())
+    }
+
+    /// The names of the program's variables in global memory.
+    pub(super) fn variables(&self) -> &[String] {
+        &self.source.split.variables
+    }
+
+    /// True the first time that it is asked for `context`.
+    pub(super) fn is_new_in(&self, context: &Context) -> bool {
+        self.loaded_into.lock().insert(context.id)
+    }
+
+    /// Takes its kernels out of the contexts for which `ends` holds.
+    fn remove(&self, ends: impl Fn(u64) -> bool) -> Vec<Arc<Instance>> {
+        let mut removed = Vec::new();
+        for kernel in self.kernels.lock().values() {
+            kernel.residents.lock().retain(|resident| {
+                let goes = ends(resident.instance.context_id);
+                removed.extend(goes.then(|| resident.instance.clone()));
+                !goes
+            });
+        }
+        removed
+    }
+
+    /// Unloads the variants.
+    pub(super) fn unload(&self, runtime: &Runtime) {
+        for instance in self.remove(|_| true) {
+            instance.unload(runtime);
+        }
+    }
+
+    /// Forgets the variants that died with `context`.
+    pub(super) fn context_ended(&self, runtime: &Runtime, context: &Context) {
+        for instance in self.remove(|id| id == context.id) {
+            instance.forget(runtime);
+        }
+    }
+}
+
+impl LazyKernel {
+    /// Whether the program's handle leads to code without checks.
+    pub(super) fn has_original(&self) -> bool {
+        self.common.has_original
+    }
+
+    /// Notes that the program has changed a setting, which the variants take over at their next launch.
+    pub(super) fn changed(&self, cache_config: Option<u32>) {
+        let common = &self.common;
+        cache_config.inspect(|&config| common.cache_config.store(config, Ordering::Relaxed));
+        common.changes.fetch_add(1, Ordering::Release);
+    }
+
+    /// The function with the signature of `own`, whose handle is `function`, that has checks for any
+    /// launch. None if that is the program's own, or cannot be had.
+    pub(super) fn lookup(
+        &self,
+        runtime: &Runtime,
+        context: &Context,
+        own: &Entry,
+        function: Function,
+    ) -> Option<Function> {
+        let instance = self.resident(runtime, context, own, function)?.instance;
+        let lookup = self
+            .has_original()
+            .then(|| instance.lookup(runtime, context))?;
+        lookup.filter(|&lookup| lookup != instance.original)
+    }
+
+    /// Notes that CUDA has loaded it into `context`, though the program has not launched it yet.
+    pub(super) fn preloaded(
+        &self,
+        runtime: &Runtime,
+        context: &Context,
+        own: &Entry,
+        function: Function,
+    ) {
+        if let Some(resident) = self.resident(runtime, context, own, function) {
+            resident.instance.preloaded();
+        }
+    }
+
+    /// `own` is what its handle `function` stands for. None if CUDA cannot load it.
+    #[inline]
+    fn resident(
+        &self,
+        runtime: &Runtime,
+        context: &Context,
+        own: &Entry,
+        function: Function,
+    ) -> Option<Resident> {
+        let find = |all: &[Resident]| {
+            let found = all.iter().find(|one| one.instance.context_id == context.id);
+            found.cloned()
+        };
+        if let Some(known) = find(&self.residents.lock()) {
+            return Some(known);
+        }
+        let instance = Instance::new(runtime, context, self.common.clone(), own, function)?;
+        let mut residents = self.residents.lock();
+        if find(&residents).is_none() {
+            residents.push(Resident {
+                instance: Arc::new(instance),
+                entry: None,
+                fallback: None,
+            });
+        }
+        find(&residents)
+    }
+
+    /// Stores `made` in a field of `resident`, unless another thread was first.
+    #[cold]
+    fn remember(
+        &self,
+        resident: &Resident,
+        field: fn(&mut Resident) -> &mut Option<Arc<Entry>>,
+        made: Arc<Entry>,
+    ) -> Arc<Entry> {
+        let mut residents = self.residents.lock();
+        let mut all = residents.iter_mut();
+        match all.find(|one| Arc::ptr_eq(&one.instance, &resident.instance)) {
+            Some(stored) => field(stored).get_or_insert(made).clone(),
+            None => made,
+        }
+    }
+
+    /// What to launch in `context` for `own`, whose handle is `function`. `by_machine_code` gives
+    /// the same for an entry without PTX.
+    #[inline]
+    pub(super) fn entry(
+        &self,
+        runtime: &Runtime,
+        context: &Context,
+        own: &Arc<Entry>,
+        function: Function,
+        by_machine_code: impl Fn(&Arc<Entry>, Function) -> Arc<Entry>,
+    ) -> Arc<Entry> {
+        let Some(resident) = self.resident(runtime, context, own, function) else {
+            return own.clone();
+        };
+        let instance = &resident.instance;
+        let without_variants = |why: &str| {
+            if !self.has_original() {
+                return own.clone();
+            }
+            let fallback = resident.fallback.clone().unwrap_or_else(|| {
+                let made = own.without_ptx(runtime, context, why);
+                self.remember(&resident, |one| &mut one.fallback, made)
+            });
+            by_machine_code(&fallback, instance.original)
+        };
+        let planned = match instance.planned(runtime) {
+            Ok(planned) => planned,
+            Err(why) => return without_variants(why),
+        };
+        if (planned.recursion).is_some_and(|frames| limits::is_costly(context, frames)) {
+            let entry =
+                without_variants("it recurses, and checks in its PTX would need too much stack");
+            if entry.kernel.plan.is_ok() {
+                return entry;
+            }
+        }
+        resident.entry.clone().unwrap_or_else(|| {
+            let made = Entry::of_instance(planned.kernel, instance.clone());
+            self.remember(&resident, |one| &mut one.entry, made)
+        })
+    }
+}

@@ -1,0 +1,150 @@
+//! Modules that were linked from several units: each unit with PTX is instrumented, and all are
+//! linked again.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gpusafe_container::{self as container, Cubin, Selected};
+use gpusafe_ptx::{Link, Options, Unit, register_cap};
+use gpusafe_report::{closed_ptx, demangle};
+
+use super::build::{self, Built, Request};
+use super::compiler::{self, Input};
+use super::frames::Measured;
+use super::job::{self, Notice, Refusal, Subject};
+use super::threads;
+use crate::process::Runtime;
+
+/// One input of the new link.
+enum Source {
+    Ptx(Selected),
+    MachineCode(Vec<u8>),
+}
+
+/// The checked form of `request`. None if that was not linked, or does not tell from what.
+pub fn make(
+    runtime: &Runtime,
+    request: &Request<'_>,
+    tag: u64,
+    notice: &Notice,
+) -> Option<Result<Built, Refusal>> {
+    if !request.units.is_empty() {
+        return Some(link(runtime, request, tag, notice));
+    }
+    let (units, options) = Cubin::parse(request.image).ok()?.linked_ptx()?;
+    let request = Request {
+        units: units.iter().map(String::as_bytes).collect(),
+        jit_options: options.command_line(),
+        ..*request
+    };
+    Some(link(runtime, &request, tag, notice))
+}
+
+/// The units of `request`, unless none has PTX.
+fn sources(request: &Request<'_>) -> Result<Vec<Source>, Refusal> {
+    let (mut sources, mut refusal) = (Vec::new(), None);
+    for unit in &request.units {
+        if matches!(Input::of(unit), Input::HostObject | Input::HostArchive) {
+            sources.push(Source::MachineCode(unit.to_vec()));
+            continue;
+        }
+        match build::select(unit, request.sm, &request.jit_options) {
+            Ok(mut selected) if closed_ptx(&selected.ptx).is_none() => {
+                let (major, minor) = compiler::newest_ptx();
+                Link::prepare(&mut selected.ptx, (major.into(), minor.into()));
+                selected.options.relocatable = true;
+                sources.push(Source::Ptx(selected));
+            }
+            without => {
+                refusal = refusal.or(without.err());
+                let code = container::choose(unit, request.sm)?.bytes.into_owned();
+                sources.push(Source::MachineCode(code));
+            }
+        }
+    }
+    if sources.iter().any(|unit| matches!(unit, Source::Ptx(_))) {
+        return Ok(sources);
+    }
+    let only_machine_code = || Refusal::Settled("it was linked from machine code only".into());
+    Err(refusal.map_or_else(only_machine_code, Refusal::from))
+}
+
+fn link(
+    runtime: &Runtime,
+    request: &Request<'_>,
+    tag: u64,
+    notice: &Notice,
+) -> Result<Built, Refusal> {
+    let original = build::machine_code(request);
+    let registers = original.as_deref().map(build::registers).transpose()?;
+    let registers = registers.unwrap_or_default();
+    notice.rename(Subject::Module(registers.keys().next().cloned()));
+    let sources = sources(request)?;
+    let units = sources.iter().map(|source| match source {
+        Source::Ptx(selected) => Unit::Ptx(&selected.ptx),
+        Source::MachineCode(code) => Unit::MachineCode(code),
+    });
+    let options = Options {
+        relocatable: true,
+        linked_alone: sources.len() == 1,
+        link: Some(Arc::new(Link::survey(&Vec::from_iter(units), &registers))),
+        ..build::options(runtime, request.sm, tag, registers.clone())
+    };
+    let compile = move |(index, source)| match source {
+        Source::MachineCode(code) => Ok((None, code, Measured::default())),
+        Source::Ptx(selected) => job::contain(|| {
+            let options = Options {
+                tag: tag.wrapping_add(index),
+                ..options.clone()
+            };
+            let unit = build::compile(&selected.ptx, &selected, &options)?;
+            Ok((Some(unit.plan), unit.code, unit.frames))
+        }),
+    };
+    let (mut plans, mut inputs, mut frames) = (Vec::new(), Vec::new(), Measured::default());
+    for unit in threads::map((0..).zip(sources).collect(), compile) {
+        let (plan, code, measured) = unit?;
+        plans.extend(plan);
+        inputs.push(code);
+        frames.add(measured);
+    }
+    let cubin = compiler::link(&inputs)
+        .map_err(|why| Refusal::Failed(format!("the checked units did not link: {why}")))?;
+    if let Some(kernel) = loses_occupancy(&registers, &build::registers(&cubin)?) {
+        return Err(Refusal::Settled(format!(
+            "checks in its PTX would lower the occupancy of {}",
+            demangle(kernel)
+        )));
+    }
+    Ok(Built {
+        frames: frames.growth(&plans),
+        plans,
+        cubin,
+    })
+}
+
+/// A kernel of which fewer warps fit than before. A program that sizes its launches by occupancy
+/// would choose other sizes, and so sum in another order.
+fn loses_occupancy<'a>(
+    before: &'a BTreeMap<String, u32>,
+    after: &BTreeMap<String, u32>,
+) -> Option<&'a str> {
+    let loses = |&(name, &own): &(&String, &u32)| {
+        after.get(name).is_some_and(|&now| now > register_cap(own))
+    };
+    before.iter().find(loses).map(|(name, _)| name.as_str())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_may_gain_registers_while_as_many_warps_fit() {
+        let kernels = |a, b| BTreeMap::from([("a".to_owned(), a), ("b".to_owned(), b)]);
+        let before = kernels(24, 97);
+        assert_eq!(loses_occupancy(&before, &kernels(32, 128)), None);
+        assert_eq!(loses_occupancy(&before, &kernels(33, 128)), Some("a"));
+        assert_eq!(loses_occupancy(&before, &kernels(20, 129)), Some("b"));
+    }
+}
