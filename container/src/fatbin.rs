@@ -1,10 +1,7 @@
 //! Fatbins: lists of code for several targets, each entry perhaps compressed.
 
 use std::borrow::Cow;
-use std::io::Read;
 use std::ops::Range;
-
-use ruzstd::decoding::StreamingDecoder;
 
 use super::target::ptx_version;
 use super::{ANY_RATIO_BYTES, MAX_IMAGE_BYTES, MAX_PLAIN_BYTES, MAX_RATIO};
@@ -38,9 +35,6 @@ pub(super) mod flag {
     pub const EXACT: u64 = 0x10_0000;
     pub const FAMILY: u64 = 0x20_0000;
 }
-
-/// The window that a zstd frame may ask for, whatever its size. The compressor's levels stay below.
-const ZSTD_WINDOW_BYTES: usize = 128 << 20;
 
 /// What an entry holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -178,7 +172,7 @@ impl<'a> Entry<'a> {
             (packed.len() * MAX_RATIO).clamp(ANY_RATIO_BYTES, MAX_PLAIN_BYTES),
         )?;
         let plain = if flags & flag::ZSTD != 0 {
-            unzstd(packed, size)?
+            zstd::bulk::decompress(packed, size).map_err(Error::malformed)?
         } else {
             lz4_flex::block::decompress(packed, size).map_err(Error::malformed)?
         };
@@ -200,18 +194,6 @@ impl<'a> Entry<'a> {
         let text = fields.bytes(fields.u32(at)? as usize, fields.u32(at + 4)? as usize)?;
         Ok(CompileOptions::parse(&c_text(text)))
     }
-}
-
-/// Memory grows with the real output, and stops one window past `size`.
-fn unzstd(packed: &[u8], size: usize) -> Result<Vec<u8>, Error> {
-    let window = size.max(ZSTD_WINDOW_BYTES) as u64;
-    let mut plain = Vec::new();
-    StreamingDecoder::new_with_max_window_size(packed, window)
-        .map_err(Error::malformed)?
-        .take(size as u64 + 1)
-        .read_to_end(&mut plain)
-        .map_err(Error::malformed)?;
-    Ok(plain)
 }
 
 /// Makes a fatbin of `ptx` alone. That is how to give the driver's compiler options that its API

@@ -42,10 +42,7 @@ fn compressed(method: u64, claimed_size: u64) -> Vec<u8> {
     let text = ptx("sm_90");
     let payload = match method {
         flag::LZ4 => lz4_flex::block::compress(text.as_bytes()),
-        _ => ruzstd::encoding::compress_to_vec(
-            text.as_bytes(),
-            ruzstd::encoding::CompressionLevel::Fastest,
-        ),
+        _ => zstd::bulk::compress(text.as_bytes(), 1).unwrap(),
     };
     claiming(method, &payload, claimed_size)
 }
@@ -156,22 +153,22 @@ fn decompression_bombs_are_refused() {
         outcome(&claiming(flag::ZSTD, &gibibyte, 1 << 30), 90),
         "a decompressed entry has 1073741824 bytes, over the limit of 33554432"
     );
-    assert!(outcome(&claiming(flag::ZSTD, &gibibyte, 100), 90).contains("its stated size"));
 
-    // A decoder holds a whole window back, so that would hide a terabyte from its reader.
+    // Decoding ends at the stated size, whatever window the frame asks for and however much
+    // its blocks expand: here one block of 32,000 matches, of 64 KiB each.
     let unlimited = zstd_frame(40, &run_of_128_kib, 8192);
-    assert!(outcome(&claiming(flag::ZSTD, &unlimited, 100), 90).contains("window"));
-
-    // One block of 32,000 matches, of 64 KiB each.
     let matches = [&[0, 0xfd, 0, 0x54, 0, 0, 52][..], &[0; 64_000], &[1]].concat();
     let header = (matches.len() << 3 | 4).to_le_bytes();
     let blocks = [&run_of_128_kib[..], &header[..3], &matches].concat();
-    let image = claiming(flag::ZSTD, &zstd_frame(17, &blocks, 1), 1 << 20);
-    assert!(
-        outcome(&image, 90).contains("131072"),
-        "{}",
-        outcome(&image, 90)
-    );
+    let expanding = zstd_frame(17, &blocks, 1);
+    for (frame, stated, cause) in [
+        (&gibibyte, 100, "too small"),
+        (&unlimited, 100, "too much memory"),
+        (&expanding, 1 << 20, "too small"),
+    ] {
+        let outcome = outcome(&claiming(flag::ZSTD, frame, stated), 90);
+        assert!(outcome.contains(cause), "{outcome}");
+    }
 }
 
 /// A cubin with `count` sections that all have the name and the contents `text`.
