@@ -41,6 +41,7 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
             false,
         ));
         asm.add(encode::fetch_add(hits, Z, offset_of!(Log, hits), X).when(leader));
+        linger(leader, hits, asm);
         asm.add(encode::compare(
             Q,
             hits,
@@ -61,6 +62,29 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
             Combine::And(Q),
         ));
         asm.if_any(Q, |asm| asm.add(encode::trap()));
+    });
+}
+
+/// Gives the warp that writes the record time to finish. Some bad accesses happen all the same, and
+/// one that faults ends every thread.
+fn linger(leader: Predicate, hits: u8, asm: &mut Assembler) {
+    const ROUND_TRIPS: usize = 8;
+    /// The threads of a few blocks. Any later ones come long after the record.
+    const EARLY_HITS: u32 = 1 << 12;
+    asm.add_all([
+        encode::compare(Q, hits, Compare::Unequal, reg(RZ), Combine::And(leader)),
+        encode::compare(Q, hits, Compare::Less, imm(EARLY_HITS), Combine::And(Q)),
+    ]);
+    asm.if_any(Q, |asm| {
+        for _ in 0..ROUND_TRIPS {
+            asm.add(encode::volatile(encode::load_global(
+                X,
+                4,
+                W,
+                offset_of!(Log, tickets),
+            )));
+            asm.settle();
+        }
     });
 }
 
