@@ -4,6 +4,8 @@
 //! else changes its frames, and they keep their code alive. So they are read in place, and only
 //! functions of the interpreter that neither allocate nor count references are called.
 
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::iter::successors;
 use std::mem::transmute;
@@ -17,6 +19,8 @@ use crate::memo::{Interner, mix};
 const DEPTH: usize = 32;
 /// Beyond these frames, new code at the address of freed code may be taken for that.
 const EXACT_DEPTH: usize = 3;
+/// From 3.11, the fields that are read lie in a frame's first so many bytes.
+const FRAME_BYTES: usize = 64;
 /// From 3.14, a frame's reference to its code has flags in these bits.
 const REFERENCE_TAGS: usize = 3;
 /// Most characters kept of a name.
@@ -136,6 +140,7 @@ impl Interpreter {
                 };
                 Call {
                     interpreter: self,
+                    frame,
                     code: code & !REFERENCE_TAGS,
                     position,
                 }
@@ -177,6 +182,7 @@ impl Interpreter {
 /// A Python call of this thread. It is valid until the thread returns to the interpreter.
 pub(crate) struct Call {
     interpreter: &'static Interpreter,
+    frame: usize,
     code: usize,
     /// The address of its instruction, or else the index.
     position: usize,
@@ -247,10 +253,24 @@ pub(crate) fn calls() -> impl Iterator<Item = Call> {
 /// Tells the calling thread's Python stack from others, if it has one.
 #[inline]
 pub(crate) fn stack_key() -> Option<u64> {
-    let mut calls = calls();
-    let inner = calls.by_ref().take(EXACT_DEPTH).map(|call| call.key());
-    let inner = inner.reduce(mix)?;
-    Some(calls.fold(inner, |key, call| mix(key, call.rough_key())))
+    thread_local!(static FRAMES: [Cell<usize>; DEPTH] = const { [const { Cell::new(0) }; DEPTH] });
+    FRAMES.with(|last| {
+        // Each frame leads to the next, so they would come from memory one by one. Most lie where
+        // those of the last stack did.
+        for frame in last.iter().map(Cell::get).take_while(|&frame| frame != 0) {
+            for field in [frame, frame + FRAME_BYTES - 1] {
+                // SAFETY: a prefetch reads nothing, and x86-64 always has it.
+                unsafe { _mm_prefetch::<_MM_HINT_T0>(field as *const i8) };
+            }
+        }
+        let mut calls = calls().zip(last).map(|(call, last)| {
+            last.set(call.frame);
+            call
+        });
+        let inner = calls.by_ref().take(EXACT_DEPTH).map(|call| call.key());
+        let inner = inner.reduce(mix)?;
+        Some(calls.fold(inner, |key, call| mix(key, call.rough_key())))
+    })
 }
 
 /// An address in the interpreter's machine code, or zero.

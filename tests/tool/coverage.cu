@@ -44,7 +44,7 @@
 //
 // case: cache-full
 // nvcc: -arch=compute_90
-// shell: $CTL run --cache-dir cache -- sh -c 'ulimit -f 8; exec $APP' > limited
+// shell: $CTL run --cache-dir cache -- sh -c 'ulimit -f 8; CUDA_CACHE_DISABLE=1 exec $APP' > limited
 // shell: $APP | cmp - limited
 // says: compiled modules are not cached
 

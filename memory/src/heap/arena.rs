@@ -189,6 +189,9 @@ impl<V: Vmm> Heap<V> {
     /// `spare` ioctls, it keeps a little more, and looks only after enough frees.
     pub fn trim_to_thresholds(&mut self, spare: bool) {
         const SPARE_SLABS: u64 = 4;
+        const SPARE_WHILE_BUSY: u64 = 256 << 20;
+        let positions = self.timeline.positions();
+        let is_idle = positions.settled() == positions.now();
         for index in 0..self.arenas.len() {
             let arena = &self.arenas[index];
             let (step, threshold) = (arena.piece_bytes(), self.release_threshold(arena.gpu));
@@ -200,6 +203,8 @@ impl<V: Vmm> Heap<V> {
                 } else {
                     step
                 };
+                // Streams that are still at work will want more.
+                let spared = if is_idle { spared } else { SPARE_WHILE_BUSY };
                 self.trim_arena(index, threshold.max(arena.used + spared));
             }
         }

@@ -209,7 +209,12 @@ impl<V: Vmm> Heap<V> {
                 object.source == Source::Tensor && !matches!(object.state, State::Freed(_))
             })?;
             let Object { size, device, .. } = *object;
+            let is_known = objects.is_known_to_graphs(object);
             objects.end(address, state);
+            drop(objects);
+            if is_known {
+                self.reserve_tag(address);
+            }
             return Some(Loan {
                 block,
                 offset: 0,

@@ -14,6 +14,7 @@ mod guards;
 mod loans;
 mod pools;
 mod segments;
+mod tag_map;
 mod tags;
 
 use std::collections::{BTreeMap, VecDeque};

@@ -1,19 +1,53 @@
 //! Segments: the memory that some allocator cuts into blocks, and the pieces that it is made of.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use gpusafe_mmu::{Piece, Vmm};
+use gpusafe_mmu::{Allocator, Error, Piece, Vmm};
 use rangemap::RangeSet;
 
 use super::Heap;
+use super::tag_map::{TAGS, TagMap};
 use crate::objects::State;
 
 /// A mapping of a segment from its first byte on. Its address is the tag of the objects in it.
 pub struct Window {
     pub start: u64,
-    pub bytes: u64,
     /// The segment's addresses whose pieces it shows so far.
     pub shown: RangeSet<u64>,
+    /// Those are all that the segment will ever have.
+    pub is_whole: bool,
+}
+
+impl Window {
+    /// Maps the `pieces` of `block` that it lacks, for a segment that starts at `home`.
+    #[cold]
+    pub fn show(
+        &mut self,
+        allocator: &mut Allocator<impl Vmm>,
+        pieces: &BTreeMap<u64, Piece>,
+        home: u64,
+        block: &Range<u64>,
+    ) -> Result<(), Error> {
+        for (at, piece) in touching(pieces, block) {
+            if !self.shown.contains(&at) {
+                allocator.map_in_view(self.start, at - home + self.start, piece, None)?;
+                self.shown.insert(at..at + piece.bytes);
+            }
+        }
+        let is_shown = self.shown.gaps(block).next().is_none();
+        is_shown
+            .then_some(())
+            .ok_or(Error::Unplaceable("its memory was mapped unseen"))
+    }
+}
+
+fn touching(pieces: &BTreeMap<u64, Piece>, range: &Range<u64>) -> Vec<(u64, Piece)> {
+    let below = pieces.range(..range.end).rev();
+    let touched = below.take_while(|(at, piece)| **at + piece.bytes > range.start);
+    let mut pieces: Vec<_> = touched.map(|(&at, &piece)| (at, piece)).collect();
+    pieces.reverse();
+    pieces
 }
 
 pub struct Segment {
@@ -21,7 +55,12 @@ pub struct Segment {
     pub addresses: Range<u64>,
     /// Its pieces come and go.
     pub grows: bool,
-    pub windows: Vec<Window>,
+    /// By tag. A growing segment has several sets.
+    pub windows: Vec<Option<Window>>,
+    pub tags: TagMap,
+    first_tag: usize,
+    /// The address of each permanent object, by the start of its block and its size.
+    pub permanent: BTreeMap<(u64, u64), u64>,
 }
 
 impl Segment {
@@ -31,6 +70,9 @@ impl Segment {
             addresses,
             grows: false,
             windows: Vec::new(),
+            tags: TagMap::default(),
+            first_tag: 0,
+            permanent: BTreeMap::new(),
         }
     }
 
@@ -39,6 +81,12 @@ impl Segment {
             grows: true,
             ..Self::whole(addresses)
         }
+    }
+
+    /// Each tag in turn.
+    pub fn next_first_tag(&mut self) -> usize {
+        self.first_tag = self.first_tag.wrapping_add(1);
+        self.first_tag % TAGS
     }
 }
 
@@ -66,11 +114,7 @@ impl<V: Vmm> Heap<V> {
 
     /// The pieces that `range` touches, by their first address.
     pub(super) fn pieces_of(&self, range: &Range<u64>) -> Vec<(u64, Piece)> {
-        let below = self.pieces.range(..range.end).rev();
-        let touched = below.take_while(|(at, piece)| **at + piece.bytes > range.start);
-        let mut pieces: Vec<_> = touched.map(|(&at, &piece)| (at, piece)).collect();
-        pieces.reverse();
-        pieces
+        touching(&self.pieces, range)
     }
 
     /// Notes that the program has mapped `piece` at `address`, in a `reservation` that its caching
@@ -114,12 +158,16 @@ impl<V: Vmm> Heap<V> {
             return Vec::new();
         };
         self.close_views_of(&addresses, state);
-        for window in self
-            .segments
-            .get_mut(&home)
-            .into_iter()
-            .flat_map(|segment| &mut segment.windows)
-        {
+        let Some(segment) = self.segments.get_mut(&home) else {
+            return Vec::new();
+        };
+        segment
+            .tags
+            .release(&(addresses.start - home..addresses.end - home));
+        segment
+            .permanent
+            .retain(|&(start, size), _| start + size <= addresses.start || addresses.end <= start);
+        for window in segment.windows.iter_mut().flatten() {
             if window.shown.overlaps(&addresses) {
                 window.shown.remove(addresses.clone());
                 let shown =
@@ -148,6 +196,7 @@ impl<V: Vmm> Heap<V> {
             .remove(&home)
             .into_iter()
             .flat_map(|segment| segment.windows)
+            .flatten()
         {
             self.objects.write().close_window(window.start, state);
             self.allocator.close_view(window.start);

@@ -22,7 +22,6 @@ pub use registry::Registry;
 pub use tables::TableWriter;
 
 pub(crate) use lists::TablesFull;
-pub(crate) use windows::Fit;
 
 use crate::driver::{ContextHandle, Pool};
 

@@ -12,23 +12,6 @@ use crate::timeline::Positions;
 
 const REACH: u64 = TAG_REACH_BYTES as u64;
 
-/// How well a window suits a block. Less is better.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fit {
-    /// It has this very object, which is permanent.
-    Same,
-    /// It knows of no object there, and has none that is live anywhere.
-    Empty,
-    /// It knows of no object there.
-    Unused,
-    /// It has had objects there. This tells whether a graph may know one, and the id of the last.
-    Used(bool, u64),
-    /// It has permanent objects there, whose bounds would become one with the block's.
-    Shared,
-    /// It has a live neighbour of the block.
-    Taken,
-}
-
 pub(super) struct Window {
     pub id: u64,
     entry: Entry,
@@ -166,28 +149,10 @@ impl Registry {
         self.slots.insert(slot, Slot::Window(Box::new(window)));
     }
 
-    /// How well the window of `extent` suits an object of `size` bytes there.
-    #[inline]
-    pub(crate) fn fit(&self, extent: &Range<u64>, size: u64, permanent: bool) -> Fit {
-        let Some(window) = self.window(extent.start) else {
-            return Fit::Taken;
-        };
-        let mut fit = if window.live == 0 {
-            Fit::Empty
-        } else {
-            Fit::Unused
-        };
-        for other in window.records.overlapping_from_last(surroundings(extent)) {
-            fit = fit.max(match other {
-                _ if !other.is_live() => Fit::Used(other.id <= self.known_to_graphs, other.id),
-                _ if !other.permanent => Fit::Taken,
-                _ if permanent && (other.base, other.size) == (extent.start, size) => {
-                    return Fit::Same;
-                }
-                _ => Fit::Shared,
-            });
-        }
-        fit
+    /// The start of the window whose slot holds `address`, and that of its segment.
+    pub(crate) fn window_at(&self, address: u64) -> Option<(u64, u64)> {
+        self.window(address)
+            .map(|window| (window.entry.base, window.home))
     }
 
     /// Makes room for one more object in the list of the window at `address`.
@@ -198,18 +163,19 @@ impl Registry {
         })
     }
 
-    /// Adds a live object to a window that has room, and is not [`Fit::Taken`].
+    /// Adds a live object to a window that has room. True if permanent objects were there or beside it,
+    /// whose record it now shares.
     #[inline]
-    pub(crate) fn insert_tagged(&mut self, mut object: Object) {
+    pub(crate) fn insert_tagged(&mut self, mut object: Object) -> bool {
         self.admit(&mut object);
         let slot = self
             .slot(object.base)
             .and_then(|slot| self.slots.get_mut(&slot));
         let Some(Slot::Window(window)) = slot else {
-            return;
+            return false;
         };
         let mut displaced = smallvec::SmallVec::<[u64; 4]>::new();
-        let extent = object.extent.clone();
+        let (extent, live) = (object.extent.clone(), window.live);
         for other in window.records.overlapping_from_last(surroundings(&extent)) {
             if other.is_live() {
                 let (base, end) = (object.base.min(other.base), object.end().max(other.end()));
@@ -226,9 +192,11 @@ impl Registry {
                 self.former.remember(old);
             }
         }
+        let merged = window.live != live;
         window.live += 1;
         window.list.add(&mut self.tables, object.base..object.end());
         window.records.insert_in_gap(object);
+        merged
     }
 
     /// Lets the lists have the first `bytes` of the tables.

@@ -135,7 +135,7 @@ fn a_graphs_tensors_keep_their_bounds_until_too_many_overlap_and_that_is_told_on
         pool.free(rig, base);
         base
     };
-    let bases = Vec::from_iter((1..=40).map(|step| capture(&mut rig, step * 1000)));
+    let bases = Vec::from_iter((1..=32).map(|step| capture(&mut rig, step * 1000)));
     for (base, size) in bases.into_iter().zip((1000..).step_by(1000)) {
         assert_eq!(
             (capture(&mut rig, size), rig.resolve(base)),
@@ -143,7 +143,7 @@ fn a_graphs_tensors_keep_their_bounds_until_too_many_overlap_and_that_is_told_on
         );
     }
     assert!(rig.heap.take_notices().is_empty());
-    for size in (41..100).map(|step| step * 1000) {
+    for size in (33..100).map(|step| step * 1000) {
         let base = capture(&mut rig, size);
         assert!(rig.objects.read().owner(base).unwrap().holds(base, size));
     }

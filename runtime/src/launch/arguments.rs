@@ -4,12 +4,15 @@ use std::ffi::c_void;
 
 use gpusafe_plan::{Launch, Param, Resolved};
 use gpusafe_uapi::device::ADDRESS_LIMIT;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::contexts::Context;
 use crate::cuda::Pointers;
 use crate::interpose::{read, slice};
 use crate::modules::{Choice, Details, Entry};
+
+/// Arguments up to this size need no allocation.
+const INLINE_BYTES: usize = 256;
 
 /// The sizes of a launch.
 #[derive(Clone, Copy, Debug)]
@@ -24,7 +27,7 @@ pub struct Shape {
 /// The arguments of one launch, copied.
 pub struct Arguments<'a> {
     params: &'a [Param],
-    packed: SmallVec<[u8; 256]>,
+    packed: SmallVec<[u8; INLINE_BYTES]>,
     /// The appended parameter of the variant that [`Arguments::choose`] picked.
     extra: Vec<u8>,
 }
@@ -62,7 +65,11 @@ impl<'a> Arguments<'a> {
         let length = layout
             .last()
             .map_or(0, |last| (last.offset + last.size) as usize);
-        let mut packed: SmallVec<[u8; 256]> = smallvec![0; length];
+        // Quicker than `smallvec![0; length]`, which pushes byte by byte.
+        let mut packed = match length {
+            0..=INLINE_BYTES => SmallVec::from_buf_and_len([0; INLINE_BYTES], length),
+            _ => SmallVec::from_vec(vec![0; length]),
+        };
         match (params.is_null(), extra.is_null()) {
             (false, true) => {
                 // SAFETY: there is a pointer for each parameter.

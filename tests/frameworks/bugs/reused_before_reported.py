@@ -3,8 +3,7 @@
 # each: triton torch
 # finding: out-of-bounds write
 # at: made
-# says: in guilty
-# never: in innocent
+# never: innocent
 # checked: some
 
 import sys

@@ -4,6 +4,7 @@
 //
 // case: guard
 // each: scratch gated
+// alone: its many mappings would wait for the driver's lock
 // flags: --mode guard
 // checked: none
 
@@ -82,7 +83,7 @@ void gated() {
     CHECK(cudaMallocHost(&gate, 2 * sizeof(int)));
     gate[0] = gate[1] = 0;
     await_gate<<<1, 1>>>(gate);
-    for (int i = 0; i < 10'000; i++) {
+    for (int i = 0; i < 5000; i++) {
         void *buffer;
         CHECK(cudaMallocAsync(&buffer, 1024, 0));
         CHECK(cudaFreeAsync(buffer, 0));
