@@ -2,7 +2,7 @@
 #![no_main]
 
 use gpusafe_ptx::split::Split;
-use gpusafe_ptx::syntax::parse;
+use gpusafe_ptx::ir::parse;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let Ok(module) = parse(text) else {

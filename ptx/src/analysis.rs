@@ -2,8 +2,8 @@
 
 use crate::access::Accesses;
 use crate::flow::Flow;
+use crate::ir::{Body, Function, Module};
 use crate::roots::Roots;
-use crate::syntax::{Body, Function, Module};
 
 /// A function with the results of each analysis.
 #[derive(Debug)]

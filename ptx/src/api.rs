@@ -89,7 +89,7 @@ pub struct ModulePlan {
     pub sites: Vec<Site>,
     /// The module's own `__device__` and `__managed__` variables, by mangled name.
     pub globals: Vec<String>,
-    /// Those of `globals` that are [`crate::device::padding::BYTES`] larger than the program declared.
+    /// Those of `globals` that are [`crate::PADDING_BYTES`] larger than the program declared.
     pub padded: BTreeSet<String>,
     /// The constant [`gpusafe_uapi::device::Env`] to fill in for each context, if there is one.
     pub env_symbol: Option<String>,

@@ -5,20 +5,21 @@ pub mod analysis;
 mod api;
 pub mod device;
 mod emit;
-#[cfg(any(test, feature = "eval"))]
-pub mod eval;
 pub mod flow;
 mod id;
-mod instrument;
+pub mod ir;
 mod launch;
+mod link;
+mod passes;
+mod pipeline;
 mod plan;
 pub mod range;
 pub mod roots;
 pub mod split;
-pub mod syntax;
-mod text;
 
 pub use api::*;
-pub use instrument::{Error, Link, Unit, instrument};
 pub use launch::Layout;
+pub use link::{Link, Unit};
+pub use passes::padding::PADDING_BYTES;
+pub use pipeline::{Error, instrument};
 pub use plan::register_cap;

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::Library;
 use crate::flow::CallGraph;
-use crate::syntax::{
-    FuncId, Function, ItemKind, Linkage, Module, Operand, Span, StateSpace, SymbolKind, Variable,
+use crate::ir::{
+    FuncId, ItemKind, Linkage, Module, Operand, Span, StateSpace, SymbolKind, Variable,
 };
 
 /// How the compiler's own constants are named: string literals, `__func__`, and libdevice's tables.
@@ -77,12 +77,10 @@ fn is_global_data(variable: &Variable<'_>) -> bool {
 }
 
 impl Split {
-    /// Finds what each kernel of `module` needs.
+    /// Finds what each kernel of `module` needs. That must be as it was parsed.
     pub fn new(module: &Module<'_>) -> Self {
         let (calls, index) = (CallGraph::new(module), Index::new(module));
-        let needs: Vec<_> = (module.functions.iter())
-            .map(|function| index.needs(function))
-            .collect();
+        let needs: Vec<_> = module.ids().map(|id| index.needs(id)).collect();
         let part = |kernel: FuncId| {
             let (mut sharing, mut spans) = (Sharing::Nothing, Vec::new());
             for id in calls.reachable(kernel) {
@@ -142,6 +140,8 @@ struct Index<'m, 'a> {
     common: Vec<Span>,
     /// The declaration of each variable.
     variables: Vec<Span>,
+    /// The prototypes and the definition of each function.
+    functions: Vec<Vec<Span>>,
     /// The strings of [`NAMES_SECTION`], by label.
     names: FxHashMap<&'a str, Span>,
 }
@@ -152,10 +152,12 @@ impl<'m, 'a> Index<'m, 'a> {
             module,
             common: std::iter::once(0..module.header_end).collect(),
             variables: Vec::new(),
+            functions: vec![Vec::new(); module.functions.len()],
             names: FxHashMap::default(),
         };
         for item in &module.items {
-            let span = item.span.clone();
+            let start = item.text.as_ptr().addr() - module.text.as_ptr().addr();
+            let span = start..start + item.text.len();
             match &item.kind {
                 ItemKind::Variables(indexes) => {
                     index.variables.resize(indexes.end, span.clone());
@@ -167,9 +169,12 @@ impl<'m, 'a> Index<'m, 'a> {
                         index.common.push(span);
                     }
                 }
+                ItemKind::Definition(id) | ItemKind::Prototype(id, _) => {
+                    index.functions[id.index()].push(span)
+                }
                 ItemKind::Section(NAMES_SECTION) => index.add_names(span),
                 // The other sections describe functions that a part does not have.
-                ItemKind::Section(_) | ItemKind::Function(_) | ItemKind::Alias => {}
+                ItemKind::Section(_) | ItemKind::Alias => {}
                 ItemKind::Directive => index.common.push(span),
             }
         }
@@ -192,11 +197,11 @@ impl<'m, 'a> Index<'m, 'a> {
         self.common.push(section.start..end);
     }
 
-    fn needs(&self, function: &Function<'_>) -> Needs {
-        let headers = function.prototypes.iter().chain([&function.header]);
+    fn needs(&self, id: FuncId) -> Needs {
+        let function = &self.module.functions[id.index()];
         let mut needs = Needs {
             sharing: Sharing::Nothing,
-            spans: headers.map(|header| header.span.clone()).collect(),
+            spans: self.functions[id.index()].clone(),
         };
         let Some(body) = &function.body else {
             if Library::replaces(function.name) {
@@ -250,7 +255,7 @@ impl<'m, 'a> Index<'m, 'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::syntax::parse;
+    use crate::ir::parse;
 
     fn text(variable: &str, use_it: &str) -> String {
         format!(

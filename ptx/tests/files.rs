@@ -13,8 +13,8 @@ use std::fs;
 use std::path::Path;
 
 use gpusafe_ptx::analysis::Analysis;
+use gpusafe_ptx::ir::{Names, parse};
 use gpusafe_ptx::roots::{Provenance, Root};
-use gpusafe_ptx::syntax::{Names, parse};
 use gpusafe_ptx::{Options, instrument};
 
 const INLINE: &str = " //= ";
@@ -132,7 +132,8 @@ fn code(ptx: &str, options: &Options, name: &str) -> String {
     let function = module
         .function(name)
         .unwrap_or_else(|| panic!("there is no {name}"));
-    let mut lines = text[function.header.span.clone()].lines().map(str::trim);
+    let function = function.to_string();
+    let mut lines = function.lines().map(str::trim);
     let mut out = String::new();
     while let Some(line) = lines
         .next()

@@ -6,7 +6,7 @@ use super::descriptor::{Descriptor, Tile};
 use super::{Access, Condition, Length};
 use crate::Operation;
 use crate::flow::Ssa;
-use crate::syntax::{Body, InstId, Instruction, Operand, RegId, StateSpace};
+use crate::ir::{Body, InstId, Instruction, Operand, RegId, StateSpace};
 
 /// The bytes of a tensor map, and what its address is a multiple of.
 const TENSOR_MAP: (u32, u32) = (128, 64);

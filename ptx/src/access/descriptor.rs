@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use crate::flow::{Ssa, ValueId};
-use crate::syntax::{Body, InstId, Operand};
+use crate::ir::{Body, InstId, Operand};
 
 /// The bits of a field, which counts units of 16 bytes.
 const FIELD: i64 = (1 << 14) - 1;

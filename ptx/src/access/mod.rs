@@ -6,7 +6,7 @@ mod descriptor;
 use crate::Operation;
 use crate::flow::Ssa;
 use crate::id::index_type;
-use crate::syntax::{Body, InstId, Operand, RegId, StateSpace};
+use crate::ir::{Body, InstId, Operand, RegId, StateSpace};
 use decode::Decoder;
 pub use descriptor::Descriptor;
 

@@ -24,8 +24,9 @@ type Part = (&'static str, bool, &'static str);
 
 impl Library {
     /// The text that the calls written so far need, for a module with this many sites.
-    pub fn finish(&self, sites: usize) -> Linked {
-        let records = self.frees || self.used.iter().any(|used| used.verdict || used.condemn);
+    pub fn finish(&mut self, sites: usize) -> Linked {
+        self.is_linked = true;
+        let records = self.frees || self.used.iter().any(|used| used.verdict || used.report);
         let uses_heap = self.mallocs || self.frees;
         let has_env =
             records || uses_heap || self.prints || self.used.iter().any(|used| used.lookup);
@@ -33,7 +34,7 @@ impl Library {
         let cold = [
             ("resolve", standard.lookup),
             ("verdict", standard.verdict),
-            ("condemn", standard.condemn),
+            ("report", standard.report),
         ];
         let cold = cold.iter().filter(|(_, used)| *used);
         let cold: Vec<_> = cold
@@ -140,10 +141,10 @@ fn checks(used: Used, frees: bool, prints: bool) -> [Part; 4] {
         ),
         (
             "record",
-            resolves || used.condemn,
+            resolves || used.report,
             include_str!("record.ptx"),
         ),
-        ("condemn", used.condemn, include_str!("condemn.ptx")),
+        ("report", used.report, include_str!("report.ptx")),
         ("verdict", used.verdict, include_str!("verdict.ptx")),
     ]
 }

@@ -4,16 +4,10 @@
 
 pub mod frames;
 pub mod heap_module;
-pub(crate) mod imports;
-pub(crate) mod inline;
 mod link;
-pub mod padding;
 pub mod shadow;
 pub(crate) mod shared;
-pub(crate) mod stack;
-mod template;
-#[cfg(test)]
-mod tests;
+pub(crate) mod template;
 
 use std::fmt::Write;
 use std::mem::offset_of;
@@ -22,7 +16,7 @@ use gpusafe_uapi::device::shadow::BIAS_BYTES;
 use gpusafe_uapi::device::{Metadata, Space};
 
 use crate::Options;
-use crate::syntax::Function;
+use crate::ir::{Function, Module, StateSpace};
 use template::Flag;
 
 pub use link::Linked;
@@ -34,6 +28,13 @@ pub(crate) const RESERVED_SHARED_BYTES: u64 = 1 << 10;
 /// How far before its object a pointer may lie: the largest element of a 1-based array.
 pub(crate) const MAX_BIAS_BYTES: u64 = 256;
 const _: () = assert!(BIAS_BYTES <= MAX_BIAS_BYTES);
+
+/// The label of the code that asks for the verdicts which a kernel has deferred.
+pub(crate) const DEFERRED_LABEL: &str = "$gs_deferred";
+/// Bytes of a module's constant variables above which the library leaves the rest of the bank alone.
+const FULL_CONSTANT_BANK: u64 = 60 << 10;
+/// How the names of the library's functions and variables start.
+const PREFIX: &str = "__gpusafe_";
 
 /// How sure it is that an access belongs to the object whose bounds it was checked against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,7 +87,7 @@ enum Convention {
 struct Used {
     lookup: bool,
     verdict: bool,
-    condemn: bool,
+    report: bool,
 }
 
 /// Writes calls into the library for one module, and remembers which parts they need.
@@ -108,11 +109,14 @@ pub struct Library {
     multiplies: bool,
     /// That function has `setmaxnreg`, and no call of its own.
     inlines: bool,
+    /// That function has put a verdict off.
+    has_deferred: bool,
     /// What is called, by convention.
     used: [Used; 2],
     mallocs: bool,
     frees: bool,
     prints: bool,
+    is_linked: bool,
 }
 
 impl Library {
@@ -131,16 +135,39 @@ impl Library {
             convention: Convention::Standard,
             multiplies: false,
             inlines: false,
+            has_deferred: false,
             used: Default::default(),
             mallocs: false,
             frees: false,
             prints: false,
+            is_linked: false,
         }
     }
 
-    /// Keeps the module's `Env` in global memory. Call this before anything is written.
-    pub fn without_constant_bank(&mut self) {
-        self.env_space = "global";
+    /// The library of `module`.
+    pub(crate) fn for_module(module: &Module<'_>, options: &Options) -> Self {
+        let constants = (module.variables.iter()).filter(|own| own.space == StateSpace::Const);
+        let bytes = constants.fold(0_u64, |sum, variable| {
+            sum.saturating_add(variable.size.unwrap_or(0))
+                .saturating_add(variable.align)
+        });
+        // Linked units share one bank, so none can tell how full it is.
+        let is_full = bytes > FULL_CONSTANT_BANK || options.relocatable;
+        Self {
+            env_space: if is_full { "global" } else { "const" },
+            ..Self::new(options, module.sm(), module.version)
+        }
+    }
+
+    /// Makes the library expect tagged pointers, and if the module `prints`, take them out of
+    /// `printf`'s arguments.
+    pub(crate) fn with_tags(&mut self, prints: bool) {
+        (self.tags, self.prints) = (true, prints);
+    }
+
+    /// Whether [`Library::finish`] has been called.
+    pub(crate) fn is_linked(&self) -> bool {
+        self.is_linked
     }
 
     /// Starts a copy of a function, which [`Library::end_function`] ends.
@@ -164,33 +191,24 @@ impl Library {
         self.convention == Convention::Deferred
     }
 
-    /// Completes the `body` of a function, which has one instruction on a line.
-    pub fn end_function(&mut self, body: String) -> String {
-        let body = self.judge_at_ends(stack::protect(body));
-        if self.inlines {
-            inline::mark(&body)
-        } else {
-            body
-        }
+    /// Whether this function may have no call even as it ends.
+    pub fn inlines(&self) -> bool {
+        self.inlines
     }
 
-    fn judge_at_ends(&mut self, body: String) -> String {
-        let (defers, verdict) = (self.defers(), self.function("verdict", self.convention));
+    /// Puts the code for the verdicts that a function has deferred around its `body`.
+    pub fn end_function(&mut self, body: String) -> String {
+        let verdict = self.function("verdict", self.convention);
         self.convention = Convention::Standard;
-        if !defers || !body.contains("%gs_notes") {
+        if !std::mem::take(&mut self.has_deferred) {
             return body;
         }
         let mut out = String::new();
-        template::expand(&mut out, include_str!("notes.ptx"), &[]);
-        for line in body.lines() {
-            let _ = match guard_of_end(line) {
-                Some(guard) => writeln!(out, "{guard}bra $gs_judge;"),
-                None => writeln!(out, "{line}"),
-            };
-        }
+        template::expand(&mut out, include_str!("defer_start.ptx"), &[]);
+        out.push_str(&body);
         template::expand(
             &mut out,
-            include_str!("judge.ptx"),
+            include_str!("defer_end.ptx"),
             &[&[("verdict", &verdict)]],
         );
         out
@@ -223,12 +241,13 @@ impl Library {
     /// Sets the predicate `ok` if the access is legal after all, and else reports it.
     pub fn verdict(&mut self, out: &mut String, failed: &Failed<'_>, ok: &str) {
         self.used[self.convention as usize].verdict = true;
+        self.has_deferred |= self.defers();
         self.consult(out, failed, Some(ok));
     }
 
     /// Reports an access that is a bug for sure. Not for functions that [`Library::defers`].
-    pub fn condemn(&mut self, out: &mut String, failed: &Failed<'_>) {
-        self.used[self.convention as usize].condemn = true;
+    pub fn report(&mut self, out: &mut String, failed: &Failed<'_>) {
+        self.used[self.convention as usize].report = true;
         self.consult(out, failed, None);
     }
 
@@ -252,9 +271,9 @@ impl Library {
             ("base", failed.base),
             ("size", failed.size),
             ("ok", ok.unwrap_or_default()),
-            ("condemn", &symbol(self.tag, "condemn")),
+            ("report", &symbol(self.tag, "report")),
             ("asks", template::flag(ok.is_some())),
-            ("condemns", template::flag(ok.is_none())),
+            ("reports", template::flag(ok.is_none())),
         ];
         if !self.defers() {
             return template::expand(out, include_str!("ask.ptx"), &[&values]);
@@ -291,39 +310,6 @@ impl Library {
         };
     }
 
-    /// Completes the instrumented `text` of a module that [`frames::rewrite`] changed. Call this
-    /// before [`Library::finish`].
-    pub fn lower(&mut self, text: &str) -> String {
-        self.tags = true;
-        let mut out = String::with_capacity(text.len());
-        for line in text.split_inclusive('\n') {
-            let mut words = line
-                .split([' ', ',', ';', '\t', '\n'])
-                .filter(|word| !word.is_empty());
-            match [(); 3].map(|()| words.next().unwrap_or_default()) {
-                ["mov.b64", plain, tagged] if plain.starts_with(frames::PLAIN) => {
-                    let values = [("plain", plain), ("tagged", tagged)];
-                    template::expand(&mut out, include_str!("untag.ptx"), &[&values]);
-                }
-                ["mov.b64", frames::UNWIND, limit] => {
-                    let values = [("limit", limit), ("latest", frames::LATEST)];
-                    template::expand(&mut out, include_str!("frames/unwind.ptx"), &[&values]);
-                }
-                ["selp.b64", to, from] if to.starts_with(frames::TAGGED) => {
-                    let delta = to.replace(frames::TAGGED, frames::DELTA);
-                    let _ = writeln!(out, "\tadd.s64 {to}, {from}, {delta};");
-                }
-                ["call", frames::PRINT, _] => {
-                    self.prints = true;
-                    out.push_str(&line.replace(frames::PRINT, &symbol(self.tag, "print")));
-                }
-                [".extern", ".func", name] if name.split('(').next() == Some(frames::PRINT) => {}
-                _ => out.push_str(line),
-            }
-        }
-        out
-    }
-
     fn function(&self, name: &str, convention: Convention) -> String {
         match convention {
             Convention::Standard => symbol(self.tag, name),
@@ -337,14 +323,12 @@ impl Library {
     }
 }
 
-/// What stands before the instruction on a `line` of a kernel, if that ends the thread.
-fn guard_of_end(line: &str) -> Option<&str> {
-    let mut guards = ["ret;", "ret.uni;", "exit;"]
-        .into_iter()
-        .filter_map(|end| line.strip_suffix(end));
-    guards.find(|guard| guard.ends_with(char::is_whitespace))
+/// The name of something that gpusafe adds to the module with this `tag`.
+pub(crate) fn symbol(tag: u64, name: &str) -> String {
+    format!("{PREFIX}{name}_{tag:x}")
 }
 
-fn symbol(tag: u64, name: &str) -> String {
-    format!("__gpusafe_{name}_{tag:x}")
+/// Whether [`symbol`] may have given `name`.
+pub(crate) fn is_library_symbol(name: &str) -> bool {
+    name.starts_with(PREFIX)
 }

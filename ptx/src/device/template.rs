@@ -76,7 +76,7 @@ impl Tag {
 /// Four words in the frame of a tagged array: the complement of its tag (so that no stray copy of
 /// the pointer passes for one) or zero after return, its local address, its size, and for
 /// an `alloca` the descriptor before it.
-pub(super) struct Descriptor;
+pub(crate) struct Descriptor;
 
 impl Descriptor {
     const ALIGN_BITS: u32 = 4;
@@ -244,7 +244,7 @@ pub(super) fn flag(holds: bool) -> &'static str {
 /// # Panics
 ///
 /// If the template names something unknown, which no input can cause.
-pub(super) fn expand(out: &mut String, template: &str, values: &[&[(&str, &str)]]) {
+pub(crate) fn expand(out: &mut String, template: &str, values: &[&[(&str, &str)]]) {
     let given = |name: &str| {
         let mut all = values.iter().copied().flatten();
         all.find(|(own, _)| *own == name).map(|(_, value)| *value)

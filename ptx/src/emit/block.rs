@@ -8,8 +8,8 @@ use super::Writer;
 use super::code::{emit, move_type};
 use super::cold::Lost;
 use crate::flow::{BlockId, Cfg, ValueId};
+use crate::ir::{InstId, Instruction, Operand, Statement};
 use crate::plan::{Placement, Products, Segment, schedule};
-use crate::syntax::{InstId, Instruction, Operand, Statement};
 
 /// What becomes of the instructions of one block.
 #[derive(Default)]

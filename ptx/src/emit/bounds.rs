@@ -1,13 +1,13 @@
 //! Fetches the bounds of roots, and carries them through joins and calls.
 
+use super::CALL_LABELS;
 use super::Writer;
 use super::code::emit;
-use super::header::{EXTRA, hidden_names};
-use super::shelter::MARKS;
+use super::parameters::{EXTRA, hidden_names};
 use crate::device::{MAX_BIAS_BYTES, RESERVED_SHARED_BYTES};
 use crate::flow::{Definition, ValueId};
+use crate::ir::{InstId, Operand, StateSpace, SymbolKind};
 use crate::roots::Root;
-use crate::syntax::{InstId, Operand, StateSpace, SymbolKind};
 
 /// The first byte and the size of an object, as operands.
 #[derive(Clone, Debug)]
@@ -49,13 +49,13 @@ impl Writer<'_, '_, '_> {
     }
 
     fn registers(&self, stem: &str, root: Root) -> Bounds {
-        Bounds::named(stem, self.homes.number(root).unwrap_or_default())
+        Bounds::named(stem, self.fetches.number(root).unwrap_or_default())
     }
 
     pub(super) fn bounds_declarations(&self) -> Vec<String> {
         let mut declarations = Vec::new();
         for &root in self
-            .homes
+            .fetches
             .roots
             .iter()
             .filter(|&&root| self.is_fetched(root))
@@ -72,7 +72,7 @@ impl Writer<'_, '_, '_> {
                 ));
             }
         }
-        let remembered = self.homes.remembered.iter();
+        let remembered = self.fetches.remembered.iter();
         declarations.extend(remembered.map(|&root| format!(".reg .pred {};", self.at_start(root))));
         declarations
     }
@@ -187,7 +187,7 @@ impl Writer<'_, '_, '_> {
     /// Fetches the bounds of a root, if that is for this block to do and it has not yet.
     pub(super) fn fetch(&mut self, root: Root) {
         if !self.is_fetched(root)
-            || self.homes.home(root) != Some(self.block)
+            || self.fetches.block_of(root) != Some(self.block)
             || !self.fetched.insert(root)
         {
             return;
@@ -233,7 +233,7 @@ impl Writer<'_, '_, '_> {
                                 .compute(64, "cvta.local.u64", format_args!("{pointer}"));
                         self.assign(&to, &Bounds { base, size }, 64);
                     }
-                    None if self.homes.remembered.contains(&root) => {
+                    None if self.fetches.remembered.contains(&root) => {
                         self.look_up_again(root, &pointer, &to)
                     }
                     None => self.look_up(&pointer, &to),
@@ -262,7 +262,7 @@ impl Writer<'_, '_, '_> {
     fn at_start(&self, root: Root) -> String {
         format!(
             "%gs_at_start{}",
-            self.homes.number(root).unwrap_or_default()
+            self.fetches.number(root).unwrap_or_default()
         )
     }
 
@@ -299,7 +299,7 @@ impl Writer<'_, '_, '_> {
 
     /// Starts the function with no bounds remembered.
     pub(super) fn forget_bounds(&mut self) {
-        for &root in &self.homes.remembered {
+        for &root in &self.fetches.remembered {
             self.assign(&self.registers("", root), &Bounds::unknown(), 64);
             let at_start = self.at_start(root);
             emit!(self.code, "mov.pred {at_start}, 0;");
@@ -308,7 +308,7 @@ impl Writer<'_, '_, '_> {
 
     fn look_up(&mut self, pointer: &str, to: &Bounds) {
         self.uses_table = true;
-        let [before, after] = MARKS.map(|stem| self.code.label(stem) + ":");
+        let [before, after] = CALL_LABELS.map(|stem| self.code.label(stem) + ":");
         self.library.lookup(
             &mut self.code.text,
             pointer,
@@ -349,7 +349,7 @@ impl Writer<'_, '_, '_> {
             [StateSpace::Generic, StateSpace::Shared].map(|space| Root::Merge { value, space });
         candidates
             .into_iter()
-            .find(|&root| self.homes.number(root).is_some())
+            .find(|&root| self.fetches.number(root).is_some())
     }
 
     /// The needed merge that an instruction defines.
@@ -430,7 +430,7 @@ impl Writer<'_, '_, '_> {
     /// Fetches what later blocks need, and readies the bounds of their phis.
     pub(super) fn leave_block(&mut self) {
         let flow = &self.analysis.flow;
-        for &root in self.homes.in_block(self.block) {
+        for &root in self.fetches.in_block(self.block) {
             self.fetch(root);
         }
         for &phi in flow.cfg[self.block]

@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, Definition, Value, ValueId};
-use crate::syntax::{Names, RegId, TypeKind};
+use crate::ir::{Names, RegId, TypeKind};
 
 /// Appends one formatted line to a [`Code`].
 macro_rules! emit {

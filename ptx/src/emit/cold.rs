@@ -3,15 +3,15 @@
 use gpusafe_uapi::device::Space;
 use rustc_hash::FxHashMap;
 
+use super::CALL_LABELS;
 use super::Writer;
 use super::code::emit;
 use super::operands::compared_space;
-use super::shelter::MARKS;
 use crate::access::AccessId;
 use crate::device::{self, Failed, Library};
+use crate::ir::{InstId, Instruction, RegId, StateSpace};
 use crate::plan::{Check, Placement};
 use crate::roots::Root;
-use crate::syntax::{InstId, Instruction, RegId, StateSpace};
 
 /// For each instruction that waits under a predicate, the one that is set if it must not run.
 pub(super) type Lost = FxHashMap<InstId, String>;
@@ -36,7 +36,7 @@ impl Writer<'_, '_, '_> {
             .iter()
             .flat_map(|&(inst, _)| self.checks(inst))
             .collect();
-        self.ballast = self.ballast.map(|most| most.max(checks.len()));
+        self.filler = self.filler.map(|most| most.max(checks.len()));
         self.out_of_line(start, |writer| {
             for (index, &(access, check)) in checks.iter().enumerate() {
                 let next = (index + 1 < checks.len()).then(|| {
@@ -45,7 +45,7 @@ impl Writer<'_, '_, '_> {
                     next
                 });
                 writer.describe(access, check, false, |library, out, failed| {
-                    library.condemn(out, failed)
+                    library.report(out, failed)
                 });
                 emit!(writer.code, "exit;");
                 if let Some(next) = next {
@@ -70,7 +70,7 @@ impl Writer<'_, '_, '_> {
 
     fn sort_out(&mut self, checked: &[(InstId, Placement)], lost: &Lost) {
         // Predicates would not outlive the calls, so each verdict is a bit.
-        let [before, after] = MARKS.map(|stem| self.code.label(stem));
+        let [before, after] = CALL_LABELS.map(|stem| self.code.label(stem));
         self.code.place(&before);
         let findings = self.code.compute(32, "mov.b32", format_args!("0"));
         for (bit, &(inst, placement)) in checked.iter().enumerate() {

@@ -5,13 +5,13 @@ use super::bounds::address_bits;
 use super::code::emit;
 use super::cold::Lost;
 use super::conjunction::Conjunction;
-use super::header::EXTRA;
 use super::operands::{Activity, compared_space};
+use super::parameters::EXTRA;
 use crate::access::{AccessId, Length};
+use crate::ir::{InstId, StateSpace};
 use crate::launch::{Limit, Subject};
 use crate::plan::{Check, Placement};
 use crate::roots::Root;
-use crate::syntax::{InstId, StateSpace};
 
 /// How many limits a pointer may have before accesses share those for their length.
 const EXACT_LIMITS: usize = 3;

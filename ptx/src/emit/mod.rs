@@ -1,16 +1,15 @@
 //! Writes a function again, with its checks.
 
-mod ballast;
 mod block;
 mod bounds;
 mod code;
 mod cold;
 mod conjunction;
-mod header;
+mod filler;
 mod hot;
 mod operands;
 mod outline;
-mod shelter;
+mod parameters;
 mod versioning;
 
 use rustc_hash::FxHashSet;
@@ -18,17 +17,20 @@ use rustc_hash::FxHashSet;
 use crate::access::AccessId;
 use crate::analysis::Analysis;
 use crate::device::Library;
-use crate::device::shared::{self, Listing};
+use crate::device::shared::Listing;
 use crate::flow::{BlockId, Cfg};
+use crate::ir::{InstId, Names};
 use crate::launch::Layout;
-use crate::plan::{Arguments, Check, Finality, Homes, Subject, dominated};
+use crate::plan::{Arguments, Check, Fetches, Finality, Subject, dominated};
 use crate::range::Hoist;
 use crate::roots::Root;
-use crate::syntax::{InstId, Names};
 use code::Code;
-pub use header::{Signature, prototype};
 use outline::Outline;
+pub use parameters::{bounds_parameter, hidden_parameters};
 use versioning::LoopCopy;
+
+/// The stems of the labels before and after code that calls the library.
+pub const CALL_LABELS: [&str; 2] = ["calls", "called"];
 
 /// One copy of a function.
 #[derive(Debug)]
@@ -43,8 +45,6 @@ pub struct Version<'v> {
     pub layout: Layout,
     /// See [`crate::Options::halt`].
     pub halt: bool,
-    /// The most registers that it may use.
-    pub registers: Option<u32>,
     /// Whether it may call other functions with bounds of its own.
     pub passes_bounds: bool,
     /// The shared arrays that lookups in this kernel are to know.
@@ -60,6 +60,18 @@ pub struct Written {
     pub layout: Layout,
     /// It looks bounds up on the device.
     pub uses_table: bool,
+    pub traits: Traits,
+}
+
+/// What later passes must do for one copy.
+#[derive(Clone, Copy, Debug)]
+pub struct Traits {
+    /// It asks for verdicts only as its thread ends.
+    pub defers: bool,
+    /// It may not have a call even then.
+    pub has_no_calls: bool,
+    /// It lists its shared arrays.
+    pub lists_shared: bool,
 }
 
 impl Subject<'_, '_> {
@@ -76,7 +88,6 @@ impl Subject<'_, '_> {
             label_suffix,
             mut layout,
             halt,
-            registers,
             passes_bounds,
             listing,
         } = version;
@@ -86,8 +97,8 @@ impl Subject<'_, '_> {
         } else {
             Vec::new()
         };
-        let homes = Homes::new(analysis, self.needs(checked).into_iter().chain(passed));
-        for root in &homes.roots {
+        let fetches = Fetches::new(analysis, self.needs(checked).into_iter().chain(passed));
+        for root in &fetches.roots {
             if let Root::Param { offset, .. } = *root {
                 layout.add_pointer(offset);
             }
@@ -96,7 +107,7 @@ impl Subject<'_, '_> {
         library.begin_function(analysis.function);
         let calls = !library.defers();
         let finality = if halt && calls {
-            Finality::new(analysis, &homes.roots, vouched)
+            Finality::new(analysis, &fetches.roots, vouched)
         } else {
             Finality::default()
         };
@@ -122,12 +133,9 @@ impl Subject<'_, '_> {
             arguments,
             library,
             outline: &outline,
-            homes: &homes,
+            fetches: &fetches,
             finality,
-            names: Names {
-                body: analysis.body,
-                label_suffix,
-            },
+            names: Names::with_suffix(analysis.body, label_suffix),
             checked: &checked,
             passes_bounds,
             layout,
@@ -135,22 +143,15 @@ impl Subject<'_, '_> {
             cold: vec![String::new()],
             is_cold: false,
             is_fenced,
-            ballast: None,
+            filler: None,
             block: Cfg::ENTRY,
             fetched: FxHashSet::default(),
             uses_table: false,
         };
-        writer.ballast = writer.halts_in_loop().then_some(0);
+        writer.filler = writer.halts_in_loop().then_some(0);
         writer.blocks(hoists, &remaining);
         let listing = listing.filter(|_| writer.uses_table || function.has("call"));
-        let mut written = writer.finish(listing);
-        if let Some(sheltered) = registers
-            .filter(|_| calls)
-            .and_then(|cap| shelter::shelter(&written.body, cap))
-        {
-            written.body = sheltered;
-        }
-        written
+        writer.finish(listing)
     }
 }
 
@@ -161,7 +162,7 @@ struct Writer<'w, 'm, 'a> {
     arguments: &'w Arguments,
     library: &'w mut Library,
     outline: &'w Outline<'a>,
-    homes: &'w Homes,
+    fetches: &'w Fetches,
     finality: Finality,
     names: Names<'w, 'a>,
     checked: &'w [bool],
@@ -175,8 +176,8 @@ struct Writer<'w, 'm, 'a> {
     is_cold: bool,
     /// The program itself may run a fence along with this function.
     is_fenced: bool,
-    /// The most checks that one cold path has to outweigh, if the kernel needs ballast.
-    ballast: Option<usize>,
+    /// The most checks that one cold path has to outweigh, if the kernel needs filler.
+    filler: Option<usize>,
     /// The block being written, and those of its roots whose bounds it has fetched.
     block: BlockId,
     fetched: FxHashSet<Root>,
@@ -222,7 +223,7 @@ impl<'w> Writer<'w, '_, '_> {
 
     fn finish(mut self, listing: Option<&Listing<'_, '_>>) -> Written {
         self.flush_cold();
-        self.write_ballast();
+        self.write_filler();
         let mut body = String::new();
         let declared = self
             .outline
@@ -237,14 +238,16 @@ impl<'w> Writer<'w, '_, '_> {
         }
         body.extend(listing.map(|listing| self.library.list_shared(listing)));
         self.code.finish(&mut body);
-        let mut body = self.library.end_function(body);
-        if listing.is_some() {
-            body = shared::withdraw_at_ends(&body);
-        }
+        let traits = Traits {
+            defers: self.library.defers(),
+            has_no_calls: self.library.inlines(),
+            lists_shared: listing.is_some(),
+        };
         Written {
-            body,
+            body: self.library.end_function(body),
             layout: self.layout,
             uses_table: self.uses_table,
+            traits,
         }
     }
 }

@@ -6,9 +6,9 @@ use super::code::emit;
 use crate::access::{Access, Condition, Descriptor, Length};
 use crate::device::SPACE_BYTES;
 use crate::flow::ValueId;
+use crate::ir::StateSpace;
 use crate::plan::Check;
 use crate::roots::Root;
-use crate::syntax::StateSpace;
 
 /// The low bits of a shared address, which leave out the block's rank in its cluster.
 const SHARED_OFFSET_MASK: u64 = SPACE_BYTES - 1;

@@ -2,7 +2,7 @@
 
 use crate::analysis::Analysis;
 use crate::flow::BlockId;
-use crate::syntax::{InstId, Statement};
+use crate::ir::{InstId, Statement};
 
 /// A body with its declarations at the top, and with only the scopes that hold variables.
 #[derive(Debug)]

@@ -8,8 +8,8 @@ use super::code::emit;
 use super::conjunction::Conjunction;
 use super::operands::compared_space;
 use crate::flow::BlockId;
+use crate::ir::{InstId, LabelKind, Operand, Statement, TypeKind};
 use crate::range::{Agreement, Function, Gate, Hoist, Input, Program, Stretch};
-use crate::syntax::{InstId, LabelKind, Operand, Statement, TypeKind};
 
 /// One of the two copies of a loop.
 #[derive(Clone, Copy, Debug)]

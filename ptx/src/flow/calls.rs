@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::syntax::{FuncId, Module, Operand, Symbol, SymbolKind};
+use crate::ir::{FuncId, Module, Operand, Symbol, SymbolKind};
 
 /// The calls of a module. An indirect call may reach any device function whose address is taken.
 #[derive(Debug)]

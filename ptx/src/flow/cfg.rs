@@ -5,7 +5,7 @@ use std::ops::{Index, Range};
 use smallvec::SmallVec;
 
 use crate::id::index_type;
-use crate::syntax::{Body, InstId, Instruction, LabelId, LabelKind, Operand};
+use crate::ir::{Body, InstId, Instruction, LabelId, LabelKind, Operand};
 
 index_type! {
     /// An index into [`Cfg::blocks`]. Blocks are numbered in the order of the text.

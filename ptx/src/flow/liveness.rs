@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use smallvec::SmallVec;
 
 use super::{BlockId, Cfg};
-use crate::syntax::{Body, InstId, RegId};
+use crate::ir::{Body, InstId, RegId};
 
 /// The most entries in all live sets for each instruction, which keeps their size linear.
 const ENTRIES_PER_INSTRUCTION: usize = 256;

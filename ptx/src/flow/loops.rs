@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use super::{BlockId, Cfg, Dominators};
 use crate::id::index_type;
-use crate::syntax::{InstId, MAX_NESTING};
+use crate::ir::{InstId, MAX_NESTING};
 
 index_type! {
     /// An index into [`Loops::loops`].

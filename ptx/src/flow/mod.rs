@@ -6,8 +6,6 @@ mod dominators;
 mod liveness;
 mod loops;
 mod ssa;
-#[cfg(test)]
-mod tests;
 
 pub use calls::CallGraph;
 pub use cfg::{Block, BlockId, Cfg};
@@ -16,7 +14,7 @@ pub use liveness::Liveness;
 pub use loops::{Loop, LoopId, Loops};
 pub use ssa::{Definition, Ssa, Value, ValueId};
 
-use crate::syntax::{Body, InstId};
+use crate::ir::{Body, InstId};
 
 /// All that is known about the flow of one function.
 #[derive(Debug)]

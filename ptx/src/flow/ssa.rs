@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::liveness::{BlockSet, LiveIn, Occurrences, occurrences, push_new};
 use super::{BlockId, Cfg, Dominators};
 use crate::id::index_type;
-use crate::syntax::{Body, InstId, Operand, RegId};
+use crate::ir::{Body, InstId, Operand, RegId};
 
 index_type! {
     /// An index into [`Ssa::values`].
@@ -33,7 +33,7 @@ pub enum Definition {
     Instruction {
         /// The instruction.
         inst: InstId,
-        /// Which of [`crate::syntax::Instruction::writes`] it is.
+        /// Which of [`crate::ir::Instruction::writes`] it is.
         index: usize,
         /// What stays in the register if the instruction has a guard, and that is false.
         previous: Option<ValueId>,

@@ -9,8 +9,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Subject;
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, CallGraph, ValueId};
+use crate::ir::{FuncId, InstId, Linkage, Module, Operand, StateSpace};
 use crate::roots::Root;
-use crate::syntax::{FuncId, InstId, Linkage, Module, Operand, StateSpace};
 
 /// The most pointers whose bounds one function takes. Each costs four registers.
 const MAX_POINTERS: usize = 6;

@@ -3,8 +3,8 @@
 use crate::access::{Access, AccessId, Length};
 use crate::analysis::Analysis;
 use crate::flow::ValueId;
+use crate::ir::{InstId, Instruction, Operand, StateSpace, TypeKind};
 use crate::roots::{Provenance, Root};
-use crate::syntax::{InstId, Instruction, Operand, StateSpace, TypeKind};
 
 /// The longest chain of definitions that is followed back from an address.
 const MAX_STEPS: usize = 16;

@@ -1,6 +1,6 @@
 //! How freely an instruction can be moved, and what may be moved past it.
 
-use crate::syntax::{Instruction, Operand, StateSpace, Symbol, SymbolKind, TypeKind};
+use crate::ir::{Instruction, Operand, StateSpace, Symbol, SymbolKind, TypeKind};
 
 /// What an instruction does besides writing its registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,8 +8,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Check;
 use crate::access::{Access, Length};
 use crate::analysis::Analysis;
+use crate::ir::Operand;
 use crate::roots::Root;
-use crate::syntax::Operand;
 
 /// The roots whose bounds are beyond doubt.
 #[derive(Debug, Default)]

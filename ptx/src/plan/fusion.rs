@@ -8,7 +8,7 @@
 use super::effect::{Effect, splits_block};
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, ValueId};
-use crate::syntax::{InstId, Instruction, Operand, TypeKind};
+use crate::ir::{InstId, Instruction, Operand, TypeKind};
 
 /// The most copies and negations that are followed from one product.
 const MAX_COPIES: usize = 16;

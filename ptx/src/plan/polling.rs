@@ -1,7 +1,7 @@
 //! Recognises code that may wait for another kernel or for the host.
 
 use crate::analysis::Analysis;
-use crate::syntax::{InstId, StateSpace};
+use crate::ir::{InstId, StateSpace};
 
 /// The qualifiers with which a load can see what another kernel has just written.
 const FRESH: [&str; 5] = ["volatile", "relaxed", "acquire", "mmio", "cv"];

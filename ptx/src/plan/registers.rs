@@ -1,5 +1,9 @@
 //! How many registers a checked kernel may use and still launch wherever the original does.
 
+/// The first PTX version in which a device function can have a cap of its own.
+pub const LOCAL_MAXNREG_VERSION: (u32, u32) = (8, 8);
+/// The most registers with which blocks of any size still launch.
+pub const ANY_BLOCK_REGISTERS: u32 = 64;
 /// Registers of one of an SM's four partitions, for each lane of a warp.
 const PARTITION_REGISTERS: u32 = 512;
 /// A thread's registers are handed out in multiples of this.

@@ -14,7 +14,7 @@ use super::effect::{Effect, may_alias};
 use crate::access::{AccessId, Condition, Length};
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, Definition, ValueId};
-use crate::syntax::{InstId, Instruction, Operand, RegId, StateSpace, SymbolKind};
+use crate::ir::{InstId, Instruction, Operand, RegId, StateSpace, SymbolKind};
 
 /// The most 32-bit words that a segment loads. All are live at once.
 const MAX_LOADED_WORDS: u32 = 32;

@@ -8,9 +8,9 @@ use crate::access::{Access, AccessId};
 use crate::analysis::Analysis;
 use crate::device::Library;
 use crate::flow::BlockId;
+use crate::ir::{FuncId, InstId, Linkage, Operand};
 use crate::range::{Hoist, Ranges, Tier, Verdict};
 use crate::roots::Root;
-use crate::syntax::{FuncId, InstId, Linkage, Operand};
 
 /// What is the same for every copy of a function.
 #[derive(Debug)]

@@ -11,7 +11,7 @@ use super::facts::Fact;
 use super::interval::Interval;
 use super::poly::{Atom, Monomial, Poly};
 use super::program::{Function, LaunchValue};
-use crate::syntax::{InstId, RegId};
+use crate::ir::{InstId, RegId};
 
 /// What a thread can read before a loop, as a signed number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

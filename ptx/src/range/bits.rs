@@ -8,7 +8,7 @@ use super::ring::is_signed;
 use super::solver::Solver;
 use super::symbolic::Symbolic;
 use crate::flow::{BlockId, ValueId};
-use crate::syntax::{InstId, Type};
+use crate::ir::{InstId, Type};
 
 /// The number whose lowest `bits` are set.
 fn ones(bits: u32) -> u64 {

@@ -2,7 +2,7 @@
 
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, Loop};
-use crate::syntax::{InstId, Instruction, Operand, Statement};
+use crate::ir::{InstId, Instruction, Operand, Statement};
 
 /// The threads that must take the same copy of a loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -11,7 +11,7 @@ use super::symbolic::Symbolic;
 use crate::access::{AccessId, Condition, Descriptor, Length};
 use crate::analysis::Analysis;
 use crate::flow::ValueId;
-use crate::syntax::Operand;
+use crate::ir::Operand;
 
 /// The most cases that are looked into for one alignment.
 const MAX_CASES: u32 = 32;

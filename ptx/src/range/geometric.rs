@@ -8,7 +8,7 @@ use super::symbolic::Symbolic;
 use super::walk::Walk;
 use crate::analysis::Analysis;
 use crate::flow::{LoopId, ValueId};
-use crate::syntax::Operand;
+use crate::ir::Operand;
 
 /// The most copies that a value is followed through.
 const MAX_COPIES: usize = 6;

@@ -10,7 +10,7 @@ use super::ring::{integer_type, is_signed, wrap};
 use super::symbolic::Symbolic;
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, Definition, ValueId};
-use crate::syntax::{InstId, Operand, Type, TypeKind};
+use crate::ir::{InstId, Operand, Type, TypeKind};
 
 /// The most facts, and the most doubts, that are kept for one place.
 const MAX_FACTS: usize = 32;

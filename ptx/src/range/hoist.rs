@@ -19,8 +19,8 @@ use super::{frequency, traffic};
 use crate::access::AccessId;
 use crate::analysis::Analysis;
 use crate::flow::{Flow, Loop, LoopId};
+use crate::ir::StateSpace;
 use crate::roots::Root;
-use crate::syntax::StateSpace;
 
 /// The first PTX version with `activemask`.
 const FIRST_VERSION: (u32, u32) = (6, 2);

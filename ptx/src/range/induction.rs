@@ -44,7 +44,7 @@ impl Symbolic<'_> {
                 let counter = self.counter(id);
                 Some(start.plus(&step.join(&counter, &step.poly * &counter.poly)))
             }
-            None => self.orbit(id, phi).or_else(|| self.geometric(id, phi)),
+            None => self.cyclic(id, phi).or_else(|| self.geometric(id, phi)),
         };
         let start = value.is_none().then(|| self.start(id, phi)).flatten();
         self.pending.pop();

@@ -8,6 +8,7 @@ mod atoms;
 mod bits;
 mod choices;
 mod copying;
+mod cyclic;
 mod eliminate;
 mod extent;
 mod facts;
@@ -17,7 +18,6 @@ mod hoist;
 mod induction;
 mod interval;
 mod operations;
-mod orbit;
 mod poly;
 mod program;
 mod proof;
@@ -25,8 +25,6 @@ mod ring;
 mod simplify;
 mod solver;
 mod symbolic;
-#[cfg(test)]
-mod tests;
 mod walk;
 mod wrapping;
 

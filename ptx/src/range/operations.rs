@@ -9,7 +9,7 @@ use super::ring::{Kind, Ring, integer_type, is_signed};
 use super::symbolic::{Scope, Special, Symbolic, Unique};
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, Cfg, ValueId};
-use crate::syntax::{InstId, Operand, StateSpace, SymbolKind, Type};
+use crate::ir::{InstId, Operand, StateSpace, SymbolKind, Type};
 
 /// How many instructions after a shuffle may show that the whole warp is there.
 const MAX_LOOKAHEAD: usize = 256;

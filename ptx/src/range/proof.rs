@@ -15,8 +15,8 @@ use super::traffic;
 use crate::access::AccessId;
 use crate::analysis::Analysis;
 use crate::flow::ValueId;
+use crate::ir::{StateSpace, Variable};
 use crate::roots::Root;
-use crate::syntax::{StateSpace, Variable};
 use crate::{Launch, Resolved};
 
 /// A list of more conditions than this is worth shortening, at the price of failing a negative stride.
@@ -36,9 +36,9 @@ const LONG_KERNEL: usize = 500;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Tier {
     /// The proof sees all that restricts the address.
-    Firm,
+    Certain,
     /// The program may rely on more: on its data, or on a guard that the proof does not follow.
-    Hopeful,
+    Speculative,
 }
 
 /// The test that the host makes at each launch of one kernel.
@@ -285,7 +285,7 @@ impl Symbolic<'_> {
         let live = self.solver.liveness(&extent.context.facts);
         let mut claim = Claim {
             access: id,
-            tier: Tier::Firm,
+            tier: Tier::Certain,
             live,
             conditions: Vec::new(),
         };
@@ -337,9 +337,9 @@ impl Symbolic<'_> {
         conditions.iter().all(is_possible).then_some(())?;
         claim.conditions.append(&mut conditions);
         claim.tier = claim.tier.max(if is_doubtful {
-            Tier::Hopeful
+            Tier::Speculative
         } else {
-            Tier::Firm
+            Tier::Certain
         });
         Some(())
     }
@@ -462,7 +462,7 @@ fn strongest(atoms: &Atoms, mut conditions: Vec<Poly>) -> Vec<Poly> {
 /// Sorts claims, which come busiest first, by tier, and leaves only those tiers that are worth a copy of the kernel.
 fn keep_worthwhile(analysis: &Analysis<'_, '_>, claims: &mut Vec<Claim>, unproved: u64) {
     claims.sort_by_key(|claim| claim.tier);
-    let count = claims.partition_point(|claim| claim.tier == Tier::Firm);
+    let count = claims.partition_point(|claim| claim.tier == Tier::Certain);
     let weigh = |claims: &[Claim]| traffic(analysis, claims.iter().map(|claim| claim.access));
     // A few doubtful accesses outside the busiest loops should not put those inside at risk.
     let busiest = claims.get(count..=count).map_or(0, weigh);
@@ -471,14 +471,16 @@ fn keep_worthwhile(analysis: &Analysis<'_, '_>, claims: &mut Vec<Claim>, unprove
     if weigh(&claims[busy..]) * WORTHWHILE < weigh(&claims[count..busy]) {
         claims.truncate(busy);
     }
-    let [firm, hopeful] = [&claims[..count], &claims[count..]].map(weigh);
-    if analysis.body.instructions.len() > LONG_KERNEL && (firm + hopeful) * WORTHWHILE < unproved {
+    let [firm, speculative] = [&claims[..count], &claims[count..]].map(weigh);
+    if analysis.body.instructions.len() > LONG_KERNEL
+        && (firm + speculative) * WORTHWHILE < unproved
+    {
         claims.clear();
-    } else if firm > 0 && hopeful * WORTHWHILE < unproved {
+    } else if firm > 0 && speculative * WORTHWHILE < unproved {
         claims.truncate(count);
-    } else if firm * WORTHWHILE < hopeful {
+    } else if firm * WORTHWHILE < speculative {
         claims
             .iter_mut()
-            .for_each(|claim| claim.tier = Tier::Hopeful);
+            .for_each(|claim| claim.tier = Tier::Speculative);
     }
 }

@@ -1,7 +1,7 @@
 //! The instructions whose result is a polynomial of their operands, modulo its width.
 
 use super::poly::Poly;
-use crate::syntax::{Body, Instruction, StateSpace, Type, TypeKind};
+use crate::ir::{Body, Instruction, StateSpace, Type, TypeKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

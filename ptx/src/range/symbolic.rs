@@ -21,7 +21,7 @@ use super::solver::Solver;
 use crate::Param;
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, Definition, LoopId, ValueId};
-use crate::syntax::{InstId, Operand, StateSpace, SymbolKind, Type};
+use crate::ir::{InstId, Operand, StateSpace, SymbolKind, Type};
 
 /// How many definitions deep one question may lead.
 const MAX_DEPTH: u32 = 64;
@@ -449,5 +449,32 @@ impl Special {
             "%dynamic_smem_size" => Self::Launch(LaunchValue::DynamicShared),
             _ => return None,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_not_confused_once_the_atoms_run_out() {
+        let ptx =
+            ".version 8.0 .target sm_90 .entry k() { .reg .b32 %r<2>, %t, %x; .reg .b64 %data;
+            mov.u32 %t, %tid.x; ld.global.u32 %x, [%data];
+            mul.hi.s32 %r0, %t, 1717986919; shr.u32 %r1, %x, 31; }";
+        let module = crate::ir::parse(ptx).unwrap();
+        let analysis = Analysis::new(&module, module.function("k").unwrap()).unwrap();
+        let ssa = &analysis.flow.ssa;
+        let [product, sign] = ["mul", "shr"].map(|opcode| {
+            let instructions = analysis.body.iter();
+            let found = instructions.filter(|(_, instruction)| instruction.opcode == opcode);
+            found.last().unwrap().0
+        });
+        let mut symbolic = Symbolic::new(&analysis, Scope::Launch(&[]), 100_000);
+        symbolic.value(ssa.reads(product)[0]);
+        while !symbolic.unknown(32).poly.is_lost() {}
+        let [_, sign] =
+            [product, sign].map(|inst| symbolic.value(ssa.results(inst).next().unwrap()));
+        assert_eq!(sign.poly.as_constant(), None);
     }
 }

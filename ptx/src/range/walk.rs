@@ -7,7 +7,7 @@ use super::ring::{Ring, is_signed};
 use super::symbolic::Symbolic;
 use crate::analysis::Analysis;
 use crate::flow::{BlockId, Definition, LoopId, ValueId};
-use crate::syntax::{InstId, Operand};
+use crate::ir::{InstId, Operand};
 
 /// The most definitions that one walk visits.
 const MAX_VISITS: u32 = 160;

@@ -9,7 +9,7 @@ mod trace;
 
 use crate::access::{Access, AccessId, Accesses};
 use crate::flow::{Flow, ValueId};
-use crate::syntax::{Body, Function, InstId, Module, Operand, StateSpace, SymbolKind};
+use crate::ir::{Body, Function, InstId, Module, Operand, StateSpace, SymbolKind};
 use offsets::Offset;
 use trace::{Origin, Tracer};
 

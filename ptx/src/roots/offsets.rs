@@ -3,7 +3,7 @@
 use super::Root;
 use super::trace::{Pointer, Tracer};
 use crate::flow::{Definition, ValueId};
-use crate::syntax::{InstId, Operand, SymbolKind};
+use crate::ir::{InstId, Operand, SymbolKind};
 
 /// More low zero bits than any access needs.
 const MAX_ZEROS: u32 = 8;

@@ -3,7 +3,7 @@
 use super::Root;
 use super::trace::{Origin, Pointer, Tracer, address_form};
 use crate::flow::{Definition, ValueId};
-use crate::syntax::{InstId, Linkage, Operand, StateSpace, Symbol, SymbolKind};
+use crate::ir::{InstId, Linkage, Operand, StateSpace, Symbol, SymbolKind};
 
 /// The coarsest alignment that masking a pointer is taken for. Wider masks pick bits apart.
 const MAX_ALIGNMENT: i64 = 1 << 16;

@@ -7,7 +7,7 @@ use super::Root;
 use crate::Param;
 use crate::device::frames::Frame;
 use crate::flow::{Definition, Flow, ValueId};
-use crate::syntax::{Body, Function, Module, Operand, StateSpace};
+use crate::ir::{Body, Function, Module, Operand, StateSpace};
 
 /// Rounds of guessing that loops keep their roots, before every loop is taken to change them.
 const OPTIMISTIC_ROUNDS: usize = 8;

@@ -102,10 +102,10 @@ pub fn count_repeats(runtime: &Runtime, context: &Context, wanted: impl Fn(&Load
         .iter()
         .filter(|loaded| wanted(loaded))
     {
-        let mut residences = loaded.residences.lock();
-        let Some(residence) = residences
+        let mut instances = loaded.instances.lock();
+        let Some(instance) = instances
             .iter_mut()
-            .find(|residence| residence.context == context.id)
+            .find(|instance| instance.context == context.id)
         else {
             continue;
         };
@@ -120,7 +120,7 @@ pub fn count_repeats(runtime: &Runtime, context: &Context, wanted: impl Fn(&Load
             };
             let address =
                 || Ok(loaded.variable(symbol)?.0 + u64::from(site) * size_of::<u32>() as u64);
-            if let Ok(new @ 1..) = residence
+            if let Ok(new @ 1..) = instance
                 .tallies
                 .entry((tag, site))
                 .or_default()

@@ -14,7 +14,7 @@ use crate::cuda::{Function, Relaxed, get};
 use crate::process::Runtime;
 
 /// With eager loading, PyTorch has ten times as many kernels loaded. Those wait for their launch.
-const MOST_AHEAD: u32 = 2000;
+const MAX_AHEAD: u32 = 2000;
 static AHEAD: AtomicU32 = AtomicU32::new(0);
 
 pub(super) fn is_eager() -> bool {
@@ -23,7 +23,7 @@ pub(super) fn is_eager() -> bool {
 }
 
 fn has_room() -> bool {
-    AHEAD.load(Ordering::Relaxed) < MOST_AHEAD
+    AHEAD.load(Ordering::Relaxed) < MAX_AHEAD
 }
 
 /// For `function`, which the program has just asked for. A `CUkernel` is not loaded by that.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpusafe_container::{self as container, CompileOptions, Cubin, Kind, Selected};
 use gpusafe_options::OnError;
 use gpusafe_ptx::split::{Sharing, Split};
-use gpusafe_ptx::{Instrumented, ModulePlan, Options, syntax};
+use gpusafe_ptx::{Instrumented, ModulePlan, Options, ir};
 use gpusafe_report::{closed_ptx, closed_reason};
 use serde::{Deserialize, Serialize};
 
@@ -176,7 +176,7 @@ fn make(
     if let Some(library) = closed_ptx(&source.ptx) {
         return Err(Refusal::Settled(closed_reason(library)));
     }
-    let split = Split::new(&syntax::parse(within(MAX_MODULE_BYTES, &source.ptx)?)?);
+    let split = Split::new(&ir::parse(within(MAX_MODULE_BYTES, &source.ptx)?)?);
     let is_relocatable = source.options.relocatable;
     let most_shared = split.kernels().max_by_key(|&(_, sharing)| sharing);
     let needs_whole = is_relocatable

@@ -18,7 +18,7 @@ use nix::fcntl::{Flock, FlockArg};
 use nix::sys::resource::{Resource, getrlimit};
 
 /// Above this, the files used longest ago are deleted.
-const MOST_BYTES: u64 = 4 << 30;
+const MAX_BYTES: u64 = 4 << 30;
 /// How long to wait for another process that compiles the same module.
 const PATIENCE: Duration = Duration::from_secs(120);
 /// A draft of this age was left by a process that was killed.
@@ -28,7 +28,7 @@ const DRAFT: &str = "draft";
 
 pub struct Cache {
     folder: PathBuf,
-    most_bytes: u64,
+    max_bytes: u64,
     /// What this process may still write before it prunes again.
     allowance: AtomicU64,
 }
@@ -50,7 +50,7 @@ impl Cache {
         };
         Some(Self {
             folder: chosen.map(Path::to_owned).or_else(usual)?,
-            most_bytes: MOST_BYTES,
+            max_bytes: MAX_BYTES,
             allowance: AtomicU64::new(0),
         })
     }
@@ -82,7 +82,7 @@ impl Cache {
         let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
         let file = options.mode(0o600).custom_flags(flags).open(path).ok()?;
         let found = file.metadata().ok()?;
-        (found.is_file() && found.len() <= self.most_bytes && is_private(&found)).then_some(file)
+        (found.is_file() && found.len() <= self.max_bytes && is_private(&found)).then_some(file)
     }
 
     pub fn read(&self, key: &Hash) -> Option<Vec<u8>> {
@@ -110,7 +110,7 @@ impl Cache {
         if self.allowance.fetch_update(Relaxed, Relaxed, spend).is_ok() {
             return Ok(());
         }
-        self.allowance.store(self.most_bytes / 64, Relaxed);
+        self.allowance.store(self.max_bytes / 64, Relaxed);
         self.prune()
     }
 
@@ -153,7 +153,7 @@ impl Cache {
         let mut total = 0;
         for (metadata, path) in files {
             total += metadata.len();
-            if total > self.most_bytes {
+            if total > self.max_bytes {
                 let _ = fs::remove_file(path);
             }
         }

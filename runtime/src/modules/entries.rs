@@ -7,7 +7,7 @@ use gpusafe_ptx::KernelPlan;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::lazy::{Instance, LazyKernel, Pass};
+use super::lazy::{KernelInstance, LazyKernel, Pass};
 use super::machine::{CheckedCopy, Details, MachineKernel};
 use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan, ahead};
 use crate::contexts::Context;
@@ -27,7 +27,7 @@ pub struct Entry {
     /// Set if its variants are compiled when launches need them.
     pub(super) lazy: Option<Arc<LazyKernel>>,
     /// Set if it stands for those variants in one context.
-    instance: Option<Arc<Instance>>,
+    instance: Option<Arc<KernelInstance>>,
     /// Set if it has no checks itself, but a copy of its machine code may.
     pub(super) machine: Option<Arc<MachineKernel>>,
     /// Set if it is such a copy.
@@ -109,7 +109,7 @@ impl Entry {
         })
     }
 
-    pub(super) fn of_instance(kernel: &'static Kernel, instance: Arc<Instance>) -> Arc<Self> {
+    pub(super) fn of_instance(kernel: &'static Kernel, instance: Arc<KernelInstance>) -> Arc<Self> {
         let bare = Self::bare(kernel, Some(instance.context));
         Arc::new(Self {
             instance: Some(instance),
@@ -298,7 +298,7 @@ impl Entry {
     #[cold]
     fn prepare(&self, runtime: &Runtime, context: &Context) {
         if let Some(loaded) = &self.loaded {
-            loaded.move_in(runtime, context);
+            loaded.set_up(runtime, context);
         }
         // Loading a kernel may wait for running ones. That must happen now, when the program
         // expects it, and not at some later launch that picks another variant.

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::residence::renew_heap;
+use super::instance::renew_heap;
 use crate::contexts::Context;
 use crate::cuda::driver::{cuCtxGetLimit, cuCtxSetLimit};
 use crate::cuda::{Entered, Status, get, limit};

@@ -13,7 +13,7 @@ use crate::interpose::{Out, hooks, slice};
 use crate::process::Runtime;
 
 /// Programs load what they have linked at once, so few results need to be remembered.
-const MOST_RESULTS: usize = 32;
+const MAX_RESULTS: usize = 32;
 /// `CU_JIT_INPUT_NVVM`, and anything newer, cannot be linked again.
 const FIRST_UNKNOWN_INPUT: u32 = 5;
 
@@ -59,7 +59,7 @@ fn added(runtime: &Runtime, state: LinkState, kind: u32, jit: Jit, bytes: Option
 fn completed(runtime: &Runtime, state: LinkState, cubin: &[u8]) {
     let mut links = runtime.modules.links.lock();
     if let Some(inputs) = links.open.get(&state).cloned() {
-        if links.results.len() == MOST_RESULTS {
+        if links.results.len() == MAX_RESULTS {
             links.results.pop_front();
         }
         links

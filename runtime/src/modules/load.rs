@@ -199,7 +199,7 @@ pub(super) fn adopt(
         image,
         is_library,
         _cubin: cubin,
-        residences: Mutex::default(),
+        instances: Mutex::default(),
     });
     runtime.modules.images.write().insert(image, loaded.clone());
     ahead::module(runtime, &loaded);
@@ -236,10 +236,10 @@ pub(super) fn unload(runtime: &Runtime, image: Image, unload: &dyn Fn() -> Statu
         .write()
         .retain(|_, entry| !entry.belongs_to(&loaded));
     let variables: Vec<u64> = loaded
-        .residences
+        .instances
         .lock()
         .drain(..)
-        .flat_map(|residence| residence.variables)
+        .flat_map(|instance| instance.variables)
         .collect();
     let mut objects = runtime.objects.write();
     for base in variables {

@@ -8,6 +8,7 @@ mod entries;
 mod frames;
 mod functions;
 mod image;
+mod instance;
 mod job;
 mod kernel;
 mod key;
@@ -18,7 +19,6 @@ mod load;
 mod machine;
 mod presets;
 mod relink;
-mod residence;
 mod threads;
 
 use std::collections::BTreeMap;
@@ -32,11 +32,11 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
 pub use entries::{Choice, Entry};
+pub use instance::{DeviceHeap, ModuleInstance};
 pub use kernel::{Kernel, Plan};
 pub use lazy::graphs::{check_node, is_device_updatable, with_checked_nodes};
 pub use limits::Frames;
 pub use machine::{Details, checks_machine_code};
-pub use residence::{DeviceHeap, Residence};
 
 use crate::contexts::Context;
 use crate::cuda::{Function, Image, Status};
@@ -86,7 +86,7 @@ pub struct Loaded {
     is_library: bool,
     /// CUDA may read a library's code at any time until it is unloaded.
     _cubin: Vec<u8>,
-    pub residences: Mutex<Vec<Residence>>,
+    pub instances: Mutex<Vec<ModuleInstance>>,
 }
 
 /// Tells kernels of one name apart: by the unit that checks it, or by why none does.
@@ -226,8 +226,8 @@ pub fn context_ended(runtime: &Runtime, context: &Context) {
             .iter()
             .for_each(|code| code.context_ended(context));
         loaded
-            .residences
+            .instances
             .lock()
-            .retain(|residence| residence.context != context.id);
+            .retain(|instance| instance.context != context.id);
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 use std::ptr::null_mut;
 
 use anyhow::{Result, ensure};
-use gpusafe_ptx::eval::Call;
+use gpusafe_evaluator::Call;
 use libloading::Library;
 
 type Handle = *mut c_void;

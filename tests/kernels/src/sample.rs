@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use gpusafe_ptx::eval::random::{Kernel, Setup, Tape};
-use gpusafe_ptx::eval::{Gpu, Program};
+use gpusafe_evaluator::random::{Kernel, Setup, Tape};
+use gpusafe_evaluator::{Gpu, Program};
 
 const MAX_OBJECT_BYTES: u64 = 1 << 20;
 /// Fewer accesses than this show too little to be worth a module.

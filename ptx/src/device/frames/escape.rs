@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Array, Frame, gets_plain_pointers};
 use crate::flow::CallGraph;
-use crate::syntax::{
+use crate::ir::{
     Body, InstId, Instruction, Linkage, Module, Operand, RegId, StateSpace, SymbolKind,
 };
 
@@ -48,7 +48,7 @@ const CARRIERS: [&str; 10] = [
 ];
 
 /// For each function, what escapes from it.
-pub(super) fn escaping(
+pub(crate) fn escaping(
     module: &Module<'_>,
     frames: &[Frame],
     calls: &CallGraph,

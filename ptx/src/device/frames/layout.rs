@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
-use crate::syntax::{Body, InstId, Instruction, Operand, RegId, StateSpace, SymbolKind};
+use crate::ir::{Body, InstId, Instruction, Operand, RegId, StateSpace, SymbolKind};
 
 /// One array, or any other variable whose address is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,9 +24,9 @@ pub struct Array {
 #[derive(Clone, Debug, Default)]
 pub struct Frame {
     /// The depot, as an index into [`Body::variables`].
-    pub(super) depot: Option<usize>,
+    pub(crate) depot: Option<usize>,
     /// The register that holds the depot's generic address.
-    pub(super) generic: Option<RegId>,
+    pub(crate) generic: Option<RegId>,
     /// The instructions that compute the start of an array.
     starts: FxHashMap<InstId, Array>,
     /// The function has an `alloca`.

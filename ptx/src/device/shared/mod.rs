@@ -4,30 +4,24 @@
 //! calls the function. So a kernel lists its arrays in its own frame, and leaves a hint to that place
 //! in global memory. A lookup that finds no list gives all of the block's shared memory.
 //!
-//! A pointer may lie outside its array, and so in another. Where [`Leaks`] allows for that, the
+//! A pointer may lie outside its array, and so in another. Where [`Escapes`] allows for that, the
 //! bounds stay open on that side.
 
-mod leaks;
-
-use std::fmt::Write;
+mod escape;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub use leaks::Leaks;
+pub use escape::Escapes;
 
 use super::frames::MIN_VERSION;
-use super::{Library, guard_of_end, symbol, template};
+use super::{Library, symbol, template};
 use crate::flow::CallGraph;
-use crate::syntax::{
-    FuncId, Linkage, Module, Operand, StateSpace, Statement, SymbolKind, Variable,
-};
-use crate::text::{offset_in, splice};
-use crate::{Link, Options};
+use crate::ir::{FuncId, Linkage, Module, Operand, StateSpace, SymbolKind, Variable};
 
 /// The most arrays in a list. Every thread writes it, and every lookup reads it.
 const MAX_ARRAYS: usize = 32;
 
-/// A list starts with the launch's key, the number of arrays, and [`Leaks::has_ends`]. For each
+/// A list starts with the launch's key, the number of arrays, and [`Escapes::has_ends`]. For each
 /// array follow its start, and its end.
 pub(super) struct List;
 
@@ -54,17 +48,17 @@ impl<'m, 'a> Listing<'m, 'a> {
         module: &'m Module<'a>,
         calls: &CallGraph,
         kernel: FuncId,
-        leaks: &Leaks,
+        escapes: &Escapes,
     ) -> Option<Self> {
-        if leaks.has_strays || module.version < MIN_VERSION {
+        if escapes.has_strays || module.version < MIN_VERSION {
             return None;
         }
         let visible = visible(module, calls, kernel);
         let mut listing = Self {
             arrays: Vec::new(),
-            has_ends: leaks.has_ends,
+            has_ends: escapes.has_ends,
         };
-        for (name, &is_loose) in &leaks.arrays {
+        for (name, &is_loose) in &escapes.arrays {
             match visible.get(name.as_str()) {
                 Some(array) if listing.arrays.len() < MAX_ARRAYS => {
                     listing.arrays.push((array, is_loose))
@@ -75,40 +69,6 @@ impl<'m, 'a> Listing<'m, 'a> {
         }
         (!listing.arrays.is_empty()).then_some(listing)
     }
-}
-
-/// The module's text with the arrays that a kernel lists moved out of the device functions that
-/// declare them, so that it can name them. `None` if there are none.
-pub fn hoist(module: &Module<'_>, options: &Options, link: &Link) -> Option<String> {
-    let leaked = link.leaks.values().flat_map(|leaks| leaks.arrays.keys());
-    let leaked: FxHashSet<_> = leaked.map(String::as_str).collect();
-    let bodies = module.functions.iter().flat_map(|function| &function.body);
-    let all = bodies
-        .flat_map(|body| &body.variables)
-        .chain(&module.variables);
-    let mut declarations = FxHashMap::<_, u32>::default();
-    for variable in all.filter(|variable| leaked.contains(variable.name)) {
-        *declarations.entry(variable.name).or_default() += 1;
-    }
-    let mut edits = Vec::new();
-    for function in &module.functions {
-        let may_be_replaced = options.has_neighbours() && function.linkage == Linkage::Weak;
-        let is_own = !function.is_kernel && !may_be_replaced;
-        for body in function.body.iter().filter(|_| is_own) {
-            for statement in &body.statements {
-                if let Statement::Variables(text, indexes) = statement
-                    && let [array] = &body.variables[indexes.clone()]
-                    && (array.space, array.nested) == (StateSpace::Shared, false)
-                    && declarations.get(array.name) == Some(&1)
-                {
-                    let at = offset_in(module.text, text);
-                    edits.push((at..at + text.len(), String::new()));
-                    edits.push((module.header_end..module.header_end, format!("\n{text}")));
-                }
-            }
-        }
-    }
-    (!edits.is_empty()).then(|| splice(module.text, edits))
 }
 
 /// The shared arrays that a kernel can name, and has room for already, by name.
@@ -185,20 +145,4 @@ impl Library {
         template::expand(&mut text, include_str!("list.ptx"), &[&values]);
         text
     }
-}
-
-/// A kernel's `body`, which withdraws its list wherever it ends. The stack outlives a launch.
-pub fn withdraw_at_ends(body: &str) -> String {
-    let mut out = String::new();
-    for line in body.lines() {
-        if let Some(guard) = guard_of_end(line) {
-            template::expand(
-                &mut out,
-                include_str!("withdraw.ptx"),
-                &[&[("guard", guard)]],
-            );
-        }
-        let _ = writeln!(out, "{line}");
-    }
-    out
 }

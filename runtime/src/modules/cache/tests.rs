@@ -47,7 +47,7 @@ fn a_folder_that_others_can_write_is_refused() {
 fn pruning_drops_the_least_recently_used_and_only_its_own_files() {
     let folder = tempfile::tempdir().unwrap();
     let cache = Cache {
-        most_bytes: 300,
+        max_bytes: 300,
         ..cache(folder.path())
     };
     fs::write(cache.open().unwrap().folder.join("notes.module"), [0; 1000]).unwrap();

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use rustc_hash::FxHashMap;
 
-use super::Instance;
+use super::KernelInstance;
 use crate::contexts::Context;
 use crate::cuda::driver::{cuCtxRecordEvent, cuEventCreate, cuEventQuery, cuEventRecord};
 use crate::cuda::{ContextHandle, Event, Status, Stream, get};
@@ -39,7 +39,7 @@ pub struct Gate {
     /// Written by a load, and read by the launch of a kernel that may wait for another.
     marker: RwLock<Marker>,
     /// The kernels that the program has had loaded, the latest last.
-    preloaded: Mutex<Vec<Weak<Instance>>>,
+    preloaded: Mutex<Vec<Weak<KernelInstance>>>,
 }
 
 /// An event behind all the work that a context had at one time. It dies with the context.
@@ -103,7 +103,7 @@ impl Gate {
         (is_expected() || marker.as_deref_mut().is_some_and(drains)).then(load)
     }
 
-    pub(super) fn add_preloaded(&self, instance: &Arc<Instance>) {
+    pub(super) fn add_preloaded(&self, instance: &Arc<KernelInstance>) {
         let mut preloaded = self.preloaded.lock();
         preloaded.retain(|other| other.upgrade().is_some_and(|other| other.is_awaited()));
         if preloaded.len() == MAX_PRELOADED {

@@ -39,7 +39,7 @@ const SETTINGS: [u32; 7] = [
 /// An index into [`KernelPlan::variants`], or none for the entry that looks all bounds up.
 type Index = Option<usize>;
 
-pub struct Instance {
+pub struct KernelInstance {
     common: Arc<Common>,
     module: Weak<Loaded>,
     /// [`Context::id`].
@@ -93,7 +93,7 @@ impl Planned {
     }
 }
 
-impl Instance {
+impl KernelInstance {
     /// `own` is what the program's handle `function` stands for.
     #[cold]
     pub(super) fn new(
@@ -303,8 +303,8 @@ impl Instance {
             let function = Finder::Module.find(module, &self.common.name);
             let function = function.and_then(|function| {
                 let home = self.module.upgrade().ok_or(Status::NOT_FOUND)?;
-                home.move_in(runtime, context);
-                loaded.move_in(runtime, context);
+                home.set_up(runtime, context);
+                loaded.set_up(runtime, context);
                 loaded.import_from(context, &home).map(|()| function)
             });
             let function = function.inspect_err(|_| unload(runtime, module))?;
@@ -337,7 +337,7 @@ impl Instance {
         !self.was_launched.load(Ordering::Relaxed)
     }
 
-    /// Does the slow part of [`Instance::lookup`], on any thread.
+    /// Does the slow part of [`KernelInstance::lookup`], on any thread.
     pub(super) fn compile_lookup(&self, runtime: &Runtime) {
         if let Ok(planned) = self.planned(runtime) {
             self.compile(runtime, planned, None);

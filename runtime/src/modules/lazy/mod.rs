@@ -17,7 +17,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 pub use gate::{Gates, Pass};
-pub use instance::Instance;
+pub use instance::KernelInstance;
 use source::Source;
 
 use super::build::Request;
@@ -40,7 +40,7 @@ pub struct LazyModule {
 /// One kernel of a module, whichever handle names it.
 pub struct LazyKernel {
     common: Arc<Common>,
-    residents: Mutex<SmallVec<[Resident; 1]>>,
+    contexts: Mutex<SmallVec<[PerContext; 1]>>,
 }
 
 /// What is the same for a kernel in all contexts.
@@ -57,8 +57,8 @@ struct Common {
 
 /// A kernel in one context.
 #[derive(Clone)]
-struct Resident {
-    instance: Arc<Instance>,
+struct PerContext {
+    instance: Arc<KernelInstance>,
     /// What launches it by its variants, once one has asked.
     entry: Option<Arc<Entry>>,
     /// What launches it without them, once one has needed that.
@@ -88,7 +88,7 @@ impl LazyModule {
             };
             Arc::new(LazyKernel {
                 common: Arc::new(common),
-                residents: Mutex::default(),
+                contexts: Mutex::default(),
             })
         };
         let mut kernels = self.kernels.lock();
@@ -106,12 +106,12 @@ impl LazyModule {
     }
 
     /// Takes its kernels out of the contexts for which `ends` holds.
-    fn remove(&self, ends: impl Fn(u64) -> bool) -> Vec<Arc<Instance>> {
+    fn remove(&self, ends: impl Fn(u64) -> bool) -> Vec<Arc<KernelInstance>> {
         let mut removed = Vec::new();
         for kernel in self.kernels.lock().values() {
-            kernel.residents.lock().retain(|resident| {
-                let goes = ends(resident.instance.context_id);
-                removed.extend(goes.then(|| resident.instance.clone()));
+            kernel.contexts.lock().retain(|state| {
+                let goes = ends(state.instance.context_id);
+                removed.extend(goes.then(|| state.instance.clone()));
                 !goes
             });
         }
@@ -155,7 +155,7 @@ impl LazyKernel {
         own: &Entry,
         function: Function,
     ) -> Option<Function> {
-        let instance = self.resident(runtime, context, own, function)?.instance;
+        let instance = self.in_context(runtime, context, own, function)?.instance;
         let lookup = self
             .has_original()
             .then(|| instance.lookup(runtime, context))?;
@@ -170,50 +170,50 @@ impl LazyKernel {
         own: &Entry,
         function: Function,
     ) {
-        if let Some(resident) = self.resident(runtime, context, own, function) {
-            resident.instance.preloaded();
+        if let Some(state) = self.in_context(runtime, context, own, function) {
+            state.instance.preloaded();
         }
     }
 
     /// `own` is what its handle `function` stands for. None if CUDA cannot load it.
     #[inline]
-    fn resident(
+    fn in_context(
         &self,
         runtime: &Runtime,
         context: &Context,
         own: &Entry,
         function: Function,
-    ) -> Option<Resident> {
-        let find = |all: &[Resident]| {
+    ) -> Option<PerContext> {
+        let find = |all: &[PerContext]| {
             let found = all.iter().find(|one| one.instance.context_id == context.id);
             found.cloned()
         };
-        if let Some(known) = find(&self.residents.lock()) {
+        if let Some(known) = find(&self.contexts.lock()) {
             return Some(known);
         }
-        let instance = Instance::new(runtime, context, self.common.clone(), own, function)?;
-        let mut residents = self.residents.lock();
-        if find(&residents).is_none() {
-            residents.push(Resident {
+        let instance = KernelInstance::new(runtime, context, self.common.clone(), own, function)?;
+        let mut contexts = self.contexts.lock();
+        if find(&contexts).is_none() {
+            contexts.push(PerContext {
                 instance: Arc::new(instance),
                 entry: None,
                 fallback: None,
             });
         }
-        find(&residents)
+        find(&contexts)
     }
 
-    /// Stores `made` in a field of `resident`, unless another thread was first.
+    /// Stores `made` in a field of `state`, unless another thread was first.
     #[cold]
     fn remember(
         &self,
-        resident: &Resident,
-        field: fn(&mut Resident) -> &mut Option<Arc<Entry>>,
+        state: &PerContext,
+        field: fn(&mut PerContext) -> &mut Option<Arc<Entry>>,
         made: Arc<Entry>,
     ) -> Arc<Entry> {
-        let mut residents = self.residents.lock();
-        let mut all = residents.iter_mut();
-        match all.find(|one| Arc::ptr_eq(&one.instance, &resident.instance)) {
+        let mut contexts = self.contexts.lock();
+        let mut all = contexts.iter_mut();
+        match all.find(|one| Arc::ptr_eq(&one.instance, &state.instance)) {
             Some(stored) => field(stored).get_or_insert(made).clone(),
             None => made,
         }
@@ -230,17 +230,17 @@ impl LazyKernel {
         function: Function,
         by_machine_code: impl Fn(&Arc<Entry>, Function) -> Arc<Entry>,
     ) -> Arc<Entry> {
-        let Some(resident) = self.resident(runtime, context, own, function) else {
+        let Some(state) = self.in_context(runtime, context, own, function) else {
             return own.clone();
         };
-        let instance = &resident.instance;
+        let instance = &state.instance;
         let without_variants = |why: &str| {
             if !self.has_original() {
                 return own.clone();
             }
-            let fallback = resident.fallback.clone().unwrap_or_else(|| {
+            let fallback = state.fallback.clone().unwrap_or_else(|| {
                 let made = own.without_ptx(runtime, context, why);
-                self.remember(&resident, |one| &mut one.fallback, made)
+                self.remember(&state, |one| &mut one.fallback, made)
             });
             by_machine_code(&fallback, instance.original)
         };
@@ -255,9 +255,9 @@ impl LazyKernel {
                 return entry;
             }
         }
-        resident.entry.clone().unwrap_or_else(|| {
+        state.entry.clone().unwrap_or_else(|| {
             let made = Entry::of_instance(planned.kernel, instance.clone());
-            self.remember(&resident, |one| &mut one.entry, made)
+            self.remember(&state, |one| &mut one.entry, made)
         })
     }
 }

@@ -121,7 +121,7 @@ pub(super) fn make(
                 source,
             };
             let (tag, rewritten) = rewrite(&mut program, name)?;
-            loaded.move_in(runtime, context);
+            loaded.set_up(runtime, context);
             let Rewritten {
                 cubin,
                 plan,

@@ -12,7 +12,7 @@ use crate::contexts::Context;
 use crate::cuda::driver::{cuMemcpyDtoHAsync_v2, cuModuleLoadData};
 use crate::cuda::{self, function_attribute as attribute, get};
 use crate::modules::compiler;
-use crate::modules::residence::renew_heap;
+use crate::modules::instance::renew_heap;
 use crate::process::Runtime;
 
 /// Whether every `free` in a module is replaced wherever its kernel is launched. CUDA's own would not

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use gpusafe_container::{self as container, CompileOptions, Cubin, Kind};
-use gpusafe_ptx::eval::random::{Kernel, Tape, seeds};
-use gpusafe_ptx::{Options, instrument, syntax};
+use gpusafe_evaluator::random::{Kernel, Tape, seeds};
+use gpusafe_ptx::split::{Sharing, Split};
+use gpusafe_ptx::{Entries, Entry, Options, instrument, ir};
 use gpusafe_suite::catalog;
 
 use crate::tools::{assemble, cached, compile_file, options_for, test_each};
@@ -35,10 +36,50 @@ fn check(ptx: &str, compiled: &CompileOptions, cubin: &[u8]) -> Result<()> {
         })
 }
 
+/// Assembles what the runtime would: each entry of a kernel by itself where it can be, and the rest together.
 fn check_with(ptx: &str, compiled: &CompileOptions, options: &Options) -> Result<()> {
+    let split = Split::new(&ir::parse(ptx)?);
+    let mut together = options.clone();
+    for (kernel, _) in split.kernels().filter(|_| !compiled.relocatable) {
+        if let Some(part) = split.text(ptx, kernel) {
+            check_apart(&part, kernel, compiled, options)
+                .with_context(|| format!("{kernel} apart"))?;
+            together.without_variants.insert(kernel.to_owned());
+        }
+    }
+    if compiled.relocatable || split.kernels().any(|(_, sharing)| sharing > Sharing::Code) {
+        check_piece(ptx, compiled, &together)?;
+    }
+    Ok(())
+}
+
+fn check_apart(
+    part: &str,
+    kernel: &str,
+    compiled: &CompileOptions,
+    options: &Options,
+) -> Result<()> {
+    let with = |entries| Options {
+        entries,
+        registers: [(kernel.to_owned(), options.registers[kernel])].into(),
+        ..options.clone()
+    };
+    let plan = instrument(part, &with(Entries::All))?
+        .plan
+        .kernels
+        .remove(0);
+    let variants = plan.variants.iter().map(|own| Entry::Variant(own.tier));
+    for entry in variants.chain([Entry::Lookup]) {
+        check_piece(part, compiled, &with(Entries::Only(entry)))
+            .with_context(|| format!("{entry:?}"))?;
+    }
+    Ok(())
+}
+
+fn check_piece(ptx: &str, compiled: &CompileOptions, options: &Options) -> Result<()> {
     let instrumented = instrument(ptx, options)?;
     let entries = Cubin::parse(&assemble(&instrumented.ptx, compiled)?)?.kernels()?;
-    let module = syntax::parse(ptx)?;
+    let module = ir::parse(ptx)?;
     for (name, &before) in &options.registers {
         let kernel = instrumented
             .plan

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, ensure};
 use gimli::{DebugLine, DebugLineOffset, LittleEndian};
 use gpusafe_container::CompileOptions;
-use gpusafe_ptx::eval::random::{Kernel, Tape, seeds};
+use gpusafe_evaluator::random::{Kernel, Tape, seeds};
 use gpusafe_ptx::instrument;
 use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget};
 

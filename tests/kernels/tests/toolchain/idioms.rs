@@ -1,8 +1,8 @@
 //! Correct but odd uses of pointers, as nvcc compiles them, give no finding and the same output.
 
 use anyhow::{Context, Result, ensure};
+use gpusafe_evaluator::{Call, Gpu, Program, Route, Subject};
 use gpusafe_ptx::Options;
-use gpusafe_ptx::eval::{Call, Gpu, Program, Route, Subject};
 
 use crate::tools::{compile, test_each};
 

@@ -1,8 +1,8 @@
 //! Random kernels as nvcc compiles them, held against the oracle.
 
 use anyhow::Context;
-use gpusafe_ptx::eval::Subject;
-use gpusafe_ptx::eval::random::{Kernel, Tally, Tape, seeds, varied_options};
+use gpusafe_evaluator::Subject;
+use gpusafe_evaluator::random::{Kernel, Tally, Tape, seeds, varied_options};
 
 use crate::tools::{compile, test_each};
 

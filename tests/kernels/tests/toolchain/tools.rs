@@ -7,8 +7,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use gpusafe_container::{CompileOptions, Cubin, Target};
+use gpusafe_evaluator::Gpu;
 use gpusafe_ptx::Options;
-use gpusafe_ptx::eval::Gpu;
 use gpusafe_suite::nvcc::{self, Build, Nvcc};
 use gpusafe_suite::parallel;
 

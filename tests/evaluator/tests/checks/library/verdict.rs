@@ -1,0 +1,286 @@
+//! Lookups and verdicts in global and shared memory.
+
+use gpusafe_uapi::address::{CLASS_SHIFT, WINDOW_BYTES};
+
+use super::*;
+use gpusafe_evaluator::{Call, Program};
+use gpusafe_ptx::device::{Failed, Root};
+
+fn failed<'a>(root: Root) -> Failed<'a> {
+    Failed {
+        site: 0,
+        address: "%a0",
+        length: "4",
+        align: 4,
+        space: None,
+        base: "%a1",
+        size: "%a2",
+        root,
+        given: false,
+        fatal: false,
+    }
+}
+
+/// Runs `setup`, then asks about a 4-byte access at `%a0` from the root `%a1`, `%a2`.
+fn ask(
+    gpu: &Gpu,
+    failed: Failed<'_>,
+    args: [u64; 3],
+    setup: impl FnOnce(&mut Library, &mut String),
+) -> Option<Finding> {
+    let ptx = module(|library, out| {
+        setup(library, out);
+        library.verdict(out, &failed, "%p0");
+        out.push_str("selp.u32 %r0, 1, 0, %p0; st.global.u32 [%a3], %r0;");
+    });
+    let mut gpu = gpu.clone();
+    let legal = gpu.alloc(4);
+    let program = Program::load(&mut gpu, &ptx).unwrap();
+    point_at_heap(&mut gpu);
+    program
+        .run(
+            &mut gpu,
+            &Call::new("k", 1, 1, &[args[0], args[1], args[2], legal]),
+        )
+        .unwrap();
+    let found = only_finding(&gpu);
+    assert_eq!(gpu.read_u32(legal) == 1, found.is_none());
+    found
+}
+
+/// The verdict on `address`, with bounds from the host.
+pub(super) fn given(
+    gpu: &Gpu,
+    root: Root,
+    (base, size): (u64, u64),
+    address: u64,
+) -> Option<Finding> {
+    let failed = Failed {
+        given: true,
+        ..failed(root)
+    };
+    ask(gpu, failed, [address, base, size], |_, _| {})
+}
+
+/// The verdict on `address`, with the bounds that a lookup of `pointer` gives.
+pub(super) fn looked_up(gpu: &Gpu, pointer: u64, address: u64) -> Option<Finding> {
+    ask(
+        gpu,
+        failed(Root::Pointer),
+        [address, pointer, 0],
+        |library, out| {
+            library.lookup(out, "%a1", "%a1", "%a2", ["", ""]);
+        },
+    )
+}
+
+pub(super) fn overflow(base: u64, size: u64) -> Option<Finding> {
+    Some((Cause::Bounds, Space::Global, base, size))
+}
+
+#[test]
+fn an_object_ends_at_its_last_byte() {
+    let mut gpu = Gpu::default();
+    for base in [gpu.alloc(402), gpu.alloc_foreign(402)] {
+        for pointer in [base, base + 200] {
+            assert_eq!(looked_up(&gpu, pointer, base), None);
+            assert_eq!(looked_up(&gpu, pointer, base + 396), None);
+            for bad in [base - 4, base + 400, base + 404] {
+                assert_eq!(looked_up(&gpu, pointer, bad), overflow(base, 402));
+            }
+        }
+        assert_eq!(
+            given(&gpu, Root::Pointer, (0, 0), base + 400),
+            overflow(base, 402)
+        );
+        let misaligned = Some((Cause::Misaligned, Space::Global, base, 402));
+        assert_eq!(looked_up(&gpu, base, base + 2), misaligned);
+    }
+}
+
+#[test]
+fn biased_and_end_pointers_reach_their_object() {
+    let mut gpu = Gpu::default();
+    let objects = [
+        gpu.alloc(512),
+        gpu.alloc_foreign(512),
+        gpu.alloc_foreign(512),
+        gpu.alloc_foreign(512),
+    ];
+    for base in objects {
+        assert_eq!(looked_up(&gpu, base - 4, base), None);
+        assert_eq!(looked_up(&gpu, base + 512, base + 508), None);
+    }
+    let [_, first, _, third] = objects;
+    assert_eq!(looked_up(&gpu, first, third), None);
+}
+
+#[test]
+fn freed_objects_are_named_by_their_base() {
+    let mut gpu = Gpu::default();
+    for base in [gpu.alloc(64), gpu.alloc_foreign(64)] {
+        // A stream-ordered free is known to the host before the table has it.
+        assert_eq!(
+            given(&gpu, Root::Pointer, (base, 0), base + 8),
+            overflow(base, 0)
+        );
+        gpu.free(base);
+        assert_eq!(looked_up(&gpu, base + 8, base + 8), overflow(base, 0));
+        assert_eq!(
+            given(&gpu, Root::Pointer, (0, 0), base + 8),
+            overflow(base, 0)
+        );
+    }
+}
+
+#[test]
+fn other_live_objects_are_forgiven_since_the_pointer_may_be_a_biased_one() {
+    let mut gpu = Gpu::default();
+    let window = (1 << CLASS_SHIFT) + 9 * WINDOW_BYTES;
+    let [own, near, far] = [0, 0x2000, WINDOW_BYTES].map(|at| gpu.alloc_at(window + at, 64));
+    let root = (own, 64);
+    assert_eq!(given(&gpu, Root::Pointer, root, near), None);
+    assert_eq!(given(&gpu, Root::Ambiguous, root, near), None);
+    assert_eq!(given(&gpu, Root::Pointer, root, far), None);
+    assert_eq!(given(&gpu, Root::Exact, root, far), overflow(own, 64));
+    gpu.set_strict(true);
+    assert_eq!(given(&gpu, Root::Ambiguous, root, far), overflow(own, 64));
+    assert_eq!(given(&gpu, Root::Pointer, (0, 0), far), None);
+}
+
+#[test]
+fn a_pooled_object_may_not_run_into_the_rest_of_its_pool() {
+    let mut gpu = Gpu::default();
+    for pool in [gpu.alloc(4096), gpu.alloc_foreign(4096)] {
+        let mut gpu = gpu.clone();
+        let (part, next) = ((pool + 256, 64), pool + 320);
+        assert_eq!(given(&gpu, Root::Pointer, part, next), None);
+        gpu.announce_pools();
+        assert_eq!(given(&gpu, Root::Pointer, part, next), overflow(part.0, 64));
+        assert_eq!(
+            given(&gpu, Root::Pointer, (pool, 64), next),
+            overflow(pool, 64)
+        );
+        assert_eq!(
+            given(&gpu, Root::Pointer, (part.0, 0), part.0),
+            overflow(part.0, 0)
+        );
+        assert_eq!(given(&gpu, Root::Ambiguous, part, next), None);
+        assert_eq!(looked_up(&gpu, part.0, next), None);
+    }
+}
+
+#[test]
+fn untracked_memory_is_legal_unless_a_known_root_ran_into_it() {
+    let mut gpu = Gpu::default();
+    let (placed, foreign) = (gpu.alloc(64), gpu.alloc_foreign(64));
+    let untracked = gpu.alloc_untracked(4096);
+    assert_eq!(looked_up(&gpu, untracked, untracked + 64), None);
+    assert_eq!(looked_up(&gpu, untracked, foreign), None);
+    assert_eq!(given(&gpu, Root::Pointer, (0, 0), untracked), None);
+    assert_eq!(given(&gpu, Root::Ambiguous, (placed, 64), untracked), None);
+    assert_eq!(
+        given(&gpu, Root::Pointer, (placed, 64), untracked),
+        overflow(placed, 64)
+    );
+    assert_eq!(
+        given(&gpu, Root::Ambiguous, (foreign, 64), untracked),
+        overflow(foreign, 64)
+    );
+    // An object that only the host knows.
+    for size in [64, 0] {
+        assert_eq!(
+            given(&gpu, Root::Pointer, (untracked, size), untracked + 64),
+            overflow(untracked, size)
+        );
+    }
+}
+
+#[test]
+fn stale_bounds_never_report() {
+    let mut gpu = Gpu::default();
+    let (earlier, base) = (gpu.alloc_foreign(1024), gpu.alloc_foreign(1024));
+    gpu.alloc_untracked(512);
+    let later = gpu.alloc_foreign(64);
+    assert_eq!(
+        given(&gpu, Root::Pointer, (base, 64), base + 128),
+        None,
+        "grown"
+    );
+    assert_eq!(
+        given(&gpu, Root::Pointer, (base + 9, 0), base + 8),
+        None,
+        "dead in the copy"
+    );
+    assert_eq!(
+        given(&gpu, Root::Pointer, (earlier + 512, 64), later),
+        None,
+        "replaced"
+    );
+}
+
+#[test]
+fn null_and_wild_addresses_are_findings() {
+    let gpu = Gpu::default();
+    for address in [
+        0,
+        0xfffc,
+        3 << CLASS_SHIFT,
+        0xdead_beef_dead_beec,
+        u64::MAX - 3,
+    ] {
+        assert_eq!(
+            looked_up(&gpu, address, address),
+            overflow(0, 0),
+            "{address:#x}"
+        );
+    }
+}
+
+#[test]
+fn a_shared_array_is_exact_behind_a_generic_pointer() {
+    let gpu = Gpu::default();
+    let at = |offset: u64, size: u64| {
+        ask(
+            &gpu,
+            failed(Root::Ambiguous),
+            [offset, 0, size],
+            |library, out| {
+                out.push_str(
+                    ".shared .align 4 .b8 s[64]; cvta.shared.u64 %a1, s; add.s64 %a0, %a0, %a1;",
+                );
+                if size == 0 {
+                    library.lookup(out, "%a1", "%a1", "%a2", ["", ""]);
+                }
+            },
+        )
+        .map(|(cause, space, ..)| (cause, space))
+    };
+    assert_eq!(at(28, 32), None);
+    assert_eq!(at(32, 32), Some((Cause::Bounds, Space::Shared)));
+    assert_eq!(at(60, 0), None);
+    assert_eq!(at(1 << 16, 0), Some((Cause::Bounds, Space::Shared)));
+}
+
+#[test]
+fn many_failures_are_counted_and_recorded_once() {
+    let ptx = module(|library, out| library.verdict(out, &failed(Root::Pointer), "%p0"));
+    let mut gpu = Gpu::default();
+    let base = gpu.alloc(64);
+    let call = Call {
+        quantum: 1,
+        ..Call::new("k", 2, 40, &[base + 64, base, 64, 0])
+    };
+    Program::load(&mut gpu, &ptx)
+        .unwrap()
+        .run(&mut gpu, &call)
+        .unwrap();
+    assert_eq!(gpu.read_u32(gpu.symbol("__gpusafe_hits_7").unwrap()), 80);
+    let [record] = gpu.records()[..] else {
+        panic!("{:?}", gpu.records())
+    };
+    assert_eq!(
+        (record.module, record.address, record.length),
+        (7, base + 64, 4)
+    );
+}

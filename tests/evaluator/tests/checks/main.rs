@@ -1,0 +1,6 @@
+//! The checks that `gpusafe-ptx` writes, run in the evaluator.
+
+mod flow;
+mod library;
+mod optimiser;
+mod random;
