@@ -13,7 +13,7 @@ use harness::{Daemon, NO_PID, eventually, xid_31};
 const CONNECTIONS: usize = 1000;
 const LINES: u32 = 1_000_000;
 const LINES_PER_WRITE: usize = 10_000;
-const MOST_MIB: u64 = 100;
+const MAX_MIB: u64 = 100;
 const LONGEST_STATUS: Duration = Duration::from_millis(100);
 
 fn main() -> ExitCode {
@@ -23,7 +23,7 @@ fn main() -> ExitCode {
     let met = [("one process", 1), ("a million processes", LINES)]
         .map(|(name, pids)| measure(name, pids));
     if met.contains(&false) {
-        eprintln!("over {MOST_MIB} MiB or {LONGEST_STATUS:?}");
+        eprintln!("over {MAX_MIB} MiB or {LONGEST_STATUS:?}");
         return ExitCode::FAILURE;
     }
     ExitCode::SUCCESS
@@ -62,7 +62,7 @@ fn measure(name: &str, pids: u32) -> bool {
         peak_mib(daemon.pid()),
     );
     println!("| {name} | {seconds:.1} | {events} | {mib} MiB | {median:.1?} | {worst:.1?} |");
-    mib < MOST_MIB && worst < LONGEST_STATUS
+    mib < MAX_MIB && worst < LONGEST_STATUS
 }
 
 fn peak_mib(pid: u32) -> u64 {

@@ -174,11 +174,11 @@ impl Drop for Queuing<'_> {
 }
 
 impl Timeline {
-    /// A timeline without any work.
-    pub fn new(driver: Arc<dyn Driver>) -> Self {
+    /// A timeline without any work, which counts in the fresh `positions`.
+    pub fn new(driver: Arc<dyn Driver>, positions: Arc<Positions>) -> Self {
         Self {
             driver,
-            positions: Arc::default(),
+            positions,
             state: Mutex::default(),
         }
     }

@@ -18,9 +18,9 @@ const SMALLEST_SLOT_BYTES: u64 = 64 << 10;
 /// How far a signed 32-bit index of 16-byte elements reaches down.
 const WRAP_BYTES: u64 = 16 << 31;
 /// Draws in one class before it counts as full.
-const MOST_DRAWS: u64 = 256;
+const MAX_DRAWS: u64 = 256;
 /// Past this many objects, searching for a free entry would use up addresses too fast.
-const MOST_OBJECTS: u64 = SLOT_ENTRIES / 8 * 7;
+const MAX_OBJECTS: u64 = SLOT_ENTRIES / 8 * 7;
 
 /// Regions are handed out in plots: one slot, or a slab's worth of smaller slots.
 fn plot_bytes(class: u64) -> u64 {
@@ -78,7 +78,7 @@ impl Space {
     }
 
     pub fn is_full(&self) -> bool {
-        self.entries_in_use.len() as u64 >= MOST_OBJECTS
+        self.entries_in_use.len() as u64 >= MAX_OBJECTS
     }
 
     pub fn entry_is_free(&self, address: u64) -> bool {
@@ -167,7 +167,7 @@ impl Space {
     }
 
     fn free_plot(&mut self, class: u64, offset: u64) -> Option<u64> {
-        for _ in 0..self.orders.get(&class)?.period().min(MOST_DRAWS) {
+        for _ in 0..self.orders.get(&class)?.period().min(MAX_DRAWS) {
             let plot =
                 (class << CLASS_SHIFT) + self.orders.get_mut(&class)?.draw() * plot_bytes(class);
             if self.is_free(plot, offset) {

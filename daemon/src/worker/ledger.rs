@@ -8,10 +8,10 @@ use gpusafe_uapi::protocol::{Allocation, Failure, Uuid};
 use crate::amount::Amount;
 
 /// All that can be placed, and as many again that CUDA serves.
-const MOST_LIVE: u64 = 2 * SLOT_ENTRIES;
+const MAX_LIVE: u64 = 2 * SLOT_ENTRIES;
 /// Freed allocations that a fault can still be traced to.
-const MOST_FREED: usize = 1 << 16;
-const MOST_GPUS: usize = 64;
+const MAX_FREED: usize = 1 << 16;
+const MAX_GPUS: usize = 64;
 /// As far as a 32-bit index of 16-byte elements reaches.
 const REACH: u64 = 1 << 36;
 
@@ -48,20 +48,20 @@ impl Ledger {
 
     pub fn add(&mut self, Allocation { gpu, base, size }: Allocation) -> Result<(), Failure> {
         self.remove(base);
-        if self.total.allocations >= MOST_LIVE || self.total.bytes.checked_add(size).is_none() {
+        if self.total.allocations >= MAX_LIVE || self.total.bytes.checked_add(size).is_none() {
             return Err(Failure::Other("too many allocations".into()));
         }
         self.live.insert(base, size);
         self.total = self.total.plus(Amount::one(size));
         self.gpus
-            .extend((self.gpus.len() < MOST_GPUS).then_some(gpu));
+            .extend((self.gpus.len() < MAX_GPUS).then_some(gpu));
         Ok(())
     }
 
     pub fn remove(&mut self, base: u64) {
         if let Some(size) = self.live.remove(&base) {
             self.total = self.total.minus(Amount::one(size));
-            self.freed.truncate(MOST_FREED - 1);
+            self.freed.truncate(MAX_FREED - 1);
             self.freed.push_front(Extent { base, size });
         }
     }

@@ -27,7 +27,7 @@ const TICK: Duration = Duration::from_millis(100);
 const ADMISSION: Duration = Duration::from_secs(1);
 /// Several times what the driver can do.
 const OPS_PER_SECOND: u32 = 2_000_000;
-const MOST_NOTES: usize = 40;
+const MAX_NOTES: usize = 40;
 const LONGEST_NOTE: usize = 500;
 
 struct Worker {
@@ -254,7 +254,7 @@ impl Worker {
                 return parent.record(json);
             }
             Op::Activity(mut activity) => {
-                activity.notes.truncate(MOST_NOTES);
+                activity.notes.truncate(MAX_NOTES);
                 for note in &mut activity.notes {
                     *note = note.chars().take(LONGEST_NOTE).collect();
                 }

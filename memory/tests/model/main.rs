@@ -85,7 +85,7 @@ impl Rig {
         let allocator =
             Allocator::with_page_tables(pages.clone(), Policy::default(), Ok(page_tables), rng);
         let (timeline, owned) = (
-            Arc::new(Timeline::new(gpu.clone())),
+            Arc::new(Timeline::new(gpu.clone(), Arc::default())),
             allocator.owned_classes(),
         );
         // SAFETY: the layout has a size, and the tables last as long as anything uses them.

@@ -10,8 +10,8 @@ use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 
 /// Each object has one window, and each slab keeps a few more open.
-const MOST_WINDOWS: u64 = 4 * SLOT_ENTRIES;
-const MOST_IMPORTS: u64 = SLOT_ENTRIES;
+const MAX_WINDOWS: u64 = 4 * SLOT_ENTRIES;
+const MAX_IMPORTS: u64 = SLOT_ENTRIES;
 
 /// Serves one client, and trusts none of its numbers.
 pub struct Placer {
@@ -57,7 +57,7 @@ impl Placer {
     pub fn apply(&mut self, op: &Op, descriptor: impl FnOnce() -> Option<OwnedFd>) -> Answer {
         match op {
             Op::Draw(need) => return self.draw(need),
-            Op::Opened(_) if self.space.windows() as u64 >= MOST_WINDOWS => {
+            Op::Opened(_) if self.space.windows() as u64 >= MAX_WINDOWS => {
                 return Err(refusal("too many windows"));
             }
             Op::Opened(window) => _ = self.space.claim_window(*window),
@@ -115,7 +115,7 @@ impl Placer {
 
     fn import(&mut self, gpu: Gpu, number: u32, exported: Option<OwnedFd>) -> Result<(), Failure> {
         let exported = exported.ok_or_else(|| refusal("an import came without a descriptor"))?;
-        if self.imports.contains_key(&number) || self.imports.len() as u64 >= MOST_IMPORTS {
+        if self.imports.contains_key(&number) || self.imports.len() as u64 >= MAX_IMPORTS {
             return Err(refusal("this number is taken, or too many are"));
         }
         let memory = self.tables()?.import(gpu, exported.as_fd());

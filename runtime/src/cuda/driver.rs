@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::types::*;
-use crate::interpose::dlsym::address_of;
+use crate::loader::address_of;
 
 /// A function of libcuda, found on demand.
 pub struct Symbol {

@@ -10,9 +10,9 @@ use gpusafe_stacks::resolve;
 use gpusafe_uapi::device::{Cause, LOG_RECORDS, Record, Space, TAG_REACH_BYTES};
 use rustc_hash::FxHashMap;
 
+use super::Findings;
 use super::{attach, classify, raise, running};
-use crate::launch::Launched;
-use crate::process::Runtime;
+use crate::history::Launched;
 use gpusafe_memory::objects::{Object, Source};
 
 #[derive(Default)]
@@ -22,26 +22,26 @@ pub struct LogReader {
     /// What became of each site's record, by unit and site.
     pub verdicts: FxHashMap<(u64, u32), Verdict>,
     /// Likewise, the counts of the sites in machine code, which all contexts share.
-    pub tallies: FxHashMap<(u64, u32), super::Tally>,
+    pub tallies: FxHashMap<(u64, u32), crate::modules::Tally>,
 }
 
 /// Reports the records that have appeared. Costs one read if there are none.
 #[inline]
-pub fn collect(runtime: &Runtime) {
-    if !runtime.shared.log_is_read() {
-        take_records(runtime);
+pub fn collect(findings: &Findings) {
+    if !findings.shared.log_is_read() {
+        take_records(findings);
     }
 }
 
 #[cold]
-fn take_records(runtime: &Runtime) {
-    let mut reader = runtime.findings.log.lock();
+fn take_records(findings: &Findings) {
+    let mut reader = findings.log.lock();
     reader.taken.resize(LOG_RECORDS, 0);
     let (mut records, mut passed) = (Vec::new(), 0_u32);
     for (index, taken) in reader.taken.iter_mut().enumerate() {
         // SAFETY: the log is mapped for good, and GPUs write it. A record is whole once its sequence number is there.
         unsafe {
-            let place = &raw const (*runtime.shared.log().as_ptr()).records[index];
+            let place = &raw const (*findings.shared.log().as_ptr()).records[index];
             let sequence = (&raw const (*place).sequence).read_volatile();
             if sequence != *taken {
                 fence(Ordering::Acquire);
@@ -55,29 +55,31 @@ fn take_records(runtime: &Runtime) {
         }
     }
     if passed as usize > records.len() {
-        runtime.note("so many places failed at once that some were not reported".into());
+        findings
+            .process
+            .note("so many places failed at once that some were not reported".into());
     }
     records.sort_by_key(|record| record.sequence);
     for record in records {
-        if let Some(finding) = describe(runtime, &record) {
-            let verdict = raise(runtime, finding);
+        if let Some(finding) = describe(findings, &record) {
+            let verdict = raise(findings, finding);
             reader
                 .verdicts
                 .insert((record.module, record.site), verdict);
-            runtime.findings.spent.store(true, Ordering::Relaxed);
+            findings.spent.store(true, Ordering::Relaxed);
         } else if record.cause == Cause::Beside as u32 {
-            super::repeats::read_from_log(runtime, (record.module, record.site), true);
+            super::repeats::read_from_log(findings, (record.module, record.site), true);
         }
     }
     // Only now, so that another thread that waits for the same kernel does not run ahead.
-    runtime
+    findings
         .shared
         .records_taken
         .fetch_add(passed, Ordering::Release);
 }
 
-fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
-    let (site, reaching) = runtime.modules.site(record.module, record.site)?;
+fn describe(findings: &Findings, record: &Record) -> Option<Finding> {
+    let (site, reaching) = findings.modules.site(record.module, record.site)?;
     let (cause, space) = (
         Cause::from_wire(record.cause)?,
         Space::from_wire(record.space)?,
@@ -93,8 +95,8 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
     };
     let record = &match cause {
         Cause::Beside => {
-            let owner = runtime.objects.read().owner(record.address).cloned();
-            let padded = owner.or_else(|| runtime.graphs.allocations.before(record.address));
+            let owner = findings.objects.read().owner(record.address).cloned();
+            let padded = owner.or_else(|| findings.history.allocation_nodes.before(record.address));
             let padded = padded.filter(|object| !object.holds(record.address, record.length))?;
             Record {
                 object_base: padded.base,
@@ -113,9 +115,9 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
         gpusafe_plan::Operation::Free => None,
     };
     finding.size = finding.operation.map(|_| record.length);
-    let launches = launches_of(runtime, &reaching, &site, record);
+    let launches = launches_of(findings, &reaching, &site, record);
     match space {
-        Space::Global => add_global_object(runtime, record, &launches, &mut finding),
+        Space::Global => add_global_object(findings, record, &launches, &mut finding),
         Space::Shared => finding.space = Some(report::Space::Shared),
         Space::Local => finding.space = Some(report::Space::Local),
         Space::Constant => finding.space = Some(report::Space::Constant),
@@ -136,20 +138,27 @@ fn describe(runtime: &Runtime, record: &Record) -> Option<Finding> {
                 .into(),
         );
     }
-    add_origin(runtime, (&reaching, &launches), &site, record, &mut finding).then_some(finding)
+    add_origin(
+        findings,
+        (&reaching, &launches),
+        &site,
+        record,
+        &mut finding,
+    )
+    .then_some(finding)
 }
 
 /// Finds the object that a global access was meant for, and with it tells what the bug is.
 fn add_global_object(
-    runtime: &Runtime,
+    findings: &Findings,
     record: &Record,
     launches: &[Launched],
     finding: &mut Finding,
 ) {
     let (base, size) = (record.object_base, record.object_size);
-    let in_graph = runtime.graphs.allocations.at(base);
+    let in_graph = findings.history.allocation_nodes.at(base);
     let object: Option<Object> = {
-        let objects = runtime.objects.read();
+        let objects = findings.objects.read();
         let given = |launch: &Launched| objects.given_at(launch.position(), base, size);
         match base {
             0 => objects.suspect(record.address, 1).cloned(),
@@ -186,7 +195,7 @@ fn add_global_object(
 
 /// The launches that may have made `record`, the oldest first.
 fn launches_of(
-    runtime: &Runtime,
+    findings: &Findings,
     reaching: &[&str],
     site: &Site,
     record: &Record,
@@ -203,7 +212,10 @@ fn launches_of(
         ..=record
             .object_base
             .saturating_add(record.object_size + reach);
-    let (running, all) = (running(runtime), runtime.history.lock().select(|_| true));
+    let (running, all) = (
+        running(findings),
+        findings.history.launches.lock().select(|_| true),
+    );
     let may_fail = |one: &Launched| reaches(one) && !one.invocation.proved;
     let select = |from: &[Launched], wanted: &dyn Fn(&Launched) -> bool| {
         Some(Vec::from_iter(
@@ -230,7 +242,7 @@ fn launches_of(
 
 /// Says which kernel failed, and where it was launched. False if the user excluded that kernel.
 fn add_origin(
-    runtime: &Runtime,
+    findings: &Findings,
     (reaching, launches): (&[&str], &[Launched]),
     site: &Site,
     record: &Record,
@@ -265,5 +277,5 @@ fn add_origin(
     if launches.iter().any(|one| one.stack != launches[0].stack) {
         finding.notes.push("that is the first of several launches that were queued; --blocking-launches tells which it was".into());
     }
-    runtime.options.checks_kernel(kernel)
+    findings.process.options.checks_kernel(kernel)
 }

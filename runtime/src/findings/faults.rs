@@ -7,17 +7,17 @@ use gpusafe_mmu::{Access, Fault, FaultKind};
 use gpusafe_report::{Detector, Finding, Kind, Operation};
 use gpusafe_uapi::address::PAGE_BYTES;
 
+use super::Findings;
 use super::{attach, blame, classify, raise, running};
 use crate::cuda::{self, Status};
-use crate::launch::Launched;
-use crate::process::Runtime;
+use crate::history::Launched;
 use gpusafe_memory::objects::Object;
 
 /// How long after CUDA's error the fault's address may still arrive.
 const PATIENCE: Duration = Duration::from_millis(250);
 
-fn describe(runtime: &Runtime, fault: Fault) -> Finding {
-    let object = runtime
+fn describe(findings: &Findings, fault: Fault) -> Finding {
+    let object = findings
         .objects
         .read()
         .suspect(fault.address, PAGE_BYTES)
@@ -50,14 +50,14 @@ fn describe(runtime: &Runtime, fault: Fault) -> Finding {
 }
 
 /// The freed object that the latest launch with such an argument was given a pointer into.
-fn freed_argument(runtime: &Runtime) -> Option<Object> {
-    let launches = running(runtime);
+fn freed_argument(findings: &Findings) -> Option<Object> {
+    let launches = running(findings);
     let unchecked = launches
         .iter()
         .rev()
         .filter(|one| one.kernel().plan.is_err());
     let mut pointers = unchecked.flat_map(|one| one.invocation.pointers.iter().copied());
-    let objects = runtime.objects.read();
+    let objects = findings.objects.read();
     let freed = |pointer| {
         objects
             .owner(pointer)
@@ -66,13 +66,13 @@ fn freed_argument(runtime: &Runtime) -> Option<Object> {
     pointers.find_map(freed).cloned()
 }
 
-fn report(runtime: &Runtime, mut finding: Finding) {
+fn report(findings: &Findings, mut finding: Finding) {
     let object = finding
         .object
         .as_ref()
         .map(|object| object.base..=object.base + object.size);
     let is_given = |one: &Launched| object.as_ref().is_some_and(|object| one.was_given(object));
-    let mut launches = running(runtime);
+    let mut launches = running(findings);
     launches.reverse();
     // Checks know only the objects as they were at the launch, so memory can go from under any kernel.
     if finding.kind == Kind::UseAfterFree && launches.iter().any(is_given) {
@@ -88,17 +88,15 @@ fn report(runtime: &Runtime, mut finding: Finding) {
     }
     launches.sort_by_key(|one| (!is_given(one), !is_unchecked(one)));
     blame(&mut finding, launches);
-    raise(runtime, finding);
+    raise(findings, finding);
 }
 
 /// Reports the first fault that the driver has heard. True if there were any new ones.
-pub fn collect(runtime: &Runtime) -> bool {
-    let mut faulted = runtime.findings.faulted.lock();
-    let faults = runtime
-        .findings
+pub fn collect(findings: &Findings) -> bool {
+    let mut faulted = findings.faulted.lock();
+    let faults = findings
         .listener
-        .get()
-        .and_then(Option::as_ref)
+        .as_ref()
         .map(|listener| listener.drain())
         .unwrap_or_default();
     let Some(&first) = faults.first() else {
@@ -106,7 +104,7 @@ pub fn collect(runtime: &Runtime) -> bool {
     };
     if !std::mem::replace(&mut *faulted, true) {
         // Many threads may have run off the end at once. The nearest page says the most.
-        let nearest = runtime
+        let nearest = findings
             .objects
             .read()
             .owner(first.address)
@@ -116,12 +114,12 @@ pub fn collect(runtime: &Runtime) -> bool {
                     .copied()
                     .min_by_key(|fault| object.distance(fault.address))
             });
-        report(runtime, describe(runtime, nearest.unwrap_or(first)));
+        report(findings, describe(findings, nearest.unwrap_or(first)));
     }
     true
 }
 
-impl Runtime {
+impl Findings {
     /// Reports what is behind a failed call, before the program hears of it.
     #[cold]
     pub fn explain(&self, status: Status) {
@@ -139,13 +137,13 @@ impl Runtime {
         };
         let start = Instant::now();
         while !collect(self)
-            && !*self.findings.faulted.lock()
+            && !*self.faulted.lock()
             && status == Status::ILLEGAL_ADDRESS
             && start.elapsed() < PATIENCE
         {
             std::thread::sleep(Duration::from_millis(2));
         }
-        let mut faulted = self.findings.faulted.lock();
+        let mut faulted = self.faulted.lock();
         if !std::mem::replace(&mut *faulted, true) {
             let freed = (status == Status::ILLEGAL_ADDRESS)
                 .then(|| freed_argument(self))

@@ -5,30 +5,36 @@ use gpusafe_report::{Detector, Finding, Kind, Operation, Origin, Verdict};
 use gpusafe_stacks::{StackId, capture, resolve};
 use rustc_hash::FxHashMap;
 
+use super::Findings;
+use super::Span;
 use super::{attach, blame, classify, collect, raise, space_of};
-use crate::memory::copies::Span;
-use crate::process::Runtime;
 use gpusafe_memory::objects::Object;
 
 fn bad_call(
-    runtime: &Runtime,
+    findings: &Findings,
     name: &str,
     mut finding: Finding,
     object: Option<&Object>,
 ) -> Verdict {
     // What a kernel did before this call comes first.
-    collect(runtime);
+    collect(findings);
     finding.origin = Origin::Call {
         name: name.to_owned(),
     };
     finding.stack = resolve(capture());
     attach(&mut finding, object);
-    raise(runtime, finding)
+    raise(findings, finding)
 }
 
-pub fn bad_free(runtime: &Runtime, name: &str, kind: Kind, address: u64, object: Option<&Object>) {
+pub fn bad_free(
+    findings: &Findings,
+    name: &str,
+    kind: Kind,
+    address: u64,
+    object: Option<&Object>,
+) {
     bad_call(
-        runtime,
+        findings,
         name,
         Finding {
             address: Some(address),
@@ -48,20 +54,20 @@ fn of_span(span: Span, object: Option<&Object>) -> Finding {
     }
 }
 
-pub fn bad_span(runtime: &Runtime, name: &str, span: Span, object: Option<&Object>) {
-    bad_call(runtime, name, of_span(span, object), object);
+pub fn bad_span(findings: &Findings, name: &str, span: Span, object: Option<&Object>) {
+    bad_call(findings, name, of_span(span, object), object);
 }
 
 /// `span` is an operand of the library call `name`, and `notes` say which.
 pub fn bad_operand(
-    runtime: &Runtime,
+    findings: &Findings,
     name: &str,
     span: Span,
     object: Option<&Object>,
     notes: Vec<String>,
 ) -> Verdict {
     bad_call(
-        runtime,
+        findings,
         name,
         Finding {
             notes,
@@ -73,7 +79,7 @@ pub fn bad_operand(
 
 /// The copy that the call `name` queued at `stack` has not run, and its block is another's by now.
 pub fn copy_outlives_block(
-    runtime: &Runtime,
+    findings: &Findings,
     name: &str,
     stack: StackId,
     span: Span,
@@ -88,10 +94,10 @@ pub fn copy_outlives_block(
         .notes
         .push("the copy was still queued when its pinned memory was handed out again".into());
     attach(&mut finding, object);
-    raise(runtime, finding);
+    raise(findings, finding);
 }
 
-pub fn bad_tensor_map(runtime: &Runtime, name: &str, span: Span, object: Option<&Object>) {
+pub fn bad_tensor_map(findings: &Findings, name: &str, span: Span, object: Option<&Object>) {
     let mut finding = Finding {
         operation: None,
         ..of_span(span, object)
@@ -99,15 +105,16 @@ pub fn bad_tensor_map(runtime: &Runtime, name: &str, span: Span, object: Option<
     if finding.kind == Kind::OutOfBounds {
         finding.kind = Kind::TensorMapOutOfBounds;
     }
-    bad_call(runtime, name, finding, object);
+    bad_call(findings, name, finding, object);
 }
 
-pub fn bad_canary(runtime: &Runtime, damage: &Damage) {
+pub fn bad_canary(findings: &Findings, damage: &Damage) {
     let mut finding = Finding::new(Kind::CanaryOverwritten, Detector::Canary);
     (finding.operation, finding.address) = (Some(Operation::Write), Some(damage.address));
     attach(&mut finding, damage.object.as_ref());
-    let mut launches = runtime
+    let mut launches = findings
         .history
+        .launches
         .lock()
         .select(|end| end.position > damage.since);
     launches.retain(|one| one.kernel().is_unchecked());
@@ -118,12 +125,12 @@ pub fn bad_canary(runtime: &Runtime, damage: &Damage) {
     launches.reverse();
     launches.sort_by_key(|one| !extent.as_ref().is_some_and(|extent| one.was_given(extent)));
     blame(&mut finding, launches);
-    raise(runtime, finding);
+    raise(findings, finding);
 }
 
 /// Reports the allocations among `objects`, which are live for the last time, if the user asked.
-pub fn leaks(runtime: &Runtime, objects: &[Object]) {
-    if !runtime.options.leak_check {
+pub fn leaks(findings: &Findings, objects: &[Object]) {
+    if !findings.process.options.leak_check {
         return;
     }
     let mut by_stack = FxHashMap::<_, Vec<&Object>>::default();
@@ -152,6 +159,6 @@ pub fn leaks(runtime: &Runtime, objects: &[Object]) {
             &mut finding,
             group.iter().copied().min_by_key(|object| object.id),
         );
-        raise(runtime, finding);
+        raise(findings, finding);
     }
 }

@@ -4,60 +4,90 @@ mod checks;
 mod faults;
 pub mod host;
 mod repeats;
+mod span;
 
-use std::fmt::Display;
-use std::os::fd::AsFd;
-use std::sync::OnceLock;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use gpusafe_mmu::FaultListener;
+use gpusafe_memory::heap::Heap;
+use gpusafe_memory::objects::{Object, Registry, Source, State};
+use gpusafe_memory::timeline::Timeline;
+use gpusafe_mmu::{FaultListener, Granularity};
 use gpusafe_options::OnError;
 use gpusafe_report::{
-    self as report, Finding, Kind, Launch, Name, Origin, Reporter, Space, Verdict,
+    self as report, Activity, Finding, Kind, Launch, Name, Origin, Space, Verdict,
 };
 use gpusafe_stacks::resolve;
-use nix::poll::{PollFd, PollFlags, poll};
-use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use rustc_hash::FxHashSet;
 
 pub use checks::collect;
-pub use repeats::{Tally, after_wait, count_repeats};
+pub use faults::collect as collect_faults;
+pub use repeats::{after_wait, count_all_repeats, count_repeats};
+pub use span::{Finder, Span};
 
-use crate::launch::Launched;
-use crate::process::{self, Runtime};
-use gpusafe_memory::objects::{Object, Source, State};
+use crate::captures::Captures;
+use crate::contexts::{Context, Contexts};
+use crate::cuda::driver::cuCtxSynchronize;
+use crate::cuda::vmm::DriverVmm;
+use crate::cuda::{Entered, Result};
+use crate::history::{History, Launched};
+use crate::metadata::SharedBlock;
+use crate::modules::Modules;
+use crate::process::{self, Part, Process};
+use crate::service::Service;
 
-/// How often the watcher looks for findings of kernels that the program is not waiting for.
-const TICK_MS: u8 = 20;
-/// How often it verifies some canaries.
-const SCAN_EVERY: Duration = Duration::from_millis(100);
-/// How often it saves the summary, in case the process is killed.
-const CHECKPOINT_EVERY: Duration = Duration::from_secs(1);
+pub static FINDINGS: Part<Findings> = Part::new();
 
 pub struct Findings {
-    reporter: Mutex<Reporter>,
+    pub process: &'static Process,
+    pub shared: &'static SharedBlock,
+    pub objects: &'static RwLock<Registry>,
+    pub timeline: &'static Timeline,
+    pub contexts: &'static Contexts,
+    pub captures: &'static Captures,
+    pub modules: &'static Modules,
+    pub history: &'static History,
+    /// Only for the summary.
+    heap: &'static Mutex<Heap<DriverVmm>>,
+    service: Option<&'static Service>,
     /// Some site has written its one record since the counts were last set back.
     spent: AtomicBool,
     log: Mutex<checks::LogReader>,
-    listener: OnceLock<Option<FaultListener>>,
+    listener: Option<FaultListener>,
     /// Whether a hardware fault has been reported. The first ends its context, so it is the last.
     faulted: Mutex<bool>,
-    /// Whether the watcher may call CUDA. It holds this while it does.
-    background: Mutex<bool>,
     /// Shared by the threads that have taken a changed canary from the heap to report it.
     reporting: RwLock<()>,
 }
 
 impl Findings {
-    pub fn new(reporter: Reporter) -> Self {
+    pub fn new(
+        modules: &'static Modules,
+        history: &'static History,
+        heap: &'static Mutex<Heap<DriverVmm>>,
+        service: Option<&'static Service>,
+    ) -> Self {
+        let listener = FaultListener::open().map_err(|error| {
+            let note = format!("hardware faults cannot be traced to an address: {error}");
+            modules.process.note(note)
+        });
         Self {
-            reporter: Mutex::new(reporter),
-            background: Mutex::new(true),
+            modules,
+            history,
+            heap,
+            service,
+            process: modules.process,
+            shared: modules.shared,
+            objects: modules.objects,
+            timeline: modules.timeline,
+            contexts: modules.contexts,
+            captures: modules.captures,
             reporting: RwLock::default(),
             spent: AtomicBool::new(false),
             log: Mutex::default(),
-            listener: OnceLock::new(),
+            listener: listener.ok(),
             faulted: Mutex::new(false),
         }
     }
@@ -72,103 +102,78 @@ impl Findings {
         drop(self.reporting.write());
     }
 
-    /// Holds the watcher off CUDA while a context may be ending.
-    pub fn pause_background(&self) -> MutexGuard<'_, bool> {
-        self.background.lock()
+    /// The descriptor that hardware faults make readable.
+    pub fn fault_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.listener.as_ref().map(AsFd::as_fd)
     }
 
-    /// Likewise for good, before CUDA shuts down.
-    pub fn stop_background(&self) {
-        if let Some(mut allowed) = self.background.try_lock_for(Duration::from_secs(1)) {
-            *allowed = false;
+    /// Waits for all work of `context`, and reports what that found. Refused during a capture.
+    pub fn synchronize(&self, context: &Context) -> Result<()> {
+        let _entered = Entered::new(context.handle)?;
+        let mut outcome = Ok(());
+        self.timeline.wait_for_context(context.handle, || {
+            outcome = self.captures.exclude(cuCtxSynchronize);
+            outcome.map(|()| after_wait(self)).is_ok()
+        });
+        outcome
+    }
+
+    /// What the process has done so far.
+    pub fn activity(&self) -> Activity {
+        let mut notes = self.process.notes();
+        notes.extend(self.service.into_iter().flat_map(Service::notes));
+        // The allocator may be stuck in a driver call that waits for a failed GPU.
+        let granularity = self
+            .heap
+            .try_lock_for(Duration::from_millis(50))
+            .map(|mut heap| heap.allocator().granularity());
+        if let Some(Granularity::Coarse(why)) = granularity {
+            notes.insert(format!("guards are 2 MiB coarse, not 4 KiB: {why}"));
+        }
+        let kernels = self.modules.coverage();
+        let objects = self.objects.read();
+        if objects.overflowed {
+            notes.insert("too many managed, pinned and mapped objects: some are checked only as launch arguments".into());
+        }
+        Activity {
+            kernels,
+            notes,
+            memory: objects.stats,
         }
     }
 
-    pub fn warn(&self, message: impl Display) {
-        self.reporter.lock().warn(message);
+    /// Reports what is left and the summary. Gives the status to exit with, if not the program's.
+    pub fn conclude(&self) -> Option<u8> {
+        collect(self);
+        self.await_reports();
+        if self.process.options.leak_check {
+            let live: Vec<Object> = self.objects.read().live().cloned().collect();
+            host::leaks(self, &live);
+        }
+        let activity = self.activity();
+        self.process.reporter.lock().finish(&activity)
     }
 }
 
 /// Reports `finding`, and by default ends the process.
-fn raise(runtime: &Runtime, finding: Finding) -> Verdict {
-    let stops = runtime.options.on_error == OnError::Stop && finding.kind != Kind::Leak;
-    let activity = stops.then(|| runtime.activity());
-    let mut reporter = runtime.findings.reporter.lock();
+fn raise(findings: &Findings, finding: Finding) -> Verdict {
+    let stops = findings.process.options.on_error == OnError::Stop && finding.kind != Kind::Leak;
+    let activity = stops.then(|| findings.activity());
+    let mut reporter = findings.process.reporter.lock();
     let verdict = reporter.report(finding);
-    if let (Some(service), Verdict::Reported(id)) = (&runtime.service, verdict)
+    if let (Some(service), Verdict::Reported(id)) = (&findings.service, verdict)
         && let Some(finding) = reporter.printed(id)
     {
-        service.record(runtime, finding);
+        service.record(findings.process, finding);
     }
     if let Some(activity) = activity.filter(|_| verdict != Verdict::Suppressed) {
         process::terminate(
             reporter
                 .finish(&activity)
-                .unwrap_or(runtime.options.report.error_exitcode),
+                .unwrap_or(findings.process.options.report.error_exitcode),
         );
     }
     verdict
-}
-
-/// Reports what is left and the summary. Gives the status to exit with, if not the program's.
-pub fn conclude(runtime: &Runtime) -> Option<u8> {
-    collect(runtime);
-    runtime.findings.await_reports();
-    if runtime.options.leak_check {
-        let live: Vec<Object> = runtime.objects.read().live().cloned().collect();
-        host::leaks(runtime, &live);
-    }
-    let activity = runtime.activity();
-    runtime.findings.reporter.lock().finish(&activity)
-}
-
-/// Starts the thread that notices findings while the program is busy, or hung.
-pub fn watch(runtime: &'static Runtime) {
-    let listener = FaultListener::open().map_err(|error| {
-        runtime.note(format!(
-            "hardware faults cannot be traced to an address: {error}"
-        ))
-    });
-    let listener = runtime.findings.listener.get_or_init(|| listener.ok());
-    let watching = process::spawn("gpusafe-watch", move || {
-        let (mut scanned, mut saved, mut launches) = (Instant::now(), Instant::now(), 0);
-        loop {
-            let mut fds: Vec<_> = listener
-                .iter()
-                .map(|listener| PollFd::new(listener.as_fd(), PollFlags::POLLIN))
-                .collect();
-            let woken = poll(&mut fds, TICK_MS) != Ok(0);
-            collect(runtime);
-            // A program that closes every descriptor must not make this loop spin.
-            if woken && !faults::collect(runtime) {
-                std::thread::sleep(Duration::from_millis(TICK_MS.into()));
-            }
-            let scans = scanned.elapsed() > SCAN_EVERY;
-            if let allowed = runtime.findings.background.lock()
-                && *allowed
-            {
-                runtime.with_heap(|heap| {
-                    // Guard pages must also come while the program is in one long wait.
-                    heap.has_pending().then(|| heap.poll());
-                    scans.then(|| heap.scan_canaries());
-                });
-            }
-            if scans {
-                scanned = Instant::now();
-            }
-            let position = runtime.history.lock().launches();
-            if position != launches && (launches == 0 || saved.elapsed() > CHECKPOINT_EVERY) {
-                let activity = runtime.activity();
-                runtime.findings.reporter.lock().checkpoint(&activity);
-                (saved, launches) = (Instant::now(), position);
-            }
-        }
-    });
-    if let Err(error) = watching {
-        runtime.note(format!(
-            "findings are noticed only when the program waits for the GPU: {error}"
-        ));
-    }
 }
 
 fn space_of(object: &Object) -> Space {
@@ -220,8 +225,8 @@ fn classify(address: u64, known: u64, object: Option<&Object>) -> Kind {
 }
 
 /// The kernels that may still be running, the oldest first.
-fn running(runtime: &Runtime) -> Vec<Launched> {
-    (runtime.history.lock()).select(|end| !runtime.timeline.has_passed(end))
+fn running(findings: &Findings) -> Vec<Launched> {
+    (findings.history.launches.lock()).select(|end| !findings.timeline.has_passed(end))
 }
 
 /// Names the first few of the `launches` that may be behind a finding.

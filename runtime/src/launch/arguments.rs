@@ -94,7 +94,7 @@ impl<'a> Arguments<'a> {
     }
 
     /// Its first few words that could be pointers.
-    pub fn pointers(&self) -> super::history::Pointers {
+    pub fn pointers(&self) -> crate::history::Pointers {
         let words = self
             .packed
             .as_chunks()
@@ -103,7 +103,7 @@ impl<'a> Arguments<'a> {
             .map(|&word| u64::from_le_bytes(word));
         words
             .filter(|word| (1 << 32..ADDRESS_LIMIT).contains(word))
-            .take(super::history::MAX_POINTERS)
+            .take(crate::history::MAX_POINTERS)
             .collect()
     }
 

@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering;
 use gpusafe_plan::Resolved;
 
 use super::arguments::{Arguments, Shape};
-use super::history::{self, Invocation, Work};
+use super::{LAUNCHES, Launches};
 use super::{announce, waits};
 use crate::cuda::{Function, LaunchAttribute, LaunchConfig, Pointers, Status, Stream};
+use crate::history::{self, Invocation, Work};
 use crate::interpose::{Call, hooks, read, slice};
 use crate::libraries::in_checked_call;
 use crate::modules::Plan;
 use crate::pools::prepare_lookups;
-use crate::process::Runtime;
 
 /// What the launch calls have in common.
 struct Request {
@@ -30,41 +30,41 @@ struct Request {
 /// call for another function and other `kernelParams`.
 #[inline]
 fn launch<F: Copy>(
-    runtime: &Runtime,
+    launches: &Launches,
     call: &Call<'_, F>,
     request: &Request,
     submit: impl Fn(F, Function, Pointers) -> Status,
 ) -> Status {
     let stream = call.stream(request.stream);
     // A graph keeps the program's own function and arguments. It gets bounds when it is launched.
-    if runtime.captures.holds(stream) {
+    if launches.captures.holds(stream) {
         return call.then(|| {
-            runtime.learn_function(request.function);
-            let kernel = runtime.entry(request.function).kernel;
+            launches.modules.learn_function(request.function);
+            let kernel = launches.modules.entry(request.function).kernel;
             kernel
                 .captured_in_checked_call
                 .store(in_checked_call(), Ordering::Relaxed);
         });
     }
-    let Ok((context, stream_info)) = runtime.contexts.stream(stream) else {
+    let Ok((context, stream_info)) = launches.contexts.stream(stream) else {
         return call.forward();
     };
-    let own = runtime.entry(request.function);
-    own.make_ready(runtime, &context);
-    let entry = own.checked(runtime, &context, Some(stream), request.function);
+    let own = launches.modules.entry(request.function);
+    own.make_ready(launches.modules, &context);
+    let entry = own.checked(launches.modules, &context, Some(stream), request.function);
     let kernel = entry.kernel;
     // Most launches of a Python program are the framework's own, whose native frames say nothing.
     let stack = match kernel.plan {
         Ok(Plan::Ptx(_)) if !kernel.is_unchecked() => gpusafe_stacks::capture(),
         _ => gpusafe_stacks::capture_script(),
     };
-    let mut queuing = runtime.timeline.queue(stream_info);
+    let mut queuing = launches.timeline.queue(stream_info);
     let mut pointers = history::Pointers::new();
     // SAFETY: pointer arguments of the launch.
     let read = |layout| unsafe { Arguments::read(layout, request.params, request.extra) };
     let params = entry.params().filter(|_| !request.is_preset);
     let chosen = params.and_then(read).and_then(|mut arguments| {
-        let objects = runtime.objects.read();
+        let objects = launches.objects.read();
         let choice = arguments.choose(
             &entry,
             &context,
@@ -83,7 +83,8 @@ fn launch<F: Copy>(
             },
         )?;
         drop(objects);
-        let (choice, pass) = entry.provide(runtime, &context, choice, queuing.position())?;
+        let (choice, pass) =
+            entry.provide(launches.modules, &context, choice, queuing.position())?;
         Some((arguments, choice, pass))
     });
     if kernel.plan.is_err() {
@@ -100,7 +101,7 @@ fn launch<F: Copy>(
         proved,
     });
     announce(
-        runtime,
+        launches,
         work,
         kernel.is_unchecked(),
         stack,
@@ -114,7 +115,13 @@ fn launch<F: Copy>(
             .iter()
             .try_for_each(|copy| copy.update_constants(stream))
             .ok()?;
-        prepare_lookups(runtime, &context, stream_info, &mut queuing, choice.reads);
+        prepare_lookups(
+            launches.pools,
+            &context,
+            stream_info,
+            &mut queuing,
+            choice.reads,
+        );
         let function = choice.function.unwrap_or(request.function);
         let status =
             arguments.submit(|params| call.with(|driver| submit(driver, function, params)));
@@ -127,7 +134,13 @@ fn launch<F: Copy>(
     match choice {
         Some(choice) => kernel.count_launch(choice.proved, false),
         None => {
-            prepare_lookups(runtime, &context, stream_info, &mut queuing, own.reads());
+            prepare_lookups(
+                launches.pools,
+                &context,
+                stream_info,
+                &mut queuing,
+                own.reads(),
+            );
             let status = if request.is_preset {
                 call.with(|driver| submit(driver, request.function, null_mut()))
             } else {
@@ -140,13 +153,13 @@ fn launch<F: Copy>(
         }
     }
     drop(queuing);
-    waits::after_launch(runtime, stream)
+    waits::after_launch(launches, stream)
 }
 
 /// A launch whose shape and arguments earlier calls have set on the function itself, so that no
 /// variant can stand in for it.
 fn preset<F: Copy>(
-    runtime: &Runtime,
+    launches: &Launches,
     call: &Call<'_, F>,
     function: Function,
     stream: Stream,
@@ -159,44 +172,45 @@ fn preset<F: Copy>(
         cluster_blocks: 0,
     };
     let request = Request {
-        function: runtime.preset_function(function),
+        function: launches.modules.preset_function(function),
         shape,
         stream,
         params: null_mut(),
         extra: null_mut(),
         is_preset: true,
     };
-    launch(runtime, call, &request, |driver, function, _| {
+    launch(launches, call, &request, |driver, function, _| {
         submit(driver, function)
     })
 }
 
 hooks! {
+    for LAUNCHES;
     fn cuLaunch(function: Function) =
         // SAFETY: the program's own launch, of a function with the same settings.
-        |runtime, call| preset(runtime, call, function, Stream::default(), |driver, own| unsafe { driver(own) });
+        |launches, call| preset(launches, call, function, Stream::default(), |driver, own| unsafe { driver(own) });
     fn cuLaunchGrid(function: Function, width: i32, height: i32) =
         // SAFETY: the program's own launch, of a function with the same settings.
-        |runtime, call| preset(runtime, call, function, Stream::default(), |driver, own| unsafe { driver(own, width, height) });
+        |launches, call| preset(launches, call, function, Stream::default(), |driver, own| unsafe { driver(own, width, height) });
     fn cuLaunchGridAsync(function: Function, width: i32, height: i32, stream: Stream) =
         // SAFETY: the program's own launch, of a function with the same settings.
-        |runtime, call| preset(runtime, call, function, stream, |driver, own| unsafe { driver(own, width, height, stream) });
+        |launches, call| preset(launches, call, function, stream, |driver, own| unsafe { driver(own, width, height, stream) });
     fn cuLaunchKernel | cuLaunchKernel_ptsz(
         function: Function, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
         stream: Stream, params: Pointers, extra: Pointers
-    ) = |runtime, call| {
+    ) = |launches, call| {
         let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared, cluster_blocks: 0 }, stream, params, extra, is_preset: false };
         // SAFETY: the program's own launch, of a variant with its arguments.
-        launch(runtime, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params, null_mut()) })
+        launch(launches, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params, null_mut()) })
     };
     fn cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(
         function: Function, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Stream, params: Pointers
-    ) = |runtime, call| {
+    ) = |launches, call| {
         let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared, cluster_blocks: 0 }, stream, params, extra: null_mut(), is_preset: false };
         // SAFETY: the program's own launch, of a variant with its arguments.
-        launch(runtime, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params) })
+        launch(launches, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params) })
     };
-    fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(config: *const LaunchConfig, function: Function, params: Pointers, extra: Pointers) = |runtime, call| {
+    fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(config: *const LaunchConfig, function: Function, params: Pointers, extra: Pointers) = |launches, call| {
         // SAFETY: a pointer argument.
         let Some(LaunchConfig { grid, block, shared, stream, attributes, attribute_count }) = (unsafe { read(config) }) else {
             return call.forward();
@@ -206,6 +220,6 @@ hooks! {
         let cluster_blocks = cluster.map_or(0, |cluster| LaunchAttribute::cluster_blocks(cluster.value));
         let request = Request { function, shape: Shape { grid, block, shared, cluster_blocks }, stream, params, extra, is_preset: false };
         // SAFETY: the program's own launch, of a variant with its arguments.
-        launch(runtime, call, &request, |driver, variant, params| unsafe { driver(config, variant, params, null_mut()) })
+        launch(launches, call, &request, |driver, variant, params| unsafe { driver(config, variant, params, null_mut()) })
     };
 }

@@ -5,22 +5,22 @@ use std::ffi::c_void;
 use super::graph_memory::replace_nodes;
 use super::nodes::{KernelNode, node_params};
 use super::survey::{Names, Survey};
+use super::{LAUNCHES, Launches};
 use crate::cuda::{
     ContextHandle, Graph, GraphExec, KernelNodeParams, Node, OldKernelNodeParams, Status, node_type,
 };
 use crate::interpose::{Call, hooks, read};
 use crate::modules::{check_node, with_checked_nodes};
-use crate::process::Runtime;
 
 /// The program has given a node new parameters, in place of any variant.
 fn kernel_node_set(
-    runtime: &Runtime,
+    launches: &Launches,
     exec: GraphExec,
     node: Node,
     params: Option<KernelNodeParams>,
 ) {
-    runtime.captures.show_objects(runtime);
-    runtime.graphs.change(exec, |survey| {
+    launches.captures.show_objects();
+    launches.graphs.change(exec, |survey| {
         if let Some((old, params)) = survey
             .kernels
             .iter_mut()
@@ -31,17 +31,19 @@ fn kernel_node_set(
             let bindable = survey.allocations.iter().next().is_none().then_some(node);
             // SAFETY: the driver has just accepted these parameters.
             *old = unsafe {
-                let params =
-                    bindable.map_or_else(|| check_node(runtime, exec, node, params), |_| params);
-                KernelNode::new(runtime, bindable, &params, &survey.allocations)
+                let params = bindable.map_or_else(
+                    || check_node(launches.modules, exec, node, params),
+                    |_| params,
+                );
+                KernelNode::new(launches, bindable, &params, &survey.allocations)
             };
         } else {
             survey.outdated = true;
             if let Some(params) = params {
                 // SAFETY: the driver has just accepted these parameters.
                 let new = unsafe {
-                    let params = check_node(runtime, exec, node, params);
-                    KernelNode::new(runtime, None, &params, &survey.allocations)
+                    let params = check_node(launches.modules, exec, node, params);
+                    KernelNode::new(launches, None, &params, &survey.allocations)
                 };
                 survey.replacements.insert(node, vec![new.invocation()]);
             }
@@ -50,25 +52,25 @@ fn kernel_node_set(
 }
 
 fn set_child<F: Copy>(
-    runtime: &Runtime,
+    launches: &Launches,
     call: &Call<'_, F>,
     exec: GraphExec,
     node: Node,
     child: Graph,
 ) -> Status {
-    with_checked_nodes(runtime, child, true, || {
+    with_checked_nodes(launches.modules, child, true, || {
         call.then(|| {
-            forget_spans(runtime, exec, node);
-            kernel_node_set(runtime, exec, node, None);
-            child_set(runtime, exec, node, child);
+            forget_spans(launches, exec, node);
+            kernel_node_set(launches, exec, node, None);
+            child_set(launches, exec, node, child);
         })
     })
 }
 
 /// The program has given a node the contents of another child graph.
-fn child_set(runtime: &Runtime, exec: GraphExec, node: Node, child: Graph) {
-    let child = Survey::of(runtime, child, Names::Unknown);
-    runtime.graphs.change(exec, |survey| {
+fn child_set(launches: &Launches, exec: GraphExec, node: Node, child: Graph) {
+    let child = Survey::of(launches, child, Names::Unknown);
+    launches.graphs.change(exec, |survey| {
         survey.opaque |= child.opaque;
         survey.kernels_in(node).for_each(KernelNode::replaced);
         survey.replacements.insert(node, child.invocations());
@@ -76,64 +78,70 @@ fn child_set(runtime: &Runtime, exec: GraphExec, node: Node, child: Graph) {
 }
 
 /// What a node copies is no longer known. After an update, neither is which node is which.
-fn forget_spans(runtime: &Runtime, exec: GraphExec, node: Node) {
-    runtime.graphs.change(exec, |survey| {
+fn forget_spans(launches: &Launches, exec: GraphExec, node: Node) {
+    launches.graphs.change(exec, |survey| {
         let known = survey.spans.iter().any(|&(own, _)| own == node)
             || survey.kernels.iter().any(|kernel| kernel.is(node));
         survey.spans.retain(|&(own, _)| known && own != node);
     });
 }
 
-fn update<F: Copy>(runtime: &Runtime, call: &Call<'_, F>, exec: GraphExec, graph: Graph) -> Status {
-    let is_unnamed = runtime.graphs.layouts_of(exec).is_empty();
-    with_checked_nodes(runtime, graph, is_unnamed, || {
-        call.then(|| updated(runtime, exec, graph))
+fn update<F: Copy>(
+    launches: &Launches,
+    call: &Call<'_, F>,
+    exec: GraphExec,
+    graph: Graph,
+) -> Status {
+    let is_unnamed = launches.graphs.layouts_of(exec).is_empty();
+    with_checked_nodes(launches.modules, graph, is_unnamed, || {
+        call.then(|| updated(launches, exec, graph))
     })
 }
 
-fn updated(runtime: &Runtime, exec: GraphExec, graph: Graph) {
+fn updated(launches: &Launches, exec: GraphExec, graph: Graph) {
     let new = Survey::of(
-        runtime,
+        launches,
         graph,
-        Names::Like(&runtime.graphs.layouts_of(exec)),
+        Names::Like(&launches.graphs.layouts_of(exec)),
     );
-    runtime.captures.finished(runtime, graph);
-    runtime.graphs.change(exec, |survey| {
-        replace_nodes(runtime, &survey.ranges, &new.ranges);
+    launches.captures.finished(graph);
+    launches.graphs.change(exec, |survey| {
+        replace_nodes(launches, &survey.ranges, &new.ranges);
         *survey = new;
     });
 }
 
 hooks! {
-    fn cuGraphDestroyNode(node: Node) = |runtime, call| {
-        runtime.graphs.forget_node(node);
+    for LAUNCHES;
+    fn cuGraphDestroyNode(node: Node) = |launches, call| {
+        launches.graphs.forget_node(node);
         call.forward()
     };
     fn cuGraphExecUpdate(exec: GraphExec, graph: Graph, node: *mut Node, result: *mut u32) =
-        |runtime, call| update(runtime, call, exec, graph);
+        |launches, call| update(launches, call, exec, graph);
     fn cuGraphExecUpdate_v2(exec: GraphExec, graph: Graph, result: *mut c_void) =
-        |runtime, call| update(runtime, call, exec, graph);
+        |launches, call| update(launches, call, exec, graph);
     fn cuGraphExecKernelNodeSetParams(exec: GraphExec, node: Node, params: *const OldKernelNodeParams) =
         // SAFETY: a pointer argument.
-        |runtime, call| call.then(|| kernel_node_set(runtime, exec, node, unsafe { read(params) }.map(Into::into)));
+        |launches, call| call.then(|| kernel_node_set(launches, exec, node, unsafe { read(params) }.map(Into::into)));
     fn cuGraphExecKernelNodeSetParams_v2(exec: GraphExec, node: Node, params: *const KernelNodeParams) =
         // SAFETY: a pointer argument.
-        |runtime, call| call.then(|| kernel_node_set(runtime, exec, node, unsafe { read(params) }));
-    fn cuGraphExecNodeSetParams(exec: GraphExec, node: Node, params: *const c_void) = |runtime, call| {
+        |launches, call| call.then(|| kernel_node_set(launches, exec, node, unsafe { read(params) }));
+    fn cuGraphExecNodeSetParams(exec: GraphExec, node: Node, params: *const c_void) = |launches, call| {
         // SAFETY: a pointer argument.
         let (kernel, child) = unsafe { (node_params(params, node_type::KERNEL), node_params(params, node_type::GRAPH)) };
         match child {
-            Some(child) => set_child(runtime, call, exec, node, child),
+            Some(child) => set_child(launches, call, exec, node, child),
             None => call.then(|| {
-                forget_spans(runtime, exec, node);
-                kernel_node_set(runtime, exec, node, kernel);
+                forget_spans(launches, exec, node);
+                kernel_node_set(launches, exec, node, kernel);
             }),
         }
     };
     fn cuGraphExecMemcpyNodeSetParams | cuGraphExecMemsetNodeSetParams(exec: GraphExec, node: Node, params: *const c_void, context: ContextHandle) =
-        |runtime, call| call.then(|| forget_spans(runtime, exec, node));
+        |launches, call| call.then(|| forget_spans(launches, exec, node));
     fn cuGraphExecChildGraphNodeSetParams(exec: GraphExec, node: Node, child: Graph) =
-        |runtime, call| set_child(runtime, call, exec, node, child);
+        |launches, call| set_child(launches, call, exec, node, child);
     fn cuGraphNodeSetEnabled(exec: GraphExec, node: Node, enabled: u32) =
-        |runtime, call| call.then(|| forget_spans(runtime, exec, node));
+        |launches, call| call.then(|| forget_spans(launches, exec, node));
 }

@@ -10,19 +10,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::graph_memory::{AllocationNodes, replace_nodes};
-use super::history::{Invocation, Work};
+use super::graph_memory::replace_nodes;
 use super::nodes::KernelNode;
 use super::survey::{Layouts, Names, Survey};
+use super::{LAUNCHES, Launches};
 use super::{announce, waits};
 use crate::contexts::Context;
 use crate::cuda::driver::cuGraphDestroy;
 use crate::cuda::{Graph, GraphExec, Node, Status, Stream};
+use crate::history::{Invocation, Work};
 use crate::interpose::{Call, Out, hooks};
 use crate::memory::copies;
+use crate::modules::Reads;
 use crate::modules::with_checked_nodes;
-use crate::pools::{Reads, prepare_lookups};
-use crate::process::Runtime;
+use crate::pools::prepare_lookups;
 use gpusafe_memory::objects::{Registry, Source, State};
 
 /// `CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH`: kernels may launch it, unseen.
@@ -46,13 +47,12 @@ struct Executables {
     /// How many executable graphs each graph is the source of.
     sources: FxHashMap<Graph, usize>,
     /// Sources that the program has destroyed. CUDA is told when the last user is gone.
-    doomed: FxHashSet<Graph>,
+    destroyed: FxHashSet<Graph>,
 }
 
 #[derive(Default)]
 pub struct Graphs {
     executables: Mutex<Executables>,
-    pub allocations: AllocationNodes,
     /// Some graph may be launched by the kernels of any other.
     launched_unseen: AtomicBool,
 }
@@ -106,16 +106,16 @@ impl Executable {
     /// Readies the graph for a launch. False if one of its copies is a finding.
     fn prepare(
         &mut self,
-        runtime: &Runtime,
+        launches: &Launches,
         exec: GraphExec,
         context: &Context,
         position: u64,
     ) -> bool {
-        let epoch = runtime.objects.read().bounds_epoch();
+        let epoch = launches.objects.read().bounds_epoch();
         let changed = self.checked_at != Some(epoch);
         if changed
             && !copies::check(
-                runtime,
+                launches.memory,
                 "cuGraphLaunch",
                 Registry::owner,
                 self.survey.spans.iter().map(|&(_, span)| span),
@@ -129,14 +129,14 @@ impl Executable {
                     .own
                     .context
                     .filter(|&own| own != context.handle)
-                    .and_then(|own| runtime.context_for(own).ok());
+                    .and_then(|own| launches.contexts.get(own).ok());
                 node.own
-                    .make_ready(runtime, own.as_deref().unwrap_or(context));
+                    .make_ready(launches.modules, own.as_deref().unwrap_or(context));
             }
-            node.bind(runtime, exec, context, changed, position);
+            node.bind(launches, exec, context, changed, position);
         }
         if !self.survey.ranges.is_empty() {
-            let mut objects = runtime.objects.write();
+            let mut objects = launches.objects.write();
             self.survey
                 .ranges
                 .iter()
@@ -152,7 +152,7 @@ impl Executable {
     }
 
     /// Records the allocations that outlive a launch, and the ends of those that it frees.
-    fn launched(&self, runtime: &Runtime) {
+    fn launched(&self, launches: &Launches) {
         self.survey
             .kernels
             .iter()
@@ -167,7 +167,7 @@ impl Executable {
             .iter()
             .filter(|object| object.is_live())
         {
-            let mut objects = runtime.objects.write();
+            let mut objects = launches.objects.write();
             if objects
                 .at(object.base)
                 .is_none_or(|known| !known.is_live() || known.size != object.size)
@@ -176,37 +176,37 @@ impl Executable {
             }
         }
         for &base in &self.survey.frees {
-            let state = State::Freed(runtime.graphs.allocations.freed_at(base));
-            runtime.objects.write().end(base, state);
+            let state = State::Freed(launches.history.allocation_nodes.freed_at(base));
+            launches.objects.write().end(base, state);
         }
     }
 }
 
 fn launch<F: Copy>(
-    runtime: &Runtime,
+    launches: &Launches,
     call: &Call<'_, F>,
     exec: GraphExec,
     stream: Stream,
 ) -> Status {
-    let executable = runtime
+    let executable = launches
         .graphs
         .find(exec)
-        .filter(|_| !runtime.captures.holds(stream));
+        .filter(|_| !launches.captures.holds(stream));
     let Some((executable, (context, stream_info))) =
-        executable.zip(runtime.contexts.stream(stream).ok())
+        executable.zip(launches.contexts.stream(stream).ok())
     else {
         return call.forward();
     };
     let mut executable = executable.lock();
-    let mut queuing = runtime.timeline.queue(stream_info);
-    if !executable.prepare(runtime, exec, &context, queuing.position()) {
+    let mut queuing = launches.timeline.queue(stream_info);
+    if !executable.prepare(launches, exec, &context, queuing.position()) {
         return Status::INVALID_VALUE;
     }
     let kernels = executable.kernels();
     let survey = &executable.survey;
     let unchecked = survey.opaque || kernels.iter().any(|one| one.kernel.is_unchecked());
     let is_unknown =
-        survey.opaque || survey.outdated || runtime.graphs.launched_unseen.load(Ordering::Relaxed);
+        survey.opaque || survey.outdated || launches.graphs.launched_unseen.load(Ordering::Relaxed);
     let least = if is_unknown {
         Reads::Shadow
     } else {
@@ -219,65 +219,65 @@ fn launch<F: Copy>(
         .fold(least, Reads::max);
     let stack = gpusafe_stacks::capture();
     announce(
-        runtime,
+        launches,
         Work::Graph(kernels),
         unchecked,
         stack,
         &context,
         &queuing,
     );
-    prepare_lookups(runtime, &context, stream_info, &mut queuing, reads);
+    prepare_lookups(launches.pools, &context, stream_info, &mut queuing, reads);
     if let Err(status) = call.forward().result() {
         return status;
     }
     drop(queuing);
-    executable.launched(runtime);
+    executable.launched(launches);
     drop(executable);
-    waits::after_launch(runtime, stream)
+    waits::after_launch(launches, stream)
 }
 
 fn instantiate<F: Copy>(
-    runtime: &Runtime,
+    launches: &Launches,
     call: &Call<'_, F>,
     exec: Out<GraphExec>,
     source: Graph,
     flags: u64,
 ) -> Status {
-    with_checked_nodes(runtime, source, flags & DEVICE_LAUNCH != 0, || {
-        call.then(|| instantiated(runtime, exec, source, flags))
+    with_checked_nodes(launches.modules, source, flags & DEVICE_LAUNCH != 0, || {
+        call.then(|| instantiated(launches, exec, source, flags))
     })
 }
 
-fn instantiated(runtime: &Runtime, exec: Out<GraphExec>, source: Graph, flags: u64) {
+fn instantiated(launches: &Launches, exec: Out<GraphExec>, source: Graph, flags: u64) {
     let Some(exec) = exec.get() else { return };
     let unseen = flags & DEVICE_LAUNCH != 0;
-    runtime
+    launches
         .graphs
         .launched_unseen
         .fetch_or(unseen, Ordering::Relaxed);
     let survey = Survey::of(
-        runtime,
+        launches,
         source,
         if unseen { Names::Unknown } else { Names::Own },
     );
-    replace_nodes(runtime, &[], &survey.ranges);
-    runtime.captures.finished(runtime, source);
+    replace_nodes(launches, &[], &survey.ranges);
+    launches.captures.finished(source);
     if survey.opaque {
-        runtime.note(
+        launches.process.note(
             "kernels inside conditional graph nodes are checked only if they have PTX, and are not counted here".into(),
         );
     }
-    if let Ok(context) = runtime.context() {
+    if let Ok(context) = launches.contexts.current() {
         // Instantiating loads the kernels, so this is when the program expects a wait.
         for node in survey
             .kernels
             .iter()
             .filter(|node| node.own.context.is_none_or(|own| own == context.handle))
         {
-            node.own.make_ready(runtime, &context);
+            node.own.make_ready(launches.modules, &context);
         }
     }
-    let mut executables = runtime.graphs.executables.lock();
+    let mut executables = launches.graphs.executables.lock();
     *executables.sources.entry(source).or_default() += 1;
     executables.all.insert(
         exec,
@@ -296,15 +296,15 @@ fn instantiated(runtime: &Runtime, exec: Out<GraphExec>, source: Graph, flags: u
 }
 
 fn destroy_executable(
-    runtime: &Runtime,
+    launches: &Launches,
     exec: GraphExec,
     destroy: impl FnOnce() -> Status,
 ) -> Status {
-    let Some(executable) = runtime.graphs.executables.lock().all.remove(&exec) else {
+    let Some(executable) = launches.graphs.executables.lock().all.remove(&exec) else {
         return destroy();
     };
     // First, since another thread's graph may be given the same addresses right after.
-    replace_nodes(runtime, &executable.lock().survey.ranges, &[]);
+    replace_nodes(launches, &executable.lock().survey.ranges, &[]);
     let status = destroy();
     let executable = executable.lock();
     let Survey {
@@ -315,7 +315,7 @@ fn destroy_executable(
         .map(|object| object.base)
         .chain(frees.iter().copied())
     {
-        let mut objects = runtime.objects.write();
+        let mut objects = launches.objects.write();
         if objects
             .at(base)
             .is_some_and(|object| object.source == Source::Graph && !object.is_live())
@@ -323,12 +323,12 @@ fn destroy_executable(
             objects.forget(base);
         }
     }
-    let mut executables = runtime.graphs.executables.lock();
+    let mut executables = launches.graphs.executables.lock();
     let users = executables.sources.entry(executable.source).or_insert(1);
     *users -= 1;
     if *users == 0 {
         executables.sources.remove(&executable.source);
-        if executables.doomed.remove(&executable.source) {
+        if executables.destroyed.remove(&executable.source) {
             drop(executables);
             let _ = cuGraphDestroy(executable.source);
         }
@@ -337,22 +337,23 @@ fn destroy_executable(
 }
 
 hooks! {
+    for LAUNCHES;
     fn cuGraphInstantiate | cuGraphInstantiate_v2(exec: Out<GraphExec>, graph: Graph, node: *mut Node, log: *mut u8, log_size: usize) =
-        |runtime, call| instantiate(runtime, call, exec, graph, 0);
+        |launches, call| instantiate(launches, call, exec, graph, 0);
     fn cuGraphInstantiateWithFlags(exec: Out<GraphExec>, graph: Graph, flags: u64) =
-        |runtime, call| instantiate(runtime, call, exec, graph, flags);
+        |launches, call| instantiate(launches, call, exec, graph, flags);
     fn cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz(exec: Out<GraphExec>, graph: Graph, flags: Out<u64>) =
-        |runtime, call| instantiate(runtime, call, exec, graph, flags.get().unwrap_or(0));
+        |launches, call| instantiate(launches, call, exec, graph, flags.get().unwrap_or(0));
     fn cuGraphLaunch | cuGraphLaunch_ptsz(exec: GraphExec, stream: Stream) =
-        |runtime, call| launch(runtime, call, exec, call.stream(stream));
-    fn cuGraphExecDestroy(exec: GraphExec) = |runtime, call| destroy_executable(runtime, exec, || call.forward());
-    fn cuGraphDestroy(graph: Graph) = |runtime, call| {
-        runtime.captures.finished(runtime, graph);
-        let mut executables = runtime.graphs.executables.lock();
+        |launches, call| launch(launches, call, exec, call.stream(stream));
+    fn cuGraphExecDestroy(exec: GraphExec) = |launches, call| destroy_executable(launches, exec, || call.forward());
+    fn cuGraphDestroy(graph: Graph) = |launches, call| {
+        launches.captures.finished(graph);
+        let mut executables = launches.graphs.executables.lock();
         if !executables.sources.contains_key(&graph) {
             drop(executables);
             return call.forward();
         }
-        if executables.doomed.insert(graph) { Status::SUCCESS } else { Status::INVALID_VALUE }
+        if executables.destroyed.insert(graph) { Status::SUCCESS } else { Status::INVALID_VALUE }
     };
 }

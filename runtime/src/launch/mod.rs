@@ -1,12 +1,10 @@
 //! Kernel launches, direct and through graphs, and the calls that wait for them.
 
 mod arguments;
-mod captures;
 mod direct;
 mod graph_memory;
 mod graph_updates;
 mod graphs;
-mod history;
 mod nodes;
 mod survey;
 mod waits;
@@ -14,22 +12,57 @@ mod waits;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use gpusafe_memory::timeline::Queuing;
+use gpusafe_memory::objects::Registry;
+use gpusafe_memory::timeline::{Queuing, Timeline};
 use gpusafe_stacks::StackId;
+use parking_lot::RwLock;
 
-pub use captures::Captures;
-pub use graph_memory::padded;
-pub use graphs::Graphs;
-pub use history::{History, Launched};
-pub use waits::queued;
-
-use crate::contexts::Context;
+use crate::captures::Captures;
+use crate::contexts::{Context, Contexts};
+use crate::findings::Findings;
+use crate::history::{History, Work};
 use crate::interpose::Hooks;
-use crate::process::Runtime;
-use history::Work;
+use crate::memory::Memory;
+use crate::modules::Modules;
+use crate::pools::Pools;
+use crate::process::{Part, Process};
+
+pub static LAUNCHES: Part<Launches> = Part::new();
+
+pub struct Launches {
+    process: &'static Process,
+    objects: &'static RwLock<Registry>,
+    timeline: &'static Timeline,
+    contexts: &'static Contexts,
+    captures: &'static Captures,
+    modules: &'static Modules,
+    history: &'static History,
+    findings: &'static Findings,
+    memory: &'static Memory,
+    pools: &'static Pools,
+    graphs: graphs::Graphs,
+}
+
+impl Launches {
+    pub fn new(pools: &'static Pools) -> Self {
+        let memory = pools.memory;
+        Self {
+            process: memory.process,
+            objects: memory.objects,
+            timeline: memory.timeline,
+            contexts: memory.contexts,
+            captures: memory.captures,
+            modules: memory.modules,
+            history: memory.history,
+            findings: memory.findings,
+            memory,
+            pools,
+            graphs: Default::default(),
+        }
+    }
+}
 
 pub const HOOKS: &[Hooks] = &[
-    captures::HOOKS,
     direct::HOOKS,
     graph_memory::HOOKS,
     graph_updates::HOOKS,
@@ -41,7 +74,7 @@ pub const HOOKS: &[Hooks] = &[
 /// pages and canaries that stand in for them are readied first.
 #[inline]
 fn announce(
-    runtime: &Runtime,
+    launches: &Launches,
     work: Work,
     unchecked: bool,
     stack: StackId,
@@ -56,20 +89,24 @@ fn announce(
                     .iter()
                     .any(|one| heap.awaits_unmapping(&one.pointers))
         };
-        let stale = runtime.with_heap(|heap| {
+        let stale = launches.memory.with_heap(|heap| {
             heap.before_unchecked_launch(context.gpu.ordinal, queuing.position());
             is_stale(heap)
         });
         if stale {
             await_unmapping(|| {
-                runtime.with_heap(|heap| {
+                launches.memory.with_heap(|heap| {
                     heap.poll();
                     is_stale(heap)
                 })
             });
         }
     }
-    runtime.history.lock().push(work, stack, queuing.point());
+    launches
+        .history
+        .launches
+        .lock()
+        .push(work, stack, queuing.point());
 }
 
 /// Holds a launch back that has an argument in freed memory, until that memory `is_mapped` no more.

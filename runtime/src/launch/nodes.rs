@@ -7,17 +7,17 @@ use std::sync::atomic::Ordering;
 
 use gpusafe_plan::Resolved;
 
+use super::Launches;
 use super::arguments::{Arguments, Shape};
-use super::history::{Invocation, Pointers};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuGraphExecKernelNodeSetParams_v2, cuGraphKernelNodeGetAttribute};
 use crate::cuda::{
     ContextHandle, Function, GraphExec, KernelNodeParams, LaunchAttribute, Node, NodeParams, get,
 };
+use crate::history::{Invocation, Pointers};
 use crate::interpose::read;
+use crate::modules::Reads;
 use crate::modules::{Choice, Entry, Kernel, is_device_updatable};
-use crate::pools::Reads;
-use crate::process::Runtime;
 use gpusafe_memory::objects::Extents;
 
 /// A kernel node.
@@ -97,7 +97,7 @@ impl KernelNode {
     /// # Safety
     /// The pointers in `params` are as `cuGraphAddKernelNode` takes them.
     pub unsafe fn new(
-        runtime: &Runtime,
+        launches: &Launches,
         node: Option<Node>,
         params: &KernelNodeParams,
         allocations: &Extents,
@@ -107,17 +107,20 @@ impl KernelNode {
         } else {
             params.function
         };
-        runtime.learn_function(params.kernel);
-        let own = runtime.entry(function);
+        launches.modules.learn_function(params.kernel);
+        let own = launches.modules.entry(function);
         let home = own
             .context
             .or(Some(params.context).filter(|context| context.0 != 0));
         let context = home
-            .map_or_else(|| runtime.context(), |home| runtime.context_for(home))
+            .map_or_else(
+                || launches.contexts.current(),
+                |home| launches.contexts.get(home),
+            )
             .ok();
         let entry = context.as_ref().map_or_else(
             || own.clone(),
-            |context| own.checked(runtime, context, None, function),
+            |context| own.checked(launches.modules, context, None, function),
         );
         let is_bindable = |node| {
             !is_device_updatable(node)
@@ -190,7 +193,7 @@ impl KernelNode {
     /// Gives the node the variant that suits today's objects, unless it has that already.
     pub fn bind(
         &mut self,
-        runtime: &Runtime,
+        launches: &Launches,
         exec: GraphExec,
         context: &Context,
         anything_ended: bool,
@@ -199,7 +202,7 @@ impl KernelNode {
         let Some(binding) = &mut self.binding else {
             return;
         };
-        let objects = runtime.objects.read();
+        let objects = launches.objects.read();
         // A dead pointer can come alive without anything ending: a graph allocates it again.
         let holds = |&(pointer, was): &(u64, Resolved)| {
             !anything_ended && !matches!(was, Resolved::Dead { base: 1.. })
@@ -238,7 +241,7 @@ impl KernelNode {
         drop(objects);
         let provide = |choice| {
             self.entry
-                .provide(runtime, &binding.context, choice, position)
+                .provide(launches.modules, &binding.context, choice, position)
         };
         let provided = chosen.and_then(provide).map(|(choice, _)| choice);
         // What could not be loaded now is asked for again at the next launch.

@@ -8,13 +8,15 @@ use std::ptr::null_mut;
 use gpusafe_report::Operation;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::graph_memory::{NodeRange, unpadded};
-use super::history::Invocation;
+use super::Launches;
+use super::graph_memory::NodeRange;
 use super::nodes::KernelNode;
 use crate::cuda::driver::*;
 use crate::cuda::{Copy3d, Graph, MemsetNodeParams, Node, Result, Status, get, node_type};
-use crate::memory::copies::{Span, spans_3d};
-use crate::process::Runtime;
+use crate::findings::Span;
+use crate::history::Invocation;
+use crate::history::unpadded;
+use crate::memory::copies::spans_3d;
 use gpusafe_memory::objects::{Extents, Object, State};
 
 /// A graph's nodes in the order of their making, and its edges by the places of their ends there.
@@ -142,9 +144,9 @@ fn topological(nodes: &[Node], edges: impl Iterator<Item = (Node, Node)>) -> Vec
 
 impl Survey {
     /// Reads `graph`. Its kernel nodes get bindings only where their `names` are known.
-    pub fn of(runtime: &Runtime, graph: Graph, names: Names<'_>) -> Self {
+    pub fn of(launches: &Launches, graph: Graph, names: Names<'_>) -> Self {
         let mut survey = Self::default();
-        if let Err(status) = survey.add(runtime, graph, names) {
+        if let Err(status) = survey.add(launches, graph, names) {
             tracing::debug!("cannot read a graph: {status}");
             survey.opaque = true;
         }
@@ -184,7 +186,7 @@ impl Survey {
 
     /// Any order that respects the edges will do: a correct kernel node comes after the allocation
     /// and before the free of whatever it uses.
-    fn add(&mut self, runtime: &Runtime, graph: Graph, names: Names<'_>) -> Result<()> {
+    fn add(&mut self, launches: &Launches, graph: Graph, names: Names<'_>) -> Result<()> {
         let layout = layout(graph)?;
         let is_alike =
             |old: &&Layout| old.nodes.len() == layout.nodes.len() && old.edges == layout.edges;
@@ -212,7 +214,7 @@ impl Survey {
                     self.kernels.push(unsafe {
                         cuGraphKernelNodeGetParams_v2(node, params.as_mut_ptr())?;
                         KernelNode::new(
-                            runtime,
+                            launches,
                             handles.get(&node).copied(),
                             params.assume_init_ref(),
                             &self.allocations,
@@ -244,12 +246,12 @@ impl Survey {
                         cuGraphMemAllocNodeGetParams(node, params.as_mut_ptr())
                             .map(|()| params.assume_init())
                     }?;
-                    let object = runtime
-                        .graphs
-                        .allocations
+                    let object = launches
+                        .history
+                        .allocation_nodes
                         .object(params.address, unpadded(params.size));
                     // A node on another device is not the current context's.
-                    let context = runtime.context().ok();
+                    let context = launches.contexts.current().ok();
                     let context =
                         context.filter(|context| context.gpu.ordinal == params.pool.location.id);
                     self.ranges.push(NodeRange {
@@ -259,13 +261,13 @@ impl Survey {
                     self.allocations.insert(object);
                 }
                 node_type::FREE => self.free(
-                    runtime,
+                    launches,
                     get(|address| cuGraphMemFreeNodeGetParams(node, address))?,
                 ),
                 node_type::GRAPH => {
                     let first = self.kernels.len();
                     self.add(
-                        runtime,
+                        launches,
                         get(|child| cuGraphChildGraphNodeGetGraph(node, child))?,
                         names,
                     )?;
@@ -289,10 +291,10 @@ impl Survey {
         self.spans.extend(outside.map(|span| (node, span)));
     }
 
-    fn free(&mut self, runtime: &Runtime, base: u64) {
+    fn free(&mut self, launches: &Launches, base: u64) {
         match self.allocations.at_mut(base) {
             Some(Object { state, .. }) => {
-                *state = State::Freed(runtime.graphs.allocations.freed_at(base))
+                *state = State::Freed(launches.history.allocation_nodes.freed_at(base))
             }
             None => self.frees.push(base),
         }

@@ -16,7 +16,7 @@ use parking_lot::RwLock;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::table::Function;
-use crate::interpose::dlsym::address_of;
+use crate::loader::address_of;
 
 /// One function in one copy of its library.
 #[derive(Clone, Copy, Debug)]

@@ -1,7 +1,7 @@
 //! Holds an operand against the object that its pointer belongs to.
 
 use super::operand::Operand;
-use crate::memory::copies::Span;
+use crate::findings::Span;
 use gpusafe_memory::objects::{Object, Registry, Source};
 
 pub enum Place {

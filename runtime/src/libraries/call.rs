@@ -13,7 +13,7 @@ use super::operand::Operands;
 use super::table::{Function, Routine};
 use super::{cublas, cublas_lt, nccl, scope, vectors};
 use crate::findings::host;
-use crate::process::{self, Runtime};
+use crate::findings::{FINDINGS, Findings};
 
 const SUCCESS: i32 = 0;
 
@@ -31,7 +31,7 @@ enum Decision {
 pub unsafe fn run(target: &Target, words: &Words) -> i32 {
     // SAFETY: the caller's promise.
     let pass_on = || unsafe { forward(target.address, words) };
-    let Some(runtime) = process::runtime().filter(|_| !scope::in_call()) else {
+    let Some(findings) = FINDINGS.get().filter(|_| !scope::in_call()) else {
         return pass_on();
     };
     let routine = target.function.routine;
@@ -44,7 +44,7 @@ pub unsafe fn run(target: &Target, words: &Words) -> i32 {
         _ => {
             // SAFETY: the caller's promise.
             let operands = || unsafe { operands(target, words) };
-            let decide = AssertUnwindSafe(|| decide(runtime, target.function, operands()));
+            let decide = AssertUnwindSafe(|| decide(findings, target.function, operands()));
             match catch_unwind(decide).unwrap_or(Decision::Unchecked) {
                 Decision::Skipped => return SUCCESS,
                 decision => decision == Decision::Checked,
@@ -73,7 +73,7 @@ unsafe fn operands(target: &Target, words: &Words) -> Option<Operands> {
     }
 }
 
-fn decide(runtime: &Runtime, function: &Function, operands: Option<Operands>) -> Decision {
+fn decide(findings: &Findings, function: &Function, operands: Option<Operands>) -> Decision {
     // Other ranks would wait for ever for a collective that one left out.
     let skips = !function.routine.is_nccl();
     let mut checked = operands
@@ -81,20 +81,20 @@ fn decide(runtime: &Runtime, function: &Function, operands: Option<Operands>) ->
         .is_some_and(|operands| !operands.incomplete);
     let mut reported = false;
     for operand in operands.iter().flat_map(|operands| &operands.list) {
-        let place = bounds::place(&runtime.objects.read(), operand, runtime.captures.any());
+        let place = bounds::place(&findings.objects.read(), operand, findings.captures.any());
         checked &= matches!(place, Place::Inside);
         let Place::Outside(object) = place else {
             continue;
         };
         let mut notes = vec![format!("operand {} has {}", operand.name, operand.shape)];
-        if runtime.options.on_error != OnError::Stop {
+        if findings.process.options.on_error != OnError::Stop {
             notes.push(match skips {
                 true => "the call is left out, so its results are not written".into(),
                 false => "the call runs all the same, since other ranks wait for it".into(),
             });
         }
         let name = function.documented_name();
-        let verdict = host::bad_operand(runtime, &name, operand.span(), object.as_ref(), notes);
+        let verdict = host::bad_operand(findings, &name, operand.span(), object.as_ref(), notes);
         reported |= verdict != Verdict::Suppressed;
     }
     if reported && skips {

@@ -8,7 +8,7 @@ use gpusafe_stacks::library_at;
 
 use super::binding::{self, Target};
 use super::{entry, table};
-use crate::interpose::dlsym::system_dlsym;
+use crate::loader::system_dlsym;
 use crate::process;
 
 /// Whether [`find`] is to answer this call of `dlsym`, which returns to `caller`.

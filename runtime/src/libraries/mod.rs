@@ -8,7 +8,6 @@ mod arguments;
 mod binding;
 mod bounds;
 mod call;
-mod closed;
 mod cublas;
 mod cublas_lt;
 pub mod dlsym;
@@ -20,4 +19,4 @@ mod scope;
 mod table;
 mod vectors;
 
-pub use {closed::closed_code, scope::in_checked_call};
+pub use scope::in_checked_call;

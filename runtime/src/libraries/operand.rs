@@ -5,7 +5,7 @@ use std::fmt;
 use gpusafe_report::{Operation, counted};
 use smallvec::SmallVec;
 
-use crate::memory::copies::Span;
+use crate::findings::Span;
 
 /// Lines of contiguous elements. All distances count elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,16 +5,14 @@ use std::sync::atomic::Ordering;
 use gpusafe_memory::heap::Request;
 use gpusafe_mmu::Error;
 
+use super::{MEMORY, Memory};
 use super::{ordered_pools, release};
 use crate::contexts::Context;
 use crate::cuda::driver::cuDeviceGetMemPool;
 use crate::cuda::{self, ContextHandle, Pool, Status, Stream, StreamInfo, device_attribute, get};
+use crate::history::{PADDING, padded};
 use crate::interpose::{Out, hooks};
-use crate::process::Runtime;
 use gpusafe_memory::objects::{Object, Source};
-
-/// Added to the end of what CUDA allocates, so that the next object is not the next byte.
-pub const PADDING: u64 = 512;
 
 /// The context that an object dies with. Stream-ordered memory belongs to its pool, and outlives a reset.
 fn owner(context: &Context, source: &Source) -> Option<ContextHandle> {
@@ -31,7 +29,7 @@ fn describe(context: &Context, base: u64, size: u64, source: Source) -> Object {
 
 /// Has the heap place an object, or says why CUDA must serve it.
 fn place(
-    runtime: &Runtime,
+    memory: &Memory,
     context: &Context,
     size: u64,
     source: Source,
@@ -51,16 +49,16 @@ fn place(
         stack: gpusafe_stacks::capture(),
         stream,
     };
-    let attempt = || runtime.with_heap(|heap| heap.allocate(&request));
+    let attempt = || memory.with_heap(|heap| heap.allocate(&request));
     match attempt() {
-        Err(Error::OutOfMemory | Error::OverQuota) if release::reclaim(runtime) => attempt(),
+        Err(Error::OutOfMemory | Error::OverQuota) if release::reclaim(memory) => attempt(),
         outcome => outcome,
     }
 }
 
 /// Lets CUDA allocate `size` bytes and some padding, and tracks the result.
 fn track(
-    runtime: &Runtime,
+    memory: &Memory,
     context: Option<&Context>,
     out: Out<u64>,
     size: u64,
@@ -70,16 +68,20 @@ fn track(
     let Some(context) = context.filter(|_| size != 0) else {
         return allocate(size);
     };
-    let link = runtime.link().filter(|_| source != Source::Pinned);
+    let link = memory
+        .process
+        .link
+        .as_ref()
+        .filter(|_| source != Source::Pinned);
     let Ok(_admission) = link.map(|link| link.admit(size)).transpose() else {
         return Status::OUT_OF_MEMORY;
     };
     let is_limited =
-        matches!(source, Source::StreamOrdered(pool) if ordered_pools::is_limited(runtime, pool));
+        matches!(source, Source::StreamOrdered(pool) if ordered_pools::is_limited(memory, pool));
     let mut taken = size.saturating_add(if is_limited { 0 } else { PADDING });
     let mut status = allocate(taken);
     if status == Status::OUT_OF_MEMORY {
-        release::reclaim(runtime);
+        release::reclaim(memory);
         taken = size;
         status = allocate(taken);
     }
@@ -88,7 +90,7 @@ fn track(
             extent: base..base + taken,
             ..describe(context, base, size, source)
         };
-        let (mut objects, is_node) = (runtime.objects.write(), object.is_node());
+        let (mut objects, is_node) = (memory.objects.write(), object.is_node());
         objects.insert(object);
         if is_node {
             objects.add_node(base..base + size, Some(context.handle));
@@ -101,14 +103,16 @@ fn track(
     status
 }
 
-fn note_unguarded(runtime: &Runtime, why: &Error) {
-    runtime.note(format!("some allocations have no guard pages: {why}"));
+fn note_unguarded(memory: &Memory, why: &Error) {
+    memory
+        .process
+        .note(format!("some allocations have no guard pages: {why}"));
 }
 
 /// Serves device memory. Whatever gpusafe cannot place goes to `native`, so that errors, out of
 /// memory among them, are CUDA's own.
 fn serve(
-    runtime: &Runtime,
+    memory: &Memory,
     context: Option<&Context>,
     out: Out<u64>,
     size: u64,
@@ -118,16 +122,16 @@ fn serve(
     let Some(context) = context.filter(|_| size != 0 && !out.is_null()) else {
         return native(size);
     };
-    match place(runtime, context, size, source.clone(), stream) {
+    match place(memory, context, size, source.clone(), stream) {
         Ok(base) => {
             out.set(base);
             Status::SUCCESS
         }
         Err(Error::OverQuota) => Status::OUT_OF_MEMORY,
         Err(why) => {
-            let status = track(runtime, Some(context), out, size, source, native);
+            let status = track(memory, Some(context), out, size, source, native);
             if status.is_ok() {
-                note_unguarded(runtime, &why);
+                note_unguarded(memory, &why);
             }
             status
         }
@@ -147,7 +151,7 @@ fn pitched(context: &Context, width: u64, height: u64, element: u32) -> Option<(
 
 /// As [`serve`], for `height` rows. What CUDA serves has CUDA's pitch, and no padding.
 fn serve_rows(
-    runtime: &Runtime,
+    memory: &Memory,
     context: &Context,
     [out, pitch]: [Out<u64>; 2],
     (width, height, element): (u64, u64, u32),
@@ -155,7 +159,7 @@ fn serve_rows(
 ) -> Status {
     // An empty object cannot be placed, so CUDA judges what it is expected to refuse.
     let (row, size) = pitched(context, width, height, element).unwrap_or_default();
-    let why = match place(runtime, context, size, Source::Pitched, None) {
+    let why = match place(memory, context, size, Source::Pitched, None) {
         Ok(base) => {
             out.set(base);
             pitch.set(row);
@@ -164,7 +168,7 @@ fn serve_rows(
         Err(Error::OverQuota) => return Status::OUT_OF_MEMORY,
         Err(why) => why,
     };
-    let asked = runtime.link().filter(|_| size != 0);
+    let asked = memory.process.link.as_ref().filter(|_| size != 0);
     let Ok(_admission) = asked.map(|link| link.admit(size)).transpose() else {
         return Status::OUT_OF_MEMORY;
     };
@@ -173,31 +177,31 @@ fn serve_rows(
         && let (Some(base @ 1..), Some(row)) = (out.get(), pitch.get())
     {
         let object = describe(context, base, row * height, Source::Pitched);
-        runtime.objects.write().insert(object);
-        if let Some(link) = runtime.link() {
+        memory.objects.write().insert(object);
+        if let Some(link) = memory.process.link.as_ref() {
             link.allocated(context.gpu, base, row * height);
         }
-        note_unguarded(runtime, &why);
+        note_unguarded(memory, &why);
     }
     status
 }
 
 fn stream_ordered(
-    runtime: &Runtime,
+    memory: &Memory,
     out: Out<u64>,
     size: u64,
     pool: Option<Pool>,
     stream: Stream,
     native: impl Fn(u64) -> Status,
 ) -> Status {
-    if runtime.captures.holds(stream) {
-        let status = native(crate::launch::padded(size));
+    if memory.captures.holds(stream) {
+        let status = native(padded(size));
         if let Some(base) = out.get().filter(|_| status.is_ok()) {
-            runtime.graphs.allocations.added(base, size);
+            memory.history.allocation_nodes.added(base, size);
         }
         return status;
     }
-    let Ok((context, stream)) = runtime.contexts.stream(stream) else {
+    let Ok((context, stream)) = memory.contexts.stream(stream) else {
         return native(size);
     };
     let device = context.gpu.ordinal;
@@ -205,11 +209,11 @@ fn stream_ordered(
         return native(size);
     };
     let source = Source::StreamOrdered(pool);
-    if ordered_pools::served(runtime, pool, |usage| usage.device) != Some(device) {
-        return track(runtime, Some(&context), out, size, source, native);
+    if ordered_pools::served(memory, pool, |usage| usage.device) != Some(device) {
+        return track(memory, Some(&context), out, size, source, native);
     }
     serve(
-        runtime,
+        memory,
         Some(&context),
         out,
         size,
@@ -219,41 +223,42 @@ fn stream_ordered(
 }
 
 hooks! {
-    fn cuMemAlloc_v2(out: Out<u64>, size: u64) = |runtime, call| {
-        crate::frameworks::attach(runtime);
+    for MEMORY;
+    fn cuMemAlloc_v2(out: Out<u64>, size: u64) = |memory, call| {
+        (memory.before_allocation)(memory.process);
         // SAFETY: the program's own call, for another size.
         let native = |size| call.with(|driver| unsafe { driver(out, size) });
-        serve(runtime, runtime.context().ok().as_deref(), out, size, (Source::Device, None), native)
+        serve(memory, memory.contexts.current().ok().as_deref(), out, size, (Source::Device, None), native)
     };
-    fn cuMemAllocPitch_v2(out: Out<u64>, pitch: Out<u64>, width: u64, height: u64, element: u32) = |runtime, call| {
-        let Some(context) = runtime.context().ok().filter(|_| !out.is_null() && !pitch.is_null()) else {
+    fn cuMemAllocPitch_v2(out: Out<u64>, pitch: Out<u64>, width: u64, height: u64, element: u32) = |memory, call| {
+        let Some(context) = memory.contexts.current().ok().filter(|_| !out.is_null() && !pitch.is_null()) else {
             return call.forward();
         };
-        serve_rows(runtime, &context, [out, pitch], (width, height, element), || call.forward())
+        serve_rows(memory, &context, [out, pitch], (width, height, element), || call.forward())
     };
-    fn cuMemAllocAsync | cuMemAllocAsync_ptsz(out: Out<u64>, size: u64, stream: Stream) = |runtime, call| {
+    fn cuMemAllocAsync | cuMemAllocAsync_ptsz(out: Out<u64>, size: u64, stream: Stream) = |memory, call| {
         // SAFETY: the program's own call, for another size.
         let native = |size| call.with(|driver| unsafe { driver(out, size, stream) });
-        stream_ordered(runtime, out, size, None, call.stream(stream), native)
+        stream_ordered(memory, out, size, None, call.stream(stream), native)
     };
-    fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(out: Out<u64>, size: u64, pool: Pool, stream: Stream) = |runtime, call| {
+    fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(out: Out<u64>, size: u64, pool: Pool, stream: Stream) = |memory, call| {
         // SAFETY: the program's own call, for another size.
         let native = |size| call.with(|driver| unsafe { driver(out, size, pool, stream) });
-        stream_ordered(runtime, out, size, Some(pool), call.stream(stream), native)
+        stream_ordered(memory, out, size, Some(pool), call.stream(stream), native)
     };
-    fn cuMemAllocManaged(out: Out<u64>, size: u64, flags: u32) = |runtime, call| {
+    fn cuMemAllocManaged(out: Out<u64>, size: u64, flags: u32) = |memory, call| {
         // SAFETY: the program's own call, for another size.
         let native = |size| call.with(|driver| unsafe { driver(out, size, flags) });
-        track(runtime, runtime.context().ok().as_deref(), out, size, Source::Managed, native)
+        track(memory, memory.contexts.current().ok().as_deref(), out, size, Source::Managed, native)
     };
-    fn cuMemHostAlloc(out: Out<u64>, size: u64, flags: u32) = |runtime, call| {
+    fn cuMemHostAlloc(out: Out<u64>, size: u64, flags: u32) = |memory, call| {
         // SAFETY: the program's own call, for another size.
         let native = |size| call.with(|driver| unsafe { driver(out, size, flags) });
-        track(runtime, runtime.context().ok().as_deref(), out, size, Source::Pinned, native)
+        track(memory, memory.contexts.current().ok().as_deref(), out, size, Source::Pinned, native)
     };
-    fn cuMemAllocHost_v2(out: Out<u64>, size: u64) = |runtime, call| {
+    fn cuMemAllocHost_v2(out: Out<u64>, size: u64) = |memory, call| {
         // SAFETY: the program's own call, for another size.
         let native = |size| call.with(|driver| unsafe { driver(out, size) });
-        track(runtime, runtime.context().ok().as_deref(), out, size, Source::Pinned, native)
+        track(memory, memory.contexts.current().ok().as_deref(), out, size, Source::Pinned, native)
     };
 }

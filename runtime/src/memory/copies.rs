@@ -5,64 +5,13 @@ use std::ffi::c_void;
 use gpusafe_report::Operation::{self, Read, Write};
 use smallvec::SmallVec;
 
+use super::{MEMORY, Memory};
 use crate::cuda::{
     BatchCopy3d, BatchSide, BatchWord, Copy2d, Copy3d, Side2d, Side3d, Status, Stream, memory_type,
 };
-use crate::findings::{self, host};
+use crate::findings::{self, Finder, Span, host};
 use crate::interpose::{Call, hooks, read, slice};
-use crate::process::Runtime;
-use gpusafe_memory::objects::{Object, Registry, Source};
-
-/// Finds the object whose bounds apply at an address.
-pub type Finder = fn(&Registry, u64) -> Option<&Object>;
-
-/// The bytes from the first that a call touches to the last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
-    pub operation: Operation,
-    pub address: u64,
-    pub length: u64,
-}
-
-impl Span {
-    pub fn new(operation: Operation, address: u64, length: u64) -> Self {
-        Self {
-            operation,
-            address,
-            length,
-        }
-    }
-
-    /// `height` rows of `width` bytes, `pitch` bytes apart.
-    pub fn rows(operation: Operation, address: u64, pitch: u64, width: u64, height: u64) -> Self {
-        let empty = width == 0 || height == 0;
-        Self::new(
-            operation,
-            address,
-            if empty {
-                0
-            } else {
-                pitch.saturating_mul(height - 1).saturating_add(width)
-            },
-        )
-    }
-
-    /// The object that this oversteps, or that is freed; `Some(None)` if it hits nothing at all.
-    pub fn violation(&self, objects: &Registry, find: Finder) -> Option<Option<Object>> {
-        if self.length == 0 {
-            return None;
-        }
-        match find(objects, self.address) {
-            // The rest of a partly registered buffer is ordinary host memory.
-            Some(object) if object.source == Source::Registered => None,
-            Some(object) => (!object.is_live() || !object.holds(self.address, self.length))
-                .then(|| Some(object.clone())),
-            None => objects
-                .owns(self.address)
-                .then(|| objects.suspect(self.address, 1).cloned()),
-        }
-    }
-}
+use gpusafe_memory::objects::Registry;
 
 fn side_span(operation: Operation, side: &Side3d, [width, height, depth]: [u64; 3]) -> Span {
     let start = match side.memory {
@@ -163,12 +112,12 @@ unsafe fn batch(to: *const u64, from: *const u64, lengths: *const u64, count: us
 
 /// Reports the first bad span, if there is one. `name` is the call.
 pub fn check(
-    runtime: &Runtime,
+    memory: &Memory,
     name: &str,
     find: Finder,
     spans: impl IntoIterator<Item = Span>,
 ) -> bool {
-    let objects = runtime.objects.read();
+    let objects = memory.objects.read();
     let Some((span, object)) = spans
         .into_iter()
         .find_map(|span| Some((span, span.violation(&objects, find)?)))
@@ -176,45 +125,46 @@ pub fn check(
         return true;
     };
     drop(objects);
-    host::bad_span(runtime, name, span, object.as_ref());
+    host::bad_span(memory.findings, name, span, object.as_ref());
     false
 }
 
 /// Runs the call unless it is out of bounds. A copy may have waited for kernels, so their
 /// findings come before it returns.
 fn checked<F: Copy>(
-    runtime: &Runtime,
+    memory: &Memory,
     call: &Call<'_, F>,
     stream: Stream,
     spans: impl IntoIterator<Item = Span>,
 ) -> Status {
-    if !check(runtime, call.name(), Registry::innermost, spans) {
+    if !check(memory, call.name(), Registry::innermost, spans) {
         return Status::INVALID_VALUE;
     }
-    let status = crate::launch::queued(runtime, call, stream);
+    let queuing = memory.captures.queue(call.stream(stream));
+    let status = call.forward();
+    drop(queuing);
     if status.is_ok() {
-        findings::after_wait(runtime);
+        findings::after_wait(memory.findings);
     }
     status
 }
 
 /// As [`checked`]. What goes into a graph is checked when the graph is launched.
 fn queued<F: Copy>(
-    runtime: &Runtime,
+    memory: &Memory,
     call: &Call<'_, F>,
     stream: Stream,
     spans: impl IntoIterator<Item = Span>,
 ) -> Status {
-    if runtime.captures.holds(call.stream(stream)) {
+    if memory.captures.holds(call.stream(stream)) {
         return call.forward();
     }
     let spans: SmallVec<[Span; 2]> = spans.into_iter().collect();
-    let status = checked(runtime, call, stream, spans.iter().copied());
+    let status = checked(memory, call, stream, spans.iter().copied());
     if status.is_ok() {
-        runtime
-            .memory
+        memory
             .pinned
-            .copied(runtime, call.name(), call.stream(stream), &spans);
+            .copied(memory, call.name(), call.stream(stream), &spans);
     }
     status
 }
@@ -223,9 +173,10 @@ fn queued<F: Copy>(
 macro_rules! operations {
     ($($($now:ident)|+, $($later:ident)|+ ($($arg:ident: $ty:ty),*) => $spans:expr;)* @and $($rest:tt)*) => {
         hooks! {
+            for MEMORY;
             $(
-                fn $($now)|+($($arg: $ty),*) = |runtime, call| checked(runtime, call, Stream::default(), $spans);
-                fn $($later)|+($($arg: $ty,)* stream: Stream) = |runtime, call| queued(runtime, call, stream, $spans);
+                fn $($now)|+($($arg: $ty),*) = |memory, call| checked(memory, call, Stream::default(), $spans);
+                fn $($later)|+($($arg: $ty,)* stream: Stream) = |memory, call| queued(memory, call, stream, $spans);
             )*
             $($rest)*
         }
@@ -271,34 +222,34 @@ operations! {
         to: *const u64, from: *const u64, lengths: *const u64, count: usize,
         attributes: *mut c_void, indexes: *mut usize, attribute_count: usize, failed: *mut usize, stream: Stream
     // SAFETY: pointer arguments.
-    ) = |runtime, call| queued(runtime, call, stream, unsafe { batch(to, from, lengths, count) });
+    ) = |memory, call| queued(memory, call, stream, unsafe { batch(to, from, lengths, count) });
     fn cuMemcpyBatchAsync_v2 | cuMemcpyBatchAsync_v2_ptsz(
         to: *const u64, from: *const u64, lengths: *const u64, count: usize,
         attributes: *mut c_void, indexes: *mut usize, attribute_count: usize, stream: Stream
     // SAFETY: pointer arguments.
-    ) = |runtime, call| queued(runtime, call, stream, unsafe { batch(to, from, lengths, count) });
+    ) = |memory, call| queued(memory, call, stream, unsafe { batch(to, from, lengths, count) });
     fn cuMemcpy3DBatchAsync | cuMemcpy3DBatchAsync_ptsz(count: usize, copies: *const BatchCopy3d, failed: *mut usize, flags: u64, stream: Stream) =
         // SAFETY: a pointer argument.
-        |runtime, call| queued(runtime, call, stream, unsafe { slice(copies, count) }.iter().flat_map(spans_in_batch));
+        |memory, call| queued(memory, call, stream, unsafe { slice(copies, count) }.iter().flat_map(spans_in_batch));
     fn cuMemcpy3DBatchAsync_v2 | cuMemcpy3DBatchAsync_v2_ptsz(count: usize, copies: *const BatchCopy3d, flags: u64, stream: Stream) =
         // SAFETY: a pointer argument.
-        |runtime, call| queued(runtime, call, stream, unsafe { slice(copies, count) }.iter().flat_map(spans_in_batch));
+        |memory, call| queued(memory, call, stream, unsafe { slice(copies, count) }.iter().flat_map(spans_in_batch));
     fn cuMemcpyWithAttributesAsync | cuMemcpyWithAttributesAsync_ptsz(to: u64, from: u64, length: u64, attributes: *mut c_void, stream: Stream) =
-        |runtime, call| queued(runtime, call, stream, linear(to, from, length));
+        |memory, call| queued(memory, call, stream, linear(to, from, length));
     fn cuMemcpy3DWithAttributesAsync | cuMemcpy3DWithAttributesAsync_ptsz(copy: *const BatchCopy3d, flags: u64, stream: Stream) =
         // SAFETY: a pointer argument.
-        |runtime, call| queued(runtime, call, stream, unsafe { read(copy) }.iter().flat_map(spans_in_batch));
+        |memory, call| queued(memory, call, stream, unsafe { read(copy) }.iter().flat_map(spans_in_batch));
     fn cuStreamWriteValue32 | cuStreamWriteValue32_ptsz | cuStreamWriteValue32_v2 | cuStreamWriteValue32_v2_ptsz(stream: Stream, to: u64, value: u32, flags: u32) =
-        |runtime, call| queued(runtime, call, stream, [Span::new(Write, to, 4)]);
+        |memory, call| queued(memory, call, stream, [Span::new(Write, to, 4)]);
     fn cuStreamWriteValue64 | cuStreamWriteValue64_ptsz | cuStreamWriteValue64_v2 | cuStreamWriteValue64_v2_ptsz(stream: Stream, to: u64, value: u64, flags: u32) =
-        |runtime, call| queued(runtime, call, stream, [Span::new(Write, to, 8)]);
+        |memory, call| queued(memory, call, stream, [Span::new(Write, to, 8)]);
     fn cuStreamWaitValue32 | cuStreamWaitValue32_ptsz | cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz(stream: Stream, at: u64, value: u32, flags: u32) =
-        |runtime, call| queued(runtime, call, stream, [Span::new(Read, at, 4)]);
+        |memory, call| queued(memory, call, stream, [Span::new(Read, at, 4)]);
     fn cuStreamWaitValue64 | cuStreamWaitValue64_ptsz | cuStreamWaitValue64_v2 | cuStreamWaitValue64_v2_ptsz(stream: Stream, at: u64, value: u64, flags: u32) =
-        |runtime, call| queued(runtime, call, stream, [Span::new(Read, at, 8)]);
+        |memory, call| queued(memory, call, stream, [Span::new(Read, at, 8)]);
     fn cuStreamBatchMemOp | cuStreamBatchMemOp_ptsz | cuStreamBatchMemOp_v2 | cuStreamBatchMemOp_v2_ptsz(stream: Stream, count: u32, words: *const BatchWord, flags: u32) =
         // SAFETY: a pointer argument.
-        |runtime, call| queued(runtime, call, stream, unsafe { slice(words, count as usize) }.iter().filter_map(word_in_batch));
+        |memory, call| queued(memory, call, stream, unsafe { slice(words, count as usize) }.iter().filter_map(word_in_batch));
 }
 
 #[cfg(test)]

@@ -4,10 +4,10 @@ use gpusafe_report::Kind;
 use gpusafe_stacks::StackId;
 
 use super::release::{free_now, refund};
+use super::{MEMORY, Memory};
 use crate::cuda::{Result, Status, Stream};
 use crate::findings::host;
 use crate::interpose::{Call, hooks};
-use crate::process::Runtime;
 use gpusafe_memory::heap::When;
 use gpusafe_memory::objects::{Object, Source, State};
 
@@ -34,7 +34,7 @@ impl Family {
 /// Ends the object at `address` if gpusafe is the one to free it. Otherwise the call is dealt
 /// with, by CUDA or as a finding, and the error is its status.
 fn claim<F: Copy>(
-    runtime: &Runtime,
+    memory: &Memory,
     call: &Call<'_, F>,
     address: u64,
     family: Family,
@@ -43,7 +43,7 @@ fn claim<F: Copy>(
         return Err(call.forward());
     }
     let stack = gpusafe_stacks::capture();
-    let mut objects = runtime.objects.write();
+    let mut objects = memory.objects.write();
     let known = objects
         .at(address)
         .or_else(|| objects.owner(address))
@@ -57,19 +57,19 @@ fn claim<F: Copy>(
         || (known.as_ref()).is_some_and(|object| object.source.is_allocation());
     drop(objects);
     let status = match live {
-        Some(object) => leave_to_cuda(runtime, object, stack, || call.forward()),
+        Some(object) => leave_to_cuda(memory, object, stack, || call.forward()),
         None if is_ours => Status::INVALID_VALUE,
         None => call.forward(),
     };
     if status == Status::INVALID_VALUE {
-        report(runtime, call.name(), address, known);
+        report(memory, call.name(), address, known);
     }
     Err(status)
 }
 
 /// Has CUDA `free` the live `object`, and ends that if CUDA agrees.
 fn leave_to_cuda(
-    runtime: &Runtime,
+    memory: &Memory,
     object: &Object,
     stack: StackId,
     free: impl FnOnce() -> Status,
@@ -77,13 +77,13 @@ fn leave_to_cuda(
     let address = object.base;
     // First, since another thread may be given the address right after.
     if !object.placed {
-        refund(runtime, address);
+        refund(memory, address);
     }
     let status = free();
     if !status.is_ok() && !object.placed {
-        charge_again(runtime, object);
+        charge_again(memory, object);
     }
-    let mut objects = runtime.objects.write();
+    let mut objects = memory.objects.write();
     // Another thread may have been given the address already.
     if status.is_ok() && objects.at(address).is_some_and(|now| now.id == object.id) {
         objects.end(address, State::Freed(stack));
@@ -96,7 +96,7 @@ fn leave_to_cuda(
     }
     drop(objects);
     if status.is_ok() && object.is_node() {
-        runtime.with_heap(|heap| {
+        memory.with_heap(|heap| {
             if object.source != Source::Graph {
                 heap.free_node(address..object.end());
             }
@@ -107,52 +107,53 @@ fn leave_to_cuda(
 }
 
 /// Undoes [`refund`]. Only the program's own device memory counts against the quota.
-fn charge_again(runtime: &Runtime, object: &Object) {
-    if let Some(link) = runtime.link()
+fn charge_again(memory: &Memory, object: &Object) {
+    if let Some(link) = memory.process.link.as_ref()
         && object.source.is_allocation()
         && object.source != Source::Pinned
         && let Some(context) =
-            (runtime.contexts.all().iter()).find(|context| context.gpu.ordinal == object.device)
+            (memory.contexts.all().iter()).find(|context| context.gpu.ordinal == object.device)
     {
         link.allocated(context.gpu, object.base, object.size);
     }
 }
 
 /// Reports a refused free of `address`, unless its object died with its context.
-fn report(runtime: &Runtime, call: &str, address: u64, known: Option<Object>) {
-    let object = known.or_else(|| runtime.objects.read().former_owner(address).cloned());
+fn report(memory: &Memory, call: &str, address: u64, known: Option<Object>) {
+    let object = known.or_else(|| memory.objects.read().former_owner(address).cloned());
     let exact = object.as_ref().filter(|object| object.base == address);
     let kind = match exact.map(|object| object.state) {
         Some(State::Destroyed(_)) => return,
         Some(State::Freed(_)) => Kind::DoubleFree,
         Some(State::Live) | None => Kind::InvalidFree,
     };
-    host::bad_free(runtime, call, kind, address, object.as_ref());
+    host::bad_free(memory.findings, call, kind, address, object.as_ref());
 }
 
 fn free<F: Copy>(
-    runtime: &Runtime,
+    memory: &Memory,
     call: &Call<'_, F>,
     address: u64,
     family: Family,
     finish: impl FnOnce(Object) -> Status,
 ) -> Status {
-    claim(runtime, call, address, family).map_or_else(|status| status, finish)
+    claim(memory, call, address, family).map_or_else(|status| status, finish)
 }
 
 hooks! {
+    for MEMORY;
     fn cuMemFree_v2(address: u64) =
-        |runtime, call| free(runtime, call, address, Family::Device, |object| free_now(runtime, object));
+        |memory, call| free(memory, call, address, Family::Device, |object| free_now(memory, object));
     fn cuMemFreeHost(address: u64) =
-        |runtime, call| free(runtime, call, address, Family::Host, |object| free_now(runtime, object));
-    fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: u64, stream: Stream) = |runtime, call| {
+        |memory, call| free(memory, call, address, Family::Host, |object| free_now(memory, object));
+    fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: u64, stream: Stream) = |memory, call| {
         let stream = call.stream(stream);
-        if runtime.captures.holds(stream) {
-            return call.then(|| runtime.graphs.allocations.free_added(address));
+        if memory.captures.holds(stream) {
+            return call.then(|| memory.history.allocation_nodes.free_added(address));
         }
-        free(runtime, call, address, Family::Ordered, |object| {
-            let when = runtime.contexts.stream(stream).map_or(When::Settled, |(_, stream)| When::InStream(stream));
-            runtime.with_heap(|heap| heap.free(object, when));
+        free(memory, call, address, Family::Ordered, |object| {
+            let when = memory.contexts.stream(stream).map_or(When::Settled, |(_, stream)| When::InStream(stream));
+            memory.with_heap(|heap| heap.free(object, when));
             Status::SUCCESS
         })
     };

@@ -18,6 +18,7 @@ use rand::RngExt;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use super::{MEMORY, Memory};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuMemImportFromShareableHandle, cuMemRelease};
 use crate::cuda::vmm::{DriverVmm, Mapping};
@@ -26,7 +27,7 @@ use crate::cuda::{
 };
 use crate::interpose::{Out, hooks};
 use crate::metadata::random;
-use crate::process::{self, Runtime};
+use crate::process;
 use gpusafe_memory::objects::{Object, Registry, Source, State};
 
 const MAGIC: [u8; 8] = *b"gpusafe1";
@@ -77,12 +78,12 @@ fn socket(server: [u8; 16]) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("gpusafe-ipc-{:032x}", u128::from_le_bytes(server)))
 }
 
-fn start_server(runtime: &'static Runtime) -> io::Result<[u8; 16]> {
+fn start_server(memory: &'static Memory) -> io::Result<[u8; 16]> {
     let server = random().random();
     let listener = UnixListener::bind_addr(&socket(server)?)?;
     process::spawn("gpusafe-ipc", move || {
         for client in listener.incoming() {
-            if let Err(error) = client.and_then(|client| answer(runtime, client)) {
+            if let Err(error) = client.and_then(|client| answer(memory, client)) {
                 tracing::debug!("cannot share memory: {error}");
                 std::thread::sleep(Duration::from_millis(1));
             }
@@ -95,7 +96,7 @@ fn is_live(objects: &Registry, base: u64, id: Option<u64>) -> bool {
     (objects.at(base)).is_some_and(|object| object.is_live() && Some(object.id) == id)
 }
 
-fn answer(runtime: &Runtime, mut client: UnixStream) -> io::Result<()> {
+fn answer(memory: &Memory, mut client: UnixStream) -> io::Result<()> {
     let uid = getsockopt(&client, sockopt::PeerCredentials)?.uid();
     if uid != 0 && uid != nix::unistd::geteuid().as_raw() {
         return Err(io::ErrorKind::PermissionDenied.into());
@@ -104,9 +105,9 @@ fn answer(runtime: &Runtime, mut client: UnixStream) -> io::Result<()> {
     let mut base = [0; 8];
     client.read_exact(&mut base)?;
     let base = u64::from_le_bytes(base);
-    let id = runtime.memory.ipc.lock().exported.get(&base).copied();
-    let fd = runtime.with_heap(|heap| {
-        let is_exported = is_live(&runtime.objects.read(), base, id);
+    let id = memory.ipc.lock().exported.get(&base).copied();
+    let fd = memory.with_heap(|heap| {
+        let is_exported = is_live(&memory.objects.read(), base, id);
         let (piece, _) = heap
             .backing(base)
             .filter(|_| is_exported)
@@ -146,25 +147,25 @@ fn fetch(ticket: &Ticket) -> io::Result<OwnedFd> {
     }
 }
 
-fn export(runtime: &'static Runtime, address: u64) -> Result<IpcHandle> {
-    let object = runtime.objects.read().owner(address).cloned();
+fn export(memory: &'static Memory, address: u64) -> Result<IpcHandle> {
+    let object = memory.objects.read().owner(address).cloned();
     let shareable = |object: &Object| {
         object.is_live()
             && object.holds(address, 1)
             && !matches!(object.source, Source::StreamOrdered(_))
     };
     let object = object.filter(shareable).ok_or(Status::INVALID_VALUE)?;
-    let backing = runtime.with_heap(|heap| heap.backing(object.base));
+    let backing = memory.with_heap(|heap| heap.backing(object.base));
     let (piece, offset) = backing.ok_or(Status::INVALID_VALUE)?;
-    let mut ipc = runtime.memory.ipc.lock();
+    let mut ipc = memory.ipc.lock();
     let server = match ipc.server {
         Some(server) => server,
         None => *ipc
             .server
-            .insert(start_server(runtime).map_err(|_| Status::MAP_FAILED)?),
+            .insert(start_server(memory).map_err(|_| Status::MAP_FAILED)?),
     };
     if ipc.exported.len().is_power_of_two() {
-        let objects = runtime.objects.read();
+        let objects = memory.objects.read();
         (ipc.exported).retain(|&base, &mut id| is_live(&objects, base, Some(id)));
     }
     ipc.exported.insert(object.base, object.id);
@@ -179,15 +180,15 @@ fn export(runtime: &'static Runtime, address: u64) -> Result<IpcHandle> {
     ticket.write().ok_or(Status::MAP_FAILED)
 }
 
-fn open(runtime: &Runtime, ticket: Ticket) -> Result<u64> {
-    let (context, _relaxed) = (runtime.context()?, Relaxed::new());
+fn open(memory: &Memory, ticket: Ticket) -> Result<u64> {
+    let (context, _relaxed) = (memory.contexts.current()?, Relaxed::new());
     let device = context.gpu.ordinal;
-    if runtime.memory.ipc.lock().server == Some(ticket.server) {
+    if memory.ipc.lock().server == Some(ticket.server) {
         return Err(Status::INVALID_CONTEXT);
     }
     // Fetched without the lock, since the other process may be asking this one at the same time.
     let fd = fetch(&ticket).map_err(|_| Status::INVALID_VALUE)?;
-    let mut ipc = runtime.memory.ipc.lock();
+    let mut ipc = memory.ipc.lock();
     if let Some(import) = ipc.imports.get_mut(&ticket) {
         import.mapping.protect(device, Protection::ReadWrite)?;
         import.opened += 1;
@@ -212,7 +213,7 @@ fn open(runtime: &Runtime, ticket: Ticket) -> Result<u64> {
     // Like CUDA, which enables peer access lazily here, let every GPU in that can reach it.
     for peer in cuda::devices().filter(|&peer| {
         peer != device
-            && runtime
+            && memory
                 .contexts
                 .all()
                 .iter()
@@ -235,7 +236,7 @@ fn open(runtime: &Runtime, ticket: Ticket) -> Result<u64> {
         Source::Imported,
         gpusafe_stacks::capture(),
     );
-    runtime.objects.write().insert(Object {
+    memory.objects.write().insert(Object {
         context: Some(context.handle),
         device,
         ..object
@@ -244,8 +245,8 @@ fn open(runtime: &Runtime, ticket: Ticket) -> Result<u64> {
 }
 
 /// None if `base` is not one of gpusafe's imports.
-fn close(runtime: &Runtime, base: u64) -> Option<Result<()>> {
-    let mut ipc = runtime.memory.ipc.lock();
+fn close(memory: &Memory, base: u64) -> Option<Result<()>> {
+    let mut ipc = memory.ipc.lock();
     let (&ticket, import) = ipc
         .imports
         .iter_mut()
@@ -256,14 +257,12 @@ fn close(runtime: &Runtime, base: u64) -> Option<Result<()>> {
     }
     let import = ipc.imports.remove(&ticket)?;
     drop(ipc);
-    let waited = runtime
+    let waited = memory
         .contexts
         .find(import.context)
-        .map_or(Ok(()), |context| {
-            crate::contexts::synchronize(runtime, &context)
-        });
+        .map_or(Ok(()), |context| memory.findings.synchronize(&context));
     let state = State::Freed(gpusafe_stacks::capture());
-    let mut objects = runtime.objects.write();
+    let mut objects = memory.objects.write();
     objects.end(base, state);
     objects.forget(base);
     // During a capture nothing can be waited for, which is no fault of this call.
@@ -274,9 +273,8 @@ fn close(runtime: &Runtime, base: u64) -> Option<Result<()>> {
     }))
 }
 
-pub fn context_ended(runtime: &Runtime, context: &Context) {
-    runtime
-        .memory
+pub fn context_ended(memory: &Memory, context: &Context) {
+    memory
         .ipc
         .lock()
         .imports
@@ -284,15 +282,16 @@ pub fn context_ended(runtime: &Runtime, context: &Context) {
 }
 
 hooks! {
-    fn cuIpcGetMemHandle(out: Out<IpcHandle>, address: u64) = |runtime, call| {
-        let placed = runtime.objects.read().owns(address);
-        if placed && !out.is_null() { export(runtime, address).map(|handle| out.set(handle)).into() } else { call.forward() }
+    for MEMORY;
+    fn cuIpcGetMemHandle(out: Out<IpcHandle>, address: u64) = |memory, call| {
+        let placed = memory.objects.read().owns(address);
+        if placed && !out.is_null() { export(memory, address).map(|handle| out.set(handle)).into() } else { call.forward() }
     };
-    fn cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2(out: Out<u64>, handle: IpcHandle, flags: u32) = |runtime, call| match Ticket::read(&handle) {
-        Some(ticket) => open(runtime, ticket).map(|base| out.set(base)).into(),
+    fn cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2(out: Out<u64>, handle: IpcHandle, flags: u32) = |memory, call| match Ticket::read(&handle) {
+        Some(ticket) => open(memory, ticket).map(|base| out.set(base)).into(),
         None => call.forward(),
     };
-    fn cuIpcCloseMemHandle(base: u64) = |runtime, call| close(runtime, base).map_or_else(|| call.forward(), Status::from);
+    fn cuIpcCloseMemHandle(base: u64) = |memory, call| close(memory, base).map_or_else(|| call.forward(), Status::from);
 }
 
 #[cfg(test)]

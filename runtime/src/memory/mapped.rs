@@ -8,13 +8,13 @@ use std::ops::Range;
 use rangemap::RangeSet;
 
 use super::queries::set_peer_access;
+use super::{MEMORY, Memory};
 use crate::contexts::Context;
 use crate::cuda::driver::{
     cuDeviceTotalMem_v2, cuMemGetAllocationPropertiesFromHandle, cuMemHostGetDevicePointer_v2,
 };
 use crate::cuda::{self, AccessDesc, AllocationProp, ContextHandle, Location, get};
 use crate::interpose::{Out, hooks, slice};
-use crate::process::Runtime;
 use gpusafe_memory::objects::{Object, Registry, Source, State};
 use gpusafe_mmu::{Handle, Piece};
 
@@ -137,17 +137,14 @@ impl Ranges {
     }
 }
 
-fn change(runtime: &Runtime, change: impl FnOnce(&mut Ranges, &mut Registry)) {
-    change(
-        &mut runtime.memory.ranges.lock(),
-        &mut runtime.objects.write(),
-    );
+fn change(memory: &Memory, change: impl FnOnce(&mut Ranges, &mut Registry)) {
+    change(&mut memory.ranges.lock(), &mut memory.objects.write());
 }
 
 /// Lets the heap tag blocks in a new mapping, if that is of PyTorch's `expandable_segments`. Those
 /// reserve more than the GPU has. Other libraries know their mappings by address, as NCCL does.
-fn offer_to_heap(runtime: &Runtime, addresses: Range<u64>, handle: u64) -> Option<()> {
-    let reservation = runtime.memory.ranges.lock().reservation(addresses.start)?;
+fn offer_to_heap(memory: &Memory, addresses: Range<u64>, handle: u64) -> Option<()> {
+    let reservation = memory.ranges.lock().reservation(addresses.start)?;
     let prop: AllocationProp =
         get(|prop| cuMemGetAllocationPropertiesFromHandle(prop, handle)).ok()?;
     let device = (prop.location.kind == Location::DEVICE).then_some(prop.location.id)?;
@@ -158,11 +155,11 @@ fn offer_to_heap(runtime: &Runtime, addresses: Range<u64>, handle: u64) -> Optio
         bytes: addresses.end - addresses.start,
     };
     (reservation.end - reservation.start > total)
-        .then(|| runtime.with_heap(|heap| heap.mapped(reservation, addresses.start, piece)))
+        .then(|| memory.with_heap(|heap| heap.mapped(reservation, addresses.start, piece)))
 }
 
-pub fn context_ended(runtime: &Runtime, context: &Context) {
-    change(runtime, |ranges, objects| {
+pub fn context_ended(memory: &Memory, context: &Context) {
+    change(memory, |ranges, objects| {
         let owned = ranges
             .registrations
             .iter()
@@ -174,18 +171,19 @@ pub fn context_ended(runtime: &Runtime, context: &Context) {
 }
 
 hooks! {
-    fn cuMemAddressReserve(out: Out<u64>, size: u64, alignment: u64, hint: u64, flags: u64) = |runtime, call| call.then(|| {
+    for MEMORY;
+    fn cuMemAddressReserve(out: Out<u64>, size: u64, alignment: u64, hint: u64, flags: u64) = |memory, call| call.then(|| {
         if let Some(start @ 1..) = out.get() {
-            runtime.memory.ranges.lock().reserve(start..start + size, start == hint);
+            memory.ranges.lock().reserve(start..start + size, start == hint);
         }
     });
-    fn cuMemAddressFree(address: u64, size: u64) = |runtime, call| {
-        runtime.with_heap(|heap| heap.unreserved(address));
+    fn cuMemAddressFree(address: u64, size: u64) = |memory, call| {
+        memory.with_heap(|heap| heap.unreserved(address));
         // Held across the call, or another thread could be given these addresses first.
-        let mut ranges = runtime.memory.ranges.lock();
+        let mut ranges = memory.ranges.lock();
         call.then(|| {
             ranges.unreserve(&(address..address + size));
-            let mut objects = runtime.objects.write();
+            let mut objects = memory.objects.write();
             if let Some(base) = objects.owner(address).filter(|object| object.source == Source::Mapped).map(|object| object.base) {
                 objects.forget(base);
             }
@@ -194,35 +192,35 @@ hooks! {
             }
         })
     };
-    fn cuMemMap(address: u64, size: u64, offset: u64, handle: u64, flags: u64) = |runtime, call| call.then(|| {
-        change(runtime, |ranges, objects| {
+    fn cuMemMap(address: u64, size: u64, offset: u64, handle: u64, flags: u64) = |memory, call| call.then(|| {
+        change(memory, |ranges, objects| {
             ranges.mapped.insert(address..address + size);
             ranges.publish_all(objects, address..address + size);
         });
-        offer_to_heap(runtime, address..address + size, handle);
+        offer_to_heap(memory, address..address + size, handle);
     });
-    fn cuMemUnmap(address: u64, size: u64) = |runtime, call| call.then(|| {
-        runtime.with_heap(|heap| heap.unmapped(address..address + size, State::Freed(gpusafe_stacks::capture())));
-        change(runtime, |ranges, objects| {
+    fn cuMemUnmap(address: u64, size: u64) = |memory, call| call.then(|| {
+        memory.with_heap(|heap| heap.unmapped(address..address + size, State::Freed(gpusafe_stacks::capture())));
+        change(memory, |ranges, objects| {
             ranges.mapped.remove(address..address + size);
             ranges.publish_all(objects, address..address + size);
         });
     });
-    fn cuMemSetAccess(address: u64, size: u64, access: *const AccessDesc, count: usize) = |runtime, call| call.then(|| {
-        let Some(owner) = runtime.with_heap(|heap| heap.device_of(address)) else { return };
+    fn cuMemSetAccess(address: u64, size: u64, access: *const AccessDesc, count: usize) = |memory, call| call.then(|| {
+        let Some(owner) = memory.with_heap(|heap| heap.device_of(address)) else { return };
         // SAFETY: a pointer argument.
         let peers = unsafe { slice(access, count) }.iter().filter(|access| access.flags != 0 && access.location.kind == Location::DEVICE);
         for peer in peers.map(|access| access.location.id).filter(|&peer| peer != owner) {
-            set_peer_access(runtime, owner, peer);
+            set_peer_access(memory, owner, peer);
         }
     });
-    fn cuMemHostRegister | cuMemHostRegister_v2(host: u64, size: u64, flags: u32) = |runtime, call| call.then(|| {
-        if let (Ok(context), Ok(device)) = (runtime.context(), get(|device| cuMemHostGetDevicePointer_v2(device, host, 0))) {
-            change(runtime, |ranges, objects| ranges.register(objects, host, device..device + size, context.handle));
+    fn cuMemHostRegister | cuMemHostRegister_v2(host: u64, size: u64, flags: u32) = |memory, call| call.then(|| {
+        if let (Ok(context), Ok(device)) = (memory.contexts.current(), get(|device| cuMemHostGetDevicePointer_v2(device, host, 0))) {
+            change(memory, |ranges, objects| ranges.register(objects, host, device..device + size, context.handle));
         }
     });
     fn cuMemHostUnregister(host: u64) =
-        |runtime, call| call.then(|| change(runtime, |ranges, objects| ranges.unregister(objects, host)));
+        |memory, call| call.then(|| change(memory, |ranges, objects| ranges.unregister(objects, host)));
 }
 
 #[cfg(test)]

@@ -13,12 +13,23 @@ mod tensor_maps;
 
 use std::sync::atomic::AtomicBool;
 
-use parking_lot::Mutex;
+use gpusafe_memory::heap::{Heap, Notice};
+use gpusafe_memory::objects::Registry;
+use gpusafe_memory::timeline::Timeline;
+use parking_lot::{Mutex, RwLock};
 
-pub use allocate::PADDING;
-pub use release::{context_ended, refund};
+pub use release::context_ended;
 
+use crate::captures::Captures;
+use crate::contexts::Contexts;
+use crate::cuda::vmm::DriverVmm;
+use crate::findings::{Findings, host};
+use crate::history::History;
 use crate::interpose::Hooks;
+use crate::modules::Modules;
+use crate::process::{Part, Process};
+
+pub static MEMORY: Part<Memory> = Part::new();
 
 pub const HOOKS: &[Hooks] = &[
     allocate::HOOKS,
@@ -32,14 +43,74 @@ pub const HOOKS: &[Hooks] = &[
 ];
 
 /// What these calls must remember, besides the objects.
-#[derive(Default)]
 pub struct Memory {
+    pub process: &'static Process,
+    pub objects: &'static RwLock<Registry>,
+    pub timeline: &'static Timeline,
+    pub contexts: &'static Contexts,
+    pub captures: &'static Captures,
+    pub modules: &'static Modules,
+    pub history: &'static History,
+    pub findings: &'static Findings,
+    heap: &'static Mutex<Heap<DriverVmm>>,
+    /// Lets a framework that was loaded late be noticed.
+    before_allocation: fn(&Process),
     /// Those that CUDA serves and that have a size limit.
     limited_pools: Mutex<rustc_hash::FxHashSet<crate::cuda::Pool>>,
     ranges: Mutex<mapped::Ranges>,
     ipc: Mutex<ipc::Ipc>,
     pub pinned: pinned::PinnedCache,
-    pub shadow: crate::pools::Shadow,
     /// Some context may reach another's memory.
     peers: AtomicBool,
+}
+
+impl Memory {
+    pub fn new(
+        findings: &'static Findings,
+        heap: &'static Mutex<Heap<DriverVmm>>,
+        before_allocation: fn(&Process),
+    ) -> Self {
+        Self {
+            process: findings.process,
+            objects: findings.objects,
+            timeline: findings.timeline,
+            contexts: findings.contexts,
+            captures: findings.captures,
+            modules: findings.modules,
+            history: findings.history,
+            findings,
+            heap,
+            before_allocation,
+            limited_pools: Mutex::default(),
+            ranges: Mutex::default(),
+            ipc: Mutex::default(),
+            pinned: Default::default(),
+            peers: AtomicBool::new(false),
+        }
+    }
+
+    /// Runs `work` on the heap, and then does what that has left to do.
+    #[inline]
+    pub fn with_heap<T>(&self, work: impl FnOnce(&mut Heap<DriverVmm>) -> T) -> T {
+        let mut heap = self.heap.lock();
+        let result = work(&mut heap);
+        let notices = heap.take_notices();
+        if !notices.is_empty() {
+            let _reporting = self.findings.reporting();
+            drop(heap);
+            self.heed(notices);
+        }
+        result
+    }
+
+    #[cold]
+    fn heed(&self, notices: Vec<Notice>) {
+        for notice in notices {
+            match notice {
+                Notice::Refund(base) => release::refund(self, base),
+                Notice::Damage(damage) => host::bad_canary(self.findings, &damage),
+                Notice::Shortfall(text) => self.process.warn(text),
+            }
+        }
+    }
 }

@@ -4,10 +4,10 @@ use gpusafe_memory::heap::PoolUsage;
 use gpusafe_memory::objects::Source;
 
 use super::queries::set_peer_access;
+use super::{MEMORY, Memory};
 use crate::cuda::driver::cuDeviceGetDefaultMemPool;
 use crate::cuda::{self, ALLOCATION_PINNED, AccessDesc, Location, Pool, PoolProps, get};
 use crate::interpose::{Out, hooks, read, slice};
-use crate::process::Runtime;
 
 /// `CUmemPool_attribute` values.
 const RELEASE_THRESHOLD: u32 = 4;
@@ -17,20 +17,20 @@ const USED: u32 = 7;
 const USED_HIGH: u32 = 8;
 
 /// Runs `visit` on the books of `pool`, if the heap serves it.
-pub fn served<T>(runtime: &Runtime, pool: Pool, visit: impl Fn(&mut PoolUsage) -> T) -> Option<T> {
-    let known = || runtime.with_heap(|heap| heap.pool(pool).map(&visit));
+pub fn served<T>(memory: &Memory, pool: Pool, visit: impl Fn(&mut PoolUsage) -> T) -> Option<T> {
+    let known = || memory.with_heap(|heap| heap.pool(pool).map(&visit));
     known().or_else(|| {
         let is_default =
             |&device: &i32| get(|default| cuDeviceGetDefaultMemPool(default, device)) == Ok(pool);
         // Asking about another device would start it.
-        let device = runtime
+        let device = memory
             .contexts
             .all()
             .iter()
             .map(|context| context.gpu.ordinal)
             .chain(current_device())
             .find(is_default)?;
-        runtime.with_heap(|heap| {
+        memory.with_heap(|heap| {
             heap.add_pool(
                 pool,
                 PoolUsage {
@@ -48,33 +48,34 @@ fn current_device() -> Option<i32> {
 }
 
 /// Whether CUDA serves `pool`, and would count padding against a limit.
-pub fn is_limited(runtime: &Runtime, pool: Pool) -> bool {
-    runtime.memory.limited_pools.lock().contains(&pool)
+pub fn is_limited(memory: &Memory, pool: Pool) -> bool {
+    memory.limited_pools.lock().contains(&pool)
 }
 
 hooks! {
-    fn cuMemPoolCreate(pool: Out<Pool>, props: *const PoolProps) = |runtime, call| call.then(|| {
+    for MEMORY;
+    fn cuMemPoolCreate(pool: Out<Pool>, props: *const PoolProps) = |memory, call| call.then(|| {
         // SAFETY: a pointer argument.
         let Some((pool, props)) = pool.get().zip(unsafe { read(props) }) else { return };
         if (props.kind, props.location.kind, props.handle_types, props.usage) == (ALLOCATION_PINNED, Location::DEVICE, 0, 0) {
             let usage = PoolUsage { device: props.location.id, limit: props.max_size, ..PoolUsage::default() };
-            runtime.with_heap(|heap| heap.add_pool(pool, usage));
+            memory.with_heap(|heap| heap.add_pool(pool, usage));
         } else if props.max_size != 0 {
-            runtime.memory.limited_pools.lock().insert(pool);
+            memory.limited_pools.lock().insert(pool);
         }
     });
-    fn cuMemPoolDestroy(pool: Pool) = |runtime, call| {
-        runtime.with_heap(|heap| heap.remove_pool(pool));
-        runtime.memory.limited_pools.lock().remove(&pool);
-        runtime.objects.write().forget_freed(&Source::StreamOrdered(pool));
+    fn cuMemPoolDestroy(pool: Pool) = |memory, call| {
+        memory.with_heap(|heap| heap.remove_pool(pool));
+        memory.limited_pools.lock().remove(&pool);
+        memory.objects.write().forget_freed(&Source::StreamOrdered(pool));
         call.forward()
     };
-    fn cuMemPoolTrimTo(pool: Pool, keep: u64) = |runtime, call| call.then(|| runtime.with_heap(|heap| {
+    fn cuMemPoolTrimTo(pool: Pool, keep: u64) = |memory, call| call.then(|| memory.with_heap(|heap| {
         heap.poll();
         heap.trim(keep);
     }));
-    fn cuMemPoolGetAttribute(pool: Pool, attribute: u32, value: Out<u64>) = |runtime, call| call.then(|| {
-        let bytes = served(runtime, pool, |usage| match attribute {
+    fn cuMemPoolGetAttribute(pool: Pool, attribute: u32, value: Out<u64>) = |memory, call| call.then(|| {
+        let bytes = served(memory, pool, |usage| match attribute {
             RESERVED | USED => Some(usage.used),
             RESERVED_HIGH => Some(usage.reserved_high),
             USED_HIGH => Some(usage.used_high),
@@ -84,21 +85,21 @@ hooks! {
             value.set(value.get().unwrap_or(0) + bytes);
         }
     });
-    fn cuMemPoolSetAttribute(pool: Pool, attribute: u32, value: Out<u64>) = |runtime, call| call.then(|| {
-        served(runtime, pool, |usage| match attribute {
+    fn cuMemPoolSetAttribute(pool: Pool, attribute: u32, value: Out<u64>) = |memory, call| call.then(|| {
+        served(memory, pool, |usage| match attribute {
             RELEASE_THRESHOLD => usage.release_threshold = value.get().unwrap_or(0),
             RESERVED_HIGH => usage.reserved_high = usage.used,
             USED_HIGH => usage.used_high = usage.used,
             _ => {}
         });
     });
-    fn cuMemPoolSetAccess(pool: Pool, access: *const AccessDesc, count: usize) = |runtime, call| call.then(|| {
-        let Some(owner) = served(runtime, pool, |usage| usage.device) else {
+    fn cuMemPoolSetAccess(pool: Pool, access: *const AccessDesc, count: usize) = |memory, call| call.then(|| {
+        let Some(owner) = served(memory, pool, |usage| usage.device) else {
             return;
         };
         // SAFETY: a pointer argument. Access is per device here, so it is never taken back.
         for access in unsafe { slice(access, count) }.iter().filter(|access| access.flags != 0 && access.location.kind == Location::DEVICE) {
-            set_peer_access(runtime, owner, access.location.id);
+            set_peer_access(memory, owner, access.location.id);
         }
     });
 }

@@ -11,11 +11,11 @@ use gpusafe_stacks::StackId;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::copies::Span;
+use super::Memory;
 use crate::cuda::driver::{cuEventCreate, cuEventQuery, cuEventRecord, cuStreamGetCtx};
 use crate::cuda::{ContextHandle, Entered, Event, Relaxed, Status, Stream, get};
+use crate::findings::Span;
 use crate::findings::host;
-use crate::process::Runtime;
 
 #[derive(Clone, Copy)]
 struct QueuedCopy {
@@ -40,7 +40,7 @@ pub struct PinnedCache {
 
 impl PinnedCache {
     /// Notes that the cache has handed out `size` bytes at `base`.
-    pub fn allocated(&self, runtime: &Runtime, base: u64, size: u64) {
+    pub fn allocated(&self, memory: &Memory, base: u64, size: u64) {
         self.in_use.store(true, Ordering::Relaxed);
         let last = {
             let mut blocks = self.blocks.lock();
@@ -48,27 +48,33 @@ impl PinnedCache {
             block.copy.take().zip(block.event)
         };
         if let Some((copy, _)) = last.filter(|&(_, (_, event))| is_pending(event)) {
-            let object = runtime.objects.read().innermost(base).cloned();
-            host::copy_outlives_block(runtime, copy.call, copy.stack, copy.span, object.as_ref());
+            let object = memory.objects.read().innermost(base).cloned();
+            host::copy_outlives_block(
+                memory.findings,
+                copy.call,
+                copy.stack,
+                copy.span,
+                object.as_ref(),
+            );
         }
         let stack = gpusafe_stacks::capture_script();
-        runtime.objects.write().carve(base, size, stack);
+        memory.objects.write().carve(base, size, stack);
     }
 
     /// Notes that the block at `base` has gone back to the cache.
-    pub fn freed(&self, runtime: &Runtime, base: u64) {
+    pub fn freed(&self, memory: &Memory, base: u64) {
         let state = State::Freed(gpusafe_stacks::capture_script());
-        runtime.objects.write().release(base, state);
+        memory.objects.write().release(base, state);
     }
 
     /// Notes that `call` has just queued a copy of `spans` in `stream`.
     #[inline]
-    pub fn copied(&self, runtime: &Runtime, call: &'static str, stream: Stream, spans: &[Span]) {
+    pub fn copied(&self, memory: &Memory, call: &'static str, stream: Stream, spans: &[Span]) {
         if !self.in_use.load(Ordering::Relaxed) {
             return;
         }
         for &span in spans {
-            let base = runtime
+            let base = memory
                 .objects
                 .read()
                 .innermost(span.address)

@@ -3,9 +3,9 @@
 use std::ffi::{c_char, c_void};
 use std::sync::atomic::Ordering;
 
+use super::{MEMORY, Memory};
 use crate::cuda::{self, ContextHandle, Image, Status, Stream};
 use crate::interpose::{Out, hooks, slice};
-use crate::process::Runtime;
 use gpusafe_memory::objects::{Object, Source};
 
 /// `CUpointer_attribute` values.
@@ -25,8 +25,8 @@ mod attribute {
 const NOWHERE: u64 = 4096;
 
 /// The address to ask CUDA about, and the allocation to correct its answer by.
-fn subject(runtime: &Runtime, address: u64) -> (u64, Option<Object>) {
-    let objects = runtime.objects.read();
+fn subject(memory: &Memory, address: u64) -> (u64, Option<Object>) {
+    let objects = memory.objects.read();
     match objects.owner(address).filter(|object| {
         object.source.is_allocation() || matches!(object.source, Source::Imported | Source::Tensor)
     }) {
@@ -42,8 +42,8 @@ fn subject(runtime: &Runtime, address: u64) -> (u64, Option<Object>) {
 }
 
 /// Takes gpusafe's padding off the `size` that CUDA gave for the variable or graph allocation at `address`.
-fn unpad(runtime: &Runtime, address: u64, size: Out<u64>) {
-    if let Some(object) = runtime.objects.read().owner(address)
+fn unpad(memory: &Memory, address: u64, size: Out<u64>) {
+    if let Some(object) = memory.objects.read().owner(address)
         && matches!(object.source, Source::Graph | Source::Variable(_))
         && size.get() == Some(object.extent.end - object.base)
     {
@@ -51,8 +51,8 @@ fn unpad(runtime: &Runtime, address: u64, size: Out<u64>) {
     }
 }
 
-fn is_freed_tensor(runtime: &Runtime, address: u64) -> bool {
-    let objects = runtime.objects.read();
+fn is_freed_tensor(memory: &Memory, address: u64) -> bool {
+    let objects = memory.objects.read();
     (objects.owner(address))
         .is_some_and(|object| object.source == Source::Tensor && !object.is_live())
 }
@@ -77,19 +77,19 @@ fn correct(object: &Object, attribute: u32, value: Out<c_void>) {
 }
 
 /// Lets device `peer` reach all placed memory of device `owner`.
-pub fn set_peer_access(runtime: &Runtime, owner: i32, peer: i32) {
-    runtime.memory.peers.store(true, Ordering::Relaxed);
-    if let Err(error) =
-        runtime.with_heap(|heap| heap.allocator().set_peer_access(owner, peer, true))
+pub fn set_peer_access(memory: &Memory, owner: i32, peer: i32) {
+    memory.peers.store(true, Ordering::Relaxed);
+    if let Err(error) = memory.with_heap(|heap| heap.allocator().set_peer_access(owner, peer, true))
     {
-        runtime.note(format!(
+        memory.process.note(format!(
             "GPU {peer} could not be given access to the memory of GPU {owner}: {error}"
         ));
     }
 }
 
 hooks! {
-    fn cuMemGetAddressRange_v2(base: Out<u64>, size: Out<u64>, address: u64) = |runtime, call| match subject(runtime, address) {
+    for MEMORY;
+    fn cuMemGetAddressRange_v2(base: Out<u64>, size: Out<u64>, address: u64) = |memory, call| match subject(memory, address) {
         (_, Some(object)) => {
             base.set(object.base);
             size.set(object.size);
@@ -99,28 +99,28 @@ hooks! {
             // SAFETY: the program's own call, about another address.
             let status = call.with(|driver| unsafe { driver(base, size, address) });
             if status.is_ok() {
-                unpad(runtime, address, size);
+                unpad(memory, address, size);
             }
             status
         }
     };
-    fn cuPointerGetAttribute(value: Out<c_void>, attribute: u32, address: u64) = |runtime, call| {
-        let (address, object) = subject(runtime, address);
+    fn cuPointerGetAttribute(value: Out<c_void>, attribute: u32, address: u64) = |memory, call| {
+        let (address, object) = subject(memory, address);
         // SAFETY: the program's own call, perhaps about another address.
         let status = call.with(|driver| unsafe { driver(value, attribute, address) });
         if let Some(object) = object.filter(|_| status.is_ok()) {
             correct(&object, attribute, value);
         } else if status.is_ok() && attribute == attribute::RANGE_SIZE {
-            unpad(runtime, address, value.cast());
-        } else if !status.is_ok() && attribute == attribute::DEVICE_POINTER && is_freed_tensor(runtime, address) {
+            unpad(memory, address, value.cast());
+        } else if !status.is_ok() && attribute == attribute::DEVICE_POINTER && is_freed_tensor(memory, address) {
             // Triton asks before each launch, and its own error would hide the use after free.
             value.cast().set(address);
             return Status::SUCCESS;
         }
         status
     };
-    fn cuPointerGetAttributes(count: u32, attributes: *const u32, values: *const Out<c_void>, address: u64) = |runtime, call| {
-        let (address, object) = subject(runtime, address);
+    fn cuPointerGetAttributes(count: u32, attributes: *const u32, values: *const Out<c_void>, address: u64) = |memory, call| {
+        let (address, object) = subject(memory, address);
         // SAFETY: the program's own call, perhaps about another address.
         let status = call.with(|driver| unsafe { driver(count, attributes, values, address) });
         if status.is_ok() {
@@ -129,7 +129,7 @@ hooks! {
             for (&attribute, &value) in attributes.iter().zip(values) {
                 match &object {
                     Some(object) => correct(object, attribute, value),
-                    None if attribute == attribute::RANGE_SIZE => unpad(runtime, address, value.cast()),
+                    None if attribute == attribute::RANGE_SIZE => unpad(memory, address, value.cast()),
                     None => {}
                 }
             }
@@ -138,38 +138,38 @@ hooks! {
     };
     fn cuModuleGetGlobal_v2 | cuLibraryGetGlobal | cuLibraryGetManaged(address: Out<u64>, size: Out<u64>, image: Image, name: *const c_char) =
         // SAFETY: a pointer argument.
-        |runtime, call| call.then(|| if let Some((taken, name)) = size.get().zip(unsafe { cuda::string(name) }) {
-            size.set(taken.saturating_sub(runtime.modules.padding(image, &name)));
+        |memory, call| call.then(|| if let Some((taken, name)) = size.get().zip(unsafe { cuda::string(name) }) {
+            size.set(taken.saturating_sub(memory.modules.padding(image, &name)));
         });
     // A length must be that of the whole allocation, which has padding. Zero says the same.
-    fn cuStreamAttachMemAsync | cuStreamAttachMemAsync_ptsz(stream: Stream, address: u64, length: u64, flags: u32) = |runtime, call| {
+    fn cuStreamAttachMemAsync | cuStreamAttachMemAsync_ptsz(stream: Stream, address: u64, length: u64, flags: u32) = |memory, call| {
         let whole = |object: Object| (&object.source, object.base, object.size) == (&Source::Managed, address, length);
-        let length = if subject(runtime, address).1.is_some_and(whole) { 0 } else { length };
+        let length = if subject(memory, address).1.is_some_and(whole) { 0 } else { length };
         // SAFETY: the program's own call, for the same allocation.
         call.with(|driver| unsafe { driver(stream, address, length, flags) })
     };
     // RDMA libraries set this on every buffer, and CUDA refuses it for mapped memory.
-    fn cuPointerSetAttribute(value: *const c_void, attribute: u32, address: u64) = |runtime, call| {
-        let placed = subject(runtime, address).1.is_some_and(|object| object.placed);
+    fn cuPointerSetAttribute(value: *const c_void, attribute: u32, address: u64) = |memory, call| {
+        let placed = subject(memory, address).1.is_some_and(|object| object.placed);
         if placed && attribute == attribute::SYNC_MEMOPS { cuda::sync_memops().into() } else { call.forward() }
     };
     // Libraries call this to learn whether memory came from `cuMemCreate`.
-    fn cuMemRetainAllocationHandle(handle: Out<u64>, address: u64) = |runtime, call| {
-        let placed = runtime.objects.read().owns(address);
+    fn cuMemRetainAllocationHandle(handle: Out<u64>, address: u64) = |memory, call| {
+        let placed = memory.objects.read().owns(address);
         if placed { Status::INVALID_VALUE } else { call.forward() }
     };
     // Programs size their buffers by the answer, so memory held only for speed goes back first.
-    fn cuMemGetInfo_v2(available: Out<u64>, total: Out<u64>) = |runtime, call| {
-        runtime.with_heap(|heap| {
+    fn cuMemGetInfo_v2(available: Out<u64>, total: Out<u64>) = |memory, call| {
+        memory.with_heap(|heap| {
             heap.poll();
             heap.trim_to_thresholds(false);
             heap.allocator().trim_all();
         });
         call.forward()
     };
-    fn cuCtxEnablePeerAccess(owner: ContextHandle, flags: u32) = |runtime, call| call.then(|| {
-        if let (Ok(owner), Ok(peer)) = (runtime.context_for(owner), runtime.context()) {
-            set_peer_access(runtime, owner.gpu.ordinal, peer.gpu.ordinal);
+    fn cuCtxEnablePeerAccess(owner: ContextHandle, flags: u32) = |memory, call| call.then(|| {
+        if let (Ok(owner), Ok(peer)) = (memory.contexts.get(owner), memory.contexts.current()) {
+            set_peer_access(memory, owner.gpu.ordinal, peer.gpu.ordinal);
         }
     });
 }

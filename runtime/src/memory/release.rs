@@ -6,35 +6,35 @@ use std::time::{Duration, Instant};
 use gpusafe_memory::heap::When;
 use gpusafe_memory::objects::{Object, Source, State};
 
+use super::Memory;
 use super::{ipc, mapped};
-use crate::contexts::{self, Context};
+use crate::contexts::Context;
 use crate::cuda::driver::{cuMemFree_v2, cuMemFreeHost};
 use crate::cuda::{Entered, Relaxed, Result, Status};
 use crate::findings::host;
-use crate::process::Runtime;
 
 /// How long an allocation that finds no memory waits for frees, while a capture forbids a real wait.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Waits, as CUDA's own free does, for every context that may be using `object`.
-fn wait_for_users(runtime: &Runtime, object: &Object) -> Result<()> {
-    let shared = !object.placed || runtime.memory.peers.load(Ordering::Relaxed);
+fn wait_for_users(memory: &Memory, object: &Object) -> Result<()> {
+    let shared = !object.placed || memory.peers.load(Ordering::Relaxed);
     let uses = |context: &Context| {
         shared
             || (object.context).map_or(context.gpu.ordinal == object.device, |owner| {
                 owner == context.handle
             })
     };
-    (runtime.contexts.all().iter())
+    (memory.contexts.all().iter())
         .filter(|context| uses(context))
-        .try_for_each(|context| contexts::synchronize(runtime, context))
+        .try_for_each(|context| memory.findings.synchronize(context))
 }
 
 /// Frees `object` once its users are done, which it waits for if it can.
-pub fn free_now(runtime: &Runtime, object: Object) -> Status {
-    let waited = wait_for_users(runtime, &object);
+pub fn free_now(memory: &Memory, object: Object) -> Status {
+    let waited = wait_for_users(memory, &object);
     if waited == Err(Status::CAPTURE_UNSUPPORTED) {
-        runtime.with_heap(|heap| {
+        memory.with_heap(|heap| {
             heap.free(object, When::Settled);
             heap.poll();
         });
@@ -42,26 +42,26 @@ pub fn free_now(runtime: &Runtime, object: Object) -> Status {
     }
     if let Err(status) = waited {
         // Name the fault while the object still looks as it did then.
-        runtime.explain(status);
+        memory.findings.explain(status);
     }
-    let has_releases = runtime.with_heap(|heap| {
+    let has_releases = memory.with_heap(|heap| {
         heap.free(object, When::Now);
         heap.after_wait();
         heap.has_releases()
     });
-    runtime.findings.await_reports();
+    memory.findings.await_reports();
     if has_releases {
-        release_foreign(runtime);
+        release_foreign(memory);
     }
     waited.into()
 }
 
 /// Has CUDA free those of its own objects that have left the quarantine. False if there were none.
-fn release_foreign(runtime: &Runtime) -> bool {
+fn release_foreign(memory: &Memory) -> bool {
     let mut any = false;
     // CUDA's free waits for the context, which would invalidate a capture.
-    let _ = runtime.captures.exclude(|| {
-        for object in runtime.with_heap(|heap| heap.take_releases()) {
+    let _ = memory.captures.exclude(|| {
+        for object in memory.with_heap(|heap| heap.take_releases()) {
             any = true;
             let (_entered, _relaxed) = (object.context.map(Entered::new), Relaxed::new());
             let free = if object.source == Source::Pinned {
@@ -80,15 +80,15 @@ fn release_foreign(runtime: &Runtime) -> bool {
 }
 
 /// Gives back all freed memory, waiting for the GPU if need be. False if there was none.
-pub fn reclaim(runtime: &Runtime) -> bool {
-    let reclaim = || runtime.with_heap(|heap| (heap.reclaim(), heap.awaits_the_gpu()));
+pub fn reclaim(memory: &Memory) -> bool {
+    let reclaim = || memory.with_heap(|heap| (heap.reclaim(), heap.awaits_the_gpu()));
     let (mut any, mut waits) = reclaim();
     let start = Instant::now();
     while waits && start.elapsed() < PATIENCE {
-        let all = runtime.contexts.all();
+        let all = memory.contexts.all();
         let waited = all
             .iter()
-            .try_for_each(|context| contexts::synchronize(runtime, context));
+            .try_for_each(|context| memory.findings.synchronize(context));
         let (more, still) = reclaim();
         (any, waits) = (
             any || more,
@@ -96,32 +96,31 @@ pub fn reclaim(runtime: &Runtime) -> bool {
         );
         std::thread::sleep(Duration::from_micros(200));
     }
-    release_foreign(runtime) || any
+    release_foreign(memory) || any
 }
 
 /// Takes an object that CUDA made off the quota. The allocator does so for those that it placed.
-pub fn refund(runtime: &Runtime, base: u64) {
-    if let Some(link) = runtime.link() {
+pub fn refund(memory: &Memory, base: u64) {
+    if let Some(link) = memory.process.link.as_ref() {
         link.freed(base);
     }
 }
 
 /// Frees what dies with `context`, whose work is done.
-pub fn context_ended(runtime: &Runtime, context: &Context) {
+pub fn context_ended(memory: &Memory, context: &Context) {
     tracing::debug!("context {} ends", context.id);
-    if runtime.options.leak_check {
-        let objects = runtime.objects.read();
+    if memory.process.options.leak_check {
+        let objects = memory.objects.read();
         let owned = objects
             .live()
             .filter(|object| object.context == Some(context.handle));
         let leaked: Vec<Object> = owned.cloned().collect();
         drop(objects);
-        host::leaks(runtime, &leaked);
+        host::leaks(memory.findings, &leaked);
     }
     let state = State::Destroyed(gpusafe_stacks::capture());
-    runtime.with_heap(|heap| heap.context_ended(context.handle, state));
-    runtime.memory.shadow.context_ended(runtime, context);
-    runtime.memory.pinned.context_ended();
-    mapped::context_ended(runtime, context);
-    ipc::context_ended(runtime, context);
+    memory.with_heap(|heap| heap.context_ended(context.handle, state));
+    memory.pinned.context_ended();
+    mapped::context_ended(memory, context);
+    ipc::context_ended(memory, context);
 }

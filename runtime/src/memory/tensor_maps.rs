@@ -5,11 +5,11 @@ use std::ffi::c_void;
 
 use gpusafe_report::Operation;
 
-use super::copies::Span;
+use super::{MEMORY, Memory};
 use crate::cuda::Status;
+use crate::findings::Span;
 use crate::findings::host;
 use crate::interpose::{Call, hooks, slice};
-use crate::process::Runtime;
 use gpusafe_memory::objects::Registry;
 
 /// Bits in an element, by `CUtensorMapDataType`.
@@ -38,7 +38,7 @@ struct Tensor {
     interleave: u32,
 }
 
-fn encode<F: Copy>(runtime: &Runtime, call: &Call<'_, F>, tensor: &Tensor) -> Status {
+fn encode<F: Copy>(memory: &Memory, call: &Call<'_, F>, tensor: &Tensor) -> Status {
     call.then(|| {
         let rank = tensor.rank as usize;
         // SAFETY: the driver has just read these arrays.
@@ -54,28 +54,29 @@ fn encode<F: Copy>(runtime: &Runtime, call: &Call<'_, F>, tensor: &Tensor) -> St
             return;
         };
         let span = Span::new(Operation::Read, tensor.address, length);
-        let violation = span.violation(&runtime.objects.read(), Registry::innermost);
+        let violation = span.violation(&memory.objects.read(), Registry::innermost);
         if let Some(object) = violation {
-            host::bad_tensor_map(runtime, call.name(), span, object.as_ref());
+            host::bad_tensor_map(memory.findings, call.name(), span, object.as_ref());
         }
     })
 }
 
 hooks! {
+    for MEMORY;
     fn cuTensorMapEncodeTiled(
         map: *mut c_void, element_type: u32, rank: u32, address: u64, dimensions: *const u64, strides: *const u64,
         tile: *const u32, steps: *const u32, interleave: u32, swizzle: u32, promotion: u32, fill: u32
-    ) = |runtime, call| encode(runtime, call, &Tensor { element_type, rank, address, dimensions, strides, interleave });
+    ) = |memory, call| encode(memory, call, &Tensor { element_type, rank, address, dimensions, strides, interleave });
     fn cuTensorMapEncodeIm2col(
         map: *mut c_void, element_type: u32, rank: u32, address: u64, dimensions: *const u64, strides: *const u64,
         lower: *const i32, upper: *const i32, channels: u32, pixels: u32,
         steps: *const u32, interleave: u32, swizzle: u32, promotion: u32, fill: u32
-    ) = |runtime, call| encode(runtime, call, &Tensor { element_type, rank, address, dimensions, strides, interleave });
+    ) = |memory, call| encode(memory, call, &Tensor { element_type, rank, address, dimensions, strides, interleave });
     fn cuTensorMapEncodeIm2colWide(
         map: *mut c_void, element_type: u32, rank: u32, address: u64, dimensions: *const u64, strides: *const u64,
         lower: i32, upper: i32, channels: u32, pixels: u32,
         steps: *const u32, interleave: u32, mode: u32, swizzle: u32, promotion: u32, fill: u32
-    ) = |runtime, call| encode(runtime, call, &Tensor { element_type, rank, address, dimensions, strides, interleave });
+    ) = |memory, call| encode(memory, call, &Tensor { element_type, rank, address, dimensions, strides, interleave });
 }
 
 #[cfg(test)]

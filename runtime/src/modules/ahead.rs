@@ -7,11 +7,11 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::Loaded;
+use super::Modules;
 use super::functions::Finder;
 use crate::contexts::Context;
 use crate::cuda::driver::cuModuleGetLoadingMode;
 use crate::cuda::{Function, Relaxed, get};
-use crate::process::Runtime;
 
 /// With eager loading, PyTorch has ten times as many kernels loaded. Those wait for their launch.
 const MAX_AHEAD: u32 = 2000;
@@ -27,19 +27,19 @@ fn has_room() -> bool {
 }
 
 /// For `function`, which the program has just asked for. A `CUkernel` is not loaded by that.
-pub(super) fn function(runtime: &Runtime, function: Function) {
-    let Some(entry) = runtime.modules.known(function) else {
+pub(super) fn function(modules: &Modules, function: Function) {
+    let Some(entry) = modules.known(function) else {
         return;
     };
     let context = match entry.context {
         _ if entry.lazy.is_none() && entry.machine.is_none() => return,
-        Some(context) => runtime.context_for(context),
-        None if is_eager() => runtime.context(),
+        Some(context) => modules.contexts.get(context),
+        None if is_eager() => modules.contexts.current(),
         None => return,
     };
     let Ok(context) = context else { return };
     if let Some(lazy) = &entry.lazy {
-        lazy.preloaded(runtime, &context, &entry, function);
+        lazy.preloaded(modules, &context, &entry, function);
     } else if has_room()
         && !entry
             .machine
@@ -47,41 +47,41 @@ pub(super) fn function(runtime: &Runtime, function: Function) {
             .is_some_and(|own| own.is_in(&context))
     {
         AHEAD.fetch_add(1, Ordering::Relaxed);
-        entry.checked(runtime, &context, None, function);
+        entry.checked(modules, &context, None, function);
     }
 }
 
 /// For all kernels of `loaded` in the current context, if CUDA loads eagerly.
-pub(super) fn module(runtime: &Runtime, loaded: &Loaded) {
+pub(super) fn module(modules: &Modules, loaded: &Loaded) {
     let is_new_in = |context: &Context| match (&loaded.lazy, &loaded.machine) {
         (Some(lazy), _) => lazy.is_new_in(context),
         (None, Some(code)) => loaded.units.is_err() && has_room() && code.is_new_in(context),
         (None, None) => false,
     };
-    if is_eager() && runtime.context().is_ok_and(|context| is_new_in(&context)) {
+    if is_eager()
+        && modules
+            .contexts
+            .current()
+            .is_ok_and(|context| is_new_in(&context))
+    {
         let finder = if loaded.is_library {
             Finder::Library
         } else {
             Finder::Module
         };
         let _relaxed = Relaxed::new();
-        for (name, own) in finder.own(runtime, loaded.image).unwrap_or_default() {
-            finder.register(runtime, loaded.image, &name, own);
-            function(runtime, own);
+        for (name, own) in finder.own(modules, loaded.image).unwrap_or_default() {
+            finder.register(modules, loaded.image, &name, own);
+            function(modules, own);
         }
     }
 }
 
 /// Likewise for the libraries that were loaded before the current context was.
-pub(super) fn libraries(runtime: &Runtime) {
+pub(super) fn libraries(modules: &Modules) {
     if is_eager() {
-        for loaded in runtime
-            .modules
-            .loaded()
-            .iter()
-            .filter(|loaded| loaded.is_library)
-        {
-            module(runtime, loaded);
+        for loaded in modules.loaded().iter().filter(|loaded| loaded.is_library) {
+            module(modules, loaded);
         }
     }
 }

@@ -9,12 +9,12 @@ use gpusafe_ptx::{Instrumented, ModulePlan, Options, ir};
 use gpusafe_report::{closed_ptx, closed_reason};
 use serde::{Deserialize, Serialize};
 
+use super::Modules;
 use super::frames::Measured;
 use super::job::{self, Notice, Refusal, Subject};
 use super::key::Key;
-use super::limits::Frames;
 use super::{compiler, relink};
-use crate::process::Runtime;
+use crate::contexts::stack::Frames;
 
 /// The most PTX that a module may have. Parsing takes about twenty times that in memory.
 const MAX_MODULE_BYTES: usize = 256 << 20;
@@ -53,9 +53,9 @@ pub struct Form {
 }
 
 /// The checked form of `request`, or why there is none.
-pub fn build(runtime: &Runtime, request: &Request<'_>, key: Key) -> Result<Form, String> {
-    let make = |notice: &Notice| make(runtime, request, key.tag(), notice);
-    job::cached(runtime, key, || Subject::Module(None), make)
+pub fn build(modules: &Modules, request: &Request<'_>, key: Key) -> Result<Form, String> {
+    let make = |notice: &Notice| make(modules, request, key.tag(), notice);
+    job::cached(modules, key, || Subject::Module(None), make)
 }
 
 /// The registers of each kernel of `cubin`.
@@ -87,14 +87,14 @@ pub fn halts(options: &gpusafe_options::Options) -> bool {
 }
 
 /// What all PTX of this process is instrumented with. `registers` are those of the original kernels.
-pub fn options(runtime: &Runtime, sm: u32, tag: u64, registers: BTreeMap<String, u32>) -> Options {
+pub fn options(modules: &Modules, sm: u32, tag: u64, registers: BTreeMap<String, u32>) -> Options {
     let (major, minor) = compiler::newest_ptx();
     let excluded = registers.keys();
-    let excluded = excluded.filter(|name| !runtime.options.checks_kernel(name));
+    let excluded = excluded.filter(|name| !modules.process.options.checks_kernel(name));
     Options {
-        metadata_address: runtime.shared.address(),
+        metadata_address: modules.shared.address(),
         tag,
-        halt: halts(&runtime.options),
+        halt: halts(&modules.process.options),
         skip: excluded.cloned().collect(),
         registers,
         newest_version: (major.into(), minor.into()),
@@ -160,12 +160,12 @@ pub fn machine_code(request: &Request<'_>) -> Option<Vec<u8>> {
 }
 
 fn make(
-    runtime: &Runtime,
+    modules: &Modules,
     request: &Request<'_>,
     tag: u64,
     notice: &Notice,
 ) -> Result<Form, Refusal> {
-    if let Some(linked) = relink::make(runtime, request, tag, notice) {
+    if let Some(linked) = relink::make(modules, request, tag, notice) {
         return Ok(Form {
             whole: Some(linked?),
             split: None,
@@ -184,7 +184,7 @@ fn make(
         || (!split.variables.is_empty() && source.ptx.len() <= LARGE_PTX_BYTES);
     notice.rename(Subject::Module(most_shared.map(|(name, _)| name.into())));
     let split = Some(split).filter(|_| !is_relocatable);
-    let whole = || make_whole(runtime, request, &source, split.as_ref(), tag);
+    let whole = || make_whole(modules, request, &source, split.as_ref(), tag);
     Ok(Form {
         whole: needs_whole.then(whole).transpose()?,
         split,
@@ -193,7 +193,7 @@ fn make(
 
 /// The module with its variables padded, and checks in each kernel that shares anything.
 fn make_whole(
-    runtime: &Runtime,
+    modules: &Modules,
     request: &Request<'_>,
     source: &Selected,
     split: Option<&Split>,
@@ -205,7 +205,7 @@ fn make_whole(
             .map_err(|why| Refusal::Failed(format!("its PTX does not compile: {why}")))
     };
     let original = machine_code(request).map_or_else(compile_original, Ok)?;
-    let mut options = options(runtime, request.sm, tag, registers(&original)?);
+    let mut options = options(modules, request.sm, tag, registers(&original)?);
     options.relocatable = source.options.relocatable;
     for (kernel, sharing) in split.iter().flat_map(|split| split.kernels()) {
         match sharing {

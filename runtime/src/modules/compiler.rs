@@ -11,8 +11,8 @@ use gpusafe_container::{self as container, CompileOptions, Format, Target};
 
 use crate::cuda::driver::*;
 use crate::cuda::{self, Entered, LinkState, Relaxed, get};
-use crate::interpose::dlsym::address_of;
 use crate::interpose::slice;
+use crate::loader::address_of;
 
 type Handle = *mut c_void;
 

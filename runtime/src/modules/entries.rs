@@ -13,8 +13,6 @@ use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan, ahead};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuFuncGetParamInfo, cuKernelGetFunction, cuKernelGetParamInfo};
 use crate::cuda::{self, ContextHandle, Entered, Function, Relaxed, Result, Stream, get};
-use crate::pools::Reads;
-use crate::process::Runtime;
 
 /// What a handle stands for.
 pub struct Entry {
@@ -36,6 +34,14 @@ pub struct Entry {
     layout: OnceLock<Vec<Param>>,
     /// The contexts, by id, that it is ready to run in.
     ready: Mutex<SmallVec<[u64; 2]>>,
+}
+
+/// What a launch looks pointers up in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reads {
+    Nothing,
+    /// The GPU's copy of the tables, and the shadow of the pools.
+    Shadow,
 }
 
 /// The code that a launch goes to.
@@ -83,12 +89,13 @@ impl Entry {
     }
 
     fn in_module(
-        runtime: &Runtime,
+        modules: &Modules,
         kernel: &'static Kernel,
         context: Option<ContextHandle>,
         loaded: Option<Arc<Loaded>>,
     ) -> Self {
-        let wanted = (loaded.as_ref()).filter(|_| runtime.options.checks_kernel(&kernel.name));
+        let wanted =
+            (loaded.as_ref()).filter(|_| modules.process.options.checks_kernel(&kernel.name));
         let code = wanted.and_then(|loaded| loaded.machine.as_ref());
         Self {
             lazy: wanted.and_then(|loaded| loaded.lazy.as_ref()?.kernel(&kernel.name)),
@@ -118,11 +125,11 @@ impl Entry {
     }
 
     /// The same kernel's function in `context`, which gets no checks in its PTX, and `why`.
-    pub(super) fn without_ptx(&self, runtime: &Runtime, context: &Context, why: &str) -> Arc<Self> {
-        let kernel = (runtime.modules).intern_kernel(&self.kernel.name, Err(why.into()));
+    pub(super) fn without_ptx(&self, modules: &Modules, context: &Context, why: &str) -> Arc<Self> {
+        let kernel = (modules).intern_kernel(&self.kernel.name, Err(why.into()));
         Arc::new(Self {
             lazy: None,
-            ..Self::in_module(runtime, kernel, Some(context.handle), self.loaded.clone())
+            ..Self::in_module(modules, kernel, Some(context.handle), self.loaded.clone())
         })
     }
 
@@ -131,22 +138,22 @@ impl Entry {
     #[inline]
     pub fn checked(
         self: &Arc<Self>,
-        runtime: &Runtime,
+        modules: &Modules,
         context: &Context,
         stream: Option<Stream>,
         function: Function,
     ) -> Arc<Self> {
         let by_machine_code = |entry: &Arc<Self>, function| match &entry.machine {
-            Some(machine) => machine.entry(runtime, context, stream, entry, function),
+            Some(machine) => machine.entry(modules, context, stream, entry, function),
             None => entry.clone(),
         };
         match &self.lazy {
             _ if self.context.is_some_and(|own| own != context.handle) => self.clone(),
             Some(lazy) => {
                 if stream.is_none() {
-                    lazy.preloaded(runtime, context, self, function);
+                    lazy.preloaded(modules, context, self, function);
                 }
-                lazy.entry(runtime, context, self, function, by_machine_code)
+                lazy.entry(modules, context, self, function, by_machine_code)
             }
             None => by_machine_code(self, function),
         }
@@ -231,7 +238,7 @@ impl Entry {
     #[inline]
     pub fn provide(
         &self,
-        runtime: &Runtime,
+        modules: &Modules,
         context: &Context,
         choice: Choice,
         position: u64,
@@ -240,7 +247,7 @@ impl Entry {
             return Some((choice, None));
         };
         let (variant, function, pass) =
-            instance.function(runtime, context, choice.variant, position)?;
+            instance.function(modules, context, choice.variant, position)?;
         let function = Some(function).filter(|&function| function != instance.original);
         Some((Choice::in_ptx(plan, variant, function), pass))
     }
@@ -281,24 +288,20 @@ impl Entry {
     }
 
     #[inline]
-    pub fn make_ready(&self, runtime: &Runtime, context: &Context) {
+    pub fn make_ready(&self, modules: &Modules, context: &Context) {
         if !self.ready.lock().contains(&context.id) {
-            self.prepare(runtime, context);
+            self.prepare(modules, context);
         }
         // One that is compiled apart sees to this when its code is chosen.
         if self.lazy.is_none() && matches!(self.kernel.plan, Ok(Plan::Ptx(plan)) if plan.polls) {
-            runtime
-                .modules
-                .gates
-                .of(context)
-                .load_awaited(runtime, context);
+            modules.gates.of(context).load_awaited(modules, context);
         }
     }
 
     #[cold]
-    fn prepare(&self, runtime: &Runtime, context: &Context) {
+    fn prepare(&self, modules: &Modules, context: &Context) {
         if let Some(loaded) = &self.loaded {
-            loaded.set_up(runtime, context);
+            loaded.set_up(modules, context);
         }
         // Loading a kernel may wait for running ones. That must happen now, when the program
         // expects it, and not at some later launch that picks another variant.
@@ -306,7 +309,7 @@ impl Entry {
         if self.context.is_none() {
             let _ = self.variant_functions();
         }
-        ahead::libraries(runtime);
+        ahead::libraries(modules);
         self.ready.lock().push(context.id);
     }
 
@@ -324,20 +327,17 @@ impl Modules {
     pub(super) fn known(&self, function: Function) -> Option<Arc<Entry>> {
         self.entries.read().get(&function).cloned()
     }
-}
 
-impl Runtime {
     /// What `function` stands for. One that came by a path that gpusafe does not see is unchecked.
     #[inline]
     pub fn entry(&self, function: Function) -> Arc<Entry> {
-        let known = self.modules.known(function);
+        let known = self.known(function);
         known.unwrap_or_else(|| self.unseen(function))
     }
 
     /// Learns the function of `launched`, if that is a `CUkernel`: a graph names it so.
     pub fn learn_function(&self, launched: Function) {
         let is_kernel = self
-            .modules
             .known(launched)
             .is_some_and(|entry| entry.context.is_none());
         let _relaxed = Relaxed::new();
@@ -349,12 +349,12 @@ impl Runtime {
     #[cold]
     fn unseen(&self, function: Function) -> Arc<Entry> {
         let name = cuda::kernel_name(function).unwrap_or_else(|| "(unknown kernel)".into());
-        let why = if self.checks_kernels() {
+        let why = if self.process.checks_kernels() {
             "it was loaded through a private interface of the driver"
         } else {
             GUARD_MODE
         };
-        let kernel = self.modules.intern_kernel(&name, Err(why.into()));
+        let kernel = self.intern_kernel(&name, Err(why.into()));
         // Not kept: there is no telling when its handle is given to another kernel.
         Arc::new(Entry::bare(kernel, None))
     }
@@ -362,20 +362,23 @@ impl Runtime {
 
 /// The context of a `CUfunction` that the driver has just handed out. This maps the tables there,
 /// which launches that gpusafe does not see rely on.
-pub(super) fn home(runtime: &Runtime) -> Option<ContextHandle> {
-    runtime.context().ok().map(|context| context.handle)
+pub(super) fn home(modules: &Modules) -> Option<ContextHandle> {
+    modules
+        .contexts
+        .current()
+        .ok()
+        .map(|context| context.handle)
 }
 
 /// Records what `function` stands for, unless that is known.
 pub(super) fn enter(
-    runtime: &Runtime,
+    modules: &Modules,
     function: Function,
     kernel: &'static Kernel,
     loaded: &Arc<Loaded>,
     context: Option<ContextHandle>,
     variants: impl FnOnce() -> Result<Vec<Function>>,
 ) {
-    let modules = &runtime.modules;
     if modules.known(function).is_some_and(|entry| {
         std::ptr::eq(entry.kernel, kernel) && entry.belongs_to(loaded) && entry.context == context
     }) {
@@ -383,21 +386,21 @@ pub(super) fn enter(
     }
     let entry = Entry {
         variants: variants().unwrap_or_default(),
-        ..Entry::in_module(runtime, kernel, context, Some(loaded.clone()))
+        ..Entry::in_module(modules, kernel, context, Some(loaded.clone()))
     };
     modules.entries.write().insert(function, Arc::new(entry));
 }
 
-pub(super) fn function_of_kernel(runtime: &Runtime, function: Function, kernel: Function) {
-    if let Some(entry) = runtime.modules.known(kernel)
+pub(super) fn function_of_kernel(modules: &Modules, function: Function, kernel: Function) {
+    if let Some(entry) = modules.known(kernel)
         && let Some(loaded) = &entry.loaded
     {
         enter(
-            runtime,
+            modules,
             function,
             entry.kernel,
             loaded,
-            home(runtime),
+            home(modules),
             || entry.variant_functions(),
         );
     }

@@ -4,7 +4,7 @@
 use gpusafe_ptx::ModulePlan;
 use rustc_hash::FxHashMap;
 
-use super::limits::Frames;
+use crate::contexts::stack::Frames;
 
 /// What is assumed where no frame size tells: of an `alloca`, or a function that was inlined.
 const USUAL_PERCENT: u64 = 300;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::entries::{enter, function_of_kernel, home};
 use super::{Loaded, Plan, ahead};
+use super::{MODULES, Modules};
 use crate::cuda::driver::*;
 use crate::cuda::{self, Function, Image, Result, Status, get};
 use crate::interpose::{Call, Out, hooks};
-use crate::process::Runtime;
 
 /// How functions are found in a module, or kernels in a library.
 #[derive(Clone, Copy)]
@@ -30,18 +30,18 @@ impl Finder {
     }
 
     /// Records what `function` stands for, which the program has found as `name` in `image`.
-    pub(super) fn register(self, runtime: &Runtime, image: Image, name: &str, function: Function) {
-        let Some(loaded) = runtime.modules.images.read().get(&image).cloned() else {
-            runtime.modules.entries.write().remove(&function);
+    pub(super) fn register(self, modules: &Modules, image: Image, name: &str, function: Function) {
+        let Some(loaded) = modules.images.read().get(&image).cloned() else {
+            modules.entries.write().remove(&function);
             return;
         };
-        let checked_by = own_checks(runtime, &loaded, name);
-        let kernel = runtime.modules.intern_kernel(name, checked_by);
+        let checked_by = own_checks(modules, &loaded, name);
+        let kernel = modules.intern_kernel(name, checked_by);
         let context = match self {
-            Self::Module => home(runtime),
+            Self::Module => home(modules),
             Self::Library => None,
         };
-        enter(runtime, function, kernel, &loaded, context, || {
+        enter(modules, function, kernel, &loaded, context, || {
             let Ok(Plan::Ptx(plan)) = kernel.plan else {
                 return Ok(Vec::new());
             };
@@ -54,7 +54,7 @@ impl Finder {
 
     fn found<F: Copy>(
         self,
-        runtime: &Runtime,
+        modules: &Modules,
         call: &Call<'_, F>,
         out: Out<Function>,
         image: Image,
@@ -63,8 +63,8 @@ impl Finder {
         call.then(|| {
             // SAFETY: a pointer argument.
             if let (Some(function), Some(name)) = (out.get(), unsafe { cuda::string(name) }) {
-                self.register(runtime, image, &name, function);
-                ahead::function(runtime, function);
+                self.register(modules, image, &name, function);
+                ahead::function(modules, function);
             }
         })
     }
@@ -89,9 +89,9 @@ impl Finder {
     }
 
     /// The program's own kernels among those that the driver lists, with their names.
-    pub(super) fn own(self, runtime: &Runtime, image: Image) -> Result<Vec<(String, Function)>> {
+    pub(super) fn own(self, modules: &Modules, image: Image) -> Result<Vec<(String, Function)>> {
         let functions = self.list(image)?;
-        let loaded = runtime.modules.images.read().get(&image).cloned();
+        let loaded = modules.images.read().get(&image).cloned();
         let units = loaded
             .iter()
             .flat_map(|loaded| loaded.units.iter().flatten());
@@ -110,13 +110,13 @@ impl Finder {
 
     fn count<F: Copy>(
         self,
-        runtime: &Runtime,
+        modules: &Modules,
         call: &Call<'_, F>,
         out: Out<u32>,
         image: Image,
     ) -> Status {
         call.then(|| {
-            if let Ok(Ok(count)) = self.own(runtime, image).map(|own| own.len().try_into()) {
+            if let Ok(Ok(count)) = self.own(modules, image).map(|own| own.len().try_into()) {
                 out.set(count);
             }
         })
@@ -124,17 +124,17 @@ impl Finder {
 
     fn enumerate<F: Copy>(
         self,
-        runtime: &Runtime,
+        modules: &Modules,
         call: &Call<'_, F>,
         out: *mut Function,
         room: u32,
         image: Image,
     ) -> Status {
-        let Some(own) = self.own(runtime, image).ok().filter(|_| !out.is_null()) else {
+        let Some(own) = self.own(modules, image).ok().filter(|_| !out.is_null()) else {
             return call.forward();
         };
         for (index, (name, function)) in own.into_iter().take(room as usize).enumerate() {
-            self.register(runtime, image, &name, function);
+            self.register(modules, image, &name, function);
             // SAFETY: the program's array has `room` elements.
             unsafe { out.add(index).write(function) };
         }
@@ -145,12 +145,12 @@ impl Finder {
 /// The tag and the plan of the code that the program's own handle for `name` leads to, or why that
 /// has no checks.
 fn own_checks(
-    runtime: &Runtime,
+    modules: &Modules,
     loaded: &Loaded,
     name: &str,
 ) -> std::result::Result<(u64, Plan), Arc<str>> {
     if let Some(lazy) = &loaded.lazy {
-        if !runtime.options.checks_kernel(name) {
+        if !modules.process.options.checks_kernel(name) {
             return Err("excluded by the options".into());
         }
         if lazy.kernel(name).is_some_and(|own| own.has_original()) {
@@ -167,26 +167,25 @@ fn own_checks(
 }
 
 /// The program may go on to look for other functions in the `module` of a library's `function`.
-fn module_found(runtime: &Runtime, module: Option<Image>, function: Function) {
-    let loaded = runtime
-        .modules
+fn module_found(modules: &Modules, module: Option<Image>, function: Function) {
+    let loaded = modules
         .known(function)
         .and_then(|entry| entry.loaded.clone());
     if let Some((module, loaded)) = module.zip(loaded) {
-        runtime.modules.images.write().insert(module, loaded);
+        modules.images.write().insert(module, loaded);
     }
 }
 
 /// Makes a setting on `function`, and then on its variants.
 fn mirror<F: Copy>(
-    runtime: &Runtime,
+    modules: &Modules,
     call: &Call<'_, F>,
     function: Function,
     cache_config: Option<u32>,
     set: impl Fn(F, Function) -> Status,
 ) -> Status {
     let status = call.forward();
-    let Some(entry) = runtime.modules.known(function).filter(|_| status.is_ok()) else {
+    let Some(entry) = modules.known(function).filter(|_| status.is_ok()) else {
         return status;
     };
     entry
@@ -205,38 +204,39 @@ fn mirror<F: Copy>(
 }
 
 hooks! {
+    for MODULES;
     fn cuModuleGetFunction(out: Out<Function>, module: Image, name: *const c_char) =
-        |runtime, call| Finder::Module.found(runtime, call, out, module, name);
+        |modules, call| Finder::Module.found(modules, call, out, module, name);
     fn cuLibraryGetKernel(out: Out<Function>, library: Image, name: *const c_char) =
-        |runtime, call| Finder::Library.found(runtime, call, out, library, name);
-    fn cuModuleGetFunctionCount(out: Out<u32>, module: Image) = |runtime, call| Finder::Module.count(runtime, call, out, module);
-    fn cuLibraryGetKernelCount(out: Out<u32>, library: Image) = |runtime, call| Finder::Library.count(runtime, call, out, library);
+        |modules, call| Finder::Library.found(modules, call, out, library, name);
+    fn cuModuleGetFunctionCount(out: Out<u32>, module: Image) = |modules, call| Finder::Module.count(modules, call, out, module);
+    fn cuLibraryGetKernelCount(out: Out<u32>, library: Image) = |modules, call| Finder::Library.count(modules, call, out, library);
     fn cuModuleEnumerateFunctions(out: *mut Function, room: u32, module: Image) =
-        |runtime, call| Finder::Module.enumerate(runtime, call, out, room, module);
+        |modules, call| Finder::Module.enumerate(modules, call, out, room, module);
     fn cuLibraryEnumerateKernels(out: *mut Function, room: u32, library: Image) =
-        |runtime, call| Finder::Library.enumerate(runtime, call, out, room, library);
+        |modules, call| Finder::Library.enumerate(modules, call, out, room, library);
     fn cuKernelGetFunction(out: Out<Function>, kernel: Function) =
-        |runtime, call| call.then(|| {
+        |modules, call| call.then(|| {
             let function = out.get().unwrap_or_default();
-            function_of_kernel(runtime, function, kernel);
-            ahead::function(runtime, function);
+            function_of_kernel(modules, function, kernel);
+            ahead::function(modules, function);
         });
-    fn cuFuncLoad(function: Function) = |runtime, call| call.then(|| ahead::function(runtime, function));
+    fn cuFuncLoad(function: Function) = |modules, call| call.then(|| ahead::function(modules, function));
     fn cuFuncGetModule(out: Out<Image>, function: Function) =
-        |runtime, call| call.then(|| module_found(runtime, out.get(), function));
+        |modules, call| call.then(|| module_found(modules, out.get(), function));
     fn cuFuncSetAttribute(function: Function, attribute: u32, value: i32) =
         // SAFETY: the program's own call, for another function.
-        |runtime, call| mirror(runtime, call, function, None, |driver, variant| unsafe { driver(variant, attribute, value) });
+        |modules, call| mirror(modules, call, function, None, |driver, variant| unsafe { driver(variant, attribute, value) });
     fn cuFuncSetCacheConfig(function: Function, config: u32) =
         // SAFETY: the program's own call, for another function.
-        |runtime, call| mirror(runtime, call, function, Some(config), |driver, variant| unsafe { driver(variant, config) });
+        |modules, call| mirror(modules, call, function, Some(config), |driver, variant| unsafe { driver(variant, config) });
     fn cuFuncSetSharedMemConfig(function: Function, config: u32) =
         // SAFETY: the program's own call, for another function.
-        |runtime, call| mirror(runtime, call, function, None, |driver, variant| unsafe { driver(variant, config) });
+        |modules, call| mirror(modules, call, function, None, |driver, variant| unsafe { driver(variant, config) });
     fn cuKernelSetAttribute(attribute: u32, value: i32, kernel: Function, device: i32) =
         // SAFETY: the program's own call, for another kernel.
-        |runtime, call| mirror(runtime, call, kernel, None, |driver, variant| unsafe { driver(attribute, value, variant, device) });
+        |modules, call| mirror(modules, call, kernel, None, |driver, variant| unsafe { driver(attribute, value, variant, device) });
     fn cuKernelSetCacheConfig(kernel: Function, config: u32, device: i32) =
         // SAFETY: the program's own call, for another kernel.
-        |runtime, call| mirror(runtime, call, kernel, Some(config), |driver, variant| unsafe { driver(variant, config, device) });
+        |modules, call| mirror(modules, call, kernel, Some(config), |driver, variant| unsafe { driver(variant, config, device) });
 }

@@ -5,17 +5,12 @@ use std::sync::atomic::Ordering;
 
 use gpusafe_ptx::PADDING_BYTES;
 use gpusafe_uapi::device::Env;
-use gpusafe_uapi::heap::Heap;
-use rand::RngExt;
 use rustc_hash::FxHashMap;
 
-use super::{Loaded, Modules};
-use crate::contexts::Context;
+use super::{Loaded, Modules, Tally};
+use crate::contexts::{Context, DeviceHeap, stack};
 use crate::cuda::driver::*;
-use crate::cuda::{Entered, Image, Relaxed, Result, Status, get, limit};
-use crate::findings::Tally;
-use crate::metadata::random;
-use crate::process::Runtime;
+use crate::cuda::{Entered, Image, Relaxed, Result, Status};
 use gpusafe_memory::objects::{Object, Source};
 
 /// A loaded module in one context.
@@ -30,85 +25,52 @@ pub struct ModuleInstance {
     pub tallies: FxHashMap<(u64, u32), Tally>,
 }
 
-fn upload(context: &Context, address: u64, bytes: &[u8]) -> Result<()> {
-    // SAFETY: callers pass memory of gpusafe's own that holds `bytes`.
-    context.aside(|stream| unsafe {
-        cuMemcpyHtoDAsync_v2(address, bytes.as_ptr(), bytes.len(), stream)
-    })
-}
-
 fn set_environments(
-    runtime: &Runtime,
+    modules: &Modules,
     context: &Context,
     addresses: &[u64],
     heap: Option<&DeviceHeap>,
 ) {
     for &address in addresses {
-        let tables = context.mirror(runtime).unwrap_or(runtime.shared.address());
+        let tables = context.mirror().unwrap_or(modules.shared.address());
         let environment = Env {
             tables,
             heap: heap.map_or(0, |heap| heap.address),
         };
         // SAFETY: `Env` is two integers, without padding.
         let bytes = unsafe { std::mem::transmute::<Env, [u8; size_of::<Env>()]>(environment) };
-        if let Err(status) = upload(context, address, &bytes) {
+        if let Err(status) = context.upload(address, &bytes) {
             tracing::debug!("cannot set a module's environment: {status}");
         }
     }
 }
 
-/// A context's heap for in-kernel `malloc`. It dies with the context.
-pub struct DeviceHeap {
-    address: u64,
-    /// Its header before the first `malloc`.
-    fresh: Vec<u8>,
-}
-
-impl DeviceHeap {
-    fn new(context: &Context) -> Result<Self> {
-        let limit = get(|value| cuCtxGetLimit(value, limit::MALLOC_HEAP_SIZE))?;
-        let bytes = Heap::bytes_for(limit);
-        let address = get(|address| cuMemAlloc_v2(address, bytes))?;
-        // SAFETY: the range was just allocated.
-        context.aside(|stream| unsafe { cuMemsetD8Async(address, 0, bytes, stream) })?;
-        let fresh = Heap::new(address, bytes, limit, random().random()).to_bytes();
-        upload(context, address, &fresh)?;
-        Ok(Self { address, fresh })
-    }
-
-    /// Whether a kernel has allocated from it.
-    pub fn is_used(&self, context: &Context) -> bool {
-        let mut header = vec![0; self.fresh.len()];
-        // SAFETY: `header` has this length, and outlives the wait for the stream.
-        let read = context.aside(|stream| unsafe {
-            cuMemcpyDtoHAsync_v2(header.as_mut_ptr(), self.address, header.len(), stream)
-        });
-        read.is_err() || header != self.fresh
-    }
-}
-
 /// Gives `context`, which is current, a heap of its present limit in place of `heap`. All of its
 /// modules learn of it, since any may be handed pointers into it.
-pub fn renew_heap(runtime: &Runtime, context: &Context, heap: &mut Option<DeviceHeap>) {
+pub fn renew_heap(modules: &Modules, context: &Context, heap: &mut Option<DeviceHeap>) {
     if let Some(old) = heap.take() {
         // SAFETY: the memory is gpusafe's own, and unused.
         let _ = unsafe { cuMemFree_v2(old.address) };
     }
     *heap = DeviceHeap::new(context)
-        .map_err(|status| runtime.note(format!("in-kernel malloc is not checked: {status}")))
+        .map_err(|status| {
+            modules
+                .process
+                .note(format!("in-kernel malloc is not checked: {status}"))
+        })
         .ok();
     context.heap_address.store(
         heap.as_ref().map_or(0, |heap| heap.address),
         Ordering::Release,
     );
-    for loaded in runtime.modules.loaded() {
+    for loaded in modules.loaded() {
         for instance in loaded
             .instances
             .lock()
             .iter()
             .filter(|instance| instance.context == context.id)
         {
-            set_environments(runtime, context, &instance.environments, heap.as_ref());
+            set_environments(modules, context, &instance.environments, heap.as_ref());
         }
     }
 }
@@ -158,14 +120,14 @@ impl Loaded {
             for name in &imports.variables {
                 table.extend(home.variable(name)?.0.to_le_bytes());
             }
-            upload(context, self.variable(&imports.symbol)?.0, &table)?;
+            context.upload(self.variable(&imports.symbol)?.0, &table)?;
         }
         Ok(())
     }
 
     /// Readies the module for launches in `context`. Where that fails, its checks still work: they
     /// read the host's tables, and `malloc` uses CUDA's heap.
-    pub(super) fn set_up(&self, runtime: &Runtime, context: &Context) {
+    pub(super) fn set_up(&self, modules: &Modules, context: &Context) {
         let unpadded = match (&self.units, &self.lazy, &self.machine) {
             (Err(_), Some(lazy), _) => lazy.variables(),
             (Err(_), None, Some(code)) => code.variables(),
@@ -190,12 +152,12 @@ impl Loaded {
             .filter_map(|plan| Some(self.variable(plan.env_symbol.as_ref()?).ok()?.0))
             .collect();
         if heap.is_none() && plans().any(|plan| plan.uses_heap) {
-            renew_heap(runtime, context, &mut heap);
+            renew_heap(modules, context, &mut heap);
         }
         if let Some(frames) = self.frames {
-            super::limits::raise_stack(context, frames);
+            stack::raise(context, frames);
         }
-        set_environments(runtime, context, &environments, heap.as_ref());
+        set_environments(modules, context, &environments, heap.as_ref());
         let mut variables = Vec::new();
         for name in plans().flat_map(|plan| &plan.globals).chain(unpadded) {
             if let Ok((base, taken)) = self.variable(name)
@@ -207,7 +169,7 @@ impl Loaded {
                     Source::Variable(name.as_str().into()),
                     Default::default(),
                 );
-                runtime.objects.write().resize(Object {
+                modules.objects.write().resize(Object {
                     context: Some(context.handle),
                     extent: base..base + taken,
                     ..object

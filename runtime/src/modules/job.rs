@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Modules;
 use super::key::{Key, build_id};
-use crate::process::{self, Runtime};
+use crate::process;
 
 /// For the analyses and the driver's compiler, which recurse. The program's thread may have little.
 const STACK_BYTES: usize = 64 << 20;
@@ -68,9 +69,9 @@ impl Notice {
                     Err(RecvTimeoutError::Timeout) => break,
                 }
             }
-            if let Some(runtime) = process::runtime() {
+            if let Some(process) = process::PROCESS.get() {
                 let line = format!("compiling checks for {subject}; later runs use the cache");
-                runtime.findings.warn(line);
+                process.warn(line);
             }
         });
         Self(sender)
@@ -91,17 +92,17 @@ pub fn contain<T>(work: impl FnOnce() -> Result<T, Refusal>) -> Result<T, Refusa
 
 /// What the cache has under `key`, or else what `make` gives.
 pub fn cached<T: Serialize + DeserializeOwned>(
-    runtime: &Runtime,
+    modules: &Modules,
     key: Key,
     subject: impl FnOnce() -> Subject,
     make: impl FnOnce(&Notice) -> Result<T, Refusal>,
 ) -> Result<T, String> {
     let not_cached = |error| {
-        runtime.note(format!(
+        modules.process.note(format!(
             "compiled modules are not cached: {error}; choose a folder with --cache-dir"
         ))
     };
-    let cache = runtime.modules.cache.as_ref().and_then(|cache| {
+    let cache = modules.cache.as_ref().and_then(|cache| {
         let id = build_id().ok_or_else(|| std::io::Error::other("libgpusafe.so has no build ID"));
         id.and_then(|_| cache.open()).map_err(not_cached).ok()
     });

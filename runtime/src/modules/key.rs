@@ -9,11 +9,11 @@ use object::elf::{FileHeader64, NT_GNU_BUILD_ID};
 use object::read::elf::NoteIterator;
 use object::{LittleEndian as Le, elf};
 
+use super::Modules;
 use super::build::{Request, halts};
 use crate::cuda::driver::cuDriverGetVersion;
 use crate::cuda::get;
 use crate::interpose::slice;
-use crate::process::Runtime;
 
 /// Names something that is built, in the cache and in the records of its checks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,12 +34,12 @@ impl Hasher for Blake {
 
 impl Key {
     /// That of the module which `request` loads.
-    pub fn of(runtime: &Runtime, request: &Request<'_>) -> Self {
-        let options = &runtime.options;
+    pub fn of(modules: &Modules, request: &Request<'_>) -> Self {
+        let options = &modules.process.options;
         let filters = format!("{:?}{:?}", options.kernel_include, options.kernel_exclude);
         let mut hasher = Blake(blake3::Hasher::new());
         (build_id(), get(cuDriverGetVersion).ok()).hash(&mut hasher);
-        (runtime.shared.address(), filters, halts(options)).hash(&mut hasher);
+        (modules.shared.address(), filters, halts(options)).hash(&mut hasher);
         (request.sm, &request.jit_options).hash(&mut hasher);
         for image in std::iter::once(&request.image).chain(&request.units) {
             hash_image(image, request.sm, &mut hasher);

@@ -1,99 +1,17 @@
 //! The limits of a context's stacks and heap, which checked code uses in its own way.
-//!
-//! Checked frames are larger, so where a kernel's stack depth is not known in advance (recursion,
-//! indirect calls, `alloca`), the real limit is higher than the one that the program sets and reads.
-
-use serde::{Deserialize, Serialize};
 
 use super::instance::renew_heap;
-use crate::contexts::Context;
-use crate::cuda::driver::{cuCtxGetLimit, cuCtxSetLimit};
-use crate::cuda::{Entered, Status, get, limit};
+use super::{MODULES, Modules};
+use crate::contexts::{Context, stack};
+use crate::cuda::driver::cuCtxSynchronize;
+use crate::cuda::{Status, limit};
 use crate::interpose::{Out, hooks};
-use crate::process::Runtime;
 
-/// For the functions that checks call.
-const LIBRARY_BYTES: u64 = 512;
-
-/// Each thread that can run has a stack, so this much more takes a gigabyte of a large GPU.
-const COSTLY_BYTES: u64 = 4096;
-/// The most by which a recursion's stack is multiplied, in percent.
-const MAX_PERCENT: u64 = 800;
-
-/// What checks make of a kernel's frames.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Frames {
-    /// In machine code.
-    Same,
-    /// In PTX, a stack may grow to `percent` of its size, and by `bytes` besides.
-    Larger { percent: u64, bytes: u64 },
-}
-
-impl Frames {
-    /// What serves kernels of both kinds.
-    fn max(self, other: Self) -> Self {
-        match (self, other) {
-            (Self::Same, any) | (any, Self::Same) => any,
-            (
-                Self::Larger { percent, bytes },
-                Self::Larger {
-                    percent: factor,
-                    bytes: more,
-                },
-            ) => Self::Larger {
-                percent: percent.max(factor),
-                bytes: bytes.max(more),
-            },
-        }
-    }
-
-    /// How much a stack of `own` bytes grows.
-    fn growth(self, own: u64) -> u64 {
-        let Self::Larger { percent, bytes } = self else {
-            return 0;
-        };
-        let recursion = own.saturating_mul(percent.clamp(100, MAX_PERCENT) - 100);
-        // `bytes` counts all functions of a module, of which few are on the stack at once.
-        recursion.div_ceil(100) + bytes.min(COSTLY_BYTES / 2)
-    }
-}
-
-/// The margin is less if memory does not allow more.
-fn set_above(own: u64, frames: Frames) {
-    let growth = frames.growth(own);
-    let _ = (0..=4).rev().find(|quarters| {
-        let bytes = own.saturating_add(growth * quarters / 4 + LIBRARY_BYTES);
-        cuCtxSetLimit(limit::STACK_SIZE, bytes).is_ok()
-    });
-}
-
-/// The stack limit of the current context, as the program has set it.
-fn own_limit(known: Option<(u64, Frames)>) -> Option<u64> {
-    let ask = || get(|value| cuCtxGetLimit(value, limit::STACK_SIZE)).ok();
-    known.map(|(own, _)| own).or_else(ask)
-}
-
-/// Whether such frames would take gigabytes under the stack limit of `context`.
-pub fn is_costly(context: &Context, frames: Frames) -> bool {
-    let _entered = Entered::new(context.handle);
-    own_limit(*context.stack_limit.lock()).is_some_and(|own| frames.growth(own) > COSTLY_BYTES)
-}
-
-/// Raises the stack limit of `context`, which is current.
-pub fn raise_stack(context: &Context, frames: Frames) {
-    let mut known = context.stack_limit.lock();
-    let frames = known.map_or(frames, |(_, raised_for)| raised_for.max(frames));
-    if known.is_none_or(|(_, raised_for)| raised_for != frames) {
-        let own = own_limit(*known).inspect(|&own| set_above(own, frames));
-        *known = own.map(|own| (own, frames));
-    }
-}
-
-fn set(runtime: &Runtime, context: &Context, which: u32, set: impl FnOnce() -> Status) -> Status {
+fn set(modules: &Modules, context: &Context, which: u32, set: impl FnOnce() -> Status) -> Status {
     let mut heap = context.heap.lock();
     let resizes_heap = which == limit::MALLOC_HEAP_SIZE && heap.is_some();
-    if resizes_heap && !runtime.captures.any() {
-        let _ = crate::contexts::synchronize(runtime, context);
+    if resizes_heap {
+        let _ = modules.captures.exclude(cuCtxSynchronize);
     }
     // CUDA refuses this once its own heap has been used.
     if resizes_heap && heap.as_ref().is_some_and(|heap| heap.is_used(context)) {
@@ -101,26 +19,23 @@ fn set(runtime: &Runtime, context: &Context, which: u32, set: impl FnOnce() -> S
     }
     let status = set();
     if status.is_ok() && resizes_heap {
-        renew_heap(runtime, context, &mut heap);
+        renew_heap(modules, context, &mut heap);
     }
-    let raised = context
-        .stack_limit
-        .lock()
-        .take_if(|_| status.is_ok() && which == limit::STACK_SIZE);
-    if let Some((_, frames)) = raised {
-        raise_stack(context, frames);
+    if status.is_ok() && which == limit::STACK_SIZE {
+        stack::limit_set(context);
     }
     status
 }
 
 hooks! {
-    fn cuCtxSetLimit(which: u32, value: u64) = |runtime, call| match runtime.context() {
-        Ok(context) => set(runtime, &context, which, || call.forward()),
+    for MODULES;
+    fn cuCtxSetLimit(which: u32, value: u64) = |modules, call| match modules.contexts.current() {
+        Ok(context) => set(modules, &context, which, || call.forward()),
         Err(_) => call.forward(),
     };
-    fn cuCtxGetLimit(value: Out<u64>, which: u32) = |runtime, call| call.then(|| {
-        if let Some(context) = runtime.context().ok().filter(|_| which == limit::STACK_SIZE)
-            && let Some((own, _)) = *context.stack_limit.lock()
+    fn cuCtxGetLimit(value: Out<u64>, which: u32) = |modules, call| call.then(|| {
+        if let Some(context) = modules.contexts.current().ok().filter(|_| which == limit::STACK_SIZE)
+            && let Some(own) = stack::hidden_limit(&context)
         {
             value.set(own);
         }

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::image::{Jit, measure, read_file};
+use super::{MODULES, Modules};
 use crate::cuda::{LinkState, Pointers};
 use crate::interpose::{Out, hooks, slice};
-use crate::process::Runtime;
 
 /// Programs load what they have linked at once, so few results need to be remembered.
 const MAX_RESULTS: usize = 32;
@@ -44,8 +44,8 @@ impl Links {
     }
 }
 
-fn added(runtime: &Runtime, state: LinkState, kind: u32, jit: Jit, bytes: Option<Vec<u8>>) {
-    let mut links = runtime.modules.links.lock();
+fn added(modules: &Modules, state: LinkState, kind: u32, jit: Jit, bytes: Option<Vec<u8>>) {
+    let mut links = modules.links.lock();
     let bytes = bytes.filter(|_| kind < FIRST_UNKNOWN_INPUT);
     match (links.open.get_mut(&state), bytes, jit.command_line()) {
         (Some(inputs), Some(bytes), Ok(options)) => {
@@ -56,8 +56,8 @@ fn added(runtime: &Runtime, state: LinkState, kind: u32, jit: Jit, bytes: Option
     }
 }
 
-fn completed(runtime: &Runtime, state: LinkState, cubin: &[u8]) {
-    let mut links = runtime.modules.links.lock();
+fn completed(modules: &Modules, state: LinkState, cubin: &[u8]) {
+    let mut links = modules.links.lock();
     if let Some(inputs) = links.open.get(&state).cloned() {
         if links.results.len() == MAX_RESULTS {
             links.results.pop_front();
@@ -69,29 +69,30 @@ fn completed(runtime: &Runtime, state: LinkState, cubin: &[u8]) {
 }
 
 hooks! {
-    fn cuLinkCreate | cuLinkCreate_v2(count: u32, options: *mut u32, values: Pointers, out: Out<LinkState>) = |runtime, call| call.then(|| {
-        if let (Some(state), Ok(options), true) = (out.get(), Jit { options, values, count }.command_line(), runtime.checks_kernels()) {
-            runtime.modules.links.lock().open.insert(state, Inputs { units: Vec::new(), options });
+    for MODULES;
+    fn cuLinkCreate | cuLinkCreate_v2(count: u32, options: *mut u32, values: Pointers, out: Out<LinkState>) = |modules, call| call.then(|| {
+        if let (Some(state), Ok(options), true) = (out.get(), Jit { options, values, count }.command_line(), modules.process.checks_kernels()) {
+            modules.links.lock().open.insert(state, Inputs { units: Vec::new(), options });
         }
     });
     fn cuLinkAddData | cuLinkAddData_v2(
         state: LinkState, kind: u32, data: *const u8, size: usize, name: *const c_char, count: u32, options: *mut u32, values: Pointers
-    ) = |runtime, call| call.then(|| {
+    ) = |modules, call| call.then(|| {
         // SAFETY: pointer arguments. Some programs give no size for an image that tells its own.
         let bytes = unsafe { if size == 0 { measure(data).ok() } else { Some(slice(data, size)) } };
-        added(runtime, state, kind, Jit { options, values, count }, bytes.map(<[u8]>::to_vec));
+        added(modules, state, kind, Jit { options, values, count }, bytes.map(<[u8]>::to_vec));
     });
     fn cuLinkAddFile | cuLinkAddFile_v2(state: LinkState, kind: u32, path: *const c_char, count: u32, options: *mut u32, values: Pointers) =
         // SAFETY: a pointer argument.
-        |runtime, call| call.then(|| added(runtime, state, kind, Jit { options, values, count }, unsafe { read_file(path) }.ok()));
-    fn cuLinkComplete(state: LinkState, cubin: Out<*const c_void>, size: Out<usize>) = |runtime, call| call.then(|| {
+        |modules, call| call.then(|| added(modules, state, kind, Jit { options, values, count }, unsafe { read_file(path) }.ok()));
+    fn cuLinkComplete(state: LinkState, cubin: Out<*const c_void>, size: Out<usize>) = |modules, call| call.then(|| {
         // SAFETY: the driver has just made this image.
         if let Some(Ok(cubin)) = cubin.get().map(|cubin| unsafe { measure(cubin.cast()) }) {
-            completed(runtime, state, cubin);
+            completed(modules, state, cubin);
         }
     });
-    fn cuLinkDestroy(state: LinkState) = |runtime, call| {
-        runtime.modules.links.lock().open.remove(&state);
+    fn cuLinkDestroy(state: LinkState) = |modules, call| {
+        modules.links.lock().open.remove(&state);
         call.forward()
     };
 }

@@ -8,26 +8,26 @@ use gpusafe_report::closed_reason;
 use parking_lot::Mutex;
 
 use super::build::{self, Built, Form, Request};
+use super::closed::closed_code;
 use super::image::{Jit, read_file, unwrap};
 use super::key::Key;
 use super::lazy::LazyModule;
 use super::machine::MachineCode;
 use super::{GUARD_MODE, Loaded, ahead, not_loaded};
+use super::{MODULES, Modules};
 use crate::cuda::driver::{cuLibraryLoadData, cuModuleLoadData};
 use crate::cuda::{self, Image, Pointers, Status};
-use crate::findings;
 use crate::interpose::{Call, Out, hooks};
-use crate::libraries::closed_code;
-use crate::process::Runtime;
 use gpusafe_memory::objects::Source;
 
 /// The kind of GPU that the code is for. A library serves all contexts.
-fn target(runtime: &Runtime, is_library: bool) -> Result<u32, String> {
+fn target(modules: &Modules, is_library: bool) -> Result<u32, String> {
     let devices: Vec<i32> = if is_library {
         cuda::devices().collect()
     } else {
-        runtime
-            .context()
+        modules
+            .contexts
+            .current()
             .iter()
             .map(|context| context.gpu.ordinal)
             .collect()
@@ -68,12 +68,12 @@ impl Choice {
 }
 
 fn checked_form(
-    runtime: &Runtime,
+    modules: &Modules,
     code: Code,
     jit: Jit,
     is_library: bool,
 ) -> Result<Choice, String> {
-    if !runtime.checks_kernels() {
+    if !modules.process.checks_kernels() {
         return Err(GUARD_MODE.into());
     }
     let start = match code {
@@ -83,10 +83,11 @@ fn checked_form(
     if let Some(library) = closed_code(start) {
         return Err(closed_reason(library));
     }
-    if crate::frameworks::arrays::is_tuning() {
+    if super::tuning::is_tuning() {
         return Err("XLA ran it only to time it".into());
     }
-    if let Some(Err(status)) = cuda::current_context().map(|context| runtime.context_for(context)) {
+    if let Some(Err(status)) = cuda::current_context().map(|context| modules.contexts.get(context))
+    {
         return Err(format!(
             "the bounds tables cannot be mapped for the GPU: {status}"
         ));
@@ -109,22 +110,22 @@ fn checked_form(
         image,
         units,
         jit_options: jit_options.clone().unwrap_or_default(),
-        sm: target(runtime, is_library)?,
+        sm: target(modules, is_library)?,
     };
-    let machine = MachineCode::keep(runtime, &request);
+    let machine = MachineCode::keep(modules, &request);
     if let Err(why) = jit_options {
         // They make no difference to code that is compiled already.
         let is_compiled =
             container::choose(image, request.sm).is_ok_and(|code| code.kind == Kind::Cubin);
         return Ok(Choice::without_ptx(why, machine.filter(|_| is_compiled)));
     }
-    let linked_from = runtime.modules.links.lock().inputs_of(image);
+    let linked_from = modules.links.lock().inputs_of(image);
     if let Some(inputs) = &linked_from {
         request.units = inputs.units.iter().map(Vec::as_slice).collect();
         request.jit_options.clone_from(&inputs.options);
     }
-    let key = Key::of(runtime, &request);
-    Ok(match build::build(runtime, &request, key) {
+    let key = Key::of(modules, &request);
+    Ok(match build::build(modules, &request, key) {
         Ok(Form { whole, split }) => Choice {
             lazy: split.map(|split| LazyModule::new(&request, key, split, whole.is_some())),
             whole: whole.ok_or_else(|| "it is not in its module's PTX".into()),
@@ -136,7 +137,7 @@ fn checked_form(
 
 /// Loads `code` by `load_cubin` if it can be checked, and else as the program asked.
 fn load<F: Copy>(
-    runtime: &Runtime,
+    modules: &Modules,
     call: &Call<'_, F>,
     out: Out<Image>,
     code: Code,
@@ -144,7 +145,7 @@ fn load<F: Copy>(
     load_cubin: impl FnOnce(*const c_void) -> Status,
 ) -> Status {
     let is_library = call.name().starts_with("cuLibrary");
-    let mut choice = checked_form(runtime, code, jit, is_library)
+    let mut choice = checked_form(modules, code, jit, is_library)
         .unwrap_or_else(|why| Choice::without_ptx(why, None));
     if let Ok(built) = &choice.whole
         && let Err(status) = load_cubin(built.cubin.as_ptr().cast()).result()
@@ -158,7 +159,7 @@ fn load<F: Copy>(
     }
     if let Some(image) = out.get() {
         adopt(
-            runtime,
+            modules,
             image,
             is_library,
             choice.whole,
@@ -171,7 +172,7 @@ fn load<F: Copy>(
 
 /// Remembers what CUDA has just loaded as `image`.
 pub(super) fn adopt(
-    runtime: &Runtime,
+    modules: &Modules,
     image: Image,
     is_library: bool,
     built: Result<Built, String>,
@@ -184,9 +185,7 @@ pub(super) fn adopt(
             cubin,
             frames,
         }) => {
-            let units = plans
-                .into_iter()
-                .map(|plan| runtime.modules.intern_unit(plan));
+            let units = plans.into_iter().map(|plan| modules.intern_unit(plan));
             (Ok(units.collect()), cubin, frames)
         }
         Err(why) => (Err(why.into()), Vec::new(), None),
@@ -198,17 +197,17 @@ pub(super) fn adopt(
         machine,
         image,
         is_library,
+        home: super::entries::home(modules).filter(|_| !is_library),
         _cubin: cubin,
         instances: Mutex::default(),
     });
-    runtime.modules.images.write().insert(image, loaded.clone());
-    ahead::module(runtime, &loaded);
+    modules.images.write().insert(image, loaded.clone());
+    ahead::module(modules, &loaded);
     loaded
 }
 
-pub(super) fn unload(runtime: &Runtime, image: Image, unload: &dyn Fn() -> Status) -> Status {
-    let Some(loaded) = runtime
-        .modules
+pub fn unload(modules: &Modules, image: Image, unload: &dyn Fn() -> Status) -> Status {
+    let Some(loaded) = modules
         .images
         .read()
         .get(&image)
@@ -217,21 +216,16 @@ pub(super) fn unload(runtime: &Runtime, image: Image, unload: &dyn Fn() -> Statu
     else {
         return unload();
     };
-    if !runtime.is_exiting() {
-        loaded.lazy.iter().for_each(|lazy| lazy.unload(runtime));
+    if !modules.process.is_exiting() {
+        loaded.lazy.iter().for_each(|lazy| lazy.unload(modules));
         loaded.machine.iter().for_each(MachineCode::unload);
-        for context in runtime.contexts.all() {
-            findings::count_repeats(runtime, &context, |other| std::ptr::eq(other, &*loaded));
-        }
     }
     // Forgotten first, since another thread may be given the same handles right after.
-    runtime
-        .modules
+    modules
         .images
         .write()
         .retain(|_, other| !Arc::ptr_eq(other, &loaded));
-    runtime
-        .modules
+    modules
         .entries
         .write()
         .retain(|_, entry| !entry.belongs_to(&loaded));
@@ -241,7 +235,7 @@ pub(super) fn unload(runtime: &Runtime, image: Image, unload: &dyn Fn() -> Statu
         .drain(..)
         .flat_map(|instance| instance.variables)
         .collect();
-    let mut objects = runtime.objects.write();
+    let mut objects = modules.objects.write();
     for base in variables {
         if objects
             .at(base)
@@ -255,16 +249,17 @@ pub(super) fn unload(runtime: &Runtime, image: Image, unload: &dyn Fn() -> Statu
 }
 
 hooks! {
-    fn cuModuleLoadData | cuModuleLoadFatBinary(out: Out<Image>, image: *const c_void) = |runtime, call| {
+    for MODULES;
+    fn cuModuleLoadData | cuModuleLoadFatBinary(out: Out<Image>, image: *const c_void) = |modules, call| {
         // SAFETY: the program's own call, for another image.
-        load(runtime, call, out, Code::Memory(image), Jit::NONE, |cubin| unsafe { cuModuleLoadData(out.as_ptr(), cubin) }.into())
+        load(modules, call, out, Code::Memory(image), Jit::NONE, |cubin| unsafe { cuModuleLoadData(out.as_ptr(), cubin) }.into())
     };
-    fn cuModuleLoad(out: Out<Image>, path: *const c_char) = |runtime, call| {
+    fn cuModuleLoad(out: Out<Image>, path: *const c_char) = |modules, call| {
         // SAFETY: the program's own call, for an image in memory.
-        load(runtime, call, out, Code::File(path), Jit::NONE, |cubin| unsafe { cuModuleLoadData(out.as_ptr(), cubin) }.into())
+        load(modules, call, out, Code::File(path), Jit::NONE, |cubin| unsafe { cuModuleLoadData(out.as_ptr(), cubin) }.into())
     };
-    fn cuModuleLoadDataEx(out: Out<Image>, image: *const c_void, count: u32, options: *mut u32, values: Pointers) = |runtime, call| {
-        load(runtime, call, out, Code::Memory(image), Jit { options, values, count }, |cubin| {
+    fn cuModuleLoadDataEx(out: Out<Image>, image: *const c_void, count: u32, options: *mut u32, values: Pointers) = |modules, call| {
+        load(modules, call, out, Code::Memory(image), Jit { options, values, count }, |cubin| {
             // SAFETY: the program's own call, for another image.
             call.with(|driver| unsafe { driver(out, cubin, count, options, values) })
         })
@@ -272,22 +267,21 @@ hooks! {
     fn cuLibraryLoadData(
         out: Out<Image>, image: *const c_void, options: *mut u32, values: Pointers, count: u32,
         library_options: *mut u32, library_values: Pointers, library_count: u32
-    ) = |runtime, call| load(runtime, call, out, Code::Memory(image), Jit { options, values, count }, |cubin| {
+    ) = |modules, call| load(modules, call, out, Code::Memory(image), Jit { options, values, count }, |cubin| {
         // SAFETY: the program's own call, for another image.
         call.with(|driver| unsafe { driver(out, cubin, options, values, count, library_options, library_values, library_count) })
     });
     fn cuLibraryLoadFromFile(
         out: Out<Image>, path: *const c_char, options: *mut u32, values: Pointers, count: u32,
         library_options: *mut u32, library_values: Pointers, library_count: u32
-    ) = |runtime, call| load(runtime, call, out, Code::File(path), Jit { options, values, count }, |cubin| {
+    ) = |modules, call| load(modules, call, out, Code::File(path), Jit { options, values, count }, |cubin| {
         // SAFETY: the program's own call, for an image in memory.
         unsafe { cuLibraryLoadData(out.as_ptr(), cubin, options, values, count, library_options, library_values, library_count) }.into()
     });
-    fn cuLibraryGetModule(out: Out<Image>, library: Image) = |runtime, call| call.then(|| {
-        let mut images = runtime.modules.images.write();
+    fn cuLibraryGetModule(out: Out<Image>, library: Image) = |modules, call| call.then(|| {
+        let mut images = modules.images.write();
         if let (Some(module), Some(loaded)) = (out.get(), images.get(&library).cloned()) {
             images.insert(module, loaded);
         }
     });
-    fn cuModuleUnload | cuLibraryUnload(image: Image) = |runtime, call| unload(runtime, image, &|| call.forward());
 }

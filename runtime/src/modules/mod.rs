@@ -3,6 +3,7 @@
 mod ahead;
 mod build;
 mod cache;
+mod closed;
 mod compiler;
 mod entries;
 mod frames;
@@ -19,29 +20,38 @@ mod load;
 mod machine;
 mod presets;
 mod relink;
+mod tally;
 mod threads;
+pub mod tuning;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gpusafe_options::Options;
+use gpusafe_memory::objects::Registry;
+use gpusafe_memory::timeline::Timeline;
 use gpusafe_plan::Site;
 use gpusafe_ptx::{KernelPlan, ModulePlan};
 use gpusafe_report::KernelCoverage;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
-pub use entries::{Choice, Entry};
-pub use instance::{DeviceHeap, ModuleInstance};
+pub use entries::{Choice, Entry, Reads};
+pub use instance::ModuleInstance;
 pub use kernel::{Kernel, Plan};
 pub use lazy::graphs::{check_node, is_device_updatable, with_checked_nodes};
-pub use limits::Frames;
+pub use load::unload;
 pub use machine::{Details, checks_machine_code};
+pub use tally::Tally;
 
-use crate::contexts::Context;
-use crate::cuda::{Function, Image, Status};
+use crate::captures::Captures;
+use crate::contexts::stack::Frames;
+use crate::contexts::{Context, Contexts};
+use crate::cuda::{ContextHandle, Function, Image, Status};
 use crate::interpose::Hooks;
-use crate::process::Runtime;
+use crate::metadata::SharedBlock;
+use crate::process::{Part, Process};
+
+pub static MODULES: Part<Modules> = Part::new();
 
 pub const HOOKS: &[Hooks] = &[
     functions::HOOKS,
@@ -84,6 +94,8 @@ pub struct Loaded {
     machine: Option<machine::MachineCode>,
     image: Image,
     is_library: bool,
+    /// The context that it dies with. A library has none.
+    home: Option<ContextHandle>,
     /// CUDA may read a library's code at any time until it is unloaded.
     _cubin: Vec<u8>,
     pub instances: Mutex<Vec<ModuleInstance>>,
@@ -94,6 +106,12 @@ type KernelKey = (String, Result<u64, Arc<str>>);
 
 /// All code that the program has loaded.
 pub struct Modules {
+    pub process: &'static Process,
+    pub shared: &'static SharedBlock,
+    pub objects: &'static RwLock<Registry>,
+    pub timeline: &'static Timeline,
+    pub contexts: &'static Contexts,
+    pub captures: &'static Captures,
     cache: Option<cache::Cache>,
     links: Mutex<links::Links>,
     gates: lazy::Gates,
@@ -108,9 +126,15 @@ pub struct Modules {
 }
 
 impl Modules {
-    pub fn new(options: &Options) -> Self {
+    pub fn new(process: &'static Process, captures: &'static Captures) -> Self {
         Self {
-            cache: cache::Cache::locate(options.cache_dir.as_deref()),
+            process,
+            captures,
+            shared: captures.contexts.shared,
+            objects: captures.contexts.objects,
+            timeline: captures.timeline,
+            contexts: captures.contexts,
+            cache: cache::Cache::locate(process.options.cache_dir.as_deref()),
             links: Mutex::default(),
             gates: Default::default(),
             conditionals: Default::default(),
@@ -210,8 +234,7 @@ impl Modules {
 }
 
 /// Forgets what died with `context`. CUDA reuses the handles, so a stale one would be harmful.
-pub fn context_ended(runtime: &Runtime, context: &Context) {
-    let modules = &runtime.modules;
+pub fn context_ended(modules: &Modules, context: &Context) {
     modules
         .entries
         .write()
@@ -219,7 +242,7 @@ pub fn context_ended(runtime: &Runtime, context: &Context) {
     modules.gates.context_ended(context);
     for loaded in modules.loaded() {
         if let Some(lazy) = &loaded.lazy {
-            lazy.context_ended(runtime, context);
+            lazy.context_ended(modules, context);
         }
         loaded
             .machine
@@ -230,4 +253,6 @@ pub fn context_ended(runtime: &Runtime, context: &Context) {
             .lock()
             .retain(|instance| instance.context != context.id);
     }
+    let is_dead = |loaded: &Loaded| loaded.home == Some(context.handle);
+    modules.images.write().retain(|_, loaded| !is_dead(loaded));
 }

@@ -4,16 +4,16 @@
 
 use std::ffi::c_void;
 
+use super::{MODULES, Modules};
 use crate::cuda::{Function, Status};
 use crate::interpose::{Call, hooks};
-use crate::process::Runtime;
 
-impl Runtime {
+impl Modules {
     /// What to launch for `function` with the settings that it has.
     pub fn preset_function(&self, function: Function) -> Function {
         let lookup = || {
-            let own = self.modules.known(function)?;
-            let context = self.context_for(own.context?).ok()?;
+            let own = self.known(function)?;
+            let context = self.contexts.get(own.context?).ok()?;
             own.lazy.as_ref()?.lookup(self, &context, &own, function)
         };
         lookup().unwrap_or(function)
@@ -21,32 +21,33 @@ impl Runtime {
 }
 
 fn set<F: Copy>(
-    runtime: &Runtime,
+    modules: &Modules,
     call: &Call<'_, F>,
     function: Function,
     set: impl FnOnce(F, Function) -> Status,
 ) -> Status {
     let status = call.forward();
-    match status.result().map(|()| runtime.preset_function(function)) {
+    match status.result().map(|()| modules.preset_function(function)) {
         Ok(lookup) if lookup != function => call.with(|driver| set(driver, lookup)),
         _ => status,
     }
 }
 
 hooks! {
+    for MODULES;
     fn cuFuncSetBlockShape(function: Function, x: i32, y: i32, z: i32) =
         // SAFETY: the program's own call, for another function.
-        |runtime, call| set(runtime, call, function, |driver, lookup| unsafe { driver(lookup, x, y, z) });
+        |modules, call| set(modules, call, function, |driver, lookup| unsafe { driver(lookup, x, y, z) });
     fn cuFuncSetSharedSize | cuParamSetSize(function: Function, bytes: u32) =
         // SAFETY: the program's own call, for another function.
-        |runtime, call| set(runtime, call, function, |driver, lookup| unsafe { driver(lookup, bytes) });
+        |modules, call| set(modules, call, function, |driver, lookup| unsafe { driver(lookup, bytes) });
     fn cuParamSeti(function: Function, offset: i32, value: u32) =
         // SAFETY: the program's own call, for another function.
-        |runtime, call| set(runtime, call, function, |driver, lookup| unsafe { driver(lookup, offset, value) });
+        |modules, call| set(modules, call, function, |driver, lookup| unsafe { driver(lookup, offset, value) });
     fn cuParamSetf(function: Function, offset: i32, value: f32) =
         // SAFETY: the program's own call, for another function.
-        |runtime, call| set(runtime, call, function, |driver, lookup| unsafe { driver(lookup, offset, value) });
+        |modules, call| set(modules, call, function, |driver, lookup| unsafe { driver(lookup, offset, value) });
     fn cuParamSetv(function: Function, offset: i32, value: *const c_void, bytes: u32) =
         // SAFETY: the program's own call, for another function.
-        |runtime, call| set(runtime, call, function, |driver, lookup| unsafe { driver(lookup, offset, value, bytes) });
+        |modules, call| set(modules, call, function, |driver, lookup| unsafe { driver(lookup, offset, value, bytes) });
 }

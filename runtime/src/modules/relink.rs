@@ -8,12 +8,12 @@ use gpusafe_container::{self as container, Cubin, Selected};
 use gpusafe_ptx::{Link, Options, Unit, register_cap};
 use gpusafe_report::{closed_ptx, demangle};
 
+use super::Modules;
 use super::build::{self, Built, Request};
 use super::compiler::{self, Input};
 use super::frames::Measured;
 use super::job::{self, Notice, Refusal, Subject};
 use super::threads;
-use crate::process::Runtime;
 
 /// One input of the new link.
 enum Source {
@@ -23,13 +23,13 @@ enum Source {
 
 /// The checked form of `request`. None if that was not linked, or does not tell from what.
 pub fn make(
-    runtime: &Runtime,
+    modules: &Modules,
     request: &Request<'_>,
     tag: u64,
     notice: &Notice,
 ) -> Option<Result<Built, Refusal>> {
     if !request.units.is_empty() {
-        return Some(link(runtime, request, tag, notice));
+        return Some(link(modules, request, tag, notice));
     }
     let (units, options) = Cubin::parse(request.image).ok()?.linked_ptx()?;
     let request = Request {
@@ -37,7 +37,7 @@ pub fn make(
         jit_options: options.command_line(),
         ..*request
     };
-    Some(link(runtime, &request, tag, notice))
+    Some(link(modules, &request, tag, notice))
 }
 
 /// The units of `request`, unless none has PTX.
@@ -70,7 +70,7 @@ fn sources(request: &Request<'_>) -> Result<Vec<Source>, Refusal> {
 }
 
 fn link(
-    runtime: &Runtime,
+    modules: &Modules,
     request: &Request<'_>,
     tag: u64,
     notice: &Notice,
@@ -88,7 +88,7 @@ fn link(
         relocatable: true,
         linked_alone: sources.len() == 1,
         link: Some(Arc::new(Link::survey(&Vec::from_iter(units), &registers))),
-        ..build::options(runtime, request.sm, tag, registers.clone())
+        ..build::options(modules, request.sm, tag, registers.clone())
     };
     let compile = move |(index, source)| match source {
         Source::MachineCode(code) => Ok((None, code, Measured::default())),

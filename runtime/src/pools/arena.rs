@@ -5,7 +5,7 @@ use std::ptr::{from_mut, null_mut};
 
 use gpusafe_ptx::device::shadow::{PAINT, painter};
 use gpusafe_uapi::address::WINDOW_BYTES;
-use gpusafe_uapi::device::shadow::{MOST_BYTES, STROKES, Stroke};
+use gpusafe_uapi::device::shadow::{MAX_BYTES, STROKES, Stroke};
 
 use crate::cuda::driver::*;
 use crate::cuda::vmm::ReadOnlyMemory;
@@ -14,7 +14,7 @@ use crate::metadata::secret_address;
 
 const BLOCK_THREADS: u32 = 256;
 /// Enough blocks for one long stroke to fill a GPU.
-const MOST_BLOCKS: u32 = 512;
+const MAX_BLOCKS: u32 = 512;
 
 pub struct Arena {
     memory: ReadOnlyMemory,
@@ -32,7 +32,7 @@ impl Arena {
             get(|function| cuModuleGetFunction(function, module, PAINT.as_ptr()))?
         };
         Ok(Self {
-            memory: ReadOnlyMemory::new(device, MOST_BYTES, secret_address())?,
+            memory: ReadOnlyMemory::new(device, MAX_BYTES, secret_address())?,
             paint,
         })
     }
@@ -47,7 +47,7 @@ impl Arena {
 
     /// Grows towards `bytes`, as far as the limit and the GPU's free memory allow.
     pub fn grow(&mut self, bytes: u64) -> Result<()> {
-        let wanted = bytes.min(MOST_BYTES).next_multiple_of(WINDOW_BYTES);
+        let wanted = bytes.min(MAX_BYTES).next_multiple_of(WINDOW_BYTES);
         match (wanted > self.bytes()).then(|| self.memory.grow(wanted)) {
             None | Some(Err(Status::OUT_OF_MEMORY)) => Ok(()),
             Some(grown) => grown,
@@ -61,7 +61,7 @@ impl Arena {
             all[..batch.len()].copy_from_slice(batch);
             let rows = u32::try_from(batch.len()).map_err(|_| Status::INVALID_VALUE)?;
             let longest = batch.iter().map(|stroke| stroke.last - stroke.start).max();
-            let blocks = (longest.unwrap_or(0) / (16 * BLOCK_THREADS) + 1).min(MOST_BLOCKS);
+            let blocks = (longest.unwrap_or(0) / (16 * BLOCK_THREADS) + 1).min(MAX_BLOCKS);
             let mut params: [*mut c_void; 3] = [
                 from_mut(&mut shadow).cast(),
                 from_mut(&mut arrivals).cast(),

@@ -11,10 +11,11 @@ use gpusafe_memory::timeline::{Point, Queuing};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::Pools;
 use super::arena::Arena;
 use crate::contexts::Context;
 use crate::cuda::{Entered, Relaxed, Result, Status, StreamId, StreamInfo};
-use crate::process::Runtime;
+use crate::modules::Reads;
 
 /// A stream whose launches may still be reading the shadow.
 struct Reader {
@@ -49,35 +50,35 @@ impl Shadow {
     }
 
     /// Notices the readers that have finished. Never waits.
-    pub fn catch_up(&self, runtime: &Runtime) {
+    pub fn catch_up(&self, pools: &Pools) {
         if self.wanted.load(Ordering::Relaxed)
             && let Some(mut home) = self.home.try_lock()
             && let Some(home) = home.as_mut().filter(|home| !home.readers.is_empty())
         {
-            home.dismiss_readers(runtime);
+            home.dismiss_readers(pools);
         }
     }
 
-    pub fn context_ended(&self, runtime: &Runtime, context: &Context) {
+    pub fn context_ended(&self, pools: &Pools, context: &Context) {
         let mut home = self.home.lock();
         if home.take_if(|home| home.context == context.id).is_some() {
-            runtime.objects.write().lose_shadows();
+            pools.objects.write().lose_shadows();
         }
     }
 }
 
 impl Home {
-    fn dismiss_readers(&mut self, runtime: &Runtime) {
+    fn dismiss_readers(&mut self, pools: &Pools) {
         let dismiss = |readers: &mut FxHashMap<_, Reader>| {
-            readers.retain(|_, reader| !runtime.timeline.has_passed(reader.end))
+            readers.retain(|_, reader| !pools.timeline.has_passed(reader.end))
         };
         dismiss(&mut self.readers);
         if !self.readers.is_empty() {
-            runtime.timeline.poll();
+            pools.timeline.poll();
             dismiss(&mut self.readers);
         }
         if self.readers.is_empty() {
-            let mut objects = runtime.objects.write();
+            let mut objects = pools.objects.write();
             objects.shadows.is_read = false;
             objects.tables.settle_arrivals();
             objects.tables.pause_shadow(false);
@@ -87,13 +88,13 @@ impl Home {
     /// Readies the shadow for the launch in `stream` that has this `end`.
     fn prepare(
         &mut self,
-        runtime: &Runtime,
+        pools: &Pools,
         context: &Context,
         stream: StreamInfo,
         end: Point,
     ) -> Result<()> {
         let id = stream.id;
-        self.dismiss_readers(runtime);
+        self.dismiss_readers(pools);
         let idle = self.readers.is_empty();
         let reader = self
             .readers
@@ -101,17 +102,17 @@ impl Home {
             .or_insert(Reader { end, paints: false });
         reader.end.position = reader.end.position.max(end.position);
         let arena = self.arena.as_mut().ok_or(Status::NOT_FOUND)?;
-        let untracked = runtime.memory.shadow.untracked.load(Ordering::Relaxed);
+        let untracked = pools.shadow.untracked.load(Ordering::Relaxed);
         let may_place =
-            idle && (untracked == 0 || runtime.timeline.positions().settled() >= untracked);
-        let demand = runtime.objects.read().shadow_demand().filter(|_| may_place);
+            idle && (untracked == 0 || pools.timeline.positions().settled() >= untracked);
+        let demand = pools.objects.read().shadow_demand().filter(|_| may_place);
         if let Some(bytes) = demand {
-            runtime.memory.shadow.untracked.store(0, Ordering::Relaxed);
+            pools.shadow.untracked.store(0, Ordering::Relaxed);
             arena.grow(bytes)?;
         }
-        let mirror = context.mirror(runtime)?;
+        let mirror = context.mirror()?;
 
-        let mut objects = runtime.objects.write();
+        let mut objects = pools.objects.write();
         let all_fit = demand.is_none() || objects.place_shadows(arena.bytes());
         let stale = objects.shadows.is_stale();
         let conflicts =
@@ -134,12 +135,12 @@ impl Home {
         drop(objects);
 
         if !all_fit {
-            runtime.note(format!(
+            pools.process.note(format!(
                 "{UNSHADOWED}: there is no room for their shadow memory"
             ));
         }
         // First, so that a stream which has painted has also brought the mirror up to date.
-        context.refresh_mirror(runtime, stream, end.position - 1);
+        context.refresh_mirror(stream, end.position - 1);
         self.readers
             .entry(id)
             .and_modify(|reader| reader.paints |= !strokes.is_empty());
@@ -147,10 +148,10 @@ impl Home {
     }
 
     /// Stops using the shadow for good.
-    fn fail(&mut self, runtime: &Runtime, why: impl std::fmt::Display) {
-        runtime.note(format!("{UNSHADOWED}: {why}"));
+    fn fail(&mut self, pools: &Pools, why: impl std::fmt::Display) {
+        pools.process.note(format!("{UNSHADOWED}: {why}"));
         self.readers.clear();
-        let mut objects = runtime.objects.write();
+        let mut objects = pools.objects.write();
         objects.shadows.is_read = false;
         objects.tables.pause_shadow(true);
         objects.tables.set_shadow(0, 0);
@@ -161,18 +162,10 @@ impl Home {
 
 const UNSHADOWED: &str = "pointers that kernels load have only the bounds of some whole pools";
 
-/// What a launch looks pointers up in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reads {
-    Nothing,
-    /// The GPU's copy of the tables, and the shadow of the pools.
-    Shadow,
-}
-
 /// Brings what lookups read up to date, for the launch that is `queuing` in `stream`.
 #[inline]
 pub fn prepare_lookups(
-    runtime: &Runtime,
+    pools: &Pools,
     context: &Context,
     stream: StreamInfo,
     queuing: &mut Queuing<'_>,
@@ -181,27 +174,27 @@ pub fn prepare_lookups(
     if reads == Reads::Nothing {
         return;
     }
-    runtime.with_heap(|heap| heap.poll());
-    let shadow = &runtime.memory.shadow;
+    pools.memory.with_heap(|heap| heap.poll());
+    let shadow = &pools.shadow;
     if !shadow.wanted.load(Ordering::Relaxed) {
         shadow
             .untracked
             .fetch_max(queuing.point().position, Ordering::Relaxed);
-    } else if enter(runtime, context, stream, queuing.point()).is_some() {
+    } else if enter(pools, context, stream, queuing.point()).is_some() {
         return queuing.watch();
     }
-    context.refresh_mirror(runtime, stream, queuing.position());
+    context.refresh_mirror(stream, queuing.position());
 }
 
 /// Makes `stream` a reader until `end`.
 #[cold]
-fn enter(runtime: &Runtime, context: &Context, stream: StreamInfo, end: Point) -> Option<()> {
+fn enter(pools: &Pools, context: &Context, stream: StreamInfo, end: Point) -> Option<()> {
     let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
-    let mut home = runtime.memory.shadow.home.lock();
+    let mut home = pools.shadow.home.lock();
     let home = home.get_or_insert_with(|| Home {
         context: context.id,
         arena: Arena::new(context.gpu.ordinal)
-            .map_err(|status| runtime.note(format!("{UNSHADOWED}: {status}")))
+            .map_err(|status| pools.process.note(format!("{UNSHADOWED}: {status}")))
             .ok(),
         readers: FxHashMap::default(),
         paused: false,
@@ -209,7 +202,7 @@ fn enter(runtime: &Runtime, context: &Context, stream: StreamInfo, end: Point) -
     if home.context != context.id || home.arena.is_none() {
         return None;
     }
-    (home.prepare(runtime, context, stream, end))
-        .map_err(|status| home.fail(runtime, status))
+    (home.prepare(pools, context, stream, end))
+        .map_err(|status| home.fail(pools, status))
         .ok()
 }

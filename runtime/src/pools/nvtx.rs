@@ -112,14 +112,14 @@ unsafe extern "C" fn heap_register(_: Domain, description: *const HeapDescriptio
 
 extern "C" fn heap_unregister(_: Domain, heap: u64) {
     if let Some(range) = HEAPS.lock().remove(&heap) {
-        enter(|runtime| runtime.objects.write().uncarve(range));
+        enter(|pools| pools.objects.write().uncarve(range));
     }
 }
 
 extern "C" fn heap_reset(_: Domain, heap: u64) {
     if let Some(range) = HEAPS.lock().get(&heap).cloned() {
         let state = State::Freed(gpusafe_stacks::capture());
-        enter(|runtime| runtime.objects.write().release_all(range, state));
+        enter(|pools| pools.objects.write().release_all(range, state));
     }
 }
 
@@ -133,7 +133,7 @@ unsafe extern "C" fn regions_register(_: Domain, batch: *const RegisterBatch) {
         .into_iter()
         .enumerate()
     {
-        enter(|runtime| register(runtime, region.address, region.size));
+        enter(|pools| register(pools, region.address, region.size));
         if !batch.handles.is_null() {
             // SAFETY: the program gave room for a handle for each region.
             unsafe { batch.handles.add(index).write(region.address) };
@@ -146,7 +146,7 @@ unsafe extern "C" fn regions_resize(_: Domain, batch: *const Batch) {
     if let Some(batch) = unsafe { read(batch) }.filter(|batch| batch.kind == VIRTUAL_ADDRESS) {
         // SAFETY: regions of this kind are described so.
         for region in unsafe { batch.elements.read::<Region>() } {
-            enter(|runtime| register(runtime, region.address, region.size));
+            enter(|pools| register(pools, region.address, region.size));
         }
     }
 }
@@ -155,7 +155,7 @@ unsafe extern "C" fn regions_unregister(_: Domain, batch: *const Batch) {
     // SAFETY: NVTX's argument; a reference is a pointer or a handle, and both are the address.
     let addresses = unsafe { read(batch).map(|batch| batch.elements.read::<u64>()) };
     for address in addresses.unwrap_or_default() {
-        enter(|runtime| release(runtime, "nvtxMemRegionsUnregister", address));
+        enter(|pools| release(pools, "nvtxMemRegionsUnregister", address));
     }
 }
 

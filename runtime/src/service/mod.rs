@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::cuda::vmm::DriverVmm;
 use crate::cuda::{self, device_attribute};
-use crate::process::{self, Runtime};
+use crate::process::{self, Process};
 use connect::Route;
 
 /// How often the daemon is told of the launches, or looked for.
@@ -22,7 +22,7 @@ const TICK: Duration = Duration::from_millis(500);
 /// How long a refusal is taken to stand.
 const AFTER_REFUSAL: Duration = Duration::from_secs(10);
 /// Findings kept while the daemon is away.
-const MOST_UNSENT: usize = 100;
+const MAX_UNSENT: usize = 100;
 
 pub struct Service {
     pub link: Link,
@@ -69,33 +69,28 @@ pub fn start(options: &mut Options) -> (Allocator<DriverVmm>, Option<Service>) {
     (allocator, service)
 }
 
-/// Starts the thread that keeps the daemon up to date, and attaches again when it comes back.
-pub fn keep_in_touch(runtime: &'static Runtime) {
-    let Some(service) = &runtime.service else {
-        return;
-    };
-    if let Some(error) = &service.absence {
-        let socket = service.route.socket().display();
-        runtime.note(format!(
-            "started without gpusafed, protected in-process: {socket}: {error}"
-        ));
-    }
-    if (service.hello.mode).is_some_and(|chosen| chosen != runtime.options.mode.into()) {
-        runtime.note("this server's policy raised the mode to full".into());
-    }
-    if let Err(error) = process::spawn("gpusafe-service", move || service.tend(runtime)) {
-        runtime.note(format!("gpusafed is not told of launches: {error}"));
-    }
-}
-
-/// Lets the worker go as the process exits, so that the GPU memory is free by the time it has.
-pub fn leave() {
-    if let Some(link) = process::runtime().and_then(Runtime::link) {
-        link.detach();
-    }
-}
-
 impl Service {
+    /// Starts the thread that keeps the daemon up to date, and attaches again when it comes back.
+    pub fn keep_in_touch(
+        &'static self,
+        process: &'static Process,
+        activity: impl Fn() -> gpusafe_report::Activity + Send + 'static,
+    ) {
+        if let Some(error) = &self.absence {
+            let socket = self.route.socket().display();
+            process.note(format!(
+                "started without gpusafed, protected in-process: {socket}: {error}"
+            ));
+        }
+        if (self.hello.mode).is_some_and(|chosen| chosen != process.options.mode.into()) {
+            process.note("this server's policy raised the mode to full".into());
+        }
+        if let Err(error) = process::spawn("gpusafe-service", move || self.tend(process, activity))
+        {
+            process.note(format!("gpusafed is not told of launches: {error}"));
+        }
+    }
+
     /// Gives the mode that the policy wants.
     fn attach(&self) -> Result<protocol::Mode, protocol::Error> {
         let stream = self.route.connect(self.uvm.as_ref())?;
@@ -105,17 +100,17 @@ impl Service {
         Ok(welcome.mode)
     }
 
-    fn tend(&self, runtime: &Runtime) {
+    fn tend(&self, process: &Process, activity: impl Fn() -> gpusafe_report::Activity) {
         let wait_after = |error: Option<&protocol::Error>| match error {
             Some(protocol::Error::Refused(_) | protocol::Error::Version(_)) => AFTER_REFUSAL,
             _ => Duration::ZERO,
         };
         let mut next_attempt = Instant::now() + wait_after(self.absence.as_ref());
         let mut told = None;
-        while !runtime.is_exiting() {
+        while !process.is_exiting() {
             if self.link.is_attached() {
-                self.send_findings(runtime);
-                let activity = activity(runtime);
+                self.send_findings(process);
+                let activity = summarise(process, &activity());
                 if told.replace(activity.clone()).as_ref() != Some(&activity) {
                     self.link.tell(Op::Activity(activity));
                 }
@@ -140,23 +135,23 @@ impl Service {
     }
 
     /// Has the daemon store `finding`, now or when it is back.
-    pub fn record(&self, runtime: &Runtime, finding: &Finding) {
+    pub fn record(&self, process: &Process, finding: &Finding) {
         let mut unsent = self.unsent.lock();
-        if unsent.len() < MOST_UNSENT {
+        if unsent.len() < MAX_UNSENT {
             unsent.extend(encode(finding));
         }
         drop(unsent);
-        self.send_findings(runtime);
+        self.send_findings(process);
     }
 
-    fn send_findings(&self, runtime: &Runtime) {
+    fn send_findings(&self, process: &Process) {
         let mut unsent = self.unsent.lock();
         while let Some(answer) =
             (unsent.front()).and_then(|json| self.link.ask(Op::Finding(json.clone())))
         {
             unsent.pop_front();
             if let Err(failure) = answer {
-                runtime.note(format!("gpusafed did not store a finding: {failure}"));
+                process.note(format!("gpusafed did not store a finding: {failure}"));
             }
         }
     }
@@ -178,13 +173,12 @@ fn encode(finding: &Finding) -> Option<String> {
     })
 }
 
-fn activity(runtime: &Runtime) -> Activity {
+fn summarise(process: &Process, activity: &gpusafe_report::Activity) -> Activity {
     const LONGEST_NOTE: usize = 500;
-    let activity = runtime.activity();
     let total = |count: fn(&KernelCoverage) -> u64| activity.kernels.values().map(count).sum();
     let shorten = |note: &String| note.chars().take(LONGEST_NOTE).collect();
     Activity {
-        mode: runtime.options.mode.into(),
+        mode: process.options.mode.into(),
         launches: total(KernelCoverage::launches),
         launches_checked: total(KernelCoverage::checked),
         notes: activity.notes.iter().map(shorten).collect(),

@@ -27,7 +27,7 @@ use crate::programs::Programs;
 use crate::results::Results;
 
 /// Each waiting program holds up to about 1 GiB of GPU memory.
-const MOST_JOBS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
+const MAX_JOBS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
 /// Measures what gpusafe costs, and writes benchmark.json, benchmark.md and benchmark.svg.
 ///
@@ -98,7 +98,7 @@ impl Arguments {
 
     fn jobs(&self) -> NonZeroUsize {
         let cores = thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-        self.jobs.unwrap_or(cores.min(MOST_JOBS))
+        self.jobs.unwrap_or(cores.min(MAX_JOBS))
     }
 
     fn programs(&self) -> Result<Programs> {

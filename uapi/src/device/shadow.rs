@@ -6,7 +6,7 @@
 /// Bytes of a pool that one byte describes.
 pub const GRANULE_BYTES: u64 = 128;
 /// The most shadow memory that a process has.
-pub const MOST_BYTES: u64 = 1 << 30;
+pub const MAX_BYTES: u64 = 1 << 30;
 /// A pool's shadow starts at a multiple of this, and not at zero. There lies a `u32`: how many
 /// [`super::TablesHeader::arrivals`] the shadow reflects.
 pub const UNIT_BYTES: u64 = 128;

@@ -12,9 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpusafe_options::{Mode, Options};
 
-pub use xla::is_tuning;
-
-use crate::interpose::dlsym::address_of;
+use crate::loader::address_of;
 use crate::process;
 
 const NUMPY_ENTRY: &CStr = c"PyInit__multiarray_umath";
@@ -42,7 +40,7 @@ fn watch_plugin() -> Option<()> {
     let library = options().and(gpusafe_stacks::library(xla::LIBRARY))?;
     if !SEEN.swap(true, Ordering::Relaxed) && xla::watch(&library).is_none() {
         let cure = "XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async gives them some";
-        process::runtime()?.note(format!(
+        process::PROCESS.get()?.note(format!(
             "the arrays in this version of JAX's pool have no bounds of their own; {cure}"
         ));
     }

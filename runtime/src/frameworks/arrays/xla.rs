@@ -4,7 +4,6 @@
 //! any other pool. Methods are found by their mangled names, which spell out their parameters, so a
 //! version whose methods differ runs untouched.
 
-use std::cell::Cell;
 use std::ffi::c_void;
 use std::fs::File;
 use std::mem::transmute;
@@ -16,8 +15,9 @@ use object::read::elf::ElfFile64;
 use object::{Object, ObjectSymbol};
 
 use crate::frameworks::vtable::Slot;
+use crate::memory::MEMORY;
+use crate::modules::tuning::TUNING;
 use crate::pools::{gpusafe_register_v1, gpusafe_release_v1};
-use crate::process;
 use gpusafe_memory::objects::Source;
 
 pub const LIBRARY: &str = "xla_cuda_plugin.so";
@@ -39,19 +39,10 @@ static ALLOCATE: AtomicUsize = AtomicUsize::new(0);
 static DEALLOCATE: AtomicUsize = AtomicUsize::new(0);
 static PROFILE: AtomicUsize = AtomicUsize::new(0);
 
-thread_local!(static TUNING: Cell<bool> = const { Cell::new(false) });
-
-/// Whether this thread is timing one of the candidates for a kernel. XLA tries dozens, on buffers of
-/// its own, and then compiles and loads the best anew. Checks would take minutes to add, and would
-/// sway its choice.
-pub fn is_tuning() -> bool {
-    TUNING.get()
-}
-
 /// The same class serves the pinned memory that XLA stages its copies in.
 fn is_for_arrays(address: u64) -> bool {
-    process::runtime().is_some_and(|runtime| {
-        let objects = runtime.objects.read();
+    MEMORY.get().is_some_and(|memory| {
+        let objects = memory.objects.read();
         let pool = objects.owner(address);
         pool.is_some_and(|pool| !matches!(pool.source, Source::Pinned | Source::Registered))
     })
@@ -130,6 +121,7 @@ pub fn watch(library: &Library) -> Option<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::modules::tuning::is_tuning;
 
     #[test]
     fn a_thread_is_tuning_only_within_the_replaced_method() {

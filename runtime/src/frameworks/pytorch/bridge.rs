@@ -16,7 +16,7 @@ use super::methods::{self, Native};
 use super::statistics::Ledger;
 use super::{Symbols, pinned};
 use crate::cuda::{self, Stream};
-use crate::process::{self, Runtime};
+use crate::memory::{MEMORY, Memory};
 
 pub struct Torch {
     pub native: Native,
@@ -58,12 +58,12 @@ pub fn torch() -> &'static Torch {
 
 /// Does gpusafe's part, unless this is a forked child. A panic must not reach C++.
 #[inline]
-pub fn guarded<T>(work: impl FnOnce(&'static Runtime) -> Option<T>) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(|| work(process::runtime()?))).ok()?
+pub fn guarded<T>(work: impl FnOnce(&'static Memory) -> Option<T>) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(|| work(MEMORY.get()?))).ok()?
 }
 
 pub fn find(address: u64) -> Option<Loan> {
-    guarded(|runtime| runtime.with_heap(|heap| heap.loan(address)))
+    guarded(|memory| memory.with_heap(|heap| heap.loan(address)))
 }
 
 /// The address that PyTorch knows for the tensor at `address`.
@@ -105,14 +105,14 @@ impl Torch {
         // SAFETY: `this` is the allocator.
         let caching =
             unsafe { (self.native.raw_deleter)(self.this as This) } == self.delete as usize;
-        if !caching || size == 0 || process::runtime().is_none() {
+        if !caching || size == 0 || MEMORY.get().is_none() {
             return None;
         }
         static FIRST: Once = Once::new();
         FIRST.call_once(|| _ = pinned::watch());
         let current = (self.current_stream)(CURRENT_DEVICE);
         let device = current.device;
-        let (plan, mut borrower) = guarded(|runtime| {
+        let (plan, mut borrower) = guarded(|memory| {
             let stack = gpusafe_stacks::capture_script();
             let permanent = self
                 .books
@@ -120,7 +120,7 @@ impl Torch {
                 .open_pools
                 .iter()
                 .any(|&(open, _)| open == device);
-            let plan = runtime.with_heap(|heap| heap.plan(size, stack, permanent))?;
+            let plan = memory.with_heap(|heap| heap.plan(size, stack, permanent))?;
             Some((
                 plan,
                 Borrower {
@@ -131,17 +131,17 @@ impl Torch {
                 },
             ))
         })?;
-        if plan.wants_stream && process::runtime().is_some_and(|runtime| !runtime.captures.any()) {
+        if plan.wants_stream && MEMORY.get().is_some_and(|memory| !memory.captures.any()) {
             borrower.stream =
                 cuda::stream_id(stream.unwrap_or_else(|| (self.cuda_stream)(&current))).ok();
         }
         let start = cut(plan.bytes);
-        let lent = guarded(|runtime| {
+        let lent = guarded(|memory| {
             self.books
                 .lock()
                 .ledger(device.into())
                 .allocated(size, plan.bytes);
-            Some(runtime.with_heap(|heap| heap.lend(start, device.into(), plan, borrower)))
+            Some(memory.with_heap(|heap| heap.lend(start, device.into(), plan, borrower)))
         });
         Some((lent.unwrap_or(start), device))
     }
@@ -150,12 +150,12 @@ impl Torch {
     /// no GPU memory to free.
     #[inline]
     pub fn free(&self, address: u64) -> bool {
-        if process::runtime().is_none() {
+        if MEMORY.get().is_none() {
             return true;
         }
-        let block = guarded(|runtime| {
+        let block = guarded(|memory| {
             let stack = gpusafe_stacks::capture_script();
-            let loan = runtime.with_heap(|heap| heap.take_back(address, stack))?;
+            let loan = memory.with_heap(|heap| heap.take_back(address, stack))?;
             self.books
                 .lock()
                 .ledger(loan.device)

@@ -4,14 +4,14 @@ use gpusafe_memory::heap::Loan;
 use rustc_hash::FxHashMap;
 
 use super::bridge::torch;
-use crate::process::Runtime;
+use crate::memory::Memory;
 
 /// Remembers the tensors that are live in pools, under PyTorch's `name` for its own record.
-pub fn save(runtime: &Runtime, name: usize) {
-    let loans = runtime.with_heap(|heap| heap.permanent_loans());
+pub fn save(memory: &Memory, name: usize) {
+    let loans = memory.with_heap(|heap| heap.permanent_loans());
     let checkpoints = &mut torch().books.lock().checkpoints;
     // Those of pools that are gone are of no more use.
-    let objects = runtime.objects.read();
+    let objects = memory.objects.read();
     checkpoints.retain(|_, loans| {
         (loans.iter()).any(|(address, _)| {
             objects
@@ -25,13 +25,13 @@ pub fn save(runtime: &Runtime, name: usize) {
 /// Turns the blocks that PyTorch has `freed` and `taken` for a checkpoint into the addresses that the
 /// program knows.
 pub fn restore<'a>(
-    runtime: &Runtime,
+    memory: &Memory,
     name: usize,
     freed: impl Iterator<Item = &'a mut u64>,
     taken: impl Iterator<Item = &'a mut u64>,
 ) {
     let saved = torch().books.lock().checkpoints.get(&name).cloned();
-    let (ended, revived) = runtime.with_heap(|heap| {
+    let (ended, revived) = memory.with_heap(|heap| {
         let ended = translate(freed, heap.permanent_loans());
         let revived = translate(taken, saved.unwrap_or_default());
         for &(address, _) in &ended {

@@ -126,8 +126,8 @@ methods! {
     "_ZN" "18getCheckpointStateEaSt4pairIyyE"
     fn checkpoint(out: *mut SharedPtr, this: This, device: i8, pool: PoolId) -> *mut SharedPtr = |native| {
         let name = (*native(out, this, device, pool)).object;
-        guarded(|runtime| {
-            checkpoints::save(runtime, name);
+        guarded(|memory| {
+            checkpoints::save(memory, name);
             Some(())
         });
         out
@@ -137,8 +137,8 @@ methods! {
         let name = (*state).object;
         let CheckpointDelta { freed, taken } = &mut *native(out, this, device, state);
         let blocks = taken.items().iter_mut().map(|block| &mut block.data);
-        guarded(|runtime| {
-            checkpoints::restore(runtime, name, freed.items().iter_mut(), blocks);
+        guarded(|memory| {
+            checkpoints::restore(memory, name, freed.items().iter_mut(), blocks);
             Some(())
         });
         taken.items().iter_mut().for_each(|tensor| *tensor = DataPtr::new(tensor.data, tensor.device, delete));

@@ -19,8 +19,8 @@ use object::read::elf::ElfFile64;
 use object::{Object, ObjectSymbol};
 use rustc_hash::FxHashMap;
 
-use crate::interpose::dlsym::address_of;
-use crate::process::Runtime;
+use crate::loader::address_of;
+use crate::process::Process;
 
 const LIBRARY: &str = "libc10_cuda.so";
 const BASE_LIBRARY: &str = "libc10.so";
@@ -138,9 +138,9 @@ fn install(library: &Library) -> Result<bool, String> {
 }
 
 /// Takes PyTorch's allocations over, if the program has loaded it by now.
-pub fn attach(runtime: &Runtime) {
+pub fn attach(process: &Process) {
     static SETTLED: AtomicBool = AtomicBool::new(false);
-    if !runtime.options.tensors || SETTLED.load(Ordering::Relaxed) {
+    if !process.options.tensors || SETTLED.load(Ordering::Relaxed) {
         return;
     }
     let Some(library) = gpusafe_stacks::library(LIBRARY) else {
@@ -151,7 +151,7 @@ pub fn attach(runtime: &Runtime) {
     }
     match install(&library) {
         Ok(installed) => SETTLED.store(installed, Ordering::Release),
-        Err(why) => runtime.note(format!(
+        Err(why) => process.note(format!(
             "PyTorch's tensors have only the bounds of the CUDA allocations that hold them: {why}"
         )),
     }

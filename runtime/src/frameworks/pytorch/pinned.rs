@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::abi::{DataPtr, Deleter, This};
 use super::bridge::{guarded, torch};
 use crate::frameworks::vtable::Slot;
-use crate::interpose::dlsym::address_of;
+use crate::loader::address_of;
 
 const LIBRARY: &CStr = c"libtorch_cpu.so";
 const GET_ALLOCATOR: &CStr = c"_ZN2at16getHostAllocatorEN3c1010DeviceTypeE";
@@ -26,8 +26,8 @@ unsafe extern "C-unwind" fn allocate(out: *mut DataPtr, this: This, size: u64) -
         &mut *transmute::<usize, Allocate>(ALLOCATE.load(Ordering::Acquire))(out, this, size)
     };
     if size != 0 && block.data != 0 {
-        guarded(|runtime| {
-            runtime.memory.pinned.allocated(runtime, block.data, size);
+        guarded(|memory| {
+            memory.pinned.allocated(memory, block.data, size);
             torch()
                 .books
                 .lock()
@@ -44,9 +44,9 @@ unsafe extern "C-unwind" fn allocate(out: *mut DataPtr, this: This, size: u64) -
 }
 
 unsafe extern "C-unwind" fn delete(context: u64) {
-    guarded(|runtime| {
+    guarded(|memory| {
         let base = torch().books.lock().pinned.remove(&context)?;
-        runtime.memory.pinned.freed(runtime, base);
+        memory.pinned.freed(memory, base);
         Some(())
     });
     // SAFETY: this is the deleter that PyTorch gave the block.

@@ -15,7 +15,7 @@ use crate::contexts::Context;
 use crate::cuda::driver::{cuCtxRecordEvent, cuEventCreate, cuEventQuery, cuEventRecord};
 use crate::cuda::{ContextHandle, Event, Status, Stream, get};
 use crate::modules::threads;
-use crate::process::{self, Runtime};
+use crate::modules::{MODULES, Modules};
 
 /// The most kernels that are compiled before one that may wait for them.
 const MAX_PRELOADED: usize = 64;
@@ -54,7 +54,7 @@ pub type Pass<'a> = RwLockReadGuard<'a, Marker>;
 impl Marker {
     /// Whether the work that `context` has now is over by `deadline`. It is also true where there
     /// is no way to tell.
-    fn drains(&mut self, runtime: &Runtime, context: ContextHandle, deadline: Instant) -> bool {
+    fn drains(&mut self, modules: &Modules, context: ContextHandle, deadline: Instant) -> bool {
         const WITHOUT_TIMING: u32 = 2;
         let is_pending = |event| cuEventQuery(event) == Err(Status::NOT_READY);
         // What an earlier load has given up on is not waited for again.
@@ -70,7 +70,7 @@ impl Marker {
         let record = || {
             cuCtxRecordEvent(context, event).or_else(|_| cuEventRecord(event, Stream::default()))
         };
-        if runtime.captures.exclude(record).is_ok() {
+        if modules.captures.exclude(record).is_ok() {
             while is_pending(event) {
                 if Instant::now() >= deadline {
                     return false;
@@ -91,7 +91,7 @@ impl Gate {
     /// ends within `patience`.
     pub fn admit<T>(
         &self,
-        runtime: &Runtime,
+        modules: &Modules,
         context: ContextHandle,
         is_expected: impl FnOnce() -> bool,
         patience: Duration,
@@ -99,7 +99,7 @@ impl Gate {
     ) -> Option<T> {
         let deadline = Instant::now() + patience;
         let mut marker = self.marker.try_write_until(deadline);
-        let drains = |marker: &mut Marker| marker.drains(runtime, context, deadline);
+        let drains = |marker: &mut Marker| marker.drains(modules, context, deadline);
         (is_expected() || marker.as_deref_mut().is_some_and(drains)).then(load)
     }
 
@@ -115,7 +115,7 @@ impl Gate {
     /// Before a kernel that may wait for others: those that the program has had loaded, and may
     /// launch while it runs, get the entry that serves any launch.
     #[inline]
-    pub fn load_awaited(&self, runtime: &Runtime, context: &Context) {
+    pub fn load_awaited(&self, modules: &Modules, context: &Context) {
         let preloaded = std::mem::take(&mut *self.preloaded.lock());
         let alive = preloaded.iter().filter_map(Weak::upgrade);
         let awaited: Vec<_> = alive.filter(|other| other.is_awaited()).collect();
@@ -123,10 +123,12 @@ impl Gate {
             return;
         }
         threads::map(awaited.clone(), |other| {
-            process::runtime().inspect(|runtime| other.compile_lookup(runtime));
+            MODULES
+                .get()
+                .inspect(|modules| other.compile_lookup(modules));
         });
         for other in awaited {
-            other.lookup(runtime, context);
+            other.lookup(modules, context);
         }
     }
 }

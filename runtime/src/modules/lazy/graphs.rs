@@ -17,7 +17,7 @@ use crate::cuda::{
     get, node_type,
 };
 use crate::interpose::{read, slice};
-use crate::process::Runtime;
+use crate::modules::Modules;
 
 /// The bodies of each conditional node, which CUDA tells only when the node is made.
 #[derive(Default)]
@@ -79,19 +79,22 @@ fn params_of(node: Node) -> Result<KernelNodeParams> {
 }
 
 /// `params` with the lookup entry, if their function has no checks of its own.
-fn checked(runtime: &Runtime, params: &KernelNodeParams) -> Option<KernelNodeParams> {
-    runtime.learn_function(params.kernel);
+fn checked(modules: &Modules, params: &KernelNodeParams) -> Option<KernelNodeParams> {
+    modules.learn_function(params.kernel);
     let function = Some(params.function)
         .filter(|own| own.0 != 0)
         .unwrap_or(params.kernel);
-    let own = runtime.modules.known(function)?;
+    let own = modules.known(function)?;
     let lazy = own.lazy.as_ref()?;
     let home = own
         .context
         .or(Some(params.context).filter(|own| own.0 != 0));
-    let context = home.map_or_else(|| runtime.context(), |home| runtime.context_for(home));
+    let context = home.map_or_else(
+        || modules.contexts.current(),
+        |home| modules.contexts.get(home),
+    );
     Some(KernelNodeParams {
-        function: lazy.lookup(runtime, &*context.ok()?, &own, function)?,
+        function: lazy.lookup(modules, &*context.ok()?, &own, function)?,
         kernel: Function::default(),
         context: ContextHandle::default(),
         ..*params
@@ -99,12 +102,12 @@ fn checked(runtime: &Runtime, params: &KernelNodeParams) -> Option<KernelNodePar
 }
 
 /// Gives lookup entries to the nodes of `graph` that need them, or to `all`. Lists what they had.
-fn swap(runtime: &Runtime, graph: Graph, all: bool, swapped: &mut Vec<(Node, KernelNodeParams)>) {
+fn swap(modules: &Modules, graph: Graph, all: bool, swapped: &mut Vec<(Node, KernelNodeParams)>) {
     for node in nodes(graph).unwrap_or_default() {
         match get(|kind| cuGraphNodeGetType(node, kind)) {
             Ok(node_type::KERNEL) if all || is_device_updatable(node) => {
                 if let Ok(own) = params_of(node)
-                    && let Some(checked) = checked(runtime, &own)
+                    && let Some(checked) = checked(modules, &own)
                     // SAFETY: the arguments are the node's own, and the signature is the same.
                     && unsafe { cuGraphKernelNodeSetParams_v2(node, &checked) }.is_ok()
                 {
@@ -113,13 +116,13 @@ fn swap(runtime: &Runtime, graph: Graph, all: bool, swapped: &mut Vec<(Node, Ker
             }
             Ok(node_type::GRAPH) => {
                 if let Ok(child) = get(|child| cuGraphChildGraphNodeGetGraph(node, child)) {
-                    swap(runtime, child, all, swapped);
+                    swap(modules, child, all, swapped);
                 }
             }
             Ok(node_type::CONDITIONAL) => {
-                let bodies = runtime.modules.conditionals.0.lock().get(&node).cloned();
+                let bodies = modules.conditionals.0.lock().get(&node).cloned();
                 for body in bodies.unwrap_or_default() {
-                    swap(runtime, body, true, swapped);
+                    swap(modules, body, true, swapped);
                 }
             }
             _ => {}
@@ -130,15 +133,15 @@ fn swap(runtime: &Runtime, graph: Graph, all: bool, swapped: &mut Vec<(Node, Ker
 /// Runs `read`, in which CUDA copies `graph` into an executable graph. With `all`, none of its nodes
 /// can be given a variant later.
 pub fn with_checked_nodes<T>(
-    runtime: &Runtime,
+    modules: &Modules,
     graph: Graph,
     all: bool,
     read: impl FnOnce() -> T,
 ) -> T {
     let mut swapped = Vec::new();
-    if runtime.checks_kernels() {
+    if modules.process.checks_kernels() {
         let _relaxed = Relaxed::new();
-        swap(runtime, graph, all, &mut swapped);
+        swap(modules, graph, all, &mut swapped);
     }
     let result = read();
     for (node, own) in swapped {
@@ -163,7 +166,7 @@ pub fn with_checked_nodes<T>(
 /// # Safety
 /// The pointers in `params` are as `cuGraphExecKernelNodeSetParams` takes them.
 pub unsafe fn check_node(
-    runtime: &Runtime,
+    modules: &Modules,
     exec: GraphExec,
     node: Node,
     params: KernelNodeParams,
@@ -171,5 +174,5 @@ pub unsafe fn check_node(
     // SAFETY: the caller's promise; the signature is the same.
     let set =
         |checked: &_| unsafe { cuGraphExecKernelNodeSetParams_v2(exec, node, checked) }.is_ok();
-    checked(runtime, &params).filter(set).unwrap_or(params)
+    checked(modules, &params).filter(set).unwrap_or(params)
 }

@@ -10,16 +10,17 @@ use parking_lot::Mutex;
 use super::Common;
 use super::gate::{Gate, Pass};
 use crate::contexts::Context;
+use crate::contexts::stack::Frames;
 use crate::cuda::driver::*;
 use crate::cuda::{
     ContextHandle, Entered, Function, Image, Relaxed, Result, Status,
     function_attribute as attribute, get,
 };
+use crate::modules::Modules;
 use crate::modules::build::Built;
 use crate::modules::entries::enter;
 use crate::modules::functions::Finder;
-use crate::modules::{Entry, Frames, Kernel, Loaded, Plan, ahead, load, not_loaded};
-use crate::process::Runtime;
+use crate::modules::{Entry, Kernel, Loaded, Plan, ahead, load, not_loaded};
 
 /// How long a load waits for the GPU if the launch has checks without it, and if it has none.
 const PATIENCE_FOR_SPEED: Duration = Duration::from_millis(100);
@@ -97,7 +98,7 @@ impl KernelInstance {
     /// `own` is what the program's handle `function` stands for.
     #[cold]
     pub(super) fn new(
-        runtime: &Runtime,
+        modules: &Modules,
         context: &Context,
         common: Arc<Common>,
         own: &Entry,
@@ -114,8 +115,8 @@ impl KernelInstance {
                 None => get(|own| cuKernelGetFunction(own, function)).ok()?,
             },
             own_kernel: own.kernel,
-            gate: runtime.modules.gates.of(context),
-            loaded_at: (!ahead::is_eager()).then(|| runtime.timeline.positions().now()),
+            gate: modules.gates.of(context),
+            loaded_at: (!ahead::is_eager()).then(|| modules.timeline.positions().now()),
             was_launched: AtomicBool::new(false),
             is_listed: AtomicBool::new(false),
             planned: OnceLock::new(),
@@ -132,10 +133,10 @@ impl KernelInstance {
 
     /// Its plan, or why it gets no variants.
     #[inline]
-    pub(super) fn planned(&self, runtime: &Runtime) -> std::result::Result<&Planned, &str> {
+    pub(super) fn planned(&self, modules: &Modules) -> std::result::Result<&Planned, &str> {
         let planned = self.planned.get().unwrap_or_else(|| {
             // Made outside the cell, so that no thread waits here while it holds the loader's lock.
-            let made = self.make_plan(runtime);
+            let made = self.make_plan(modules);
             self.planned.get_or_init(|| made)
         });
         match (self.failure.get(), planned) {
@@ -145,15 +146,15 @@ impl KernelInstance {
     }
 
     #[cold]
-    fn make_plan(&self, runtime: &Runtime) -> std::result::Result<Planned, String> {
+    fn make_plan(&self, modules: &Modules) -> std::result::Result<Planned, String> {
         let Common { name, source, .. } = &*self.common;
-        let unit = runtime.modules.intern_unit(source.plan(runtime, name)?);
+        let unit = modules.intern_unit(source.plan(modules, name)?);
         let plan = unit.kernel(name).ok_or("it is not in its module's PTX")?;
         let checked_by = (unit.plan.tag, Plan::Ptx(plan));
         let recurses = self.common.has_original && !unit.plan.recursive.is_empty();
-        let lookup = recurses.then(|| self.build(runtime, gpusafe_ptx::Entry::Lookup));
+        let lookup = recurses.then(|| self.build(modules, gpusafe_ptx::Entry::Lookup));
         Ok(Planned {
-            kernel: runtime.modules.intern_kernel(name, Ok(checked_by)),
+            kernel: modules.intern_kernel(name, Ok(checked_by)),
             recursion: lookup.transpose()?.and_then(|built| built.frames),
             plan,
             slots: (0..=plan.variants.len()).map(|_| Slot::default()).collect(),
@@ -165,7 +166,7 @@ impl KernelInstance {
     #[inline]
     pub fn function(
         &self,
-        runtime: &Runtime,
+        modules: &Modules,
         context: &Context,
         index: Index,
         position: u64,
@@ -173,20 +174,20 @@ impl KernelInstance {
         let planned = self.planned.get()?.as_ref().ok()?;
         let (index, function) = match self.ready(planned, index) {
             Some(function) => (index, function),
-            None => self.obtain(runtime, context, planned, index, Some(position))?,
+            None => self.obtain(modules, context, planned, index, Some(position))?,
         };
         self.was_launched.store(true, Ordering::Relaxed);
         let pass = planned.plan.polls.then(|| {
-            self.gate.load_awaited(runtime, context);
+            self.gate.load_awaited(modules, context);
             self.gate.pass()
         });
         Some((index, function, pass))
     }
 
     /// The entry with the original's signature, for a graph that is about to be instantiated.
-    pub(super) fn lookup(&self, runtime: &Runtime, context: &Context) -> Option<Function> {
-        let planned = self.planned(runtime).ok()?;
-        let obtain = || Some(self.obtain(runtime, context, planned, None, None)?.1);
+    pub(super) fn lookup(&self, modules: &Modules, context: &Context) -> Option<Function> {
+        let planned = self.planned(modules).ok()?;
+        let obtain = || Some(self.obtain(modules, context, planned, None, None)?.1);
         self.ready(planned, None).or_else(obtain)
     }
 
@@ -226,7 +227,7 @@ impl KernelInstance {
     }
 
     /// Compiles the code for `index`, unless that is loaded or waits to be.
-    fn compile(&self, runtime: &Runtime, planned: &Planned, index: Index) {
+    fn compile(&self, modules: &Modules, planned: &Planned, index: Index) {
         let slot = planned.slot(index);
         if self.ready(planned, index).is_some() || slot.waiting.lock().is_some() {
             return;
@@ -234,7 +235,7 @@ impl KernelInstance {
         let entry = index.map_or(gpusafe_ptx::Entry::Lookup, |index| {
             gpusafe_ptx::Entry::Variant(planned.plan.variants[index].tier)
         });
-        match self.build(runtime, entry) {
+        match self.build(modules, entry) {
             Ok(built) => *slot.waiting.lock() = Some(built),
             Err(why) => self.fail(why),
         }
@@ -242,13 +243,13 @@ impl KernelInstance {
 
     fn build(
         &self,
-        runtime: &Runtime,
+        modules: &Modules,
         entry: gpusafe_ptx::Entry,
     ) -> std::result::Result<Built, String> {
         let Common { name, source, .. } = &*self.common;
         let (_entered, _relaxed) = (Entered::new(self.context), Relaxed::new());
         let registers = attribute_of(self.original, attribute::REGISTERS).map_err(not_loaded)?;
-        source.compile(runtime, name, entry, registers.cast_unsigned())
+        source.compile(modules, name, entry, registers.cast_unsigned())
     }
 
     fn fail(&self, why: String) {
@@ -260,29 +261,29 @@ impl KernelInstance {
     #[cold]
     fn obtain(
         &self,
-        runtime: &Runtime,
+        modules: &Modules,
         context: &Context,
         planned: &Planned,
         index: Index,
         position: Option<u64>,
     ) -> Option<(Index, Function)> {
         if self.failure.get().is_none() {
-            self.compile(runtime, planned, index);
+            self.compile(modules, planned, index);
         }
         let (_entered, _relaxed) = (Entered::new(self.context).ok()?, Relaxed::new());
         let lookup = self.ready(planned, None);
         // CUDA has just loaded the original, and nothing but this launch has been entered since.
         let is_expected = || {
-            let now = runtime.timeline.positions().now();
+            let now = modules.timeline.positions().now();
             let own = u64::from(position == self.loaded_at);
             self.loaded_at.is_some_and(|at| now <= at + own)
         };
         let patience = lookup.map_or(PATIENCE_FOR_CHECKS, |_| PATIENCE_FOR_SPEED);
-        let load = || self.load(runtime, context, planned, index);
+        let load = || self.load(modules, context, planned, index);
         if self.failure.get().is_none() {
-            let admitted = (self.gate).admit(runtime, self.context, is_expected, patience, load);
+            let admitted = (self.gate).admit(modules, self.context, is_expected, patience, load);
             if admitted.is_none() && lookup.is_none() && position.is_some() {
-                runtime.note("a launch ran unchecked, since its checks could not be loaded while another kernel ran".into());
+                modules.process.note("a launch ran unchecked, since its checks could not be loaded while another kernel ran".into());
             }
         }
         let own = self.ready(planned, index).map(|function| (index, function));
@@ -290,7 +291,7 @@ impl KernelInstance {
     }
 
     /// Loads the code that waits in the slot for `index`. The context is current.
-    fn load(&self, runtime: &Runtime, context: &Context, planned: &Planned, index: Index) {
+    fn load(&self, modules: &Modules, context: &Context, planned: &Planned, index: Index) {
         let slot = planned.slot(index);
         let mut waiting = slot.waiting.lock();
         let Some(built) = waiting.take().filter(|_| slot.loaded.get().is_none()) else {
@@ -299,20 +300,20 @@ impl KernelInstance {
         // SAFETY: the code is a cubin.
         let module = get(|module| unsafe { cuModuleLoadData(module, built.cubin.as_ptr().cast()) });
         let variant = module.and_then(|module| {
-            let loaded = load::adopt(runtime, module, false, Ok(built), None, None);
+            let loaded = load::adopt(modules, module, false, Ok(built), None, None);
             let function = Finder::Module.find(module, &self.common.name);
             let function = function.and_then(|function| {
                 let home = self.module.upgrade().ok_or(Status::NOT_FOUND)?;
-                home.set_up(runtime, context);
-                loaded.set_up(runtime, context);
+                home.set_up(modules, context);
+                loaded.set_up(modules, context);
                 loaded.import_from(context, &home).map(|()| function)
             });
-            let function = function.inspect_err(|_| unload(runtime, module))?;
+            let function = function.inspect_err(|_| unload(modules, module))?;
             if index.is_none() {
                 // A graph's node may be given this one.
                 let none = || Ok(Vec::new());
                 enter(
-                    runtime,
+                    modules,
                     function,
                     planned.kernel,
                     &loaded,
@@ -338,9 +339,9 @@ impl KernelInstance {
     }
 
     /// Does the slow part of [`KernelInstance::lookup`], on any thread.
-    pub(super) fn compile_lookup(&self, runtime: &Runtime) {
-        if let Ok(planned) = self.planned(runtime) {
-            self.compile(runtime, planned, None);
+    pub(super) fn compile_lookup(&self, modules: &Modules) {
+        if let Ok(planned) = self.planned(modules) {
+            self.compile(modules, planned, None);
         }
     }
 
@@ -354,18 +355,18 @@ impl KernelInstance {
         slots.filter_map(|slot| Some(slot.loaded.get()?.module))
     }
 
-    pub(super) fn unload(&self, runtime: &Runtime) {
+    pub(super) fn unload(&self, modules: &Modules) {
         let (_entered, _relaxed) = (Entered::new(self.context), Relaxed::new());
-        self.modules().for_each(|module| unload(runtime, module));
+        self.modules().for_each(|module| unload(modules, module));
     }
 
     /// For when its context has ended.
-    pub(super) fn forget(&self, runtime: &Runtime) {
-        let mut images = runtime.modules.images.write();
+    pub(super) fn forget(&self, modules: &Modules) {
+        let mut images = modules.images.write();
         self.modules().for_each(|module| _ = images.remove(&module));
     }
 }
 
-fn unload(runtime: &Runtime, module: Image) {
-    let _ = load::unload(runtime, module, &|| cuModuleUnload(module).into());
+fn unload(modules: &Modules, module: Image) {
+    let _ = load::unload(modules, module, &|| cuModuleUnload(module).into());
 }

@@ -20,12 +20,12 @@ pub use gate::{Gates, Pass};
 pub use instance::KernelInstance;
 use source::Source;
 
+use super::Entry;
 use super::build::Request;
 use super::key::Key;
-use super::{Entry, limits};
-use crate::contexts::Context;
+use crate::contexts::{Context, stack};
 use crate::cuda::Function;
-use crate::process::Runtime;
+use crate::modules::Modules;
 
 /// The kernels of one module that are compiled apart from it.
 pub struct LazyModule {
@@ -119,16 +119,16 @@ impl LazyModule {
     }
 
     /// Unloads the variants.
-    pub(super) fn unload(&self, runtime: &Runtime) {
+    pub(super) fn unload(&self, modules: &Modules) {
         for instance in self.remove(|_| true) {
-            instance.unload(runtime);
+            instance.unload(modules);
         }
     }
 
     /// Forgets the variants that died with `context`.
-    pub(super) fn context_ended(&self, runtime: &Runtime, context: &Context) {
+    pub(super) fn context_ended(&self, modules: &Modules, context: &Context) {
         for instance in self.remove(|id| id == context.id) {
-            instance.forget(runtime);
+            instance.forget(modules);
         }
     }
 }
@@ -150,27 +150,27 @@ impl LazyKernel {
     /// launch. None if that is the program's own, or cannot be had.
     pub(super) fn lookup(
         &self,
-        runtime: &Runtime,
+        modules: &Modules,
         context: &Context,
         own: &Entry,
         function: Function,
     ) -> Option<Function> {
-        let instance = self.in_context(runtime, context, own, function)?.instance;
+        let instance = self.in_context(modules, context, own, function)?.instance;
         let lookup = self
             .has_original()
-            .then(|| instance.lookup(runtime, context))?;
+            .then(|| instance.lookup(modules, context))?;
         lookup.filter(|&lookup| lookup != instance.original)
     }
 
     /// Notes that CUDA has loaded it into `context`, though the program has not launched it yet.
     pub(super) fn preloaded(
         &self,
-        runtime: &Runtime,
+        modules: &Modules,
         context: &Context,
         own: &Entry,
         function: Function,
     ) {
-        if let Some(state) = self.in_context(runtime, context, own, function) {
+        if let Some(state) = self.in_context(modules, context, own, function) {
             state.instance.preloaded();
         }
     }
@@ -179,7 +179,7 @@ impl LazyKernel {
     #[inline]
     fn in_context(
         &self,
-        runtime: &Runtime,
+        modules: &Modules,
         context: &Context,
         own: &Entry,
         function: Function,
@@ -191,7 +191,7 @@ impl LazyKernel {
         if let Some(known) = find(&self.contexts.lock()) {
             return Some(known);
         }
-        let instance = KernelInstance::new(runtime, context, self.common.clone(), own, function)?;
+        let instance = KernelInstance::new(modules, context, self.common.clone(), own, function)?;
         let mut contexts = self.contexts.lock();
         if find(&contexts).is_none() {
             contexts.push(PerContext {
@@ -224,13 +224,13 @@ impl LazyKernel {
     #[inline]
     pub(super) fn entry(
         &self,
-        runtime: &Runtime,
+        modules: &Modules,
         context: &Context,
         own: &Arc<Entry>,
         function: Function,
         by_machine_code: impl Fn(&Arc<Entry>, Function) -> Arc<Entry>,
     ) -> Arc<Entry> {
-        let Some(state) = self.in_context(runtime, context, own, function) else {
+        let Some(state) = self.in_context(modules, context, own, function) else {
             return own.clone();
         };
         let instance = &state.instance;
@@ -239,16 +239,16 @@ impl LazyKernel {
                 return own.clone();
             }
             let fallback = state.fallback.clone().unwrap_or_else(|| {
-                let made = own.without_ptx(runtime, context, why);
+                let made = own.without_ptx(modules, context, why);
                 self.remember(&state, |one| &mut one.fallback, made)
             });
             by_machine_code(&fallback, instance.original)
         };
-        let planned = match instance.planned(runtime) {
+        let planned = match instance.planned(modules) {
             Ok(planned) => planned,
             Err(why) => return without_variants(why),
         };
-        if (planned.recursion).is_some_and(|frames| limits::is_costly(context, frames)) {
+        if (planned.recursion).is_some_and(|frames| stack::is_costly(context, frames)) {
             let entry =
                 without_variants("it recurses, and checks in its PTX would need too much stack");
             if entry.kernel.plan.is_ok() {

@@ -7,10 +7,10 @@ use gpusafe_container::Selected;
 use gpusafe_ptx::split::Split;
 use gpusafe_ptx::{Entries, Entry, ModulePlan, Options};
 
+use crate::modules::Modules;
 use crate::modules::build::{self, Built, Request};
 use crate::modules::job::{self, Refusal, Subject};
 use crate::modules::key::Key;
-use crate::process::Runtime;
 
 /// A module's PTX, and where its kernels lie in that.
 pub struct Source {
@@ -51,12 +51,12 @@ impl Source {
     }
 
     /// The variants that `kernel` can have, and how a launch chooses among them. Compiles nothing.
-    pub fn plan(&self, runtime: &Runtime, kernel: &str) -> Result<ModulePlan, String> {
+    pub fn plan(&self, modules: &Modules, kernel: &str) -> Result<ModulePlan, String> {
         let key = self.key.with(kernel);
         let make = |_: &_| {
             let options = Options {
                 entries: Entries::All,
-                ..build::options(runtime, self.sm, key.tag(), BTreeMap::new())
+                ..build::options(modules, self.sm, key.tag(), BTreeMap::new())
             };
             // Each variant brings the sites that its records name.
             Ok(ModulePlan {
@@ -64,13 +64,13 @@ impl Source {
                 ..build::instrument(&self.part(kernel)?.1, &options)?.plan
             })
         };
-        job::cached(runtime, key, || Subject::Kernel(kernel.into()), make)
+        job::cached(modules, key, || Subject::Kernel(kernel.into()), make)
     }
 
     /// One entry of `kernel`, whose original has this many `registers`.
     pub fn compile(
         &self,
-        runtime: &Runtime,
+        modules: &Modules,
         kernel: &str,
         entry: Entry,
         registers: u32,
@@ -82,10 +82,10 @@ impl Source {
             let registers = [(kernel.to_owned(), registers)].into();
             let options = Options {
                 entries: Entries::Only(entry),
-                ..build::options(runtime, self.sm, key.tag(), registers)
+                ..build::options(modules, self.sm, key.tag(), registers)
             };
             build::compile(&text, selected, &options).map(Built::from)
         };
-        job::cached(runtime, key, || Subject::Kernel(kernel.into()), make)
+        job::cached(modules, key, || Subject::Kernel(kernel.into()), make)
     }
 }

@@ -11,17 +11,14 @@ use gpusafe_sass::{self as sass, Environment, HeapFunctions, Rewritten};
 
 use super::{MachineKernel, Source, heap, known};
 use crate::contexts::Context;
+use crate::contexts::stack::{self, Frames};
 use crate::cuda::driver::*;
 use crate::cuda::{
     ContextHandle, Entered, Function, Image, Relaxed, Result, Status, Stream,
     function_attribute as attribute, get,
 };
-use crate::modules::{
-    Entry, Kernel, Loaded, Plan, build,
-    limits::{self, Frames},
-    not_loaded,
-};
-use crate::process::Runtime;
+use crate::modules::Modules;
+use crate::modules::{Entry, Kernel, Loaded, Plan, build, not_loaded};
 
 /// What a program can set on a function.
 const SETTINGS: [u32; 7] = [
@@ -64,7 +61,7 @@ pub struct CheckedCopy {
 }
 
 struct Program<'a> {
-    runtime: &'a Runtime,
+    modules: &'a Modules,
     context: &'a Context,
     loaded: &'a Loaded,
     source: &'a Source,
@@ -76,13 +73,13 @@ impl sass::Program for Program<'_> {
     }
 
     fn heap_functions(&mut self) -> Option<HeapFunctions> {
-        let functions = heap::functions(self.runtime, self.context)?;
+        let functions = heap::functions(self.modules, self.context)?;
         let may_allocate = *self
             .source
             .may_allocate
-            .get_or_init(|| heap::replaces_every_free(self.runtime, self.source));
+            .get_or_init(|| heap::replaces_every_free(self.modules, self.source));
         if !may_allocate {
-            self.runtime.note("in-kernel malloc is not checked in a module where a kernel without checks may free its blocks".into());
+            self.modules.process.note("in-kernel malloc is not checked in a module where a kernel without checks may free its blocks".into());
         }
         Some(HeapFunctions {
             malloc: functions.malloc.filter(|_| may_allocate),
@@ -94,7 +91,7 @@ impl sass::Program for Program<'_> {
 /// The entry of the checked copy of `original`, or else one that tells why there is none.
 #[cold]
 pub(super) fn make(
-    runtime: &Runtime,
+    modules: &Modules,
     context: &Context,
     original: &Entry,
     function: Function,
@@ -104,9 +101,7 @@ pub(super) fn make(
     let name = &original.kernel.name;
     let unchecked = |why: &str| {
         let without_ptx = original.kernel.plan.as_ref().err().map_or("", |why| why);
-        runtime
-            .modules
-            .intern_kernel(name, Err(format!("{why} ({without_ptx})").into()))
+        modules.intern_kernel(name, Err(format!("{why} ({without_ptx})").into()))
     };
     let made = original
         .loaded
@@ -115,19 +110,19 @@ pub(super) fn make(
         .and_then(|loaded| {
             let source = loaded.machine.as_ref().ok_or_else(String::new)?.source()?;
             let mut program = Program {
-                runtime,
+                modules,
                 context,
                 loaded,
                 source,
             };
             let (tag, rewritten) = rewrite(&mut program, name)?;
-            loaded.set_up(runtime, context);
+            loaded.set_up(modules, context);
             let Rewritten {
                 cubin,
                 plan,
                 variables,
             } = rewritten;
-            let (kernel, plan) = runtime.modules.intern_machine_kernel(name, tag, plan);
+            let (kernel, plan) = modules.intern_machine_kernel(name, tag, plan);
             if plan.constants.is_some() && loaded.units.is_ok() {
                 return Err("its __constant__ variables have moved".into());
             }
@@ -166,9 +161,9 @@ fn rewrite(program: &mut Program<'_>, name: &str) -> std::result::Result<(u64, R
     let source = program.source;
     let hash = blake3::keyed_hash(source.hash.as_bytes(), name.as_bytes());
     let options = sass::Options {
-        metadata_address: program.runtime.shared.address(),
+        metadata_address: program.modules.shared.address(),
         tag: u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index])),
-        halts: build::halts(&program.runtime.options),
+        halts: build::halts(&program.modules.process.options),
         tolerance: known::tolerance(name),
     };
     let outcome = catch_unwind(AssertUnwindSafe(|| {
@@ -203,13 +198,13 @@ impl CheckedCopy {
         unchecked: &'static Kernel,
     ) -> Result<Self> {
         let Program {
-            runtime,
+            modules,
             context,
             loaded,
             ..
         } = program;
         if plan.unbounded_stack {
-            limits::raise_stack(context, Frames::Same);
+            stack::raise(context, Frames::Same);
         }
         // SAFETY: the code is a cubin.
         let module = get(|module| unsafe { cuModuleLoadData(module, cubin.as_ptr().cast()) })?;
@@ -230,9 +225,9 @@ impl CheckedCopy {
                 unchecked,
                 tables: plan
                     .looks_up
-                    .then(|| context.mirror(runtime).ok())
+                    .then(|| context.mirror().ok())
                     .flatten()
-                    .unwrap_or(runtime.shared.address()),
+                    .unwrap_or(modules.shared.address()),
                 variables,
                 constants: plan.constants.as_ref().map(constants).transpose()?,
                 static_shared: attribute_of(original, attribute::SHARED_BYTES)?,

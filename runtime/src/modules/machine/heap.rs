@@ -11,13 +11,13 @@ use super::copy::{attribute_of, function_in, variable_in};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuMemcpyDtoHAsync_v2, cuModuleLoadData};
 use crate::cuda::{self, function_attribute as attribute, get};
+use crate::modules::Modules;
 use crate::modules::compiler;
 use crate::modules::instance::renew_heap;
-use crate::process::Runtime;
 
 /// Whether every `free` in a module is replaced wherever its kernel is launched. CUDA's own would not
 /// know a block of gpusafe's heap.
-pub(super) fn replaces_every_free(runtime: &Runtime, source: &Source) -> bool {
+pub(super) fn replaces_every_free(modules: &Modules, source: &Source) -> bool {
     source.kernels.iter().all(|name| {
         let rewritten = catch_unwind(|| {
             sass::rewrite(
@@ -33,30 +33,31 @@ pub(super) fn replaces_every_free(runtime: &Runtime, source: &Source) -> bool {
             .and_then(Result::ok)
             .map(|rewritten| rewritten.plan);
         plan.is_some_and(|plan| {
-            !plan.uses_heap || plan.constants.is_none() && runtime.options.checks_kernel(name)
+            !plan.uses_heap
+                || plan.constants.is_none() && modules.process.options.checks_kernel(name)
         })
     })
 }
 
 /// Those of `context`, which is current. The first call loads them, and gives it a heap.
-pub fn functions(runtime: &Runtime, context: &Context) -> Option<HeapFunctions> {
+pub fn functions(modules: &Modules, context: &Context) -> Option<HeapFunctions> {
     *context.heap_functions.get_or_init(|| {
-        let functions = load(runtime, context).map_err(|why| {
-            runtime.note(format!(
+        let functions = load(modules, context).map_err(|why| {
+            modules.process.note(format!(
                 "in-kernel malloc is not checked in machine code: {why}"
             ))
         });
         let mut heap = context.heap.lock();
         if functions.is_ok() && heap.is_none() {
-            renew_heap(runtime, context, &mut heap);
+            renew_heap(modules, context, &mut heap);
         }
         functions.ok()
     })
 }
 
-fn load(runtime: &Runtime, context: &Context) -> Result<HeapFunctions, Box<dyn std::error::Error>> {
+fn load(modules: &Modules, context: &Context) -> Result<HeapFunctions, Box<dyn std::error::Error>> {
     let (sm, (major, minor)) = (cuda::sm(context.gpu.ordinal)?, compiler::newest_ptx());
-    let ptx = heap_module::ptx(runtime.shared.address(), sm, (major.into(), minor.into()));
+    let ptx = heap_module::ptx(modules.shared.address(), sm, (major.into(), minor.into()));
     let options = CompileOptions::parse("--compile-only");
     let cubin = compiler::link(&[compiler::compile(
         &ptx,

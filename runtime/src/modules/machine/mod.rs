@@ -25,10 +25,10 @@ use super::{Entry, compiler};
 use crate::contexts::Context;
 use crate::cuda::driver::cuStreamGetId;
 use crate::cuda::{self, Function, Stream, get};
-use crate::process::Runtime;
+use crate::modules::Modules;
 
 /// The most copies of one kernel.
-const MOST_COPIES: usize = 32;
+const MAX_COPIES: usize = 32;
 
 /// The code that CUDA runs of one module.
 pub struct MachineCode {
@@ -91,8 +91,8 @@ pub fn checks_machine_code(options: &Options) -> bool {
 
 impl MachineCode {
     /// None if the user or the GPU rules checks out, or there is no code to add them to.
-    pub(super) fn keep(runtime: &Runtime, request: &Request<'_>) -> Option<Self> {
-        let is_wanted = is_wanted(&runtime.options, request.sm);
+    pub(super) fn keep(modules: &Modules, request: &Request<'_>) -> Option<Self> {
+        let is_wanted = is_wanted(&modules.process.options, request.sm);
         Some(Self {
             image: is_wanted.then(|| container::extract(request.image, request.sm).ok())??,
             jit_options: request.jit_options.clone(),
@@ -195,7 +195,7 @@ impl MachineKernel {
     #[inline]
     pub(super) fn entry(
         &self,
-        runtime: &Runtime,
+        modules: &Modules,
         context: &Context,
         stream: Option<Stream>,
         original: &Entry,
@@ -206,7 +206,7 @@ impl MachineKernel {
             entries.push(Replacement {
                 context: context.id,
                 stream: None,
-                entry: copy::make(runtime, context, original, function),
+                entry: copy::make(modules, context, original, function),
             });
             entries.len() - 1
         };
@@ -226,7 +226,7 @@ impl MachineKernel {
                 one.context == context.id && one.stream.is_none_or(|own| Some(own) == id)
             }) {
                 Some(index) => index,
-                None if entries.len() < MOST_COPIES => make(&mut entries),
+                None if entries.len() < MAX_COPIES => make(&mut entries),
                 None => return Entry::of_copy(unchecked, context.handle, None),
             };
             entries[index].stream = id;

@@ -16,7 +16,7 @@ use serde::Serialize;
 use lines::Lines;
 
 /// Bounds what is remembered of a log that names GPUs or Xid numbers without end.
-const MOST_REMEMBERED: usize = 4096;
+const MAX_REMEMBERED: usize = 4096;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -80,7 +80,7 @@ fn explain(mut lines: Lines, json: bool, out: &mut impl Write) -> io::Result<()>
                 out.write_all(text.as_bytes())?;
                 tally.add(&xid);
             }
-            Some(Line::Gpu { pci, uuid }) if uuids.len() < MOST_REMEMBERED => {
+            Some(Line::Gpu { pci, uuid }) if uuids.len() < MAX_REMEMBERED => {
                 uuids.insert(pci, uuid);
             }
             None if line.contains("NVRM: Xid (") => {
@@ -120,7 +120,7 @@ impl Tally {
         self.total += 1;
         if let Some((count, _)) = self.by_number.get_mut(&xid.xid) {
             *count += 1;
-        } else if self.by_number.len() < MOST_REMEMBERED {
+        } else if self.by_number.len() < MAX_REMEMBERED {
             self.by_number.insert(xid.xid, (1, xid.meaning()));
         }
     }

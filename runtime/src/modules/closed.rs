@@ -37,7 +37,7 @@ mod tests {
     use std::process::Command;
 
     use super::*;
-    use crate::interpose::dlsym::address_of;
+    use crate::loader::address_of;
 
     #[test]
     fn a_module_in_a_file_is_its_holders_and_one_in_the_heap_is_any_callers() {

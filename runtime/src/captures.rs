@@ -5,19 +5,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::ThreadId;
 use std::time::Duration;
 
+use gpusafe_memory::timeline::{Queuing, Timeline};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashSet;
 
+use crate::contexts::Contexts;
 use crate::cuda::{self, ContextHandle, Graph, Node, Result, Status, Stream};
 use crate::interpose::{Out, hooks};
-use crate::process::Runtime;
+use crate::process::Part;
+
+pub static CAPTURES: Part<Captures> = Part::new();
 
 /// A wait that has lasted this long is inside the driver, and may be for the capturing thread.
 const PATIENCE: Duration = Duration::from_millis(100);
 
 /// The streams on which a capture was begun. Each thread has a stream of the same handle.
-#[derive(Default)]
 pub struct Captures {
+    pub contexts: &'static Contexts,
+    pub timeline: &'static Timeline,
     any: AtomicBool,
     /// The graphs that the program builds node by node, until it first uses or destroys them.
     by_hand: Mutex<FxHashSet<Graph>>,
@@ -42,6 +47,23 @@ fn origin(stream: Stream) -> Origin {
 }
 
 impl Captures {
+    pub fn new(contexts: &'static Contexts, timeline: &'static Timeline) -> Self {
+        Self {
+            contexts,
+            timeline,
+            any: AtomicBool::new(false),
+            by_hand: Mutex::default(),
+            origins: Mutex::default(),
+            waits: RwLock::default(),
+        }
+    }
+
+    /// Enters work that `stream` is given next in the timeline, unless it goes into a graph.
+    pub fn queue(&self, stream: Stream) -> Option<Queuing<'static>> {
+        let known = (!self.holds(stream)).then(|| self.contexts.stream(stream))?;
+        Some(self.timeline.queue(known.ok()?.1))
+    }
+
     #[inline]
     pub fn any(&self) -> bool {
         self.any.load(Ordering::Acquire)
@@ -54,16 +76,16 @@ impl Captures {
     }
 
     /// Notes that a graph may have been given pointers to the pooled objects so far.
-    pub(super) fn show_objects(&self, runtime: &Runtime) {
+    pub fn show_objects(&self) {
         let by_hand = self.by_hand.lock();
-        let mut objects = runtime.objects.write();
+        let mut objects = self.contexts.objects.write();
         objects.show_to_graphs(self.any() || !by_hand.is_empty());
     }
 
     /// As [`Captures::show_objects`], when the program is done with building `graph`.
-    pub(super) fn finished(&self, runtime: &Runtime, graph: Graph) {
+    pub fn finished(&self, graph: Graph) {
         self.by_hand.lock().remove(&graph);
-        self.show_objects(runtime);
+        self.show_objects();
     }
 
     /// Runs `wait`, which synchronises a context, unless that would invalidate a capture.
@@ -77,18 +99,18 @@ impl Captures {
 
     /// Notes the capture before `begin` makes it, and lets the waits pass that came too early to
     /// see that.
-    fn begin(&self, runtime: &Runtime, stream: Stream, begin: impl FnOnce() -> Status) -> Status {
-        self.begun(runtime, stream);
+    fn begin(&self, stream: Stream, begin: impl FnOnce() -> Status) -> Status {
+        self.begun(stream);
         drop(self.waits.try_write_for(PATIENCE));
-        let status = runtime.timeline.undisturbed(begin);
+        let status = self.timeline.undisturbed(begin);
         if !status.is_ok() {
-            self.ended(runtime, stream);
+            self.ended(stream);
         }
         status
     }
 
-    fn begun(&self, runtime: &Runtime, stream: Stream) {
-        let context = runtime
+    fn begun(&self, stream: Stream) {
+        let context = self
             .contexts
             .stream(stream)
             .ok()
@@ -99,11 +121,11 @@ impl Captures {
             context,
         });
         self.any.store(true, Ordering::Release);
-        self.show_objects(runtime);
+        self.show_objects();
     }
 
-    fn ended(&self, runtime: &Runtime, stream: Stream) {
-        self.remove(runtime, |origins| {
+    fn ended(&self, stream: Stream) {
+        self.remove(|origins| {
             // Only once: a refused second begin must not end the first.
             if let Some(index) = origins
                 .iter()
@@ -115,48 +137,47 @@ impl Captures {
     }
 
     /// Forgets the captures whose streams die with `context`.
-    pub fn context_ended(&self, runtime: &Runtime, context: ContextHandle) {
-        self.remove(runtime, |origins| {
-            origins.retain(|begun| begun.context != Some(context))
-        });
+    pub fn context_ended(&self, context: ContextHandle) {
+        self.remove(|origins| origins.retain(|begun| begun.context != Some(context)));
     }
 
-    fn remove(&self, runtime: &Runtime, remove: impl FnOnce(&mut Vec<Capture>)) {
+    fn remove(&self, remove: impl FnOnce(&mut Vec<Capture>)) {
         let mut origins = self.origins.lock();
         remove(&mut origins);
         if self.any.swap(!origins.is_empty(), Ordering::AcqRel) {
-            self.show_objects(runtime);
+            self.show_objects();
         }
     }
 }
 
 hooks! {
-    fn cuGraphCreate(graph: Out<Graph>, flags: u32) = |runtime, call| call.then(|| {
-        runtime.captures.by_hand.lock().extend(graph.get());
-        runtime.captures.show_objects(runtime);
+    for CAPTURES;
+    fn cuGraphCreate(graph: Out<Graph>, flags: u32) = |captures, call| call.then(|| {
+        captures.by_hand.lock().extend(graph.get());
+        captures.show_objects();
     });
     fn cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream: Stream) =
-        |runtime, call| runtime.captures.begin(runtime, call.stream(stream), || call.forward());
+        |captures, call| captures.begin(call.stream(stream), || call.forward());
     fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Stream, mode: u32) =
-        |runtime, call| runtime.captures.begin(runtime, call.stream(stream), || call.forward());
+        |captures, call| captures.begin(call.stream(stream), || call.forward());
     fn cuStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph_ptsz(
         stream: Stream, graph: Graph, after: *const Node, edges: *const c_void, count: usize, mode: u32
-    ) = |runtime, call| runtime.captures.begin(runtime, call.stream(stream), || call.forward());
+    ) = |captures, call| captures.begin(call.stream(stream), || call.forward());
     fn cuStreamBeginRecaptureToGraph | cuStreamBeginRecaptureToGraph_ptsz(
         stream: Stream, mode: u32, graph: Graph, callback: usize, data: *mut c_void
-    ) = |runtime, call| runtime.captures.begin(runtime, call.stream(stream), || call.forward());
-    fn cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: Stream, graph: Out<Graph>) = |runtime, call| {
+    ) = |captures, call| captures.begin(call.stream(stream), || call.forward());
+    fn cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: Stream, graph: Out<Graph>) = |captures, call| {
         let status = call.forward();
         // A failed call may or may not have ended it.
         if status.is_ok() || !cuda::is_capturing(call.stream(stream)) {
-            runtime.captures.ended(runtime, call.stream(stream));
+            captures.ended(call.stream(stream));
         }
         status
     };
-    fn cuStreamDestroy | cuStreamDestroy_v2(stream: Stream) = |runtime, call| {
-        runtime.captures.ended(runtime, stream);
+    fn cuStreamDestroy | cuStreamDestroy_v2(stream: Stream) = |captures, call| {
+        captures.ended(stream);
         if let Ok(id) = cuda::stream_id(stream) {
-            runtime.timeline.stream_ends(id);
+            captures.timeline.stream_ends(id);
         }
         call.forward()
     };

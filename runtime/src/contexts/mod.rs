@@ -1,12 +1,19 @@
-//! What the runtime keeps for each CUDA context, and what happens when one ends.
+//! What the runtime keeps for each CUDA context.
+
+mod device_heap;
+pub mod stack;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use gpusafe_memory::objects::Registry;
+use gpusafe_memory::timeline::Positions;
 use gpusafe_mmu::Gpu;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+
+pub use device_heap::DeviceHeap;
 
 use crate::cuda::driver::*;
 use crate::cuda::{
@@ -15,11 +22,13 @@ use crate::cuda::{
 use crate::interpose::{Out, hooks};
 use crate::metadata::SharedBlock;
 use crate::mirror::Mirror;
-use crate::process::Runtime;
-use crate::{findings, memory, modules};
+use crate::process::Part;
+
+pub static CONTEXTS: Part<Contexts> = Part::new();
 
 /// One context, from its first use to its end.
 pub struct Context {
+    all: &'static Contexts,
     pub handle: ContextHandle,
     /// Never used again, unlike the handle.
     pub id: u64,
@@ -30,13 +39,13 @@ pub struct Context {
     pub failed: AtomicBool,
     stream: Mutex<Option<Stream>>,
     mirror: Mutex<Option<Mirror>>,
-    pub heap: Mutex<Option<modules::DeviceHeap>>,
+    pub heap: Mutex<Option<DeviceHeap>>,
     /// The address of `heap`, or zero.
     pub heap_address: AtomicU64,
     /// How machine code reaches `heap`, once some has asked.
     pub heap_functions: OnceLock<Option<gpusafe_sass::HeapFunctions>>,
     /// The stack limit as the program knows it, if gpusafe has raised the real one, and for what.
-    pub stack_limit: Mutex<Option<(u64, modules::Frames)>>,
+    stack_limit: Mutex<Option<(u64, stack::Frames)>>,
 }
 
 impl Context {
@@ -61,15 +70,27 @@ impl Context {
     }
 
     /// The address of the tables' copy in GPU memory, which the first call makes.
-    pub fn mirror(&self, runtime: &Runtime) -> Result<u64> {
+    pub fn mirror(&self) -> Result<u64> {
         let mut mirror = self.mirror.lock();
         if let Some(mirror) = &*mirror {
             return Ok(mirror.address());
         }
         let made = self.aside(|stream| {
-            Mirror::new(runtime.shared, &runtime.objects, self.gpu.ordinal, stream)
+            Mirror::new(self.all.shared, self.all.objects, self.gpu.ordinal, stream)
         })?;
         Ok(mirror.insert(made).address())
+    }
+
+    pub fn drop_mirror(&self) {
+        self.mirror.lock().take();
+    }
+
+    /// Copies `bytes` to memory of gpusafe's own, which holds them.
+    pub fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: `bytes` has this length.
+        self.aside(|stream| unsafe {
+            cuMemcpyHtoDAsync_v2(address, bytes.as_ptr(), bytes.len(), stream)
+        })
     }
 
     pub fn grow_mirror(&self, bytes: u64) -> Result<()> {
@@ -79,12 +100,12 @@ impl Context {
     }
 
     /// Brings the copy up to date for the launch at `position`, which is queued in `stream` next.
-    pub fn refresh_mirror(&self, runtime: &Runtime, stream: StreamInfo, position: u64) {
-        let positions = [position, runtime.timeline.positions().settled()];
+    pub fn refresh_mirror(&self, stream: StreamInfo, position: u64) {
+        let positions = [position, self.all.positions.settled()];
         if let Some(mirror) = &mut *self.mirror.lock()
             && let Err(status) = mirror.refresh(
-                runtime.shared,
-                &runtime.objects,
+                self.all.shared,
+                self.all.objects,
                 (stream.id, stream.handle),
                 positions,
             )
@@ -94,20 +115,11 @@ impl Context {
     }
 }
 
-/// Waits for all work of `context`, and reports what that found. Refused during a capture.
-pub fn synchronize(runtime: &Runtime, context: &Context) -> Result<()> {
-    let _entered = Entered::new(context.handle)?;
-    let mut outcome = Ok(());
-    runtime.timeline.wait_for_context(context.handle, || {
-        outcome = runtime.captures.exclude(cuCtxSynchronize);
-        outcome.map(|()| findings::after_wait(runtime)).is_ok()
-    });
-    outcome
-}
-
 /// The contexts in use.
 pub struct Contexts {
-    shared: &'static SharedBlock,
+    pub shared: &'static SharedBlock,
+    pub objects: &'static RwLock<Registry>,
+    positions: &'static Positions,
     live: RwLock<Vec<Arc<Context>>>,
     last_id: AtomicU64,
     /// By device: its primary context, and how often the program has retained it.
@@ -127,9 +139,15 @@ struct Green {
 }
 
 impl Contexts {
-    pub fn new(shared: &'static SharedBlock) -> Self {
+    pub fn new(
+        shared: &'static SharedBlock,
+        objects: &'static RwLock<Registry>,
+        positions: &'static Positions,
+    ) -> Self {
         Self {
             shared,
+            objects,
+            positions,
             live: RwLock::default(),
             last_id: AtomicU64::new(0),
             primary: Mutex::default(),
@@ -157,7 +175,7 @@ impl Contexts {
         share.map_or(handle, |green| green.primary)
     }
 
-    fn remove(&self, context: &Context) {
+    pub fn remove(&self, context: &Context) {
         self.live.write().retain(|live| live.id != context.id);
     }
 
@@ -184,14 +202,39 @@ impl Contexts {
         Ok(())
     }
 
-    /// The context that destroying `handle` ends. The driver refuses to destroy a primary one.
+    /// The device of `green`, which is about to be destroyed.
+    pub fn green_ends(&self, green: GreenContext) -> Option<i32> {
+        self.green.write().remove(&green).map(|green| green.device)
+    }
+
+    pub fn primary(&self, device: i32) -> Option<Arc<Context>> {
+        let handle = self.primary.lock().get(&device)?.0;
+        self.find(handle)
+    }
+
+    /// Counts a release of the primary context. True if the program retains it no more.
+    pub fn released(&self, device: i32) -> bool {
+        let mut primary = self.primary.lock();
+        primary.get_mut(&device).is_some_and(|(_, retained)| {
+            *retained = retained.saturating_sub(1);
+            *retained == 0
+        })
+    }
+
+    /// The context that `cuCtxDestroy` ends.
+    pub fn destroy(&self, handle: ContextHandle) -> Option<Arc<Context>> {
+        self.attached.lock().retain(|&own| own != handle);
+        self.destructible(handle)
+    }
+
+    /// The driver refuses to destroy a primary context.
     fn destructible(&self, handle: ContextHandle) -> Option<Arc<Context>> {
         let primary = self.primary.lock().values().any(|&(own, _)| own == handle);
         self.find(handle).filter(|_| !primary)
     }
 
     /// The context that `cuCtxDetach` ends: the current one, if nothing else is attached to it.
-    fn detach(&self, handle: ContextHandle) -> Option<Arc<Context>> {
+    pub fn detach(&self, handle: ContextHandle) -> Option<Arc<Context>> {
         cuda::current_context().filter(|&current| current == handle)?;
         let mut attached = self.attached.lock();
         if let Some(index) = attached.iter().position(|&own| own == handle) {
@@ -202,22 +245,15 @@ impl Contexts {
     }
 }
 
-impl Runtime {
-    /// This thread's current context.
-    pub fn context(&self) -> Result<Arc<Context>> {
-        self.context_for(cuda::current_context().ok_or(Status::INVALID_CONTEXT)?)
-    }
-
-    #[inline]
-    pub fn context_for(&self, handle: ContextHandle) -> Result<Arc<Context>> {
-        self.contexts.get(handle)
-    }
-}
-
 impl Contexts {
+    /// This thread's current context.
+    pub fn current(&'static self) -> Result<Arc<Context>> {
+        self.get(cuda::current_context().ok_or(Status::INVALID_CONTEXT)?)
+    }
+
     /// The context in which work given to `handle` runs, and that stream.
     #[inline]
-    pub fn stream(&self, handle: Stream) -> Result<(Arc<Context>, StreamInfo)> {
+    pub fn stream(&'static self, handle: Stream) -> Result<(Arc<Context>, StreamInfo)> {
         let own = get(|context| cuStreamGetCtx(handle, context))?;
         let context = self.get(own)?;
         let stream = StreamInfo {
@@ -230,12 +266,12 @@ impl Contexts {
     }
 
     #[inline]
-    pub fn get(&self, handle: ContextHandle) -> Result<Arc<Context>> {
+    pub fn get(&'static self, handle: ContextHandle) -> Result<Arc<Context>> {
         self.find(handle).map_or_else(|| self.adopt(handle), Ok)
     }
 
     #[cold]
-    fn adopt(&self, handle: ContextHandle) -> Result<Arc<Context>> {
+    fn adopt(&'static self, handle: ContextHandle) -> Result<Arc<Context>> {
         let handle = self.whole(handle);
         if let Some(context) = self.find(handle) {
             return Ok(context);
@@ -249,6 +285,7 @@ impl Contexts {
             return Ok(context.clone());
         }
         let context = Arc::new(Context {
+            all: self,
             handle,
             id: self.last_id.fetch_add(1, Ordering::Relaxed) + 1,
             gpu,
@@ -266,120 +303,15 @@ impl Contexts {
     }
 }
 
-/// Learns all that a context can still tell. Harmless if it lives on.
-pub fn settle(runtime: &Runtime, context: &Context) {
-    if let Err(status) = synchronize(runtime, context)
-        && status != Status::CAPTURE_UNSUPPORTED
-    {
-        runtime.explain(status);
-        return;
-    }
-    runtime.with_heap(|heap| heap.verify_canaries(context.gpu.ordinal));
-    runtime.findings.await_reports();
-    findings::count_repeats(runtime, context, |_| true);
-}
-
-/// Lets go of everything that dies with a context.
-fn dissolve(runtime: &Runtime, context: &Context) {
-    runtime.contexts.remove(context);
-    runtime.timeline.context_ended(context.handle);
-    context.mirror.lock().take();
-    modules::context_ended(runtime, context);
-    memory::context_ended(runtime, context);
-    runtime.captures.context_ended(runtime, context.handle);
-}
-
-/// Hands the shared block to another context if `ended` had registered it.
-fn pass_on_registration(runtime: &Runtime, ended: ContextHandle) {
-    if runtime.shared.context_ended(ended)
-        && let Some(heir) = runtime.contexts.all().first()
-    {
-        let _relaxed = Relaxed::new();
-        if let Err(status) =
-            Entered::new(heir.handle).and_then(|_entered| runtime.shared.register(heir.handle))
-        {
-            runtime.note(format!(
-                "the tables could not be mapped again after a context ended: {status}"
-            ));
-        }
-    }
-}
-
-/// Ends a context that `destroy` is sure to destroy.
-fn end(
-    runtime: &Runtime,
-    context: Option<Arc<Context>>,
-    destroy: impl FnOnce() -> Status,
-) -> Status {
-    let Some(context) = context else {
-        return destroy();
-    };
-    settle(runtime, &context);
-    dissolve(runtime, &context);
-    let status = destroy();
-    pass_on_registration(runtime, context.handle);
-    status
-}
-
-fn primary(runtime: &Runtime, device: i32) -> Option<Arc<Context>> {
-    let handle = runtime.contexts.primary.lock().get(&device)?.0;
-    runtime.contexts.find(handle)
-}
-
-/// Libraries can retain a primary context unseen, so only the driver knows whether this release
-/// was the last, and only afterwards.
-fn release(runtime: &Runtime, device: i32, release: impl FnOnce() -> Status) -> Status {
-    let last = runtime
-        .contexts
-        .primary
-        .lock()
-        .get_mut(&device)
-        .is_some_and(|(_, retained)| {
-            *retained = retained.saturating_sub(1);
-            *retained == 0
-        });
-    let Some(context) = primary(runtime, device).filter(|_| !runtime.is_exiting()) else {
-        return release();
-    };
-    if last {
-        settle(runtime, &context);
-    }
-    let paused = runtime.findings.pause_background();
-    let status = release();
-    let ended = get(|active| cuDevicePrimaryCtxGetState(device, &mut 0, active)) == Ok(0);
-    if ended {
-        runtime.contexts.remove(&context);
-        runtime.timeline.context_ended(context.handle);
-    }
-    drop(paused);
-    if ended {
-        dissolve(runtime, &context);
-        pass_on_registration(runtime, context.handle);
-    }
-    status
-}
-
 hooks! {
+    for CONTEXTS;
     fn cuDevicePrimaryCtxRetain(context: Out<ContextHandle>, device: i32) =
-        |runtime, call| call.then(|| runtime.contexts.retained(device, context.get().unwrap_or_default()));
-    fn cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2(device: i32) =
-        |runtime, call| release(runtime, device, || call.forward());
-    fn cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2(device: i32) =
-        |runtime, call| end(runtime, primary(runtime, device), || call.forward());
-    fn cuCtxDestroy | cuCtxDestroy_v2(context: ContextHandle) = |runtime, call| {
-        runtime.contexts.attached.lock().retain(|&own| own != context);
-        end(runtime, runtime.contexts.destructible(context), || call.forward())
-    };
+        |contexts, call| call.then(|| contexts.retained(device, context.get().unwrap_or_default()));
     fn cuCtxAttach(context: Out<ContextHandle>, flags: u32) =
-        |runtime, call| call.then(|| runtime.contexts.attached.lock().extend(context.get()));
-    fn cuCtxDetach(context: ContextHandle) = |runtime, call| end(runtime, runtime.contexts.detach(context), || call.forward());
-    fn cuGreenCtxCreate(green: Out<GreenContext>, resources: usize, device: i32, flags: u32) = |runtime, call| call.then(|| {
-        if let Err(status) = runtime.contexts.green_made(green.get().unwrap_or_default(), device) {
+        |contexts, call| call.then(|| contexts.attached.lock().extend(context.get()));
+    fn cuGreenCtxCreate(green: Out<GreenContext>, resources: usize, device: i32, flags: u32) = |contexts, call| call.then(|| {
+        if let Err(status) = contexts.green_made(green.get().unwrap_or_default(), device) {
             tracing::debug!("cannot tell whose share a green context is: {status}");
         }
     });
-    fn cuGreenCtxDestroy(green: GreenContext) = |runtime, call| {
-        let known = runtime.contexts.green.write().remove(&green);
-        known.map_or_else(|| call.forward(), |green| release(runtime, green.device, || call.forward()))
-    };
 }

@@ -1,4 +1,4 @@
-//! The last launches. Makes no CUDA call.
+//! The last launches.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
@@ -68,14 +68,14 @@ impl Launched {
 }
 
 #[derive(Default)]
-pub struct History {
+pub struct Launches {
     ring: VecDeque<(Work, StackId, Point)>,
     launches: u64,
 }
 
-impl History {
+impl Launches {
     /// How many launches there have been.
-    pub fn launches(&self) -> u64 {
+    pub fn count(&self) -> u64 {
         self.launches
     }
 
@@ -130,7 +130,7 @@ mod tests {
     #[test]
     fn it_keeps_the_last_launches_and_lists_a_replayed_graph_once() {
         let (mut history, graph) = (
-            History::default(),
+            Launches::default(),
             Arc::<[_]>::from(["bb", "ccc"].map(invocation)),
         );
         for position in 1..=RING as u64 + 1 {

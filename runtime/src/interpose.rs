@@ -1,19 +1,12 @@
-//! How driver calls reach the runtime.
-//!
-//! A program finds a driver function by linking to it, by `dlsym`, or by `cuGetProcAddress`. Each
-//! hook is exported under the driver's name for the first. For the other two the driver answers,
-//! and its answer is swapped only if it is the very function that a hook stands for. So every ABI
-//! variant gets the hook written for it, and one that gpusafe does not know is left alone.
-
-pub mod dlsym;
+//! Hooks: the functions that stand for the driver's.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 
 use crate::cuda::driver::Symbol;
 use crate::cuda::{Status, Stream};
-use crate::process::{self, Runtime};
+use crate::process::Part;
 
 /// One interposed driver function.
 pub struct Hook {
@@ -25,28 +18,6 @@ pub struct Hook {
 
 // SAFETY: the pointers are addresses of functions.
 unsafe impl Sync for Hook {}
-
-fn all() -> impl Iterator<Item = &'static Hook> {
-    let groups = [
-        &[HOOKS, crate::contexts::HOOKS][..],
-        crate::memory::HOOKS,
-        crate::modules::HOOKS,
-        crate::launch::HOOKS,
-    ];
-    groups
-        .into_iter()
-        .flatten()
-        .copied()
-        .flatten()
-        .flat_map(|variants| variants.iter())
-}
-
-fn by_name(name: &CStr) -> Option<&'static Hook> {
-    if !name.to_bytes().starts_with(b"cu") {
-        return None;
-    }
-    all().find(|hook| hook.driver.name() == name)
-}
 
 /// The hooks that one `hooks!` block declares, grouped by body.
 pub type Hooks = &'static [&'static [Hook]];
@@ -116,39 +87,43 @@ pub fn dispatch<F: Copy>(
         .unwrap_or_else(|_| outcome.get().unwrap_or_else(|| call.forward()))
 }
 
+/// Hears of each hooked call that fails, before the program does.
+pub static ON_FAILURE: OnceLock<fn(Status)> = OnceLock::new();
+
 /// Runs `body` if gpusafe is at work in this process, and else just passes the call on.
 #[inline]
-pub fn when_active<F: Copy>(
+pub fn when_active<F: Copy, T>(
+    part: &'static Part<T>,
     call: &Call<'_, F>,
-    body: impl FnOnce(&'static Runtime) -> Status,
+    body: impl FnOnce(&'static T) -> Status,
 ) -> Status {
-    let Some(runtime) = process::runtime() else {
+    let Some(part) = part.get() else {
         return call.forward();
     };
-    let status = body(runtime);
+    let status = body(part);
     if !status.is_ok() {
-        runtime.explain(status);
+        ON_FAILURE.get().inspect(|explain| explain(status));
     }
     status
 }
 
-/// Declares hooks, and a `HOOKS` table of them.
+/// Declares hooks for one [`Part`], and a `HOOKS` table of them.
 ///
-/// `fn a | b(args) = |runtime, call| body;` gives one body to ABI variants that share a signature.
+/// `fn a | b(args) = |part, call| body;` gives one body to ABI variants that share a signature.
 /// With `|call|` alone, the body also runs before the runtime has started. A body may rely on its
 /// pointer arguments being null or valid as the driver API documents.
 macro_rules! hooks {
-    ($(fn $($name:ident)|+ ($($args:tt)*) = |$($binding:ident),+| $body:expr;)*) => {
+    (for $part:expr; $(fn $($name:ident)|+ ($($args:tt)*) = |$($binding:ident),+| $body:expr;)*) => {
         pub const HOOKS: $crate::interpose::Hooks =
-            &[$($crate::interpose::hooks!(@variants [$($name)+] ($($args)*) ($($binding),+) $body)),*];
+            &[$($crate::interpose::hooks!(@variants [$($name)+] ($($args)*) ($part; $($binding),+) $body)),*];
     };
     (@variants [$($name:ident)+] $args:tt $bindings:tt $body:expr) => {
         &[$($crate::interpose::hooks!(@hook $name $args $bindings $body)),+]
     };
-    (@hook $name:ident $args:tt ($runtime:ident, $call:ident) $body:expr) => {
-        $crate::interpose::hooks!(@hook $name $args ($call) $crate::interpose::when_active($call, |$runtime| $body))
+    (@hook $name:ident $args:tt ($part:expr; $own:ident, $call:ident) $body:expr) => {
+        $crate::interpose::hooks!(@hook $name $args ($part; $call) $crate::interpose::when_active(&$part, $call, |$own| $body))
     };
-    (@hook $name:ident ($($arg:ident: $ty:ty),* $(,)?) ($call:ident) $body:expr) => {{
+    (@hook $name:ident ($($arg:ident: $ty:ty),* $(,)?) ($part:expr; $call:ident) $body:expr) => {{
         type DriverFunction = unsafe extern "C" fn($($ty),*) -> $crate::cuda::Status;
         static DRIVER: $crate::cuda::driver::Symbol =
             $crate::cuda::driver::Symbol::new(concat!(stringify!($name), "\0"));
@@ -237,43 +212,4 @@ impl<T: Copy> Out<T> {
             unsafe { self.0.write_unaligned(value) }
         }
     }
-}
-
-/// Swaps the driver's answer to `cuGetProcAddress` for the hook that stands for it.
-fn substitute(function: Out<usize>) {
-    let Some(found) = function
-        .get()
-        .filter(|&found| found != 0 && process::wanted())
-    else {
-        return;
-    };
-    static BY_ADDRESS: std::sync::OnceLock<rustc_hash::FxHashMap<usize, usize>> =
-        std::sync::OnceLock::new();
-    // Built outside the cell: `dlsym` takes the loader's lock, and a thread that holds that lock
-    // may be on its way here from a library's constructor.
-    if BY_ADDRESS.get().is_none() {
-        let _ = BY_ADDRESS.set(
-            all()
-                .filter_map(|hook| Some((hook.driver.address()?, hook.entry as usize)))
-                .collect(),
-        );
-    }
-    if let Some(&entry) = BY_ADDRESS.get().and_then(|hooks| hooks.get(&found)) {
-        function.set(entry);
-    }
-}
-
-/// AddressSanitizer stops a program in which another library comes before it, lest that one hide
-/// its `malloc`. This one does not. `ASAN_OPTIONS` and the program's own definition still win.
-#[unsafe(no_mangle)]
-extern "C" fn __asan_default_options() -> *const c_char {
-    c"verify_asan_link_order=0".as_ptr()
-}
-
-hooks! {
-    fn cuInit(flags: u32) = |call| call.then(process::start);
-    fn cuGetProcAddress(name: *const c_char, function: Out<usize>, version: i32, flags: u64) =
-        |call| call.then(|| substitute(function));
-    fn cuGetProcAddress_v2(name: *const c_char, function: Out<usize>, version: i32, flags: u64, why: *mut u32) =
-        |call| call.then(|| substitute(function));
 }

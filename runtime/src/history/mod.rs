@@ -1,0 +1,15 @@
+//! What is remembered so that a finding can name it. Makes no CUDA call.
+
+mod allocation_nodes;
+mod launches;
+
+use parking_lot::Mutex;
+
+pub use allocation_nodes::{PADDING, padded, unpadded};
+pub use launches::{Invocation, Launched, MAX_POINTERS, Pointers, Work};
+
+#[derive(Default)]
+pub struct History {
+    pub launches: Mutex<launches::Launches>,
+    pub allocation_nodes: allocation_nodes::AllocationNodes,
+}
