@@ -119,7 +119,7 @@ impl Context {
 pub struct Contexts {
     pub shared: &'static SharedBlock,
     pub objects: &'static RwLock<Registry>,
-    positions: &'static Positions,
+    positions: Arc<Positions>,
     live: RwLock<Vec<Arc<Context>>>,
     last_id: AtomicU64,
     /// By device: its primary context, and how often the program has retained it.
@@ -142,7 +142,7 @@ impl Contexts {
     pub fn new(
         shared: &'static SharedBlock,
         objects: &'static RwLock<Registry>,
-        positions: &'static Positions,
+        positions: Arc<Positions>,
     ) -> Self {
         Self {
             shared,
