@@ -116,6 +116,8 @@ pub struct Options {
     pub leak_check: bool,
     /// Every launch is waited for.
     pub blocking_launches: bool,
+    /// Whether reads of memory that nothing has written are findings.
+    pub uninitialised: bool,
     /// The slack around allocations holds canaries.
     pub canaries: bool,
     /// Each of PyTorch's tensors has its own bounds and guard pages.
@@ -152,6 +154,7 @@ impl Default for Options {
             kernel_exclude: Vec::new(),
             leak_check: false,
             blocking_launches: false,
+            uninitialised: false,
             canaries: true,
             tensors: true,
             arrays: true,

@@ -127,6 +127,13 @@ pub static TABLE: &[Spec] = &[
         shape: Shape::Switch(|o| &mut o.blocking_launches),
     },
     Spec {
+        name: "uninitialised",
+        placeholder: "on|off",
+        default: Some("off"),
+        help: "Report reads of memory that nothing has written",
+        shape: Shape::Switch(|o| &mut o.uninitialised),
+    },
+    Spec {
         name: "provenance",
         placeholder: "relaxed|strict",
         default: Some("relaxed"),

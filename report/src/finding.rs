@@ -34,6 +34,10 @@ keywords! {
         Leak = "leak",
         /// A tensor map that describes more than its allocation holds.
         TensorMapOutOfBounds = "tensor-map-out-of-bounds",
+        /// A read of memory that nothing has written.
+        UninitialisedRead = "uninitialised-read",
+        /// An `assert` that failed in a kernel.
+        DeviceAssert = "device-assert",
     }
 }
 
@@ -105,6 +109,9 @@ pub struct Finding {
     pub origin: Origin,
     /// The object that it was meant for.
     pub object: Option<Object>,
+    /// What a kernel asserted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub assertion: Option<String>,
     /// The host stack of the launch or call in [`Finding::origin`].
     pub stack: Vec<Frame>,
     /// Further remarks, a line each.
@@ -132,7 +139,7 @@ pub enum Origin {
     },
     /// One of several launches.
     Candidates {
-        /// Those that could have done it, the latest first.
+        /// Those that could have done it, the likeliest first.
         launches: Vec<Launch>,
     },
     /// Not known, or as for a leak, none.
@@ -164,6 +171,9 @@ pub struct Launch {
     pub kernel: Name,
     /// Where it was launched.
     pub stack: Vec<Frame>,
+    /// One of its arguments points into the finding's object.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_given: bool,
 }
 
 /// A line of the program's source.
@@ -221,6 +231,7 @@ impl Finding {
             address: None,
             origin: Origin::Unknown,
             object: None,
+            assertion: None,
             stack: Vec::new(),
             notes: Vec::new(),
             count: 1,

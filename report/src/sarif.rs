@@ -49,6 +49,8 @@ fn description(kind: Kind) -> &'static str {
         Kind::CorruptHeapHeader => "Write to the header of a device-heap allocation",
         Kind::Leak => "Allocation that was never freed",
         Kind::TensorMapOutOfBounds => "Tensor map larger than its allocation",
+        Kind::UninitialisedRead => "Read of memory that nothing has written",
+        Kind::DeviceAssert => "Failed assertion in a kernel",
     }
 }
 

@@ -6,6 +6,7 @@
 //! GPU memory ([`Env::tables`]). That copy may lag, so it may pass an access but never condemn one.
 
 pub mod shadow;
+pub mod unwritten;
 
 use crate::address::{CLASS_SHIFT, SLOT_INDEX_BITS};
 
@@ -181,6 +182,43 @@ pub struct Log {
     pub records: [Record; LOG_RECORDS],
     /// Failures at the sites in machine code, by [`hit_counter`].
     pub hits: [u32; HIT_COUNTERS],
+    /// Non-zero where a kernel has stored [`unwritten::PATTERN`].
+    pub stored: [u8; unwritten::STORED_MARKS],
+    /// A ring of numbers that streams write as they come by.
+    pub progress: [u64; PROGRESS_MARKS],
+    /// The first assertion that failed.
+    pub assertion: Assertion,
+}
+
+/// Entries in [`Log::progress`].
+pub const PROGRESS_MARKS: usize = 2048;
+
+/// The most that is kept of an assertion's text, and of its file's name.
+pub const ASSERTION_TEXT_BYTES: usize = 512;
+
+/// A call of `__assertfail`, which ends the context. The thread that finds `claims` zero fills in the
+/// rest. The others wait a while for `is_written`, before they make their own calls.
+#[repr(C, align(16))]
+#[derive(Clone, Copy, Debug)]
+pub struct Assertion {
+    /// Each failing thread or warp adds one.
+    pub claims: u32,
+    /// Set last, after a system-wide fence.
+    pub is_written: u32,
+    /// As [`Record::module`].
+    pub module: u64,
+    /// One more than [`Record::launch`], or zero if that is not known.
+    pub launch: u64,
+    /// `threadIdx`.
+    pub thread: [u32; 3],
+    /// `blockIdx`.
+    pub block: [u32; 3],
+    /// The line in `file`.
+    pub line: u32,
+    /// What was asserted, up to a zero byte if there is room for one.
+    pub message: [u8; ASSERTION_TEXT_BYTES],
+    /// Likewise, the source file.
+    pub file: [u8; ASSERTION_TEXT_BYTES],
 }
 
 /// One failed check.
@@ -250,6 +288,11 @@ wire_enum! {
         CorruptHeader = 6,
         /// In untracked memory just beside an object. It is a finding only if that is padding.
         Beside = 7,
+        /// The bytes read lie in a word that holds [`unwritten::PATTERN`], as does the other half of
+        /// its aligned eight bytes. The record has the first of them, and needs no object in global memory.
+        Unwritten = 8,
+        /// Likewise, but the other half does not.
+        UnwrittenWord = 9,
     }
 }
 

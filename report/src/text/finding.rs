@@ -40,6 +40,9 @@ pub(crate) fn describe(finding: &Finding) -> Paragraph {
         Origin::Call { name } => text.add(0, format_args!("in {name}")),
         Origin::Candidates { .. } | Origin::Unknown => {}
     }
+    if let Some(assertion) = &finding.assertion {
+        text.add(0, format_args!("assertion `{assertion}` failed"));
+    }
     add_object(&mut text, finding);
     if !finding.stack.is_empty() {
         text.add(0, finding.site().map_or("called at:", |_| "launched at:"));
@@ -65,7 +68,8 @@ pub(crate) fn describe(finding: &Finding) -> Paragraph {
 
 fn headline(finding: &Finding) -> String {
     let mut line = finding.kind.to_string();
-    if let Some(operation) = finding.operation {
+    let operation = finding.operation;
+    if let Some(operation) = operation.filter(|_| finding.kind != Kind::UninitialisedRead) {
         line += &format!(" {operation}");
     }
     if let Some(size) = finding.size {
@@ -201,21 +205,27 @@ fn article(number: u64) -> &'static str {
 
 fn add_candidates(text: &mut Paragraph, finding: &Finding) {
     let launches = finding.candidates();
-    match launches.len() {
-        0 => return,
-        1 => text.add(0, "probably by this launch:"),
-        _ => text.add(0, "by one of these launches, the latest first:"),
-    }
-    for launch in launches.iter().take(CANDIDATES_SHOWN) {
+    let given = launches.iter().take_while(|one| one.was_given).count();
+    for (index, launch) in launches.iter().take(CANDIDATES_SHOWN).enumerate() {
+        let heading = match (index, given) {
+            (0, _) if launches.len() == 1 => {
+                "by this launch, as no other was seen that could have:"
+            }
+            (0, 0) => "by one of these launches, the likeliest first:",
+            (0, 1) => "most likely by this launch, the only one that was given that allocation:",
+            (0, _) => "most likely by one of these launches, which were given that allocation:",
+            _ if index == given => "or else by one of these:",
+            _ => "",
+        };
+        if !heading.is_empty() {
+            text.add(0, heading);
+        }
         text.add(1, shorten(&launch.kernel.name));
         add_stack(text, 2, &launch.stack);
     }
     if launches.len() > CANDIDATES_SHOWN {
         let more = launches.len() - CANDIDATES_SHOWN;
         text.add(1, format_args!("and {more} more"));
-    }
-    if launches.len() > 1 {
-        text.add(0, "note: --blocking-launches names the very kernel");
     }
 }
 

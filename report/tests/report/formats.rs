@@ -35,12 +35,11 @@ fn a_fault_is_known_to_the_page() {
 ==PID== ERROR: gpusafe: out-of-bounds write in global memory
     the faulting page 0x0a060729b000 is 96 to 4191 bytes after a 4000-byte allocation, made at:
       #0 prepare() scale.cu:31
-    by one of these launches, the latest first:
+    by one of these launches, the likeliest first:
       scale(float*, int)
         #0 main scale.cu:35
       f
         #0 main scale.cu:35
-    note: --blocking-launches names the very kernel
 "
     );
 }

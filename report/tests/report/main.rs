@@ -56,6 +56,7 @@ fn overflow(line: u32) -> Finding {
 /// A fault in the page after that allocation, while `kernels` ran.
 fn fault(kernels: &[&str]) -> Finding {
     let launch = |kernel: &&str| Launch {
+        was_given: false,
         kernel: Name::new(kernel),
         stack: stack("main", 35),
     };

@@ -86,6 +86,7 @@ fn describe(findings: &Findings, record: &Record) -> Option<Finding> {
     );
     let kind = match cause {
         Cause::Bounds | Cause::Beside => Kind::OutOfBounds,
+        Cause::Unwritten | Cause::UnwrittenWord => Kind::UninitialisedRead,
         Cause::Misaligned => Kind::Misaligned,
         Cause::UseAfterReturn => Kind::UseAfterReturn,
         Cause::UseAfterFree => Kind::UseAfterFree,

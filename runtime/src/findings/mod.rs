@@ -238,6 +238,7 @@ fn blame(finding: &mut Finding, launches: impl IntoIterator<Item = Launched>) {
     let named = distinct.by_ref().take(MAX_NAMED).map(|one| Launch {
         kernel: Name::new(&one.kernel().name),
         stack: resolve(one.stack),
+        was_given: false,
     });
     let launches: Vec<Launch> = named.collect();
     if !launches.is_empty() {

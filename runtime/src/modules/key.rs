@@ -40,7 +40,7 @@ impl Key {
         let mut hasher = Blake(blake3::Hasher::new());
         (build_id(), get(cuDriverGetVersion).ok()).hash(&mut hasher);
         (modules.shared.address(), filters, halts(options)).hash(&mut hasher);
-        (request.sm, &request.jit_options).hash(&mut hasher);
+        (options.uninitialised, request.sm, &request.jit_options).hash(&mut hasher);
         for image in std::iter::once(&request.image).chain(&request.units) {
             hash_image(image, request.sm, &mut hasher);
         }
