@@ -21,5 +21,5 @@ pub use api::*;
 pub use launch::Layout;
 pub use link::{Link, Unit};
 pub use passes::padding::PADDING_BYTES;
-pub use pipeline::{Error, instrument};
+pub use pipeline::{Error, instrument, plan};
 pub use plan::register_cap;

@@ -18,12 +18,18 @@ macro_rules! passes {
     ($($pass:path,)*) => { &[$((stringify!($pass), $pass)),*] };
 }
 
-const PASSES: &[(&str, Pass)] = passes![
+/// The passes that decide what is checked, and how.
+const PLANNING: &[(&str, Pass)] = passes![
     // Prepare what the analyses must see.
     shared::hoist_arrays,
     tags::insert,
-    // Analyse each function, and write it again with its checks, once for each variant.
-    checks::insert,
+    // Analyse each function, and quote it again with its checks, once for each variant.
+    checks::plan,
+];
+
+/// The passes that follow, unless only the plan is wanted.
+const REWRITING: &[(&str, Pass)] = passes![
+    checks::install,
     // Complete the checked functions.
     allocas::hide_saved_stack_pointers,
     deferred::redirect_exits,
@@ -44,7 +50,9 @@ pub(crate) struct Context<'o, 'a> {
     pub options: &'o Options,
     pub link: Arc<Link>,
     pub library: Library,
-    /// The functions that [`checks::insert`] has written.
+    /// The functions that [`checks::plan`] has quoted, until they are installed.
+    pub copies: Vec<checks::FunctionCopy>,
+    /// The functions that have been.
     pub checked: Vec<Checked>,
     pub plan: ModulePlan,
 }
@@ -85,23 +93,48 @@ pub enum Error {
 
 /// Adds a bounds check to every memory access of a PTX module that needs one.
 pub fn instrument(ptx: &str, options: &Options) -> Result<Instrumented, Error> {
+    let strings = Bump::new();
+    let context = run(&[PLANNING, REWRITING].concat(), ptx, options, &strings)?;
+    Ok(Instrumented {
+        ptx: context.editor.module.to_string(),
+        plan: context.plan,
+    })
+}
+
+/// What the plan of [`instrument`] says of the kernels and their stacks, in less time. It has no
+/// sites and no variables.
+pub fn plan(ptx: &str, options: &Options) -> Result<ModulePlan, Error> {
+    let strings = Bump::new();
+    let plan = run(PLANNING, ptx, options, &strings)?.plan;
+    Ok(ModulePlan {
+        sites: Vec::new(),
+        ..plan
+    })
+}
+
+fn run<'o, 'a>(
+    passes: &[(&'static str, Pass)],
+    ptx: &'a str,
+    options: &'o Options,
+    strings: &'a Bump,
+) -> Result<Context<'o, 'a>, Error> {
     let module = ir::parse(ptx).map_err(Error::Syntax)?;
     accept(&module, options)?;
     // What is wrong with the input is for ptxas to say.
     let verifies = cfg!(debug_assertions) && ir::verify(&module, |_| false).is_ok();
-    let strings = Bump::new();
     let mut context = Context {
         link: (options.link.clone()).unwrap_or_else(|| Link::alone(&module, options).into()),
         library: Library::for_module(&module, options),
-        editor: Editor::new(module, &strings),
+        editor: Editor::new(module, strings),
         options,
+        copies: Vec::new(),
         checked: Vec::new(),
         plan: ModulePlan {
             tag: options.tag,
             ..ModulePlan::default()
         },
     };
-    for &(name, pass) in PASSES {
+    for &(name, pass) in passes {
         pass(&mut context).map_err(|error| Error::Unparsable(name, error))?;
         if verifies {
             let is_promised = |name: &str| !context.library.is_linked() && is_library_symbol(name);
@@ -109,10 +142,7 @@ pub fn instrument(ptx: &str, options: &Options) -> Result<Instrumented, Error> {
                 .map_err(|found| Error::Invalid(name, found))?;
         }
     }
-    Ok(Instrumented {
-        ptx: context.editor.module.to_string(),
-        plan: context.plan,
-    })
+    Ok(context)
 }
 
 fn accept(module: &Module<'_>, options: &Options) -> Result<(), Error> {

@@ -115,12 +115,9 @@ fn within(limit: usize, ptx: &str) -> Result<&str, Refusal> {
     Ok(ptx)
 }
 
-/// Adds the checks to one piece of PTX.
-pub fn instrument(ptx: &str, options: &Options) -> Result<Instrumented, Refusal> {
-    Ok(gpusafe_ptx::instrument(
-        within(MAX_PIECE_BYTES, ptx)?,
-        options,
-    )?)
+/// Plans the checks of one piece of PTX.
+pub fn plan(ptx: &str, options: &Options) -> Result<ModulePlan, Refusal> {
+    Ok(gpusafe_ptx::plan(within(MAX_PIECE_BYTES, ptx)?, options)?)
 }
 
 /// One instrumented unit.
@@ -143,7 +140,8 @@ impl From<Compiled> for Built {
 
 /// Instruments `ptx`, which is all or a part of `source`, and compiles that.
 pub fn compile(ptx: &str, source: &Selected, options: &Options) -> Result<Compiled, Refusal> {
-    let Instrumented { ptx: checked, plan } = instrument(ptx, options)?;
+    let Instrumented { ptx: checked, plan } =
+        gpusafe_ptx::instrument(within(MAX_PIECE_BYTES, ptx)?, options)?;
     let compile =
         |ptx| compiler::compile_and_tell(ptx, source.target, &source.options, options.device_sm);
     let (code, log) = compile(&checked)

@@ -200,14 +200,15 @@ impl<'a> Subject<'a> {
         let Some(part) = Split::new(&original.module).text(self.original, &call.kernel) else {
             return Ok(None);
         };
-        let instrument = |entries| {
-            let options = Options {
-                entries,
-                ..self.options.clone()
-            };
-            gpusafe_ptx::instrument(&part, &options).map_err(|error| Error(error.to_string()))
+        let with = |entries| Options {
+            entries,
+            ..self.options.clone()
         };
-        let plan = instrument(Entries::All)?.plan.kernels.remove(0);
+        let failed = |error: gpusafe_ptx::Error| Error(error.to_string());
+        let plan = gpusafe_ptx::plan(&part, &with(Entries::All))
+            .map_err(failed)?
+            .kernels
+            .remove(0);
         let params = original.pack(call)?;
         let chosen = plan.prepare(
             &launch_of(call, &params),
@@ -216,7 +217,8 @@ impl<'a> Subject<'a> {
         );
         let chosen = chosen.map(|index| &plan.variants[index]);
         let entry = chosen.map_or(Entry::Lookup, |variant| Entry::Variant(variant.tier));
-        let mut instrumented = instrument(Entries::Only(entry))?;
+        let mut instrumented =
+            gpusafe_ptx::instrument(&part, &with(Entries::Only(entry))).map_err(failed)?;
         // The runtime fills the appended parameter by the plan, and not by what it has compiled.
         let alone = chosen.map(|variant| Variant {
             name: plan.name.clone(),

@@ -28,7 +28,7 @@ struct Summary {
 }
 
 /// A function with its checks.
-pub(super) struct FunctionCopy {
+pub struct FunctionCopy {
     pub of: FuncId,
     /// None if it takes the place of the original.
     pub name: Option<String>,

@@ -3,7 +3,8 @@
 mod copies;
 mod survey;
 
-use copies::{FunctionCopy, Rewriter};
+pub use copies::FunctionCopy;
+use copies::Rewriter;
 use survey::Survey;
 
 use super::Result;
@@ -12,14 +13,15 @@ use crate::emit::{bounds_parameter, hidden_parameters};
 use crate::ir::{Directive, Editor, FuncId, ItemKind};
 use crate::pipeline::{Checked, Context};
 
-pub fn insert(context: &mut Context<'_, '_>) -> Result {
+pub fn plan(context: &mut Context<'_, '_>) -> Result {
     let Context {
         editor,
         options,
         link,
         library,
-        checked,
+        copies,
         plan,
+        ..
     } = context;
     let module = &editor.module;
     let survey = Survey::new(module, options);
@@ -41,11 +43,21 @@ pub fn insert(context: &mut Context<'_, '_>) -> Result {
     plan.recursive.clone_from(&link.recursive);
     let mut bodies = module.functions.iter().flat_map(|own| &own.body);
     plan.has_alloca = bodies.any(frames::has_alloca);
+    *copies = rewriter.copies;
+    Ok(())
+}
 
+pub fn install(context: &mut Context<'_, '_>) -> Result {
+    let Context {
+        editor,
+        copies,
+        checked,
+        ..
+    } = context;
     // From the last, so that a kernel's signature changes only when its variants have theirs.
-    for copy in rewriter.copies.into_iter().rev() {
+    for copy in copies.drain(..).rev() {
         checked.push(Checked {
-            id: install(editor, &copy)?,
+            id: install_one(editor, &copy)?,
             registers: copy.registers,
             traits: copy.written.traits,
         });
@@ -54,7 +66,7 @@ pub fn insert(context: &mut Context<'_, '_>) -> Result {
 }
 
 /// Puts `copy` in place of its original, or beside that if it has a name of its own.
-fn install(editor: &mut Editor<'_>, copy: &FunctionCopy) -> Result<FuncId> {
+fn install_one(editor: &mut Editor<'_>, copy: &FunctionCopy) -> Result<FuncId> {
     let mut signature = editor.module.functions[copy.of.index()].signature();
     let extra = bounds_parameter(&copy.written.layout);
     let added = extra.iter().cloned().chain(hidden_parameters(copy.hidden));

@@ -58,11 +58,7 @@ impl Source {
                 entries: Entries::All,
                 ..build::options(modules, self.sm, key.tag(), BTreeMap::new())
             };
-            // Each variant brings the sites that its records name.
-            Ok(ModulePlan {
-                sites: Vec::new(),
-                ..build::instrument(&self.part(kernel)?.1, &options)?.plan
-            })
+            build::plan(&self.part(kernel)?.1, &options)
         };
         job::cached(modules, key, || Subject::Kernel(kernel.into()), make)
     }

@@ -64,8 +64,7 @@ fn check_apart(
         registers: [(kernel.to_owned(), options.registers[kernel])].into(),
         ..options.clone()
     };
-    let plan = instrument(part, &with(Entries::All))?
-        .plan
+    let plan = gpusafe_ptx::plan(part, &with(Entries::All))?
         .kernels
         .remove(0);
     let variants = plan.variants.iter().map(|own| Entry::Variant(own.tier));
