@@ -5,6 +5,7 @@
 //! each read crosses the PCIe bus, so only the cold path uses them. The hot path reads a copy in
 //! GPU memory ([`Env::tables`]). That copy may lag, so it may pass an access but never condemn one.
 
+pub mod canvas;
 pub mod shadow;
 pub mod unwritten;
 

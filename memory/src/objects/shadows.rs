@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use gpusafe_ptx::device::shadow::{Canvas, Reach};
 use gpusafe_uapi::device::Entry;
+use gpusafe_uapi::device::canvas::{Canvas, Reach};
 use gpusafe_uapi::device::shadow::{BIAS_BYTES, GRANULE_BYTES, Stroke, UNIT_BYTES};
 use rangemap::RangeSet;
 use rustc_hash::FxHashMap;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use gpusafe_uapi::address::table_index;
+use gpusafe_uapi::device::canvas::{Canvas, Reach};
 use gpusafe_uapi::device::shadow::{BIAS_BYTES, GRANULE_BYTES, STROKES, UNIT_BYTES};
 use gpusafe_uapi::device::{ARRIVALS, Entry, Tables};
 
@@ -10,7 +11,7 @@ use super::verdict::{given, looked_up, overflow};
 use super::*;
 use gpusafe_evaluator::{Call, Program};
 use gpusafe_ptx::device::Root;
-use gpusafe_ptx::device::shadow::{Canvas, PAINT, Reach, painter};
+use gpusafe_ptx::device::shadow::{PAINT, painter};
 
 macro_rules! table {
     ($($field:ident).+) => {
