@@ -1,9 +1,9 @@
 """Times framework workloads natively and under gpusafe, and prints a Markdown table.
 
 All processes build their models at once, and then have the GPU in short turns. The first steps are
-timed in sum, from the very first on. The later ratio is the median over pairs of neighbouring turns.
-PyTorch keeps the memory that it once needed, so a process's peak is what the GPU gets back when it
-ends, page tables included. Nothing else may be running. Exits with 1 if a target is missed.
+timed in sum, from the very first on. The later ratio is the median over pairs of neighbouring
+turns. PyTorch keeps the memory that it once needed, so a process's peak is what the GPU gets back
+when it ends, page tables included. Nothing else may be running. Exits with 1 if a target is missed.
 """
 
 import argparse

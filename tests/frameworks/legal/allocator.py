@@ -111,7 +111,7 @@ def never_waits():
 
 
 def biased():
-    """Pointers far below their tensors, in memory that many tensors have had, with the GPU behind."""
+    """Pointers far below their tensors, in memory that many have had, with the GPU behind."""
     places = torch.arange(1000, device="cuda")
     torch.cuda._sleep(100_000_000)
     for size in range(1000, 1050):
