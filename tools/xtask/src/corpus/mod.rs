@@ -5,12 +5,10 @@ mod sources;
 mod trial;
 
 use std::collections::BTreeMap;
-use std::num::NonZero;
 use std::path::PathBuf;
-use std::sync::Mutex;
-use std::thread;
 
 use anyhow::{Result, ensure};
+use rayon::prelude::*;
 
 use crate::folders::{empty_folder, target_folder};
 use crate::{cargo, succeed, toolkit};
@@ -113,27 +111,14 @@ fn build(optimised: bool) -> Result<PathBuf> {
 
 /// Tries the samples on all cores, and tells how each fares.
 fn try_each<'s>(bench: &Bench, samples: &'s [Sample]) -> Vec<(&'s Sample, Option<Tally>)> {
-    let queue = Mutex::new(samples.iter());
-    let next = || queue.lock().ok()?.next();
-    let work = || -> Vec<_> {
-        let outcome = |sample: &'s Sample| {
-            let outcome = trial::run(bench, sample);
-            match &outcome {
-                Ok(tally) => eprintln!("ok     {}: {tally}", sample.name),
-                Err(error) => eprintln!("FAILED {}: {error:#}", sample.name),
-            }
-            (sample, outcome.ok())
-        };
-        std::iter::from_fn(next).map(outcome).collect()
+    let outcome = |sample: &'s Sample| {
+        let outcome = trial::run(bench, sample);
+        match &outcome {
+            Ok(tally) => eprintln!("ok     {}: {tally}", sample.name),
+            Err(error) => eprintln!("FAILED {}: {error:#}", sample.name),
+        }
+        (sample, outcome.ok())
     };
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    thread::scope(|scope| {
-        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
-        let join = |worker: thread::ScopedJoinHandle<'_, _>| {
-            worker
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        };
-        workers.into_iter().flat_map(join).collect()
-    })
+    // The bridge starts them in their order, one at a time.
+    samples.iter().par_bridge().map(outcome).collect()
 }
