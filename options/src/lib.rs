@@ -24,7 +24,7 @@ pub const OPTIONS_VARIABLE: &str = "GPUSAFE_OPTIONS";
 keywords! {
     /// Which layers protect the program.
     Mode {
-        /// Exact checks in kernels, and guard pages.
+        /// Exact checks in kernels, and tags or guard pages.
         Full = "full",
         /// Guard pages and canaries; kernels stay as they are.
         Guard = "guard",
@@ -120,7 +120,7 @@ pub struct Options {
     pub uninitialised: bool,
     /// The slack around allocations holds canaries.
     pub canaries: bool,
-    /// Each of PyTorch's tensors has its own bounds and guard pages.
+    /// Each of PyTorch's tensors has its own bounds, and a tag or guard pages.
     pub tensors: bool,
     /// CuPy, Numba and JAX keep their PTX, and each of their arrays has its own bounds.
     pub arrays: bool,
@@ -130,7 +130,7 @@ pub struct Options {
     pub redzone_bytes: u64,
     /// Where instrumented modules are kept, if not in the user's cache folder.
     pub cache_dir: Option<PathBuf>,
-    /// Bytes of freed memory to hold back from reuse, where it cannot be unmapped.
+    /// Bytes of freed memory to hold back from reuse, where it stays mapped.
     pub quarantine_size: u64,
     /// The daemon's socket, if not the usual one.
     pub socket: Option<PathBuf>,

@@ -151,7 +151,7 @@ pub static TABLE: &[Spec] = &[
         name: "alignment",
         placeholder: "BYTES",
         default: Some("512"),
-        help: "Alignment of allocations; less leaves less slack before the guard page",
+        help: "Alignment of objects with guard pages; less leaves less slack before the page",
         shape: Shape::Text(|o, text| alignment(text).map(|bytes| o.alignment = bytes)),
     },
     Spec {
@@ -172,7 +172,7 @@ pub static TABLE: &[Spec] = &[
         name: "tensors",
         placeholder: "on|off",
         default: Some("on"),
-        help: "Give each PyTorch tensor its own bounds and guard pages",
+        help: "Give each PyTorch tensor its own bounds, and a tag or guard pages",
         shape: Shape::Switch(|o| &mut o.tensors),
     },
     Spec {
@@ -200,7 +200,7 @@ pub static TABLE: &[Spec] = &[
         name: "quarantine-size",
         placeholder: "BYTES",
         default: Some("8M"),
-        help: "Freed memory to hold back from reuse, where it cannot be unmapped",
+        help: "Freed small blocks, managed and pinned memory to hold back from reuse",
         shape: Shape::Text(|o, text| size(text).map(|bytes| o.quarantine_size = bytes)),
     },
     Spec {

@@ -1,4 +1,4 @@
-// A stream-ordered buffer is used 50 allocations after its free, in a loop whose blocks are recycled.
+// A stream-ordered buffer is used 50 allocations after its free, in a loop that reuses its memory.
 //
 // flags: --quarantine-size 256K
 // extra-seconds: 30

@@ -1,4 +1,4 @@
-// Two streams allocate, use and free one size until its blocks are recycled, and seldom wait.
+// Two streams allocate, use and free one size until its memory is reused, and seldom wait.
 //
 // flags: --quarantine-size 256K
 // extra-seconds: 30

@@ -1,5 +1,5 @@
 //! What PyTorch's kernels do past the end of a tensor on purpose, and without harm.
-//! `docs/guide/frameworks.md` lists the same for users.
+//! `docs/reference/coverage.md` lists the same for users.
 
 use gpusafe_sass::Tolerance;
 
