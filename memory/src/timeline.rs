@@ -84,6 +84,13 @@ impl Busy {
         self.queuing.iter().copied().min().unwrap_or(self.end)
     }
 
+    fn last(&self) -> Point {
+        Point {
+            stream: self.stream.id,
+            position: self.end,
+        }
+    }
+
     fn is_in(&self, context: ContextHandle) -> bool {
         self.stream.context == context || self.stream.parent == context
     }
@@ -229,6 +236,19 @@ impl Timeline {
         point.stream == stream
             || awaited.is_some_and(|&position| position >= point.position)
             || state.has_passed(point)
+    }
+
+    /// Whether it runs after all work so far.
+    pub fn follows_all(&self, stream: StreamId) -> bool {
+        self.poll();
+        let busy = self
+            .state
+            .lock()
+            .busy
+            .values()
+            .map(Busy::last)
+            .collect::<SmallVec<[_; 8]>>();
+        busy.into_iter().all(|point| self.precedes(point, stream))
     }
 
     /// Runs `wait`, which says whether the program has waited for all that `stream` was given.

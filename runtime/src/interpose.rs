@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use crate::cuda::driver::Symbol;
 use crate::cuda::{Status, Stream};
 use crate::process::Part;
+use crate::stop;
 
 /// One interposed driver function.
 pub struct Hook {
@@ -100,11 +101,14 @@ pub fn when_active<F: Copy, T>(
     let Some(part) = part.get() else {
         return call.forward();
     };
+    if stop::refuses(call.name) {
+        return stop::outcome(call.name, Status::SUCCESS);
+    }
     let status = body(part);
     if !status.is_ok() {
         ON_FAILURE.get().inspect(|explain| explain(status));
     }
-    status
+    stop::outcome(call.name, status)
 }
 
 /// Declares hooks for one [`Part`], and a `HOOKS` table of them.

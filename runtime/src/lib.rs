@@ -15,6 +15,8 @@ mod process;
 
 mod cuda;
 
+mod stop;
+
 mod interpose;
 mod metadata;
 mod service;

@@ -2,21 +2,23 @@
 
 use std::ffi::c_void;
 use std::mem::offset_of;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use gpusafe_memory::objects::INITIAL_TABLE_BYTES;
 use gpusafe_uapi::address::{REGION_BYTES, WINDOW_BYTES};
-use gpusafe_uapi::device::{DEFAULT_METADATA_ADDRESS, LISTS, Log, Metadata, Tables};
+use gpusafe_uapi::device::{
+    DEFAULT_METADATA_ADDRESS, LISTS, Log, Metadata, PROGRESS_MARKS, Tables,
+};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 use parking_lot::Mutex;
 use rand::rngs::{StdRng, SysRng};
 use rand::{RngExt, SeedableRng};
 
-use crate::cuda::driver::{cuMemHostRegister_v2, cuMemHostUnregister};
-use crate::cuda::{self, ContextHandle};
+use crate::cuda::driver::{cuMemHostRegister_v2, cuMemHostUnregister, cuStreamWriteValue64_v2};
+use crate::cuda::{self, ContextHandle, Stream};
 
 const TABLES_BYTES: u64 = size_of::<Tables>() as u64;
 const LOG_OFFSET: u64 = offset_of!(Metadata, log) as u64;
@@ -138,6 +140,26 @@ impl SharedBlock {
         // SAFETY: the log is mapped for good. Volatile, since GPUs write it.
         let tickets = unsafe { (&raw const (*self.log().as_ptr()).tickets).read_volatile() };
         tickets == self.records_taken.load(Ordering::Acquire)
+    }
+
+    fn progress(&self, mark: NonZeroU64) -> u64 {
+        let index = mark.get() % PROGRESS_MARKS as u64;
+        self.address
+            + LOG_OFFSET
+            + offset_of!(Log, progress) as u64
+            + index * size_of::<u64>() as u64
+    }
+
+    /// Has `stream` leave `mark` in the log when it comes this far. Unlike an event, that outlasts a fault.
+    pub fn mark_progress(&self, stream: Stream, mark: NonZeroU64) -> cuda::Result<()> {
+        const WITHOUT_BARRIER: u32 = 1;
+        // SAFETY: the word is in the log, which every context has.
+        unsafe { cuStreamWriteValue64_v2(stream, self.progress(mark), mark.get(), WITHOUT_BARRIER) }
+    }
+
+    pub fn has_reached(&self, mark: NonZeroU64) -> bool {
+        // SAFETY: the log is mapped for good. Volatile, since GPUs write it.
+        unsafe { (self.progress(mark) as *const u64).read_volatile() == mark.get() }
     }
 
     pub fn readable_bytes(&self) -> u64 {

@@ -104,20 +104,28 @@ pub fn leave_service() {
     }
 }
 
-/// Ends the process at once, with the program's buffered output written if that cannot block.
-pub fn terminate(status: u8) -> ! {
+/// Writes the program's buffered output, if that cannot block.
+pub fn flush_stdout() {
     unsafe extern "C" {
         static stdout: *mut libc::FILE;
         fn ftrylockfile(file: *mut libc::FILE) -> c_int;
+        fn funlockfile(file: *mut libc::FILE);
     }
-    leave_service();
     // SAFETY: `stdout` is libc's, and is flushed only under its lock.
     unsafe {
         if ftrylockfile(stdout) == 0 {
             without_sigpipe(|| libc::fflush(stdout));
+            funlockfile(stdout);
         }
-        libc::_exit(status.into())
     }
+}
+
+/// Ends the process at once.
+pub fn terminate(status: u8) -> ! {
+    leave_service();
+    flush_stdout();
+    // SAFETY: no preconditions.
+    unsafe { libc::_exit(status.into()) }
 }
 
 /// Starts a thread that none of the program's signals is delivered to.

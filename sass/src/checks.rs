@@ -11,7 +11,7 @@ use crate::analysis::Blocks;
 use crate::cubin::Kernel;
 use crate::isa::{Arch, Instruction, Predicate, Register, RegisterSet, Timing, URZ};
 use crate::resources::{Keeper, Resources};
-use crate::sites::{Alignment, Bounds, Site, Sites};
+use crate::sites::{Alignment, Bounds, Content, Site, Sites};
 
 /// A test joins a check whose branch is at most so many instructions before its first access.
 const REACH: usize = 16;
@@ -63,6 +63,10 @@ pub struct Check {
     pub predicates: SmallVec<[Predicate; 2]>,
     /// Set if the program needs its own values of those predicates back.
     pub keeper: Option<Keeper>,
+    /// The numbers of its sites that have a [`Content`].
+    pub contents: Vec<usize>,
+    /// The registers that it may load those into.
+    pub free: RegisterSet,
 }
 
 /// In the order of the code.
@@ -95,6 +99,9 @@ impl Test {
             Register::General(access.base),
             1 + u8::from(access.is_wide()),
         );
+        if site.content == Some(Content::Stored) {
+            inputs.insert_run(Register::General(access.value), access.bytes / 4);
+        }
         if site.bounds == Bounds::Local(None) {
             inputs.insert(Register::General(crate::isa::STACK_POINTER));
         }
@@ -209,6 +216,11 @@ impl Checks {
                         );
                         check.keeper.is_some() && check.borrow_predicates(kernel, live, resources)
                     };
+                    let keeper = check
+                        .keeper
+                        .map(|keeper| Register::General(keeper.register()));
+                    check.free = resources.free_registers(live[check.branch] | busy[check.branch])
+                        - keeper.into_iter().collect();
                     checks.extend(has_predicate.then_some(check));
                 }
             }
@@ -247,20 +259,21 @@ fn join(
     let mut open: Vec<(usize, usize)> = Vec::new();
     for index in run.clone() {
         let instruction = &kernel.code[index];
-        for site in sites.list[sites.at(index)]
-            .iter()
-            .filter(|site| !site.access.is_uniform)
-        {
+        for number in sites.at(index) {
+            let site = &sites.list[number];
             let mut test = Test::of(site, instruction);
-            if !test.is_possible(resources) {
+            if site.access.is_uniform || !test.is_possible(resources) {
                 continue;
             }
-            if let Some(&(check, place)) = open
-                .iter()
-                .find(|&&(check, place)| checks[check].tests[place].subject == test.subject)
-            {
+            let content = site.content.map(|_| number);
+            // A value is ready only just before its store.
+            let can_join = site.content != Some(Content::Stored);
+            if let Some(&(check, place)) = open.iter().find(|&&(check, place)| {
+                can_join && checks[check].tests[place].subject == test.subject
+            }) {
                 checks[check].tests[place].absorb(&test);
                 checks[check].last = index;
+                checks[check].contents.extend(content);
                 continue;
             }
             test.is_async |= test.inputs.predicates() & resources.async_predicates != 0;
@@ -273,13 +286,14 @@ fn join(
                 .rfind(|&at| holds_back(at))
                 .unwrap_or(floor);
             match checks.last_mut() {
-                Some(check) if check.takes(&test, index, sites) => {
+                Some(check) if can_join && check.takes(&test, index, sites) => {
                     // What held it back may lie before that check's branch.
                     test.ready = (check.earliest + 1..=floor)
                         .rfind(|&at| holds_back(at))
                         .unwrap_or(check.earliest);
                     check.tests.push(test);
                     check.last = index;
+                    check.contents.extend(content);
                 }
                 previous => {
                     let earliest = previous.map_or(run.start, |check| index.min(check.branch + 1));
@@ -290,6 +304,8 @@ fn join(
                         last: index,
                         predicates: smallvec![],
                         keeper: None,
+                        contents: Vec::from_iter(content),
+                        free: RegisterSet::default(),
                     });
                 }
             }

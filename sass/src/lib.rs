@@ -28,8 +28,10 @@ pub struct Options {
     pub metadata_address: u64,
     /// Tells this kernel's records in the log from those of others.
     pub tag: u64,
-    /// Whether a finding ends the program. Then a kernel that keeps failing is stopped.
+    /// Whether a finding ends the program. Then a kernel that makes one is stopped.
     pub halts: bool,
+    /// Whether it also records reads of [unwritten](gpusafe_uapi::device::unwritten) global memory.
+    pub uninitialised: bool,
     /// What the kernel is known to do on purpose.
     pub tolerance: Tolerance,
 }
@@ -40,6 +42,7 @@ impl Default for Options {
             metadata_address: gpusafe_uapi::device::DEFAULT_METADATA_ADDRESS,
             tag: 1,
             halts: true,
+            uninitialised: false,
             tolerance: Tolerance::default(),
         }
     }

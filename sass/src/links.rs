@@ -12,6 +12,7 @@ use crate::{HeapFunctions, Program, Refusal};
 pub enum Callee {
     Malloc,
     Free,
+    Assert,
     Other,
 }
 
@@ -73,7 +74,8 @@ impl Links {
         for &index in &addresses.absolute_calls {
             links.calls.insert(index, callee(kernel, addresses, index)?);
         }
-        if links.calls.values().any(|&callee| callee != Callee::Other) {
+        let is_of_heap = |callee: &Callee| matches!(callee, Callee::Malloc | Callee::Free);
+        if links.calls.values().any(is_of_heap) {
             links.heap = program.heap_functions();
         }
         Ok(links)
@@ -99,8 +101,14 @@ impl Links {
         match callee {
             Callee::Malloc => self.heap?.malloc,
             Callee::Free => Some(self.heap?.free),
-            Callee::Other => None,
+            Callee::Assert | Callee::Other => None,
         }
+    }
+
+    /// The calls that a failed assertion makes.
+    pub fn assertions(&self) -> impl Iterator<Item = usize> {
+        let calls = self.calls.iter();
+        calls.filter_map(|(&index, &callee)| (callee == Callee::Assert).then_some(index))
     }
 
     /// The calls that go to [`Links::heap`].
@@ -141,6 +149,7 @@ fn callee(kernel: &Kernel<'_>, addresses: &Addresses, index: usize) -> Result<Ca
         Some(Link::Extern(name)) => match name.as_str() {
             "malloc" => Ok(Callee::Malloc),
             "free" => Ok(Callee::Free),
+            "__assertfail" => Ok(Callee::Assert),
             _ if crate::cubin::is_device_runtime(name.as_bytes()) => Err(Refusal::DeviceRuntime),
             _ => Ok(Callee::Other),
         },

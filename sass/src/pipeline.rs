@@ -23,11 +23,11 @@ pub fn rewrite(
     let kernel = Kernel::read(cubin, name, arch)?;
     let blocks = Blocks::find(&kernel)?;
     let live = analysis::live(&kernel.code, &blocks)?;
-    let busy = analysis::busy(&kernel.code, &blocks)?;
+    let busy = analysis::busy(&kernel.code, &blocks, options.uninitialised)?;
     let addresses = Addresses::trace(&kernel, &blocks)?;
     let links = Links::resolve(&kernel, &addresses, program)?;
     let mut sites = Sites::classify(&kernel, &addresses, options);
-    let mut resources = Resources::find(&kernel, &sites, &links)?;
+    let mut resources = Resources::find(&kernel, &sites, &links, options)?;
     let checks = Checks::place(&kernel, &blocks, [&live, &busy], &mut sites, &mut resources);
     let parameter = Parameter::lay_out(&kernel, &addresses, &links, &sites, &checks)?;
     let job = Job {

@@ -43,6 +43,7 @@ pub struct Plan {
     pub unbounded_stack: bool,
     /// If it reads any.
     pub constants: Option<Constants>,
+    asserts: bool,
     parameter: Parameter,
     functions: Vec<String>,
     places: Vec<Place>,
@@ -105,6 +106,7 @@ impl Plan {
                     bytes,
                 },
             ),
+            asserts: links.assertions().next().is_some(),
             parameter,
             functions: kernel
                 .functions
@@ -117,7 +119,7 @@ impl Plan {
 
     /// Whether the checked kernel does anything that the original does not.
     pub fn has_checks(&self) -> bool {
-        self.counts.checked > 0 || self.uses_heap
+        self.counts.checked > 0 || self.uses_heap || self.asserts
     }
 
     /// Puts the value of the appended parameter for `launch` into `out`.

@@ -2,13 +2,14 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use crate::Refusal;
 use crate::analysis::Source;
 use crate::cubin::Kernel;
 use crate::isa::{Instruction, Predicate, RZ, Register, RegisterSet, STACK_POINTER, URZ, op};
 use crate::links::Links;
 use crate::sites::Sites;
+use crate::{Options, Refusal};
 
 /// The slow path saves and uses the general registers below this.
 pub const SLOW_REGISTERS: u8 = 22;
@@ -63,6 +64,8 @@ pub struct Resources {
     pub lookup: Option<u8>,
     /// The program's registers that a check may use where their value is of no more use.
     lent: RegisterSet,
+    /// Further ones, which the program never names.
+    added: RegisterSet,
     /// An instruction that a scoreboard tracks names the stack pointer.
     stack_is_read_late: bool,
     /// For bounds that a check computes.
@@ -80,7 +83,12 @@ pub struct Resources {
 }
 
 impl Resources {
-    pub fn find(kernel: &Kernel<'_>, sites: &Sites, links: &Links) -> Result<Self, Refusal> {
+    pub fn find(
+        kernel: &Kernel<'_>,
+        sites: &Sites,
+        links: &Links,
+        options: &Options,
+    ) -> Result<Self, Refusal> {
         let (mut written, mut async_predicates, mut is_budgeted) =
             (RegisterSet::default(), 0, false);
         let names_stack = |one: &Instruction| {
@@ -156,6 +164,14 @@ impl Resources {
                     .any(|class| class.is_refilled(kernel.arch))
         });
         let registers = registers.max(lookup.map_or(0, |first| first + 4 + HIDDEN));
+        // Looking at what is loaded takes all the registers that can be had.
+        let widest = affordable.filter(|_| options.uninitialised);
+        let registers = widest.unwrap_or(registers);
+        let own = kernel.registers.saturating_sub(HIDDEN);
+        let general = |numbers: Range<u8>| -> RegisterSet {
+            let others = numbers.filter(|&number| number != STACK_POINTER);
+            others.map(Register::General).collect()
+        };
         let scratch = ranges.next();
         let is_indexed = sites
             .classes
@@ -174,11 +190,8 @@ impl Resources {
             registers,
             spare: (!is_budgeted && !OCCUPANCY_STEPS.contains(&registers))
                 .then(|| registers - HIDDEN),
-            lent: (0..kernel.registers.saturating_sub(HIDDEN))
-                .filter(|&number| number != STACK_POINTER)
-                .map(Register::General)
-                .collect::<RegisterSet>()
-                - in_products,
+            lent: general(0..own) - in_products,
+            added: general(own..widest.map_or(0, |most| most - HIDDEN)),
             scratch,
             carry: (0..Predicate::COUNT)
                 .rfind(|&number| !written.contains(Register::UniformPredicate(number)))
@@ -190,9 +203,14 @@ impl Resources {
         })
     }
 
-    /// One of the program's registers that is not `taken`.
+    /// The registers that are not `taken`.
+    pub fn free_registers(&self, taken: RegisterSet) -> RegisterSet {
+        (self.lent - taken) | self.added
+    }
+
+    /// One of those.
     pub fn free_register(&self, taken: RegisterSet) -> Option<u8> {
-        (self.lent - taken)
+        self.free_registers(taken)
             .iter()
             .find_map(|register| match register {
                 Register::General(number) => Some(number),

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use gpusafe_plan::Counts;
+use gpusafe_plan::{Counts, Operation};
 use rustc_hash::FxHashSet;
 
 use crate::Options;
 use crate::analysis::{Address, Addresses, Array, Known, Origin, RootSet, Rounding, Source, Value};
 use crate::cubin::Kernel;
 use crate::isa::product::Extent;
-use crate::isa::{Access, Arch, Predicate, STACK_POINTER, Space, Timing, URZ, op};
+use crate::isa::{Access, Arch, Predicate, RZ, STACK_POINTER, Space, Timing, URZ, op};
 
 /// The most objects that one access is compared with. The host joins those beyond.
 const MAX_RANGES: u8 = 4;
@@ -73,6 +73,27 @@ pub enum Alignment {
     Tested,
 }
 
+/// What is compared with the pattern of unwritten memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// What the memory holds before the access.
+    Read,
+    /// The value that it stores.
+    Stored,
+}
+
+impl Content {
+    fn of(access: &Access) -> Option<Self> {
+        match access.operation {
+            _ if !access.is_wide() => None,
+            Operation::Read => Some(Self::Read),
+            // An exchange may be how the memory gets its first value.
+            Operation::Atomic => (!access.synchronises).then_some(Self::Read),
+            _ => (access.value != RZ && access.bytes >= 4).then_some(Self::Stored),
+        }
+    }
+}
+
 /// An access that needs a check.
 #[derive(Clone, Debug)]
 pub struct Site {
@@ -91,6 +112,7 @@ pub struct Site {
     pub stack_depth: Option<i32>,
     /// A scoreboard may tell when its address is ready.
     pub is_async: bool,
+    pub content: Option<Content>,
 }
 
 #[derive(Debug, Default)]
@@ -155,6 +177,7 @@ impl Sites {
                         index,
                         address,
                         is_tolerated.then_some(1).or(widened.get(&index).copied()),
+                        Content::of(&address.access).filter(|_| options.uninitialised),
                     );
                 }
             }
@@ -162,7 +185,13 @@ impl Sites {
         sites
     }
 
-    fn add(&mut self, index: usize, address: &Address, used_bytes: Option<u32>) {
+    fn add(
+        &mut self,
+        index: usize,
+        address: &Address,
+        used_bytes: Option<u32>,
+        content: Option<Content>,
+    ) {
         let (
             access,
             Address {
@@ -223,6 +252,7 @@ impl Sites {
             stack_depth,
             starts_inside: matches!((bounds, offset.least), (Bounds::Shared(span), Some(least)) if i64::from(least) + i64::from(access.offset) >= span.start.into()),
             is_async: low.is_async || uniform.is_async || high.is_async && access.is_wide(),
+            content,
         });
     }
 
@@ -237,6 +267,7 @@ impl Sites {
             starts_inside: true,
             stack_depth: address.stack_depth(),
             is_async: address.uniform.is_async,
+            content: None,
         });
     }
 

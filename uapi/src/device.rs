@@ -179,6 +179,9 @@ pub const NEAR_BYTES: u64 = 1 << 20;
 pub struct Log {
     /// Tickets handed out. Ticket `t` owns `records[t % LOG_RECORDS]`.
     pub tickets: u32,
+    /// Non-zero if a thread traps once it has written a record that is sure to be a finding. As with
+    /// a fault, no later kernel then runs.
+    pub traps: u32,
     /// The ring.
     pub records: [Record; LOG_RECORDS],
     /// Failures at the sites in machine code, by [`hit_counter`].

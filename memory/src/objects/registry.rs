@@ -357,6 +357,20 @@ impl Registry {
         (all.filter(|object| object.born <= position).filter(fits)).max_by_key(|object| object.id)
     }
 
+    /// The innermost object that held `address` for a launch at `position`.
+    pub fn holder_at(&self, position: u64, address: u64) -> Option<&Object> {
+        let present = self
+            .carved
+            .owner(address)
+            .into_iter()
+            .chain(self.owner(address));
+        let all = present
+            .chain(self.former_parts.iter())
+            .chain(self.former.iter());
+        all.filter(|object| object.born <= position && object.holds(address, 1))
+            .max_by_key(|object| object.id)
+    }
+
     /// The object that a stray access somewhere in `known` bytes at `address` most likely meant.
     /// Takes a walk over all.
     pub fn suspect(&self, address: u64, known: u64) -> Option<&Object> {

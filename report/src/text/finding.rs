@@ -212,7 +212,7 @@ fn add_candidates(text: &mut Paragraph, finding: &Finding) {
                 "by this launch, as no other was seen that could have:"
             }
             (0, 0) => "by one of these launches, the likeliest first:",
-            (0, 1) => "most likely by this launch, the only one that was given that allocation:",
+            (0, 1) => "most likely by this launch, which was given that allocation:",
             (0, _) => "most likely by one of these launches, which were given that allocation:",
             _ if index == given => "or else by one of these:",
             _ => "",

@@ -149,6 +149,7 @@ functions! {
     unsafe fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, size: usize, stream: Stream);
     unsafe fn cuMemcpyDtoDAsync_v2(target: u64, source: u64, bytes: u64, stream: Stream);
     unsafe fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, size: usize, stream: Stream);
+    unsafe fn cuMemsetD32Async(to: u64, value: u32, count: u64, stream: Stream);
     unsafe fn cuMemsetD8Async(to: u64, value: u8, size: u64, stream: Stream);
 
     unsafe fn cuModuleLoadData(module: *mut Image, image: *const c_void);

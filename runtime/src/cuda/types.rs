@@ -23,6 +23,7 @@ impl Status {
     pub const NOT_FOUND: Self = Self(500);
     pub const NOT_READY: Self = Self(600);
     pub const ILLEGAL_ADDRESS: Self = Self(700);
+    pub const ASSERT: Self = Self(710);
     pub const MISALIGNED_ADDRESS: Self = Self(716);
     pub const INVALID_ADDRESS_SPACE: Self = Self(717);
     pub const CAPTURE_UNSUPPORTED: Self = Self(900);
@@ -86,6 +87,7 @@ pub mod device_attribute {
     pub const TEXTURE_ALIGNMENT: u32 = 14;
     pub const CAPABILITY_MAJOR: u32 = 75;
     pub const CAPABILITY_MINOR: u32 = 76;
+    pub const CONCURRENT_MANAGED_ACCESS: u32 = 89;
     pub const RDMA_WITH_VMM: u32 = 110;
     pub const MPS_ENABLED: u32 = 133;
 }

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::Findings;
 use super::{attach, classify, raise, running};
-use crate::history::Launched;
+use crate::history::{Launched, Read};
 use gpusafe_memory::objects::{Object, Source};
 
 #[derive(Default)]
@@ -67,7 +67,10 @@ fn take_records(findings: &Findings) {
                 .verdicts
                 .insert((record.module, record.site), verdict);
             findings.spent.store(true, Ordering::Relaxed);
-        } else if record.cause == Cause::Beside as u32 {
+        } else if [Cause::Beside, Cause::Unwritten, Cause::UnwrittenWord]
+            .map(|cause| cause as u32)
+            .contains(&record.cause)
+        {
             super::repeats::read_from_log(findings, (record.module, record.site), true);
         }
     }
@@ -118,6 +121,10 @@ fn describe(findings: &Findings, record: &Record) -> Option<Finding> {
     finding.size = finding.operation.map(|_| record.length);
     let launches = launches_of(findings, &reaching, &site, record);
     match space {
+        Space::Global if kind == Kind::UninitialisedRead => {
+            let object = unwritten_object(findings, record, cause, &launches)?;
+            attach(&mut finding, Some(&object));
+        }
         Space::Global => add_global_object(findings, record, &launches, &mut finding),
         Space::Shared => finding.space = Some(report::Space::Shared),
         Space::Local => finding.space = Some(report::Space::Local),
@@ -147,6 +154,29 @@ fn describe(findings: &Findings, record: &Record) -> Option<Finding> {
         &mut finding,
     )
     .then_some(finding)
+}
+
+/// The object in which a read has met the pattern, unless that may have been written there.
+fn unwritten_object(
+    findings: &Findings,
+    record: &Record,
+    cause: Cause,
+    launches: &[Launched],
+) -> Option<Object> {
+    let position = launches.first().map_or(u64::MAX, Launched::position);
+    let object = findings
+        .objects
+        .read()
+        .holder_at(position, record.address)
+        .cloned();
+    let object = object.or_else(|| findings.history.allocation_nodes.before(record.address))?;
+    let read = Read {
+        address: record.address,
+        length: record.length,
+        is_lone_word: cause == Cause::UnwrittenWord,
+        position,
+    };
+    (!findings.history.writes.excuses(&object, read)).then_some(object)
 }
 
 /// Finds the object that a global access was meant for, and with it tells what the bug is.
@@ -194,6 +224,25 @@ fn add_global_object(
     attach(finding, object.as_ref());
 }
 
+/// The launch that was given `number` with its bounds. A graph's nodes keep theirs from launch to launch.
+pub fn numbered(
+    findings: &Findings,
+    number: u64,
+    is_wanted: impl Fn(&Launched) -> bool,
+) -> Option<Vec<Launched>> {
+    let mut own = findings
+        .history
+        .launches
+        .lock()
+        .select(|end| end.position == number + 1);
+    own.retain(|one| is_wanted(one) && !one.in_graph);
+    if own.is_empty() {
+        own = running(findings);
+        own.retain(|one| is_wanted(one) && one.in_graph && one.position() >= number);
+    }
+    Some(own).filter(|own| !own.is_empty())
+}
+
 /// The launches that may have made `record`, the oldest first.
 fn launches_of(
     findings: &Findings,
@@ -203,11 +252,6 @@ fn launches_of(
 ) -> Vec<Launched> {
     let reaches = |one: &Launched| reaching.contains(&one.kernel().name.as_str());
     let is_numbered = site.offset.is_some() && site.operation != gpusafe_plan::Operation::Free;
-    // A graph's nodes keep their bounds, and so their number, from launch to launch.
-    let has_number = |one: &Launched| match one.in_graph {
-        false => one.position() == record.launch,
-        true => one.position() >= record.launch,
-    };
     let reach = u64::from(TAG_REACH_BYTES);
     let root = record.object_base.saturating_sub(reach)
         ..=record
@@ -224,14 +268,9 @@ fn launches_of(
         ))
         .filter(|found| !found.is_empty())
     };
-    select(&all, &|one| {
-        is_numbered && reaches(one) && has_number(one) && !one.in_graph
-    })
-    .or_else(|| {
-        select(&running, &|one| {
-            is_numbered && reaches(one) && has_number(one)
-        })
-    })
+    (is_numbered
+        .then(|| numbered(findings, record.launch, reaches))
+        .flatten())
     .or_else(|| select(&running, &|one| may_fail(one) && one.was_given(&root)))
     .or_else(|| select(&running, &may_fail))
     .or_else(|| select(&running, &reaches))
@@ -272,11 +311,16 @@ fn add_origin(
         thread: Some(record.thread),
         block: Some(record.block),
     });
+    add_launch(launches, finding);
+    findings.process.options.checks_kernel(kernel)
+}
+
+/// Says where the first of `launches` was made.
+pub fn add_launch(launches: &[Launched], finding: &mut Finding) {
     if let Some(first) = launches.first() {
         finding.stack = resolve(first.stack);
     }
     if launches.iter().any(|one| one.stack != launches[0].stack) {
         finding.notes.push("that is the first of several launches that were queued; --blocking-launches tells which it was".into());
     }
-    findings.process.options.checks_kernel(kernel)
 }

@@ -8,9 +8,9 @@ use gpusafe_report::{Detector, Finding, Kind, Operation};
 use gpusafe_uapi::address::PAGE_BYTES;
 
 use super::Findings;
-use super::{attach, blame, classify, raise, running};
+use super::{assertions, attach, blame, classify, raise, under_way};
 use crate::cuda::{self, Status};
-use crate::history::Launched;
+use crate::stop;
 use gpusafe_memory::objects::Object;
 
 /// How long after CUDA's error the fault's address may still arrive.
@@ -51,7 +51,7 @@ fn describe(findings: &Findings, fault: Fault) -> Finding {
 
 /// The freed object that the latest launch with such an argument was given a pointer into.
 fn freed_argument(findings: &Findings) -> Option<Object> {
-    let launches = running(findings);
+    let launches = under_way(findings);
     let unchecked = launches
         .iter()
         .rev()
@@ -67,27 +67,11 @@ fn freed_argument(findings: &Findings) -> Option<Object> {
 }
 
 fn report(findings: &Findings, mut finding: Finding) {
-    let object = finding
-        .object
-        .as_ref()
-        .map(|object| object.base..=object.base + object.size);
-    let is_given = |one: &Launched| object.as_ref().is_some_and(|object| one.was_given(object));
-    let mut launches = running(findings);
-    launches.reverse();
     // Checks know only the objects as they were at the launch, so memory can go from under any kernel.
-    if finding.kind == Kind::UseAfterFree && launches.iter().any(is_given) {
-        launches.retain(is_given);
-        finding.notes.push(
-            "only the launches that were given a pointer into that allocation are listed".into(),
-        );
-    }
-    // A kernel with exact checks would have caught itself.
-    let is_unchecked = |one: &Launched| one.kernel().is_unchecked();
-    if finding.kind == Kind::OutOfBounds && launches.iter().any(is_unchecked) {
-        launches.retain(is_unchecked);
-    }
-    launches.sort_by_key(|one| (!is_given(one), !is_unchecked(one)));
-    blame(&mut finding, launches);
+    let is_any = finding.kind == Kind::UseAfterFree;
+    blame(&mut finding, under_way(findings), |one| {
+        is_any || one.kernel().is_unchecked()
+    });
     raise(findings, finding);
 }
 
@@ -103,6 +87,8 @@ pub fn collect(findings: &Findings) -> bool {
         return false;
     };
     if !std::mem::replace(&mut *faulted, true) {
+        // A check may have seen the same access.
+        super::collect(findings);
         // Many threads may have run off the end at once. The nearest page says the most.
         let nearest = findings
             .objects
@@ -131,6 +117,8 @@ impl Findings {
             context.failed.store(true, Ordering::Relaxed);
         }
         let kind = match status {
+            _ if stop::has_begun() => return,
+            Status::ASSERT => return assertions::explain(self),
             Status::ILLEGAL_ADDRESS | Status::INVALID_ADDRESS_SPACE => Kind::WildAccess,
             Status::MISALIGNED_ADDRESS => Kind::Misaligned,
             _ => return,

@@ -118,13 +118,8 @@ pub fn bad_canary(findings: &Findings, damage: &Damage) {
         .lock()
         .select(|end| end.position > damage.since);
     launches.retain(|one| one.kernel().is_unchecked());
-    let extent = damage
-        .object
-        .as_ref()
-        .map(|object| object.extent.start..=object.extent.end);
     launches.reverse();
-    launches.sort_by_key(|one| !extent.as_ref().is_some_and(|extent| one.was_given(extent)));
-    blame(&mut finding, launches);
+    blame(&mut finding, launches, |_| true);
     raise(findings, finding);
 }
 

@@ -1,5 +1,6 @@
-//! Findings, from their three sources: the checks in kernels, the hardware, and host calls.
+//! Findings, from their sources: the checks and assertions in kernels, the hardware, and host calls.
 
+mod assertions;
 mod checks;
 mod faults;
 pub mod host;
@@ -22,6 +23,7 @@ use gpusafe_stacks::resolve;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use rustc_hash::FxHashSet;
 
+pub use assertions::collect as collect_assertion;
 pub use checks::collect;
 pub use faults::collect as collect_faults;
 pub use repeats::{after_wait, count_all_repeats, count_repeats};
@@ -31,12 +33,13 @@ use crate::captures::Captures;
 use crate::contexts::{Context, Contexts};
 use crate::cuda::driver::cuCtxSynchronize;
 use crate::cuda::vmm::DriverVmm;
-use crate::cuda::{Entered, Result};
+use crate::cuda::{self, Entered, Result, Status, device_attribute};
 use crate::history::{History, Launched};
 use crate::metadata::SharedBlock;
-use crate::modules::Modules;
-use crate::process::{self, Part, Process};
+use crate::modules::{Modules, halts};
+use crate::process::{Part, Process};
 use crate::service::Service;
+use crate::stop;
 
 pub static FINDINGS: Part<Findings> = Part::new();
 
@@ -56,7 +59,7 @@ pub struct Findings {
     spent: AtomicBool,
     log: Mutex<checks::LogReader>,
     listener: Option<FaultListener>,
-    /// Whether a hardware fault has been reported. The first ends its context, so it is the last.
+    /// Whether a hardware fault or an assertion has been reported. The first ends its context, so it is the last.
     faulted: Mutex<bool>,
     /// Shared by the threads that have taken a changed canary from the heap to report it.
     reporting: RwLock<()>,
@@ -73,6 +76,12 @@ impl Findings {
             let note = format!("hardware faults cannot be traced to an address: {error}");
             modules.process.note(note)
         });
+        // Under MPS a trap would end the other clients' work too.
+        let is_shared = cuda::attribute(0, device_attribute::MPS_ENABLED) == Ok(1);
+        if halts(&modules.process.options) && !is_shared {
+            // SAFETY: the log is mapped for good, and no kernel runs yet.
+            unsafe { (*modules.shared.log().as_ptr()).traps = 1 };
+        }
         Self {
             modules,
             history,
@@ -155,11 +164,19 @@ impl Findings {
     }
 }
 
-/// Reports `finding`, and by default ends the process.
+/// Reports `finding`, and by default stops the program. What comes after that only follows from it.
 fn raise(findings: &Findings, finding: Finding) -> Verdict {
     let stops = findings.process.options.on_error == OnError::Stop && finding.kind != Kind::Leak;
     let activity = stops.then(|| findings.activity());
     let mut reporter = findings.process.reporter.lock();
+    if stop::has_begun() {
+        return Verdict::Suppressed;
+    }
+    let status = match finding.kind {
+        Kind::DeviceAssert => Status::ASSERT,
+        Kind::Misaligned => Status::MISALIGNED_ADDRESS,
+        _ => Status::ILLEGAL_ADDRESS,
+    };
     let verdict = reporter.report(finding);
     if let (Some(service), Verdict::Reported(id)) = (&findings.service, verdict)
         && let Some(finding) = reporter.printed(id)
@@ -167,11 +184,7 @@ fn raise(findings: &Findings, finding: Finding) -> Verdict {
         service.record(findings.process, finding);
     }
     if let Some(activity) = activity.filter(|_| verdict != Verdict::Suppressed) {
-        process::terminate(
-            reporter
-                .finish(&activity)
-                .unwrap_or(findings.process.options.report.error_exitcode),
-        );
+        stop::begin(status, reporter.finish(&activity));
     }
     verdict
 }
@@ -229,24 +242,46 @@ fn running(findings: &Findings) -> Vec<Launched> {
     (findings.history.launches.lock()).select(|end| !findings.timeline.has_passed(end))
 }
 
-/// Names the first few of the `launches` that may be behind a finding.
-fn blame(finding: &mut Finding, launches: impl IntoIterator<Item = Launched>) {
+/// Those of them that were under way when their context ended.
+fn under_way(findings: &Findings) -> Vec<Launched> {
+    let launches = findings.history.launches.lock();
+    let is_reached = |mark| findings.shared.has_reached(mark);
+    let windows = launches.under_way(is_reached);
+    launches.select(|end| windows.holds(end) && !findings.timeline.has_passed(end))
+}
+
+/// Names the likeliest of the `launches` that may be behind a finding, and else the first.
+/// `is_suspect` says which could have done it unnoticed by their own checks.
+fn blame(
+    finding: &mut Finding,
+    mut launches: Vec<Launched>,
+    is_suspect: impl Fn(&Launched) -> bool,
+) {
     const MAX_NAMED: usize = 8;
+    let object = (finding.object.as_ref()).map(|object| object.base..=object.base + object.size);
+    let is_given = |one: &Launched| object.as_ref().is_some_and(|object| one.was_given(object));
+    launches.sort_by_key(|one| (!is_suspect(one), !is_given(one)));
+    let is_one_call = launches.iter().all(|one| one.end == launches[0].end);
     let mut seen = FxHashSet::default();
     let mut distinct = (launches.into_iter())
         .filter(|one| seen.insert((std::ptr::from_ref(one.kernel()), one.stack)));
     let named = distinct.by_ref().take(MAX_NAMED).map(|one| Launch {
         kernel: Name::new(&one.kernel().name),
         stack: resolve(one.stack),
-        was_given: false,
+        was_given: is_given(&one),
     });
     let launches: Vec<Launch> = named.collect();
     if !launches.is_empty() {
         finding.origin = Origin::Candidates { launches };
     }
     if let more @ 1.. = distinct.count() {
-        finding.notes.push(format!(
-            "{more} less likely launches are not listed; --blocking-launches tells which it was"
-        ));
+        finding
+            .notes
+            .push(format!("{more} less likely launches are not listed"));
+    }
+    if seen.len() > 1 && !is_one_call {
+        finding
+            .notes
+            .push("--blocking-launches tells which it was".into());
     }
 }

@@ -1,17 +1,21 @@
 //! The last launches.
 
 use std::collections::VecDeque;
-use std::ops::RangeInclusive;
+use std::num::NonZeroU64;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
+use gpusafe_memory::driver::StreamId;
 use gpusafe_memory::timeline::Point;
 use gpusafe_stacks::StackId;
+use gpusafe_uapi::device::PROGRESS_MARKS;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use crate::modules::Kernel;
 
 /// About as many launches as CUDA queues before it makes the host wait.
-const RING: usize = 2048;
+const RING: usize = PROGRESS_MARKS;
 
 /// So many of a kernel's pointer arguments are remembered.
 pub const MAX_POINTERS: usize = 32;
@@ -67,9 +71,19 @@ impl Launched {
     }
 }
 
+/// For each stream, the ends of the launches that may have been under way.
+pub struct UnderWay(FxHashMap<StreamId, Range<u64>>);
+
+impl UnderWay {
+    pub fn holds(&self, end: Point) -> bool {
+        (self.0.get(&end.stream)).is_none_or(|ends| ends.contains(&end.position))
+    }
+}
+
 #[derive(Default)]
 pub struct Launches {
-    ring: VecDeque<(Work, StackId, Point)>,
+    /// Each launch, with the mark that its stream leaves just before it.
+    ring: VecDeque<(Work, StackId, Point, Option<NonZeroU64>)>,
     launches: u64,
 }
 
@@ -80,26 +94,39 @@ impl Launches {
     }
 
     #[inline]
-    pub fn push(&mut self, work: Work, stack: StackId, end: Point) {
+    pub fn push(&mut self, work: Work, stack: StackId, end: Point, mark: Option<NonZeroU64>) {
         if self.ring.len() == RING {
             self.ring.pop_front();
         }
         self.launches += 1;
-        self.ring.push_back((work, stack, end));
+        self.ring.push_back((work, stack, end, mark));
+    }
+
+    /// What lies between the last mark that each stream has reached and the first that it has not.
+    pub fn under_way(&self, is_reached: impl Fn(NonZeroU64) -> bool) -> UnderWay {
+        let mut streams = FxHashMap::<_, Range<u64>>::default();
+        for (end, mark) in self.ring.iter().filter_map(|one| Some((one.2, one.3?))) {
+            let ends = streams.entry(end.stream).or_insert(0..u64::MAX);
+            match is_reached(mark) {
+                true => *ends = end.position..u64::MAX,
+                false => ends.end = ends.end.min(end.position),
+            }
+        }
+        UnderWay(streams)
     }
 
     /// The kernels of the launches whose ends are `wanted`, the oldest first. A graph that was launched
     /// again and again from one place counts once.
     pub fn select(&self, wanted: impl Fn(Point) -> bool) -> Vec<Launched> {
-        let mut graphs = rustc_hash::FxHashSet::default();
-        let launches = self.ring.iter().filter(|(work, stack, end)| {
+        let mut graphs = FxHashSet::default();
+        let launches = self.ring.iter().filter(|(work, stack, end, _)| {
             wanted(*end)
                 && match work {
                     Work::Kernel(_) => true,
                     Work::Graph(nodes) => graphs.insert((nodes.as_ptr(), *stack)),
                 }
         });
-        let all = launches.flat_map(|&(ref work, stack, end)| {
+        let all = launches.flat_map(|&(ref work, stack, end, _)| {
             let (invocations, in_graph) = (work.invocations(), matches!(work, Work::Graph(_)));
             (invocations.iter().cloned()).map(move |invocation| Launched {
                 invocation,
@@ -114,8 +141,6 @@ impl Launches {
 
 #[cfg(test)]
 mod tests {
-    use gpusafe_memory::driver::StreamId;
-
     use super::*;
 
     fn invocation(name: &str) -> Invocation {
@@ -125,6 +150,23 @@ mod tests {
             pointers: [name.len() as u64].into_iter().collect(),
             proved: false,
         }
+    }
+
+    #[test]
+    fn marks_rule_out_what_had_ended_and_what_had_not_begun() {
+        let mut history = Launches::default();
+        for position in 1..=12 {
+            let stream = StreamId(u64::from(position == 2));
+            let mark = NonZeroU64::new(position).filter(|_| position % 3 == 0);
+            let work = Work::Kernel(invocation("a"));
+            history.push(work, StackId::default(), Point { stream, position }, mark);
+        }
+        let under_way = history.under_way(|mark| mark.get() <= 6);
+        let left = history.select(|end| under_way.holds(end));
+        assert_eq!(
+            Vec::from_iter(left.iter().map(|one| one.end.position)),
+            [2, 6, 7, 8]
+        );
     }
 
     #[test]
@@ -145,6 +187,7 @@ mod tests {
                     stream: StreamId(1),
                     position,
                 },
+                None,
             );
         }
         let all = history.select(|_| true);

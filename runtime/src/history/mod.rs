@@ -2,14 +2,17 @@
 
 mod allocation_nodes;
 mod launches;
+mod writes;
 
 use parking_lot::Mutex;
 
 pub use allocation_nodes::{PADDING, padded, unpadded};
 pub use launches::{Invocation, Launched, MAX_POINTERS, Pointers, Work};
+pub use writes::Read;
 
 #[derive(Default)]
 pub struct History {
     pub launches: Mutex<launches::Launches>,
     pub allocation_nodes: allocation_nodes::AllocationNodes,
+    pub writes: writes::Writes,
 }

@@ -105,7 +105,7 @@ fn launch<F: Copy>(
         work,
         kernel.is_unchecked(),
         stack,
-        &context,
+        (&context, stream),
         &queuing,
     );
 

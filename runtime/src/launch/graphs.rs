@@ -20,7 +20,7 @@ use crate::cuda::driver::cuGraphDestroy;
 use crate::cuda::{Graph, GraphExec, Node, Status, Stream};
 use crate::history::{Invocation, Work};
 use crate::interpose::{Call, Out, hooks};
-use crate::memory::copies;
+use crate::memory::{copies, fills};
 use crate::modules::Reads;
 use crate::modules::with_checked_nodes;
 use crate::pools::prepare_lookups;
@@ -198,6 +198,9 @@ fn launch<F: Copy>(
         return call.forward();
     };
     let mut executable = executable.lock();
+    for (_, span) in &executable.survey.spans {
+        fills::before_copy(launches.memory, stream, &[*span]);
+    }
     let mut queuing = launches.timeline.queue(stream_info);
     if !executable.prepare(launches, exec, &context, queuing.position()) {
         return Status::INVALID_VALUE;
@@ -223,7 +226,7 @@ fn launch<F: Copy>(
         Work::Graph(kernels),
         unchecked,
         stack,
-        &context,
+        (&context, stream),
         &queuing,
     );
     prepare_lookups(launches.pools, &context, stream_info, &mut queuing, reads);

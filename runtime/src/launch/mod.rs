@@ -9,7 +9,8 @@ mod nodes;
 mod survey;
 mod waits;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::num::NonZeroU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use gpusafe_memory::objects::Registry;
@@ -19,10 +20,11 @@ use parking_lot::RwLock;
 
 use crate::captures::Captures;
 use crate::contexts::{Context, Contexts};
+use crate::cuda::Stream;
 use crate::findings::Findings;
 use crate::history::{History, Work};
 use crate::interpose::Hooks;
-use crate::memory::Memory;
+use crate::memory::{Memory, fills};
 use crate::modules::Modules;
 use crate::pools::Pools;
 use crate::process::{Part, Process};
@@ -41,6 +43,8 @@ pub struct Launches {
     memory: &'static Memory,
     pools: &'static Pools,
     graphs: graphs::Graphs,
+    /// How many launches exact checks have not covered.
+    unchecked: AtomicU64,
 }
 
 impl Launches {
@@ -58,6 +62,7 @@ impl Launches {
             memory,
             pools,
             graphs: Default::default(),
+            unchecked: AtomicU64::new(0),
         }
     }
 }
@@ -78,9 +83,13 @@ fn announce(
     work: Work,
     unchecked: bool,
     stack: StackId,
-    context: &Context,
+    (context, stream): (&Context, Stream),
     queuing: &Queuing<'_>,
 ) {
+    if launches.process.options.uninitialised {
+        prepare_contents(launches, &work, stream);
+    }
+    let mark = unchecked.then(|| mark_progress(launches, &work, stream));
     if unchecked {
         let is_stale = |heap: &mut gpusafe_memory::heap::Heap<_>| {
             heap.has_pending()
@@ -106,7 +115,41 @@ fn announce(
         .history
         .launches
         .lock()
-        .push(work, stack, queuing.point());
+        .push(work, stack, queuing.point(), mark.flatten());
+}
+
+/// Leaves a mark before each graph and before some other launches, by which a fault's report can
+/// rule most launches out.
+fn mark_progress(launches: &Launches, work: &Work, stream: Stream) -> Option<NonZeroU64> {
+    /// A prime, so that streams which take turns all get marks.
+    const EVERY: u64 = 7;
+    let count = NonZeroU64::new(launches.unchecked.fetch_add(1, Ordering::Relaxed))?;
+    let is_due = count.get().is_multiple_of(EVERY) || matches!(work, Work::Graph(_));
+    (is_due
+        && launches
+            .contexts
+            .shared
+            .mark_progress(stream, count)
+            .is_ok())
+    .then_some(count)
+}
+
+/// Readies the search for unwritten memory for `work`.
+#[cold]
+fn prepare_contents(launches: &Launches, work: &Work, stream: Stream) {
+    let all = work.invocations().iter();
+    fills::before_work(
+        launches.memory,
+        stream,
+        all.clone().flat_map(|one| one.pointers.iter().copied()),
+    );
+    let objects = launches.objects.read();
+    for &pointer in all
+        .filter(|one| one.kernel.is_unchecked())
+        .flat_map(|one| &one.pointers)
+    {
+        launches.history.writes.given(&objects, pointer);
+    }
 }
 
 /// Holds a launch back that has an argument in freed memory, until that memory `is_mapped` no more.

@@ -6,7 +6,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::memory::Memory;
-use crate::{findings, process};
+use crate::{findings, process, stop};
 
 /// How often the watcher looks for findings of kernels that the program is not waiting for.
 const TICK_MS: u8 = 20;
@@ -42,6 +42,8 @@ pub fn start(memory: &'static Memory) {
                 .collect();
             let woken = poll(&mut fds, TICK_MS) != Ok(0);
             findings::collect(memory.findings);
+            findings::collect_assertion(memory.findings);
+            stop::interrupt_if_untold();
             // A program that closes every descriptor must not make this loop spin.
             if woken && !findings::collect_faults(memory.findings) {
                 std::thread::sleep(Duration::from_millis(TICK_MS.into()));
@@ -49,6 +51,7 @@ pub fn start(memory: &'static Memory) {
             let scans = scanned.elapsed() > SCAN_EVERY;
             if let allowed = MAY_CALL_CUDA.lock()
                 && *allowed
+                && !stop::has_begun()
             {
                 memory.with_heap(|heap| {
                     // Guard pages must also come while the program is in one long wait.

@@ -6,7 +6,7 @@ use gpusafe_memory::heap::Request;
 use gpusafe_mmu::Error;
 
 use super::{MEMORY, Memory};
-use super::{ordered_pools, release};
+use super::{fills, ordered_pools, release};
 use crate::contexts::Context;
 use crate::cuda::driver::cuDeviceGetMemPool;
 use crate::cuda::{self, ContextHandle, Pool, Status, Stream, StreamInfo, device_attribute, get};
@@ -90,6 +90,7 @@ fn track(
             extent: base..base + taken,
             ..describe(context, base, size, source)
         };
+        fills::allocated(memory, context, &object.source, base..base + size);
         let (mut objects, is_node) = (memory.objects.write(), object.is_node());
         objects.insert(object);
         if is_node {
@@ -124,6 +125,7 @@ fn serve(
     };
     match place(memory, context, size, source.clone(), stream) {
         Ok(base) => {
+            fills::allocated(memory, context, &source, base..base + size);
             out.set(base);
             Status::SUCCESS
         }
@@ -161,6 +163,7 @@ fn serve_rows(
     let (row, size) = pitched(context, width, height, element).unwrap_or_default();
     let why = match place(memory, context, size, Source::Pitched, None) {
         Ok(base) => {
+            fills::allocated(memory, context, &Source::Pitched, base..base + size);
             out.set(base);
             pitch.set(row);
             return Status::SUCCESS;
@@ -177,11 +180,28 @@ fn serve_rows(
         && let (Some(base @ 1..), Some(row)) = (out.get(), pitch.get())
     {
         let object = describe(context, base, row * height, Source::Pitched);
+        fills::allocated(memory, context, &Source::Pitched, object.extent.clone());
         memory.objects.write().insert(object);
         if let Some(link) = memory.process.link.as_ref() {
             link.allocated(context.gpu, base, row * height);
         }
         note_unguarded(memory, &why);
+    }
+    status
+}
+
+/// As [`stream_ordered`], with what `--uninitialised` adds.
+fn ordered_and_filled(
+    memory: &Memory,
+    out: Out<u64>,
+    size: u64,
+    pool: Option<Pool>,
+    stream: Stream,
+    native: impl Fn(u64) -> Status,
+) -> Status {
+    let status = stream_ordered(memory, out, size, pool, stream, native);
+    if let Some(base) = out.get().filter(|_| status.is_ok()) {
+        fills::ordered(memory, base..base + size, stream);
     }
     status
 }
@@ -239,12 +259,12 @@ hooks! {
     fn cuMemAllocAsync | cuMemAllocAsync_ptsz(out: Out<u64>, size: u64, stream: Stream) = |memory, call| {
         // SAFETY: the program's own call, for another size.
         let native = |size| call.with(|driver| unsafe { driver(out, size, stream) });
-        stream_ordered(memory, out, size, None, call.stream(stream), native)
+        ordered_and_filled(memory, out, size, None, call.stream(stream), native)
     };
     fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(out: Out<u64>, size: u64, pool: Pool, stream: Stream) = |memory, call| {
         // SAFETY: the program's own call, for another size.
         let native = |size| call.with(|driver| unsafe { driver(out, size, pool, stream) });
-        stream_ordered(memory, out, size, Some(pool), call.stream(stream), native)
+        ordered_and_filled(memory, out, size, Some(pool), call.stream(stream), native)
     };
     fn cuMemAllocManaged(out: Out<u64>, size: u64, flags: u32) = |memory, call| {
         // SAFETY: the program's own call, for another size.

@@ -137,9 +137,16 @@ fn checked<F: Copy>(
     stream: Stream,
     spans: impl IntoIterator<Item = Span>,
 ) -> Status {
-    if !check(memory, call.name(), Registry::innermost, spans) {
+    let spans: SmallVec<[Span; 2]> = spans.into_iter().collect();
+    if !check(
+        memory,
+        call.name(),
+        Registry::innermost,
+        spans.iter().copied(),
+    ) {
         return Status::INVALID_VALUE;
     }
+    super::fills::before_copy(memory, call.stream(stream), &spans);
     let queuing = memory.captures.queue(call.stream(stream));
     let status = call.forward();
     drop(queuing);

@@ -2,6 +2,7 @@
 
 mod allocate;
 pub mod copies;
+pub mod fills;
 mod free;
 pub mod ipc;
 mod mapped;
@@ -34,6 +35,7 @@ pub static MEMORY: Part<Memory> = Part::new();
 pub const HOOKS: &[Hooks] = &[
     allocate::HOOKS,
     copies::HOOKS,
+    fills::HOOKS,
     free::HOOKS,
     ipc::HOOKS,
     mapped::HOOKS,
@@ -59,6 +61,7 @@ pub struct Memory {
     limited_pools: Mutex<rustc_hash::FxHashSet<crate::cuda::Pool>>,
     ranges: Mutex<mapped::Ranges>,
     ipc: Mutex<ipc::Ipc>,
+    fills: fills::Fills,
     pub pinned: pinned::PinnedCache,
     /// Some context may reach another's memory.
     peers: AtomicBool,
@@ -84,6 +87,7 @@ impl Memory {
             limited_pools: Mutex::default(),
             ranges: Mutex::default(),
             ipc: Mutex::default(),
+            fills: Default::default(),
             pinned: Default::default(),
             peers: AtomicBool::new(false),
         }

@@ -35,6 +35,7 @@ use gpusafe_report::KernelCoverage;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
+pub use build::halts;
 pub use entries::{Choice, Entry, Reads};
 pub use instance::ModuleInstance;
 pub use kernel::{Kernel, Plan};
@@ -161,6 +162,16 @@ impl Modules {
             site.clone(),
             reaching.map(|kernel| kernel.name.as_str()).collect(),
         ))
+    }
+
+    /// The kernels whose checks were made with `tag`.
+    pub fn kernels_of(&self, tag: u64) -> Vec<&'static str> {
+        if let Some(&(kernel, _)) = self.rewritten.read().get(&tag) {
+            return vec![&kernel.name];
+        }
+        let unit = self.units.read().get(&tag).copied();
+        let kernels = unit.into_iter().flat_map(|unit| &unit.plan.kernels);
+        kernels.map(|kernel| kernel.name.as_str()).collect()
     }
 
     /// Whether `tag` is that of a kernel that is checked in its machine code.

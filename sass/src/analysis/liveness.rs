@@ -46,13 +46,25 @@ pub fn live(code: &[Instruction], blocks: &Blocks) -> Result<Vec<RegisterSet>, R
     Ok(live)
 }
 
+/// The registers in use until each scoreboard is waited for, and last those that no scoreboard frees.
+type InUse = [RegisterSet; UNTRACKED + 1];
+const UNTRACKED: usize = 6;
+
 /// For each instruction, the general registers that cannot be written before it without waiting for
-/// a scoreboard. The compiler has waited for those that it has written by arithmetic since.
-pub fn busy(code: &[Instruction], blocks: &Blocks) -> Result<Vec<RegisterSet>, Refusal> {
+/// a scoreboard. The compiler has waited for those that it has written by arithmetic since. Where
+/// many free registers are needed, it pays to `follow_waits` too.
+pub fn busy(
+    code: &[Instruction],
+    blocks: &Blocks,
+    follow_waits: bool,
+) -> Result<Vec<RegisterSet>, Refusal> {
     let mut busy = vec![RegisterSet::default(); code.len()];
-    let mut at_start = vec![None; blocks.0.len()];
-    // Nothing is known at first, after a call, or once the warp has given registers away.
-    at_start[0] = Some(general());
+    let mut at_start: Vec<Option<InUse>> = vec![None; blocks.0.len()];
+    let mut first = InUse::default();
+    if !follow_waits {
+        first[UNTRACKED] = general();
+    }
+    at_start[0] = Some(first);
     let (mut changed, mut passes) = (true, 0);
     while std::mem::take(&mut changed) {
         passes += 1;
@@ -62,21 +74,14 @@ pub fn busy(code: &[Instruction], blocks: &Blocks) -> Result<Vec<RegisterSet>, R
                 continue;
             };
             for index in block.instructions.clone() {
-                let instruction = &code[index];
-                busy[index] = now;
-                now = match (instruction.timing(), instruction.opcode()) {
-                    (_, op::CALL_ABS | op::CALL_REL | op::USETMAXREG) => general(),
-                    (Timing::Fixed(_), _)
-                        if instruction.word.read_scoreboard().is_none()
-                            && !instruction.is_async() =>
-                    {
-                        now - instruction.sure_writes()
-                    }
-                    _ => now | instruction.reads | instruction.writes,
-                };
+                busy[index] = now
+                    .into_iter()
+                    .fold(RegisterSet::default(), |all, set| all | set);
+                issue(&code[index], &mut now, follow_waits);
             }
             for &next in block.successors.iter().chain(&block.callee) {
-                let merged = Some(at_start[next].unwrap_or_default() | now);
+                let before = at_start[next].unwrap_or_default();
+                let merged = Some(std::array::from_fn(|board| before[board] | now[board]));
                 changed |= std::mem::replace(&mut at_start[next], merged) != merged;
             }
         }
@@ -90,4 +95,27 @@ pub fn busy(code: &[Instruction], blocks: &Blocks) -> Result<Vec<RegisterSet>, R
         busy[block.instructions.clone()].fill(general());
     }
     Ok(busy)
+}
+
+fn issue(instruction: &Instruction, now: &mut InUse, follow_waits: bool) {
+    let word = instruction.word;
+    for board in (0..UNTRACKED).filter(|board| word.waits() >> board & 1 == 1) {
+        now[board] = RegisterSet::default();
+    }
+    match (instruction.timing(), instruction.opcode()) {
+        // Nothing is known after a call, or once the warp has given registers away.
+        (_, op::CALL_ABS | op::CALL_REL | op::USETMAXREG) => now[UNTRACKED] = general(),
+        (Timing::Fixed(_), _) if word.read_scoreboard().is_none() && !instruction.is_async() => {
+            *now = now.map(|set| set - instruction.sure_writes());
+        }
+        _ => {
+            let board = |own: Option<u8>| {
+                own.filter(|_| follow_waits)
+                    .map_or(UNTRACKED, usize::from)
+                    .min(UNTRACKED)
+            };
+            now[board(word.write_scoreboard())] |= instruction.writes;
+            now[board(word.read_scoreboard().or(word.write_scoreboard()))] |= instruction.reads;
+        }
+    }
 }

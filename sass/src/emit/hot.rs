@@ -6,7 +6,7 @@ use super::assembler::{Assembler, Label};
 use super::compare::Chain;
 use super::routine::{RETURN, frame};
 use super::slow::Slow;
-use super::{Job, timing};
+use super::{Job, probes, timing};
 use crate::analysis::Source;
 use crate::checks::Check;
 use crate::cubin::{Link, Relocation};
@@ -35,6 +35,8 @@ pub struct Labels {
     pub slow: Vec<Label>,
     /// The branches that lead from old offsets to new ones.
     pub pads: Label,
+    /// Where each call of a failed assertion has moved to, by instruction.
+    pub assertions: BTreeMap<usize, Label>,
 }
 
 #[derive(Default)]
@@ -107,8 +109,7 @@ pub fn emit(job: &Job<'_>, labels: &Labels, slow: &Slow<'_>, asm: &mut Assembler
         asm.add_all(parts.remove(&index).into_iter().flatten());
         if let Some((check, &failed)) = check {
             asm.branch_if_any(check.predicates[0], failed);
-        }
-        if let Some((check, _)) = check {
+            probes::emit(job, check, failed, asm);
             give_back(check, asm);
         }
         slow.judge_uniform(index, asm);
@@ -117,6 +118,11 @@ pub fn emit(job: &Job<'_>, labels: &Labels, slow: &Slow<'_>, asm: &mut Assembler
         }
         match heap_calls.get(&index) {
             Some(&(callee, site)) => call_heap(job, index, callee, site, &mut hot.relocations, asm),
+            None if labels.assertions.contains_key(&index) => {
+                let branch = encode::branch().when(instruction.word.guard());
+                asm.add(branch.waiting_for(instruction.word.waits()));
+                asm.refer(labels.assertions[&index], 0);
+            }
             // No scoreboard may tell when that load is done.
             None if instruction.loads_stack_top() && uses_stack_pointer => {
                 asm.add(
@@ -189,7 +195,7 @@ fn hoist(job: &Job<'_>, check: &Check, asm: &Assembler) -> Vec<(usize, Word)> {
     placed
 }
 
-fn copy(
+pub fn copy(
     job: &Job<'_>,
     index: usize,
     labels: &Labels,

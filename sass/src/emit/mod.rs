@@ -1,8 +1,9 @@
-//! Writes the checked kernel: the hot code first, then the slow path and the routine that it calls.
+//! Writes the checked kernel: the hot code first, then the slow path and the routines that it calls.
 
 mod assembler;
 mod compare;
 mod hot;
+mod probes;
 mod refill;
 mod routine;
 mod slow;
@@ -10,11 +11,12 @@ mod timing;
 
 use self::assembler::Assembler;
 use self::hot::Labels;
+use self::routine::Routines;
 use self::slow::Slow;
 use crate::checks::Checks;
 use crate::cubin::{Changes, Kernel, Link, offset_of};
 use crate::isa::{Flow, RegisterSet, WORD_BYTES, encode, op};
-use crate::links::Links;
+use crate::links::{Callee, Links};
 use crate::parameter::Parameter;
 use crate::resources::Resources;
 use crate::sites::Sites;
@@ -39,16 +41,31 @@ pub fn kernel(job: &Job<'_>) -> Result<Changes, Refusal> {
         entries: job.kernel.code.iter().map(|_| asm.label()).collect(),
         slow: job.checks.0.iter().map(|_| asm.label()).collect(),
         pads: asm.label(),
+        assertions: job
+            .links
+            .assertions()
+            .map(|call| (call, asm.label()))
+            .collect(),
     };
-    let (start, routine) = (asm.here(), asm.label());
-    let slow = Slow::new(job, routine);
+    let start = asm.here();
+    let routines = Routines {
+        judge: asm.label(),
+        unwritten: asm.label(),
+        assertion: asm.label(),
+    };
+    let slow = Slow::new(job, routines);
     let mut hot = hot::emit(job, &labels, &slow, &mut asm);
     pads(job.kernel, &labels, &mut asm);
-    if job.sites.counts.checked > 0 {
-        slow.emit(&labels, &hot.starts, &mut asm);
-        asm.bind(routine);
-        routine::emit(job, start, &mut asm);
+    slow.emit(&labels, &hot.starts, &mut asm);
+    for (&call, &label) in &labels.assertions {
+        asm.bind_target(label);
+        slow.record_assertion(&mut asm);
+        hot::copy(job, call, &labels, &mut hot.relocations, &mut asm);
+        hot.offsets[call] = asm.last_offset();
+        let after = labels.entries.get(call + 1).unwrap_or(&label);
+        asm.jump(encode::branch(), *after);
     }
+    routine::emit(job, routines, start, &mut asm);
     let entry = |index: usize| {
         labels
             .entries
@@ -122,7 +139,11 @@ fn refuse_moved_returns(job: &Job<'_>, moved: &[(u32, u32)]) -> Result<(), Refus
         if instruction.opcode() == op::LEPC && instruction.distance().is_none() {
             let call = (index..kernel.code.len())
                 .find(|&at| kernel.code[at].flow(at) == Flow::IndirectCall);
-            if call.is_none_or(|call| place(call) - moved[index].1 != offset_of(call - index)) {
+            let has_moved = |call: usize| {
+                let returns = job.links.calls.get(&call) != Some(&Callee::Assert);
+                returns && place(call) - moved[index].1 != offset_of(call - index)
+            };
+            if call.is_none_or(has_moved) {
                 return Err(Refusal::Unknown("a computed return address".into()));
             }
         }

@@ -6,12 +6,12 @@
 use std::ops::Range;
 
 use gpusafe_plan::Operation;
-use gpusafe_uapi::device;
+use gpusafe_uapi::device::{self, unwritten::PATTERN};
 
 use super::assembler::{Assembler, Label};
 use super::compare::Chain;
 use super::hot::{self, Labels};
-use super::routine::{ADDRESS, FLAGS, LENGTH, RETURN, ROOT, flag, frame};
+use super::routine::{self, ADDRESS, FLAGS, LENGTH, RETURN, ROOT, Routines, flag, frame};
 use super::{Job, refill};
 use crate::analysis::Source;
 use crate::checks::Test;
@@ -22,14 +22,14 @@ use crate::isa::{
 };
 use crate::parameter::RANK_SHIFT;
 use crate::resources::SLOW_REGISTERS;
-use crate::sites::{Bounds, Site};
+use crate::sites::{Bounds, Content, Site};
 
 /// The pairs that a call of the routine takes its arguments in.
 const ARGUMENTS: [u8; 5] = [ADDRESS, FLAGS, ROOT, ROOT + 2, RETURN];
 
 pub struct Slow<'a> {
     job: &'a Job<'a>,
-    routine: Label,
+    routines: Routines,
     /// An instruction of each kind that may be in flight without a scoreboard.
     untracked: Vec<Word>,
     /// The program never waits for its stack pointer. Constant loads finish in any order.
@@ -39,10 +39,10 @@ pub struct Slow<'a> {
 }
 
 impl<'a> Slow<'a> {
-    pub fn new(job: &'a Job<'a>, routine: Label) -> Self {
+    pub fn new(job: &'a Job<'a>, routines: Routines) -> Self {
         let mut slow = Self {
             job,
-            routine,
+            routines,
             untracked: Vec::new(),
             ignores_stack: false,
             longest: 0,
@@ -142,6 +142,7 @@ impl<'a> Slow<'a> {
         let done = asm.label();
         if let [site] = &self.job.sites.list[sites.clone()]
             && !site.access.is_uniform
+            && site.content.is_none()
         {
             self.try_cache(site, instruction, has_failed, &dead, done, asm);
         }
@@ -229,7 +230,6 @@ impl<'a> Slow<'a> {
         asm: &mut Assembler,
     ) {
         let site = &self.job.sites.list[number];
-        let slots = || ARGUMENTS.into_iter().zip((frame::ARGUMENTS..).step_by(8));
         asm.add_all(slots().map(|(pair, slot)| encode::store_local(STACK_POINTER, slot, pair, 8)));
         let base = if site.access.is_wide() && site.access.is_uniform {
             ureg(site.access.uniform)
@@ -249,11 +249,7 @@ impl<'a> Slow<'a> {
             ]);
         }
         self.arguments(number, bad, asm);
-        let back = asm.label();
-        asm.load_offset(RETURN, back);
-        asm.add(encode::mov(RETURN + 1, imm(0)));
-        asm.jump(encode::call(), self.routine);
-        asm.bind(back);
+        call(self.routines.judge, asm);
 
         if let Bounds::Cached(class) = site.bounds
             && let Some(cache) = self.job.resources.cache(class)
@@ -267,6 +263,7 @@ impl<'a> Slow<'a> {
                     .map(|(uniform, source)| encode::to_uniform(arch, uniform, source)),
             );
         }
+        self.examine_content(number, bad, asm);
         if number != all.start {
             asm.add_all([
                 encode::load_local(RETURN, 4, STACK_POINTER, frame::SCRATCH),
@@ -278,6 +275,57 @@ impl<'a> Slow<'a> {
             false => encode::store_local(STACK_POINTER, frame::SCRATCH, FLAGS, 4),
         });
         asm.add_all(slots().map(|(pair, slot)| encode::load_local(pair, 8, STACK_POINTER, slot)));
+    }
+
+    /// Looks for the pattern of unwritten memory, where the verdict in [`FLAGS`] lets the access happen.
+    fn examine_content(&self, number: usize, scratch: Predicate, asm: &mut Assembler) {
+        let site = &self.job.sites.list[number];
+        let Some(content) = site.content else { return };
+        let is = |register, compare, value, combine| {
+            encode::compare(scratch, register, compare, value, combine)
+        };
+        asm.add_all([
+            is(FLAGS, Compare::Unequal, reg(RZ), Combine::ALONE),
+            encode::mov(LENGTH, imm(0)).when(scratch),
+        ]);
+        if content == Content::Read {
+            asm.add_all([
+                encode::store_local(STACK_POINTER, frame::VERDICT, FLAGS, 4),
+                encode::mov(FLAGS, imm(number as u64)),
+            ]);
+            call(self.routines.unwritten, asm);
+            return asm.add(encode::load_local(FLAGS, 4, STACK_POINTER, frame::VERDICT));
+        }
+        for register in (site.access.value..).take(usize::from(site.access.bytes / 4)) {
+            let saved = slots().find(|&(pair, _)| pair == register & !1);
+            asm.add_all([
+                saved.map_or(encode::mov(RETURN, reg(register)), |(_, slot)| {
+                    encode::load_local(RETURN, 4, STACK_POINTER, slot + 4 * i32::from(register & 1))
+                }),
+                is(RETURN, Compare::Equal, imm(PATTERN), Combine::Or(scratch)),
+            ]);
+        }
+        asm.add(is(LENGTH, Compare::Unequal, reg(RZ), Combine::And(scratch)));
+        routine::mark(self.job, scratch, asm);
+    }
+
+    /// What comes before a call of `__assertfail`.
+    pub fn record_assertion(&self, asm: &mut Assembler) {
+        self.drain(asm);
+        asm.add(encode::store_local(
+            STACK_POINTER,
+            frame::ARGUMENTS,
+            RETURN,
+            8,
+        ));
+        call(self.routines.assertion, asm);
+        asm.add(encode::load_local(
+            RETURN,
+            8,
+            STACK_POINTER,
+            frame::ARGUMENTS,
+        ));
+        asm.settle();
     }
 
     /// With the base in [`ADDRESS`], computes what the routine takes.
@@ -412,6 +460,19 @@ impl<'a> Slow<'a> {
         };
         (flags, objects)
     }
+}
+
+/// Each of [`ARGUMENTS`], with where the program's value of it is kept.
+fn slots() -> impl Iterator<Item = (u8, i32)> {
+    ARGUMENTS.into_iter().zip((frame::ARGUMENTS..).step_by(8))
+}
+
+fn call(routine: Label, asm: &mut Assembler) {
+    let back = asm.label();
+    asm.load_offset(RETURN, back);
+    asm.add(encode::mov(RETURN + 1, imm(0)));
+    asm.jump(encode::call(), routine);
+    asm.bind(back);
 }
 
 /// From the low word of a descriptor in [`ADDRESS`], computes the address and the length of its tile.

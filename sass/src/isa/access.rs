@@ -35,6 +35,8 @@ pub struct Access {
     pub offset: i32,
     /// The size, which the address must be a multiple of.
     pub bytes: u8,
+    /// Of a plain store to global or generic space: the first register of its value. Else [`RZ`].
+    pub value: u8,
     /// Besides the guard, what must hold for the access to happen.
     pub condition: Predicate,
     /// If the warp acts as one, how many of its lanes give an address.
@@ -161,6 +163,9 @@ impl Instruction {
                 if is_plain {
                     access.uniform = URZ;
                 }
+                if operation == Write {
+                    access.value = word.small(if long_offset { 64 } else { 32 }, 8);
+                }
                 if operation == Read {
                     access.condition = self.load_condition();
                     access.synchronises = matches!(word.small(77, 4), 5 | 7 | 10);
@@ -187,6 +192,7 @@ impl Instruction {
             uniform: URZ,
             offset: 0,
             bytes: load_bytes(self.word),
+            value: RZ,
             condition: Predicate::TRUE,
             lanes: None,
             partial: false,

@@ -1,6 +1,6 @@
 //! Encoders for the instructions that checks are made of. Each is unguarded and unscheduled.
 
-use super::{Arch, Operand, Predicate, RZ, Register, URZ, Word};
+use super::{Arch, Operand, Predicate, RZ, Register, Space, URZ, Word};
 
 /// A general register as an operand.
 pub fn reg(number: u8) -> Operand {
@@ -252,8 +252,9 @@ pub fn read_special(result: u8, special: u8) -> Word {
     word(0x919, 0, result, 0).with(72, 8, special)
 }
 
+/// For 1, 4, 8 or 16 bytes.
 fn sized(word: Word, bytes: u8) -> Word {
-    word.with(73, 3, bytes.ilog2() + 2)
+    word.with(73, 3, if bytes == 1 { 0 } else { bytes.ilog2() + 2 })
 }
 
 /// Loads 4 or 8 bytes of bank 0, from `index + offset`.
@@ -321,6 +322,14 @@ pub fn volatile(access: Word) -> Word {
 
 pub fn load_global(result: u8, bytes: u8, pair: u8, offset: usize) -> Word {
     sized(word(0x381, 0x1e_0100, result, pair), bytes).with(40, 24, offset as u64)
+}
+
+/// Loads from global or generic `space`.
+pub fn load(space: Space, result: u8, bytes: u8, pair: u8, offset: i32) -> Word {
+    match space {
+        Space::Generic => sized(word(0x980, 0x10_0100, result, pair), bytes).with(32, 32, offset),
+        _ => load_global(result, bytes, pair, 0).with(40, 24, offset),
+    }
 }
 
 pub fn store_global(pair: u8, offset: usize, source: u8, bytes: u8) -> Word {

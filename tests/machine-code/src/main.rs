@@ -34,10 +34,14 @@ struct Arguments {
     /// Picks the kernels
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    /// Add the checks for unwritten memory too
+    #[arg(long)]
+    uninitialised: bool,
 }
 
 fn survey(arguments: &Arguments, sm: u32) -> Result<Survey> {
     let (mut survey, mut random) = (Survey::default(), StdRng::seed_from_u64(arguments.seed));
+    survey.options.uninitialised = arguments.uninitialised;
     for path in &arguments.files {
         ensure!(
             closed_library(path).is_none(),

@@ -25,6 +25,8 @@ pub fn rewrite(cubin: &[u8], sm: u32, kernel: &str) -> Result<Rewritten, Refusal
 /// What has been seen of the code for one kind of GPU.
 #[derive(Default)]
 pub struct Survey {
+    /// What the kernels are rewritten with.
+    pub options: Options,
     /// Kernels that were rewritten.
     pub rewritten: u32,
     /// Those among them with accesses that have no check.
@@ -56,7 +58,7 @@ impl Survey {
                 continue;
             };
             let start = Instant::now();
-            match rewrite(cubin, sm, &kernel.name) {
+            match gpusafe_sass::rewrite(cubin, sm, &kernel.name, &self.options, &mut Offline) {
                 Ok(Rewritten { cubin, plan, .. }) => {
                     self.times.push(start.elapsed());
                     self.rewritten += 1;

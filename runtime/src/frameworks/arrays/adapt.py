@@ -1,4 +1,6 @@
-"""Adapts CuPy, Numba and JAX as they are imported. The runtime sets EXACT, unless in guard mode.
+"""Adapts CuPy, Numba and JAX as they are imported.
+
+The runtime sets EXACT unless in guard mode, and FILLS if it looks for uninitialised reads.
 
 Machine code that is built with line information holds its own PTX, so each compiler is asked for
 that. The request becomes part of the library's cache key, so no older kernel is used in its place.
@@ -50,6 +52,9 @@ def cupy_pool(cuda: Any) -> None:
         call.argtypes, call.restype = (ctypes.c_uint64, ctypes.c_uint64), None
     ask = runtime.gpusafe_redzone_v1
     ask.argtypes, ask.restype = (ctypes.c_uint64,), ctypes.c_uint64
+    fill = runtime.gpusafe_fill_array if globals()["FILLS"] else None
+    if fill:
+        fill.argtypes, fill.restype = (ctypes.c_uint64,) * 3, None
     pool, pointer_to, unowned = cuda.MemoryPool, cuda.MemoryPointer, cuda.UnownedMemory
     current_device, redzone = cuda.runtime.getDevice, functools.lru_cache(4096)(ask)
 
@@ -100,6 +105,8 @@ def cupy_pool(cuda: Any) -> None:
             size = int(size)
             block, rounded = self._with_redzone(size), size + -size % CUPY_UNIT
             register(block.ptr, size)
+            if fill:
+                fill(block.ptr, size, cuda.get_current_stream().ptr)
             lease = Lease(block, block.mem.size - rounded, self._redzones)
             return pointer_to(unowned(block.ptr, rounded, lease, block.device_id), 0)
 

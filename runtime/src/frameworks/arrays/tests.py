@@ -12,7 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-ADAPT = runpy.run_path(str(Path(__file__).with_name("adapt.py")), {"EXACT": True})
+ADAPT = runpy.run_path(str(Path(__file__).with_name("adapt.py")), {"EXACT": True, "FILLS": True})
 GPU_BYTES = 32 << 20
 
 
@@ -54,6 +54,7 @@ class CuPy(unittest.TestCase):
         cuda = SimpleNamespace(
             __name__="cuda",
             MemoryPool=Pool,
+            get_current_stream=lambda: SimpleNamespace(ptr=7),
             MemoryPointer=lambda memory, _: memory,
             UnownedMemory=lambda *parts: parts,
             runtime=SimpleNamespace(
@@ -67,6 +68,7 @@ class CuPy(unittest.TestCase):
     def test_a_redzone_is_in_neither_the_bounds_nor_the_statistics(self):
         memory = self.pool.malloc(4000)
         self.runtime.gpusafe_register_v1.assert_called_once_with(4096, 4000)
+        self.runtime.gpusafe_fill_array.assert_called_once_with(4096, 4000, 7)
         self.assertEqual((self.pool.used, self.pool.used_bytes(), memory[1]), (6144, 4096, 4096))
         del memory
         self.runtime.gpusafe_release_v1.assert_called_once_with(4096, 0)

@@ -14,8 +14,9 @@ use gpusafe_stacks::Library;
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSymbol};
 
+use super::if_filling;
 use crate::frameworks::vtable::Slot;
-use crate::memory::MEMORY;
+use crate::memory::{MEMORY, fills};
 use crate::modules::tuning::TUNING;
 use crate::pools::{gpusafe_register_v1, gpusafe_release_v1};
 use gpusafe_memory::objects::Source;
@@ -55,6 +56,7 @@ unsafe extern "C-unwind" fn allocate(this: Pointer, align: u64, size: u64, how: 
     };
     if is_for_arrays(address) {
         gpusafe_register_v1(address, size);
+        if_filling(|memory| fills::lent_for_next_work(memory, address..address + size));
     }
     address
 }
@@ -62,6 +64,7 @@ unsafe extern "C-unwind" fn allocate(this: Pointer, align: u64, size: u64, how: 
 unsafe extern "C-unwind" fn deallocate(this: Pointer, address: u64) {
     // First, since another thread may be given the bytes right after.
     gpusafe_release_v1(address, 0);
+    if_filling(|memory| fills::taken_back(memory, address));
     // SAFETY: as in `allocate`.
     unsafe { transmute::<usize, Deallocate>(DEALLOCATE.load(Ordering::Acquire))(this, address) }
 }

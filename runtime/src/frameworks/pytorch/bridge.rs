@@ -16,7 +16,7 @@ use super::methods::{self, Native};
 use super::statistics::Ledger;
 use super::{Symbols, pinned};
 use crate::cuda::{self, Stream};
-use crate::memory::{MEMORY, Memory};
+use crate::memory::{MEMORY, Memory, fills};
 
 pub struct Torch {
     pub native: Native,
@@ -131,9 +131,9 @@ impl Torch {
                 },
             ))
         })?;
+        let stream = || stream.unwrap_or_else(|| (self.cuda_stream)(&current));
         if plan.wants_stream && MEMORY.get().is_some_and(|memory| !memory.captures.any()) {
-            borrower.stream =
-                cuda::stream_id(stream.unwrap_or_else(|| (self.cuda_stream)(&current))).ok();
+            borrower.stream = cuda::stream_id(stream()).ok();
         }
         let start = cut(plan.bytes);
         let lent = guarded(|memory| {
@@ -143,7 +143,18 @@ impl Torch {
                 .allocated(size, plan.bytes);
             Some(memory.with_heap(|heap| heap.lend(start, device.into(), plan, borrower)))
         });
-        Some((lent.unwrap_or(start), device))
+        let base = lent.unwrap_or(start);
+        if MEMORY
+            .get()
+            .is_some_and(|memory| memory.process.options.uninitialised)
+        {
+            let stream = stream();
+            guarded(|memory| {
+                fills::lent(memory, base..base + size, stream);
+                Some(())
+            });
+        }
+        Some((base, device))
     }
 
     /// Frees a tensor. False if the address is not one that gpusafe gave out. A forked child has

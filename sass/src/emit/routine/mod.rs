@@ -1,16 +1,22 @@
-//! The routine that judges one access of a warp, and records it if it is a bug.
+//! The routines that the slow path calls. [`judge`] records an access of a warp if it is a bug.
 //!
 //! It takes [`ADDRESS`], [`FLAGS`], [`LENGTH`], and in [`ROOT`] the range of the parameter bank that
 //! holds the starts of the objects that the pointer may belong to. It gives in [`FLAGS`] whether the
 //! access is bad, and in [`ROOT`] bounds that some thread's access lay in.
 //!
-//! Its branches take all active threads along. What only some of them do is guarded.
+//! Their branches take all active threads along. What only some of them do is guarded.
 
+mod assertion;
 mod lookup;
 mod pairs;
 mod parts;
 mod record;
+mod unwritten;
 mod verdict;
+
+use gpusafe_uapi::device::Cause;
+
+pub use self::unwritten::mark;
 
 use super::Job;
 use super::assembler::{Assembler, Label};
@@ -76,6 +82,8 @@ pub mod flag {
     pub(super) const BESIDE: u32 = 1 << 19;
     /// It is a bug if the address is elsewhere in the root's window, whatever the window's list says.
     pub(super) const NOT_IN_WINDOW: u32 = 1 << 18;
+    /// Only in the routine for unwritten memory: the word beside it is written.
+    pub(super) const LONE_WORD: u32 = MISALIGNED;
 
     pub const fn space(space: Space) -> u32 {
         (space as u32) << SPACE_SHIFT
@@ -94,11 +102,57 @@ pub mod frame {
     pub const KEEPER: i32 = -112;
     /// Where the shadow of the target starts, or zero.
     pub(super) const SHADOW: i32 = -116;
+    pub const VERDICT: i32 = -120;
     pub const BYTES: u32 = 128;
 }
 
-/// `start` is the first instruction of the kernel, which return offsets count from.
-pub fn emit(job: &Job<'_>, start: Label, asm: &mut Assembler) {
+/// Where each routine begins.
+#[derive(Clone, Copy)]
+pub struct Routines {
+    pub judge: Label,
+    pub unwritten: Label,
+    pub assertion: Label,
+}
+
+/// Emits those that are called. `start` is the first instruction of the kernel, which return
+/// offsets count from.
+pub fn emit(job: &Job<'_>, routines: Routines, start: Label, asm: &mut Assembler) {
+    let is_checked = job.sites.counts.checked > 0;
+    if is_checked {
+        routine(routines.judge, start, asm, |asm| judge(job, asm));
+    }
+    if is_checked && job.options.uninitialised {
+        routine(routines.unwritten, start, asm, |asm| {
+            unwritten::emit(job, asm)
+        });
+    }
+    if job.links.assertions().next().is_some() {
+        routine(routines.assertion, start, asm, |asm| {
+            assertion::emit(job, asm)
+        });
+    }
+}
+
+fn judge(job: &Job<'_>, asm: &mut Assembler) {
+    let causes = [
+        (flag::MISALIGNED, Cause::Misaligned),
+        (flag::FREED, Cause::UseAfterFree),
+        (flag::BESIDE, Cause::Beside),
+    ];
+    verdict::emit(job, asm);
+    record::emit(job, Cause::Bounds, &causes, asm);
+    asm.has_flag(P, flag::BESIDE);
+    asm.clear_if(BAD, P);
+    verdict::share_bounds(asm);
+    asm.add_all([
+        encode::mov(FLAGS, imm(0)),
+        encode::mov(FLAGS, imm(1)).when(BAD),
+    ]);
+}
+
+/// Keeps the predicates, and the registers other than the arguments, around `body`.
+fn routine(entry: Label, start: Label, asm: &mut Assembler, body: impl FnOnce(&mut Assembler)) {
+    asm.bind(entry);
     let slots = || {
         [W, TARGET, TARGET_END, X, Y, RETURN]
             .into_iter()
@@ -110,17 +164,7 @@ pub fn emit(job: &Job<'_>, start: Label, asm: &mut Assembler) {
         encode::save_predicates(V, Predicate::ALL),
         encode::store_local(STACK_POINTER, frame::PREDICATES, V, 4),
     ]);
-
-    verdict::emit(job, asm);
-    record::emit(job, asm);
-    asm.has_flag(P, flag::BESIDE);
-    asm.clear_if(BAD, P);
-    verdict::share_bounds(asm);
-
-    asm.add_all([
-        encode::mov(FLAGS, imm(0)),
-        encode::mov(FLAGS, imm(1)).when(BAD),
-    ]);
+    body(asm);
     asm.add_all([
         encode::load_local(V, 4, STACK_POINTER, frame::PREDICATES),
         encode::restore_predicates(V, Predicate::ALL),

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use gpusafe_uapi::device::{Cause, HIT_COUNTERS, LOG_RECORDS, Log, Metadata, Record, hit_counter};
 
-use super::pairs::{number, single, wide_param};
+use super::pairs::{Wide, number, single, wide_param};
 use super::{ADDRESS, BAD, FLAGS, LENGTH, P, Q, ROOT, ROOT_END, V, W, X, Y, Z, flag};
 use crate::emit::Job;
 use crate::emit::assembler::Assembler;
@@ -15,8 +15,12 @@ use crate::parameter::header;
 /// A kernel that has failed so often at one site may be in a loop that waits for the access.
 const ENDLESS_HITS: u32 = 1 << 16;
 
-pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
-    let log = number(job.options.metadata_address + offset_of!(Metadata, log) as u64);
+pub fn log(job: &Job<'_>) -> Wide {
+    number(job.options.metadata_address + offset_of!(Metadata, log) as u64)
+}
+
+/// A record's cause is the last of `flagged` whose flag is set, or else the `usual` one.
+pub fn emit(job: &Job<'_>, usual: Cause, flagged: &[(u32, Cause)], asm: &mut Assembler) {
     let (leader, hits) = (P, V);
     asm.if_any(BAD, |asm| {
         asm.add_all([
@@ -32,7 +36,7 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
             encode::add(Y, FLAGS, imm(hit_counter(job.options.tag, 0) as u64)),
             encode::and(Y, Y, imm(HIT_COUNTERS as u64 - 1)),
         ]);
-        asm.mov_pair(W, log);
+        asm.mov_pair(W, log(job));
         asm.add(encode::multiply_add_wide(
             Z,
             Y,
@@ -49,7 +53,12 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
             reg(RZ),
             Combine::And(leader),
         ));
-        asm.if_any(Q, |asm| write(job, asm));
+        asm.if_any(Q, |asm| {
+            write(job, usual, flagged, asm);
+            if job.options.halts && usual == Cause::Bounds {
+                trap_if_wanted(job, asm);
+            }
+        });
         asm.has_flag(Q, flag::FATAL);
         asm.clear_if(Q, !leader);
         asm.has_flag(super::CARRY, flag::BESIDE);
@@ -63,6 +72,18 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
         ));
         asm.if_any(Q, |asm| asm.add(encode::trap()));
     });
+}
+
+/// Ends the context where [`Q`] holds, unless the host may yet acquit the access.
+fn trap_if_wanted(job: &Job<'_>, asm: &mut Assembler) {
+    asm.has_flag(super::CARRY, flag::BESIDE);
+    asm.clear_if(Q, super::CARRY);
+    asm.mov_pair(W, log(job));
+    asm.add_all([
+        encode::volatile(encode::load_global(X, 4, W, offset_of!(Log, traps))),
+        encode::compare(Q, X, Compare::Unequal, reg(RZ), Combine::And(Q)),
+    ]);
+    asm.if_any(Q, |asm| asm.add(encode::trap()));
 }
 
 /// Gives the warp that writes the record time to finish. Some bad accesses happen all the same, and
@@ -89,18 +110,13 @@ fn linger(leader: Predicate, hits: u8, asm: &mut Assembler) {
 }
 
 /// Writes a record where [`Q`] holds, into the log at [`W`].
-fn write(job: &Job<'_>, asm: &mut Assembler) {
+fn write(job: &Job<'_>, usual: Cause, flagged: &[(u32, Cause)], asm: &mut Assembler) {
     let ticket = Z;
     let store = |field: usize, source: u8, bytes: u8| {
         encode::store_global(W, offset_of!(Log, records) + field, source, bytes)
     };
-    let causes = [
-        (flag::MISALIGNED, Cause::Misaligned),
-        (flag::FREED, Cause::UseAfterFree),
-        (flag::BESIDE, Cause::Beside),
-    ];
-    asm.add(encode::mov(Z + 1, imm(Cause::Bounds as u32)));
-    for (flag, cause) in causes {
+    asm.add(encode::mov(Z + 1, imm(usual as u32)));
+    for &(flag, cause) in flagged {
         asm.has_flag(super::CARRY, flag);
         asm.add(encode::mov(Z + 1, imm(cause as u32)).when(super::CARRY));
     }
@@ -140,17 +156,12 @@ fn write(job: &Job<'_>, asm: &mut Assembler) {
             asm.mov_pair(X, value);
             asm.add(store(field, X, 8));
         }
-        for (field, first) in [
-            (offset_of!(Record, thread), special::THREAD),
-            (offset_of!(Record, block), special::BLOCK),
-        ] {
-            for axis in 0..3 {
-                asm.add_all([
-                    encode::read_special(X, first + axis),
-                    store(field + 4 * usize::from(axis), X, 4),
-                ]);
-            }
-        }
+        let records = offset_of!(Log, records);
+        indices(
+            records + offset_of!(Record, thread),
+            records + offset_of!(Record, block),
+            asm,
+        );
         asm.add_all([
             encode::fence(),
             encode::add(ticket, ticket, imm(1)),
@@ -158,4 +169,16 @@ fn write(job: &Job<'_>, asm: &mut Assembler) {
             encode::fence(),
         ]);
     });
+}
+
+/// Stores `threadIdx` and `blockIdx` at these offsets from [`W`]. Changes [`X`].
+pub fn indices(thread: usize, block: usize, asm: &mut Assembler) {
+    for (field, first) in [(thread, special::THREAD), (block, special::BLOCK)] {
+        for axis in 0..3 {
+            asm.add_all([
+                encode::read_special(X, first + axis),
+                encode::store_global(W, field + 4 * usize::from(axis), X, 4),
+            ]);
+        }
+    }
 }

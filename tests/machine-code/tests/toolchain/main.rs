@@ -53,9 +53,15 @@ fn rewrite(sm: u32, kernel: &str) -> Rewritten {
 
 #[test]
 fn nvdisasm_agrees_with_the_decoder_and_reads_what_is_written() {
-    let optimised = GPUS.map(|sm| (sm, cubin(sm)));
-    for (sm, cubin) in optimised.into_iter().chain([(90, cubin_with(90, "-G"))]) {
+    let optimised = GPUS.map(|sm| (sm, cubin(sm), false));
+    let others = [
+        (90, cubin_with(90, "-G"), false),
+        (80, cubin(80), true),
+        (90, cubin(90), true),
+    ];
+    for (sm, cubin, uninitialised) in optimised.into_iter().chain(others) {
         let mut survey = survey::Survey::default();
+        survey.options.uninitialised = uninitialised;
         survey
             .add(cubin, |kernel| Some(matches!(kernel, "heap" | "divided")))
             .unwrap();

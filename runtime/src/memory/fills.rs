@@ -1,0 +1,183 @@
+//! Fills new memory with the pattern that checks know unwritten memory by, for `--uninitialised`.
+
+use std::ops::Range;
+
+use gpusafe_memory::objects::Source;
+use gpusafe_memory::timeline::Point;
+use gpusafe_report::Operation;
+use gpusafe_uapi::device::unwritten::PATTERN;
+use parking_lot::Mutex;
+use rangemap::RangeMap;
+
+use super::{MEMORY, Memory};
+use crate::contexts::Context;
+use crate::cuda::driver::cuMemsetD32Async;
+use crate::cuda::vmm::Mapping;
+use crate::cuda::{self, AllocationProp, Location, Protection, Result, Stream, device_attribute};
+use crate::findings::Span;
+use crate::interpose::{Out, hooks};
+
+/// Filling commits memory, and a program may leave most of a huge managed allocation untouched.
+const MAX_MANAGED_BYTES: u64 = 4 << 30;
+
+#[derive(Default)]
+pub struct Fills {
+    /// Those of frameworks' blocks that may not have run. Unlike an allocator, the program does not
+    /// know that another stream must wait for them.
+    queued: Mutex<RangeMap<u64, Point>>,
+    /// The blocks of a pool that names no stream, which wait for the next work.
+    due: Mutex<Vec<Range<u64>>>,
+}
+
+/// The first of the whole words in `range`, and how many there are.
+fn words(range: &Range<u64>) -> (u64, u64) {
+    let start = range.start.next_multiple_of(4);
+    (start, range.end.saturating_sub(start) / 4)
+}
+
+fn fill(range: &Range<u64>, stream: Stream) -> Result<()> {
+    let (start, count) = words(range);
+    // SAFETY: the callers have just been given the range, and the program has not used it yet.
+    (count != 0)
+        .then(|| unsafe { cuMemsetD32Async(start, PATTERN, count, stream) })
+        .unwrap_or(Ok(()))
+}
+
+fn complain(memory: &Memory, outcome: Result<()>) {
+    if let Err(status) = outcome {
+        memory.process.note(format!(
+            "some memory is not checked for uninitialised reads: {status}"
+        ));
+    }
+}
+
+/// Fills an allocation that any stream may use at once. The others are [`ordered`].
+pub fn allocated(memory: &Memory, context: &Context, source: &Source, range: Range<u64>) {
+    if !memory.process.options.uninitialised {
+        return;
+    }
+    let is_safe = || {
+        cuda::attribute(
+            context.gpu.ordinal,
+            device_attribute::CONCURRENT_MANAGED_ACCESS,
+        ) == Ok(1)
+    };
+    match source {
+        Source::StreamOrdered(_) => {}
+        Source::Managed if range.end - range.start > MAX_MANAGED_BYTES || !is_safe() => {}
+        Source::Managed | Source::Pinned => {
+            let (start, count) = words(&range);
+            // SAFETY: the host may write the allocation, which the program does not know yet.
+            let all = unsafe {
+                std::slice::from_raw_parts_mut(start as *mut u32, count.try_into().unwrap_or(0))
+            };
+            all.fill(PATTERN);
+        }
+        _ => complain(memory, context.aside(|stream| fill(&range, stream))),
+    }
+}
+
+/// Fills the physical memory `handle`, which has just been made on the device of `context`.
+fn created(memory: &Memory, context: &Context, handle: u64, bytes: u64) {
+    match Mapping::new(handle, bytes, 0, context.gpu.ordinal, Protection::ReadWrite) {
+        Ok(mapping) => allocated(
+            memory,
+            context,
+            &Source::Mapped,
+            mapping.address()..mapping.address() + bytes,
+        ),
+        Err(status) => complain(memory, Err(status)),
+    }
+}
+
+/// Fills a stream-ordered allocation. In a capture, each launch of the graph does.
+pub fn ordered(memory: &Memory, range: Range<u64>, stream: Stream) {
+    if memory.process.options.uninitialised {
+        let _queuing = memory.captures.queue(stream);
+        complain(memory, fill(&range, stream));
+    }
+}
+
+/// Fills a block that a framework's pool has handed out in `stream`. What is made during a capture is
+/// not, since the program may write that between launches of the graph.
+pub fn lent(memory: &Memory, range: Range<u64>, stream: Stream) {
+    let Some(queuing) = memory.captures.queue(stream) else {
+        return;
+    };
+    complain(memory, fill(&range, stream));
+    let mut queued = memory.fills.queued.lock();
+    queued.insert(range, queuing.point());
+    if queued.len().is_multiple_of(1 << 12) {
+        let all = std::mem::take(&mut *queued).into_iter();
+        *queued = all
+            .filter(|&(_, point)| !memory.timeline.has_passed(point))
+            .collect();
+    }
+}
+
+/// Likewise for a pool that names no stream.
+pub fn lent_for_next_work(memory: &Memory, range: Range<u64>) {
+    let mut due = memory.fills.due.lock();
+    due.retain(|other| other.start != range.start);
+    due.push(range);
+}
+
+/// Notes that the block at `base` has gone back to such a pool.
+pub fn taken_back(memory: &Memory, base: u64) {
+    memory.fills.due.lock().retain(|range| range.start != base);
+}
+
+/// Orders the work that `stream` is given next after the fills of the memory at `addresses`.
+pub fn before_work(memory: &Memory, stream: Stream, addresses: impl IntoIterator<Item = u64>) {
+    let Ok((_, stream)) = memory.contexts.stream(stream) else {
+        return;
+    };
+    // Held until they are queued, so that another thread's work does not come first.
+    let mut due = memory.fills.due.lock();
+    // Work in another stream may still use what those blocks were.
+    if !due.is_empty() && memory.timeline.follows_all(stream.id) {
+        for range in due.drain(..) {
+            lent(memory, range, stream.handle);
+        }
+    }
+    due.clear();
+    let queued = memory.fills.queued.lock();
+    for &point in addresses
+        .into_iter()
+        .filter_map(|address| queued.get(&address))
+    {
+        if !memory.timeline.precedes(point, stream.id) {
+            memory.timeline.insert_dependency(point, stream);
+        }
+    }
+}
+
+/// Likewise for a copy or memset, and notes what that writes.
+pub fn before_copy(memory: &Memory, stream: Stream, spans: &[Span]) {
+    if !memory.process.options.uninitialised {
+        return;
+    }
+    before_work(memory, stream, spans.iter().map(|span| span.address));
+    let (objects, position) = (memory.objects.read(), memory.timeline.positions().now());
+    for span in spans
+        .iter()
+        .filter(|span| span.operation == Operation::Write && span.length != 0)
+    {
+        let range = span.address..span.address.saturating_add(span.length);
+        memory.history.writes.copied(&objects, range, position);
+    }
+}
+
+hooks! {
+    for MEMORY;
+    fn cuMemCreate(out: Out<u64>, bytes: u64, prop: *const AllocationProp, flags: u64) = |memory, call| call.then(|| {
+        // SAFETY: a pointer argument.
+        let location = unsafe { prop.as_ref() }.map(|prop| prop.location).filter(|_| memory.process.options.uninitialised);
+        if let Some(Location { kind: Location::DEVICE, id }) = location
+            && let (Some(handle), Ok(context)) = (out.get(), memory.contexts.current())
+            && context.gpu.ordinal == id
+        {
+            created(memory, &context, handle, bytes);
+        }
+    });
+}
