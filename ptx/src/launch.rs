@@ -15,6 +15,8 @@ const MAX_LIMIT_BYTES: u32 = 768;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Layout {
     pointers: Vec<Pointer>,
+    /// Where the launch's number goes, in a kernel that has an assertion.
+    number: Option<u32>,
     size: u32,
     room: u32,
     /// The variant takes the bounds as beyond doubt, so it is only for launches where they are.
@@ -91,6 +93,12 @@ impl Layout {
                 limits: Vec::new(),
             });
         }
+    }
+
+    /// Makes room for the launch's number, if there is any, and gives its place.
+    pub(crate) fn add_number(&mut self) -> Option<u32> {
+        self.number = self.reserve(8, self.room);
+        self.number
     }
 
     /// Where the base and size of the pointer at `param` lie.
@@ -237,6 +245,15 @@ impl KernelPlan {
             extra.clear();
         }
         filled
+    }
+
+    /// Adds the launch's `number` to what [`KernelPlan::prepare`] wrote for `variant`, so that a
+    /// failed assertion can name its launch.
+    #[inline]
+    pub fn number_launch(&self, variant: usize, number: u64, extra: &mut [u8]) {
+        if let Some(at) = self.variants[variant].layout.number {
+            extra[at as usize..][..8].copy_from_slice(&(number + 1).to_le_bytes());
+        }
     }
 }
 

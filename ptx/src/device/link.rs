@@ -48,6 +48,13 @@ impl Library {
 
         let mut settings = self.settings(sites);
         settings.push(("cold_functions", cold.join("\n\t")));
+        if let Some((declaration, never_returns)) = &self.assertfail {
+            settings.push(("assertfail", declaration.clone()));
+            settings.push((
+                "noreturn",
+                if *never_returns { ".noreturn" } else { "" }.into(),
+            ));
+        }
         let settings: Vec<_> = settings
             .iter()
             .map(|(name, value)| (*name, value.as_str()))
@@ -65,6 +72,11 @@ impl Library {
             ("malloc", self.mallocs, include_str!("malloc.ptx")),
             ("free", self.frees, include_str!("free.ptx")),
             ("print", self.prints, include_str!("print.ptx")),
+            (
+                "assert",
+                self.assertfail.is_some(),
+                include_str!("assert.ptx"),
+            ),
             ("abi", !cold.is_empty(), include_str!("abi.ptx")),
         ];
         let standard = checks(standard, self.frees, self.prints);
@@ -116,6 +128,10 @@ impl Library {
             ("context_parameters", ""),
             ("weak", if self.relocatable { ".weak " } else { "" }),
             ("system_scope", if self.sm >= 60 { ".sys" } else { "" }),
+            (
+                "sleeps",
+                template::flag(self.sm >= 70 && self.version >= (6, 3)),
+            ),
             ("cluster", if self.sm >= 90 { "::cluster" } else { "" }),
             ("shared_lists", template::flag(self.shared_lists)),
             ("hints", &self.hints()),

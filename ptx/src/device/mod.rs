@@ -116,6 +116,8 @@ pub struct Library {
     mallocs: bool,
     frees: bool,
     prints: bool,
+    /// The module's declaration of `__assertfail`, if that is called, and whether it is `.noreturn`.
+    assertfail: Option<(String, bool)>,
     is_linked: bool,
 }
 
@@ -140,6 +142,7 @@ impl Library {
             mallocs: false,
             frees: false,
             prints: false,
+            assertfail: None,
             is_linked: false,
         }
     }
@@ -308,6 +311,23 @@ impl Library {
             let free = symbol(self.tag, "free");
             writeln!(out, "\tcall {free}, ({site}, {argument});")
         };
+    }
+
+    /// Whether `callee` is CUDA's `__assertfail`.
+    pub fn is_assertfail(callee: &Function<'_>) -> bool {
+        let sizes = callee.params.iter().map(|param| param.size);
+        callee.name == "__assertfail"
+            && callee.body.is_none()
+            && callee.returns.is_empty()
+            && sizes.eq([8, 8, 4, 8, 8].map(Some))
+    }
+
+    /// The function to call in place of `assertfail`. It takes one more argument, which is as
+    /// [`gpusafe_uapi::device::Assertion::launch`].
+    pub fn assertion_recorder(&mut self, assertfail: &Function<'_>) -> String {
+        let never_returns = assertfail.directive("noreturn").is_some();
+        self.assertfail = Some((assertfail.to_string(), never_returns));
+        symbol(self.tag, "assert")
     }
 
     fn function(&self, name: &str, convention: Convention) -> String {

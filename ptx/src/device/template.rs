@@ -8,7 +8,7 @@ use std::mem::offset_of;
 
 use gpusafe_uapi::address;
 use gpusafe_uapi::device::shadow::{self, Stroke};
-use gpusafe_uapi::device::{self, Cause, Entry, Env, Log, Record, Space, Tables};
+use gpusafe_uapi::device::{self, Assertion, Cause, Entry, Env, Log, Record, Space, Tables};
 use gpusafe_uapi::heap::{self, Block, Heap, Page};
 
 use super::shared::List;
@@ -126,7 +126,9 @@ constants! {
         Tables.header.shadow_paused, Tables.header.arrivals, Tables.header.arrivals_settled,
         Tables.arrivals, Stroke.start, Stroke.last, Stroke.fill, Stroke.tail,
         Tables.header.foreign_version, Tables.header.foreign_count,
-        Log.tickets, Log.records, Log.hits,
+        Log.tickets, Log.records, Log.hits, Log.assertion,
+        Assertion.claims, Assertion.is_written, Assertion.module, Assertion.launch,
+        Assertion.thread, Assertion.block, Assertion.line, Assertion.message, Assertion.file,
         Record.sequence, Record.site, Record.module, Record.address, Record.length,
         Record.object_base, Record.object_size, Record.thread, Record.block, Record.cause,
         Record.space,
@@ -190,6 +192,11 @@ constants! {
     "RESERVED_SHARED_BYTES" = RESERVED_SHARED_BYTES,
     // About 10 ms.
     "LINGER_CYCLES" = 1 << 24,
+    // About 0.6 s. Only a writer that has died makes the others wait so long.
+    "ASSERTION_CYCLES" = 1 << 30,
+    // Keeps the threads that wait from crowding the writer off the bus.
+    "POLL_NANOSECONDS" = 500_000,
+    "ASSERTION_TEXT_BYTES" = device::ASSERTION_TEXT_BYTES as u64,
     "Heap.pages" = size_of::<Heap>() as u64,
     "GRANULE_BYTES" = heap::GRANULE_BYTES,
     "GRANULE_SHIFT" = heap::GRANULE_BYTES.ilog2().into(),
@@ -218,6 +225,7 @@ const FRAGMENTS: &[(&str, &str)] = fragments![
     "shared/name.ptx",
     "shared/open.ptx",
     "arrivals.ptx",
+    "copy_text.ptx",
     "list_find.ptx",
     "near.ptx",
     "shadow_byte.ptx",

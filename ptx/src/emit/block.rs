@@ -212,8 +212,15 @@ impl Writer<'_, '_, '_> {
                 site,
             );
         }
-        let hidden = self.hidden_arguments(inst);
+        let mut hidden = self.hidden_arguments(inst);
+        let recorder =
+            (self.analysis.assertion(inst)).map(|own| self.library.assertion_recorder(own));
         let mut instruction: Instruction<'_> = instruction.clone();
+        if let Some(recorder) = &recorder {
+            let target = instruction.operands.len() - 2;
+            instruction.operands[target] = Operand::Special(recorder);
+            hidden.push(self.launch_number.clone());
+        }
         if let Some(Operand::List(arguments)) = instruction.operands.last_mut() {
             arguments.extend(hidden.iter().map(|name| Operand::Special(name)));
         }

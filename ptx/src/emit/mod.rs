@@ -103,6 +103,7 @@ impl Subject<'_, '_> {
                 layout.add_pointer(offset);
             }
         }
+        let number = analysis.asserts().then(|| layout.add_number()).flatten();
         let vouched = |param| layout.is_vouched() && layout.bounds(param).is_some();
         library.begin_function(analysis.function);
         let calls = !library.defers();
@@ -139,6 +140,7 @@ impl Subject<'_, '_> {
             checked: &checked,
             passes_bounds,
             layout,
+            launch_number: "0".to_owned(),
             code: Code::new(analysis),
             cold: vec![String::new()],
             is_cold: false,
@@ -148,6 +150,10 @@ impl Subject<'_, '_> {
             fetched: FxHashSet::default(),
             uses_table: false,
         };
+        if let Some(at) = number {
+            let place = format_args!("[{}+{at}]", parameters::EXTRA);
+            writer.launch_number = writer.code.compute(64, "ld.param.u64", place);
+        }
         writer.filler = writer.halts_in_loop().then_some(0);
         writer.blocks(hoists, &remaining);
         let listing = listing.filter(|_| writer.uses_table || function.has("call"));
@@ -168,6 +174,8 @@ struct Writer<'w, 'm, 'a> {
     checked: &'w [bool],
     passes_bounds: bool,
     layout: Layout,
+    /// What an assertion says of the launch.
+    launch_number: String,
     code: Code<'w, 'm, 'a>,
     /// The cold code of each open scope, which must stay inside it to see its labels.
     cold: Vec<String>,

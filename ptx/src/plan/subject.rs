@@ -8,7 +8,7 @@ use crate::access::{Access, AccessId};
 use crate::analysis::Analysis;
 use crate::device::Library;
 use crate::flow::BlockId;
-use crate::ir::{FuncId, InstId, Linkage, Operand};
+use crate::ir::{FuncId, Function, InstId, Linkage, Operand};
 use crate::range::{Hoist, Ranges, Tier, Verdict};
 use crate::roots::Root;
 
@@ -94,5 +94,16 @@ impl<'m, 'a> Analysis<'m, 'a> {
         let callee = &self.module.functions[call.callee()?.index()];
         let replaced = callee.linkage == Linkage::Extern && Library::replaces(callee.name);
         replaced.then_some((call.results.first(), call.arguments.first()?))
+    }
+
+    /// The declaration of `__assertfail`, if an instruction calls that.
+    pub fn assertion(&self, inst: InstId) -> Option<&'m Function<'a>> {
+        let callee = &self.module.functions[self.body[inst].call()?.callee()?.index()];
+        Library::is_assertfail(callee).then_some(callee)
+    }
+
+    /// Whether the function itself has an assertion.
+    pub fn asserts(&self) -> bool {
+        (self.body.iter()).any(|(inst, _)| self.assertion(inst).is_some())
     }
 }

@@ -53,6 +53,9 @@ pub struct Subject<'a> {
 }
 
 impl<'a> Subject<'a> {
+    /// The number that the host gives each launch.
+    pub const LAUNCH_NUMBER: u64 = 41;
+
     /// Instruments `ptx` for [`Gpu::METADATA`].
     pub fn new(ptx: &'a str) -> Result<Self> {
         Self::with_options(ptx, Options::default())
@@ -151,6 +154,9 @@ impl<'a> Subject<'a> {
             Route::Unresolved => kernel.prepare(&launch, &mut |_| Resolved::Unknown, &mut extra),
             Route::Named | Route::Lagging => None,
         };
+        if let Some(variant) = variant {
+            kernel.number_launch(variant, Self::LAUNCH_NUMBER, &mut extra);
+        }
         let variant = variant.map(|index| &kernel.variants[index]);
         let mut call = call.clone();
         if let Some(variant) = variant {

@@ -23,7 +23,7 @@ struct Summary {
     polls: bool,
     /// It has a check in launches without a proof.
     checks: bool,
-    /// It must be rewritten even without one, to use the checked heap or to tag pointers.
+    /// It must be rewritten even without one, to use the checked heap, tag pointers or record assertions.
     changes: bool,
 }
 
@@ -104,12 +104,13 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             .body
             .iter()
             .any(|(inst, _)| analysis.heap_call(inst).is_some());
+        let uses_library = uses_heap || (self.survey.wanted[id.index()] && analysis.asserts());
         self.summaries[id.index()] = Summary {
             counts: subject.counts(),
             uses_table: false,
             polls: analysis.polls(),
             checks: checked.contains(&true),
-            changes: uses_heap || self.link.exposed.contains(function.name),
+            changes: uses_library || self.link.exposed.contains(function.name),
         };
         if function.is_kernel
             && matches!(
@@ -125,7 +126,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
         // Tags take registers too, so in a link the function needs its cap.
         let has_tags = (self.survey.options.link.as_ref())
             .is_some_and(|link| link.exposed.contains(function.name));
-        let stays = !gains_arguments && !uses_heap && !calls && !has_tags;
+        let stays = !gains_arguments && !uses_library && !calls && !has_tags;
         if stays && !checked.contains(&true) {
             return;
         }

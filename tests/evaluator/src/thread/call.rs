@@ -82,7 +82,10 @@ impl<'r, 'a> Thread<'r, 'a> {
             let result = match function.name {
                 "malloc" => block.gpu.alloc_untracked(word(&arguments[0])),
                 "free" | "vprintf" => 0,
-                name => return fail(format!("call of {name}")),
+                name => {
+                    let words = Vec::from_iter(arguments.iter().map(|bytes| word(bytes)));
+                    return fail(format!("{name}{words:?} was called"));
+                }
             };
             return self.finish_call(block, &[result.to_le_bytes().to_vec()]);
         }

@@ -1,5 +1,6 @@
 //! The library, run in the evaluator.
 
+mod assertions;
 mod deferred;
 mod frames;
 mod heap;
