@@ -209,6 +209,9 @@ impl Entry {
         match *self.kernel.plan.as_ref().ok()? {
             Plan::Ptx(plan) => {
                 let variant = plan.prepare(launch, resolve, extra);
+                if let Some(variant) = variant {
+                    plan.number_launch(variant, details.position, extra);
+                }
                 let function = match self.instance {
                     Some(_) => None,
                     None => Some(*self.variants.get(variant?)?),
