@@ -78,11 +78,21 @@ impl Process {
 
     /// Tells the user, in the summary, of a limit to the protection.
     pub fn note(&self, note: String) {
+        self.add_note(note);
+    }
+
+    /// Likewise, and at once, of protection that is lost just now.
+    pub fn shortfall(&self, note: String) {
+        if self.add_note(note.clone()) {
+            self.warn(note);
+        }
+    }
+
+    /// False if it is not new, or there are too many.
+    fn add_note(&self, note: String) -> bool {
         const MAX_NOTES: usize = 32;
         let mut notes = self.notes.lock();
-        if notes.len() < MAX_NOTES {
-            notes.insert(note);
-        }
+        notes.len() < MAX_NOTES && notes.insert(note)
     }
 
     pub fn notes(&self) -> BTreeSet<String> {

@@ -166,14 +166,14 @@ def held(process):
     return before - sum(map(int, subprocess.check_output(query).split()))
 
 
-def compare(name, pairs, seconds):
+def compare(name, pairs, seconds, first_rounds, least_turns):
     """Prints the workload's figures, and tells whether they meet its targets."""
     _, title, figure, target = WORKLOADS[name]
     try:
-        laps = range(FIRST_ROUNDS // ROUNDS_IN_A_TURN)
+        laps = range(first_rounds // ROUNDS_IN_A_TURN)
         early = [turns(pair, lap) for pair in pairs for lap in laps]
         later, end = [], time.monotonic() + seconds
-        while len(later) < LEAST_TURNS or time.monotonic() < end:
+        while len(later) < least_turns or time.monotonic() < end:
             lap, index = divmod(len(later), len(pairs))
             # The first round of a turn brings the process back into the caches.
             later.append([times[-1] for times in turns(pairs[index], lap)])
@@ -197,6 +197,8 @@ def main():
     parser.add_argument("workloads", nargs="*", help=listed)
     parser.add_argument("--gpusafectl", default="target/release/gpusafectl")
     parser.add_argument("--flags", default="", help="for gpusafectl run, as in --flags='--stats'")
+    parser.add_argument("--checker", help="a command to run under in place of gpusafe")
+    parser.add_argument("--brief", action="store_true", help="two turns, for a slow checker")
     parser.add_argument("--seconds", type=float, default=4, help="to measure each workload for")
     # One process can be some percent slower than its like, for as long as it lives.
     parser.add_argument("--pairs", type=int, default=2, help="of processes for each workload")
@@ -213,7 +215,9 @@ def main():
 
     # JAX would take three quarters of the GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    prefixes = [[], [arguments.gpusafectl, "run", *shlex.split(arguments.flags), "--"]]
+    gpusafe = [arguments.gpusafectl, "run", *shlex.split(arguments.flags), "--"]
+    prefixes = [[], shlex.split(arguments.checker) if arguments.checker else gpusafe]
+    plan = (ROUNDS_IN_A_TURN, 1) if arguments.brief else (FIRST_ROUNDS, LEAST_TURNS)
     names = arguments.workloads or [name for name, (*_, target) in WORKLOADS.items() if target]
     teams = {
         name: [[start(name, prefix) for prefix in prefixes] for _ in range(arguments.pairs)]
@@ -222,9 +226,9 @@ def main():
     processes = [process for pairs in teams.values() for pair in pairs for process in pair]
     for process in processes:
         process.stdout.readline()
-    heads = ["Native", "gpusafe", "Ratio", f"Over the first {FIRST_ROUNDS}", "Target", "Peak MiB"]
+    heads = ["Native", "Checked", "Ratio", f"Over the first {plan[0]}", "Target", "Peak MiB"]
     print(f"| Workload | {' | '.join(heads)} |\n{'|---' * (len(heads) + 1)}|")
-    met = [compare(name, pairs, arguments.seconds) for name, pairs in teams.items()]
+    met = [compare(name, pairs, arguments.seconds, *plan) for name, pairs in teams.items()]
     for process in processes:
         with contextlib.suppress(BrokenPipeError):
             process.stdin.close()

@@ -55,6 +55,18 @@ pub struct Loan {
 }
 
 impl Loan {
+    /// A tagged tensor's, which its record tells.
+    fn tagged(block: Range<u64>, object: &Object) -> Self {
+        Self {
+            block,
+            offset: 0,
+            size: object.size,
+            device: object.device,
+            permanent: false,
+            view: None,
+        }
+    }
+
     /// The [`Plan::bytes`] that its block was asked for with.
     pub fn requested(&self) -> u64 {
         requested(self.size, self.block.end - self.block.start)
@@ -173,15 +185,7 @@ impl<V: Vmm> Heap<V> {
         self.loans.get(&address).cloned().or_else(|| {
             let objects = self.objects.read();
             let (block, object) = objects.tagged_block(address)?;
-            let Object { size, device, .. } = *object;
-            Some(Loan {
-                block,
-                offset: 0,
-                size,
-                device,
-                permanent: false,
-                view: None,
-            })
+            Some(Loan::tagged(block, object))
         })
     }
 
@@ -208,21 +212,14 @@ impl<V: Vmm> Heap<V> {
             let (block, object) = tagged.filter(|(_, object)| {
                 object.source == Source::Tensor && !matches!(object.state, State::Freed(_))
             })?;
-            let Object { size, device, .. } = *object;
+            let loan = Loan::tagged(block, object);
             let is_known = objects.is_known_to_graphs(object);
             objects.end(address, state);
             drop(objects);
             if is_known {
                 self.reserve_tag(address);
             }
-            return Some(Loan {
-                block,
-                offset: 0,
-                size,
-                device,
-                permanent: false,
-                view: None,
-            });
+            return Some(loan);
         };
         match &loan.view {
             _ if loan.permanent => {}

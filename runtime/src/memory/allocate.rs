@@ -81,7 +81,11 @@ fn track(
     let mut taken = size.saturating_add(if is_limited { 0 } else { PADDING });
     let mut status = allocate(taken);
     if status == Status::OUT_OF_MEMORY {
-        release::reclaim(memory);
+        // A pool that is merely full must fail without waiting for the GPU, as it does natively.
+        match is_limited {
+            true => memory.with_heap(|heap| heap.reclaim()),
+            false => release::reclaim(memory),
+        };
         taken = size;
         status = allocate(taken);
     }
@@ -107,7 +111,7 @@ fn track(
 fn note_unguarded(memory: &Memory, why: &Error) {
     memory
         .process
-        .note(format!("some allocations have no guard pages: {why}"));
+        .shortfall(format!("some allocations have no guard pages: {why}"));
 }
 
 /// Serves device memory. Whatever gpusafe cannot place goes to `native`, so that errors, out of

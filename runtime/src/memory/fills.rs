@@ -37,10 +37,11 @@ fn words(range: &Range<u64>) -> (u64, u64) {
 
 fn fill(range: &Range<u64>, stream: Stream) -> Result<()> {
     let (start, count) = words(range);
+    if count == 0 {
+        return Ok(());
+    }
     // SAFETY: the callers have just been given the range, and the program has not used it yet.
-    (count != 0)
-        .then(|| unsafe { cuMemsetD32Async(start, PATTERN, count, stream) })
-        .unwrap_or(Ok(()))
+    unsafe { cuMemsetD32Async(start, PATTERN, count, stream) }
 }
 
 fn complain(memory: &Memory, outcome: Result<()>) {

@@ -20,6 +20,7 @@ mod load;
 mod machine;
 mod presets;
 mod relink;
+mod settings;
 mod tally;
 mod threads;
 pub mod tuning;

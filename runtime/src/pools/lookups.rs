@@ -135,7 +135,7 @@ impl Home {
         drop(objects);
 
         if !all_fit {
-            pools.process.note(format!(
+            pools.process.shortfall(format!(
                 "{UNSHADOWED}: there is no room for their shadow memory"
             ));
         }
@@ -149,7 +149,7 @@ impl Home {
 
     /// Stops using the shadow for good.
     fn fail(&mut self, pools: &Pools, why: impl std::fmt::Display) {
-        pools.process.note(format!("{UNSHADOWED}: {why}"));
+        pools.process.shortfall(format!("{UNSHADOWED}: {why}"));
         self.readers.clear();
         let mut objects = pools.objects.write();
         objects.shadows.is_read = false;
@@ -194,7 +194,7 @@ fn enter(pools: &Pools, context: &Context, stream: StreamInfo, end: Point) -> Op
     let home = home.get_or_insert_with(|| Home {
         context: context.id,
         arena: Arena::new(context.gpu.ordinal)
-            .map_err(|status| pools.process.note(format!("{UNSHADOWED}: {status}")))
+            .map_err(|status| pools.process.shortfall(format!("{UNSHADOWED}: {status}")))
             .ok(),
         readers: FxHashMap::default(),
         paused: false,

@@ -120,7 +120,12 @@ fn a_launch_runs_unchecked_and_says_so_rather_than_load_behind_an_endless_kernel
         events(&run),
         "launch original fill, compile, launch original fill"
     );
-    assert!(run.err.contains("a launch ran unchecked"), "{}", run.err);
+    assert!(
+        run.err
+            .contains("WARNING: gpusafe: a launch runs unchecked"),
+        "{}",
+        run.err
+    );
 }
 
 #[test]

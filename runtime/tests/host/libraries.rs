@@ -71,7 +71,7 @@ fn is_unharmed(line: &str) -> String {
 fn a_product_that_reads_32_bytes_too_many_names_its_call_operand_object_and_stacks() {
     let run = run("", "linked gemm 1");
     let run = run.ends(86, &["out-of-bounds read of 192 bytes in global memory"]);
-    assert_eq!(run.out, "");
+    assert!(!run.out.contains("cublasSgemm"), "{}", run.out);
     for words in [
         "in cublasSgemm\n",
         "the access ends 32 bytes after, a 160-byte allocation from cudaMalloc, made at:\n      #0 floats ",

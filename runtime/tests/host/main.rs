@@ -127,9 +127,17 @@ fn zero_size_and_out_of_memory_give_cudas_own_errors() {
 }
 
 #[test]
-fn the_first_finding_stops_the_process_with_its_output_written() {
+fn after_the_first_finding_only_frees_succeed_and_no_output_is_lost() {
+    for end in ["return", "abort", "crash"] {
+        let run = run("1", "", &format!("stopped {end}"));
+        assert_eq!(run.ends(86, &["invalid-free"]).out, "700 700 0\n", "{end}");
+    }
+}
+
+#[test]
+fn the_first_finding_is_the_last() {
     let run = run("1", "", "double");
-    assert_eq!(run.ends(86, &["double-free"]).out, "0\n");
+    assert_eq!(run.ends(86, &["double-free"]).out, "0\n1\n1\n");
     assert!(
         run.err.contains("100-byte allocation") && run.err.contains("program.c:"),
         "{}",
@@ -200,18 +208,21 @@ fn an_unchecked_kernel_that_is_swapped_into_a_graph_gets_canaries_and_is_counted
     }
 }
 
+/// The last two end by `_exit`, which leaves no later chance to report.
+const AFTER_SCAN: [(&str, i32); 3] = [("exit", 86), ("free", 3), ("destroy", 3)];
+
 #[test]
 fn a_canary_that_the_scan_has_just_found_is_reported_before_the_program_goes_on() {
-    for next in ["exit", "free", "destroy"] {
-        run("1", "", &format!("race-scan before {next}")).ends(86, &["canary"]);
+    for (next, status) in AFTER_SCAN {
+        run("1", "", &format!("race-scan before {next}")).ends(status, &["canary"]);
     }
 }
 
 /// A wait can return while another thread's launch is entered in the history but not yet queued.
 #[test]
 fn a_canary_that_the_scan_saw_whole_after_a_wait_is_still_read_at_its_end() {
-    for next in ["exit", "free", "destroy"] {
-        run("1", "", &format!("race-scan after {next}")).ends(86, &["canary"]);
+    for (next, status) in AFTER_SCAN {
+        run("1", "", &format!("race-scan after {next}")).ends(status, &["canary"]);
     }
 }
 
@@ -232,7 +243,8 @@ fn the_last_release_waits_for_findings_even_after_one_that_came_before_any_use()
 
 #[test]
 fn after_a_failure_in_a_green_context_allocations_fail_as_cudas_do() {
-    assert_eq!(run("1", "", "green").ends(3, &[]).out, "710 710\n");
+    let run = run("1", "on-error=continue", "green");
+    assert_eq!(run.ends(86, &["device-assert"]).out, "710 710\n");
 }
 
 #[test]

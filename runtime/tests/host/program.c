@@ -168,6 +168,13 @@ int main(int argc, char **argv) {
     ON("fork") fork_among_threads();
     ON("errors") printf("%d %d\n", cuMemAlloc_v2(&other, 0), cuMemAlloc_v2(&other, 1ull << 35));
     ON("double") for (int i = 0; i < 3; i++) printf("%d\n", cuMemFree_v2(buffer));
+    ON("stopped") {
+        cuMemFree_v2(buffer + 4);
+        printf("%d %d ", cuMemsetD8_v2(buffer, 0, 100), cuMemAlloc_v2(&other, 100));
+        printf("%d\n", cuMemFree_v2(buffer));
+        if (!strcmp(argv[2], "abort")) abort();
+        if (!strcmp(argv[2], "crash")) raise(SIGSEGV);
+    }
     ON("interior") cuMemFree_v2(buffer + 4);
     ON("stack") cuMemFree_v2((uint64_t)&other);
     ON("memset") for (int count = 100; count < 102; count++) cuMemsetD8_v2(buffer, 0, count);

@@ -6,6 +6,12 @@
 # extra-seconds: 60
 # checked: any
 #
+# case: uninitialised
+# each: gpt2+generation+gpt2_graphed resnet50
+# flags: --uninitialised
+# extra-seconds: 60
+# checked: any
+#
 # case: compiled
 # each: resnet50_compiled gpt2_compiled generation_compiled
 # extra-seconds: 90

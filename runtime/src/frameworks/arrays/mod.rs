@@ -42,7 +42,7 @@ fn watch_plugin() -> Option<()> {
     let library = options().and(gpusafe_stacks::library(xla::LIBRARY))?;
     if !SEEN.swap(true, Ordering::Relaxed) && xla::watch(&library).is_none() {
         let cure = "XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async gives them some";
-        process::PROCESS.get()?.note(format!(
+        process::PROCESS.get()?.shortfall(format!(
             "the arrays in this version of JAX's pool have no bounds of their own; {cure}"
         ));
     }

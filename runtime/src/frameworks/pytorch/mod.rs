@@ -151,7 +151,7 @@ pub fn attach(process: &Process) {
     }
     match install(&library) {
         Ok(installed) => SETTLED.store(installed, Ordering::Release),
-        Err(why) => process.note(format!(
+        Err(why) => process.shortfall(format!(
             "PyTorch's tensors have only the bounds of the CUDA allocations that hold them: {why}"
         )),
     }

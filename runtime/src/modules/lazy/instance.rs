@@ -20,22 +20,11 @@ use crate::modules::Modules;
 use crate::modules::build::Built;
 use crate::modules::entries::enter;
 use crate::modules::functions::Finder;
-use crate::modules::{Entry, Kernel, Loaded, Plan, ahead, load, not_loaded};
+use crate::modules::{Entry, Kernel, Loaded, Plan, ahead, load, not_loaded, settings};
 
 /// How long a load waits for the GPU if the launch has checks without it, and if it has none.
 const PATIENCE_FOR_SPEED: Duration = Duration::from_millis(100);
 const PATIENCE_FOR_CHECKS: Duration = Duration::from_secs(5);
-
-/// What a program can set on a function.
-const SETTINGS: [u32; 7] = [
-    attribute::MAX_DYNAMIC_SHARED_BYTES,
-    attribute::SHARED_CARVEOUT,
-    attribute::NON_PORTABLE_CLUSTER_SIZE,
-    attribute::CLUSTER[0],
-    attribute::CLUSTER[1],
-    attribute::CLUSTER[2],
-    attribute::CLUSTER_SCHEDULING,
-];
 
 /// An index into [`KernelPlan::variants`], or none for the entry that looks all bounds up.
 type Index = Option<usize>;
@@ -82,10 +71,6 @@ struct Variant {
     function: Function,
     /// The [`Common::changes`] that it has followed.
     changes: AtomicU32,
-}
-
-fn attribute_of(function: Function, attribute: u32) -> Result<i32> {
-    get(|value| cuFuncGetAttribute(value, attribute, function))
 }
 
 impl Planned {
@@ -205,25 +190,14 @@ impl KernelInstance {
         let variant = planned.slot(index).loaded.get()?;
         let changes = self.common.changes.load(Ordering::Acquire);
         if variant.changes.load(Ordering::Acquire) != changes {
-            self.copy_settings(variant.function);
+            settings::copy(
+                self.original,
+                variant.function,
+                self.common.cache_config.load(Ordering::Relaxed),
+            );
             variant.changes.store(changes, Ordering::Release);
         }
         Some(variant.function)
-    }
-
-    /// A variant that refuses a setting may fail to launch, and then the original runs.
-    #[cold]
-    fn copy_settings(&self, to: Function) {
-        if let config @ 1.. = self.common.cache_config.load(Ordering::Relaxed) {
-            let _ = cuFuncSetCacheConfig(to, config);
-        }
-        for setting in SETTINGS {
-            if let Ok(value) = attribute_of(self.original, setting)
-                && attribute_of(to, setting) != Ok(value)
-            {
-                let _ = cuFuncSetAttribute(to, setting, value);
-            }
-        }
     }
 
     /// Compiles the code for `index`, unless that is loaded or waits to be.
@@ -248,7 +222,8 @@ impl KernelInstance {
     ) -> std::result::Result<Built, String> {
         let Common { name, source, .. } = &*self.common;
         let (_entered, _relaxed) = (Entered::new(self.context), Relaxed::new());
-        let registers = attribute_of(self.original, attribute::REGISTERS).map_err(not_loaded)?;
+        let registers = get(|value| cuFuncGetAttribute(value, attribute::REGISTERS, self.original))
+            .map_err(not_loaded)?;
         source.compile(modules, name, entry, registers.cast_unsigned())
     }
 
@@ -283,7 +258,7 @@ impl KernelInstance {
         if self.failure.get().is_none() {
             let admitted = (self.gate).admit(modules, self.context, is_expected, patience, load);
             if admitted.is_none() && lookup.is_none() && position.is_some() {
-                modules.process.note("a launch ran unchecked, since its checks could not be loaded while another kernel ran".into());
+                modules.process.shortfall("a launch runs unchecked, since its checks cannot be loaded while another kernel runs; CUDA_MODULE_LOADING=EAGER loads them ahead".into());
             }
         }
         let own = self.ready(planned, index).map(|function| (index, function));

@@ -18,18 +18,7 @@ use crate::cuda::{
     function_attribute as attribute, get,
 };
 use crate::modules::Modules;
-use crate::modules::{Entry, Kernel, Loaded, Plan, build, not_loaded};
-
-/// What a program can set on a function.
-const SETTINGS: [u32; 7] = [
-    attribute::MAX_DYNAMIC_SHARED_BYTES,
-    attribute::SHARED_CARVEOUT,
-    attribute::NON_PORTABLE_CLUSTER_SIZE,
-    attribute::CLUSTER[0],
-    attribute::CLUSTER[1],
-    attribute::CLUSTER[2],
-    attribute::CLUSTER_SCHEDULING,
-];
+use crate::modules::{Entry, Kernel, Loaded, Plan, build, not_loaded, settings};
 
 /// What only checks in machine code need to know of a launch.
 #[derive(Clone, Copy, Debug)]
@@ -246,17 +235,11 @@ impl CheckedCopy {
         if self.changes.swap(changes, Ordering::Relaxed) == changes {
             return;
         }
-        // A copy that refuses may fail to launch, and then the original runs.
-        if let config @ 1.. = kernel.cache_config.load(Ordering::Relaxed) {
-            let _ = cuFuncSetCacheConfig(self.function, config);
-        }
-        for setting in SETTINGS {
-            if let Ok(value) = attribute_of(self.original, setting)
-                && attribute_of(self.function, setting) != Ok(value)
-            {
-                let _ = cuFuncSetAttribute(self.function, setting, value.cast_signed());
-            }
-        }
+        settings::copy(
+            self.original,
+            self.function,
+            kernel.cache_config.load(Ordering::Relaxed),
+        );
         let cluster = attribute::CLUSTER.map(|axis| attribute_of(self.original, axis).unwrap_or(0));
         self.cluster_blocks.store(
             cluster.into_iter().fold(1, u32::saturating_mul),
