@@ -46,7 +46,7 @@ pub static TABLE: &[Spec] = &[
         name: "on-error",
         placeholder: "stop|continue",
         default: Some("stop"),
-        help: "After a finding, stop the process, or skip the access and go on",
+        help: "After a finding, fail all later CUDA calls, or skip the access and go on",
         shape: Shape::Text(|o, text| keyword(text).map(|action| o.on_error = action)),
     },
     Spec {

@@ -13,8 +13,7 @@ use crate::contexts::Context;
 use crate::contexts::stack::Frames;
 use crate::cuda::driver::*;
 use crate::cuda::{
-    ContextHandle, Entered, Function, Image, Relaxed, Result, Status,
-    function_attribute as attribute, get,
+    ContextHandle, Entered, Function, Image, Relaxed, Status, function_attribute as attribute, get,
 };
 use crate::modules::Modules;
 use crate::modules::build::Built;
