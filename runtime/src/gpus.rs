@@ -1,10 +1,8 @@
 //! The real driver, for [`gpusafe_memory`].
 
-use std::sync::Arc;
-
 use gpusafe_memory::driver::{Driver, Event, StreamInfo};
 
-use crate::contexts::{Context, Contexts};
+use crate::contexts::Contexts;
 use crate::cuda::driver::*;
 use crate::cuda::{self, Entered, Relaxed, get};
 use crate::metadata::SharedBlock;
@@ -12,13 +10,6 @@ use crate::metadata::SharedBlock;
 pub struct Gpus {
     pub shared: &'static SharedBlock,
     pub contexts: &'static Contexts,
-}
-
-impl Gpus {
-    fn context_on(&self, device: i32) -> Option<Arc<Context>> {
-        let mut all = self.contexts.all().into_iter();
-        all.find(|context| context.gpu.ordinal == device)
-    }
 }
 
 /// Runs `call` in the context of `stream`, unless that is being captured.
@@ -64,7 +55,7 @@ impl Driver for Gpus {
     }
 
     fn write(&self, device: i32, runs: &[(u64, Vec<u8>)]) -> bool {
-        self.context_on(device).is_some_and(|context| {
+        self.contexts.on(device).is_some_and(|context| {
             let written = context.aside(|stream| {
                 // SAFETY: each run has this length. CUDA takes pageable bytes before it returns.
                 runs.iter().try_for_each(|(address, bytes)| unsafe {
@@ -76,7 +67,7 @@ impl Driver for Gpus {
     }
 
     fn read(&self, device: i32, address: u64, bytes: &mut [u8]) -> bool {
-        self.context_on(device).is_some_and(|context| {
+        self.contexts.on(device).is_some_and(|context| {
             // SAFETY: `bytes` has this length, and outlives the wait for the stream.
             let read = context.aside(|stream| unsafe {
                 cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr(), address, bytes.len(), stream)

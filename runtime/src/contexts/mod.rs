@@ -168,6 +168,12 @@ impl Contexts {
             .cloned()
     }
 
+    /// Some context of that GPU.
+    pub fn on(&self, device: i32) -> Option<Arc<Context>> {
+        let live = self.live.read();
+        (live.iter().find(|context| context.gpu.ordinal == device)).cloned()
+    }
+
     /// The context that `handle` counts as.
     pub fn whole(&self, handle: ContextHandle) -> ContextHandle {
         let green = self.green.read();

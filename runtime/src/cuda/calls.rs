@@ -1,6 +1,6 @@
 //! Small safe wrappers around the driver's entry points.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 
 use super::driver::*;
 use super::types::*;
@@ -49,6 +49,18 @@ pub unsafe fn string(text: *const c_char) -> Option<String> {
     // SAFETY: the caller's promise.
     let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })?;
     Some(text.to_string_lossy().into_owned())
+}
+
+/// The parameters of a node, if it is of `kind`.
+///
+/// # Safety
+/// `params` is null or a `CUgraphNodeParams`, and `T` is the member for `kind`.
+pub unsafe fn node_params<T: Copy>(params: *const c_void, kind: u32) -> Option<T> {
+    (!params.is_null())
+        // SAFETY: the caller's promise; the union is larger than any member.
+        .then(|| unsafe { params.cast::<NodeParams<T>>().read_unaligned() })
+        .filter(|params| params.kind == kind)
+        .map(|params| params.of_kind)
 }
 
 /// While it lives, a context is current on this thread.

@@ -95,6 +95,7 @@ functions! {
     safe fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, device: i32);
     safe fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: i32);
     safe fn cuDeviceTotalMem_v2(bytes: &mut u64, device: i32);
+    safe fn cuDeviceCanAccessPeer(can: &mut i32, peer: i32, owner: i32);
     safe fn cuDeviceGetMemPool(pool: &mut Pool, device: i32);
     safe fn cuDeviceGetDefaultMemPool(pool: &mut Pool, device: i32);
     safe fn cuDevicePrimaryCtxGetState(device: i32, flags: &mut u32, active: &mut i32);
@@ -116,6 +117,10 @@ functions! {
     safe fn cuStreamCreateWithPriority(stream: &mut Stream, flags: u32, priority: i32);
     safe fn cuStreamGetCtx(stream: Stream, context: &mut ContextHandle);
     safe fn cuStreamIsCapturing(stream: Stream, status: &mut u32);
+    safe fn cuStreamGetCaptureInfo_v2(
+        stream: Stream, status: &mut u32, id: &mut u64, graph: &mut Graph, after: &mut *const Node, count: &mut usize
+    );
+    unsafe fn cuStreamUpdateCaptureDependencies(stream: Stream, after: *const Node, count: usize, flags: u32);
     safe fn cuStreamGetId(stream: Stream, id: &mut u64);
     safe fn cuEventCreate(event: &mut Event, flags: u32);
     safe fn cuEventRecord(event: Event, stream: Stream);
@@ -150,6 +155,13 @@ functions! {
     unsafe fn cuMemcpyDtoDAsync_v2(target: u64, source: u64, bytes: u64, stream: Stream);
     unsafe fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, size: usize, stream: Stream);
     unsafe fn cuMemsetD32Async(to: u64, value: u32, count: u64, stream: Stream);
+    unsafe fn cuMemcpyPeer(to: u64, to_context: usize, from: u64, from_context: usize, size: u64);
+    unsafe fn cuMemcpyPeer_ptds(to: u64, to_context: usize, from: u64, from_context: usize, size: u64);
+    unsafe fn cuMemcpyPeerAsync(to: u64, to_context: usize, from: u64, from_context: usize, size: u64, stream: Stream);
+    unsafe fn cuMemcpy3DPeer(copy: &Copy3d);
+    unsafe fn cuMemcpy3DPeer_ptds(copy: &Copy3d);
+    unsafe fn cuMemcpy3DPeerAsync(copy: &Copy3d, stream: Stream);
+    unsafe fn cuPointerGetAttribute(value: *mut u32, attribute: u32, address: u64);
     unsafe fn cuMemsetD8Async(to: u64, value: u8, size: u64, stream: Stream);
 
     unsafe fn cuModuleLoadData(module: *mut Image, image: *const c_void);
@@ -184,6 +196,14 @@ functions! {
     safe fn cuLinkComplete(state: LinkState, cubin: &mut *const u8, size: &mut usize);
     safe fn cuLinkDestroy(state: LinkState);
 
+    unsafe fn cuUserObjectCreate(
+        object: &mut UserObject, data: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void), references: u32, flags: u32
+    );
+    safe fn cuUserObjectRelease(object: UserObject, references: u32);
+    safe fn cuGraphRetainUserObject(graph: Graph, object: UserObject, references: u32, flags: u32);
+    safe fn cuGraphCreate(graph: &mut Graph, flags: u32);
+    unsafe fn cuGraphAddMemcpyNode(node: &mut Node, graph: Graph, after: *const Node, count: usize, copy: &Copy3d, context: ContextHandle);
+    unsafe fn cuGraphAddChildGraphNode(node: &mut Node, graph: Graph, after: *const Node, count: usize, child: Graph);
     safe fn cuGraphDestroy(graph: Graph);
     safe fn cuGraphKernelNodeGetAttribute(node: Node, attribute: u32, value: &mut [u64; 8]);
     unsafe fn cuGraphGetNodes(graph: Graph, nodes: *mut Node, count: &mut usize);

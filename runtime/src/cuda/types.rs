@@ -18,8 +18,10 @@ impl Status {
     pub const SUCCESS: Self = Self(0);
     pub const INVALID_VALUE: Self = Self(1);
     pub const OUT_OF_MEMORY: Self = Self(2);
+    pub const INVALID_DEVICE: Self = Self(101);
     pub const INVALID_CONTEXT: Self = Self(201);
     pub const MAP_FAILED: Self = Self(205);
+    pub const PEER_ACCESS_UNSUPPORTED: Self = Self(217);
     pub const NOT_FOUND: Self = Self(500);
     pub const NOT_READY: Self = Self(600);
     pub const ILLEGAL_ADDRESS: Self = Self(700);
@@ -78,6 +80,8 @@ handles! {
     Node,
     /// A `CUgraphExec`.
     GraphExec,
+    /// A `CUuserObject`.
+    UserObject,
     /// A `CUlinkState`.
     LinkState,
 }
@@ -359,6 +363,27 @@ pub struct Copy3d {
     pub depth: u64,
 }
 
+/// `CUDA_MEMCPY_NODE_PARAMS`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CopyNodeParams {
+    flags: [u32; 2],
+    pub context: ContextHandle,
+    pub copy: Copy3d,
+}
+
+/// `CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL`.
+pub const SOURCE_READ_DURING_CALL: u32 = 2;
+
+/// `CUmemcpyAttributes`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CopyAttributes {
+    pub order: u32,
+    hints: [Location; 2],
+    flags: u32,
+}
+
 /// `CUmemcpy3DOperand`, as a pointer. Lengths count elements, and zero means tightly packed.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -414,6 +439,7 @@ const _: () = {
     assert!(size_of::<AllocNodeParams>() == 120);
     assert!(size_of::<Copy2d>() == 128);
     assert!(size_of::<Copy3d>() == 200);
+    assert!(size_of::<CopyAttributes>() == 24);
     assert!(size_of::<BatchCopy3d>() == 112);
     assert!(size_of::<BatchWord>() == 48);
 };

@@ -5,11 +5,13 @@
 use std::ffi::c_void;
 use std::ops::Range;
 
-use super::nodes::node_params;
 use super::{LAUNCHES, Launches};
-use crate::cuda::{AllocNodeParams, ContextHandle, Graph, Node, NodeParams, Status, node_type};
+use crate::cuda::{
+    AllocNodeParams, ContextHandle, Graph, Node, NodeParams, Status, node_params, node_type,
+};
 use crate::history::{padded, unpadded};
 use crate::interpose::{Out, hooks};
+use crate::memory::crossings;
 
 /// An allocation node of an executable graph.
 #[derive(PartialEq, Eq)]
@@ -65,7 +67,8 @@ fn add_node(
     {
         return add_allocation(launches, params, |params| &mut params.of_kind, add);
     }
-    let status = add();
+    // SAFETY: a pointer argument.
+    let status = unsafe { crossings::set_any_node(launches.memory, params.as_ptr().cast(), add) };
     if let Some(node) = node.get().filter(|_| status.is_ok()) {
         // SAFETY: a pointer argument.
         unsafe {

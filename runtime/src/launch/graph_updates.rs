@@ -3,13 +3,16 @@
 use std::ffi::c_void;
 
 use super::graph_memory::replace_nodes;
-use super::nodes::{KernelNode, node_params};
+use super::nodes::KernelNode;
 use super::survey::{Names, Survey};
 use super::{LAUNCHES, Launches};
 use crate::cuda::{
-    ContextHandle, Graph, GraphExec, KernelNodeParams, Node, OldKernelNodeParams, Status, node_type,
+    ContextHandle, Copy3d, Graph, GraphExec, KernelNodeParams, MemsetNodeParams, Node,
+    OldKernelNodeParams, Status, node_params, node_type,
 };
 use crate::interpose::{Call, hooks, read};
+use crate::memory::crossings;
+use crate::memory::transfers::Transfer;
 use crate::modules::{check_node, with_checked_nodes};
 
 /// The program has given a node new parameters, in place of any variant.
@@ -132,14 +135,26 @@ hooks! {
         let (kernel, child) = unsafe { (node_params(params, node_type::KERNEL), node_params(params, node_type::GRAPH)) };
         match child {
             Some(child) => set_child(launches, call, exec, node, child),
-            None => call.then(|| {
-                forget_spans(launches, exec, node);
-                kernel_node_set(launches, exec, node, kernel);
-            }),
+            None => {
+                let set = || call.then(|| {
+                    forget_spans(launches, exec, node);
+                    kernel_node_set(launches, exec, node, kernel);
+                });
+                // SAFETY: a pointer argument.
+                unsafe { crossings::set_any_node(launches.memory, params, set) }
+            }
         }
     };
-    fn cuGraphExecMemcpyNodeSetParams | cuGraphExecMemsetNodeSetParams(exec: GraphExec, node: Node, params: *const c_void, context: ContextHandle) =
-        |launches, call| call.then(|| forget_spans(launches, exec, node));
+    fn cuGraphExecMemcpyNodeSetParams(exec: GraphExec, node: Node, copy: *const Copy3d, context: ContextHandle) = |launches, call| {
+        // SAFETY: a pointer argument.
+        let copy = unsafe { read(copy) }.map(Transfer::Copy);
+        crossings::set_node(launches.memory, context, copy, || call.then(|| forget_spans(launches, exec, node)))
+    };
+    fn cuGraphExecMemsetNodeSetParams(exec: GraphExec, node: Node, set: *const MemsetNodeParams, context: ContextHandle) = |launches, call| {
+        // SAFETY: a pointer argument.
+        let set = unsafe { read(set) }.map(Transfer::memset_node);
+        crossings::set_node(launches.memory, context, set, || call.then(|| forget_spans(launches, exec, node)))
+    };
     fn cuGraphExecChildGraphNodeSetParams(exec: GraphExec, node: Node, child: Graph) =
         |launches, call| set_child(launches, call, exec, node, child);
     fn cuGraphNodeSetEnabled(exec: GraphExec, node: Node, enabled: u32) =

@@ -1,6 +1,5 @@
 //! The kernel nodes of an executable graph, and the variants that they are given.
 
-use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -12,10 +11,9 @@ use super::arguments::{Arguments, Shape};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuGraphExecKernelNodeSetParams_v2, cuGraphKernelNodeGetAttribute};
 use crate::cuda::{
-    ContextHandle, Function, GraphExec, KernelNodeParams, LaunchAttribute, Node, NodeParams, get,
+    ContextHandle, Function, GraphExec, KernelNodeParams, LaunchAttribute, Node, get,
 };
 use crate::history::{Invocation, Pointers};
-use crate::interpose::read;
 use crate::modules::Reads;
 use crate::modules::{Choice, Entry, Kernel, is_device_updatable};
 use gpusafe_memory::objects::Extents;
@@ -80,17 +78,6 @@ impl Binding {
             .map_err(|status| tracing::debug!("cannot set a graph's kernel node: {status}"))
             .is_ok()
     }
-}
-
-/// The parameters of a node, if it is of `kind`.
-///
-/// # Safety
-/// `params` is null or a `CUgraphNodeParams`, and `T` is the member for `kind`.
-pub unsafe fn node_params<T: Copy>(params: *const c_void, kind: u32) -> Option<T> {
-    // SAFETY: the caller's promise; the union is larger than any member.
-    unsafe { read(params.cast::<NodeParams<T>>()) }
-        .filter(|params| params.kind == kind)
-        .map(|params| params.of_kind)
 }
 
 impl KernelNode {

@@ -16,7 +16,7 @@ use crate::cuda::{Copy3d, Graph, MemsetNodeParams, Node, Result, Status, get, no
 use crate::findings::Span;
 use crate::history::Invocation;
 use crate::history::unpadded;
-use crate::memory::copies::spans_3d;
+use crate::memory::transfers::spans_3d;
 use gpusafe_memory::objects::{Extents, Object, State};
 
 /// A graph's nodes in the order of their making, and its edges by the places of their ends there.

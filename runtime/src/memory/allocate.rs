@@ -51,7 +51,11 @@ fn place(
     };
     let attempt = || memory.with_heap(|heap| heap.allocate(&request));
     match attempt() {
-        Err(Error::OutOfMemory | Error::OverQuota) if release::reclaim(memory) => attempt(),
+        Err(Error::OutOfMemory | Error::OverQuota)
+            if release::reclaim(memory, context.gpu.ordinal) =>
+        {
+            attempt()
+        }
         outcome => outcome,
     }
 }
@@ -84,7 +88,7 @@ fn track(
         // A pool that is merely full must fail without waiting for the GPU, as it does natively.
         match is_limited {
             true => memory.with_heap(|heap| heap.reclaim()),
-            false => release::reclaim(memory),
+            false => release::reclaim(memory, context.gpu.ordinal),
         };
         taken = size;
         status = allocate(taken);

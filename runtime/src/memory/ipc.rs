@@ -63,7 +63,6 @@ impl Ticket {
 struct Import {
     mapping: Mapping,
     opened: u32,
-    context: ContextHandle,
 }
 
 #[derive(Default)]
@@ -71,7 +70,8 @@ pub struct Ipc {
     server: Option<[u8; 16]>,
     /// The id of each object that has a handle, by its base.
     exported: FxHashMap<u64, u64>,
-    imports: FxHashMap<Ticket, Import>,
+    /// Each context that opens a handle has a mapping of its own, which dies with it.
+    imports: FxHashMap<(Ticket, ContextHandle), Import>,
 }
 
 fn socket(server: [u8; 16]) -> io::Result<SocketAddr> {
@@ -160,9 +160,10 @@ fn export(memory: &'static Memory, address: u64) -> Result<IpcHandle> {
     let mut ipc = memory.ipc.lock();
     let server = match ipc.server {
         Some(server) => server,
-        None => *ipc
-            .server
-            .insert(start_server(memory).map_err(|_| Status::MAP_FAILED)?),
+        None => {
+            let server = start_server(memory).map_err(|_| Status::MAP_FAILED)?;
+            *ipc.server.insert(server)
+        }
     };
     if ipc.exported.len().is_power_of_two() {
         let objects = memory.objects.read();
@@ -189,8 +190,7 @@ fn open(memory: &Memory, ticket: Ticket) -> Result<u64> {
     // Fetched without the lock, since the other process may be asking this one at the same time.
     let fd = fetch(&ticket).map_err(|_| Status::INVALID_VALUE)?;
     let mut ipc = memory.ipc.lock();
-    if let Some(import) = ipc.imports.get_mut(&ticket) {
-        import.mapping.protect(device, Protection::ReadWrite)?;
+    if let Some(import) = ipc.imports.get_mut(&(ticket, context.handle)) {
         import.opened += 1;
         return Ok(import.mapping.address() + ticket.offset);
     }
@@ -209,27 +209,18 @@ fn open(memory: &Memory, ticket: Ticket) -> Result<u64> {
         Protection::ReadWrite,
     );
     cuMemRelease(handle)?;
-    let mapping = mapping?;
+    let mapping = mapping.map_err(|status| match status {
+        Status::INVALID_DEVICE => Status::PEER_ACCESS_UNSUPPORTED,
+        status => status,
+    })?;
     // Like CUDA, which enables peer access lazily here, let every GPU in that can reach it.
-    for peer in cuda::devices().filter(|&peer| {
-        peer != device
-            && memory
-                .contexts
-                .all()
-                .iter()
-                .any(|context| context.gpu.ordinal == peer)
-    }) {
+    for peer in cuda::devices().filter(|&peer| peer != device && memory.contexts.on(peer).is_some())
+    {
         let _ = mapping.protect(peer, Protection::ReadWrite);
     }
     let base = mapping.address() + ticket.offset;
-    ipc.imports.insert(
-        ticket,
-        Import {
-            mapping,
-            opened: 1,
-            context: context.handle,
-        },
-    );
+    ipc.imports
+        .insert((ticket, context.handle), Import { mapping, opened: 1 });
     let object = Object::new(
         base,
         ticket.size,
@@ -247,19 +238,19 @@ fn open(memory: &Memory, ticket: Ticket) -> Result<u64> {
 /// None if `base` is not one of gpusafe's imports.
 fn close(memory: &Memory, base: u64) -> Option<Result<()>> {
     let mut ipc = memory.ipc.lock();
-    let (&ticket, import) = ipc
+    let (&(ticket, context), import) = ipc
         .imports
         .iter_mut()
-        .find(|(ticket, import)| import.mapping.address() + ticket.offset == base)?;
+        .find(|((ticket, _), import)| import.mapping.address() + ticket.offset == base)?;
     import.opened -= 1;
     if import.opened > 0 {
         return Some(Ok(()));
     }
-    let import = ipc.imports.remove(&ticket)?;
+    let _unmapped_last = ipc.imports.remove(&(ticket, context))?;
     drop(ipc);
     let waited = memory
         .contexts
-        .find(import.context)
+        .find(context)
         .map_or(Ok(()), |context| memory.findings.synchronize(&context));
     let state = State::Freed(gpusafe_stacks::capture());
     let mut objects = memory.objects.write();
@@ -273,12 +264,20 @@ fn close(memory: &Memory, base: u64) -> Option<Result<()>> {
     }))
 }
 
+/// Lets GPU `peer` into those of the opened buffers that it can reach.
+pub fn admit(memory: &Memory, peer: i32) {
+    let _relaxed = Relaxed::new();
+    for import in memory.ipc.lock().imports.values() {
+        let _ = import.mapping.protect(peer, Protection::ReadWrite);
+    }
+}
+
 pub fn context_ended(memory: &Memory, context: &Context) {
     memory
         .ipc
         .lock()
         .imports
-        .retain(|_, import| import.context != context.handle);
+        .retain(|&(_, owner), _| owner != context.handle);
 }
 
 hooks! {

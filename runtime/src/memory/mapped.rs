@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 
-use super::queries::set_peer_access;
+use super::peers::{self, Pair};
 use super::{MEMORY, Memory};
 use crate::contexts::Context;
 use crate::cuda::driver::{
@@ -209,9 +209,8 @@ hooks! {
     fn cuMemSetAccess(address: u64, size: u64, access: *const AccessDesc, count: usize) = |memory, call| call.then(|| {
         let Some(owner) = memory.with_heap(|heap| heap.device_of(address)) else { return };
         // SAFETY: a pointer argument.
-        let peers = unsafe { slice(access, count) }.iter().filter(|access| access.flags != 0 && access.location.kind == Location::DEVICE);
-        for peer in peers.map(|access| access.location.id).filter(|&peer| peer != owner) {
-            set_peer_access(memory, owner, peer);
+        for peer in peers::admitted(unsafe { slice(access, count) }) {
+            peers::grant(memory, Pair { owner, peer });
         }
     });
     fn cuMemHostRegister | cuMemHostRegister_v2(host: u64, size: u64, flags: u32) = |memory, call| call.then(|| {

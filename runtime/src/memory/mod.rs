@@ -2,17 +2,19 @@
 
 mod allocate;
 pub mod copies;
+pub mod crossings;
 pub mod fills;
 mod free;
 pub mod ipc;
 mod mapped;
 mod ordered_pools;
+mod peers;
 mod pinned;
 mod queries;
 mod release;
+mod staging;
 mod tensor_maps;
-
-use std::sync::atomic::AtomicBool;
+pub mod transfers;
 
 use gpusafe_memory::heap::{Heap, Notice};
 use gpusafe_memory::objects::Registry;
@@ -36,10 +38,12 @@ pub const HOOKS: &[Hooks] = &[
     allocate::HOOKS,
     copies::HOOKS,
     fills::HOOKS,
+    crossings::HOOKS,
     free::HOOKS,
     ipc::HOOKS,
     mapped::HOOKS,
     ordered_pools::HOOKS,
+    peers::HOOKS,
     queries::HOOKS,
     tensor_maps::HOOKS,
 ];
@@ -57,14 +61,12 @@ pub struct Memory {
     heap: &'static Mutex<Heap<DriverVmm>>,
     /// Lets a framework that was loaded late be noticed.
     before_allocation: fn(&Process),
-    /// Those that CUDA serves and that have a size limit.
-    limited_pools: Mutex<rustc_hash::FxHashSet<crate::cuda::Pool>>,
+    unserved_pools: Mutex<rustc_hash::FxHashMap<crate::cuda::Pool, ordered_pools::Unserved>>,
     ranges: Mutex<mapped::Ranges>,
     ipc: Mutex<ipc::Ipc>,
     fills: fills::Fills,
     pub pinned: pinned::PinnedCache,
-    /// Some context may reach another's memory.
-    peers: AtomicBool,
+    peers: peers::Peers,
 }
 
 impl Memory {
@@ -84,12 +86,12 @@ impl Memory {
             findings,
             heap,
             before_allocation,
-            limited_pools: Mutex::default(),
+            unserved_pools: Mutex::default(),
             ranges: Mutex::default(),
             ipc: Mutex::default(),
             fills: Default::default(),
             pinned: Default::default(),
-            peers: AtomicBool::new(false),
+            peers: peers::Peers::new(),
         }
     }
 

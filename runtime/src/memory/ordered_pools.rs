@@ -1,9 +1,11 @@
 //! Stream-ordered pools. The heap serves those of ordinary memory that cannot be exported.
 
+use std::collections::BTreeSet;
+
 use gpusafe_memory::heap::PoolUsage;
 use gpusafe_memory::objects::Source;
 
-use super::queries::set_peer_access;
+use super::peers::{self, Pair};
 use super::{MEMORY, Memory};
 use crate::cuda::driver::cuDeviceGetDefaultMemPool;
 use crate::cuda::{self, ALLOCATION_PINNED, AccessDesc, Location, Pool, PoolProps, get};
@@ -15,6 +17,14 @@ const RESERVED: u32 = 5;
 const RESERVED_HIGH: u32 = 6;
 const USED: u32 = 7;
 const USED_HIGH: u32 = 8;
+
+/// What the program has said of a pool that the heap does not serve, or not yet.
+#[derive(Default)]
+pub struct Unserved {
+    is_limited: bool,
+    /// The GPUs that it lets in.
+    peers: BTreeSet<i32>,
+}
 
 /// Runs `visit` on the books of `pool`, if the heap serves it.
 pub fn served<T>(memory: &Memory, pool: Pool, visit: impl Fn(&mut PoolUsage) -> T) -> Option<T> {
@@ -39,6 +49,16 @@ pub fn served<T>(memory: &Memory, pool: Pool, visit: impl Fn(&mut PoolUsage) -> 
                 },
             )
         });
+        let unserved = memory.unserved_pools.lock().remove(&pool);
+        for peer in unserved.unwrap_or_default().peers {
+            peers::grant(
+                memory,
+                Pair {
+                    owner: device,
+                    peer,
+                },
+            );
+        }
         known()
     })
 }
@@ -49,7 +69,7 @@ fn current_device() -> Option<i32> {
 
 /// Whether CUDA serves `pool`, and would count padding against a limit.
 pub fn is_limited(memory: &Memory, pool: Pool) -> bool {
-    memory.limited_pools.lock().contains(&pool)
+    (memory.unserved_pools.lock().get(&pool)).is_some_and(|pool| pool.is_limited)
 }
 
 hooks! {
@@ -61,12 +81,12 @@ hooks! {
             let usage = PoolUsage { device: props.location.id, limit: props.max_size, ..PoolUsage::default() };
             memory.with_heap(|heap| heap.add_pool(pool, usage));
         } else if props.max_size != 0 {
-            memory.limited_pools.lock().insert(pool);
+            memory.unserved_pools.lock().entry(pool).or_default().is_limited = true;
         }
     });
     fn cuMemPoolDestroy(pool: Pool) = |memory, call| {
         memory.with_heap(|heap| heap.remove_pool(pool));
-        memory.limited_pools.lock().remove(&pool);
+        memory.unserved_pools.lock().remove(&pool);
         memory.objects.write().forget_freed(&Source::StreamOrdered(pool));
         call.forward()
     };
@@ -94,12 +114,11 @@ hooks! {
         });
     });
     fn cuMemPoolSetAccess(pool: Pool, access: *const AccessDesc, count: usize) = |memory, call| call.then(|| {
-        let Some(owner) = served(memory, pool, |usage| usage.device) else {
-            return;
-        };
         // SAFETY: a pointer argument. Access is per device here, so it is never taken back.
-        for access in unsafe { slice(access, count) }.iter().filter(|access| access.flags != 0 && access.location.kind == Location::DEVICE) {
-            set_peer_access(memory, owner, access.location.id);
+        let admitted = peers::admitted(unsafe { slice(access, count) });
+        match served(memory, pool, |usage| usage.device) {
+            Some(owner) => admitted.for_each(|peer| _ = peers::grant(memory, Pair { owner, peer })),
+            None => memory.unserved_pools.lock().entry(pool).or_default().peers.extend(admitted),
         }
     });
 }

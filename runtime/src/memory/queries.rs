@@ -1,10 +1,9 @@
-//! Calls that ask about memory, answered as if CUDA had allocated it, and peer access.
+//! Calls that ask about memory, answered as if CUDA had allocated it.
 
 use std::ffi::{c_char, c_void};
-use std::sync::atomic::Ordering;
 
 use super::{MEMORY, Memory};
-use crate::cuda::{self, ContextHandle, Image, Status, Stream};
+use crate::cuda::{self, Image, Status, Stream};
 use crate::interpose::{Out, hooks, slice};
 use gpusafe_memory::objects::{Object, Source};
 
@@ -73,17 +72,6 @@ fn correct(object: &Object, attribute: u32, value: Out<c_void>) {
         attribute::HANDLE_TYPES => value.cast().set(0_u32),
         attribute::POOL => value.cast().set(pool.unwrap_or_default()),
         _ => {}
-    }
-}
-
-/// Lets device `peer` reach all placed memory of device `owner`.
-pub fn set_peer_access(memory: &Memory, owner: i32, peer: i32) {
-    memory.peers.store(true, Ordering::Relaxed);
-    if let Err(error) = memory.with_heap(|heap| heap.allocator().set_peer_access(owner, peer, true))
-    {
-        memory.process.note(format!(
-            "GPU {peer} could not be given access to the memory of GPU {owner}: {error}"
-        ));
     }
 }
 
@@ -167,9 +155,4 @@ hooks! {
         });
         call.forward()
     };
-    fn cuCtxEnablePeerAccess(owner: ContextHandle, flags: u32) = |memory, call| call.then(|| {
-        if let (Ok(owner), Ok(peer)) = (memory.contexts.get(owner), memory.contexts.current()) {
-            set_peer_access(memory, owner.gpu.ordinal, peer.gpu.ordinal);
-        }
-    });
 }

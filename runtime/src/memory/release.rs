@@ -1,6 +1,5 @@
 //! The parts of a free that wait for the GPU, which the heap never does.
 
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use gpusafe_memory::heap::When;
@@ -10,29 +9,27 @@ use super::Memory;
 use super::{ipc, mapped};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuMemFree_v2, cuMemFreeHost};
-use crate::cuda::{Entered, Relaxed, Result, Status};
+use crate::cuda::{Entered, Relaxed, Status};
 use crate::findings::host;
 
-/// How long an allocation that finds no memory waits for frees, while a capture forbids a real wait.
+/// How long an allocation that finds no memory waits for frees, where a real wait could hang or
+/// would end a capture.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Waits, as CUDA's own free does, for every context that may be using `object`.
-fn wait_for_users(memory: &Memory, object: &Object) -> Result<()> {
-    let shared = !object.placed || memory.peers.load(Ordering::Relaxed);
-    let uses = |context: &Context| {
-        shared
-            || (object.context).map_or(context.gpu.ordinal == object.device, |owner| {
-                owner == context.handle
-            })
-    };
-    (memory.contexts.all().iter())
-        .filter(|context| uses(context))
-        .try_for_each(|context| memory.findings.synchronize(context))
+/// Whether CUDA's own free of `object` would wait for `context`.
+fn waits_for(object: &Object, context: &Context) -> bool {
+    let is_there = context.gpu.ordinal == object.device;
+    !object.placed || (object.context).map_or(is_there, |owner| owner == context.handle)
 }
 
-/// Frees `object` once its users are done, which it waits for if it can.
+/// Frees `object` once its users are done. It never waits for another GPU, whose kernel may be
+/// waiting for this thread.
 pub fn free_now(memory: &Memory, object: Object) -> Status {
-    let waited = wait_for_users(memory, &object);
+    let mut contexts = memory.contexts.all();
+    let count = contexts.len();
+    contexts.retain(|context| waits_for(&object, context));
+    let waits_for_all = contexts.len() == count;
+    let waited = (contexts.iter()).try_for_each(|context| memory.findings.synchronize(context));
     if waited == Err(Status::CAPTURE_UNSUPPORTED) {
         memory.with_heap(|heap| {
             heap.free(object, When::Settled);
@@ -44,19 +41,26 @@ pub fn free_now(memory: &Memory, object: Object) -> Status {
         // Name the fault while the object still looks as it did then.
         memory.findings.explain(status);
     }
+    let is_shared = !waits_for_all && memory.peers.is_shared(object.device);
     let has_releases = memory.with_heap(|heap| {
-        heap.free(object, When::Now);
+        if is_shared {
+            heap.free(object, When::Settled);
+            heap.poll();
+        } else {
+            heap.free(object, When::Now);
+        }
         heap.after_wait();
         heap.has_releases()
     });
     memory.findings.await_reports();
-    if has_releases {
+    if has_releases && waits_for_all {
         release_foreign(memory);
     }
     waited.into()
 }
 
-/// Has CUDA free those of its own objects that have left the quarantine. False if there were none.
+/// Has CUDA free those of its own objects that have left the quarantine, which waits for every GPU.
+/// False if there were none.
 fn release_foreign(memory: &Memory) -> bool {
     let mut any = false;
     // CUDA's free waits for the context, which would invalidate a capture.
@@ -79,24 +83,21 @@ fn release_foreign(memory: &Memory) -> bool {
     any
 }
 
-/// Gives back all freed memory, waiting for the GPU if need be. False if there was none.
-pub fn reclaim(memory: &Memory) -> bool {
+/// Gives back all freed memory, waiting for GPU `device` if need be. False if there was none.
+pub fn reclaim(memory: &Memory, device: i32) -> bool {
     let reclaim = || memory.with_heap(|heap| (heap.reclaim(), heap.awaits_the_gpu()));
     let (mut any, mut waits) = reclaim();
+    let (own, others): (Vec<_>, Vec<_>) =
+        (memory.contexts.all().into_iter()).partition(|context| context.gpu.ordinal == device);
     let start = Instant::now();
     while waits && start.elapsed() < PATIENCE {
-        let all = memory.contexts.all();
-        let waited = all
-            .iter()
-            .try_for_each(|context| memory.findings.synchronize(context));
+        let waited = (own.iter()).try_for_each(|context| memory.findings.synchronize(context));
+        let may_progress = waited == Err(Status::CAPTURE_UNSUPPORTED) || !others.is_empty();
         let (more, still) = reclaim();
-        (any, waits) = (
-            any || more,
-            still && waited == Err(Status::CAPTURE_UNSUPPORTED),
-        );
+        (any, waits) = (any || more, still && may_progress);
         std::thread::sleep(Duration::from_micros(200));
     }
-    release_foreign(memory) || any
+    others.is_empty() && release_foreign(memory) || any
 }
 
 /// Takes an object that CUDA made off the quota. The allocator does so for those that it placed.

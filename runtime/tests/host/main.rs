@@ -1,5 +1,6 @@
 //! The runtime's host side, preloaded into a real process against a stand-in for libcuda.
 
+mod gpus;
 mod kernels;
 mod libraries;
 mod limits;
