@@ -95,6 +95,11 @@ impl Process {
         notes.len() < MAX_NOTES && notes.insert(note)
     }
 
+    /// Takes back a note that has stopped being true.
+    pub fn retract(&self, note: &str) {
+        self.notes.lock().remove(note);
+    }
+
     pub fn notes(&self) -> BTreeSet<String> {
         self.notes.lock().clone()
     }

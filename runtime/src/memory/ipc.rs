@@ -34,6 +34,11 @@ const MAGIC: [u8; 8] = *b"gpusafe1";
 /// How long either side waits for the other.
 const PATIENCE: Duration = Duration::from_secs(30);
 
+/// A reader without gpusafe gets only `cudaErrorInvalidValue`, and the exporter never hears of it. So
+/// the summary says this unless some handle was opened.
+const UNOPENED: &str = "no process opened this one's IPC handles; one that does must run under gpusafe \
+    too, as the same user or root, in the same network namespace";
+
 /// What a handle says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct Ticket {
@@ -115,6 +120,7 @@ fn answer(memory: &Memory, mut client: UnixStream) -> io::Result<()> {
         (DriverVmm.export(piece.handle))
             .map_err(|error| io::Error::other(Status(error.0).to_string()))
     })?;
+    memory.process.retract(UNOPENED);
     let rights = [ControlMessage::ScmRights(&[fd.as_raw_fd()])];
     sendmsg::<()>(
         client.as_raw_fd(),
@@ -162,6 +168,7 @@ fn export(memory: &'static Memory, address: u64) -> Result<IpcHandle> {
         Some(server) => server,
         None => {
             let server = start_server(memory).map_err(|_| Status::MAP_FAILED)?;
+            memory.process.note(UNOPENED.into());
             *ipc.server.insert(server)
         }
     };

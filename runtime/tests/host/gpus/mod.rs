@@ -154,3 +154,10 @@ fn ranks_open_each_others_buffers() {
     }
     assert!(as_native(APART, "ranks").out.starts_with("217 rank"));
 }
+
+#[test]
+fn an_exporter_says_what_a_reader_without_gpusafe_needs() {
+    let run = run(PEERS, "1", "export");
+    assert_eq!(run.ends(3, &[]).out, "1\n");
+    assert!(run.err.contains("under gpusafe too"), "{}", run.err);
+}
