@@ -54,8 +54,8 @@ fn of_span(span: Span, object: Option<&Object>) -> Finding {
     }
 }
 
-pub fn bad_span(findings: &Findings, name: &str, span: Span, object: Option<&Object>) {
-    bad_call(findings, name, of_span(span, object), object);
+pub fn bad_span(findings: &Findings, name: &str, span: Span, object: Option<&Object>) -> Verdict {
+    bad_call(findings, name, of_span(span, object), object)
 }
 
 /// `span` is an operand of the library call `name`, and `notes` say which.

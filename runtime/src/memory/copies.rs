@@ -1,6 +1,7 @@
 //! Copies and memsets, checked against exact bounds before they run.
 
 use gpusafe_memory::objects::Registry;
+use gpusafe_report::Verdict;
 use smallvec::SmallVec;
 
 use super::crossings::{self, Timing};
@@ -12,7 +13,7 @@ use crate::cuda::{
 use crate::findings::{self, Finder, Span, host};
 use crate::interpose::{Call, hooks, read, slice};
 
-/// Reports the first bad span. False if there is one. `name` is the call.
+/// Reports the first bad span that is not suppressed. False if there is one. `name` is the call.
 pub fn check(
     memory: &Memory,
     name: &str,
@@ -22,8 +23,7 @@ pub fn check(
     spans.into_iter().all(|span| {
         let violation = span.violation(&memory.objects.read(), find);
         violation.is_none_or(|object| {
-            host::bad_span(memory.findings, name, span, object.as_ref());
-            false
+            host::bad_span(memory.findings, name, span, object.as_ref()) == Verdict::Suppressed
         })
     })
 }

@@ -264,6 +264,15 @@ fn a_program_with_address_sanitizer_starts() {
 }
 
 #[test]
+fn a_memset_whose_finding_is_suppressed_runs() {
+    let rules = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&rules, "call:cuMemsetD8").unwrap();
+    let options = format!("suppressions={}", rules.path().display());
+    let run = run("1", &options, "memset");
+    assert_eq!(run.ends(3, &[]).out, "set 100\nset 101\n");
+}
+
+#[test]
 fn a_bad_option_is_refused_by_name() {
     let run = run("1", "leak-chek=1", "nothing");
     assert!(
