@@ -18,7 +18,7 @@ use rand::rngs::{StdRng, SysRng};
 use rand::{RngExt, SeedableRng};
 
 use crate::cuda::driver::{cuMemHostRegister_v2, cuMemHostUnregister, cuStreamWriteValue64_v2};
-use crate::cuda::{self, ContextHandle, Stream};
+use crate::cuda::{self, ContextHandle, Stream, device_attribute};
 
 const TABLES_BYTES: u64 = size_of::<Tables>() as u64;
 const LOG_OFFSET: u64 = offset_of!(Metadata, log) as u64;
@@ -26,6 +26,8 @@ const LOG_OFFSET: u64 = offset_of!(Metadata, log) as u64;
 /// [`Metadata`] at its fixed address. It is never unmapped, and so outlives a failed context.
 pub struct SharedBlock {
     address: u64,
+    /// GPUs have registered memory at the host's addresses. Under WSL they do not.
+    is_reachable: bool,
     /// The tables again, at a random address that no kernel is told. Streams write through it.
     alias: Option<u64>,
     /// CUDA drops a registration with the context that made it.
@@ -113,9 +115,13 @@ impl SharedBlock {
         let block = tries
             .find(|outcome| *outcome != Err(nix::Error::EEXIST))
             .unwrap_or(Err(nix::Error::EEXIST))?;
+        let is_reachable = cuda::devices().all(|device| {
+            cuda::attribute(device, device_attribute::HOST_POINTERS_FOR_REGISTERED) != Ok(0)
+        });
         Ok(Self {
             address: block.as_ptr() as u64,
-            alias: alias(block),
+            is_reachable,
+            alias: is_reachable.then(|| alias(block)).flatten(),
             registrar: Mutex::new(None),
             readable: AtomicU64::new(INITIAL_TABLE_BYTES),
             records_taken: AtomicU32::new(0),
@@ -124,6 +130,11 @@ impl SharedBlock {
 
     pub fn address(&self) -> u64 {
         self.address
+    }
+
+    /// Whether kernels can use the block at its address, as all checks do.
+    pub fn is_reachable(&self) -> bool {
+        self.is_reachable
     }
 
     pub fn tables(&self) -> NonNull<Tables> {
@@ -174,7 +185,7 @@ impl SharedBlock {
     /// Makes the block visible to all contexts, through the current one, `context`.
     pub fn register(&self, context: ContextHandle) -> cuda::Result<()> {
         let mut registrar = self.registrar.lock();
-        if registrar.is_some() {
+        if registrar.is_some() || !self.is_reachable {
             return Ok(());
         }
         self.register_tables(0..TABLES_BYTES)?;

@@ -92,6 +92,7 @@ pub mod device_attribute {
     pub const CAPABILITY_MAJOR: u32 = 75;
     pub const CAPABILITY_MINOR: u32 = 76;
     pub const CONCURRENT_MANAGED_ACCESS: u32 = 89;
+    pub const HOST_POINTERS_FOR_REGISTERED: u32 = 91;
     pub const RDMA_WITH_VMM: u32 = 110;
     pub const MPS_ENABLED: u32 = 133;
 }

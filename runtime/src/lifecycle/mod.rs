@@ -96,6 +96,10 @@ fn start_with(mut options: Options) {
         }
     };
     let (allocator, service) = service::start(&mut options);
+    let cannot_check = options.mode == Mode::Full && !shared.is_reachable();
+    if cannot_check {
+        options.mode = Mode::Guard;
+    }
     let owned = allocator.owned_classes();
     // SAFETY: the block is fresh and never unmapped, and this is its one writer.
     let tables = unsafe {
@@ -118,6 +122,13 @@ fn start_with(mut options: Options) {
     let service = service.map(leak);
     let link = service.map(|service| service.link.clone());
     let process = PROCESS.set(Process::new(options, reporter, link));
+    if cannot_check {
+        process.note(
+            "kernels have guard pages only, since the GPU cannot reach host memory at its own \
+             addresses, as under WSL; exact checks need native Linux"
+                .into(),
+        );
+    }
     let captures = CAPTURES.set(Captures::new(contexts, timeline));
     let modules = MODULES.set(Modules::new(process, captures));
     let history = leak(History::default());

@@ -82,7 +82,8 @@ impl Service {
                 "started without gpusafed, protected in-process: {socket}: {error}"
             ));
         }
-        if (self.hello.mode).is_some_and(|chosen| chosen != process.options.mode.into()) {
+        let is_changed = |chosen| chosen != process.options.mode.into();
+        if process.checks_kernels() && self.hello.mode.is_some_and(is_changed) {
             process.note("this server's policy raised the mode to full".into());
         }
         if let Err(error) = process::spawn("gpusafe-service", move || self.tend(process, activity))

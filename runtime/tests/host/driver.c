@@ -11,6 +11,7 @@
 #define PRIMARY 0x100
 #define GREEN 0x200
 #define TEXTURE_ALIGNMENT 14
+#define HOST_POINTERS 91
 #define MPS_ENABLED 133
 #define CAPACITY (1ull << 30)
 #define SUCCEEDS(name) int name() { return 0; }
@@ -38,7 +39,7 @@ static int failure(void) { return getenv("FAILED") ? 710 : 0; }
 int cuCtxSynchronize(void) { return __atomic_add_fetch(&waits, 1, __ATOMIC_RELAXED), failure(); }
 
 int cuDeviceGetAttribute(int *out, int attribute) {
-    *out = attribute == TEXTURE_ALIGNMENT ? 512 : attribute == MPS_ENABLED && getenv("UNDER_MPS");
+    *out = attribute == TEXTURE_ALIGNMENT ? 512 : attribute == HOST_POINTERS || attribute == MPS_ENABLED && getenv("UNDER_MPS");
     return 0;
 }
 

@@ -18,8 +18,8 @@ typedef struct { const char *kind; char *name; int shared; } Function;
 SUCCEEDS(cuEventCreate) SUCCEEDS(cuCtxRecordEvent) SUCCEEDS(cuFuncSetCacheConfig) SUCCEEDS(cuMemsetD8Async)
 
 int cuDeviceGetAttribute(int *out, int attribute) {
-    const int TEXTURE_ALIGNMENT = 14, MAJOR = 75;
-    return *out = attribute == TEXTURE_ALIGNMENT ? 512 : attribute == MAJOR ? 9 : 0, 0;
+    const int TEXTURE_ALIGNMENT = 14, MAJOR = 75, HOST_POINTERS = 91;
+    return *out = attribute == TEXTURE_ALIGNMENT ? 512 : attribute == MAJOR ? 9 : attribute == HOST_POINTERS, 0;
 }
 
 int cuModuleGetGlobal_v2(uint64_t *address, uint64_t *size) { return *address = 0x7d0000000000, *size = 16, 0; }

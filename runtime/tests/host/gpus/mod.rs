@@ -161,3 +161,12 @@ fn an_exporter_says_what_a_reader_without_gpusafe_needs() {
     assert_eq!(run.ends(3, &[]).out, "1\n");
     assert!(run.err.contains("under gpusafe too"), "{}", run.err);
 }
+
+#[test]
+fn a_gpu_without_the_hosts_addresses_is_given_none() {
+    let steps = "freed-in-stream launch";
+    let run = as_native(&[("GPUS", "90"), ("UNMAPPED", "1")], steps);
+    assert_eq!(run.out, "0\n");
+    assert!(run.err.contains("as under WSL"), "{}", run.err);
+    assert!(!as_native(PEERS, steps).err.contains("WSL"));
+}
