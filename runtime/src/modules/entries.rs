@@ -353,7 +353,7 @@ impl Modules {
     fn unseen(&self, function: Function) -> Arc<Entry> {
         let name = cuda::kernel_name(function).unwrap_or_else(|| "(unknown kernel)".into());
         let why = if self.process.checks_kernels() {
-            "it was loaded through a private interface of the driver"
+            "it was loaded through a private interface of the driver, as CUDA 11 does; build it with CUDA 12 or later"
         } else {
             GUARD_MODE
         };

@@ -170,3 +170,9 @@ fn a_gpu_without_the_hosts_addresses_is_given_none() {
     assert!(run.err.contains("as under WSL"), "{}", run.err);
     assert!(!as_native(PEERS, steps).err.contains("WSL"));
 }
+
+#[test]
+fn a_kernel_that_was_loaded_unseen_says_which_cuda_to_use() {
+    let run = as_native(PEERS, "launch-unseen");
+    assert!(run.err.contains("CUDA 12 or later"), "{}", run.err);
+}

@@ -283,6 +283,7 @@ int main(int argc, char **argv) {
         ON("export") export_to_stranger(self);
         ON("import") import();
         ON("launch") on(0), launch();
+        ON("launch-unseen") on(0), MUST(cuLaunchKernel, self, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL);
         ON("count-user-objects") printf("%d\n", driver_user_objects());
     }
     return 3;
