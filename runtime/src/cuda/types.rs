@@ -95,6 +95,7 @@ pub mod device_attribute {
     pub const HOST_POINTERS_FOR_REGISTERED: u32 = 91;
     pub const RDMA_WITH_VMM: u32 = 110;
     pub const MPS_ENABLED: u32 = 133;
+    pub const DECOMPRESS_ALGORITHMS: u32 = 136;
 }
 
 /// `CUlimit` values.

@@ -13,16 +13,27 @@ impl From<Status> for CudaError {
     }
 }
 
-/// Physical memory on a device that can be exported, and used for RDMA where the device allows.
+/// Physical memory on a device that can be exported. Like that of `cuMemAlloc`, it serves RDMA and the
+/// decompression engine where the device allows.
 pub fn create(device: i32, bytes: u64) -> Result<u64> {
-    let prop = AllocationProp {
-        kind: ALLOCATION_PINNED,
-        handle_types: HANDLE_POSIX_FD,
-        location: Location::device(device),
-        rdma: (attribute(device, device_attribute::RDMA_WITH_VMM) == Ok(1)).into(),
-        ..AllocationProp::default()
+    const FOR_DECOMPRESSION: u16 = 2;
+    let has = |what| attribute(device, what).is_ok_and(|value| value != 0);
+    let create = |usage| {
+        let prop = AllocationProp {
+            kind: ALLOCATION_PINNED,
+            handle_types: HANDLE_POSIX_FD,
+            location: Location::device(device),
+            rdma: has(device_attribute::RDMA_WITH_VMM).into(),
+            usage,
+            ..AllocationProp::default()
+        };
+        get(|handle| cuMemCreate(handle, bytes, &prop, 0))
     };
-    get(|handle| cuMemCreate(handle, bytes, &prop, 0))
+    if has(device_attribute::DECOMPRESS_ALGORITHMS) {
+        create(FOR_DECOMPRESSION).or_else(|_| create(0))
+    } else {
+        create(0)
+    }
 }
 
 pub fn protect(address: u64, bytes: u64, device: i32, protection: Protection) -> Result<()> {

@@ -8,6 +8,7 @@
 // - Both reach mapped memory only if `cuMemSetAccess` has let their GPU in, and pools likewise for kernels.
 // - A peer copy reaches each side through that side's context. It cannot be captured.
 // - Only `cuMemAlloc` memory has IPC handles, and a GPU opens one if it can be a peer of the memory's.
+// - GPUs of kind 99 decompress, in mapped memory only if that was created for it.
 // - A free waits for its GPU, and that of pinned memory for all.
 
 #define _GNU_SOURCE
@@ -63,7 +64,8 @@ int cuCtxGetDevice(int *out) { return *out = current(), stack[depth] ? 0 : INVAL
 int cuCtxSynchronize(void) { return wait_for(current()), failure; }
 
 int cuDeviceGetAttribute(int *out, int attribute, int device) {
-    enum { TEXTURE_ALIGNMENT = 14, MAJOR = 75, MINOR = 76, HOST_POINTERS = 91 };
+    enum { TEXTURE_ALIGNMENT = 14, MAJOR = 75, MINOR = 76, HOST_POINTERS = 91, DECOMPRESS = 136 };
+    if (attribute == DECOMPRESS) return *out = kind(device) == 99, 0;
     int values[] = {[TEXTURE_ALIGNMENT] = 512, [MAJOR] = kind(device) / 10, [MINOR] = kind(device) % 10, [HOST_POINTERS] = !getenv("UNMAPPED")};
     return *out = attribute <= HOST_POINTERS ? values[attribute] : 0, 0;
 }
@@ -111,6 +113,8 @@ typedef struct {
 static Region regions[MAX_REGIONS];
 static pthread_mutex_t regions_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic unsigned pool_access[MAX_GPUS];
+// By file.
+static _Atomic char decompresses[MAX_REGIONS];
 
 static int new_file(size_t size, char device) {
     int file = memfd_create("gpu", 0);
@@ -193,7 +197,15 @@ int cuMemAllocAsync(Address *out, size_t size, Stream stream) {
 }
 
 int cuMemCreate(uint64_t *out, size_t size, const int *properties) {
-    return size > CAPACITY ? OUT_OF_MEMORY : (*out = new_file(size, properties[3]), 0);
+    if (size > CAPACITY) return OUT_OF_MEMORY;
+    *out = new_file(size, properties[3]);
+    return decompresses[*out] = properties[6] >> 16 & 2, 0;
+}
+
+// The parameters begin with two sizes, and then have three pointers.
+int cuMemBatchDecompressAsync(const Address *parameters) {
+    Region *region = find(parameters[3]);
+    return kind(current()) == 99 && (region->kind == ALLOCATED || decompresses[region->file]) ? 0 : INVALID_VALUE;
 }
 
 int cuMemRelease(uint64_t handle) { return close(handle); }

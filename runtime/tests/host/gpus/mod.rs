@@ -176,3 +176,8 @@ fn a_kernel_that_was_loaded_unseen_says_which_cuda_to_use() {
     let run = as_native(PEERS, "launch-unseen");
     assert!(run.err.contains("CUDA 12 or later"), "{}", run.err);
 }
+
+#[test]
+fn placed_memory_serves_the_decompression_engine() {
+    as_native(&[("GPUS", "99")], "decompress");
+}

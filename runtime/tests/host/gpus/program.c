@@ -284,6 +284,7 @@ int main(int argc, char **argv) {
         ON("import") import();
         ON("launch") on(0), launch();
         ON("launch-unseen") on(0), MUST(cuLaunchKernel, self, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL);
+        ON("decompress") MUST(cuMemBatchDecompressAsync, (Address[8]){[3] = buffer(0, 1)}, ONE, 0, NULL, NULL);
         ON("count-user-objects") printf("%d\n", driver_user_objects());
     }
     return 3;
