@@ -322,6 +322,10 @@ int cuMemcpyBatchAsync_v2(Address *to, Address *from, size_t *sizes, size_t coun
     return 0;
 }
 
+int cuMemcpyWithAttributesAsync(Address to, Address from, size_t size, void *attributes, Stream stream) {
+    return copy_in(stream, linear(to, from, size));
+}
+
 int cuMemcpy3DBatchAsync_v2(size_t count, const BatchCopy *copy, uint64_t flags, Stream stream) {
     for (; count--; copy++) {
         Side from = {.type = UNIFIED, .device = copy->from.address, .pitch = copy->from.row, .height = copy->from.layer};
@@ -333,6 +337,10 @@ int cuMemcpy3DBatchAsync_v2(size_t count, const BatchCopy *copy, uint64_t flags,
 
 int cuStreamWriteValue64_v2(Stream stream, uint64_t *registered, uint64_t value) {
     return getenv("UNMAPPED") ? failure = ILLEGAL_ADDRESS : (*registered = value), 0;
+}
+
+int cuMemcpy3DWithAttributesAsync(const BatchCopy *copy, uint64_t flags, Stream stream) {
+    return cuMemcpy3DBatchAsync_v2(1, copy, flags, stream);
 }
 
 int cuMemsetD8_v2(Address to, uint8_t value, size_t size) { return set_now(&(Memset){to, 0, value, 1, size, 1}, current()); }
@@ -393,6 +401,7 @@ int cuGraphExecDestroy(Graph graph) { return destroy_graph(graph); }
 int cuGraphInstantiateWithFlags(Graph *out, Graph graph) { return *out = clone_graph(graph), 0; }
 int cuGraphLaunch(Graph graph) { return run(graph); }
 int cuStreamBeginCapture_v2(Stream stream) { return stream->capture = NEW(struct Graph, 0), 0; }
+int cuStreamBeginRecaptureToGraph(Stream stream, int mode, Graph graph) { return stream->capture = graph, 0; }
 int cuStreamEndCapture(Stream stream, Graph *out) { return *out = stream->capture, stream->capture = NULL, 0; }
 int cuUserObjectCreate(UserObject **out, void *argument, void (*destroy)(void *)) { return user_objects++, *out = NEW(UserObject, destroy, argument, 1), 0; }
 int cuUserObjectRelease(UserObject *object) { return release(object); }
@@ -419,6 +428,8 @@ int cuGraphAddMemcpyNode(Node *out, Graph graph, Node *after, size_t count, cons
 int cuGraphAddNode_v2(Node *out, Graph graph, Node *after, void *edges, size_t count, const CopyNodeParams *params) {
     return add_copy(out, graph, &params->copy, GPU(params->context));
 }
+
+int cuGraphAddNode_v3() __attribute__((alias("cuGraphAddNode_v2")));
 
 int cuGraphAddMemsetNode(Node *out, Graph graph, Node *after, size_t count, const Memset *set, Context context) {
     return reach(set->to, GPU(context)) ? add(out, graph, (struct Node){MEMSET_NODE, GPU(context), .set = *set}) : INVALID_VALUE;

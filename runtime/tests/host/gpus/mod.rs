@@ -51,8 +51,19 @@ fn as_native(machine: Machine, steps: &str) -> Run {
     checked
 }
 
-const COPIES: [&str; 10] = [
-    "linear", "async", "peer", "host", "within", "2d", "3d", "batch", "captured", "node",
+const COPIES: [&str; 12] = [
+    "linear",
+    "async",
+    "peer",
+    "host",
+    "within",
+    "2d",
+    "3d",
+    "batch",
+    "attributes",
+    "captured",
+    "recaptured",
+    "node",
 ];
 
 /// Each in a process of its own, since access that one copy is given would serve the next.
@@ -69,7 +80,13 @@ fn gpus_that_could_be_peers_copy_without_enabling_that() {
     copies_work(PEERS, &COPIES);
     copies_work(
         PEERS,
-        &["any-node", "updated-node", "memset", "memset-node"],
+        &[
+            "any-node",
+            "newest-node",
+            "updated-node",
+            "memset",
+            "memset-node",
+        ],
     );
 }
 

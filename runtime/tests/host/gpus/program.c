@@ -101,6 +101,17 @@ static void copy(const char *step, int device) {
         MUST(cuMemcpyBatchAsync_v2, targets, sources, sizes, 3 * ONE, NULL, NULL, NONE, stream);
         MUST(cuMemcpy3DBatchAsync_v2, ONE, &one, NONE, stream);
     }
+    ON("attributes") {
+        // Its source must be read before the call returns.
+        int attributes[6] = {2};
+        BatchCopy one = {{1, from, 40, 6}, {1, to + 300, 50, 7}, 17, 4, 2, 1};
+        MUST(cuMemcpyWithAttributesAsync, to, from + 1, 90 * ONE, attributes, stream);
+        MUST(cuMemcpy3DWithAttributesAsync, &one, NONE, stream);
+    }
+    ON("recaptured") {
+        MUST(cuGraphCreate, &graph, 0), MUST(cuStreamBeginRecaptureToGraph, stream, 0, graph, NULL, NULL);
+        MUST(cuMemcpyAsync, to, from, SIZE, stream), MUST(cuStreamEndCapture, stream, &graph), replay(graph);
+    }
     ON("captured") {
         MUST(cuStreamBeginCapture_v2, stream, 0);
         MUST(cuMemcpyAsync, to, from + 1, SIZE - 1, stream), MUST(cuMemcpy3DAsync_v2, &shape, stream);
@@ -111,6 +122,10 @@ static void copy(const char *step, int device) {
     ON("any-node") {
         CopyNodeParams params = {MEMCPY_NODE, .context = context, .copy = shape};
         MUST(cuGraphCreate, &graph, 0), MUST(cuGraphAddNode_v2, &node, graph, NULL, NULL, NONE, &params), replay(graph);
+    }
+    ON("newest-node") {
+        CopyNodeParams params = {MEMCPY_NODE, .context = context, .copy = shape};
+        MUST(cuGraphCreate, &graph, 0), MUST(cuGraphAddNode_v3, &node, graph, NULL, NULL, NONE, &params), replay(graph);
     }
     ON("updated-node") {
         MUST(cuGraphCreate, &graph, 0), MUST(cuGraphAddMemcpyNode, &node, graph, NULL, NONE, &earlier, context);
