@@ -181,7 +181,7 @@ fn an_exporter_says_what_a_reader_without_gpusafe_needs() {
 
 #[test]
 fn a_gpu_without_the_hosts_addresses_is_given_none() {
-    let steps = "freed-in-stream launch";
+    let steps = "launch freed-in-stream";
     let run = as_native(&[("GPUS", "90"), ("UNMAPPED", "1")], steps);
     assert_eq!(run.out, "0\n");
     assert!(run.err.contains("as under WSL"), "{}", run.err);

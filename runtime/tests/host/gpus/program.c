@@ -297,7 +297,7 @@ int main(int argc, char **argv) {
         ON("threads") two_threads();
         ON("export") export_to_stranger(self);
         ON("import") import();
-        ON("launch") on(0), launch();
+        ON("launch") for (int i = 0; i < 10; i++) on(0), launch();
         ON("launch-unseen") on(0), MUST(cuLaunchKernel, self, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL);
         ON("decompress") MUST(cuMemBatchDecompressAsync, (Address[8]){[3] = buffer(0, 1)}, ONE, 0, NULL, NULL);
         ON("count-user-objects") printf("%d\n", driver_user_objects());
