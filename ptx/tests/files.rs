@@ -166,6 +166,7 @@ fn expected(file: &str) -> String {
     let values = |key| words.iter().filter_map(move |word| word.strip_prefix(key));
     let options = Options {
         halt: words.contains(&"halt"),
+        uninitialised: words.contains(&"uninitialised"),
         relocatable: words.contains(&"relocatable"),
         skip: values("skip=").map(str::to_owned).collect(),
         registers: values("registers=")

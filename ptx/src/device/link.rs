@@ -28,13 +28,16 @@ impl Library {
         self.is_linked = true;
         let records = self.frees || self.used.iter().any(|used| used.verdict || used.report);
         let uses_heap = self.mallocs || self.frees;
-        let has_env =
-            records || uses_heap || self.prints || self.used.iter().any(|used| used.lookup);
+        let has_env = records
+            || uses_heap
+            || self.prints
+            || self.used.iter().any(|used| used.lookup || used.judge);
         let [standard, deferred] = self.used;
         let cold = [
             ("resolve", standard.lookup),
             ("verdict", standard.verdict),
             ("report", standard.report),
+            ("judge", standard.judge),
         ];
         let cold = cold.iter().filter(|(_, used)| *used);
         let cold: Vec<_> = cold
@@ -134,6 +137,8 @@ impl Library {
             ),
             ("cluster", if self.sm >= 90 { "::cluster" } else { "" }),
             ("shared_lists", template::flag(self.shared_lists)),
+            ("uninitialised", template::flag(self.uninitialised)),
+            ("unseen_writes", template::flag(self.unseen_writes)),
             ("hints", &self.hints()),
             ("tags", template::flag(self.tags)),
             // The operands of `untag.ptx` where the library itself includes it.
@@ -146,8 +151,8 @@ impl Library {
     }
 }
 
-/// The functions behind lookups and verdicts, which `free` and `printf` also call.
-fn checks(used: Used, frees: bool, prints: bool) -> [Part; 4] {
+/// The functions behind cold paths, some of which `free` and `printf` also call.
+fn checks(used: Used, frees: bool, prints: bool) -> [Part; 5] {
     let resolves = used.verdict || frees;
     [
         (
@@ -162,5 +167,6 @@ fn checks(used: Used, frees: bool, prints: bool) -> [Part; 4] {
         ),
         ("report", used.report, include_str!("report.ptx")),
         ("verdict", used.verdict, include_str!("verdict.ptx")),
+        ("judge", used.judge, include_str!("unwritten/judge.ptx")),
     ]
 }

@@ -8,6 +8,7 @@ mod link;
 pub mod shadow;
 pub(crate) mod shared;
 pub(crate) mod template;
+pub(crate) mod unwritten;
 
 use std::fmt::Write;
 use std::mem::offset_of;
@@ -88,6 +89,7 @@ struct Used {
     lookup: bool,
     verdict: bool,
     report: bool,
+    judge: bool,
 }
 
 /// Writes calls into the library for one module, and remembers which parts they need.
@@ -99,6 +101,9 @@ pub struct Library {
     version: (u32, u32),
     /// Functions are compiled apart from their callers.
     relocatable: bool,
+    uninitialised: bool,
+    /// See [`unwritten::has_unseen_writes`].
+    unseen_writes: bool,
     tags: bool,
     shared_lists: bool,
     env_space: &'static str,
@@ -107,7 +112,7 @@ pub struct Library {
     convention: Convention,
     /// That function has `wgmma`.
     multiplies: bool,
-    /// That function has `setmaxnreg`, and no call of its own.
+    /// That function may have no call at all.
     inlines: bool,
     /// That function has put a verdict off.
     has_deferred: bool,
@@ -130,6 +135,8 @@ impl Library {
             sm,
             version,
             relocatable: options.relocatable,
+            uninitialised: options.uninitialised,
+            unseen_writes: false,
             tags: false,
             shared_lists: false,
             env_space: "const",
@@ -158,6 +165,8 @@ impl Library {
         let is_full = bytes > FULL_CONSTANT_BANK || options.relocatable;
         Self {
             env_space: if is_full { "global" } else { "const" },
+            unseen_writes: options.has_neighbours()
+                || (options.uninitialised && unwritten::has_unseen_writes(module)),
             ..Self::new(options, module.sm(), module.version)
         }
     }
@@ -181,7 +190,8 @@ impl Library {
         let has = |opcode| function.has(opcode);
         self.multiplies = has("wgmma");
         let defers = function.is_kernel && (self.multiplies || has("setmaxnreg")) && !has("call");
-        self.inlines = defers && has("setmaxnreg");
+        // Matches cannot wait for the end, as their memory changes.
+        self.inlines = defers && (has("setmaxnreg") || self.uninitialised);
         self.convention = if defers {
             Convention::Deferred
         } else {

@@ -8,10 +8,12 @@ use std::mem::offset_of;
 
 use gpusafe_uapi::address;
 use gpusafe_uapi::device::shadow::{self, Stroke};
+use gpusafe_uapi::device::unwritten;
 use gpusafe_uapi::device::{self, Assertion, Cause, Entry, Env, Log, Record, Space, Tables};
 use gpusafe_uapi::heap::{self, Block, Heap, Page};
 
 use super::shared::List;
+use super::unwritten::Match;
 use super::{MAX_BIAS_BYTES, RESERVED_SHARED_BYTES, SPACE_BYTES};
 
 /// What lies at an address. Templates rely on the order: placed memory first, the heap last.
@@ -126,7 +128,7 @@ constants! {
         Tables.header.shadow_paused, Tables.header.arrivals, Tables.header.arrivals_settled,
         Tables.arrivals, Stroke.start, Stroke.last, Stroke.fill, Stroke.tail,
         Tables.header.foreign_version, Tables.header.foreign_count,
-        Log.tickets, Log.records, Log.hits, Log.assertion,
+        Log.tickets, Log.records, Log.hits, Log.stored, Log.assertion,
         Assertion.claims, Assertion.is_written, Assertion.module, Assertion.launch,
         Assertion.thread, Assertion.block, Assertion.line, Assertion.message, Assertion.file,
         Record.sequence, Record.site, Record.module, Record.address, Record.length,
@@ -140,7 +142,8 @@ constants! {
     sizes { Stroke, Entry, Record, Page, Block, }
     members {
         Cause::Bounds, Cause::Misaligned, Cause::UseAfterReturn, Cause::UseAfterFree,
-        Cause::DoubleFree, Cause::InvalidFree, Cause::CorruptHeader,
+        Cause::DoubleFree, Cause::InvalidFree, Cause::CorruptHeader, Cause::Unwritten,
+        Cause::UnwrittenWord,
         Space::Global, Space::Shared, Space::Local, Space::Heap,
         Kind::Nothing, Kind::Tagged, Kind::Placed, Kind::Foreign, Kind::Untracked, Kind::Shared, Kind::Local,
         Kind::Heap, Kind::Corrupt, Kind::Released,
@@ -149,6 +152,7 @@ constants! {
         Tag::MARK, Tag::MARK_SHIFT, Tag::EPOCH_BITS, Tag::BIAS, Tag::STACK_BYTES,
         Tag::MARK_BITS, Tag::EPOCH_MASK,
         Note::DOUBT, Note::BAD, Note::BYTES, Note::ALL_BYTES,
+        Match::BYTES, Match::WRITE, Match::FIELD_BITS, Match::SHARED, Match::SIZE_SHIFT,
         Descriptor::BYTES, Descriptor::ALIGN_BITS,
         List::HEADER_BYTES, List::ENTRY_BYTES, List::LOOSE, List::HINTS,
     }
@@ -182,6 +186,9 @@ constants! {
     "WINDOW_BYTES" = address::WINDOW_BYTES,
     "FOREIGN_ENTRIES" = device::FOREIGN_ENTRIES as u64,
     "HIT_COUNTERS" = device::HIT_COUNTERS as u64,
+    "PATTERN" = unwritten::PATTERN.into(),
+    "STORED_MARKS" = unwritten::STORED_MARKS as u64,
+    "STORED_SHIFT" = unwritten::STORED_SHIFT.into(),
     "LOG_RECORDS" = device::LOG_RECORDS as u64,
     "SPACE_BYTES" = SPACE_BYTES,
     "SPACE_MASK" = !(SPACE_BYTES - 1),
@@ -228,6 +235,8 @@ const FRAGMENTS: &[(&str, &str)] = fragments![
     "copy_text.ptx",
     "list_find.ptx",
     "near.ptx",
+    "publish.ptx",
+    "unwritten/fill_block.ptx",
     "shadow_byte.ptx",
     "shadow_find.ptx",
     "slot_index.ptx",

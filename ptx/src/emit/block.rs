@@ -1,15 +1,14 @@
 //! Writes one block: its own statements, with waves of checks in between.
 
-use std::borrow::Cow;
-
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Writer;
 use super::code::{emit, move_type};
 use super::cold::Lost;
+use super::unwritten::Begun;
 use crate::flow::{BlockId, Cfg, ValueId};
 use crate::ir::{InstId, Instruction, Operand, Statement};
-use crate::plan::{Placement, Products, Segment, schedule};
+use crate::plan::{Placement, Products, Segment, Watch, batch_ends, schedule};
 
 /// What becomes of the instructions of one block.
 #[derive(Default)]
@@ -41,7 +40,8 @@ impl Writer<'_, '_, '_> {
         let segments = schedule(analysis, block, &|access| self.check(access), &|inst| {
             self.halts(inst)
         });
-        let mut fates = self.fates(&segments);
+        let batch_ends = batch_ends(analysis, block, &self.subject.watches);
+        let mut fates = self.fates(&segments, &batch_ends);
         let mut segments = segments.iter().peekable();
         let mut statements = &self.outline.blocks[block.index()][..];
         if self.copy.is_some() {
@@ -54,6 +54,9 @@ impl Writer<'_, '_, '_> {
             };
             if inst.index() == range.range.start {
                 self.enter_block();
+            }
+            if batch_ends.binary_search(&inst).is_ok() {
+                self.end_batch(inst.index());
             }
             if let Some(segment) = segments.next_if(|segment| segment.start == inst) {
                 self.segment(segment, &mut fates.lost);
@@ -76,13 +79,17 @@ impl Writer<'_, '_, '_> {
                 self.instruction(inst, fates.lost.get(&inst).map(String::as_str));
             }
             if !jumps && range.last() == Some(inst) {
+                self.end_batch(range.range.end);
                 self.leave_block();
             }
         }
     }
 
-    fn fates(&self, segments: &[Segment]) -> Fates {
-        let mut fates = Fates::default();
+    fn fates(&self, segments: &[Segment], batch_ends: &[InstId]) -> Fates {
+        let mut fates = Fates {
+            cuts: batch_ends.to_vec(),
+            ..Fates::default()
+        };
         for segment in segments {
             fates.cuts.push(segment.start);
             for wave in &segment.waves {
@@ -96,10 +103,13 @@ impl Writer<'_, '_, '_> {
                 }
             }
         }
-        let merges = self.analysis.flow.cfg[self.block]
+        let gains_load = |inst: InstId| {
+            Watch::needs_load(&self.analysis.body[inst]) && self.subject.watches.contains_key(&inst)
+        };
+        let others = self.analysis.flow.cfg[self.block]
             .instructions()
-            .filter(|&inst| self.merge_at(inst).is_some());
-        fates.cuts.extend(merges);
+            .filter(|&inst| self.merge_at(inst).is_some() || gains_load(inst));
+        fates.cuts.extend(others);
         fates.cuts.sort_unstable();
         let Products { sunk, pinned } =
             Products::new(self.analysis, self.block, &fates.cuts, |inst| {
@@ -141,7 +151,16 @@ impl Writer<'_, '_, '_> {
                 self.instruction(inst, None);
             }
             if !wave.checked.is_empty() {
+                let moved = (wave.checked.iter())
+                    .filter(|(_, how)| matches!(how, Placement::Moved | Placement::Ahead));
+                let watched: Vec<_> = moved
+                    .filter_map(|&(inst, _)| Some((inst, self.begin_watch(inst, None)?)))
+                    .collect();
                 self.wave(&wave.checked, lost);
+                // A load that was left out gives zeros.
+                for (inst, begun) in watched {
+                    self.end_watch(inst, begun);
+                }
             }
         }
         // After a branch, ptxas wants another fence before the next product.
@@ -152,17 +171,32 @@ impl Writer<'_, '_, '_> {
 
     /// Writes an instruction of the program. It does not run if the predicate `lost` is set.
     fn instruction(&mut self, inst: InstId, lost: Option<&str>) {
-        let reduction = self.as_reduction(inst);
-        let instruction = reduction.as_ref().map(|mnemonic| {
-            let atomic = &self.analysis.body[inst];
-            Cow::Owned(Instruction {
-                mnemonic,
-                opcode: "red",
-                operands: atomic.operands[1..].to_vec(),
-                ..*atomic
-            })
-        });
-        let instruction = &*instruction.unwrap_or(Cow::Borrowed(&self.analysis.body[inst]));
+        let own = &self.analysis.body[inst];
+        let watched = self.begin_watch(inst, lost);
+        let mnemonic;
+        let instruction = match watched.as_ref().map(Begun::old_operand) {
+            Some(Some(old)) => {
+                let sources = &own.operands[usize::from(own.opcode == "atom")..];
+                let operands = [&[old], sources].concat();
+                mnemonic = own.mnemonic.replacen(own.opcode, "atom", 1);
+                &Instruction {
+                    mnemonic: &mnemonic,
+                    opcode: "atom",
+                    operands,
+                    ..*own
+                }
+            }
+            None if self.is_reduction(inst) => {
+                mnemonic = own.mnemonic.replacen("atom", "red", 1);
+                &Instruction {
+                    mnemonic: &mnemonic,
+                    opcode: "red",
+                    operands: own.operands[1..].to_vec(),
+                    ..*own
+                }
+            }
+            _ => own,
+        };
         match lost {
             Some(lost) => self.suppressible(instruction, lost),
             None if instruction.opcode == "call" => self.call(inst),
@@ -175,24 +209,24 @@ impl Writer<'_, '_, '_> {
             }
         }
         self.code.defined(self.analysis.flow.ssa.results(inst));
+        if let Some(begun) = watched {
+            self.end_watch(inst, begun);
+        }
         self.follow_choice(inst);
     }
 
-    /// The mnemonic of the `red` that ptxas would have made of an atomic whose result is unused.
+    /// Whether it is an atomic whose result is unused, of which ptxas would have made a `red`.
     /// It no longer does once the library's fences are within reach.
-    fn as_reduction(&self, inst: InstId) -> Option<String> {
-        let (instruction, ssa) = (&self.analysis.body[inst], &self.analysis.flow.ssa);
-        let rest = instruction
-            .mnemonic
-            .strip_prefix("atom.")
-            .filter(|_| !self.is_fenced)?;
-        let unused = ssa
-            .results(inst)
-            .all(|value| ssa.users(value).is_empty() && ssa.merged_into(value).is_empty());
-        let exists = !["cas", "exch", "acquire", "acq_rel"]
-            .iter()
-            .any(|modifier| instruction.has(modifier));
-        (unused && exists && instruction.operands.len() > 2).then(|| format!("red.{rest}"))
+    fn is_reduction(&self, inst: InstId) -> bool {
+        let instruction = &self.analysis.body[inst];
+        let needs_result = ["cas", "exch", "acquire", "acq_rel"];
+        instruction.opcode == "atom"
+            && !self.is_fenced
+            && instruction.operands.len() > 2
+            && !needs_result
+                .iter()
+                .any(|modifier| instruction.has(modifier))
+            && !self.analysis.uses_results(inst)
     }
 
     fn call(&mut self, inst: InstId) {

@@ -18,7 +18,12 @@ macro_rules! emit {
 pub(super) use emit;
 
 /// The type and name stem of each class of scratch registers.
-const CLASSES: [(&str, &str); 3] = [(".pred", "%gs_p"), (".b32", "%gs_r"), (".b64", "%gs_d")];
+const CLASSES: [(&str, &str); 4] = [
+    (".pred", "%gs_p"),
+    (".b32", "%gs_r"),
+    (".b64", "%gs_d"),
+    (".b16", "%gs_h"),
+];
 
 /// A function's instructions so far.
 #[derive(Debug)]
@@ -26,7 +31,7 @@ pub(super) struct Code<'c, 'm, 'a> {
     analysis: &'c Analysis<'m, 'a>,
     /// The lines being written.
     pub text: String,
-    scratch: [u32; 3],
+    scratch: [u32; CLASSES.len()],
     labels: u32,
     /// Where in `text` each value has just been defined.
     definitions: Vec<(usize, ValueId)>,
@@ -48,7 +53,7 @@ impl<'c, 'm, 'a> Code<'c, 'm, 'a> {
         Self {
             analysis,
             text: String::new(),
-            scratch: [0; 3],
+            scratch: [0; CLASSES.len()],
             labels: 0,
             definitions: Vec::new(),
             values,
@@ -85,9 +90,13 @@ impl<'c, 'm, 'a> Code<'c, 'm, 'a> {
         format!("$gs_{stem}{}", self.labels)
     }
 
-    /// A new register of 32 or 64 bits.
+    /// A new register of 16, 32 or 64 bits.
     pub fn register(&mut self, bits: u32) -> String {
-        self.scratch_register(if bits == 64 { 2 } else { 1 })
+        self.scratch_register(match bits {
+            64 => 2,
+            16 => 3,
+            _ => 1,
+        })
     }
 
     /// A new predicate.

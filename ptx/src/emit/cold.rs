@@ -18,7 +18,7 @@ pub(super) type Lost = FxHashMap<InstId, String>;
 
 impl Writer<'_, '_, '_> {
     /// Writes code that control reaches only through the label `start`.
-    fn out_of_line(&mut self, start: &str, write: impl FnOnce(&mut Self)) {
+    pub(super) fn out_of_line(&mut self, start: &str, write: impl FnOnce(&mut Self)) {
         let hot = std::mem::take(&mut self.code.text);
         self.is_cold = true;
         self.code.place(start);

@@ -10,7 +10,9 @@ mod hot;
 mod operands;
 mod outline;
 mod parameters;
+mod unwritten;
 mod versioning;
+mod words;
 
 use rustc_hash::FxHashSet;
 
@@ -18,6 +20,7 @@ use crate::access::AccessId;
 use crate::analysis::Analysis;
 use crate::device::Library;
 use crate::device::shared::Listing;
+use crate::device::unwritten::Match;
 use crate::flow::{BlockId, Cfg};
 use crate::ir::{InstId, Names};
 use crate::launch::Layout;
@@ -27,6 +30,7 @@ use crate::roots::Root;
 use code::Code;
 use outline::Outline;
 pub use parameters::{bounds_parameter, hidden_parameters};
+use unwritten::Probe;
 use versioning::LoopCopy;
 
 /// The stems of the labels before and after code that calls the library.
@@ -149,6 +153,8 @@ impl Subject<'_, '_> {
             block: Cfg::ENTRY,
             fetched: FxHashSet::default(),
             uses_table: false,
+            probes: Vec::new(),
+            has_matches: false,
         };
         if let Some(at) = number {
             let place = format_args!("[{}+{at}]", parameters::EXTRA);
@@ -190,6 +196,10 @@ struct Writer<'w, 'm, 'a> {
     block: BlockId,
     fetched: FxHashSet<Root>,
     uses_table: bool,
+    /// The accesses of the block that have yet to be compared with the pattern of unwritten memory.
+    probes: Vec<Probe>,
+    /// Some cold path lists those that match it.
+    has_matches: bool,
 }
 
 impl<'w> Writer<'w, '_, '_> {
@@ -241,10 +251,12 @@ impl<'w> Writer<'w, '_, '_> {
         for declaration in declared
             .chain(self.names.inner_declarations())
             .chain(self.bounds_declarations())
+            .chain(self.has_matches.then(Match::declaration))
         {
             body.extend(["\t", &declaration, "\n"]);
         }
         body.extend(listing.map(|listing| self.library.list_shared(listing)));
+        body.push_str(&self.library.fill_shared(&self.subject.filled));
         self.code.finish(&mut body);
         let traits = Traits {
             defers: self.library.defers(),

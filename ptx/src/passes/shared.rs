@@ -7,8 +7,8 @@ use crate::device::template;
 use crate::ir::{At, Linkage, Names, StateSpace, Statement};
 use crate::pipeline::Context;
 
-/// Moves the arrays that a kernel lists out of the device functions that declare them, so that it
-/// can name them.
+/// Moves the arrays that a kernel lists or fills out of the device functions that declare them, so
+/// that it can name them.
 pub fn hoist_arrays(context: &mut Context<'_, '_>) -> Result {
     let Context {
         editor,
@@ -27,7 +27,7 @@ pub fn hoist_arrays(context: &mut Context<'_, '_>) -> Result {
         .flat_map(|body| &body.variables)
         .chain(&module.variables);
     let mut counts = FxHashMap::<_, u32>::default();
-    for variable in all.filter(|variable| escaped.contains(variable.name)) {
+    for variable in all.filter(|own| options.uninitialised || escaped.contains(own.name)) {
         *counts.entry(variable.name).or_default() += 1;
     }
     let (mut declarations, mut moved) = (String::new(), Vec::new());

@@ -11,6 +11,7 @@ mod polling;
 mod registers;
 mod schedule;
 mod subject;
+mod unwritten;
 
 pub use arguments::Arguments;
 pub use check::{Check, Treatment};
@@ -21,3 +22,4 @@ pub use fusion::Products;
 pub use registers::{ANY_BLOCK_REGISTERS, LOCAL_MAXNREG_VERSION, register_cap};
 pub use schedule::{Placement, Segment, schedule};
 pub use subject::Subject;
+pub use unwritten::{Watch, Watches, batch_ends};

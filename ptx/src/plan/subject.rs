@@ -2,13 +2,13 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Treatment;
+use super::{Treatment, Watches};
 use crate::Counts;
 use crate::access::{Access, AccessId};
 use crate::analysis::Analysis;
 use crate::device::Library;
 use crate::flow::BlockId;
-use crate::ir::{FuncId, Function, InstId, Linkage, Operand};
+use crate::ir::{FuncId, Function, InstId, Linkage, Operand, Variable};
 use crate::range::{Hoist, Ranges, Tier, Verdict};
 use crate::roots::Root;
 
@@ -31,6 +31,10 @@ pub struct Subject<'m, 'a> {
     pub frees: FxHashMap<InstId, u32>,
     /// For each block, whether a heap object may have been freed on the way to or in it.
     pub after_free: Vec<bool>,
+    /// The accesses that are compared with the pattern of unwritten memory.
+    pub watches: Watches,
+    /// The shared arrays that a kernel fills with that pattern.
+    pub filled: Vec<&'m Variable<'a>>,
 }
 
 impl Subject<'_, '_> {

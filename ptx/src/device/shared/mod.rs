@@ -71,6 +71,26 @@ impl<'m, 'a> Listing<'m, 'a> {
     }
 }
 
+/// The size of a shared array, as an operand of `mov`.
+pub(super) fn size_operand(array: &Variable<'_>) -> String {
+    (array.size.filter(|&size| size != 0))
+        .map_or_else(|| "%dynamic_smem_size".to_owned(), |size| size.to_string())
+}
+
+/// The arrays that make up the shared memory of a kernel, as far as it can name them.
+pub fn arrays<'m, 'a>(
+    module: &'m Module<'a>,
+    calls: &CallGraph,
+    kernel: FuncId,
+) -> Vec<&'m Variable<'a>> {
+    let mut arrays: Vec<_> = visible(module, calls, kernel).into_values().collect();
+    let is_dynamic = |array: &Variable<'_>| array.size.unwrap_or(0) == 0;
+    arrays.sort_unstable_by_key(|array| (is_dynamic(array), array.name));
+    // All dynamic arrays are the same memory.
+    arrays.dedup_by(|a, b| is_dynamic(a) && is_dynamic(b));
+    arrays
+}
+
 /// The shared arrays that a kernel can name, and has room for already, by name.
 fn visible<'m, 'a>(
     module: &'m Module<'a>,
@@ -83,11 +103,13 @@ fn visible<'m, 'a>(
         next += 1;
         let function = &module.functions[id.index()];
         for operand in function.instructions().flat_map(|inst| &inst.operands) {
-            if let Operand::Symbol(symbol, _) = operand
-                && (id == kernel || matches!(symbol.kind, SymbolKind::Module(_)))
-            {
-                arrays.extend(module.variable(function, symbol.kind));
-            }
+            operand.for_each_leaf(&mut |leaf| {
+                if let Operand::Symbol(symbol, _) = leaf
+                    && (id == kernel || matches!(symbol.kind, SymbolKind::Module(_)))
+                {
+                    arrays.extend(module.variable(function, symbol.kind));
+                }
+            });
         }
         let callees = calls.callees[id.index()].iter();
         reached.extend(callees.filter(|&&callee| seen.insert(callee)));
@@ -122,8 +144,7 @@ impl Library {
         let mut entries = String::new();
         let offsets = (List::HEADER_BYTES..).step_by(List::ENTRY_BYTES as usize);
         for (&(array, is_loose), offset) in listing.arrays.iter().zip(offsets) {
-            let size = (array.size.filter(|&size| size != 0))
-                .map_or_else(|| "%dynamic_smem_size".to_owned(), |size| size.to_string());
+            let size = size_operand(array);
             let values = [
                 ("array", array.name),
                 ("size", &size),

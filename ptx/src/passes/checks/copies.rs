@@ -23,7 +23,7 @@ struct Summary {
     polls: bool,
     /// It has a check in launches without a proof.
     checks: bool,
-    /// It must be rewritten even without one, to use the checked heap, tag pointers or record assertions.
+    /// It must be rewritten even without one, to tag pointers or to use the library.
     changes: bool,
 }
 
@@ -104,7 +104,10 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             .body
             .iter()
             .any(|(inst, _)| analysis.heap_call(inst).is_some());
-        let uses_library = uses_heap || (self.survey.wanted[id.index()] && analysis.asserts());
+        let uses_library = uses_heap
+            || (self.survey.wanted[id.index()] && analysis.asserts())
+            || !subject.watches.is_empty()
+            || !subject.filled.is_empty();
         self.summaries[id.index()] = Summary {
             counts: subject.counts(),
             uses_table: false,

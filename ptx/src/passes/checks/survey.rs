@@ -4,9 +4,10 @@ use rustc_hash::FxHashMap;
 
 use crate::access::AccessId;
 use crate::analysis::Analysis;
+use crate::device::shared;
 use crate::flow::CallGraph;
 use crate::ir::{FuncId, InstId, Linkage, Module, StateSpace};
-use crate::plan::{Subject, Treatment};
+use crate::plan::{Subject, Treatment, Watch, Watches};
 use crate::range::{self, Ranges};
 use crate::roots::Root;
 use crate::{Operation, Options, Site};
@@ -130,7 +131,22 @@ impl<'m, 'a> Survey<'m, 'a> {
             .filter(calls_free)
             .map(|inst| (inst, add_site(inst, Operation::Free, None)))
             .collect();
+        let (mut watches, mut filled) = (Watches::default(), Vec::new());
+        if wanted && self.options.uninitialised {
+            for (id, access) in analysis.accesses.iter() {
+                let root = analysis.roots.of(id).map(|own| own.root);
+                let watch = Watch::new(&analysis, id, || {
+                    add_site(access.inst, Operation::Read, root)
+                });
+                watches.extend(watch.map(|watch| (access.inst, watch)));
+            }
+            if function.is_kernel {
+                filled = shared::arrays(module, &self.calls, id);
+            }
+        }
         let mut subject = Subject {
+            watches,
+            filled,
             id,
             hoists: Vec::new(),
             after_free: self.after_free(&analysis),

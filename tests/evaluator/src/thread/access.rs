@@ -184,7 +184,12 @@ impl<'r, 'a> Thread<'r, 'a> {
         };
         let reachable = named
             && match found {
-                StateSpace::Shared => holds(&block.all_shared(), inner, length),
+                StateSpace::Shared if block.oracle => holds(&block.all_shared(), inner, length),
+                // The hardware hands out whole words and more, and checks may touch those.
+                StateSpace::Shared => {
+                    let all = block.all_shared();
+                    holds(&(all.start..all.end.next_multiple_of(8)), inner, length)
+                }
                 StateSpace::Local => holds(&STACK, inner, length),
                 StateSpace::Param => {
                     !write && holds(&(0..block.params.len() as u64), inner, length)

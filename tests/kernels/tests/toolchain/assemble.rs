@@ -31,8 +31,12 @@ fn check(ptx: &str, compiled: &CompileOptions, cubin: &[u8]) -> Result<()> {
     modes
         .filter(|&halt| halt || ptx.len() < LARGE_PTX_BYTES)
         .try_for_each(|halt| {
-            check_with(ptx, compiled, &options_for(cubin, compiled, halt)?)
-                .with_context(|| format!("halt = {halt}"))
+            // The second mode has all that options can add.
+            let options = Options {
+                uninitialised: !halt,
+                ..options_for(cubin, compiled, halt)?
+            };
+            check_with(ptx, compiled, &options).with_context(|| format!("halt = {halt}"))
         })
 }
 
@@ -180,6 +184,12 @@ fn the_benchmark_assembles() {
         tests_folder(),
         sources.map(|source| (source, Vec::new())).collect(),
     );
+}
+
+#[test]
+fn each_form_of_data_assembles() {
+    let (ptx, compiled) = (include_str!("forms.ptx"), CompileOptions::default());
+    check(ptx, &compiled, &assemble(ptx, &compiled).unwrap()).unwrap();
 }
 
 #[test]

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use gimli::{DebugLine, DebugLineOffset, LittleEndian};
 use gpusafe_container::CompileOptions;
 use gpusafe_evaluator::random::{Kernel, Tape, seeds};
-use gpusafe_ptx::instrument;
+use gpusafe_ptx::{Options, instrument};
 use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget};
 
 use crate::tools::{assemble, cached, compile, options_for, test_each};
@@ -82,7 +82,7 @@ fn arithmetic(cubin: &[u8]) -> Result<BTreeMap<String, Arithmetic>> {
 }
 
 /// Compares the entries of a module, and tells whether the original has a fused pair.
-fn check(ptx: &str, halt: bool) -> Result<bool> {
+fn check(ptx: &str, halt: bool, uninitialised: bool) -> Result<bool> {
     let (ptx, compiled) = (
         with_own_lines(ptx),
         CompileOptions {
@@ -91,7 +91,11 @@ fn check(ptx: &str, halt: bool) -> Result<bool> {
         },
     );
     let cubin = assemble(&ptx, &compiled)?;
-    let instrumented = instrument(&ptx, &options_for(&cubin, &compiled, halt)?)?;
+    let options = Options {
+        uninitialised,
+        ..options_for(&cubin, &compiled, halt)?
+    };
+    let instrumented = instrument(&ptx, &options)?;
     let (before, after) = (
         arithmetic(&cubin)?,
         arithmetic(&assemble(&instrumented.ptx, &compiled)?)?,
@@ -132,7 +136,8 @@ fn check_seeds(count: u64, write: impl Fn(u64, &Kernel) -> Result<String> + Sync
         let ptx = write(seed, &Kernel::generate_with_floats(&mut Tape::seeded(seed)))?;
         let file = cached(format!("fusion{seed}-{}.ptx", ptx.len()));
         std::fs::write(&file, &ptx)?;
-        let has_pair = check(&ptx, seed % 2 == 0).with_context(|| file.display().to_string())?;
+        let has_pair = check(&ptx, seed % 2 == 0, seed % 3 == 0)
+            .with_context(|| file.display().to_string())?;
         fused.fetch_or(has_pair, Ordering::Relaxed);
         Ok(())
     });
@@ -184,7 +189,7 @@ fn a_division_between_a_pair_has_the_same_effect() {
                 st.global.u32 [%rd0], %r1;
             }}"
         );
-        let fused = check(&ptx, true).context(division)?;
+        let fused = check(&ptx, true, false).context(division)?;
         ensure!(fused == fuses, "{division}: the original is fused: {fused}");
         Ok(())
     });

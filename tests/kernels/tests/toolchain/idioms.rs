@@ -38,9 +38,9 @@ fn check(ptx: &str, subject: &Subject<'_>, kernel: &str, route: Route) -> Result
     Ok(())
 }
 
-fn check_build(flags: &str, halt: bool, route: Route) {
+fn check_build(flags: &str, [halt, uninitialised]: [bool; 2], route: Route) {
     let ptx = compile(
-        &format!("idioms{}{halt}", flags.replace(' ', "")),
+        &format!("idioms{}{halt}{uninitialised}", flags.replace(' ', "")),
         include_str!("idioms.cu"),
         flags,
     )
@@ -50,6 +50,7 @@ fn check_build(flags: &str, halt: bool, route: Route) {
         &ptx,
         Options {
             halt,
+            uninitialised,
             ..Options::default()
         },
     )
@@ -61,15 +62,20 @@ fn check_build(flags: &str, halt: bool, route: Route) {
 
 #[test]
 fn pass_with_bounds_from_the_host() {
-    check_build("-ptx", true, Route::Prepared);
+    check_build("-ptx", [true, false], Route::Prepared);
 }
 
 #[test]
 fn pass_with_bounds_from_the_table() {
-    check_build("-ptx", false, Route::Named);
+    check_build("-ptx", [false, false], Route::Named);
 }
 
 #[test]
 fn pass_in_a_debug_build() {
-    check_build("-ptx -G", true, Route::Prepared);
+    check_build("-ptx -G", [true, false], Route::Prepared);
+}
+
+#[test]
+fn pass_with_unwritten_memory_watched() {
+    check_build("-ptx", [true, true], Route::Prepared);
 }

@@ -7,6 +7,7 @@ mod heap;
 mod linked;
 mod pools;
 mod shared;
+mod unwritten;
 mod verdict;
 
 use std::mem::offset_of;
