@@ -79,3 +79,25 @@ fn assert_findings(kernel: &str) {
     }
     assert_eq!(store(&gpu, placed, 9, Route::Lagging), (None, true));
 }
+
+#[test]
+fn a_finding_traps_after_its_record_if_the_host_asks_for_that() {
+    for kernel in [KERNEL, &KERNEL.replace("wgmma.fence.sync.aligned;", "")] {
+        let mut gpu = Gpu::default();
+        let traps = offset_of!(gpusafe_uapi::device::Metadata, log.traps) as u64;
+        gpu.write_words(Gpu::METADATA + traps, &[1]);
+        let (to, done) = (gpu.alloc(40), gpu.alloc(4));
+        let mut store = |index| {
+            let call = Call::new("k", 1, 1, &[to, index, done]);
+            Subject::new(kernel)
+                .unwrap()
+                .run(&mut gpu, &call, Route::Prepared)
+        };
+        assert!(store(9).is_ok());
+        assert!(store(10).unwrap_err().0.starts_with("trap"));
+        assert_eq!(
+            only_finding(&gpu),
+            Some((Cause::Bounds, Space::Global, to, 40))
+        );
+    }
+}
