@@ -23,7 +23,8 @@ pub fn check(
     spans.into_iter().all(|span| {
         let violation = span.violation(&memory.objects.read(), find);
         violation.is_none_or(|object| {
-            host::bad_span(memory.findings, name, span, object.as_ref()) == Verdict::Suppressed
+            let verdict = host::bad_span(memory.findings, name, span, object.as_ref());
+            verdict == Verdict::Suppressed && !crate::stop::has_begun()
         })
     })
 }

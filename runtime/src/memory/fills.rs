@@ -11,9 +11,11 @@ use rangemap::RangeMap;
 
 use super::{MEMORY, Memory};
 use crate::contexts::Context;
-use crate::cuda::driver::cuMemsetD32Async;
+use crate::cuda::driver::{cuMemsetD32Async, cuPointerGetAttribute};
 use crate::cuda::vmm::Mapping;
-use crate::cuda::{self, AllocationProp, Location, Protection, Result, Stream, device_attribute};
+use crate::cuda::{
+    self, AllocationProp, Location, Protection, Result, Stream, device_attribute, get,
+};
 use crate::findings::Span;
 use crate::interpose::{Out, hooks};
 
@@ -91,9 +93,24 @@ fn created(memory: &Memory, context: &Context, handle: u64, bytes: u64) {
     }
 }
 
+/// False if `address` is on another GPU than `stream`, which may have no access to it.
+fn is_local(memory: &Memory, address: u64, stream: Stream) -> bool {
+    const DEVICE_ORDINAL: u32 = 9;
+    // SAFETY: that attribute is one word.
+    let owner = get(|owner| unsafe { cuPointerGetAttribute(owner, DEVICE_ORDINAL, address) });
+    let own = memory
+        .contexts
+        .stream(stream)
+        .map(|(context, _)| context.gpu.ordinal);
+    // A graph's allocation has no memory yet.
+    owner
+        .ok()
+        .is_none_or(|owner| own == Ok(owner.cast_signed()))
+}
+
 /// Fills a stream-ordered allocation. In a capture, each launch of the graph does.
 pub fn ordered(memory: &Memory, range: Range<u64>, stream: Stream) {
-    if memory.process.options.uninitialised {
+    if memory.process.options.uninitialised && is_local(memory, range.start, stream) {
         let _queuing = memory.captures.queue(stream);
         complain(memory, fill(&range, stream));
     }
@@ -130,14 +147,20 @@ pub fn taken_back(memory: &Memory, base: u64) {
 
 /// Orders the work that `stream` is given next after the fills of the memory at `addresses`.
 pub fn before_work(memory: &Memory, stream: Stream, addresses: impl IntoIterator<Item = u64>) {
-    let Ok((_, stream)) = memory.contexts.stream(stream) else {
+    let Ok((context, stream)) = memory.contexts.stream(stream) else {
         return;
     };
     // Held until they are queued, so that another thread's work does not come first.
     let mut due = memory.fills.due.lock();
     // Work in another stream may still use what those blocks were.
     if !due.is_empty() && memory.timeline.follows_all(stream.id) {
-        for range in due.drain(..) {
+        let is_here = |range: &Range<u64>| {
+            let objects = memory.objects.read();
+            objects
+                .owner(range.start)
+                .is_some_and(|pool| pool.device == context.gpu.ordinal)
+        };
+        for range in due.drain(..).filter(is_here) {
             lent(memory, range, stream.handle);
         }
     }
