@@ -11,7 +11,7 @@ mod setup;
 mod tape;
 mod trial;
 
-pub use kernel::Kernel;
+pub use kernel::{Kernel, SHARED_WORDS};
 pub use setup::{Buffer, Setup};
 pub use tape::{Tape, shrink};
 pub use trial::{SEEDS_VARIABLE, Tally, seeds, varied_options};

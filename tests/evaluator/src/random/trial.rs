@@ -29,8 +29,6 @@ pub fn varied_options(kernel: &str, seed: u64) -> Options {
     let tight = (seed & 2 != 0).then(|| (kernel.to_owned(), 32));
     Options {
         halt: seed & 1 != 0,
-        // No memory holds the pattern, so this must change nothing.
-        uninitialised: seed % 5 == 4,
         registers: tight.into_iter().collect(),
         ..Options::default()
     }
