@@ -15,7 +15,7 @@ const MAX_LIMIT_BYTES: u32 = 768;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Layout {
     pointers: Vec<Pointer>,
-    /// Where the launch's number goes, in a kernel that has an assertion.
+    /// Where the launch's number goes, in a kernel that asserts or looks for unwritten memory.
     number: Option<u32>,
     size: u32,
     room: u32,
@@ -248,7 +248,7 @@ impl KernelPlan {
     }
 
     /// Adds the launch's `number` to what [`KernelPlan::prepare`] wrote for `variant`, so that a
-    /// failed assertion can name its launch.
+    /// failed assertion or a read of unwritten memory can name its launch.
     #[inline]
     pub fn number_launch(&self, variant: usize, number: u64, extra: &mut [u8]) {
         if let Some(at) = self.variants[variant].layout.number {

@@ -252,8 +252,14 @@ pub struct Record {
     pub cause: u32,
     /// A [`Space`].
     pub space: u32,
-    /// The number that the host gave the launch with its bounds. Only checks in machine code set it.
+    /// The number that the host gave the launch with its bounds. Checks in PTX know it only for reads
+    /// of unwritten memory in a kernel's own code, and else write [`Record::UNKNOWN_LAUNCH`].
     pub launch: u64,
+}
+
+impl Record {
+    /// The function that made the record was given no number.
+    pub const UNKNOWN_LAUNCH: u64 = u64::MAX;
 }
 
 /// Defines an enum that crosses the bus as a `u32`, and its checked way back.

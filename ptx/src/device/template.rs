@@ -133,7 +133,7 @@ constants! {
         Assertion.thread, Assertion.block, Assertion.line, Assertion.message, Assertion.file,
         Record.sequence, Record.site, Record.module, Record.address, Record.length,
         Record.object_base, Record.object_size, Record.thread, Record.block, Record.cause,
-        Record.space,
+        Record.space, Record.launch,
         Heap.arena, Heap.limit, Heap.key, Heap.granules, Heap.cursor, Heap.asked, Heap.granted,
         Heap.reciprocal,
         Page.used, Page.starts, Page.held, Page.owner,

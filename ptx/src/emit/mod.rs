@@ -107,7 +107,9 @@ impl Subject<'_, '_> {
                 layout.add_pointer(offset);
             }
         }
-        let number = analysis.asserts().then(|| layout.add_number()).flatten();
+        let names_launch =
+            analysis.asserts() || self.watches.values().any(|own| own.site.is_some());
+        let number = names_launch.then(|| layout.add_number()).flatten();
         let vouched = |param| layout.is_vouched() && layout.bounds(param).is_some();
         library.begin_function(analysis.function);
         let calls = !library.defers();
@@ -180,7 +182,7 @@ struct Writer<'w, 'm, 'a> {
     checked: &'w [bool],
     passes_bounds: bool,
     layout: Layout,
-    /// What an assertion says of the launch.
+    /// One more than the launch's number, or zero if that is not known.
     launch_number: String,
     code: Code<'w, 'm, 'a>,
     /// The cold code of each open scope, which must stay inside it to see its labels.

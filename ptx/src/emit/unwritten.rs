@@ -295,9 +295,12 @@ impl Writer<'_, '_, '_> {
                 .compute(32, "mov.u32", format_args!("{MATCHES}"));
             let [before, after] = CALL_LABELS.map(|stem| writer.code.label(stem));
             writer.code.place(&before);
-            writer
-                .library
-                .judge_matches(&mut writer.code.text, &first, batch.len());
+            writer.library.judge_matches(
+                &mut writer.code.text,
+                &first,
+                batch.len(),
+                &writer.launch_number,
+            );
             writer.code.place(&after);
             emit!(writer.code, "bra {join};");
         });

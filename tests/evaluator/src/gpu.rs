@@ -214,7 +214,7 @@ impl Gpu {
                 };
             }
             Record {
-                launch: 0,
+                launch: field!(read_u64 launch),
                 sequence: field!(read_u32 sequence),
                 site: field!(read_u32 site),
                 module: field!(read_u64 module),

@@ -51,10 +51,11 @@ pub(super) fn has_unseen_writes(module: &Module<'_>) -> bool {
 
 impl Library {
     /// Records the reads and marks the writes among `count` matches at the local address `first`.
-    pub fn judge_matches(&mut self, out: &mut String, first: &str, count: usize) {
+    /// `launch` is one more than the number of the launch, or zero.
+    pub fn judge_matches(&mut self, out: &mut String, first: &str, count: usize, launch: &str) {
         self.used[self.convention as usize].judge = true;
         let judge = self.function("judge", self.convention);
-        let _ = writeln!(out, "\tcall {judge}, ({first}, {count});");
+        let _ = writeln!(out, "\tcall {judge}, ({first}, {count}, {launch});");
     }
 
     /// What a kernel starts with, to fill its shared `arrays` with the pattern.

@@ -213,6 +213,11 @@ fn a_site_records_once_until_the_host_sets_its_count_back() {
         let [record] = bench.run(40)[..] else {
             panic!("not one record");
         };
+        let launch = match bench.route {
+            Route::Prepared => Subject::LAUNCH_NUMBER,
+            _ => Record::UNKNOWN_LAUNCH,
+        };
+        assert_eq!(record.launch, launch);
         assert_eq!(bench.gpu.read_u32(bench.out), PATTERN);
         assert_eq!(bench.run(40).len(), 1);
         let hits = Gpu::METADATA + offset_of!(Metadata, log.hits) as u64;
