@@ -119,7 +119,7 @@ fn describe(findings: &Findings, record: &Record) -> Option<Finding> {
         gpusafe_plan::Operation::Free => None,
     };
     finding.size = finding.operation.map(|_| record.length);
-    let launches = launches_of(findings, &reaching, &site, record);
+    let launches = launches_of(findings, &reaching, record);
     match space {
         Space::Global if kind == Kind::UninitialisedRead => {
             let object = unwritten_object(findings, record, cause, &launches)?;
@@ -244,14 +244,9 @@ pub fn numbered(
 }
 
 /// The launches that may have made `record`, the oldest first.
-fn launches_of(
-    findings: &Findings,
-    reaching: &[&str],
-    site: &Site,
-    record: &Record,
-) -> Vec<Launched> {
+fn launches_of(findings: &Findings, reaching: &[&str], record: &Record) -> Vec<Launched> {
     let reaches = |one: &Launched| reaching.contains(&one.kernel().name.as_str());
-    let is_numbered = site.offset.is_some() && site.operation != gpusafe_plan::Operation::Free;
+    let is_numbered = record.launch != Record::UNKNOWN_LAUNCH;
     let reach = u64::from(TAG_REACH_BYTES);
     let root = record.object_base.saturating_sub(reach)
         ..=record
@@ -261,7 +256,12 @@ fn launches_of(
         running(findings),
         findings.history.launches.lock().select(|_| true),
     );
-    let may_fail = |one: &Launched| reaches(one) && !one.invocation.proved;
+    // A proof is about bounds only.
+    let is_unwritten = matches!(
+        Cause::from_wire(record.cause),
+        Some(Cause::Unwritten | Cause::UnwrittenWord)
+    );
+    let may_fail = |one: &Launched| reaches(one) && (is_unwritten || !one.invocation.proved);
     let select = |from: &[Launched], wanted: &dyn Fn(&Launched) -> bool| {
         Some(Vec::from_iter(
             from.iter().filter(|one| wanted(one)).cloned(),
