@@ -163,12 +163,11 @@ impl SharedBlock {
 
     /// Has `stream` leave `mark` in the log when it comes this far. Unlike an event, that outlasts a fault.
     pub fn mark_progress(&self, stream: Stream, mark: NonZeroU64) -> cuda::Result<()> {
-        const WITHOUT_BARRIER: u32 = 1;
         if !self.is_reachable {
             return Err(cuda::Status::INVALID_VALUE);
         }
         // SAFETY: the word is in the log, which every context has.
-        unsafe { cuStreamWriteValue64_v2(stream, self.progress(mark), mark.get(), WITHOUT_BARRIER) }
+        unsafe { cuStreamWriteValue64_v2(stream, self.progress(mark), mark.get(), 0) }
     }
 
     pub fn has_reached(&self, mark: NonZeroU64) -> bool {

@@ -45,6 +45,7 @@ pub fn begin(status: Status, exit_status: Option<u8>) {
 }
 
 /// Whether the driver function `name` is one that destructors call. C++ ends the program if they throw.
+/// PyTorch's make and record an event for a block that another stream has used.
 fn releases(name: &str) -> bool {
     const VERBS: [&str; 11] = [
         "Close",
@@ -59,7 +60,8 @@ fn releases(name: &str) -> bool {
         "Unmap",
         "Unregister",
     ];
-    !name.starts_with("cuGraphAdd") && VERBS.iter().any(|verb| name.contains(verb))
+    name == "cuEventCreate"
+        || !name.starts_with("cuGraphAdd") && VERBS.iter().any(|verb| name.contains(verb))
 }
 
 /// Whether the call `name` must not reach the driver.
@@ -73,8 +75,7 @@ pub fn refuses(name: &str) -> bool {
 pub fn outcome(name: &str, status: Status) -> Status {
     match STOP.get() {
         None => status,
-        Some(_) if releases(name) && status.is_sticky() => Status::SUCCESS,
-        Some(_) if releases(name) => status,
+        Some(_) if releases(name) => Status::SUCCESS,
         Some(stop) => {
             stop.is_told.store(true, Ordering::Relaxed);
             stop.status

@@ -106,6 +106,12 @@ pub fn collect(findings: &Findings) -> bool {
 }
 
 impl Findings {
+    /// Runs `change`, which may make a running kernel fault, before any such fault is described.
+    pub fn before_faults<T>(&self, change: impl FnOnce() -> T) -> T {
+        let _faulted = self.faulted.lock();
+        change()
+    }
+
     /// Reports what is behind a failed call, before the program hears of it.
     #[cold]
     pub fn explain(&self, status: Status) {

@@ -9,7 +9,7 @@ use super::{LAUNCHES, Launches};
 use crate::cuda::driver::cuStreamSynchronize;
 use crate::cuda::{self, ContextHandle, Status, Stream};
 use crate::findings;
-use crate::interpose::{Call, hooks};
+use crate::interpose::{Call, Out, hooks};
 
 /// Runs `wait` inside `track`, which tells the timeline, and then lets go of what has become free.
 fn waiting(
@@ -103,6 +103,11 @@ hooks! {
         |launches, call| for_stream(launches, call.stream(stream), || call.forward());
     fn cuEventSynchronize | cuEventQuery(event: Event) =
         |launches, call| waiting(launches, || call.forward(), |wait| launches.timeline.wait_for_event(event, wait));
+    fn cuEventCreate(event: Out<Event>, flags: u32) = |_launches, call| {
+        // After a stop it seems to succeed. CUDA refuses a null event without harm.
+        event.set(Event::default());
+        call.forward()
+    };
     fn cuEventRecord | cuEventRecord_ptsz(event: Event, stream: Stream) = |launches, call| record(launches, call, event, stream);
     fn cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(event: Event, stream: Stream, flags: u32) =
         |launches, call| record(launches, call, event, stream);

@@ -98,19 +98,20 @@ fn is_local(memory: &Memory, address: u64, stream: Stream) -> bool {
     const DEVICE_ORDINAL: u32 = 9;
     // SAFETY: that attribute is one word.
     let owner = get(|owner| unsafe { cuPointerGetAttribute(owner, DEVICE_ORDINAL, address) });
-    let own = memory
-        .contexts
-        .stream(stream)
-        .map(|(context, _)| context.gpu.ordinal);
-    // A graph's allocation has no memory yet.
-    owner
-        .ok()
-        .is_none_or(|owner| own == Ok(owner.cast_signed()))
+    let own = memory.contexts.stream(stream);
+    own.is_ok_and(|(context, _)| {
+        owner
+            .ok()
+            .is_none_or(|owner| owner.cast_signed() == context.gpu.ordinal)
+    })
 }
 
 /// Fills a stream-ordered allocation. In a capture, each launch of the graph does.
 pub fn ordered(memory: &Memory, range: Range<u64>, stream: Stream) {
-    if memory.process.options.uninitialised && is_local(memory, range.start, stream) {
+    // Asking about a stream would invalidate its capture.
+    if memory.process.options.uninitialised
+        && (memory.captures.holds(stream) || is_local(memory, range.start, stream))
+    {
         let _queuing = memory.captures.queue(stream);
         complain(memory, fill(&range, stream));
     }

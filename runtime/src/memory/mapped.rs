@@ -199,13 +199,13 @@ hooks! {
         });
         offer_to_heap(memory, address..address + size, handle);
     });
-    fn cuMemUnmap(address: u64, size: u64) = |memory, call| call.then(|| {
+    fn cuMemUnmap(address: u64, size: u64) = |memory, call| memory.findings.before_faults(|| call.then(|| {
         memory.with_heap(|heap| heap.unmapped(address..address + size, State::Freed(gpusafe_stacks::capture())));
         change(memory, |ranges, objects| {
             ranges.mapped.remove(address..address + size);
             ranges.publish_all(objects, address..address + size);
         });
-    });
+    }));
     fn cuMemSetAccess(address: u64, size: u64, access: *const AccessDesc, count: usize) = |memory, call| call.then(|| {
         let Some(owner) = memory.with_heap(|heap| heap.device_of(address)) else { return };
         // SAFETY: a pointer argument.

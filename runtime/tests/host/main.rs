@@ -138,7 +138,7 @@ fn after_the_first_finding_only_frees_succeed_and_no_output_is_lost() {
 #[test]
 fn the_first_finding_is_the_last() {
     let run = run("1", "", "double");
-    assert_eq!(run.ends(86, &["double-free"]).out, "0\n1\n1\n");
+    assert_eq!(run.ends(86, &["double-free"]).out, "0\n0\n0\n");
     assert!(
         run.err.contains("100-byte allocation") && run.err.contains("program.c:"),
         "{}",

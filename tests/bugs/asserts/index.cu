@@ -1,12 +1,18 @@
 // One of many queued launches of a lookup is given an index that fails its assertion.
 //
 // nvcc: -g
-// each: direct function every-thread
+// each: direct every-thread
 // finding: device-assert
 // at: launched
 // says: look_up
 // says: assertion `row < rows` failed
-// says: index.cu:34
+// says: index.cu:40
+//
+// case: function
+// args: function
+// finding: device-assert
+// says: look_up<true>
+// says: assertion `row < rows` failed
 //
 // case: graph
 // args: graph

@@ -20,8 +20,8 @@
 
 #include "../bug.cuh"
 
-__global__ void stall(long long cycles) {
-    for (long long start = clock64(); clock64() - start < cycles;) {}
+__global__ void stall(int milliseconds) {
+    for (int i = 0; i < milliseconds; i++) __nanosleep(1'000'000);
 }
 
 __global__ void early(int *buffer) { buffer[0]++; }
@@ -35,7 +35,7 @@ void run(bool bug) {
     // CUDA may wait for the GPU as it loads a kernel, so the first round is harmless.
     for (int index : {0, bug ? 2058 : 2047}) {
         finish();
-        stall<<<1, 1>>>(100'000'000);
+        stall<<<1, 1>>>(50);
         for (int i = 0; i < 90; i++) early<<<1, 1>>>(other);
         for (int i = 0; i < 10; i++) beside<<<1, 1>>>(other);
         guilty<<<1, 1>>>(buffer, index);

@@ -2,11 +2,11 @@
 //
 // nvcc: -g
 // shell: $CTL run --mode guard -- $APP "$@" 2> log || status=$?
-// shell: sed /SUMMARY/q log >&2; exit $status
+// shell: sed "/or else/,/found at/d" log >&2; exit $status
 // finding: use-after-free
 // at: made freed
 // says: drain(int*)
-// says: given a pointer into that allocation
+// says: by this launch, which was given that allocation
 // never: refill(int*)
 // checked: none
 

@@ -8,8 +8,8 @@
 #include "../../driver.cuh"
 #include "../bug.cuh"
 
-__global__ void stall(long long cycles) {
-    for (long long start = clock64(); clock64() - start < cycles;) {}
+__global__ void stall(int milliseconds) {
+    for (int i = 0; i < milliseconds; i++) __nanosleep(1'000'000);
 }
 
 __global__ void fill_weights(char *weights) { weights[threadIdx.x] = 1; }
@@ -18,7 +18,7 @@ void run(bool bug) {
     char *weights = reserve_granules(1);
     map_granule(weights);
     fill_weights<<<1, 32>>>(weights);
-    stall<<<1, 1>>>(1'000'000'000);
+    stall<<<1, 1>>>(1500);
     fill_weights<<<1, 32>>>(weights);
     if (!bug) finish();
     unmap_granule(weights);

@@ -6,7 +6,7 @@
 // finding: uninitialised-read of 4 bytes
 // at: bug
 // says: sum_up
-// says: thread (249, 0, 0)
+// says: thread (249,0,0)
 
 #include "../../driver.cuh"
 #include "../allocators.cuh"
@@ -23,7 +23,8 @@ int *allocate(size_t size) {
     int *buffer;
     auto is = [](const char *name) { return strcmp(first_argument, name) == 0; };
     if (is("reused")) {
-        for (int i = 0; i < 1000; i++) CHECK(cudaFree(device_array<char>(size)));
+        churn(300, size);
+        CHECK(cudaFree(device_array<char>(size)));
     }
     if (is("device") || is("reused")) {
         CHECK(cudaMalloc(&buffer, size));

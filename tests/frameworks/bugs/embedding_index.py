@@ -11,13 +11,13 @@ import sys
 
 import torch
 
-from support import BUG
+from support import BUG, stall
 
 embedding = torch.nn.Embedding(1000, 64, device="cuda")
 look_up = torch.compile(embedding) if sys.argv[1] == "compiled" else embedding
 tokens = torch.arange(990, 1000, device="cuda")
 hidden = look_up(tokens).tanh()
-torch.cuda._sleep(200_000_000)
+stall(torch.empty(1 << 28, device="cuda"), 100)
 hidden = hidden + look_up(tokens - 1)
 hidden = hidden + look_up(tokens + BUG)  # <- bug
 hidden = hidden + look_up(tokens - 2)
