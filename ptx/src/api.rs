@@ -25,6 +25,8 @@ pub struct Options {
     /// The first finding stops the program, so a thread that makes one may just end. Checks are
     /// then much cheaper than if the access must be suppressed and the thread go on.
     pub halt: bool,
+    /// A bad access that cannot fault is recorded and happens, since the host may suppress its finding.
+    pub permissive: bool,
     /// Reads of memory that nothing has written are findings: [`gpusafe_uapi::device::unwritten`].
     pub uninitialised: bool,
     /// Kernels to leave unchecked, by mangled name.

@@ -30,6 +30,8 @@ pub struct Options {
     pub tag: u64,
     /// Whether a finding ends the program. Then a kernel that makes one is stopped.
     pub halts: bool,
+    /// A bad access that cannot fault is recorded and happens, since the host may suppress its finding.
+    pub permissive: bool,
     /// Whether it also records reads of [unwritten](gpusafe_uapi::device::unwritten) global memory.
     pub uninitialised: bool,
     /// What the kernel is known to do on purpose.
@@ -42,6 +44,7 @@ impl Default for Options {
             metadata_address: gpusafe_uapi::device::DEFAULT_METADATA_ADDRESS,
             tag: 1,
             halts: true,
+            permissive: false,
             uninitialised: false,
             tolerance: Tolerance::default(),
         }

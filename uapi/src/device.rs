@@ -73,6 +73,8 @@ pub struct ListHeader {
     pub version: u32,
     /// Entries in use.
     pub count: u32,
+    /// Non-zero if all of the window is mapped, and not only the pieces that its objects have needed.
+    pub is_whole: u32,
 }
 
 /// Where the lists may lie, from the start of the tables or of their copy. Kernels can read as much
@@ -170,6 +172,8 @@ pub const fn hit_counter(tag: u64, site: u32) -> usize {
 pub const NULL_BYTES: u64 = 64 << 10;
 /// No address is as high as this.
 pub const ADDRESS_LIMIT: u64 = 1 << 57;
+/// Every object is mapped up to a multiple of this, so an aligned vector that starts in it cannot fault.
+pub const VECTOR_BYTES: u64 = 16;
 /// Untracked memory this close to a pointer's object is an overflow, whatever the offset was made of.
 pub const NEAR_BYTES: u64 = 1 << 20;
 

@@ -84,9 +84,11 @@ impl<V: Vmm> Heap<V> {
             if segment.windows.get(index).is_none_or(Option::is_none) {
                 match self.allocator.open_view(set.bytes) {
                     Ok(start) => {
-                        self.objects
-                            .write()
-                            .open_window(start..start + set.bytes, home);
+                        self.objects.write().open_window(
+                            start..start + set.bytes,
+                            home,
+                            !segment.grows,
+                        );
                         segment
                             .windows
                             .resize_with(segment.windows.len().max(index + 1), || None);

@@ -76,11 +76,20 @@ impl Places {
 pub(super) struct List {
     entries: Vec<Range<u64>>,
     version: u32,
+    is_whole: bool,
     /// The last is in use. Running kernels may still read the others.
     places: Vec<Place>,
 }
 
 impl List {
+    /// See [`ListHeader::is_whole`].
+    pub fn new(is_whole: bool) -> Self {
+        Self {
+            is_whole,
+            ..Self::default()
+        }
+    }
+
     /// Makes room for one more entry than it has, and than `live`. `window` is its slot's entry.
     pub fn reserve(
         &mut self,
@@ -172,6 +181,7 @@ impl List {
         let header = ListHeader {
             version: self.version,
             count,
+            is_whole: self.is_whole.into(),
         };
         tables.write_list(place.offset, header, place.entry(indexes.start), entries);
     }

@@ -109,6 +109,7 @@ impl TableWriter {
             self.write_entry(at, entry);
         }
         self.store(offset + offset_of!(ListHeader, count), header.count);
+        self.store(offset + offset_of!(ListHeader, is_whole), header.is_whole);
         fence(Ordering::Release);
         self.write(offset + offset_of!(ListHeader, version), header.version);
     }

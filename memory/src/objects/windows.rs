@@ -129,8 +129,9 @@ impl Registry {
         Some((start..start + (object.extent.end - base), object))
     }
 
-    /// Adds a window at `addresses`, for a segment that starts at `home`.
-    pub(crate) fn open_window(&mut self, addresses: Range<u64>, home: u64) {
+    /// Adds a window at `addresses`, for a segment that starts at `home`. If it `is_whole`, all of it
+    /// is mapped before it gets an object.
+    pub(crate) fn open_window(&mut self, addresses: Range<u64>, home: u64, is_whole: bool) {
         let Some(slot) = self.slot(addresses.start) else {
             return;
         };
@@ -143,7 +144,7 @@ impl Registry {
             home,
             records: Extents::default(),
             live: 0,
-            list: List::default(),
+            list: List::new(is_whole),
             freed: None,
         };
         self.slots.insert(slot, Slot::Window(Box::new(window)));

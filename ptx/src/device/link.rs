@@ -138,6 +138,8 @@ impl Library {
             ("cluster", if self.sm >= 90 { "::cluster" } else { "" }),
             ("shared_lists", template::flag(self.shared_lists)),
             ("uninitialised", template::flag(self.uninitialised)),
+            ("permissive", template::flag(self.permissive)),
+            ("shared_start", &self.shared_start.to_string()),
             ("unseen_writes", template::flag(self.unseen_writes)),
             ("hints", &self.hints()),
             ("tags", template::flag(self.tags)),

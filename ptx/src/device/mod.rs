@@ -102,6 +102,9 @@ pub struct Library {
     /// Functions are compiled apart from their callers.
     relocatable: bool,
     uninitialised: bool,
+    permissive: bool,
+    /// The offset of the program's first byte of shared memory.
+    shared_start: u64,
     /// See [`unwritten::has_unseen_writes`].
     unseen_writes: bool,
     tags: bool,
@@ -136,6 +139,11 @@ impl Library {
             version,
             relocatable: options.relocatable,
             uninitialised: options.uninitialised,
+            permissive: options.permissive,
+            shared_start: match sm.max(options.device_sm) {
+                80.. => RESERVED_SHARED_BYTES,
+                _ => 0,
+            },
             unseen_writes: false,
             tags: false,
             shared_lists: false,
@@ -251,7 +259,7 @@ impl Library {
         template::expand(out, include_str!("slot.ptx"), &[&values]);
     }
 
-    /// Sets the predicate `ok` if the access is legal after all, and else reports it.
+    /// Sets the predicate `ok` if the access is to happen, and reports it unless it is legal after all.
     pub fn verdict(&mut self, out: &mut String, failed: &Failed<'_>, ok: &str) {
         self.used[self.convention as usize].verdict = true;
         self.has_deferred |= self.defers();
@@ -300,6 +308,8 @@ impl Library {
             ("global", template::flag(is_global && !exact)),
             ("drains", template::flag(failed.fatal && self.multiplies)),
             ("fatal", template::flag(failed.fatal)),
+            ("permissive", template::flag(self.permissive)),
+            ("shared_start", &self.shared_start.to_string()),
         ];
         template::expand(out, include_str!("defer.ptx"), &[&values, &plain_cases]);
     }

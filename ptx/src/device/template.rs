@@ -9,7 +9,9 @@ use std::mem::offset_of;
 use gpusafe_uapi::address;
 use gpusafe_uapi::device::shadow::{self, Stroke};
 use gpusafe_uapi::device::unwritten;
-use gpusafe_uapi::device::{self, Assertion, Cause, Entry, Env, Log, Record, Space, Tables};
+use gpusafe_uapi::device::{
+    self, Assertion, Cause, Entry, Env, ListHeader, Log, Record, Space, Tables,
+};
 use gpusafe_uapi::heap::{self, Block, Heap, Page};
 
 use super::shared::List;
@@ -122,7 +124,7 @@ macro_rules! constants {
 
 constants! {
     offsets {
-        Env.tables, Env.heap,
+        Env.tables, Env.heap, ListHeader.is_whole,
         Tables.slots, Tables.foreign, Tables.header.owned_classes, Tables.header.strict,
         Tables.header.pools, Tables.header.pool_gap, Tables.header.shadow,
         Tables.header.shadow_paused, Tables.header.arrivals, Tables.header.arrivals_settled,
@@ -144,7 +146,7 @@ constants! {
         Cause::Bounds, Cause::Misaligned, Cause::UseAfterReturn, Cause::UseAfterFree,
         Cause::DoubleFree, Cause::InvalidFree, Cause::CorruptHeader, Cause::Unwritten,
         Cause::UnwrittenWord,
-        Space::Global, Space::Shared, Space::Local, Space::Heap,
+        Space::Global, Space::Shared, Space::Local, Space::Constant, Space::Heap,
         Kind::Nothing, Kind::Tagged, Kind::Placed, Kind::Foreign, Kind::Untracked, Kind::Shared, Kind::Local,
         Kind::Heap, Kind::Corrupt, Kind::Released,
         Source::Copy, Source::Cached, Source::Host,
@@ -192,6 +194,8 @@ constants! {
     "LOG_RECORDS" = device::LOG_RECORDS as u64,
     "SPACE_BYTES" = SPACE_BYTES,
     "SPACE_MASK" = !(SPACE_BYTES - 1),
+    "CONSTANT_BANK_BYTES" = 64 << 10,
+    "VECTOR_BYTES" = device::VECTOR_BYTES,
     "NULL_BYTES" = device::NULL_BYTES,
     "ADDRESS_LIMIT" = device::ADDRESS_LIMIT,
     "NEAR_BYTES" = device::NEAR_BYTES,
@@ -233,8 +237,10 @@ const FRAGMENTS: &[(&str, &str)] = fragments![
     "shared/open.ptx",
     "arrivals.ptx",
     "copy_text.ptx",
+    "harmless.ptx",
     "list_find.ptx",
     "near.ptx",
+    "permit.ptx",
     "publish.ptx",
     "unwritten/fill_block.ptx",
     "shadow_byte.ptx",

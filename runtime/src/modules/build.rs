@@ -81,9 +81,15 @@ pub fn select(image: &[u8], sm: u32, jit_options: &str) -> Result<Selected, cont
 /// Whether every finding ends the process, so that a thread which makes one need not go on.
 pub fn halts(options: &gpusafe_options::Options) -> bool {
     options.on_error == OnError::Stop
-        && options.report.suppressions.is_empty()
+        && !is_permissive(options)
         && options.kernel_include.is_empty()
         && options.kernel_exclude.is_empty()
+}
+
+/// Whether a bad access happens if it cannot fault. Checks cannot tell which findings the host will
+/// suppress, and the program may mean those accesses.
+pub fn is_permissive(options: &gpusafe_options::Options) -> bool {
+    !options.report.suppressions.is_empty()
 }
 
 /// What all PTX of this process is instrumented with. `registers` are those of the original kernels.
@@ -95,6 +101,7 @@ pub fn options(modules: &Modules, sm: u32, tag: u64, registers: BTreeMap<String,
         metadata_address: modules.shared.address(),
         tag,
         halt: halts(&modules.process.options),
+        permissive: is_permissive(&modules.process.options),
         uninitialised: modules.process.options.uninitialised,
         skip: excluded.cloned().collect(),
         registers,

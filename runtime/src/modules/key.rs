@@ -10,7 +10,7 @@ use object::read::elf::NoteIterator;
 use object::{LittleEndian as Le, elf};
 
 use super::Modules;
-use super::build::{Request, halts};
+use super::build::{Request, halts, is_permissive};
 use crate::cuda::driver::cuDriverGetVersion;
 use crate::cuda::get;
 use crate::interpose::slice;
@@ -40,6 +40,7 @@ impl Key {
         let mut hasher = Blake(blake3::Hasher::new());
         (build_id(), get(cuDriverGetVersion).ok()).hash(&mut hasher);
         (modules.shared.address(), filters, halts(options)).hash(&mut hasher);
+        is_permissive(options).hash(&mut hasher);
         (options.uninitialised, request.sm, &request.jit_options).hash(&mut hasher);
         for image in std::iter::once(&request.image).chain(&request.units) {
             hash_image(image, request.sm, &mut hasher);

@@ -153,6 +153,7 @@ fn rewrite(program: &mut Program<'_>, name: &str) -> std::result::Result<(u64, R
         metadata_address: program.modules.shared.address(),
         tag: u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index])),
         halts: build::halts(&program.modules.process.options),
+        permissive: build::is_permissive(&program.modules.process.options),
         uninitialised: program.modules.process.options.uninitialised,
         tolerance: known::tolerance(name),
     };

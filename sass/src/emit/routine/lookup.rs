@@ -96,14 +96,32 @@ impl Reader<'_> {
     }
 }
 
-fn set_target(asm: &mut Assembler, start: super::pairs::Wide, end: super::pairs::Wide) {
+pub fn set_target(asm: &mut Assembler, start: super::pairs::Wide, end: super::pairs::Wide) {
     asm.mov_pair(TARGET, start);
     asm.mov_pair(TARGET_END, end);
 }
 
 /// Where [`OPEN`] holds, sets [`TARGET`], [`DEAD`] and [`UNTRACKED`]. Unmapped space gives zeros.
 pub fn object(job: &Job<'_>, tables: Tables, asm: &mut Assembler) {
-    let reader = Reader(job, tables);
+    find(&Reader(job, tables), |_| {}, asm);
+}
+
+/// As [`object`], but a window that is mapped whole counts as one object.
+pub fn mapping(job: &Job<'_>, asm: &mut Assembler) {
+    let reader = Reader(job, Tables::Current);
+    let skip_if_whole = |asm: &mut Assembler| {
+        reader.start(asm);
+        asm.add_all([
+            encode::multiply_add_wide(W, PLACE, imm(shadow::UNIT_BYTES), W, false),
+            (reader.load(X, 4, offset_of!(ListHeader, is_whole))).when(LISTED),
+            encode::compare(LISTED, X, Compare::Equal, reg(RZ), Combine::And(LISTED)),
+        ]);
+    };
+    find(&reader, skip_if_whole, asm);
+}
+
+/// `before_list` may clear [`LISTED`], which leaves the window as the target.
+fn find(reader: &Reader<'_>, before_list: impl FnOnce(&mut Assembler), asm: &mut Assembler) {
     let forget_shadow = encode::store_local(STACK_POINTER, frame::SHADOW, RZ, 4);
     asm.add(forget_shadow.when(OPEN));
     asm.when(OPEN, |asm| set_target(asm, number(0), number(0)));
@@ -134,13 +152,13 @@ pub fn object(job: &Job<'_>, tables: Tables, asm: &mut Assembler) {
     ]);
     asm.clear_if(Q, !P);
     asm.clear_if(P, Q);
-    asm.if_any(Q, |asm| slot(&reader, asm));
-    asm.if_any(P, |asm| search(&reader, asm));
+    asm.if_any(Q, |asm| slot(reader, before_list, asm));
+    asm.if_any(P, |asm| search(reader, asm));
     asm.add(forget_shadow.when(UNTRACKED));
 }
 
 /// Where [`Q`] holds, the object that gpusafe placed in the region of class [`V`].
-fn slot(reader: &Reader<'_>, asm: &mut Assembler) {
+fn slot(reader: &Reader<'_>, before_list: impl FnOnce(&mut Assembler), asm: &mut Assembler) {
     let shift = Z;
     asm.add_all([
         encode::add(shift, V, imm(SLOT_SHIFT_BIAS)),
@@ -178,6 +196,7 @@ fn slot(reader: &Reader<'_>, asm: &mut Assembler) {
     });
     asm.clear_if(Q, !CARRY);
     asm.flag_if(flag::NOT_OTHER | flag::NOT_AROUND, Q);
+    before_list(asm);
     asm.if_any(LISTED, |asm| list(reader, asm));
     asm.set(LISTED, Predicate::FALSE);
 }

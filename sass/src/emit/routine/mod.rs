@@ -2,11 +2,12 @@
 //!
 //! It takes [`ADDRESS`], [`FLAGS`], [`LENGTH`], and in [`ROOT`] the range of the parameter bank that
 //! holds the starts of the objects that the pointer may belong to. It gives in [`FLAGS`] whether the
-//! access is bad, and in [`ROOT`] bounds that some thread's access lay in.
+//! access is to be left out, and in [`ROOT`] bounds that some thread's access lay in.
 //!
 //! Their branches take all active threads along. What only some of them do is guarded.
 
 mod assertion;
+mod harmless;
 mod lookup;
 mod pairs;
 mod parts;
@@ -103,6 +104,7 @@ pub mod frame {
     /// Where the shadow of the target starts, or zero.
     pub(super) const SHADOW: i32 = -116;
     pub const VERDICT: i32 = -120;
+    pub(super) const FLAGS: i32 = -124;
     pub const BYTES: u32 = 128;
 }
 
@@ -139,11 +141,21 @@ fn judge(job: &Job<'_>, asm: &mut Assembler) {
         (flag::FREED, Cause::UseAfterFree),
         (flag::BESIDE, Cause::Beside),
     ];
+    if job.options.permissive {
+        harmless::keep_flags(asm);
+    }
     verdict::emit(job, asm);
+    if job.options.permissive {
+        harmless::emit(job, asm);
+    }
     record::emit(job, Cause::Bounds, &causes, asm);
     asm.has_flag(P, flag::BESIDE);
     asm.clear_if(BAD, P);
     verdict::share_bounds(asm);
+    // Only now, since the warp must not remember the target of a bad access.
+    if job.options.permissive {
+        asm.clear_if(BAD, harmless::HARMLESS);
+    }
     asm.add_all([
         encode::mov(FLAGS, imm(0)),
         encode::mov(FLAGS, imm(1)).when(BAD),

@@ -34,6 +34,7 @@ fn check(ptx: &str, compiled: &CompileOptions, cubin: &[u8]) -> Result<()> {
             // The second mode has all that options can add.
             let options = Options {
                 uninitialised: !halt,
+                permissive: !halt,
                 ..options_for(cubin, compiled, halt)?
             };
             check_with(ptx, compiled, &options).with_context(|| format!("halt = {halt}"))

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use gpusafe_machine_code_tests::survey;
-use gpusafe_sass::Rewritten;
+use gpusafe_sass::{Options, Rewritten};
 use gpusafe_suite::nvcc::{Build, Nvcc};
 
 const GPUS: [u32; 4] = [80, 86, 89, 90];
@@ -53,15 +53,26 @@ fn rewrite(sm: u32, kernel: &str) -> Rewritten {
 
 #[test]
 fn nvdisasm_agrees_with_the_decoder_and_reads_what_is_written() {
-    let optimised = GPUS.map(|sm| (sm, cubin(sm), false));
+    let optimised = GPUS.map(|sm| (sm, cubin(sm), Options::default()));
+    let uninitialised = Options {
+        uninitialised: true,
+        ..Options::default()
+    };
+    let permissive = Options {
+        halts: false,
+        permissive: true,
+        ..Options::default()
+    };
     let others = [
-        (90, cubin_with(90, "-G"), false),
-        (80, cubin(80), true),
-        (90, cubin(90), true),
+        (90, cubin_with(90, "-G"), Options::default()),
+        (80, cubin(80), uninitialised),
+        (90, cubin(90), uninitialised),
+        (80, cubin(80), permissive),
+        (90, cubin(90), permissive),
     ];
-    for (sm, cubin, uninitialised) in optimised.into_iter().chain(others) {
+    for (sm, cubin, options) in optimised.into_iter().chain(others) {
         let mut survey = survey::Survey::default();
-        survey.options.uninitialised = uninitialised;
+        survey.options = options;
         survey
             .add(cubin, |kernel| Some(matches!(kernel, "heap" | "divided")))
             .unwrap();

@@ -5,6 +5,7 @@ mod deferred;
 mod frames;
 mod heap;
 mod linked;
+mod permissive;
 mod pools;
 mod shared;
 mod unwritten;
