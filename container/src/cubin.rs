@@ -197,9 +197,19 @@ impl<'a> Cubin<'a> {
 
     /// The kernels that it defines.
     pub fn kernels(&self) -> Result<Vec<Kernel>, Error> {
-        let counts: BTreeMap<u32, u32> = attributes(self.section(".nv.info"))
+        let kernels = self.kernels_with_counts()?.into_iter();
+        Ok(kernels.map(|(kernel, _)| kernel).collect())
+    }
+
+    /// Each kernel, and the offsets in the file of the bytes that tell its registers.
+    fn kernels_with_counts(&self) -> Result<Vec<(Kernel, Vec<usize>)>, Error> {
+        let offset = |field: *const u8| field.addr() - self.bytes.as_ptr().addr();
+        let counts: BTreeMap<u32, (u32, usize)> = attributes(self.section(".nv.info"))
             .filter(|&(name, _)| name == REGISTER_COUNT)
-            .filter_map(|(_, value)| Fields(value).u32(0).ok().zip(Fields(value).u32(4).ok()))
+            .filter_map(|(_, value)| {
+                let (symbol, count) = (Fields(value).u32(0).ok()?, Fields(value).u32(4).ok()?);
+                Some((symbol, (count, offset(value.as_ptr()) + 4)))
+            })
             .collect();
         let symbols = self.sections.symbols(Le, self.bytes, SHT_SYMTAB)?;
         let (mut kernels, mut allowance) = (Vec::new(), Allowance::of(self.bytes));
@@ -210,11 +220,16 @@ impl<'a> Cubin<'a> {
             let Some(code) = symbols.symbol_section(Le, symbol, index)? else {
                 continue;
             };
-            let in_section = self.sections.section(code)?.sh_info(Le) >> 24;
-            kernels.push(Kernel {
+            // Older toolkits keep the count in the top byte of the section's `sh_info`.
+            let info = &self.sections.section(code)?.sh_info;
+            let in_section = (info.get(Le) >> 24, offset((&raw const *info).cast()) + 3);
+            let stated = counts.get(&number).copied().into_iter();
+            let stated = Vec::from_iter(stated.chain((in_section.0 != 0).then_some(in_section)));
+            let kernel = Kernel {
                 name: c_text(allowance.spend(symbols.symbol_name(Le, symbol)?)?).into_owned(),
-                registers: counts.get(&number).copied().unwrap_or(in_section),
-            });
+                registers: stated.first().map_or(0, |&(count, _)| count),
+            };
+            kernels.push((kernel, stated.iter().map(|&(_, at)| at).collect()));
         }
         Ok(kernels)
     }
@@ -281,6 +296,22 @@ impl<'a> Cubin<'a> {
         let mut notes = NoteIterator::<FileHeader64<Le>>::new(Le, 4, self.section(name)).ok();
         std::iter::from_fn(move || Some(Fields(notes.as_mut()?.next().ok()??.desc())))
     }
+}
+
+/// Makes each kernel of `cubin` take at least as many registers as `least` has for its name. From
+/// sm_100 on nothing changes, since the code is there in a second form, with counts of its own.
+pub fn raise_registers(cubin: &mut [u8], least: &BTreeMap<String, u32>) -> Result<(), Error> {
+    let parsed = Cubin::parse(cubin)?;
+    if parsed.target().sm >= 100 {
+        return Ok(());
+    }
+    for (kernel, counts) in parsed.kernels_with_counts()? {
+        let least = (least.get(&kernel.name)).filter(|&&least| least > kernel.registers);
+        if let Some(least) = least.and_then(|&least| u8::try_from(least).ok()) {
+            counts.into_iter().for_each(|at| cubin[at] = least);
+        }
+    }
+    Ok(())
 }
 
 /// Any number of a file's records may point at the same bytes. Counting what is read through them

@@ -13,7 +13,7 @@ mod target;
 #[cfg(test)]
 mod tests;
 
-pub use cubin::{Cubin, Kernel};
+pub use cubin::{Cubin, Kernel, raise_registers};
 pub use fatbin::{Entry, Fatbin, Kind, pack};
 pub use host::{Embedded, embedded};
 pub use image::{Extent, Format, Wrapper, extent, sniff};

@@ -38,6 +38,8 @@ pub struct Options {
     /// Registers per thread of the original kernels, by mangled name. No variant may fit fewer
     /// threads in a block, or fewer blocks of a cooperative grid, than the original.
     pub registers: BTreeMap<String, u32>,
+    /// Kernels in which nothing changes are held to those too.
+    pub caps_all: bool,
     /// The newest version of PTX that the compiler takes, or zeros for the module's own.
     pub newest_version: (u32, u32),
     /// The architecture of the GPU that will run it, or zero for the module's own.

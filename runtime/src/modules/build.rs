@@ -13,7 +13,7 @@ use super::Modules;
 use super::frames::Measured;
 use super::job::{self, Notice, Refusal, Subject};
 use super::key::Key;
-use super::{compiler, relink};
+use super::{compiler, occupancy, relink};
 use crate::contexts::stack::Frames;
 
 /// The most PTX that a module may have. Parsing takes about twenty times that in memory.
@@ -220,5 +220,12 @@ fn make_whole(
             Sharing::Module => continue,
         };
     }
-    compile(&source.ptx, source, &options).map(Built::from)
+    let mut built = Built::from(compile(&source.ptx, source, &options)?);
+    if occupancy::keep(&options.registers, &mut built.cubin).is_err() {
+        // The driver's compiler may give an unchanged kernel more registers than the toolkit's did.
+        options.caps_all = true;
+        built = compile(&source.ptx, source, &options)?.into();
+        occupancy::keep(&options.registers, &mut built.cubin)?;
+    }
+    Ok(built)
 }

@@ -18,6 +18,7 @@ mod limits;
 mod links;
 mod load;
 mod machine;
+mod occupancy;
 mod presets;
 mod relink;
 mod settings;

@@ -1,19 +1,18 @@
 //! Modules that were linked from several units: each unit with PTX is instrumented, and all are
 //! linked again.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gpusafe_container::{self as container, Cubin, Selected};
-use gpusafe_ptx::{Link, Options, Unit, register_cap};
-use gpusafe_report::{closed_ptx, demangle};
+use gpusafe_ptx::{Link, Options, Unit};
+use gpusafe_report::closed_ptx;
 
 use super::Modules;
 use super::build::{self, Built, Request};
 use super::compiler::{self, Input};
 use super::frames::Measured;
 use super::job::{self, Notice, Refusal, Subject};
-use super::threads;
+use super::{occupancy, threads};
 
 /// One input of the new link.
 enum Source {
@@ -108,43 +107,12 @@ fn link(
         inputs.push(code);
         frames.add(measured);
     }
-    let cubin = compiler::link(&inputs)
+    let mut cubin = compiler::link(&inputs)
         .map_err(|why| Refusal::Failed(format!("the checked units did not link: {why}")))?;
-    if let Some(kernel) = loses_occupancy(&registers, &build::registers(&cubin)?) {
-        return Err(Refusal::Settled(format!(
-            "checks in its PTX would lower the occupancy of {}",
-            demangle(kernel)
-        )));
-    }
+    occupancy::keep(&registers, &mut cubin)?;
     Ok(Built {
         frames: frames.growth(&plans),
         plans,
         cubin,
     })
-}
-
-/// A kernel of which fewer warps fit than before. A program that sizes its launches by occupancy
-/// would choose other sizes, and so sum in another order.
-fn loses_occupancy<'a>(
-    before: &'a BTreeMap<String, u32>,
-    after: &BTreeMap<String, u32>,
-) -> Option<&'a str> {
-    let loses = |&(name, &own): &(&String, &u32)| {
-        after.get(name).is_some_and(|&now| now > register_cap(own))
-    };
-    before.iter().find(loses).map(|(name, _)| name.as_str())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_kernel_may_gain_registers_while_as_many_warps_fit() {
-        let kernels = |a, b| BTreeMap::from([("a".to_owned(), a), ("b".to_owned(), b)]);
-        let before = kernels(24, 97);
-        assert_eq!(loses_occupancy(&before, &kernels(32, 128)), None);
-        assert_eq!(loses_occupancy(&before, &kernels(33, 128)), Some("a"));
-        assert_eq!(loses_occupancy(&before, &kernels(20, 129)), Some("b"));
-    }
 }

@@ -129,7 +129,8 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
         // Tags take registers too, so in a link the function needs its cap.
         let has_tags = (self.survey.options.link.as_ref())
             .is_some_and(|link| link.exposed.contains(function.name));
-        let stays = !gains_arguments && !uses_library && !calls && !has_tags;
+        let needs_cap = has_tags || (function.is_kernel && self.survey.options.caps_all);
+        let stays = !gains_arguments && !uses_library && !calls && !needs_cap;
         if stays && !checked.contains(&true) {
             return;
         }

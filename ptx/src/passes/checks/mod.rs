@@ -78,10 +78,10 @@ fn install_one(editor: &mut Editor<'_>, copy: &FunctionCopy) -> Result<FuncId> {
     } else {
         "local_maxnreg"
     };
-    if let Some(registers) = copy
-        .registers
-        .filter(|_| signature.directive(name).is_none())
-    {
+    let own = signature.directive(name).and_then(|own| own.first());
+    let is_lower = |&cap: &u32| own.is_none_or(|&own| u64::from(cap) < own);
+    if let Some(registers) = copy.registers.filter(is_lower) {
+        signature.directives.retain(|own| own.name != name);
         signature.directives.push(Directive {
             name,
             values: vec![registers.into()],

@@ -139,3 +139,29 @@ fn the_ptx_of_a_cubin_gets_its_source_lines_back() {
     assert!(original.iter().any(|lines| lines.len() == 3));
     assert_eq!(sites("-cubin"), original);
 }
+
+#[test]
+fn a_kernel_can_be_given_more_registers_than_it_uses() {
+    for sm in [80, 90] {
+        let ptx = format!(
+            ".version 8.0\n.target sm_{sm}\n.address_size 64
+            .entry a() {{ ret; }} .entry b() {{ ret; }} .entry c() {{ ret; }}"
+        );
+        let before = assemble(&ptx, &Default::default()).unwrap();
+        let mut cubin = before.clone();
+        let least = [("a".into(), 72), ("b".into(), 1)].into();
+        container::raise_registers(&mut cubin, &least).unwrap();
+        let mut expected = Cubin::parse(&before).unwrap().kernels().unwrap();
+        for kernel in expected.iter_mut().filter(|kernel| kernel.name == "a") {
+            kernel.registers = 72;
+        }
+        assert_eq!(Cubin::parse(&cubin).unwrap().kernels().unwrap(), expected);
+
+        let file = cached(format!("raised-{sm}.cubin"));
+        fs::write(&file, cubin).unwrap();
+        let mut dump = Command::new(find_tool("cuobjdump").unwrap());
+        let usage = dump.arg("-res-usage").arg(file).output().unwrap().stdout;
+        let usage = String::from_utf8(usage).unwrap();
+        assert_eq!(usage.matches("REG:72 ").count(), 1, "{usage}");
+    }
+}

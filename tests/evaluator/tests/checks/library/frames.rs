@@ -348,6 +348,30 @@ fn a_linked_kernel_keeps_its_occupancy_unless_it_calls() {
 }
 
 #[test]
+fn a_cap_replaces_a_higher_one_and_reaches_unchanged_kernels_on_request() {
+    let caps = |directive: &str, body: &str, caps_all| {
+        let ptx = format!(
+            ".version 8.0\n.target sm_90\n.address_size 64
+            .entry k(.param .u64 a) {directive} {{ .reg .b64 %a; ld.param.u64 %a, [a]; {body} ret; }}"
+        );
+        let options = gpusafe_ptx::Options {
+            registers: [("k".into(), 36)].into(),
+            caps_all,
+            ..options()
+        };
+        let checked = gpusafe_ptx::instrument(&ptx, &options).unwrap().ptx;
+        let module = gpusafe_ptx::ir::parse(&checked).unwrap();
+        let directives = module.function("k").unwrap().directives.iter();
+        Vec::from_iter(directives.flat_map(|own| own.values.clone()))
+    };
+    let store = "st.global.u32 [%a], 1;";
+    assert_eq!(caps(".maxnreg 128", store, false), [40]);
+    assert_eq!(caps(".maxnreg 38", store, false), [38]);
+    assert_eq!(caps("", "", false), [0; 0]);
+    assert_eq!(caps("", "", true), [40]);
+}
+
+#[test]
 fn a_frame_keeps_its_arrays_apart_when_one_escapes() {
     let body = "st.global.u64 [kept], %a; add.s64 %x, %a, %p1; st.u64 [%x], 1;";
     assert_exact(&program(&[("k", body)]));
