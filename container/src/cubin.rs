@@ -260,6 +260,15 @@ impl<'a> Cubin<'a> {
         Ok(names)
     }
 
+    /// Whether it uses a function of this name that it does not define.
+    pub fn imports(&self, name: &str) -> bool {
+        let symbols = self.sections.symbols(Le, self.bytes, SHT_SYMTAB);
+        symbols.is_ok_and(|symbols| {
+            let mut undefined = symbols.iter().filter(|symbol| symbol.is_undefined(Le));
+            undefined.any(|symbol| symbols.symbol_name(Le, symbol) == Ok(name.as_bytes()))
+        })
+    }
+
     /// Whether its code needs constants other than parameters and addresses.
     pub fn has_constant_data(&self) -> bool {
         let filled = self

@@ -2,6 +2,7 @@
 //!
 //! [`select`] answers the main question: which code would CUDA run, and where is its PTX?
 
+mod callers;
 mod cubin;
 mod fatbin;
 mod host;
@@ -13,6 +14,7 @@ mod target;
 #[cfg(test)]
 mod tests;
 
+pub use callers::Caller;
 pub use cubin::{Cubin, Kernel, raise_registers};
 pub use fatbin::{Entry, Fatbin, Kind, pack};
 pub use host::{Embedded, embedded};

@@ -86,7 +86,7 @@ impl Program for Offline {
 
     fn heap_functions(&mut self) -> Option<HeapFunctions> {
         Some(HeapFunctions {
-            malloc: Some(1 << 41),
+            malloc: 1 << 41,
             free: 1 << 42,
             registers: 32,
             stack: 64,
@@ -98,8 +98,8 @@ impl Program for Offline {
 /// take the heap and the original function. `free` then takes a site and a tag, too.
 #[derive(Clone, Copy, Debug)]
 pub struct HeapFunctions {
-    /// The address of the one, unless its blocks might come to a `free` that is not replaced.
-    pub malloc: Option<u64>,
+    /// The address of the one.
+    pub malloc: u64,
     /// The address of the other.
     pub free: u64,
     /// The registers that they need.

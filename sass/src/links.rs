@@ -99,7 +99,7 @@ impl Links {
     /// What is called in place of `callee`.
     pub fn heap_function(&self, callee: Callee) -> Option<u64> {
         match callee {
-            Callee::Malloc => self.heap?.malloc,
+            Callee::Malloc => Some(self.heap?.malloc),
             Callee::Free => Some(self.heap?.free),
             Callee::Assert | Callee::Other => None,
         }

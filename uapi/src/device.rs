@@ -186,6 +186,8 @@ pub struct Log {
     /// Non-zero if a thread traps once it has written a record that is sure to be a finding. As with
     /// a fault, no later kernel then runs.
     pub traps: u32,
+    /// Non-zero if in-kernel `malloc` is left to CUDA, since its blocks might come to CUDA's own `free`.
+    pub native_malloc: u32,
     /// The ring.
     pub records: [Record; LOG_RECORDS],
     /// Failures at the sites in machine code, by [`hit_counter`].

@@ -130,7 +130,7 @@ constants! {
         Tables.header.shadow_paused, Tables.header.arrivals, Tables.header.arrivals_settled,
         Tables.arrivals, Stroke.start, Stroke.last, Stroke.fill, Stroke.tail,
         Tables.header.foreign_version, Tables.header.foreign_count,
-        Log.tickets, Log.traps, Log.records, Log.hits, Log.stored, Log.assertion,
+        Log.tickets, Log.traps, Log.native_malloc, Log.records, Log.hits, Log.stored, Log.assertion,
         Assertion.claims, Assertion.is_written, Assertion.module, Assertion.launch,
         Assertion.thread, Assertion.block, Assertion.line, Assertion.message, Assertion.file,
         Record.sequence, Record.site, Record.module, Record.address, Record.length,

@@ -7,10 +7,10 @@ use gpusafe_ptx::PADDING_BYTES;
 use gpusafe_uapi::device::Env;
 use rustc_hash::FxHashMap;
 
-use super::{Loaded, Modules, Tally};
+use super::{Loaded, Modules, Tally, frees};
 use crate::contexts::{Context, DeviceHeap, stack};
 use crate::cuda::driver::*;
-use crate::cuda::{Entered, Image, Relaxed, Result, Status};
+use crate::cuda::{self, Entered, Image, Relaxed, Result, Status};
 use gpusafe_memory::objects::{Object, Source};
 
 /// A loaded module in one context.
@@ -48,6 +48,9 @@ fn set_environments(
 /// Gives `context`, which is current, a heap of its present limit in place of `heap`. All of its
 /// modules learn of it, since any may be handed pointers into it.
 pub fn renew_heap(modules: &Modules, context: &Context, heap: &mut Option<DeviceHeap>) {
+    if let Ok(sm) = cuda::sm(context.gpu.ordinal) {
+        frees::search(modules, sm);
+    }
     if let Some(old) = heap.take() {
         // SAFETY: the memory is gpusafe's own, and unused.
         let _ = unsafe { cuMemFree_v2(old.address) };

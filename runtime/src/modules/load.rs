@@ -13,7 +13,7 @@ use super::image::{Jit, read_file, unwrap};
 use super::key::Key;
 use super::lazy::LazyModule;
 use super::machine::MachineCode;
-use super::{GUARD_MODE, Loaded, ahead, not_loaded};
+use super::{GUARD_MODE, Loaded, ahead, frees, not_loaded};
 use super::{MODULES, Modules};
 use crate::cuda::driver::{cuLibraryLoadData, cuModuleLoadData};
 use crate::cuda::{self, Image, Pointers, Status};
@@ -113,11 +113,21 @@ fn checked_form(
         sm: target(modules, is_library)?,
     };
     let machine = MachineCode::keep(modules, &request);
+    let without_ptx = |why, machine, sm| {
+        // Only nvcc's own registration passes a wrapper.
+        let is_wrapped = !start.is_null() && image.as_ptr() != start.cast();
+        frees::loading(modules, image, sm, is_wrapped);
+        Choice::without_ptx(why, machine)
+    };
     if let Err(why) = jit_options {
         // They make no difference to code that is compiled already.
         let is_compiled =
             container::choose(image, request.sm).is_ok_and(|code| code.kind == Kind::Cubin);
-        return Ok(Choice::without_ptx(why, machine.filter(|_| is_compiled)));
+        return Ok(without_ptx(
+            why,
+            machine.filter(|_| is_compiled),
+            request.sm,
+        ));
     }
     let linked_from = modules.links.lock().inputs_of(image);
     if let Some(inputs) = &linked_from {
@@ -131,7 +141,7 @@ fn checked_form(
             whole: whole.ok_or_else(|| "it is not in its module's PTX".into()),
             machine,
         },
-        Err(why) => Choice::without_ptx(why, machine),
+        Err(why) => without_ptx(why, machine, request.sm),
     })
 }
 

@@ -7,6 +7,7 @@ mod closed;
 mod compiler;
 mod entries;
 mod frames;
+mod frees;
 mod functions;
 mod image;
 mod instance;
@@ -117,6 +118,7 @@ pub struct Modules {
     pub captures: &'static Captures,
     cache: Option<cache::Cache>,
     links: Mutex<links::Links>,
+    frees: frees::Search,
     gates: lazy::Gates,
     pub conditionals: lazy::graphs::Conditionals,
     units: RwLock<FxHashMap<u64, &'static Unit>>,
@@ -139,6 +141,7 @@ impl Modules {
             contexts: captures.contexts,
             cache: cache::Cache::locate(process.options.cache_dir.as_deref()),
             links: Mutex::default(),
+            frees: Default::default(),
             gates: Default::default(),
             conditionals: Default::default(),
             units: RwLock::default(),

@@ -36,9 +36,14 @@ fn scratch() -> TempDir {
 }
 
 fn program(steps: &str, cache: &TempDir) -> Command {
+    let module = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/host/kernels.ptx");
+    program_with(&module, steps, cache)
+}
+
+fn program_with(module: &Path, steps: &str, cache: &TempDir) -> Command {
     let mut command = Command::new(FOLDER.join("kernels"));
     command
-        .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/host/kernels.ptx"))
+        .arg(module)
         .args(steps.split(' '))
         .env_clear()
         .env("LD_LIBRARY_PATH", &*FOLDER)
@@ -159,4 +164,21 @@ fn a_long_compilation_names_its_kernel_while_it_lasts() {
     let line = line.unwrap().unwrap();
     assert!(line.contains("compiling checks for scatter"), "{line}");
     assert_eq!(child.wait_with_output().unwrap().status.code(), Some(3));
+}
+
+#[test]
+fn a_module_that_frees_without_checks_leaves_malloc_to_cuda() {
+    const CUDA_MACHINE: u8 = 190;
+    for (source, frees) in [("kernels_compiler.c", true), ("kernels_driver.c", false)] {
+        // A host object with another machine's number has all that is asked of this cubin.
+        let folder = scratch();
+        compile(folder.path(), source, "-c -o module");
+        let module = folder.path().join("module");
+        let mut bytes = std::fs::read(&module).unwrap();
+        (bytes[18], bytes[48]) = (CUDA_MACHINE, 90);
+        std::fs::write(&module, bytes).unwrap();
+        let run = run(&mut program_with(&module, "fits fill", &folder));
+        let is_left = run.err.contains("in-kernel malloc is not checked, since");
+        assert_eq!(is_left, frees, "{}", run.err);
+    }
 }

@@ -18,7 +18,7 @@ use crate::cuda::{
     function_attribute as attribute, get,
 };
 use crate::modules::Modules;
-use crate::modules::{Entry, Kernel, Loaded, Plan, build, not_loaded, settings};
+use crate::modules::{Entry, Kernel, Loaded, Plan, build, frees, not_loaded, settings};
 
 /// What only checks in machine code need to know of a launch.
 #[derive(Clone, Copy, Debug)]
@@ -62,18 +62,20 @@ impl sass::Program for Program<'_> {
     }
 
     fn heap_functions(&mut self) -> Option<HeapFunctions> {
-        let functions = heap::functions(self.modules, self.context)?;
-        let may_allocate = *self
-            .source
-            .may_allocate
-            .get_or_init(|| heap::replaces_every_free(self.modules, self.source));
-        if !may_allocate {
-            self.modules.process.note("in-kernel malloc is not checked in a module where a kernel without checks may free its blocks".into());
-        }
-        Some(HeapFunctions {
-            malloc: functions.malloc.filter(|_| may_allocate),
-            ..functions
-        })
+        // The search of the files has trusted a module's PTX, which may have failed since.
+        let Source {
+            cubin,
+            sm,
+            kernels,
+            frees_seen,
+            ..
+        } = self.source;
+        frees_seen.get_or_init(|| {
+            if !heap::replaces_every_free(self.modules, cubin, *sm, kernels) {
+                frees::leave_to_cuda(self.modules, kernels);
+            }
+        });
+        heap::functions(self.modules, self.context)
     }
 }
 

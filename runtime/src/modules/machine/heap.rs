@@ -6,7 +6,6 @@ use gpusafe_container::{CompileOptions, Cubin, Scope, Target};
 use gpusafe_ptx::device::heap_module;
 use gpusafe_sass::{self as sass, HeapFunctions};
 
-use super::Source;
 use super::copy::{attribute_of, function_in, variable_in};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuMemcpyDtoHAsync_v2, cuModuleLoadData};
@@ -17,12 +16,12 @@ use crate::modules::instance::renew_heap;
 
 /// Whether every `free` in a module is replaced wherever its kernel is launched. CUDA's own would not
 /// know a block of gpusafe's heap.
-pub(super) fn replaces_every_free(modules: &Modules, source: &Source) -> bool {
-    source.kernels.iter().all(|name| {
+pub fn replaces_every_free(modules: &Modules, cubin: &[u8], sm: u32, kernels: &[String]) -> bool {
+    kernels.iter().all(|name| {
         let rewritten = catch_unwind(|| {
             sass::rewrite(
-                &source.cubin,
-                source.sm,
+                cubin,
+                sm,
                 name,
                 &sass::Options::default(),
                 &mut sass::Offline,
@@ -88,7 +87,7 @@ fn load(modules: &Modules, context: &Context) -> Result<HeapFunctions, Box<dyn s
         )
     })?;
     Ok(HeapFunctions {
-        malloc: Some(entries[0]),
+        malloc: entries[0],
         free: entries[1],
         registers: attribute_of(caller, attribute::REGISTERS)?.try_into()?,
         stack: attribute_of(caller, attribute::LOCAL_BYTES)?,

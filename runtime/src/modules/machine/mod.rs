@@ -19,6 +19,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 pub use copy::{CheckedCopy, Details};
+pub(super) use heap::replaces_every_free;
 
 use super::build::{self, Request};
 use super::{Entry, compiler};
@@ -48,8 +49,8 @@ struct Source {
     sm: u32,
     hash: blake3::Hash,
     kernels: Vec<String>,
-    /// Whether its kernels may allocate from gpusafe's heap, once one would.
-    may_allocate: OnceLock<bool>,
+    /// Set once its calls of `free` have been looked at.
+    frees_seen: OnceLock<()>,
     /// The program's variables in global memory.
     variables: Vec<String>,
 }
@@ -74,7 +75,7 @@ struct Replacement {
     entry: Arc<Entry>,
 }
 
-fn is_wanted(options: &Options, sm: u32) -> bool {
+pub(super) fn is_wanted(options: &Options, sm: u32) -> bool {
     match options.machine_code {
         Wanted::Off => false,
         Wanted::Tested => Arch::of(sm) == Some(Arch::Hopper),
@@ -143,7 +144,7 @@ impl MachineCode {
             cubin,
             sm,
             kernels,
-            may_allocate: OnceLock::new(),
+            frees_seen: OnceLock::new(),
             variables,
         })
     }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use gpusafe_container::{self as container, Cubin, Error, Extent, Target};
+use gpusafe_container::{self as container, Caller, Cubin, Error, Extent, Target};
 use gpusafe_ptx::{Options, SourceLine, instrument};
 use gpusafe_suite::nvcc::{ARCH, find_tool};
 
@@ -164,4 +164,40 @@ fn a_kernel_can_be_given_more_registers_than_it_uses() {
         let usage = String::from_utf8(usage).unwrap();
         assert_eq!(usage.matches("REG:72 ").count(), 1, "{usage}");
     }
+}
+
+#[test]
+fn machine_code_that_frees_is_found_in_a_program_unless_it_has_ptx() {
+    const FREES: &str = r#"extern "C" __global__ void release(void *block) { free(block); }
+    int main() {}"#;
+    const WITHOUT_PTX: &str = "-gencode arch=compute_90,code=sm_90";
+    let callers = |name: &str, source, flags: &str| {
+        let found = Caller::in_file(&compile(name, source, flags).unwrap(), 90, "free");
+        Vec::from_iter(
+            (found.iter()).map(|caller| (caller.kernels.join(" "), caller.is_linked_with_ptx)),
+        )
+    };
+    let whole = [("release".to_owned(), false)];
+    assert_eq!(callers("no-free", SOURCE, WITHOUT_PTX), []);
+    assert_eq!(callers("free", FREES, WITHOUT_PTX), whole);
+    assert_eq!(callers("free-ptx", FREES, ARCH), []);
+    let linked = format!("-rdc=true {WITHOUT_PTX}");
+    assert_eq!(callers("free-linked", FREES, &linked), whole);
+    let linked_ptx = format!("-rdc=true {ARCH}");
+    assert_eq!(callers("free-linked-ptx", FREES, &linked_ptx), []);
+
+    let unit = "__device__ void release(void *block) { free(block); }";
+    let object = cached("free-unit.o");
+    fs::write(
+        &object,
+        compile("free-unit", unit, &format!("-c {linked}")).unwrap(),
+    )
+    .unwrap();
+    let caller = "__device__ void release(void *); __global__ void k(void *a) { release(a); }
+    int main() {}";
+    let flags = format!("{linked_ptx} {}", object.display());
+    assert_eq!(
+        callers("free-mixed", caller, &flags),
+        [(String::new(), true)]
+    );
 }

@@ -155,6 +155,16 @@ fn an_old_block_is_not_reused_just_because_the_cursor_is_near() {
 }
 
 #[test]
+fn the_host_can_leave_new_blocks_to_cuda_and_old_ones_are_still_freed() {
+    let mut bench = Bench::new();
+    let old = bench.malloc(64);
+    let flag = offset_of!(gpusafe_uapi::device::Metadata, log.native_malloc) as u64;
+    bench.gpu.write_words(Gpu::METADATA + flag, &[1]);
+    assert_eq!(bench.exchange(&[(old, 64)]), [NATIVE]);
+    assert_eq!(bench.bad_free(old), Some(Cause::DoubleFree));
+}
+
+#[test]
 fn bad_frees_are_told_apart() {
     let mut bench = Bench::new();
     let (base, host, untracked) = (
