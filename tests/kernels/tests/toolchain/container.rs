@@ -159,10 +159,11 @@ fn a_kernel_can_be_given_more_registers_than_it_uses() {
 
         let file = cached(format!("raised-{sm}.cubin"));
         fs::write(&file, cubin).unwrap();
-        let mut dump = Command::new(find_tool("cuobjdump").unwrap());
-        let usage = dump.arg("-res-usage").arg(file).output().unwrap().stdout;
-        let usage = String::from_utf8(usage).unwrap();
-        assert_eq!(usage.matches("REG:72 ").count(), 1, "{usage}");
+        let mut dump = Command::new(find_tool("nvdisasm").unwrap());
+        let listing = String::from_utf8(dump.arg(file).output().unwrap().stdout).unwrap();
+        let count = "index@(a)\n        /*";
+        let mut values = listing.split(count).filter_map(|rest| rest.lines().next());
+        assert!(values.any(|line| line.ends_with("0x00000048")), "{listing}");
     }
 }
 
