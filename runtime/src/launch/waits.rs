@@ -123,6 +123,8 @@ hooks! {
     };
     fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Stream, function: usize, argument: *mut c_void) =
         |launches, call| queued(launches, call, stream);
+    fn cuLaunchHostFunc_v2 | cuLaunchHostFunc_v2_ptsz(stream: Stream, function: usize, argument: *mut c_void, mode: u32) =
+        |launches, call| queued(launches, call, stream);
     fn cuStreamAddCallback | cuStreamAddCallback_ptsz(stream: Stream, function: usize, argument: *mut c_void, flags: u32) =
         |launches, call| queued(launches, call, stream);
 }
