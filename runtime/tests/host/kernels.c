@@ -8,9 +8,10 @@
 int cuInit(unsigned), cuMemAlloc_v2(uint64_t *, size_t), cuModuleLoadData(void **, const void *), cuModuleUnload(void *);
 int cuModuleGetFunction(void **, void *, const char *), cuFuncSetAttribute(void *, int, int);
 int cuLaunchKernel(void *, int, int, int, int, int, int, int, void *, void **, void **);
-extern int driver_is_busy;
+int cuDevicePrimaryCtxRetain(void **, int), cuDevicePrimaryCtxReset_v2(int);
+extern int driver_is_busy, driver_tells_copies;
 
-static void *module;
+static void *module, *stream;
 
 static void *function(const char *name) {
     static struct { const char *name; void *handle; } known[8];
@@ -22,7 +23,7 @@ static void *function(const char *name) {
 
 static void launch(const char *name, uint64_t buffer, int threads) {
     void *arguments[] = {&buffer};
-    cuLaunchKernel(function(name), 1, 1, 1, threads, 1, 1, 0, NULL, arguments, NULL);
+    cuLaunchKernel(function(name), 1, 1, 1, threads, 1, 1, 0, stream, arguments, NULL);
 }
 
 int main(int argc, char **argv) {
@@ -39,6 +40,11 @@ int main(int argc, char **argv) {
         ON("share") cuFuncSetAttribute(function(*++argv), 8, 100000);
         ON("busy") driver_is_busy = 1;
         ON("idle") driver_is_busy = 0;
+        ON("allocate") cuMemAlloc_v2(&(uint64_t){0}, 4 << 20);
+        ON("stream") stream = (void *)atol(*++argv);
+        ON("copies") driver_tells_copies = 1;
+        ON("retain") cuDevicePrimaryCtxRetain(&(void *){0}, 0);
+        ON("reset") cuDevicePrimaryCtxReset_v2(0);
         ON("unload") cuModuleUnload(module);
     }
     return 3;

@@ -18,7 +18,7 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
         ),
         (
             "kernels_driver.c",
-            "-shared -fPIC -Wl,--no-as-needed,-soname,libcuda.so.1 -o libcuda.so.1 -L. -lrest",
+            "-shared -fPIC -Wl,--no-as-needed,-soname,libcuda.so.1 -o libcuda.so.1 -L. -lrest -ldl",
         ),
         (
             "kernels_compiler.c",
@@ -181,4 +181,25 @@ fn a_module_that_frees_without_checks_leaves_malloc_to_cuda() {
         let is_left = run.err.contains("in-kernel malloc is not checked, since");
         assert_eq!(is_left, frees, "{}", run.err);
     }
+}
+
+#[test]
+fn each_stream_brings_the_gpus_tables_up_to_date_since_anothers_copy_may_not_have_run() {
+    let events = cold(
+        "untracked fill copies untracked fill allocate busy \
+         stream 16 untracked fill untracked fill stream 32 untracked fill idle",
+    );
+    assert_eq!(
+        events.replace("launch lookup fill", "launch"),
+        "compile, load lookup, launch, launch, copy, launch, launch, copy, launch"
+    );
+}
+
+#[test]
+fn handles_of_a_dead_context_stand_for_nothing_when_cuda_uses_them_again() {
+    assert_eq!(
+        cold("retain fits scatter reset retain fits scatter overruns fill unload"),
+        "compile, load variant, launch variant scatter, \
+         launch original scatter, launch original fill, unload original"
+    );
 }

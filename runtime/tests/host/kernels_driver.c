@@ -2,12 +2,14 @@
 // The rest comes from driver.c, which it is linked to.
 
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define NOT_READY 600
+#define TABLES 0x4a0000000000
 #define REGISTERS 4
 #define MAX_DYNAMIC_SHARED 8
 #define SUCCEEDS(name) int name() { return 0; }
@@ -53,7 +55,21 @@ int cuFuncSetAttribute(Function *function, int attribute, int value) {
     return 0;
 }
 
+int cuCtxGetCurrent(uint64_t *);
+int cuStreamGetCtx(uint64_t stream, uint64_t *out) { return cuCtxGetCurrent(out); }
+
+// Whether it says that some of the host's tables were copied to the GPU before a launch.
+int driver_tells_copies;
+static int has_copied;
+
+int cuMemcpyHtoDAsync_v2(uint64_t to, uint64_t from, size_t count) {
+    if (from >> 40 == TABLES >> 40) return has_copied = 1, 0;
+    return ((int (*)(uint64_t, uint64_t, size_t))dlsym(RTLD_NEXT, __func__))(to, from, count);
+}
+
 int cuLaunchKernel(Function *function) {
+    if (has_copied && driver_tells_copies) puts("copy");
+    has_copied = 0;
     printf("launch %s %s", function->kind, function->name);
     return printf(function->shared ? " with %d\n" : "\n", function->shared), 0;
 }
