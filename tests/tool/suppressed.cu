@@ -90,7 +90,7 @@ int main(int, char **argv) {
         meant_shared<<<1, 32>>>(out, out + 1, 0, true);
         meant_shared<<<1, 32>>>(out, out + 1, read_back(out + 1), false);
     }
-    if (is("guard")) fill<<<1, 1>>>(out), meant_load<<<1, 1>>>(own, 2048, out);
+    if (is("guard")) fill<<<1, 1>>>(out), meant_load<<<1, 1>>>(own, 1030, out);
     finish();
     printf("%s: %d\n", argv[1], read_back(out));
 }
