@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
                 dynamic_shared: 256,
                 params: &[byte; 256],
             };
-            let mut resolve = |base| Resolved::Live { base, size: 4096 };
+            let mut resolve = |base| Resolved::live(base, 4096);
             kernel.prepare(&launch, &mut resolve, &mut Vec::new());
         }
     }

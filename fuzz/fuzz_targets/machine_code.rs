@@ -27,7 +27,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 cluster_blocks: 2,
                 launch: 0,
             };
-            let mut resolve = |base| Resolved::Live { base, size: 4096 };
+            let mut resolve = |base| Resolved::live(base, 4096);
             rewritten
                 .plan
                 .prepare(&launch, &environment, &mut resolve, &mut Vec::new());

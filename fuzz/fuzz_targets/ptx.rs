@@ -1,8 +1,8 @@
 //! The PTX parser. A kernel that is cut out of a valid module must parse too.
 #![no_main]
 
-use gpusafe_ptx::split::Split;
 use gpusafe_ptx::ir::parse;
+use gpusafe_ptx::split::Split;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let Ok(module) = parse(text) else {

@@ -101,6 +101,9 @@ pub enum Resolved {
         base: u64,
         /// Its size.
         size: u64,
+        /// It may be one of many chunks that lie at whole multiples of their size from each other.
+        /// Then its very base may be a biased pointer to another.
+        is_chunk: bool,
     },
     /// A freed object, or (with base zero) no object at all: null, or gpusafe's unmapped space.
     Dead {
@@ -109,4 +112,15 @@ pub enum Resolved {
     },
     /// Memory that the host does not know, perhaps the device heap; or not a pointer.
     Unknown,
+}
+
+impl Resolved {
+    /// A live object whose base is sure to mean itself.
+    pub const fn live(base: u64, size: u64) -> Self {
+        Self::Live {
+            base,
+            size,
+            is_chunk: false,
+        }
+    }
 }

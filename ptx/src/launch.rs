@@ -152,7 +152,8 @@ impl Layout {
         for pointer in &self.pointers {
             let value = u64::from_le_bytes(*params.get(pointer.param as usize..)?.first_chunk()?);
             let (base, size) = match resolve(value) {
-                Resolved::Live { base, size } => (base, size),
+                Resolved::Live { is_chunk: true, .. } if self.vouched => return None,
+                Resolved::Live { base, size, .. } => (base, size),
                 Resolved::Dead { base } => (base, 0),
                 Resolved::Unknown => return None,
             };
@@ -182,7 +183,9 @@ fn is_beyond_doubt(
     let end = base.saturating_add(size);
     // Where objects touch, the start of one is the end of the other.
     let mut touches = |address| match resolve(address) {
-        Resolved::Live { base: other, size } => other == end || other.saturating_add(size) == base,
+        Resolved::Live {
+            base: other, size, ..
+        } => other == end || other.saturating_add(size) == base,
         _ => false,
     };
     // Any other may be a biased pointer that only happens to lie there.
@@ -304,10 +307,7 @@ mod tests {
             let found = objects
                 .into_iter()
                 .find(|&(base, size)| (base..base + size).contains(&address));
-            found.map_or(Resolved::Unknown, |(base, size)| Resolved::Live {
-                base,
-                size,
-            })
+            found.map_or(Resolved::Unknown, |(base, size)| Resolved::live(base, size))
         };
         let mut vouches = |pointer, base, size| is_beyond_doubt(pointer, base, size, &mut resolve);
         assert_eq!(

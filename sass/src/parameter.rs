@@ -30,7 +30,7 @@ pub mod header {
     pub const CLUSTER_BLOCKS: u32 = 20;
     /// [`super::Environment::launch`].
     pub const LAUNCH: u32 = 24;
-    /// Non-zero if some pointer is not the start of its object, and so may be a biased one to another.
+    /// Non-zero if some pointer is a chunk's, or not the start of its object, and so may be a biased one to another.
     pub const INTERIOR: u32 = 32;
     pub(super) const BYTES: u32 = 40;
 }
@@ -281,7 +281,7 @@ impl Parameter {
             let candidates = pointers.iter().map(|pointer| match *pointer {
                 Pointer::Param(offset) => (read(offset), resolve_once(read(offset))),
                 Pointer::Variable(number, size) => match environment.variables.get(number) {
-                    Some(&base) => (base, Resolved::Live { base, size }),
+                    Some(&base) => (base, Resolved::live(base, size)),
                     None => (0, Resolved::Unknown),
                 },
             });
@@ -289,6 +289,7 @@ impl Parameter {
         });
         let groups: SmallVec<[Objects; 8]> = groups.collect();
         let is_interior = |&(value, resolved): &(u64, Resolved)| match resolved {
+            Resolved::Live { is_chunk: true, .. } => true,
             Resolved::Live { base, .. } | Resolved::Dead { base: base @ 1.. } => base != value,
             _ => false,
         };
@@ -351,7 +352,7 @@ impl Parameter {
                     .contains(&value)
                     .then(|| resolve(value))
                 {
-                    Some(Resolved::Live { base, size }) => (base, base.saturating_add(size)),
+                    Some(Resolved::Live { base, size, .. }) => (base, base.saturating_add(size)),
                     _ => (NOTHING, NOTHING),
                 }
             });
@@ -385,7 +386,7 @@ impl Objects {
         for (value, resolved) in candidates {
             low_bits |= value;
             match resolved {
-                Resolved::Live { base, size } => live.push((base, base.saturating_add(size))),
+                Resolved::Live { base, size, .. } => live.push((base, base.saturating_add(size))),
                 Resolved::Dead { base: 0 } => {}
                 Resolved::Dead { base } => dead.push((base, base)),
                 Resolved::Unknown => has_unknown |= (LEAST_POINTER..ADDRESS_LIMIT).contains(&value),

@@ -119,10 +119,7 @@ impl Extents {
                 return other.resolved();
             }
             let base = object.base.min(other.base);
-            return Resolved::Live {
-                base,
-                size: object.end().max(other.end()) - base,
-            };
+            return Resolved::live(base, object.end().max(other.end()) - base);
         }
         object.resolved()
     }

@@ -163,10 +163,7 @@ impl Object {
     /// What a launch is told about a pointer into it.
     pub fn resolved(&self) -> Resolved {
         if self.is_live() {
-            Resolved::Live {
-                base: self.base,
-                size: self.size,
-            }
+            Resolved::live(self.base, self.size)
         } else {
             Resolved::Dead { base: self.base }
         }

@@ -61,10 +61,7 @@ fn biased_and_end_pointers_resolve_to_a_placed_object() {
     let base = placed(7, 4000).base;
     registry.insert(placed(7, 4000));
     for pointer in [base - 4, base, base + 4000] {
-        assert_eq!(
-            registry.resolve(pointer),
-            Resolved::Live { base, size: 4000 }
-        );
+        assert_eq!(registry.resolve(pointer), Resolved::live(base, 4000));
     }
     assert_eq!(
         registry.resolve(placed(8, 1).base),
@@ -106,19 +103,10 @@ fn padding_is_split_between_its_neighbours() {
     let (mut registry, _) = registry();
     registry.insert(foreign(HOST, 512, 512, Source::Managed));
     registry.insert(foreign(HOST + 1024, 100, 512, Source::Managed));
-    assert_eq!(
-        registry.resolve(HOST + 512),
-        Resolved::Live {
-            base: HOST,
-            size: 512
-        }
-    );
+    assert_eq!(registry.resolve(HOST + 512), Resolved::live(HOST, 512));
     assert_eq!(
         registry.resolve(HOST + 1020),
-        Resolved::Live {
-            base: HOST + 1024,
-            size: 100
-        }
+        Resolved::live(HOST + 1024, 100)
     );
     assert_eq!(registry.resolve(HOST + 1024 + 600), Resolved::Unknown);
 }
@@ -144,19 +132,10 @@ fn graph_allocations_that_touch_share_an_edge() {
     registry.insert(foreign(HOST, 512, 0, Source::Graph));
     registry.insert(foreign(HOST + 512, 100, 0, Source::Graph));
     assert_eq!(published(tables), []);
-    assert_eq!(
-        registry.resolve(HOST + 512),
-        Resolved::Live {
-            base: HOST,
-            size: 612
-        }
-    );
+    assert_eq!(registry.resolve(HOST + 512), Resolved::live(HOST, 612));
     assert_eq!(
         registry.resolve(HOST + 516),
-        Resolved::Live {
-            base: HOST + 512,
-            size: 100
-        }
+        Resolved::live(HOST + 512, 100)
     );
 }
 
@@ -179,10 +158,7 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
     for (offset, size) in [(0, 256), (256, 100), (4000, 100)] {
         registry.carve(pool + offset, size, StackId::default());
     }
-    let live = |offset, size| Resolved::Live {
-        base: pool + offset,
-        size,
-    };
+    let live = |offset, size| Resolved::live(pool + offset, size);
     assert_eq!(registry.resolve(pool), live(0, 256));
     assert_eq!(registry.resolve(pool + 260), live(256, 100));
     // An end pointer and a 1-based one may be meant for either neighbour.
@@ -326,7 +302,7 @@ fn only_pools_get_a_shadow_and_it_ends_with_them() {
 #[test]
 fn a_graph_keeps_the_bytes_that_its_objects_had() {
     let (mut registry, pool) = with_pool();
-    let live = |size| Resolved::Live { base: pool, size };
+    let live = |size| Resolved::live(pool, size);
     let freed = State::Freed(StackId::default());
     registry.carve(pool, 800, StackId::default());
     registry.release(pool, freed);

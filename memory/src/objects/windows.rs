@@ -7,7 +7,7 @@ use gpusafe_uapi::device::{Entry, TAG_REACH_BYTES};
 
 use super::lists::{List, TablesFull};
 use super::registry::Slot;
-use super::{Extents, Object, Registry, State, TableWriter};
+use super::{Extents, Object, Registry, Source, State, TableWriter};
 use crate::timeline::Positions;
 
 const REACH: u64 = TAG_REACH_BYTES as u64;
@@ -46,7 +46,12 @@ impl Window {
     #[inline]
     pub fn resolve(&self, pointer: u64) -> Resolved {
         match self.owner(pointer) {
-            Some(object) if object.is_live() => object.resolved(),
+            Some(object) if object.is_live() => Resolved::Live {
+                base: object.base,
+                size: object.size,
+                // Programs index arrays of chunks as a whole, but hardly ever a framework's tensors.
+                is_chunk: object.end() == object.extent.end && object.source != Source::Tensor,
+            },
             // Checks trust a root only near its base, and a view may start far from its object's.
             Some(object) => Resolved::Dead {
                 base: object.base.max((pointer - 16) & !15),

@@ -15,7 +15,7 @@ fn small_blocks_take_what_cuda_would_and_all_have_exact_bounds() {
     let blocks = Vec::from_iter((0..COUNT).map(|_| rig.allocate(256, None)));
     assert!(rig.physical_bytes() <= COUNT * 512 + 4 * MIB);
     for &base in blocks.iter().step_by(997) {
-        assert_eq!(rig.resolve(base + 256), Resolved::Live { base, size: 256 });
+        assert_eq!(rig.resolve(base + 256), Resolved::live(base, 256));
         assert!(
             rig.is_allowed(base + 255)
                 && !rig.is_allowed(base + 256)

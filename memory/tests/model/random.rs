@@ -94,7 +94,15 @@ impl Program {
         self.hand_over(index, stream);
         let used @ Use { base, size, .. } = self.live[index].used;
         for pointer in [base - 8, base, base + size / 2, base + size] {
-            assert_eq!(self.rig.resolve(pointer), Resolved::Live { base, size });
+            let Resolved::Live {
+                base: found,
+                size: bytes,
+                ..
+            } = self.rig.resolve(pointer)
+            else {
+                panic!("{pointer:#x} is in no live object");
+            };
+            assert_eq!((found, bytes), (base, size));
         }
         self.rig.launch(stream, used);
     }
@@ -144,7 +152,7 @@ impl Program {
 
     fn replay(&mut self) {
         for &used in &self.graph {
-            let Resolved::Live { base, size } =
+            let Resolved::Live { base, size, .. } =
                 self.rig.objects.read().resolve_for_graph(used.base)
             else {
                 panic!("{used:x?} is dead for its graph");

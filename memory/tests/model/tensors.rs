@@ -139,7 +139,7 @@ fn a_graphs_tensors_keep_their_bounds_until_too_many_overlap_and_that_is_told_on
     for (base, size) in bases.into_iter().zip((1000..).step_by(1000)) {
         assert_eq!(
             (capture(&mut rig, size), rig.resolve(base)),
-            (base, Resolved::Live { base, size })
+            (base, Resolved::live(base, size))
         );
     }
     assert!(rig.heap.take_notices().is_empty());

@@ -209,7 +209,7 @@ impl Program<LaunchValue> {
             if object.0 != Some(offset) {
                 let pointer = param(launch, offset, 8, false)?.cast_unsigned();
                 let bounds = match resolve(pointer) {
-                    Resolved::Live { base, size } => [
+                    Resolved::Live { base, size, .. } => [
                         base.try_into().ok()?,
                         base.checked_add(size)?.try_into().ok()?,
                     ],

@@ -1,8 +1,10 @@
 // One of 200 queued launches without checks faults. All are given the buffer, or only that one.
 //
+// nvcc: -g
 // flags: --mode guard
 // args: all
 // finding: out-of-bounds write
+// at: bug
 // says: guilty
 // never: early
 // never: late
@@ -38,7 +40,7 @@ void run(bool bug) {
         stall<<<1, 1>>>(50);
         for (int i = 0; i < 90; i++) early<<<1, 1>>>(other);
         for (int i = 0; i < 10; i++) beside<<<1, 1>>>(other);
-        guilty<<<1, 1>>>(buffer, index);
+        guilty<<<1, 1>>>(buffer, index); // <- bug
         for (int i = 0; i < 10; i++) beside<<<1, 1>>>(other);
         for (int i = 0; i < 90; i++) late<<<1, 1>>>(other);
     }

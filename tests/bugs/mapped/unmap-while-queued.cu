@@ -1,8 +1,9 @@
 // A range is unmapped while a checked kernel that will write it waits behind other kernels.
 // After vllm-project/vllm#43020.
 //
-// nvcc: -lcuda
+// nvcc: -g -lcuda
 // finding: use-after-free write
+// at: bug
 // says: fill_weights
 
 #include "../../driver.cuh"
@@ -19,7 +20,7 @@ void run(bool bug) {
     map_granule(weights);
     fill_weights<<<1, 32>>>(weights);
     stall<<<1, 1>>>(1500);
-    fill_weights<<<1, 32>>>(weights);
+    fill_weights<<<1, 32>>>(weights); // <- bug
     if (!bug) finish();
     unmap_granule(weights);
 }

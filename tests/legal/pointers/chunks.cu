@@ -1,7 +1,7 @@
 // Biased pointers that land in other live buffers: an array in chunks that is indexed as a whole, and
 // matrices in managed memory that count from 1.
 //
-// each: 1000 25000
+// each: 1000 1024 25000
 
 #include "../../harness.cuh"
 

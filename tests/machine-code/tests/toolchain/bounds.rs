@@ -36,7 +36,7 @@ fn words(kernel: &str, arguments: &[u64]) -> Vec<u64> {
         launch: 0,
     };
     let mut resolve = |pointer: u64| match pointer & !0xfff {
-        base @ (A | B) => Resolved::Live { base, size: BYTES },
+        base @ (A | B) => Resolved::live(base, BYTES),
         base @ (0 | FREED) => Resolved::Dead { base },
         _ => Resolved::Unknown,
     };

@@ -120,14 +120,11 @@ impl Optimised {
             params,
         };
         let mut resolve = |pointer| match pointer {
-            OUT => Resolved::Live {
-                base: OUT.wrapping_add_signed(bytes.start),
-                size: bytes.end.abs_diff(bytes.start),
-            },
-            base => Resolved::Live {
-                base,
-                size: size_of_val(&DATA) as u64,
-            },
+            OUT => Resolved::live(
+                OUT.wrapping_add_signed(bytes.start),
+                bytes.end.abs_diff(bytes.start),
+            ),
+            base => Resolved::live(base, size_of_val(&DATA) as u64),
         };
         let best = self
             .ranges
