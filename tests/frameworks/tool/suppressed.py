@@ -1,4 +1,4 @@
-# A kernel reads a freed tensor that has a tag. Its finding is suppressed, so it gets the old values.
+# A kernel reads a freed tensor that has a tag. With that suppressed, it gets the old values.
 #
 # shell: echo use-after-free:kernel:elementwise > known
 # shell: $CTL run --suppressions known -- python3 $APP
