@@ -18,5 +18,6 @@ void run(bool bug) {
     CHECK(cudaMalloc(&log, 1000)); // <- made
     append<<<1, 1>>>(log, bug ? 125 : 124);
     CHECK(cudaFree(log));
+    CHECK(cudaDeviceSynchronize());
     fputs("went on\n", stderr);
 }

@@ -4,6 +4,7 @@
 # at: made freed bug
 # each: working spinning
 # checked: any
+# alone: the host must stay ahead of the GPU
 
 import torch
 
