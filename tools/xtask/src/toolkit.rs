@@ -103,6 +103,7 @@ fn from_conda_forge(folder: &Path) -> Result<()> {
         &[
             "cuda-nvcc-impl",
             "cuda-nvdisasm",
+            "cuda-nvtx-dev",
             &format!("cuda-version={RELEASE}"),
         ],
     )
@@ -130,6 +131,7 @@ fn from_wheels(folder: &Path) -> Result<()> {
         "cuda-runtime",
         "cuda-cccl",
         "cuda-nvdisasm",
+        "nvtx",
         "nvvm",
     ];
     let mut pip = Command::new("python3");
