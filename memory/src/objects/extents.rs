@@ -19,9 +19,9 @@ impl Extents {
         self.0.insert(object.base, object);
     }
 
-    /// Adds an object that overlaps none.
-    pub(super) fn insert_in_gap(&mut self, object: Object) {
-        self.0.insert(object.base, object);
+    /// Adds an object that overlaps none but the one at its base, and gives that.
+    pub(super) fn replace(&mut self, object: Object) -> Option<Object> {
+        self.0.insert(object.base, object)
     }
 
     /// The objects that overlap `range`, the last first.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use gpusafe_uapi::device::shadow::UNIT_BYTES;
 use gpusafe_uapi::device::{Entry, LISTS, ListHeader};
+use smallvec::SmallVec;
 
 use super::TableWriter;
 
@@ -78,7 +79,7 @@ pub(super) struct List {
     version: u32,
     is_whole: bool,
     /// The last is in use. Running kernels may still read the others.
-    places: Vec<Place>,
+    places: SmallVec<[Place; 2]>,
 }
 
 impl List {

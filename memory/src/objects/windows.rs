@@ -191,7 +191,8 @@ impl Registry {
             }
             displaced.push(other.base);
         }
-        for base in displaced {
+        // A loop's tensors come back to the same places, and the map keeps its shape for those.
+        for base in displaced.into_iter().filter(|&base| base != object.base) {
             let overlaps =
                 |other: &Object| other.base < object.extent.end && object.base < other.extent.end;
             if let Some(old) = window.records.remove_if(base, overlaps) {
@@ -201,7 +202,9 @@ impl Registry {
         let merged = window.live != live;
         window.live += 1;
         window.list.add(&mut self.tables, object.base..object.end());
-        window.records.insert_in_gap(object);
+        if let Some(old) = window.records.replace(object) {
+            self.former.remember(old);
+        }
         merged
     }
 

@@ -21,7 +21,7 @@ const RING: usize = PROGRESS_MARKS;
 pub const MAX_POINTERS: usize = 32;
 
 /// The words among a kernel's arguments that may point to objects.
-pub type Pointers = SmallVec<[u64; 4]>;
+pub type Pointers = SmallVec<[u64; 8]>;
 
 /// A kernel with its arguments.
 #[derive(Clone)]
