@@ -7,7 +7,7 @@
 # checked: any
 #
 # case: uninitialised
-# each: gpt2+generation+gpt2_graphed resnet50
+# each: gpt2+generation+gpt2_graphed resnet50 gpt2_many_tokens
 # flags: --uninitialised
 # extra-seconds: 60
 # checked: any
@@ -44,6 +44,11 @@ def generate(model, **options):
 
 def gpt2():
     train(models.gpt2_trainer(models.gpt2(), batch=3, length=257))
+
+
+def gpt2_many_tokens():
+    """An embedding's backward pass sorts its indices once there are over 3,072."""
+    train(models.gpt2_trainer(models.gpt2(layers=1)))
 
 
 def gpt2_graphed():

@@ -156,7 +156,8 @@ fn rewrite(program: &mut Program<'_>, name: &str) -> std::result::Result<(u64, R
         tag: u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index])),
         halts: build::halts(&program.modules.process.options),
         permissive: build::is_permissive(&program.modules.process.options),
-        uninitialised: program.modules.process.options.uninitialised,
+        uninitialised: program.modules.process.options.uninitialised
+            && !known::reads_unwritten(name),
         tolerance: known::tolerance(name),
     };
     let outcome = catch_unwind(AssertUnwindSafe(|| {
