@@ -129,6 +129,7 @@ WORKLOADS = {
 }
 FIRST_ROUNDS, ROUNDS_IN_A_TURN, LEAST_TURNS = 40, 2, 11
 MIB_ALLOWED, SHARE_ALLOWED = 64, 1.01
+ANSWER = "times:"
 
 
 def work(name):
@@ -144,9 +145,18 @@ def work(name):
             sys.modules["torch"].cuda.synchronize()
         return time.perf_counter() - start
 
-    print("ready", flush=True)
+    print(ANSWER, flush=True)
     for _ in sys.stdin:
-        print(*(timed() for _ in range(ROUNDS_IN_A_TURN)), flush=True)
+        print(ANSWER, *[timed() for _ in range(ROUNDS_IN_A_TURN)], flush=True)
+
+
+def answer(process):
+    """The times in the next answer of `process`. A checker's own lines go to standard error."""
+    for line in process.stdout:
+        if line.startswith(ANSWER):
+            return [float(time) for time in line.removeprefix(ANSWER).split()]
+        sys.stderr.write(line)
+    raise EOFError
 
 
 def turns(pair, lap):
@@ -154,7 +164,7 @@ def turns(pair, lap):
     order, times = -1 if lap % 2 else 1, []
     for process in pair[::order]:
         print(file=process.stdin, flush=True)
-        times.append([float(time) for time in process.stdout.readline().split(" ")])
+        times.append(answer(process))
     return times[::order]
 
 
@@ -177,7 +187,7 @@ def compare(name, pairs, seconds, first_rounds, least_turns):
             lap, index = divmod(len(later), len(pairs))
             # The first round of a turn brings the process back into the caches.
             later.append([times[-1] for times in turns(pairs[index], lap)])
-    except (BrokenPipeError, ValueError):
+    except (BrokenPipeError, EOFError):
         print(f"| {title} | failed | | | | | |", flush=True)
         return False
     sums = [sum(map(sum, side)) for side in zip(*early, strict=True)]
@@ -225,7 +235,8 @@ def main():
     }
     processes = [process for pairs in teams.values() for pair in pairs for process in pair]
     for process in processes:
-        process.stdout.readline()
+        with contextlib.suppress(EOFError):
+            answer(process)
     heads = ["Native", "Checked", "Ratio", f"Over the first {plan[0]}", "Target", "Peak MiB"]
     print(f"| Workload | {' | '.join(heads)} |\n{'|---' * (len(heads) + 1)}|")
     met = [compare(name, pairs, arguments.seconds, *plan) for name, pairs in teams.items()]
