@@ -5,13 +5,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use gpusafe_container::{self as container, CompileOptions, Cubin, Kind};
+use gpusafe_container::{self as container, CompileOptions, Kind};
 use gpusafe_evaluator::random::{Kernel, Tape, seeds};
 use gpusafe_ptx::split::{Sharing, Split};
 use gpusafe_ptx::{Entries, Entry, Options, instrument, ir};
 use gpusafe_suite::catalog;
 
-use crate::tools::{assemble, cached, compile_file, options_for, test_each};
+use crate::tools::{assemble, cached, compile_file, options_for, registers, test_each};
 
 const DEVICE_SM: u32 = 90;
 /// ptxas takes most of the time over the few modules this large, so they get only the default mode.
@@ -27,18 +27,17 @@ fn largest_block(registers: u32) -> u64 {
 
 /// Instruments and assembles a module, whose original machine code is `cubin`.
 fn check(ptx: &str, compiled: &CompileOptions, cubin: &[u8]) -> Result<()> {
-    let modes = [true, false].into_iter();
-    modes
-        .filter(|&halt| halt || ptx.len() < LARGE_PTX_BYTES)
-        .try_for_each(|halt| {
-            // The second mode has all that options can add.
-            let options = Options {
-                uninitialised: !halt,
-                permissive: !halt,
-                ..options_for(cubin, compiled, halt)?
-            };
-            check_with(ptx, compiled, &options).with_context(|| format!("halt = {halt}"))
-        })
+    check_with(ptx, compiled, &options_for(cubin, compiled, true)?)?;
+    if ptx.len() >= LARGE_PTX_BYTES {
+        return Ok(());
+    }
+    // In one piece, so that ptxas compiles the cold paths once.
+    let options = Options {
+        uninitialised: true,
+        permissive: true,
+        ..options_for(cubin, compiled, false)?
+    };
+    check_piece(ptx, compiled, &options).context("with all that options can add")
 }
 
 /// Assembles what the runtime would: each entry of a kernel by itself where it can be, and the rest together.
@@ -82,7 +81,7 @@ fn check_apart(
 
 fn check_piece(ptx: &str, compiled: &CompileOptions, options: &Options) -> Result<()> {
     let instrumented = instrument(ptx, options)?;
-    let entries = Cubin::parse(&assemble(&instrumented.ptx, compiled)?)?.kernels()?;
+    let entries = registers(&instrumented.ptx, compiled)?;
     let module = ir::parse(ptx)?;
     for (name, &before) in &options.registers {
         let kernel = instrumented
@@ -111,10 +110,9 @@ fn check_piece(ptx: &str, compiled: &CompileOptions, options: &Options) -> Resul
             .map(|variant| &variant.name)
             .chain([name])
         {
-            let found = entries.iter().find(|found| found.name == *entry);
-            let after = found
-                .with_context(|| format!("{entry} is missing"))?
-                .registers;
+            let after = *entries
+                .get(entry)
+                .with_context(|| format!("{entry} is missing"))?;
             ensure!(
                 largest_block(after) >= needed,
                 "{entry} has {after} registers for {before}, so a block of {needed} no longer fits"

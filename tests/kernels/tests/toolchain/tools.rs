@@ -1,6 +1,8 @@
 //! Runs nvcc and ptxas.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -39,13 +41,16 @@ pub fn compile(name: &str, source: &str, flags: &str) -> Result<Vec<u8>> {
     )
 }
 
+fn ptxas() -> Result<PathBuf> {
+    nvcc::find_tool("ptxas").context("cannot find ptxas: run `cargo xtask test`")
+}
+
 /// The cubin that ptxas makes for the module's own target.
 pub fn assemble(ptx: &str, options: &CompileOptions) -> Result<Vec<u8>> {
-    let ptxas = nvcc::find_tool("ptxas").context("cannot find ptxas: run `cargo xtask test`")?;
     let target = Target::of_ptx(ptx).context("no .target")?;
     let folder = tempfile::tempdir()?;
     fs::write(folder.path().join("in.ptx"), ptx)?;
-    let mut command = Command::new(ptxas);
+    let mut command = Command::new(ptxas()?);
     command
         .current_dir(&folder)
         .arg(format!("-arch=sm_{target}"))
@@ -60,16 +65,33 @@ pub fn assemble(ptx: &str, options: &CompileOptions) -> Result<Vec<u8>> {
     Ok(fs::read(folder.path().join("out.cubin"))?)
 }
 
+/// The registers that ptxas gives each kernel. They stay between runs, so only new PTX is assembled.
+pub fn registers(ptx: &str, options: &CompileOptions) -> Result<BTreeMap<String, u32>> {
+    let tool = ptxas()?.metadata()?;
+    let key = (ptx, options.arguments(), tool.len(), tool.modified()?);
+    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(key);
+    let (folder, name) = (cached("registers"), format!("{hash:016x}.json"));
+    if let Ok(Ok(known)) = fs::read(folder.join(&name)).map(|json| serde_json::from_slice(&json)) {
+        return Ok(known);
+    }
+    let found = registers_in(&assemble(ptx, options)?)?;
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join(name), serde_json::to_vec(&found)?)?;
+    Ok(found)
+}
+
+fn registers_in<T: FromIterator<(String, u32)>>(cubin: &[u8]) -> Result<T> {
+    let kernels = Cubin::parse(cubin)?.kernels()?.into_iter();
+    Ok(kernels.map(|one| (one.name, one.registers)).collect())
+}
+
 /// The options with which the runtime would instrument the PTX of `cubin`.
 pub fn options_for(cubin: &[u8], compiled: &CompileOptions, halt: bool) -> Result<Options> {
-    let kernels = Cubin::parse(cubin)?.kernels()?.into_iter();
     Ok(Options {
         metadata_address: Gpu::METADATA,
         relocatable: compiled.relocatable,
         halt,
-        registers: kernels
-            .map(|kernel| (kernel.name, kernel.registers))
-            .collect(),
+        registers: registers_in(cubin)?,
         ..Options::default()
     })
 }
