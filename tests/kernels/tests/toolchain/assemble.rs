@@ -31,13 +31,12 @@ fn check(ptx: &str, compiled: &CompileOptions, cubin: &[u8]) -> Result<()> {
     if ptx.len() >= LARGE_PTX_BYTES {
         return Ok(());
     }
-    // In one piece, so that ptxas compiles the cold paths once.
     let options = Options {
         uninitialised: true,
         permissive: true,
         ..options_for(cubin, compiled, false)?
     };
-    check_piece(ptx, compiled, &options).context("with all that options can add")
+    check_with(ptx, compiled, &options).context("with all that options can add")
 }
 
 /// Assembles what the runtime would: each entry of a kernel by itself where it can be, and the rest together.
