@@ -124,7 +124,7 @@ macro_rules! constants {
 
 constants! {
     offsets {
-        Env.tables, Env.heap, ListHeader.is_whole,
+        Env.tables, Env.heap, ListHeader.count, ListHeader.is_whole,
         Tables.slots, Tables.foreign, Tables.header.owned_classes, Tables.header.strict,
         Tables.header.pools, Tables.header.pool_gap, Tables.header.shadow,
         Tables.header.shadow_paused, Tables.header.arrivals, Tables.header.arrivals_settled,

@@ -1,6 +1,7 @@
 //! Lookups and verdicts in global and shared memory.
 
-use gpusafe_uapi::address::{CLASS_SHIFT, WINDOW_BYTES};
+use gpusafe_uapi::address::{CLASS_SHIFT, WINDOW_BYTES, table_index};
+use gpusafe_uapi::device::{Entry, Tables};
 
 use super::*;
 use gpusafe_evaluator::{Call, Program};
@@ -95,6 +96,58 @@ fn an_object_ends_at_its_last_byte() {
         );
         let misaligned = Some((Cause::Misaligned, Space::Global, base, 402));
         assert_eq!(looked_up(&gpu, base, base + 2), misaligned);
+    }
+}
+
+#[test]
+fn a_tagged_object_is_found_in_its_windows_list_without_a_call() {
+    let ptx = module(|library, out| {
+        library.lookup(out, "%a0", "%a1", "%a2", ["mov.u64 %rd0, 1;", ""]);
+        out.insert_str(0, "mov.u64 %rd0, 0;");
+        out.push_str("st.global.v2.u64 [%a3], {%a1, %a2}; st.global.u64 [%a3+16], %rd0;");
+    });
+    let mut gpu = Gpu::default();
+    let (window, out) = (gpu.alloc(8192), gpu.alloc(24));
+    let program = Program::load(&mut gpu, &ptx).unwrap();
+    point_at_heap(&mut gpu);
+    let write = |gpu: &mut Gpu, offset, Entry { base, size }| {
+        let words = [base, size].map(u64::to_le_bytes);
+        gpu.write(Gpu::METADATA + offset, words.as_flattened());
+    };
+    // The evaluator maps no room for lists, so this one lies among unused entries.
+    let (list, slot) = (
+        1 << 20,
+        offset_of!(Tables, slots) as u64 + 16 * table_index(window).unwrap(),
+    );
+    write(
+        &mut gpu,
+        slot,
+        Entry {
+            base: window,
+            size: 8192,
+        }
+        .with_list(list),
+    );
+    let object = |index: u32| Entry {
+        base: window + 512 + 1024 * u64::from(index),
+        size: 100,
+    };
+    (0..8).for_each(|index| write(&mut gpu, list + 16 + 16 * u64::from(index), object(index)));
+    for (count, index) in (0..8).flat_map(|count| (0..8).map(move |index| (count, index))) {
+        gpu.write_words(Gpu::METADATA + list, &[0, count]);
+        let Entry { base, size } = object(index);
+        for pointer in [base - 1, base, base + size, base + size + 1] {
+            program
+                .run(&mut gpu, &Call::new("k", 1, 1, &[pointer, 0, 0, out]))
+                .unwrap();
+            let is_held = index < count && (base..=base + size).contains(&pointer);
+            let expected = if is_held { [base, size, 0] } else { [0, 0, 1] };
+            assert_eq!(
+                [0, 8, 16].map(|at| gpu.read_u64(out + at)),
+                expected,
+                "{index} of {count}"
+            );
+        }
     }
 }
 
