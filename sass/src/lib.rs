@@ -16,7 +16,7 @@ mod plan;
 mod resources;
 mod sites;
 
-pub use cubin::MAX_INSTRUCTIONS;
+pub use cubin::{MAX_INSTRUCTIONS, is_device_runtime_kernel, name_in_module};
 pub use parameter::Environment;
 pub use pipeline::rewrite;
 pub use plan::{Constants, Plan};
@@ -36,6 +36,9 @@ pub struct Options {
     pub uninitialised: bool,
     /// What the kernel is known to do on purpose.
     pub tolerance: Tolerance,
+    /// Adds the checked kernel to the whole module, where it can call CUDA's device runtime. That
+    /// module must be loaded in place of the original, and uses CUDA's own heap.
+    pub in_module: bool,
 }
 
 impl Default for Options {
@@ -47,6 +50,7 @@ impl Default for Options {
             permissive: false,
             uninitialised: false,
             tolerance: Tolerance::default(),
+            in_module: false,
         }
     }
 }
@@ -111,7 +115,7 @@ pub struct HeapFunctions {
 /// A checked kernel.
 #[derive(Debug)]
 pub struct Rewritten {
-    /// Holds the kernel under its own name.
+    /// Holds the kernel under its own name, or under [`name_in_module`].
     pub cubin: Vec<u8>,
     /// What its launches and reports need.
     pub plan: Plan,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::analysis::Addresses;
-use crate::cubin::{Kernel, Link, Relocation, Variable};
+use crate::cubin::{Kernel, Link, Relocation, Variable, is_device_runtime};
 use crate::isa::Register;
 use crate::{HeapFunctions, Program, Refusal};
 
@@ -53,6 +53,7 @@ impl Links {
                     links.addresses.push((entry.offset, address));
                 }
                 _ if entry.is_kept() => links.kept.push(entry.clone()),
+                Link::Code(_) if kernel.in_module => {}
                 Link::Code(_) => return Err(Refusal::FunctionAddress),
                 _ => return Err(entry.unknown()),
             }
@@ -63,9 +64,9 @@ impl Links {
                     let address = links
                         .address(variable, program)?
                         .wrapping_add_signed(relocation.addend);
-                    links
-                        .immediates
-                        .insert(index, crate::isa::halves(address)[half]);
+                    if !kernel.in_module {
+                        (links.immediates).insert(index, crate::isa::halves(address)[half]);
+                    }
                 }
                 (Link::Extern(_) | Link::Literal(_) | Link::Code(_), _) => {}
                 _ => return Err(relocation.unknown()),
@@ -75,7 +76,7 @@ impl Links {
             links.calls.insert(index, callee(kernel, addresses, index)?);
         }
         let is_of_heap = |callee: &Callee| matches!(callee, Callee::Malloc | Callee::Free);
-        if links.calls.values().any(is_of_heap) {
+        if links.calls.values().any(is_of_heap) && !kernel.in_module {
             links.heap = program.heap_functions();
         }
         Ok(links)
@@ -150,7 +151,9 @@ fn callee(kernel: &Kernel<'_>, addresses: &Addresses, index: usize) -> Result<Ca
             "malloc" => Ok(Callee::Malloc),
             "free" => Ok(Callee::Free),
             "__assertfail" => Ok(Callee::Assert),
-            _ if crate::cubin::is_device_runtime(name.as_bytes()) => Err(Refusal::DeviceRuntime),
+            _ if is_device_runtime(name.as_bytes()) && !kernel.in_module => {
+                Err(Refusal::DeviceRuntime)
+            }
             _ => Ok(Callee::Other),
         },
         _ => Err(Refusal::FunctionAddress),

@@ -20,7 +20,7 @@ pub fn rewrite(
     program: &mut dyn Program,
 ) -> Result<Rewritten, Refusal> {
     let arch = Arch::of(sm).ok_or(Refusal::Architecture(sm))?;
-    let kernel = Kernel::read(cubin, name, arch)?;
+    let kernel = Kernel::read(cubin, name, arch, options.in_module)?;
     let blocks = Blocks::find(&kernel)?;
     let live = analysis::live(&kernel.code, &blocks)?;
     let busy = analysis::busy(&kernel.code, &blocks, options.uninitialised)?;
@@ -41,7 +41,10 @@ pub fn rewrite(
         options,
     };
     let changes = emit::kernel(&job)?;
-    let rewritten = cubin::write(&kernel, &changes)?;
+    let rewritten = match options.in_module {
+        true => cubin::extend(&kernel, &changes)?,
+        false => cubin::write(&kernel, &changes)?,
+    };
     let plan = Plan::new(cubin, &kernel, &links, &sites, parameter);
     Ok(Rewritten {
         cubin: rewritten,

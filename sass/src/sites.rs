@@ -147,7 +147,8 @@ impl Sites {
             },
             ..Self::default()
         };
-        sites.counts.unchecked = addresses.uncheckable;
+        // The device runtime, and the kernels that it launches, have no checks.
+        sites.counts.unchecked = addresses.uncheckable + u32::from(kernel.in_module);
         let widened: BTreeMap<_, _> = kernel.widened_loads().collect();
         let (listed, spills): (FxHashSet<_>, FxHashSet<_>) =
             (kernel.listed().collect(), kernel.spills().collect());

@@ -180,6 +180,7 @@ functions! {
     safe fn cuFuncGetAttribute(value: &mut i32, attribute: u32, function: Function);
     safe fn cuFuncSetAttribute(function: Function, attribute: u32, value: i32);
     safe fn cuFuncSetCacheConfig(function: Function, config: u32);
+    safe fn cuFuncGetModule(module: &mut Image, function: Function);
     safe fn cuKernelGetFunction(function: &mut Function, kernel: Function);
     safe fn cuModuleGetFunctionCount(count: &mut u32, module: Image);
     safe fn cuLibraryGetKernelCount(count: &mut u32, library: Image);

@@ -104,7 +104,7 @@ impl Finder {
             .into_iter()
             .map(|function| (cuda::kernel_name(function).unwrap_or_default(), function));
         Ok(named
-            .filter(|(name, _)| !hidden.contains(name.as_str()) && !name.starts_with("__gpusafe_"))
+            .filter(|(name, _)| !hidden.contains(name.as_str()) && !name.contains("__gpusafe_"))
             .collect())
     }
 

@@ -113,7 +113,12 @@ fn checked_form(
         sm: target(modules, is_library)?,
     };
     let machine = MachineCode::keep(modules, &request);
-    let without_ptx = |why, machine, sm| {
+    let linked_from = modules.links.lock().inputs_of(image);
+    let is_linked = linked_from.is_some() || !request.units.is_empty();
+    let without_ptx = |why, mut machine: Option<MachineCode>, sm| {
+        if let Some(machine) = machine.as_mut().filter(|_| is_linked) {
+            machine.extend(modules);
+        }
         // Only nvcc's own registration passes a wrapper.
         let is_wrapped = !start.is_null() && image.as_ptr() != start.cast();
         frees::loading(modules, image, sm, is_wrapped);
@@ -129,7 +134,6 @@ fn checked_form(
             request.sm,
         ));
     }
-    let linked_from = modules.links.lock().inputs_of(image);
     if let Some(inputs) = &linked_from {
         request.units = inputs.units.iter().map(Vec::as_slice).collect();
         request.jit_options.clone_from(&inputs.options);
@@ -152,7 +156,7 @@ fn load<F: Copy>(
     out: Out<Image>,
     code: Code,
     jit: Jit,
-    load_cubin: impl FnOnce(*const c_void) -> Status,
+    load_cubin: impl Fn(*const c_void) -> Status,
 ) -> Status {
     let is_library = call.name().starts_with("cuLibrary");
     let mut choice = checked_form(modules, code, jit, is_library)
@@ -162,9 +166,9 @@ fn load<F: Copy>(
     {
         choice = Choice::without_ptx(not_loaded(status), choice.machine);
     }
-    if choice.whole.is_err()
-        && let Err(status) = call.forward().result()
-    {
+    let is_loaded = choice.whole.is_ok()
+        || (choice.machine.as_mut()).is_some_and(|machine| machine.load_extended(&load_cubin));
+    if !is_loaded && let Err(status) = call.forward().result() {
         return status;
     }
     if let Some(image) = out.get() {

@@ -95,6 +95,17 @@ impl Attribute {
         })
     }
 
+    /// Of one of the whole module: the symbol of the function whose needs it states, if it does that.
+    pub fn function(&self) -> Result<Option<usize>, Refusal> {
+        match (self.name, &self.words[..]) {
+            (REGISTERS | FRAME_SIZE | STACK_SIZE | MAX_STACK_SIZE, &[symbol, _]) => {
+                Ok(Some(symbol as usize))
+            }
+            (_, []) => Ok(None),
+            (name, _) => Err(Refusal::Unknown(format!("attribute {name:#04x}"))),
+        }
+    }
+
     /// Of [`JUMP_TARGETS`]: which word is the offset of each jump, and which are its targets.
     pub fn tables(&self) -> Result<Vec<(usize, std::ops::Range<usize>)>, Refusal> {
         let (mut tables, mut at) = (Vec::new(), 0);

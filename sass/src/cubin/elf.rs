@@ -135,7 +135,16 @@ impl<'a> Elf<'a> {
         self.sections.iter().position(is_named)
     }
 
-    /// The contents of that section; nothing if there is none.
+    /// The index of the symbol that stands for a whole section.
+    pub fn section_symbol(&self, section: usize) -> Result<usize, Refusal> {
+        let is_own = |symbol: &Symbol<'_>| {
+            usize::from(symbol.section) == section && symbol.info.st_type() == elf::STT_SECTION
+        };
+        let symbol = self.symbols.iter().position(is_own);
+        symbol.ok_or_else(|| Refusal::damaged("a section has no symbol"))
+    }
+
+    /// The contents of the section that [`Elf::find`] gives; nothing if there is none.
     pub fn contents(&self, prefix: &str, rest: &[u8]) -> &[u8] {
         self.find(prefix, rest)
             .map_or(&[], |index| &self.sections[index].data)

@@ -46,6 +46,8 @@ pub struct Kernel<'a> {
     pub registers: u8,
     /// Its stack is as deep as the context allows.
     pub has_unbounded_stack: bool,
+    /// Its checked form stays in the module, and so keeps the relocations of what it refers to.
+    pub in_module: bool,
     uses_reserved_shared: bool,
 }
 
@@ -58,7 +60,7 @@ pub fn offset_of(index: usize) -> u32 {
 }
 
 impl<'a> Kernel<'a> {
-    pub fn read(cubin: &'a [u8], name: &str, arch: Arch) -> Result<Self, Refusal> {
+    pub fn read(cubin: &'a [u8], name: &str, arch: Arch, in_module: bool) -> Result<Self, Refusal> {
         let file = Elf::parse(cubin)?;
         let is_kernel = |symbol: &super::elf::Symbol<'_>| {
             symbol.is_function() && symbol.other.0 & ENTRY != 0 && symbol.name == name.as_bytes()
@@ -81,6 +83,7 @@ impl<'a> Kernel<'a> {
             params: Vec::new(),
             registers: 0,
             has_unbounded_stack: false,
+            in_module,
             uses_reserved_shared: false,
             file,
         };
@@ -112,7 +115,16 @@ impl<'a> Kernel<'a> {
             };
             let (within, is_call) = (relocation.addend, self.code[index].opcode() == op::CALL_ABS);
             // An address that is not a return address could be stored, and outlive this copy.
-            if !is_call && (within == 0 || !starts.contains_key(&section)) {
+            let is_taken = !is_call && (within == 0 || !starts.contains_key(&section));
+            let symbol = self.file.symbols[relocation.symbol];
+            let is_closed = is_call && is_device_runtime(symbol.name);
+            if self.in_module && (is_taken || is_closed) {
+                self.relocations.entry(index).and_modify(|relocation| {
+                    relocation.link = Link::Extern(symbol.text());
+                    relocation.addend = within.wrapping_sub_unsigned(symbol.value);
+                });
+                continue;
+            } else if is_taken {
                 return Err(Refusal::FunctionAddress);
             }
             let start = match starts.get(&section) {
@@ -155,7 +167,7 @@ impl<'a> Kernel<'a> {
             .zip(name)
             .ok_or_else(|| Refusal::damaged("a function has no code"))?;
         if start > 0 && is_device_runtime(name)
-            || String::from_utf8_lossy(name).contains("_cuda_device_runtime_c")
+            || is_device_runtime_kernel(&String::from_utf8_lossy(name))
         {
             return Err(Refusal::DeviceRuntime);
         }
@@ -348,7 +360,7 @@ impl<'a> Kernel<'a> {
         &self.functions[after - 1]
     }
 
-    fn words_of(&self, name: u8) -> impl Iterator<Item = &Attribute> {
+    pub(super) fn words_of(&self, name: u8) -> impl Iterator<Item = &Attribute> {
         self.attributes
             .iter()
             .filter(move |attribute| attribute.name == name)
@@ -406,9 +418,9 @@ impl<'a> Kernel<'a> {
     }
 
     /// A variable of [`super::VARIABLE_BANK`] with its offset there, and the size of that bank. None
-    /// if the bank holds only the tables of CUDA's mathematics, which no program changes.
+    /// if the bank needs no copying: it is the module's own, or holds only the tables of CUDA's mathematics.
     pub fn constants(&self) -> Option<(String, u64, u64)> {
-        let bank = self.file.find(".nv.constant3", b"")?;
+        let bank = (self.file.find(".nv.constant3", b"")).filter(|_| !self.in_module)?;
         let is_table = |name: &[u8]| name.starts_with(b"__cr_") || name.starts_with(b"__cudart_");
         let mut symbols = self.file.symbols.iter();
         let variable = symbols.find(|symbol| {
@@ -420,6 +432,11 @@ impl<'a> Kernel<'a> {
             self.file.sections[bank].data.len() as u64,
         ))
     }
+}
+
+/// Whether a kernel is one of those that CUDA's device runtime brings into a module.
+pub fn is_device_runtime_kernel(name: &str) -> bool {
+    name.contains("_cuda_device_runtime_c")
 }
 
 /// Whether a function belongs to the library behind dynamic parallelism, which is NVIDIA's own.

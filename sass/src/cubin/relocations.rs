@@ -5,7 +5,7 @@ use object::elf::{self, Rel64, Rela64};
 
 use rustc_hash::FxHashSet;
 
-use super::elf::{Elf, UNDEFINED};
+use super::elf::{Elf, SYMBOLS, Section, UNDEFINED};
 use crate::Refusal;
 
 /// A whole address, in a constant bank.
@@ -31,7 +31,8 @@ pub enum Link {
     /// A string whose name is not unique in a linked module, in this section. The checked kernel has a
     /// copy of its own.
     Literal(usize),
-    /// A function that the driver provides, such as `vprintf`.
+    /// A function that stays as it is: one of the driver's, such as `vprintf`, or of the module around
+    /// the checked kernel.
     Extern(String),
     /// Code of the module, in this section.
     Code(usize),
@@ -149,8 +150,12 @@ pub fn read(file: &Elf<'_>, target: usize) -> Result<Vec<Relocation>, Refusal> {
     relocations.ok_or_else(|| Refusal::damaged("a relocation points nowhere"))
 }
 
-/// The contents of a section of relocations with addends.
-pub fn to_bytes<'r>(relocations: impl Iterator<Item = (&'r Relocation, u32)>) -> Vec<u8> {
+/// A section of `relocations`, each with its new symbol, for section `target`.
+pub fn section<'n, 'r>(
+    name: &'n [u8],
+    target: u16,
+    relocations: impl Iterator<Item = (&'r Relocation, u32)>,
+) -> Section<'n> {
     let mut bytes = Vec::new();
     for (relocation, symbol) in relocations {
         bytes.extend(u64::from(relocation.offset).to_le_bytes());
@@ -161,5 +166,15 @@ pub fn to_bytes<'r>(relocations: impl Iterator<Item = (&'r Relocation, u32)>) ->
         );
         bytes.extend(relocation.addend.to_le_bytes());
     }
-    bytes
+    Section {
+        name,
+        kind: elf::SHT_RELA,
+        flags: elf::SHF_INFO_LINK,
+        link: SYMBOLS.into(),
+        info: target.into(),
+        align: 8,
+        entry_size: size_of::<Rela64<Le>>() as u64,
+        zeroed: 0,
+        data: bytes.into(),
+    }
 }

@@ -2,44 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use gpusafe_plan::Param;
 use object::elf;
 
 use super::attributes::{self, Attribute};
+use super::changes::Changes;
 use super::elf::{Elf, SYMBOLS, Section, Symbol, UNDEFINED};
 use super::kernel::Kernel;
-use super::relocations::{self, Link, Relocation};
+use super::relocations::{self, Link};
 use crate::Refusal;
-use crate::isa::{WORD_BYTES, Word};
-
-/// Beyond so many bytes, parameters are described in another form.
-const SMALL_PARAMETERS_BYTES: u32 = 4096;
-
-/// How the checked kernel differs from the original.
-#[derive(Debug, Default)]
-pub struct Changes {
-    pub code: Vec<Word>,
-    /// For each original instruction: the offset to enter it at, and its own.
-    pub moved: Vec<(u32, u32)>,
-    /// The offset of a list of branches, one for each original instruction.
-    pub pads: u32,
-    pub registers: u8,
-    /// Bytes that it needs below the original's deepest frame.
-    pub extra_stack: u32,
-    /// The appended parameter.
-    pub extra: Param,
-    /// The known entries of [`super::ADDRESS_BANK`], by offset.
-    pub addresses: Vec<(u32, u64)>,
-    /// What the driver must still fill in, in that bank and in the code.
-    pub bank_relocations: Vec<Relocation>,
-    pub code_relocations: Vec<Relocation>,
-}
-
-impl Changes {
-    fn relocations(&self) -> impl Iterator<Item = &Relocation> {
-        self.bank_relocations.iter().chain(&self.code_relocations)
-    }
-}
+use crate::isa::WORD_BYTES;
 
 pub fn write(kernel: &Kernel<'_>, changes: &Changes) -> Result<Vec<u8>, Refusal> {
     let (name, text) = (kernel.name(), kernel.functions[0].section.0);
@@ -118,30 +89,24 @@ pub fn write(kernel: &Kernel<'_>, changes: &Changes) -> Result<Vec<u8>, Refusal>
     for &index in &writer.sections {
         let Some(index) = index else {
             let (list, target, name) = lists.next().ok_or_else(missing)?;
-            sections.push(writer.relocation_section(name, target.ok_or_else(missing)?, list));
+            let target = target.and_then(|target| writer.section(target));
+            let list = list.iter().map(|one| (one, writer.symbol(one.symbol)));
+            sections.push(relocations::section(
+                name,
+                target.ok_or_else(missing)?,
+                list,
+            ));
             continue;
         };
         let mut section = writer.copy_section(index);
         if index == text {
-            section.data = changes
-                .code
-                .iter()
-                .flat_map(|word| word.0.to_le_bytes())
-                .collect();
-            // Older toolkits keep the register count here too.
-            let registers = if section.info >> 24 == 0 {
-                0
-            } else {
-                changes.registers
-            };
-            section.info = writer.symbol(kernel.functions[0].symbol) | u32::from(registers) << 24;
+            changes.set_code(&mut section, writer.symbol(kernel.functions[0].symbol));
         } else if index == info {
             section.data = attributes::to_bytes(&writer.module_attributes(&section.data)?).into();
         } else if index == own_info {
             section.data = attributes::to_bytes(&writer.kernel_attributes(parameters)?).into();
         } else if index == parameters {
-            let end = kernel.arch.parameter_base() + changes.extra.offset + changes.extra.size;
-            section.data.to_mut().resize(end as usize, 0);
+            changes.widen_parameters(kernel, &mut section);
         } else if Some(index) == addresses {
             for &(offset, address) in &changes.addresses {
                 section.data.to_mut()[offset as usize..][..8]
@@ -266,26 +231,6 @@ impl<'a> Writer<'_, 'a> {
         section
     }
 
-    fn relocation_section<'n>(
-        &self,
-        name: &'n [u8],
-        target: usize,
-        list: &[Relocation],
-    ) -> Section<'n> {
-        Section {
-            name,
-            kind: elf::SHT_RELA,
-            flags: elf::SHF_INFO_LINK,
-            link: SYMBOLS.into(),
-            info: self.section(target).unwrap_or_default().into(),
-            align: 8,
-            entry_size: size_of::<elf::Rela64<object::LittleEndian>>() as u64,
-            zeroed: 0,
-            data: relocations::to_bytes(list.iter().map(|one| (one, self.symbol(one.symbol))))
-                .into(),
-        }
-    }
-
     /// Pairs of caller and callee, then three empty lists. Each list starts with its negated number.
     fn call_graph(&self) -> Vec<u8> {
         let kernel = self.symbol(self.kernel.functions[0].symbol);
@@ -304,28 +249,14 @@ impl<'a> Writer<'_, 'a> {
     fn module_attributes(&self, section: &[u8]) -> Result<Vec<Attribute>, Refusal> {
         let mut kept = Vec::new();
         for mut attribute in attributes::parse(section)? {
-            match (attribute.name, &mut attribute.words[..]) {
-                (
-                    name @ (attributes::REGISTERS
-                    | attributes::FRAME_SIZE
-                    | attributes::STACK_SIZE
-                    | attributes::MAX_STACK_SIZE),
-                    [symbol, value],
-                ) => {
-                    if *symbol as usize == self.kernel.functions[0].symbol {
-                        *value = match (name, *value) {
-                            (attributes::REGISTERS, _) => self.changes.registers.into(),
-                            (_, attributes::UNBOUNDED) | (attributes::MAX_STACK_SIZE, 0) => *value,
-                            _ => value.saturating_add(self.changes.extra_stack),
-                        };
-                    }
-                    *symbol = self.symbol(*symbol as usize);
-                    if *symbol == 0 {
-                        continue;
-                    }
+            if let Some(symbol) = attribute.function()? {
+                if symbol == self.kernel.functions[0].symbol {
+                    self.changes.raise(&mut attribute);
                 }
-                (_, []) => {}
-                (name, _) => return Err(Refusal::Unknown(format!("attribute {name:#04x}"))),
+                attribute.words[0] = self.symbol(symbol);
+                if attribute.words[0] == 0 {
+                    continue;
+                }
             }
             kept.push(attribute);
         }
@@ -333,69 +264,9 @@ impl<'a> Writer<'_, 'a> {
     }
 
     fn kernel_attributes(&self, bank: usize) -> Result<Vec<Attribute>, Refusal> {
-        let (kernel, changes) = (self.kernel, self.changes);
-        let total = changes.extra.offset + changes.extra.size;
-        let is_large = total > SMALL_PARAMETERS_BYTES
-            || kernel
-                .attributes
-                .iter()
-                .any(|attribute| attribute.name == attributes::LARGE_PARAMETER);
-        let describe = |(number, param): (usize, &Param)| {
-            let place = param.offset << 16 | u32::try_from(number).unwrap_or_default();
-            match is_large {
-                true => Attribute::sized(attributes::LARGE_PARAMETER, vec![0, place, param.size]),
-                false => Attribute::sized(
-                    attributes::PARAMETER,
-                    vec![0, place, param.size << 18 | 0x1f << 12],
-                ),
-            }
-        };
-        let params: Vec<_> = kernel.params.iter().chain([&changes.extra]).collect();
-        let mut kept: Vec<_> = params.into_iter().enumerate().rev().map(describe).collect();
-        for mut attribute in kernel.attributes.iter().cloned() {
-            for at in attribute.offsets()? {
-                attribute.words[at] = changes.moved[(attribute.words[at] / WORD_BYTES) as usize].1;
-            }
-            match attribute.name {
-                attributes::PARAMETER
-                | attributes::LARGE_PARAMETER
-                | attributes::PARAMETER_BANK
-                | attributes::PARAMETER_BYTES
-                | attributes::EXTERNS => continue,
-                attributes::MAX_REGISTERS => {
-                    attribute.half = attribute.half.max(changes.registers.into())
-                }
-                attributes::JUMP_TARGETS => {
-                    for at in attribute.tables()?.into_iter().flat_map(|table| table.1) {
-                        attribute.words[at] += changes.pads;
-                    }
-                }
-                _ => {}
-            }
-            kept.push(attribute);
-        }
-        let externs: Vec<u32> = self
-            .externs()
-            .into_iter()
-            .map(|symbol| self.symbol(symbol))
-            .collect();
-        if !externs.is_empty() {
-            kept.push(Attribute::sized(attributes::EXTERNS, externs));
-        }
-        let names_bank = |symbol: &Symbol<'_>| {
-            usize::from(symbol.section) == bank && symbol.info.st_type() == elf::STT_SECTION
-        };
-        let symbol = kernel.file.symbols.iter().position(names_bank);
-        let symbol = symbol.ok_or_else(|| Refusal::damaged("its parameters have no symbol"))?;
-        let place = total << 16 | kernel.arch.parameter_base();
-        kept.push(Attribute::half(
-            attributes::PARAMETER_BYTES,
-            total.try_into().unwrap_or(u16::MAX),
-        ));
-        kept.push(Attribute::sized(
-            attributes::PARAMETER_BANK,
-            vec![self.symbol(symbol), place],
-        ));
-        Ok(kept)
+        let externs = self.externs().into_iter();
+        let externs = externs.map(|symbol| self.symbol(symbol)).collect();
+        let bank = self.symbol(self.kernel.file.section_symbol(bank)?);
+        self.changes.attributes(self.kernel, externs, bank)
     }
 }

@@ -9,7 +9,7 @@ use super::slow::Slow;
 use super::{Job, probes, timing};
 use crate::analysis::Source;
 use crate::checks::Check;
-use crate::cubin::{Link, Relocation};
+use crate::cubin::Relocation;
 use crate::isa::encode::{self, imm, param, reg};
 use crate::isa::{
     Arch, Flow, Instruction, Predicate, Register, STACK_POINTER, STACK_TOP, URZ, WORD_BYTES, Word,
@@ -216,7 +216,7 @@ pub fn copy(
         .kernel
         .relocations
         .get(&index)
-        .filter(|one| one.is_kept() || matches!(one.link, Link::Code(_)));
+        .filter(|_| !job.links.immediates.contains_key(&index));
     relocations.extend(relocation.map(|one| Relocation {
         offset: asm.last_offset(),
         ..one.clone()

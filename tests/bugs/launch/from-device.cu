@@ -6,7 +6,7 @@
 // says: child(int*)
 // says: 0 bytes after a 160-byte allocation
 // without-ptx: finding: canary-overwritten
-// without-ptx: checked: none
+// without-ptx: checked: some
 
 #include "../bug.cuh"
 

@@ -5,8 +5,9 @@
 // with: use-after-return-across-units.part.cu
 // finding: use-after-return read of 4 bytes in local memory
 // at: bug
-// without-ptx: missed: a kernel that calls CUDA's device runtime stays as it is
-// without-ptx: checked: none
+// without-ptx: finding: out-of-bounds read of 4 bytes in local memory
+// without-ptx: says: below the stack pointer
+// without-ptx: checked: some
 
 #include "../bug.cuh"
 

@@ -1,7 +1,7 @@
 // Kernels launch kernels, with pointers into the middle of a buffer and to the device heap.
 //
 // nvcc: -rdc=true
-// without-ptx: checked: none
+// without-ptx: checked: some
 
 #include "../../harness.cuh"
 

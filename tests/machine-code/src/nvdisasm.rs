@@ -30,6 +30,14 @@ pub fn cubin(cubin: &[u8]) -> Result<String> {
     run(cubin, &[])
 }
 
+/// What it prints of one function, by the index of its symbol.
+pub fn function(cubin: &[u8], symbol: usize) -> Result<String> {
+    run(
+        cubin,
+        &["--print-code", "--cuda-function-index", &symbol.to_string()],
+    )
+}
+
 /// The text of each of `words`, without its semicolon.
 pub fn words(words: &[Word], sm: u32) -> Result<Vec<String>> {
     let bytes: Vec<u8> = words.iter().flat_map(|word| word.0.to_le_bytes()).collect();

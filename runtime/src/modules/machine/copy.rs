@@ -32,7 +32,8 @@ pub struct Details {
 pub struct CheckedCopy {
     plan: &'static sass::Plan,
     context: ContextHandle,
-    module: Image,
+    /// None if it is in the program's own.
+    module: Option<Image>,
     pub function: Function,
     original: Function,
     /// What a launch counts as that could not go to the copy.
@@ -99,21 +100,25 @@ pub(super) fn make(
         .as_deref()
         .ok_or_else(String::new)
         .and_then(|loaded| {
-            let source = loaded.machine.as_ref().ok_or_else(String::new)?.source()?;
+            let code = loaded.machine.as_ref().ok_or_else(String::new)?;
+            let (source, in_module) = (code.source()?, code.holds_copy_of(name));
             let mut program = Program {
                 modules,
                 context,
                 loaded,
                 source,
             };
-            let (tag, rewritten) = rewrite(&mut program, name)?;
+            let options = options(modules, source, name, in_module);
+            let rewritten = rewrite(&source.cubin, source.sm, name, &options, &mut program)
+                .ok_or("gpusafe failed on its machine code; please report this")?
+                .map_err(|refusal| refusal.to_string())?;
             loaded.set_up(modules, context);
             let Rewritten {
                 cubin,
                 plan,
                 variables,
             } = rewritten;
-            let (kernel, plan) = modules.intern_machine_kernel(name, tag, plan);
+            let (kernel, plan) = modules.intern_machine_kernel(name, options.tag, plan);
             if plan.constants.is_some() && loaded.units.is_ok() {
                 return Err("its __constant__ variables have moved".into());
             }
@@ -124,7 +129,7 @@ pub(super) fn make(
             let load = || {
                 CheckedCopy::load(
                     &program,
-                    (name, &cubin, plan),
+                    (name, (!in_module).then_some(&cubin), plan),
                     function?,
                     variables,
                     unchecked("some launches could not go to its checked copy"),
@@ -148,23 +153,39 @@ pub(super) fn make(
     Entry::of_copy(kernel, context.handle, copy)
 }
 
-fn rewrite(program: &mut Program<'_>, name: &str) -> std::result::Result<(u64, Rewritten), String> {
-    let source = program.source;
-    let hash = blake3::keyed_hash(source.hash.as_bytes(), name.as_bytes());
-    let options = sass::Options {
-        metadata_address: program.modules.shared.address(),
+pub(super) fn options(
+    modules: &Modules,
+    source: &Source,
+    name: &str,
+    in_module: bool,
+) -> sass::Options {
+    let (hash, options) = (
+        blake3::keyed_hash(source.hash.as_bytes(), name.as_bytes()),
+        &modules.process.options,
+    );
+    sass::Options {
+        metadata_address: modules.shared.address(),
         tag: u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index])),
-        halts: build::halts(&program.modules.process.options),
-        permissive: build::is_permissive(&program.modules.process.options),
-        uninitialised: program.modules.process.options.uninitialised
-            && !known::reads_unwritten(name),
+        halts: build::halts(options),
+        permissive: build::is_permissive(options),
+        uninitialised: options.uninitialised && !known::reads_unwritten(name),
         tolerance: known::tolerance(name),
-    };
-    let outcome = catch_unwind(AssertUnwindSafe(|| {
-        sass::rewrite(&source.cubin, source.sm, name, &options, program)
-    }));
-    let outcome = outcome.map_err(|_| "gpusafe failed on its machine code; please report this")?;
-    Ok((options.tag, outcome.map_err(|refusal| refusal.to_string())?))
+        in_module,
+    }
+}
+
+/// [`sass::rewrite`], or none if that panics.
+pub(super) fn rewrite(
+    cubin: &[u8],
+    sm: u32,
+    name: &str,
+    options: &sass::Options,
+    program: &mut dyn sass::Program,
+) -> Option<std::result::Result<Rewritten, sass::Refusal>> {
+    catch_unwind(AssertUnwindSafe(|| {
+        sass::rewrite(cubin, sm, name, options, program)
+    }))
+    .ok()
 }
 
 pub(super) fn function_in(module: Image, name: &str) -> Result<Function> {
@@ -184,9 +205,10 @@ pub(super) fn attribute_of(function: Function, attribute: u32) -> Result<u32> {
 }
 
 impl CheckedCopy {
+    /// Loads `cubin`, or without one finds the copy in the original's module.
     fn load(
         program: &Program<'_>,
-        (name, cubin, plan): (&str, &[u8], &'static sass::Plan),
+        (name, cubin, plan): (&str, Option<&[u8]>, &'static sass::Plan),
         original: Function,
         variables: Vec<u64>,
         unchecked: &'static Kernel,
@@ -200,8 +222,18 @@ impl CheckedCopy {
         if plan.unbounded_stack {
             stack::raise(context, Frames::Same);
         }
-        // SAFETY: the code is a cubin.
-        let module = get(|module| unsafe { cuModuleLoadData(module, cubin.as_ptr().cast()) })?;
+        let (module, name) = match cubin {
+            // SAFETY: the code is a cubin.
+            Some(cubin) => (
+                get(|module| unsafe { cuModuleLoadData(module, cubin.as_ptr().cast()) })?,
+                name.into(),
+            ),
+            None => (
+                get(|module| cuFuncGetModule(module, original))?,
+                sass::name_in_module(name),
+            ),
+        };
+        let own = cubin.map(|_| module);
         let constants = |constants: &sass::Constants| -> Result<_> {
             let places = (
                 variable_in(module, &constants.variable)?,
@@ -209,11 +241,11 @@ impl CheckedCopy {
             );
             Ok((places.0 - constants.offset, places.1 - constants.offset))
         };
-        let copy = function_in(module, name).and_then(|function| {
+        let copy = function_in(module, &name).and_then(|function| {
             Ok(Self {
                 plan,
                 context: context.handle,
-                module,
+                module: own,
                 function,
                 original,
                 unchecked,
@@ -229,7 +261,7 @@ impl CheckedCopy {
                 changes: AtomicU32::new(u32::MAX),
             })
         });
-        copy.inspect_err(|_| _ = cuModuleUnload(module))
+        copy.inspect_err(|_| _ = own.map(|own| cuModuleUnload(own)))
     }
 
     /// Takes over the settings that the original has now.
@@ -294,6 +326,6 @@ impl CheckedCopy {
 
     pub(super) fn unload(&self) {
         let (_entered, _relaxed) = (Entered::new(self.context), Relaxed::new());
-        let _ = cuModuleUnload(self.module);
+        let _ = self.module.map(|module| cuModuleUnload(module));
     }
 }

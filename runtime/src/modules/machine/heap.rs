@@ -1,12 +1,10 @@
 //! The functions through which machine code reaches the device heap.
 
-use std::panic::catch_unwind;
-
 use gpusafe_container::{CompileOptions, Cubin, Scope, Target};
 use gpusafe_ptx::device::heap_module;
 use gpusafe_sass::{self as sass, HeapFunctions};
 
-use super::copy::{attribute_of, function_in, variable_in};
+use super::copy::{attribute_of, function_in, rewrite, variable_in};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuMemcpyDtoHAsync_v2, cuModuleLoadData};
 use crate::cuda::{self, function_attribute as attribute, get};
@@ -18,17 +16,8 @@ use crate::modules::instance::renew_heap;
 /// know a block of gpusafe's heap.
 pub fn replaces_every_free(modules: &Modules, cubin: &[u8], sm: u32, kernels: &[String]) -> bool {
     kernels.iter().all(|name| {
-        let rewritten = catch_unwind(|| {
-            sass::rewrite(
-                cubin,
-                sm,
-                name,
-                &sass::Options::default(),
-                &mut sass::Offline,
-            )
-        });
-        let plan = rewritten
-            .ok()
+        let options = sass::Options::default();
+        let plan = rewrite(cubin, sm, name, &options, &mut sass::Offline)
             .and_then(Result::ok)
             .map(|rewritten| rewritten.plan);
         plan.is_some_and(|plan| {

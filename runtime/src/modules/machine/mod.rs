@@ -1,9 +1,11 @@
 //! Checks in machine code, for the kernels that get none in their PTX.
 //!
 //! CUDA is given the program's own module. When a kernel is first used in a context, a checked copy
-//! of it is loaded beside that, as a module of its own, and launches go to the copy.
+//! of it is loaded beside that, as a module of its own, and launches go to the copy. Only a module
+//! with CUDA's device runtime has some [copies inside it](extended).
 
 mod copy;
+mod extended;
 mod heap;
 mod known;
 
@@ -38,6 +40,8 @@ pub struct MachineCode {
     jit_options: String,
     sm: u32,
     source: OnceLock<Result<Source, String>>,
+    /// What CUDA was given in place of the image.
+    extended: Option<extended::Extended>,
     kernels: Mutex<FxHashMap<String, Arc<MachineKernel>>>,
     /// The contexts, by id, that all its copies have been loaded into.
     loaded_into: Mutex<FxHashSet<u64>>,
@@ -99,6 +103,7 @@ impl MachineCode {
             jit_options: request.jit_options.clone(),
             sm: request.sm,
             source: OnceLock::new(),
+            extended: None,
             kernels: Mutex::default(),
             loaded_into: Mutex::default(),
         })

@@ -1,7 +1,7 @@
 //! Damaged cubins are refused or rewritten, and never bring a panic.
 
 use gpusafe_machine_code_tests::survey::rewrite;
-use gpusafe_sass::Refusal;
+use gpusafe_sass::{Offline, Options, Refusal};
 use object::{Object, ObjectSection};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -46,8 +46,14 @@ fn random_damage_to_headers_attributes_and_code() {
                 *byte ^ 1 << random.random_range(0..8),
             ][random.random_range(0..4)];
         }
-        match std::panic::catch_unwind(|| rewrite(&bytes, sm, kernel))
-            .unwrap_or_else(|_| panic!("seed {seed}"))
+        let options = Options {
+            in_module: seed % 4 == 0,
+            ..Options::default()
+        };
+        match std::panic::catch_unwind(|| {
+            gpusafe_sass::rewrite(&bytes, sm, kernel, &options, &mut Offline)
+        })
+        .unwrap_or_else(|_| panic!("seed {seed}"))
         {
             Ok(_) => rewritten += 1,
             Err(_) => refused += 1,

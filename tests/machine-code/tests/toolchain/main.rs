@@ -2,6 +2,7 @@
 
 mod bounds;
 mod damage;
+mod device_runtime;
 mod heap;
 mod hopper;
 mod plans;

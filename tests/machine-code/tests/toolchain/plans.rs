@@ -1,12 +1,9 @@
 //! What the host is told of each kernel.
 
-use std::path::Path;
-
 use gpusafe_container::Cubin;
 use gpusafe_machine_code_tests::survey;
 use gpusafe_plan::Operation;
 use gpusafe_sass::Refusal;
-use gpusafe_suite::nvcc::{Build, Nvcc};
 
 use crate::{GPUS, cubin, cubin_with, rewrite};
 
@@ -108,29 +105,6 @@ fn a_site_names_its_function_and_its_line_or_offset() {
         line.file.ends_with("kernels.cu") && text.starts_with("KERNEL calls"),
         "{line:?}"
     );
-}
-
-#[test]
-fn only_the_kernels_that_reach_the_device_runtime_are_refused_for_it() {
-    let program =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../bugs/local/use-after-return-across-units");
-    let build = Build {
-        output: Path::new(env!("CARGO_TARGET_TMPDIR")).join("linked.cubin"),
-        sources: ["cu", "part.cu"]
-            .map(|end| program.with_extension(end))
-            .into(),
-        flags: ["-rdc=true", "-dlink", "-cubin"].map(str::to_owned).into(),
-    };
-    Nvcc::find().unwrap().build(&build).unwrap();
-    let cubin = std::fs::read(build.output).unwrap();
-    let mut checked = Vec::new();
-    for kernel in Cubin::parse(&cubin).unwrap().kernels().unwrap() {
-        match survey::rewrite(&cubin, 90, &kernel.name) {
-            Ok(_) => checked.push(kernel.name),
-            Err(refusal) => assert_eq!(refusal, Refusal::DeviceRuntime),
-        }
-    }
-    assert_eq!(checked, ["_Z7add_onePi"]);
 }
 
 #[test]
