@@ -6,7 +6,7 @@
 // at: launched
 // says: look_up
 // says: assertion `row < rows` failed
-// says: index.cu:40
+// says: index.cu:45
 //
 // case: function
 // args: function
@@ -19,6 +19,11 @@
 // finding: device-assert
 // at: replayed
 // says: assertion `row < rows` failed
+//
+// case: status
+// args: status
+// finding: device-assert
+// prints: cudaErrorAssert cudaErrorAssert
 //
 // case: guard
 // flags: --mode guard
@@ -65,6 +70,9 @@ void run(bool bug) {
         kernel<<<blocks, 64, 0, stream>>>(table, first, 64); // <- launched
         innocent(stream);
     };
-    if (!is("graph")) return work(0);
-    CHECK(cudaGraphLaunch(instantiate(capture(work)), 0)); // <- replayed
+    if (is("graph")) CHECK(cudaGraphLaunch(instantiate(capture(work)), 0)); // <- replayed
+    else work(0);
+    if (!is("status")) return;
+    cudaError_t waited = cudaDeviceSynchronize(), later = cudaMemset(table, 0, sizeof *table);
+    printf("%s %s\n", cudaGetErrorName(waited), cudaGetErrorName(later));
 }
