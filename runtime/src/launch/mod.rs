@@ -103,7 +103,7 @@ fn announce(
             is_stale(heap)
         });
         if stale {
-            await_unmapping(|| {
+            await_unmapping(launches.process, || {
                 launches.memory.with_heap(|heap| {
                     heap.poll();
                     is_stale(heap)
@@ -156,11 +156,14 @@ fn prepare_contents(launches: &Launches, work: &Work, stream: Stream) {
 /// The word may be one that the kernel ignores, and the GPU may be waiting for this thread. So the
 /// first wait that times out is the last.
 #[cold]
-fn await_unmapping(is_mapped: impl Fn() -> bool) {
+fn await_unmapping(process: &Process, is_mapped: impl Fn() -> bool) {
     const PATIENCE: Duration = Duration::from_secs(2);
     static GIVEN_UP: AtomicBool = AtomicBool::new(false);
     let start = Instant::now();
-    while is_mapped() && !GIVEN_UP.fetch_or(start.elapsed() > PATIENCE, Ordering::Relaxed) {
+    while is_mapped() && !GIVEN_UP.load(Ordering::Relaxed) {
+        if start.elapsed() > PATIENCE && !GIVEN_UP.swap(true, Ordering::Relaxed) {
+            process.shortfall("a kernel without checks was given a pointer into freed memory that queued work still holds, so a use of it may go unseen; --blocking-launches catches that".into());
+        }
         std::thread::sleep(Duration::from_micros(50));
     }
 }
