@@ -4,7 +4,7 @@
 //! After a header come the limits, which hot checks compare with and which have their offsets folded
 //! in. Then come the starts and the ends of the objects as they are, which the slow path reads.
 
-use std::ops::Range;
+use std::ops::{BitOr, Range};
 
 use gpusafe_plan::{Launch, Param, Resolved};
 use gpusafe_uapi::device::{ADDRESS_LIMIT, NULL_BYTES};
@@ -269,48 +269,73 @@ impl Parameter {
                 .and_then(|rest| rest.first_chunk())
                 .map_or(0, |&word| u64::from_le_bytes(word))
         };
-        let mut known = SmallVec::<[(u64, Resolved); 16]>::new();
-        let mut resolve_once = |value: u64| match known.iter().find(|known| known.0 == value) {
-            Some(known) => known.1,
-            None => {
-                known.push((value, resolve(value)));
-                known[known.len() - 1].1
-            }
-        };
-        let groups = self.groups.iter().map(|(group, pointers)| {
-            let candidates = pointers.iter().map(|pointer| match *pointer {
-                Pointer::Param(offset) => (read(offset), resolve_once(read(offset))),
-                Pointer::Variable(number, size) => match environment.variables.get(number) {
-                    Some(&base) => (base, Resolved::live(base, size)),
-                    None => (0, Resolved::Unknown),
-                },
-            });
-            Objects::choose(*group, candidates)
-        });
-        let groups: SmallVec<[Objects; 8]> = groups.collect();
-        let is_interior = |&(value, resolved): &(u64, Resolved)| match resolved {
-            Resolved::Live { is_chunk: true, .. } => true,
-            Resolved::Live { base, .. } | Resolved::Dead { base: base @ 1.. } => base != value,
-            _ => false,
-        };
-        let interior = known.iter().any(is_interior);
-
         let shared_end = self
             .reserved_shared
             .wrapping_add(environment.static_shared)
             .wrapping_add(launch.dynamic_shared);
         out.clear();
-        out.reserve(self.place.size as usize);
-        let mut put = |word: u64| out.extend(word.to_le_bytes());
-        [
-            environment.tables,
-            environment.heap,
-            u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32,
-            environment.launch,
-            interior.into(),
-        ]
-        .into_iter()
-        .for_each(&mut put);
+        out.resize(self.place.size as usize, 0);
+        let (limits, objects) = out.split_at_mut(self.first_object() as usize);
+        let (starts, ends) = objects.split_at_mut(self.ends() as usize);
+        let (starts, ends) = (starts.as_chunks_mut().0, ends.as_chunks_mut().0);
+        let mut places = starts.iter_mut().zip(&mut *ends);
+        let mut put = |(start, end): (u64, u64)| {
+            if let Some(place) = places.next() {
+                (*place.0, *place.1) = (start.to_le_bytes(), end.to_le_bytes());
+            }
+        };
+        for span in &self.arrays {
+            let end = span.end.unwrap_or(shared_end).max(span.start);
+            put((span.start.into(), end.into()));
+        }
+
+        let root = |pointer: &Pointer| match *pointer {
+            Pointer::Param(offset) => read(offset),
+            Pointer::Variable(number, _) => environment.variables.get(number).map_or(0, |&at| at),
+        };
+        let mut interior = false;
+        let mut candidate = |pointer: &Pointer| match (pointer, root(pointer)) {
+            (Pointer::Param(_), value) => {
+                let resolved = resolve(value);
+                interior |= is_interior(value, resolved);
+                (value, resolved)
+            }
+            (Pointer::Variable(..), 0) => (0, Resolved::Unknown),
+            (&Pointer::Variable(_, size), base) => (base, Resolved::live(base, size)),
+        };
+        for (group, pointers) in &self.groups {
+            let (mut live, mut object) = (0, (0, 0));
+            for pointer in pointers {
+                if let (_, Resolved::Live { base, size, .. }) = candidate(pointer) {
+                    (live, object) = (live + 1, (base, base.saturating_add(size)));
+                }
+            }
+            // A framework empties the caches between two launches, so the usual case runs little code.
+            if (live, group.ranges) == (1, 1) {
+                put(object);
+            } else {
+                choose(*group, &mut pointers.iter().map(&mut candidate), &mut put);
+            }
+        }
+        for value in self.indexed.clone().step_by(WORD as usize).map(read) {
+            let is_pointer = (LEAST_POINTER..ADDRESS_LIMIT).contains(&value);
+            put(match is_pointer.then(|| resolve(value)) {
+                Some(Resolved::Live { base, size, .. }) => (base, base.saturating_add(size)),
+                _ => (NOTHING, NOTHING),
+            });
+        }
+
+        let mut places = limits.as_chunks_mut().0.iter_mut();
+        let mut put = |word: u64| {
+            if let Some(place) = places.next() {
+                *place = word.to_le_bytes();
+            }
+        };
+        put(environment.tables);
+        put(environment.heap);
+        put(u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32);
+        put(environment.launch);
+        put(interior.into());
         for limit in &self.limits {
             match limit {
                 Limit::Roots {
@@ -318,8 +343,13 @@ impl Parameter {
                     bytes,
                     alignment,
                 } => {
-                    let is_aligned = groups[*group].low_bits.is_multiple_of((*alignment).into());
-                    for &(start, end) in &groups[*group].ranges {
+                    let roots = self.groups[*group].1.iter().map(root);
+                    let is_aligned = roots
+                        .fold(0, u64::bitor)
+                        .is_multiple_of((*alignment).into());
+                    for index in self.group_objects[*group]..self.group_objects[group + 1] {
+                        let [start, end] =
+                            [&starts, &ends].map(|words| u64::from_le_bytes(words[index as usize]));
                         put(if is_aligned {
                             start.saturating_add_signed(-i64::from(bytes.start))
                         } else {
@@ -342,75 +372,54 @@ impl Parameter {
                 }
             }
         }
-        let in_arrays = self
-            .indexed
-            .clone()
-            .step_by(WORD as usize)
-            .map(read)
-            .map(|value| {
-                match (LEAST_POINTER..ADDRESS_LIMIT)
-                    .contains(&value)
-                    .then(|| resolve(value))
-                {
-                    Some(Resolved::Live { base, size, .. }) => (base, base.saturating_add(size)),
-                    _ => (NOTHING, NOTHING),
-                }
-            });
-        let objects: SmallVec<[_; 16]> = (self.arrays.iter())
-            .map(|span| {
-                (
-                    span.start.into(),
-                    span.end.unwrap_or(shared_end).max(span.start).into(),
-                )
-            })
-            .chain(groups.iter().flat_map(|group| group.ranges.iter().copied()))
-            .chain(in_arrays)
-            .collect();
-        objects.iter().for_each(|object| put(object.0));
-        objects.iter().for_each(|object| put(object.1));
     }
 }
 
-/// What the roots of a group point into in one launch.
-struct Objects {
-    /// Starts and ends: in order, apart, and as many as the group has ranges.
-    ranges: SmallVec<[(u64, u64); 4]>,
-    /// All the roots, one over the other.
-    low_bits: u64,
+/// See [`header::INTERIOR`].
+fn is_interior(pointer: u64, resolved: Resolved) -> bool {
+    match resolved {
+        Resolved::Live { is_chunk: true, .. } => true,
+        Resolved::Live { base, .. } | Resolved::Dead { base: base @ 1.. } => base != pointer,
+        _ => false,
+    }
 }
 
-impl Objects {
-    fn choose(group: Group, candidates: impl Iterator<Item = (u64, Resolved)>) -> Self {
-        let (mut live, mut dead) = (SmallVec::<[_; 4]>::new(), SmallVec::<[_; 4]>::new());
-        let (mut low_bits, mut has_unknown, wanted) = (0, false, usize::from(group.ranges));
-        for (value, resolved) in candidates {
-            low_bits |= value;
-            match resolved {
-                Resolved::Live { base, size, .. } => live.push((base, base.saturating_add(size))),
-                Resolved::Dead { base: 0 } => {}
-                Resolved::Dead { base } => dead.push((base, base)),
-                Resolved::Unknown => has_unknown |= (LEAST_POINTER..ADDRESS_LIMIT).contains(&value),
-            }
+/// Gives `put` the start and end of what the roots of `group` point into: in order, apart, and as many
+/// as the group has ranges.
+#[cold]
+fn choose(
+    group: Group,
+    candidates: &mut dyn Iterator<Item = (u64, Resolved)>,
+    put: &mut dyn FnMut((u64, u64)),
+) {
+    let (mut live, mut dead) = (SmallVec::<[_; 4]>::new(), SmallVec::<[_; 4]>::new());
+    let (mut has_unknown, wanted) = (false, usize::from(group.ranges));
+    for (value, resolved) in candidates {
+        match resolved {
+            Resolved::Live { base, size, .. } => live.push((base, base.saturating_add(size))),
+            Resolved::Dead { base: 0 } => {}
+            Resolved::Dead { base } => dead.push((base, base)),
+            Resolved::Unknown => has_unknown |= (LEAST_POINTER..ADDRESS_LIMIT).contains(&value),
         }
-        // Without a pointer among the roots, a wide offset may be the whole address.
-        let is_open = has_unknown && live.len() < wanted
-            || live.is_empty() && dead.is_empty() && !group.narrow;
-        let mut ranges = live;
-        if is_open && !group.doubtful {
-            ranges.push((NULL_BYTES, ADDRESS_LIMIT));
-        }
-        ranges.extend(dead.into_iter().take(wanted.saturating_sub(ranges.len())));
-        ranges.sort_unstable();
-        ranges.dedup_by(|next, kept| {
-            let overlaps = next.0 <= kept.1;
-            kept.1 = if overlaps { kept.1.max(next.1) } else { kept.1 };
-            overlaps
-        });
-        let last_end = ranges.last().map_or(NOTHING, |last| last.1);
-        if let Some(last) = ranges.get_mut(wanted - 1) {
-            last.1 = last_end;
-        }
-        ranges.resize(wanted, (NOTHING, NOTHING));
-        Self { ranges, low_bits }
     }
+    // Without a pointer among the roots, a wide offset may be the whole address.
+    let is_open =
+        has_unknown && live.len() < wanted || live.is_empty() && dead.is_empty() && !group.narrow;
+    let mut ranges = live;
+    if is_open && !group.doubtful {
+        ranges.push((NULL_BYTES, ADDRESS_LIMIT));
+    }
+    ranges.extend(dead.into_iter().take(wanted.saturating_sub(ranges.len())));
+    ranges.sort_unstable();
+    ranges.dedup_by(|next, kept| {
+        let overlaps = next.0 <= kept.1;
+        kept.1 = if overlaps { kept.1.max(next.1) } else { kept.1 };
+        overlaps
+    });
+    let last_end = ranges.last().map_or(NOTHING, |last| last.1);
+    if let Some(last) = ranges.get_mut(wanted - 1) {
+        last.1 = last_end;
+    }
+    ranges.resize(wanted, (NOTHING, NOTHING));
+    ranges.into_iter().for_each(put);
 }

@@ -261,7 +261,7 @@ impl CheckedCopy {
                 changes: AtomicU32::new(u32::MAX),
             })
         });
-        copy.inspect_err(|_| _ = own.map(|own| cuModuleUnload(own)))
+        copy.inspect_err(|_| _ = own.map(cuModuleUnload))
     }
 
     /// Takes over the settings that the original has now.
@@ -326,6 +326,6 @@ impl CheckedCopy {
 
     pub(super) fn unload(&self) {
         let (_entered, _relaxed) = (Entered::new(self.context), Relaxed::new());
-        let _ = self.module.map(|module| cuModuleUnload(module));
+        let _ = self.module.map(cuModuleUnload);
     }
 }
