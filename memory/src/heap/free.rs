@@ -43,8 +43,6 @@ pub enum After {
 pub enum Freed {
     Object(Object),
     View(View),
-    /// The bytes of a block of one of CUDA's pools.
-    Node(Range<u64>),
 }
 
 /// A free that queued work has not passed yet.
@@ -112,14 +110,6 @@ impl<V: Vmm> Heap<V> {
                 freed: Freed::Object(object),
             });
         }
-    }
-
-    /// Notes that the program has had CUDA free a block of one of its pools.
-    pub fn free_node(&mut self, bytes: Range<u64>) {
-        self.defer(
-            After::All(self.timeline.positions().now()),
-            Freed::Node(bytes),
-        );
     }
 
     pub(super) fn defer(&mut self, after: After, freed: Freed) {
@@ -192,7 +182,6 @@ impl<V: Vmm> Heap<V> {
                 Freed::View(view) => {
                     (objects.owner(view.address())).is_some_and(|own| own.id == object.id)
                 }
-                Freed::Node(_) => false,
             })
         })
     }
@@ -219,7 +208,6 @@ impl<V: Vmm> Heap<V> {
         match freed {
             Freed::Object(object) => self.retire(object, None),
             Freed::View(view) => self.close_view(&view, State::Freed(Default::default())),
-            Freed::Node(bytes) => self.objects.write().remove_node(&bytes),
         }
     }
 

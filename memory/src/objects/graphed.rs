@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use gpusafe_plan::Resolved;
 use gpusafe_uapi::device::Entry;
 
 use super::Registry;
@@ -54,6 +55,27 @@ impl Registry {
         self.publish_cluster(base, false);
     }
 
+    /// The bounds for a `pointer` that has been `resolved` to one of several nodes that overlap. It may be a
+    /// biased pointer to another that is live, which kernels could not tell from an overflow. Then it
+    /// gets those of all. `live_in` tells whether a range holds a live node besides the one at a base.
+    #[inline]
+    pub fn widen_among_nodes(
+        &self,
+        pointer: u64,
+        resolved: Resolved,
+        live_in: impl FnOnce(Range<u64>, u64) -> bool,
+    ) -> Resolved {
+        if let Resolved::Live { base, .. } | Resolved::Dead { base } = resolved
+            && base != pointer
+            && let Some(start) = self.cluster_in(&(base..base + 1))
+            && let end = self.clusters[&start].end
+            && live_in(start..end, base)
+        {
+            return Resolved::live(start, end - start);
+        }
+        resolved
+    }
+
     fn publish_cluster(&mut self, base: u64, dead: bool) {
         let Some(cluster) = self.clusters.get_mut(&base) else {
             return;
@@ -79,7 +101,9 @@ impl Registry {
             .freed_nodes
             .extract_if(|_, position| *position <= settled);
         for base in due.map(|(base, _)| base).collect::<Vec<_>>() {
-            if !self.holds_live_allocation(base) {
+            if self.is_unused(base) {
+                self.remove_cluster(base);
+            } else if !self.holds_live_allocation(base) {
                 self.publish_cluster(base, true);
             }
         }
@@ -110,13 +134,22 @@ impl Registry {
         self.prune_cluster(range);
     }
 
-    /// Drops the entry in `range` if neither a graph nor a live allocation needs it.
-    pub(super) fn prune_cluster(&mut self, range: &Range<u64>) {
-        if let Some(base) = self.cluster_in(range)
-            && self.clusters[&base].nodes == 0
+    /// Whether neither a graph nor a live allocation needs the entry at `base`.
+    fn is_unused(&self, base: u64) -> bool {
+        (self.clusters.get(&base)).is_some_and(|cluster| cluster.nodes == 0)
             && !self.holds_live_allocation(base)
-        {
+    }
+
+    /// Drops the entry in `range` if it is unused, once the launches so far are done.
+    pub(super) fn prune_cluster(&mut self, range: &Range<u64>) {
+        let Some(base) = self.cluster_in(range).filter(|&base| self.is_unused(base)) else {
+            return;
+        };
+        let now = self.positions.now();
+        if now <= self.positions.settled() {
             self.remove_cluster(base);
+        } else {
+            self.freed_nodes.insert(base, now);
         }
     }
 

@@ -65,7 +65,7 @@ pub struct Registry {
     pub(super) foreign: Extents,
     /// By base.
     pub(super) clusters: BTreeMap<u64, Cluster>,
-    /// The position of each [`Registry::free_node`], by cluster.
+    /// By cluster, the position of its last free, or of the end of its last graph.
     pub(super) freed_nodes: FxHashMap<u64, u64>,
     pub(super) former: Former,
     /// Each lies inside a live object of the other kinds.
@@ -406,7 +406,9 @@ impl Registry {
             Some(Some(Slot::Object(object))) => object.resolved(),
             Some(Some(Slot::Window(window))) => window.resolve(pointer),
             Some(None) => Resolved::Dead { base: 0 },
-            None => self.foreign.resolve(pointer),
+            None => self.widen_among_nodes(pointer, self.foreign.resolve(pointer), |range, own| {
+                (self.foreign.within(&range)).any(|other| other.is_live() && other.base != own)
+            }),
         }
     }
 

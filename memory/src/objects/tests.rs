@@ -202,6 +202,26 @@ fn allocation_nodes_that_overlap_share_an_entry_while_a_graph_has_one() {
 }
 
 #[test]
+fn a_pointer_inside_a_node_may_be_meant_for_a_live_one_of_its_entry() {
+    let (mut registry, _) = registry();
+    for (offset, size) in [(0, 400), (1024, 400), (0, 1200), (2048, 400)] {
+        registry.add_node(HOST + offset..HOST + offset + size, None);
+    }
+    for offset in [0, 1024, 2048] {
+        registry.insert(foreign(HOST + offset, 400, 512, Source::Graph));
+    }
+    let (own, all) = (Resolved::live(HOST, 400), Resolved::live(HOST, 1424));
+    assert_eq!([0, 8].map(|at| registry.resolve(HOST + at)), [own, all]);
+    free(&mut registry, HOST + 1024);
+    assert_eq!(registry.resolve(HOST + 8), own);
+    assert_eq!(registry.resolve(HOST + 1032), all);
+    assert_eq!(
+        registry.resolve(HOST + 1024),
+        Resolved::Dead { base: HOST + 1024 }
+    );
+}
+
+#[test]
 fn allocation_nodes_outlive_a_context_that_is_surely_not_theirs() {
     let (mut registry, tables) = registry();
     let [ending, other] = [1, 2].map(ContextHandle);

@@ -3,6 +3,7 @@
 use gpusafe_memory::heap::{PoolUsage, When};
 use gpusafe_mmu::Error;
 use gpusafe_plan::Resolved;
+use gpusafe_uapi::device::Tables;
 
 use crate::gpu::stream;
 use crate::page_tables::{GIB, MIB};
@@ -109,4 +110,23 @@ fn a_free_that_cannot_wait_is_finished_when_the_streams_are_seen_to_be_done() {
         assert!(rig.step(1));
     }
     rig.finish();
+}
+
+#[test]
+fn queued_kernels_find_the_nodes_of_a_graph_that_has_been_destroyed() {
+    let mut rig = Rig::new(TAGS);
+    let node = 0x7f00_0000_0000..0x7f00_0000_0400;
+    let entries = |rig: &Rig| {
+        // SAFETY: the tables are those of `rig`, and nothing writes them during this call.
+        unsafe { rig.tables.cast::<Tables>().as_ref() }
+            .header
+            .foreign_count
+    };
+    rig.objects.write().add_node(node.clone(), None);
+    drop(rig.timeline.queue(stream(0)));
+    rig.objects.write().remove_node(&node);
+    rig.heap.after_wait();
+    assert_eq!(entries(&rig), 1);
+    rig.synchronize();
+    assert_eq!(entries(&rig), 0);
 }

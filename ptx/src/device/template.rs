@@ -27,6 +27,8 @@ enum Kind {
     Placed,
     Foreign,
     Untracked,
+    /// Allocation nodes that share addresses, which only [`Source::Copy`] takes for one object.
+    Overlapping,
     /// A pooled object that has been released. Only [`Source::Copy`] tells it from its pool.
     Released,
     Shared,
@@ -148,7 +150,7 @@ constants! {
         Cause::UnwrittenWord,
         Space::Global, Space::Shared, Space::Local, Space::Constant, Space::Heap,
         Kind::Nothing, Kind::Tagged, Kind::Placed, Kind::Foreign, Kind::Untracked, Kind::Shared, Kind::Local,
-        Kind::Heap, Kind::Corrupt, Kind::Released,
+        Kind::Heap, Kind::Corrupt, Kind::Released, Kind::Overlapping,
         Source::Copy, Source::Cached, Source::Host,
         Flag::SPACE, Flag::EXACT, Flag::AMBIGUOUS, Flag::FATAL, Flag::GIVEN, Flag::ALIGN_SHIFT,
         Tag::MARK, Tag::MARK_SHIFT, Tag::EPOCH_BITS, Tag::BIAS, Tag::STACK_BYTES,

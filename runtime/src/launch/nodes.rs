@@ -40,6 +40,8 @@ struct Binding {
     arguments: Arguments<'static>,
     /// Its pointers into the graph's own allocations, as they stand when it runs.
     internal: Vec<(u64, Resolved)>,
+    /// If it has any, the bases of those allocations that are live then.
+    live: Vec<u64>,
     /// Its other pointers, as they were resolved last. None before the first time.
     external: Option<Vec<(u64, Resolved)>>,
     /// The device heap at that time.
@@ -134,7 +136,12 @@ impl KernelNode {
                     internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
                     resolved
                 });
+                let live = (allocations.iter()).take_while(|_| !internal.is_empty());
                 Some(Binding {
+                    live: live
+                        .filter(|one| one.is_live())
+                        .map(|one| one.base)
+                        .collect(),
                     node,
                     function,
                     context,
@@ -221,7 +228,12 @@ impl KernelNode {
                             external.push((pointer, resolved));
                             resolved
                         },
-                        |&(_, resolved)| resolved,
+                        |&(_, resolved)| {
+                            objects.widen_among_nodes(pointer, resolved, |range, own| {
+                                (binding.live.iter())
+                                    .any(|base| *base != own && range.contains(base))
+                            })
+                        },
                     )
             },
         );

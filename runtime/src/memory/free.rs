@@ -94,14 +94,13 @@ fn leave_to_cuda(
             _ => objects.forget(address),
         }
     }
+    let frees_node = status.is_ok() && object.is_node();
+    if frees_node && object.source != Source::Graph {
+        objects.remove_node(&(address..object.end()));
+    }
     drop(objects);
-    if status.is_ok() && object.is_node() {
-        memory.with_heap(|heap| {
-            if object.source != Source::Graph {
-                heap.free_node(address..object.end());
-            }
-            heap.poll();
-        });
+    if frees_node {
+        memory.with_heap(|heap| heap.poll());
     }
     status
 }

@@ -275,4 +275,9 @@ fn graph_allocations_that_overlap_are_one_only_for_lookups() {
         given(&gpu, Root::Pointer, (base, 400), base + 400),
         overflow(base, 400)
     );
+    // A biased pointer to them that lies in a neighbour.
+    let next = gpu.alloc_foreign(400);
+    mark(&mut gpu, base, 1200, 0);
+    assert_eq!(looked_up(&gpu, next + 8, base + 8), None);
+    assert_eq!(given(&gpu, Root::Pointer, (next, 400), base + 8), None);
 }

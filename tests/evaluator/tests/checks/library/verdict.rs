@@ -316,6 +316,29 @@ fn a_shared_array_is_exact_behind_a_generic_pointer() {
 }
 
 #[test]
+fn a_biased_pointer_may_lie_where_shared_or_local_memory_does() {
+    let mut gpu = Gpu::default();
+    let (live, untracked) = (gpu.alloc_foreign(64), gpu.alloc_untracked(64));
+    for space in ["shared", "local"] {
+        let reach = |address| {
+            ask(
+                &gpu,
+                failed(Root::Pointer),
+                [address, 0, 0],
+                |library, out| {
+                    out.push_str(&format!(
+                        ".{space} .align 4 .b8 s[64]; cvta.{space}.u64 %a1, s;"
+                    ));
+                    library.lookup(out, "%a1", "%a1", "%a2", ["", ""]);
+                },
+            )
+        };
+        assert_eq!(reach(live), None, "{space}");
+        assert!(reach(untracked).is_some() && reach(8).is_some(), "{space}");
+    }
+}
+
+#[test]
 fn many_failures_are_counted_and_recorded_once() {
     let ptx = module(|library, out| library.verdict(out, &failed(Root::Pointer), "%p0"));
     let mut gpu = Gpu::default();

@@ -1,0 +1,74 @@
+// Biased pointers that lie in a graph's other allocation nodes, or where shared and local memory do.
+
+#include "../../harness.cuh"
+
+__global__ void passed(int *biased, long origin) { biased[origin + threadIdx.x] = threadIdx.x; }
+
+__global__ void narrow(int *biased, int origin) { biased[origin + int(threadIdx.x)] += 7; }
+
+__global__ void keep(int **slot, int *biased) { *slot = biased; }
+
+__global__ void loaded(int *const *slot, long origin) { (*slot)[origin + threadIdx.x] *= 3; }
+
+__global__ void add(int *sum, const int *values) { atomicAdd(sum, values[threadIdx.x]); }
+
+__global__ void find_windows(uintptr_t *addresses) {
+    __shared__ volatile int in_shared[8];
+    volatile int in_local[8];
+    in_shared[threadIdx.x] = in_local[threadIdx.x] = 0;
+    addresses[0] = uintptr_t(in_shared), addresses[1] = uintptr_t(in_local);
+}
+
+__global__ void stall(int milliseconds) {
+    for (int i = 0; i < milliseconds; i++) __nanosleep(1'000'000);
+}
+
+int *sum, **slot;
+
+// Uses `values` through a pointer that lies at `place`.
+void reach(int *values, int *place, cudaStream_t stream) {
+    long origin = values - place;
+    passed<<<1, 32, 0, stream>>>(place, origin);
+    if (origin == int(origin)) narrow<<<1, 32, 0, stream>>>(place, origin);
+    else narrow<<<1, 32, 0, stream>>>(values, 0);
+    keep<<<1, 1, 0, stream>>>(slot, place);
+    loaded<<<1, 32, 0, stream>>>(slot, origin);
+    add<<<1, 32, 0, stream>>>(sum, values);
+}
+
+int *allocate(size_t size, cudaStream_t stream) {
+    int *scratch;
+    CHECK(cudaMallocAsync(&scratch, size, stream));
+    return scratch;
+}
+
+// The later nodes have the addresses of the first two: of only one, or of both.
+void among_nodes(size_t later_size, bool is_freed_early) {
+    cudaGraph_t graph = capture([&](cudaStream_t stream) {
+        stall<<<1, 1, 0, stream>>>(100);
+        int *first = allocate(9120, stream), *second = allocate(10000, stream);
+        reach(first, second + 100, stream);
+        if (is_freed_early) CHECK(cudaFreeAsync(first, stream));
+        reach(second, first + 100, stream);
+        if (!is_freed_early) CHECK(cudaFreeAsync(first, stream));
+        CHECK(cudaFreeAsync(second, stream));
+        CHECK(cudaFreeAsync(allocate(later_size, stream), stream));
+    });
+    cudaGraphExec_t executable = instantiate(graph);
+    replay(executable);
+    // The second time, its kernels outlast the graph.
+    CHECK(cudaGraphLaunch(executable, 0));
+    CHECK(cudaGraphExecDestroy(executable));
+    CHECK(cudaGraphDestroy(graph));
+    printf("%d\n", read_back(sum));
+}
+
+int main() {
+    sum = device_array<int>(1), slot = device_array<int *>(1);
+    for (size_t later_size : {400, 12000}) among_nodes(later_size, false), among_nodes(later_size, true);
+
+    uintptr_t *windows = device_array<uintptr_t>(2);
+    find_windows<<<1, 1>>>(windows);
+    for (int space : {0, 1}) reach(device_array<int>(32), (int *)read_back(windows + space), 0);
+    printf("%d\n", read_back(sum));
+}
