@@ -1,4 +1,7 @@
-// Biased pointers that lie in a graph's other allocation nodes, or where shared and local memory do.
+// Biased pointers that lie in a graph's other allocation nodes, in freed blocks, or where shared and local memory do.
+
+#include <algorithm>
+#include <vector>
 
 #include "../../harness.cuh"
 
@@ -63,9 +66,24 @@ void among_nodes(size_t later_size, bool is_freed_early) {
     printf("%d\n", read_back(sum));
 }
 
+// Each pointer is the very start of a freed block. Of so many blocks, neighbours by address share a tag.
+void at_freed_blocks() {
+    std::vector<int *> blocks(2000);
+    for (int *&block : blocks) CHECK(cudaMalloc(&block, 1000));
+    std::sort(blocks.begin(), blocks.end());
+    for (size_t i = 1; i + 1 < blocks.size(); i += 20) {
+        CHECK(cudaFree(blocks[i]));
+        for (int *values : {blocks[i - 1], blocks[i + 1]}) {
+            passed<<<1, 32>>>(blocks[i], values - blocks[i]);
+            add<<<1, 32>>>(sum, values);
+        }
+    }
+}
+
 int main() {
     sum = device_array<int>(1), slot = device_array<int *>(1);
     for (size_t later_size : {400, 12000}) among_nodes(later_size, false), among_nodes(later_size, true);
+    at_freed_blocks();
 
     uintptr_t *windows = device_array<uintptr_t>(2);
     find_windows<<<1, 1>>>(windows);

@@ -200,7 +200,7 @@ fn weigh_wrap(asm: &mut Assembler) {
 }
 
 /// A window's list may tell of other times than this launch's. So the root alone decides, where it is
-/// `known` and either [`P`] holds, the address is near, or the pointers are not biased ones.
+/// `known` and either [`P`] holds, or the offset is `narrow` and the address near or the pointers not biased.
 fn weigh_window(job: &Job<'_>, known: Predicate, narrow: Predicate, asm: &mut Assembler) {
     asm.flag_if(flag::NOT_IN_WINDOW, P);
     asm.compare_pair(
@@ -211,20 +211,13 @@ fn weigh_window(job: &Job<'_>, known: Predicate, narrow: Predicate, asm: &mut As
         Combine::And(narrow),
     );
     asm.flag_if(flag::NOT_IN_WINDOW, CARRY);
-    asm.compare_pair(
-        CARRY,
-        ROOT,
-        Compare::Equal,
-        pair(ROOT_END),
-        Combine::Or(narrow),
-    );
     let interior = param(job.parameter.field(header::INTERIOR));
     asm.add(encode::compare(
         CARRY,
         RZ,
         Compare::Equal,
         interior,
-        Combine::And(CARRY),
+        Combine::And(narrow),
     ));
     asm.flag_if(flag::NOT_IN_WINDOW, CARRY);
     asm.has_flag(CARRY, flag::DOUBTFUL);
