@@ -328,9 +328,11 @@ impl Timeline {
         }
     }
 
-    /// Runs `call` while no stream is asked about, as one that is beginning a capture must not be.
-    pub fn undisturbed<T>(&self, call: impl FnOnce() -> T) -> T {
-        let _state = self.state.lock();
+    /// Runs `call`, by which `stream` may begin or join a capture. It must not be asked about meanwhile or
+    /// afterwards, and may be destroyed in that state, so an event follows its work so far.
+    pub fn may_capture<T>(&self, stream: Stream, call: impl FnOnce() -> T) -> T {
+        let state = &mut *self.state.lock();
+        self.mark_end(state, stream);
         call()
     }
 
@@ -354,12 +356,22 @@ impl Timeline {
     }
 
     /// Notes that the program is about to destroy `stream`, whose work goes on.
-    pub fn stream_ends(&self, stream: StreamId) {
+    pub fn stream_ends(&self, stream: Stream) {
         let state = &mut *self.state.lock();
-        self.mark(state, stream);
-        if let Some(busy) = state.busy.get_mut(&stream) {
+        if let Some(busy) = self.mark_end(state, stream) {
             busy.anonymous = true;
         }
+    }
+
+    /// Finds the busy stream of `handle`, and has an event follow its work unless one does.
+    fn mark_end<'a>(&self, state: &'a mut State, handle: Stream) -> Option<&'a mut Busy> {
+        let is_named = |busy: &&Busy| busy.stream.handle == handle && !busy.anonymous;
+        let busy = state.busy.values().find(is_named)?;
+        let (stream, position) = (busy.stream.id, busy.submitted());
+        if busy.marks.back().is_none_or(|mark| mark.0 < position) {
+            self.mark(state, stream);
+        }
+        state.busy.get_mut(&stream)
     }
 
     /// Forgets the streams and events of `context`, whose work is over.

@@ -1,7 +1,7 @@
 //! Which streams are being captured. While any is, gpusafe must not synchronise a context.
 
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::thread::ThreadId;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashSet;
 
 use crate::contexts::Contexts;
-use crate::cuda::{self, ContextHandle, Graph, Node, Result, Status, Stream};
+use crate::cuda::{self, ANY_CAPTURE, ContextHandle, Graph, Node, Result, Status, Stream};
 use crate::interpose::{Out, hooks};
 use crate::process::Part;
 
@@ -23,7 +23,6 @@ const PATIENCE: Duration = Duration::from_millis(100);
 pub struct Captures {
     pub contexts: &'static Contexts,
     pub timeline: &'static Timeline,
-    any: AtomicBool,
     /// The graphs that the program builds node by node, until it first uses or destroys them.
     by_hand: Mutex<FxHashSet<Graph>>,
     origins: Mutex<Vec<Capture>>,
@@ -51,7 +50,6 @@ impl Captures {
         Self {
             contexts,
             timeline,
-            any: AtomicBool::new(false),
             by_hand: Mutex::default(),
             origins: Mutex::default(),
             waits: RwLock::default(),
@@ -60,19 +58,18 @@ impl Captures {
 
     /// Enters work that `stream` is given next in the timeline, unless it goes into a graph.
     pub fn queue(&self, stream: Stream) -> Option<Queuing<'static>> {
-        let known = (!self.holds(stream)).then(|| self.contexts.stream(stream))?;
-        Some(self.timeline.queue(known.ok()?.1))
+        Some(self.timeline.queue(self.contexts.stream(stream).ok()?.1))
     }
 
     #[inline]
     pub fn any(&self) -> bool {
-        self.any.load(Ordering::Acquire)
+        ANY_CAPTURE.load(Ordering::Acquire)
     }
 
     /// Whether work given to `stream` goes into a graph instead of running.
     #[inline]
     pub fn holds(&self, stream: Stream) -> bool {
-        self.any() && cuda::is_capturing(stream)
+        cuda::is_captured(stream)
     }
 
     /// Notes that a graph may have been given pointers to the pooled objects so far.
@@ -102,7 +99,7 @@ impl Captures {
     fn begin(&self, stream: Stream, begin: impl FnOnce() -> Status) -> Status {
         self.begun(stream);
         drop(self.waits.try_write_for(PATIENCE));
-        let status = self.timeline.undisturbed(begin);
+        let status = self.timeline.may_capture(stream, begin);
         if !status.is_ok() {
             self.ended(stream);
         }
@@ -110,17 +107,13 @@ impl Captures {
     }
 
     fn begun(&self, stream: Stream) {
-        let context = self
-            .contexts
-            .stream(stream)
-            .ok()
-            .map(|(context, _)| context.handle);
+        let context = (self.contexts.of_stream(stream).ok()).map(|context| context.handle);
         let mut origins = self.origins.lock();
         origins.push(Capture {
             origin: origin(stream),
             context,
         });
-        self.any.store(true, Ordering::Release);
+        ANY_CAPTURE.store(true, Ordering::Release);
         self.show_objects();
     }
 
@@ -144,7 +137,7 @@ impl Captures {
     fn remove(&self, remove: impl FnOnce(&mut Vec<Capture>)) {
         let mut origins = self.origins.lock();
         remove(&mut origins);
-        if self.any.swap(!origins.is_empty(), Ordering::AcqRel) {
+        if ANY_CAPTURE.swap(!origins.is_empty(), Ordering::AcqRel) {
             self.show_objects();
         }
     }
@@ -176,9 +169,12 @@ hooks! {
     };
     fn cuStreamDestroy | cuStreamDestroy_v2(stream: Stream) = |captures, call| {
         captures.ended(stream);
-        if let Ok(id) = cuda::stream_id(stream) {
-            captures.timeline.stream_ends(id);
-        }
+        captures.timeline.stream_ends(stream);
+        call.forward()
+    };
+    fn cuStreamIsCapturing | cuStreamIsCapturing_ptsz(stream: Stream, status: Out<u32>) = |_captures, call| {
+        // After a stop it seems to succeed, even if the context is gone.
+        status.set(0);
         call.forward()
     };
 }

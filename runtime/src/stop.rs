@@ -45,14 +45,15 @@ pub fn begin(status: Status, exit_status: Option<u8>) {
 }
 
 /// Whether the driver function `name` is one that destructors call. C++ ends the program if they throw.
-/// PyTorch's make and record an event for a block that another stream has used.
+/// PyTorch's ask about a capture, and make and record an event, for a block that a stream has used.
 fn releases(name: &str) -> bool {
-    const VERBS: [&str; 11] = [
+    const VERBS: [&str; 12] = [
         "Close",
         "Destroy",
         "Detach",
         "EndCapture",
         "Free",
+        "IsCapturing",
         "Record",
         "Release",
         "Reset",

@@ -46,6 +46,8 @@ pub struct State {
     events: Vec<u64>,
     fired: Vec<bool>,
     pub table_bytes: u64,
+    /// Streams are being captured, and so take no events.
+    pub is_capturing: bool,
 }
 
 impl State {
@@ -85,6 +87,9 @@ impl Driver for Gpu {
 
     fn record(&self, stream: StreamInfo, event: Option<Event>) -> Option<Event> {
         let mut state = self.state();
+        if state.is_capturing {
+            return None;
+        }
         let recording = state.fired.len() as u64;
         state.fired.push(false);
         state.push(stream, Work::Fire(recording));

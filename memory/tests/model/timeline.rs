@@ -63,8 +63,22 @@ fn a_stream_that_is_never_idle_or_is_destroyed_is_seen_to_move() {
         while rig.gpu.state().queued(stream(0)) > 10 && rig.step(0) {}
     }
     assert!((700..1000).contains(&rig.timeline.positions().settled()));
-    rig.timeline.stream_ends(stream(0).id);
+    rig.timeline.stream_ends(stream(0).handle);
     while rig.step(0) {}
     rig.timeline.poll();
     assert_eq!(rig.timeline.positions().settled(), 1000);
+}
+
+#[test]
+fn the_earlier_work_of_a_stream_that_is_destroyed_in_a_capture_is_seen_to_end() {
+    let mut rig = Rig::new(TAGS);
+    let (base, handle) = (rig.allocate(8, None), stream(0).handle);
+    rig.touch(0, base, 8);
+    (rig.timeline).may_capture(handle, || rig.gpu.state().is_capturing = true);
+    rig.timeline.stream_ends(handle);
+    rig.timeline.poll();
+    assert_eq!(rig.timeline.positions().settled(), 0);
+    while rig.step(0) {}
+    rig.timeline.poll();
+    assert_eq!(rig.timeline.positions().settled(), 1);
 }

@@ -257,13 +257,19 @@ impl Contexts {
         self.get(cuda::current_context().ok_or(Status::INVALID_CONTEXT)?)
     }
 
-    /// The context in which work given to `handle` runs, and that stream.
+    /// The context in which work given to `handle` runs.
+    pub fn of_stream(&'static self, handle: Stream) -> Result<Arc<Context>> {
+        self.get(get(|context| cuStreamGetCtx(handle, context))?)
+    }
+
+    /// Likewise, and that stream. Fails if it is being captured.
     #[inline]
     pub fn stream(&'static self, handle: Stream) -> Result<(Arc<Context>, StreamInfo)> {
+        let id = cuda::stream_id(handle)?;
         let own = get(|context| cuStreamGetCtx(handle, context))?;
         let context = self.get(own)?;
         let stream = StreamInfo {
-            id: cuda::stream_id(handle)?,
+            id,
             handle,
             context: own,
             parent: context.handle,

@@ -1,6 +1,7 @@
 //! Small safe wrappers around the driver's entry points.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::driver::*;
 use super::types::*;
@@ -25,8 +26,21 @@ pub fn current_context() -> Option<ContextHandle> {
     get(cuCtxGetCurrent).ok().filter(|context| context.0 != 0)
 }
 
+/// Some stream is being captured, or is about to be.
+pub static ANY_CAPTURE: AtomicBool = AtomicBool::new(false);
+
+/// As [`is_capturing`], but without a call unless there is any capture.
+#[inline]
+pub fn is_captured(stream: Stream) -> bool {
+    ANY_CAPTURE.load(Ordering::Acquire) && is_capturing(stream)
+}
+
+/// Fails for a stream that is being captured, since asking the driver would invalidate that capture.
 #[inline]
 pub fn stream_id(stream: Stream) -> Result<StreamId> {
+    if is_captured(stream) {
+        return Err(Status::CAPTURE_UNSUPPORTED);
+    }
     get(|id| cuStreamGetId(stream, id)).map(StreamId)
 }
 

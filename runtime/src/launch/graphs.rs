@@ -188,10 +188,7 @@ fn launch<F: Copy>(
     exec: GraphExec,
     stream: Stream,
 ) -> Status {
-    let executable = launches
-        .graphs
-        .find(exec)
-        .filter(|_| !launches.captures.holds(stream));
+    let executable = launches.graphs.find(exec);
     let Some((executable, (context, stream_info))) =
         executable.zip(launches.contexts.stream(stream).ok())
     else {

@@ -78,8 +78,7 @@ fn record<F: Copy>(
     event: Event,
     stream: Stream,
 ) -> Status {
-    let stream = Some(call.stream(stream)).filter(|&stream| !launches.captures.holds(stream));
-    let id = stream.and_then(|stream| cuda::stream_id(stream).ok());
+    let id = cuda::stream_id(call.stream(stream)).ok();
     tracking(
         || call.forward(),
         |record| launches.timeline.record(event, id, record),
@@ -116,7 +115,7 @@ hooks! {
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Stream, event: Event, flags: u32) = |launches, call| {
         // The stream may be joining a capture.
         if launches.captures.any() {
-            return launches.timeline.undisturbed(|| call.forward());
+            return launches.timeline.may_capture(call.stream(stream), || call.forward());
         }
         let id = cuda::stream_id(call.stream(stream)).unwrap_or_default();
         tracking(|| call.forward(), |order| launches.timeline.order_after(id, event, order))

@@ -87,7 +87,7 @@ impl<'a> Crossing<'a> {
     }
 
     fn in_stream(memory: &'a Memory, transfers: &'a [Transfer], stream: Stream) -> Option<Self> {
-        Self::of(memory, transfers, || Ok(memory.contexts.stream(stream)?.0))
+        Self::of(memory, transfers, || memory.contexts.of_stream(stream))
     }
 
     /// A node without a `context` runs in the current one.

@@ -98,8 +98,7 @@ fn is_local(memory: &Memory, address: u64, stream: Stream) -> bool {
     const DEVICE_ORDINAL: u32 = 9;
     // SAFETY: that attribute is one word.
     let owner = get(|owner| unsafe { cuPointerGetAttribute(owner, DEVICE_ORDINAL, address) });
-    let own = memory.contexts.stream(stream);
-    own.is_ok_and(|(context, _)| {
+    memory.contexts.of_stream(stream).is_ok_and(|context| {
         owner
             .ok()
             .is_none_or(|owner| owner.cast_signed() == context.gpu.ordinal)
@@ -108,7 +107,6 @@ fn is_local(memory: &Memory, address: u64, stream: Stream) -> bool {
 
 /// Fills a stream-ordered allocation. In a capture, each launch of the graph does.
 pub fn ordered(memory: &Memory, range: Range<u64>, stream: Stream) {
-    // Asking about a stream would invalidate its capture.
     if memory.process.options.uninitialised
         && (memory.captures.holds(stream) || is_local(memory, range.start, stream))
     {

@@ -38,6 +38,9 @@ static int failure(void) { return getenv("FAILED") ? 710 : 0; }
 
 int cuCtxSynchronize(void) { return __atomic_add_fetch(&waits, 1, __ATOMIC_RELAXED), failure(); }
 
+// Any stream seems to be captured.
+int cuStreamIsCapturing(uint64_t stream, int *out) { return failure() ?: (*out = 1, 0); }
+
 int cuDeviceGetAttribute(int *out, int attribute) {
     *out = attribute == TEXTURE_ALIGNMENT ? 512 : attribute == HOST_POINTERS || attribute == MPS_ENABLED && getenv("UNDER_MPS");
     return 0;

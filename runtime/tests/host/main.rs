@@ -136,6 +136,12 @@ fn after_the_first_finding_only_frees_succeed_and_no_output_is_lost() {
 }
 
 #[test]
+fn a_destructor_that_asks_about_a_capture_does_not_hear_of_a_fault() {
+    let run = run("1", "", "asks-after-fault");
+    assert_eq!(run.ends(86, &["device-assert"]).out, "0 0 710\n");
+}
+
+#[test]
 fn the_first_finding_is_the_last() {
     let run = run("1", "", "double");
     assert_eq!(run.ends(86, &["double-free"]).out, "0\n0\n0\n");

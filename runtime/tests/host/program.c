@@ -24,6 +24,7 @@ int cuMemMap(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);
 int cuGraphInstantiateWithFlags(uint64_t *, uint64_t, uint64_t), cuGraphLaunch(uint64_t, uint64_t);
 int cuGraphExecKernelNodeSetParams_v2(uint64_t, uint64_t, void *), cuGraphExecNodeSetParams(uint64_t, uint64_t, void *);
 int cuGraphExecChildGraphNodeSetParams(uint64_t, uint64_t, uint64_t);
+int cuStreamIsCapturing(uint64_t, int *);
 Find cuGetProcAddress_v2;
 void driver_watch(uint64_t), driver_clear(uint64_t);
 int driver_reads(void);
@@ -174,6 +175,12 @@ int main(int argc, char **argv) {
         printf("%d\n", cuMemFree_v2(buffer));
         if (!strcmp(argv[2], "abort")) abort();
         if (!strcmp(argv[2], "crash")) raise(SIGSEGV);
+    }
+    ON("asks-after-fault") {
+        int is_capturing = -1;
+        setenv("FAILED", "1", 1);
+        int status = cuStreamIsCapturing(0, &is_capturing);
+        printf("%d %d %d\n", status, is_capturing, cuCtxSynchronize());
     }
     ON("interior") cuMemFree_v2(buffer + 4);
     ON("stack") cuMemFree_v2((uint64_t)&other);

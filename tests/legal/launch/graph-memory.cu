@@ -26,6 +26,7 @@ int main() {
             CHECK(cudaStreamWaitEvent(stream, event));
             CHECK(cudaFreeAsync(scratch, stream));
         }
+        CHECK(cudaStreamDestroy(side));
     }));
     for (int round = 0; round < 3; round++) replay(step);
     printf("%d\n", read_back(sum));

@@ -26,8 +26,7 @@ pub(super) use heap::replaces_every_free;
 use super::build::{self, Request};
 use super::{Entry, compiler};
 use crate::contexts::Context;
-use crate::cuda::driver::cuStreamGetId;
-use crate::cuda::{self, Function, Stream, get};
+use crate::cuda::{self, Function, Stream, StreamId};
 use crate::modules::Modules;
 
 /// The most copies of one kernel.
@@ -75,7 +74,7 @@ struct Replacement {
     context: u64,
     /// The id of the one stream that may use it, once it is taken. Streams would overwrite each other's
     /// `__constant__` variables, so a kernel that has those has a copy for each.
-    stream: Option<u64>,
+    stream: Option<StreamId>,
     entry: Arc<Entry>,
 }
 
@@ -227,7 +226,7 @@ impl MachineKernel {
                 .as_ref()
                 .filter(|copy| copy.has_constants()),
         ) {
-            let (id, unchecked) = (get(|id| cuStreamGetId(stream, id)).ok(), copy.unchecked);
+            let (id, unchecked) = (cuda::stream_id(stream).ok(), copy.unchecked);
             index = match entries.iter().position(|one| {
                 one.context == context.id && one.stream.is_none_or(|own| Some(own) == id)
             }) {

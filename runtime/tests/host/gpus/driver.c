@@ -7,6 +7,7 @@
 // - A kernel reaches another GPU's `cuMemAlloc` memory if peer access is enabled. A copy always does.
 // - Both reach mapped memory only if `cuMemSetAccess` has let their GPU in, and pools likewise for kernels.
 // - A peer copy reaches each side through that side's context. It cannot be captured.
+// - Asking for the id of a stream that is being captured invalidates that capture.
 // - Only `cuMemAlloc` memory has IPC handles, and a GPU opens one if it can be a peer of the memory's.
 // - GPUs of kind 99 decompress, in mapped memory only if that was created for it.
 // - A free waits for its GPU, and that of pinned memory for all.
@@ -85,12 +86,15 @@ struct Stream { int device, is_urgent; Graph capture; };
 
 static struct Stream defaults[MAX_GPUS] = {{0}, {1}, {2}, {3}};
 
+static Graph invalidated;
+
 static Stream real(Stream stream) { return (uintptr_t)stream <= 2 ? &defaults[current()] : stream; }
 
 int cuStreamCreate(Stream *out) { return *out = NEW(struct Stream, current()), 0; }
 int cuStreamCreateWithPriority(Stream *out) { return *out = NEW(struct Stream, current(), 1), 0; }
 int cuStreamGetCtx(Stream stream, Context *out) { return *out = CONTEXT(real(stream)->device), 0; }
-int cuStreamGetId(Stream stream, Stream *out) { return *out = real(stream), 0; }
+int cuStreamGetId(Stream stream, Stream *out) { return real(stream)->capture ? invalidated = real(stream)->capture, CAPTURE_UNSUPPORTED : (*out = real(stream), 0); }
+int cuStreamDestroy_v2(Stream stream) { return 0; }
 int cuStreamQuery(Stream stream) { return busy[real(stream)->device] ? NOT_READY : 0; }
 int cuStreamSynchronize(Stream stream) { return real(stream)->is_urgent ? 0 : wait_for(real(stream)->device); }
 int cuStreamIsCapturing(Stream stream, int *out) { return *out = real(stream)->capture != NULL, 0; }
@@ -402,7 +406,9 @@ int cuGraphInstantiateWithFlags(Graph *out, Graph graph) { return *out = clone_g
 int cuGraphLaunch(Graph graph) { return run(graph); }
 int cuStreamBeginCapture_v2(Stream stream) { return stream->capture = NEW(struct Graph, 0), 0; }
 int cuStreamBeginRecaptureToGraph(Stream stream, int mode, Graph graph) { return stream->capture = graph, 0; }
-int cuStreamEndCapture(Stream stream, Graph *out) { return *out = stream->capture, stream->capture = NULL, 0; }
+int cuStreamEndCapture(Stream stream, Graph *out) { return *out = stream->capture, stream->capture = NULL, *out == invalidated ? CAPTURE_INVALIDATED : 0; }
+// An event is the stream that it was last recorded in.
+int cuStreamWaitEvent(Stream stream, Stream recorded) { return real(stream)->capture = recorded->capture, 0; }
 int cuUserObjectCreate(UserObject **out, void *argument, void (*destroy)(void *)) { return user_objects++, *out = NEW(UserObject, destroy, argument, 1), 0; }
 int cuUserObjectRelease(UserObject *object) { return release(object); }
 int cuGraphRetainUserObject(Graph graph, UserObject *object) { return object->references++, graph->owned = object, 0; }

@@ -51,7 +51,7 @@ fn as_native(machine: Machine, steps: &str) -> Run {
     checked
 }
 
-const COPIES: [&str; 12] = [
+const COPIES: [&str; 13] = [
     "linear",
     "async",
     "peer",
@@ -63,6 +63,7 @@ const COPIES: [&str; 12] = [
     "attributes",
     "captured",
     "recaptured",
+    "forked",
     "node",
 ];
 

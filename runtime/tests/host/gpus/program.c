@@ -118,6 +118,12 @@ static void copy(const char *step, int device) {
         MUST(cuStreamEndCapture, stream, &graph);
         replay(graph);
     }
+    ON("forked") {
+        Stream side;
+        MUST(cuStreamCreate, &side, 1), MUST(cuStreamBeginCapture_v2, stream, 0), MUST(cuStreamWaitEvent, side, stream, 0);
+        MUST(cuMemcpyAsync, to, from, SIZE, side), MUST(cuStreamDestroy_v2, side);
+        MUST(cuStreamEndCapture, stream, &graph), replay(graph);
+    }
     ON("node") MUST(cuGraphCreate, &graph, 0), MUST(cuGraphAddMemcpyNode, &node, graph, NULL, NONE, &shape, context), replay(graph);
     ON("any-node") {
         CopyNodeParams params = {MEMCPY_NODE, .context = context, .copy = shape};
