@@ -71,8 +71,23 @@ pub enum Entries {
 pub enum Entry {
     /// It has the original's signature, and looks all bounds up on the device.
     Lookup,
-    /// The [`Variant`] with this tier.
-    Variant(Option<Tier>),
+    /// A [`Variant`].
+    Variant {
+        /// As [`Variant::tier`].
+        tier: Option<Tier>,
+        /// It is only for launches whose pointers surely belong to the objects that they lie in.
+        vouched: bool,
+    },
+}
+
+impl Variant {
+    /// What to ask for, to have it written by itself.
+    pub fn entry(&self) -> Entry {
+        Entry::Variant {
+            tier: self.tier,
+            vouched: self.layout.is_vouched(),
+        }
+    }
 }
 
 /// An instrumented module.

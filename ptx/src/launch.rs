@@ -74,6 +74,11 @@ impl Layout {
         self.vouched
     }
 
+    /// Whether a launch can be refused for a pointer that the host knows, but does not vouch for.
+    pub(crate) fn may_doubt(&self) -> bool {
+        self.vouched && !self.pointers.is_empty()
+    }
+
     pub(crate) fn size(&self) -> u32 {
         self.size
     }

@@ -222,7 +222,7 @@ impl<'a> Subject<'a> {
             &mut Vec::new(),
         );
         let chosen = chosen.map(|index| &plan.variants[index]);
-        let entry = chosen.map_or(Entry::Lookup, |variant| Entry::Variant(variant.tier));
+        let entry = chosen.map_or(Entry::Lookup, Variant::entry);
         let mut instrumented =
             gpusafe_ptx::instrument(&part, &with(Entries::Only(entry))).map_err(failed)?;
         // The runtime fills the appended parameter by the plan, and not by what it has compiled.

@@ -118,7 +118,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
         if function.is_kernel
             && matches!(
                 self.survey.options.entries,
-                Entries::Only(Entry::Variant(_))
+                Entries::Only(Entry::Variant { .. })
             )
         {
             return;
@@ -233,7 +233,8 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
                 is_linked || reached[1..].iter().any(|summary| summary.uses_table);
             plan.proof = subject.ranges.proof.clone();
             for tier in self.tiers(subject) {
-                plan.variants.extend(self.variant(subject, &plan, tier));
+                let variants = self.variants(subject, &plan, tier);
+                plan.variants.extend(variants.into_iter().flatten());
             }
             let keeps_rest = !reached[0].changes
                 && !(reached[1..].iter()).any(|summary| summary.checks || summary.changes);
@@ -253,7 +254,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
     fn tiers(&self, subject: &Subject<'_, '_>) -> Vec<Option<Tier>> {
         let options = self.survey.options;
         match options.entries {
-            Entries::Only(Entry::Variant(tier)) => return vec![tier],
+            Entries::Only(Entry::Variant { tier, .. }) => return vec![tier],
             Entries::Only(Entry::Lookup) => return Vec::new(),
             _ if options
                 .without_variants
@@ -279,12 +280,33 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             .collect()
     }
 
+    /// The variants of one tier, the faster last. That is for launches whose pointers the host vouches for.
+    /// Where each is compiled only when a launch needs it, there is one for the others too.
+    fn variants(
+        &mut self,
+        subject: &Subject<'_, '_>,
+        plan: &KernelPlan,
+        tier: Option<Tier>,
+    ) -> [Option<Variant>; 2] {
+        let options = self.survey.options;
+        let vouched = match options.entries {
+            Entries::Only(Entry::Variant { vouched, .. }) => vouched,
+            _ => options.halt,
+        };
+        let best = self.variant(subject, plan, tier, vouched);
+        let may_refuse = (best.as_ref()).is_some_and(|best| best.layout.may_doubt());
+        let other = (may_refuse && options.entries == Entries::All)
+            .then(|| self.variant(subject, plan, tier, false));
+        [other.flatten(), best]
+    }
+
     /// Writes a copy of a kernel that takes bounds from the host, if that gains anything.
     fn variant(
         &mut self,
         subject: &Subject<'_, '_>,
         plan: &KernelPlan,
         tier: Option<Tier>,
+        vouched: bool,
     ) -> Option<Variant> {
         let Analysis { function, body, .. } = subject.analysis;
         // A copy would have its own instance of such a variable.
@@ -306,6 +328,8 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             Some(Tier::Certain) => "proved",
             Some(Tier::Speculative) => "speculative",
         };
+        let doubts = self.survey.options.halt && !vouched;
+        let kind = format!("{kind}{}", if doubts { "_doubting" } else { "" });
         let checked = &subject.checked(tier);
         let is_alone = matches!(self.survey.options.entries, Entries::Only(_));
         let label_suffix = if is_alone {
@@ -318,7 +342,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             checked,
             hoists: own_hoists.as_ref().unwrap_or(&subject.hoists),
             label_suffix: &label_suffix,
-            layout: Layout::new(room, self.survey.options.halt),
+            layout: Layout::new(room, vouched),
             halt: self.survey.options.halt,
             passes_bounds: true,
             listing: self.listings[subject.id.index()].as_ref(),

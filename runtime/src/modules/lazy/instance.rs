@@ -206,7 +206,7 @@ impl KernelInstance {
             return;
         }
         let entry = index.map_or(gpusafe_ptx::Entry::Lookup, |index| {
-            gpusafe_ptx::Entry::Variant(planned.plan.variants[index].tier)
+            planned.plan.variants[index].entry()
         });
         match self.build(modules, entry) {
             Ok(built) => *slot.waiting.lock() = Some(built),

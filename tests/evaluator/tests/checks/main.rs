@@ -4,3 +4,4 @@ mod flow;
 mod library;
 mod optimiser;
 mod random;
+mod variants;

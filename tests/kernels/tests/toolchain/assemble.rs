@@ -70,7 +70,7 @@ fn check_apart(
     let plan = gpusafe_ptx::plan(part, &with(Entries::All))?
         .kernels
         .remove(0);
-    let variants = plan.variants.iter().map(|own| Entry::Variant(own.tier));
+    let variants = plan.variants.iter().map(gpusafe_ptx::Variant::entry);
     for entry in variants.chain([Entry::Lookup]) {
         check_piece(part, compiled, &with(Entries::Only(entry)))
             .with_context(|| format!("{entry:?}"))?;
