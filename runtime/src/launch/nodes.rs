@@ -136,18 +136,20 @@ impl KernelNode {
                     internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
                     resolved
                 });
-                let live = (allocations.iter()).take_while(|_| !internal.is_empty());
+                let live = if internal.is_empty() {
+                    Vec::new()
+                } else {
+                    let live = allocations.iter().filter(|one| one.is_live());
+                    live.map(|one| one.base).collect()
+                };
                 Some(Binding {
-                    live: live
-                        .filter(|one| one.is_live())
-                        .map(|one| one.base)
-                        .collect(),
                     node,
                     function,
                     context,
                     shape,
                     arguments,
                     internal,
+                    live,
                     external: None,
                     heap: 0,
                 })

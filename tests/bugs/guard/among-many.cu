@@ -20,11 +20,8 @@
 
 #include <initializer_list>
 
+#include "../../stall.cuh"
 #include "../bug.cuh"
-
-__global__ void stall(int milliseconds) {
-    for (int i = 0; i < milliseconds; i++) __nanosleep(1'000'000);
-}
 
 __global__ void early(int *buffer) { buffer[0]++; }
 __global__ void beside(int *buffer) { buffer[1]++; }

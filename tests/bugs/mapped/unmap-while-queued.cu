@@ -7,11 +7,8 @@
 // says: fill_weights
 
 #include "../../driver.cuh"
+#include "../../stall.cuh"
 #include "../bug.cuh"
-
-__global__ void stall(int milliseconds) {
-    for (int i = 0; i < milliseconds; i++) __nanosleep(1'000'000);
-}
 
 __global__ void fill_weights(char *weights) { weights[threadIdx.x] = 1; }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "../../harness.cuh"
+#include "../../stall.cuh"
 
 __global__ void passed(int *biased, long origin) { biased[origin + threadIdx.x] = threadIdx.x; }
 
@@ -20,10 +21,6 @@ __global__ void find_windows(uintptr_t *addresses) {
     volatile int in_local[8];
     in_shared[threadIdx.x] = in_local[threadIdx.x] = 0;
     addresses[0] = uintptr_t(in_shared), addresses[1] = uintptr_t(in_local);
-}
-
-__global__ void stall(int milliseconds) {
-    for (int i = 0; i < milliseconds; i++) __nanosleep(1'000'000);
 }
 
 int *sum, **slot;

@@ -19,6 +19,10 @@ use gpusafe_evaluator::Gpu;
 use gpusafe_ptx::Options;
 use gpusafe_ptx::device::Library;
 
+fn write_pair(gpu: &mut Gpu, at: u64, pair: [u64; 2]) {
+    gpu.write(at, pair.map(u64::to_le_bytes).as_flattened());
+}
+
 fn options() -> Options {
     Options {
         metadata_address: Gpu::METADATA,

@@ -19,10 +19,6 @@ macro_rules! table {
     };
 }
 
-fn write_pair(gpu: &mut Gpu, at: u64, pair: [u64; 2]) {
-    gpu.write(at, pair.map(u64::to_le_bytes).as_flattened());
-}
-
 /// Marks the placed object, or the only foreign one, at `base`.
 fn mark(gpu: &mut Gpu, base: u64, size: u64, offset: u64) {
     let at = table_index(base).map_or(table!(foreign), |index| table!(slots) + 16 * index);

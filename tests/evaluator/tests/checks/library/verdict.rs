@@ -111,8 +111,7 @@ fn a_tagged_object_is_found_in_its_windows_list_without_a_call() {
     let program = Program::load(&mut gpu, &ptx).unwrap();
     point_at_heap(&mut gpu);
     let write = |gpu: &mut Gpu, offset, Entry { base, size }| {
-        let words = [base, size].map(u64::to_le_bytes);
-        gpu.write(Gpu::METADATA + offset, words.as_flattened());
+        write_pair(gpu, Gpu::METADATA + offset, [base, size]);
     };
     // The evaluator maps no room for lists, so this one lies among unused entries.
     let (list, slot) = (
