@@ -7,6 +7,7 @@ All processes warm up at once, and then have the GPU in turns.
 import argparse
 import collections
 import json
+import shlex
 import statistics
 import subprocess
 import sys
@@ -64,6 +65,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--gpusafectl", default="target/release/gpusafectl")
+    parser.add_argument("--flags", default="", help="more flags for gpusafectl run")
     parser.add_argument("--kernels", type=int, default=0, help="list so many that lose most time")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -75,7 +77,8 @@ def main():
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
         return subprocess.Popen(command, text=True, **pipes)
 
-    protected = [arguments.gpusafectl, "run", "--stats", "--format", "json", "--"]
+    flags = ["--stats", "--format", "json", *shlex.split(arguments.flags)]
+    protected = [arguments.gpusafectl, "run", *flags, "--"]
     reports = {name: tempfile.TemporaryFile("w+") for name in arguments.workloads}  # noqa: SIM115
     pairs = {name: [start(name, []), start(name, protected, reports[name])] for name in reports}
     for process in (process for pair in pairs.values() for process in pair):
@@ -89,9 +92,9 @@ def main():
         before, after = (sum(times.values()) / 1e3 for times in (native, checked))
         share = covered(reports[name])
         print(f"| {name} | {before:.2f} | {after:.2f} | {after / before:.3f} | {share:.1%} |")
-        losses = sorted(native, key=lambda kernel: native[kernel] - checked.get(kernel, 0))
+        losses = sorted(checked, key=lambda kernel: native.get(kernel, 0) - checked[kernel])
         for kernel in losses[: arguments.kernels]:
-            print(f"  {native[kernel]:8.0f} µs {checked.get(kernel, 0):8.0f} µs  {kernel[:230]}")
+            print(f"  {native.get(kernel, 0):8.0f} µs {checked[kernel]:8.0f} µs  {kernel[:230]}")
 
 
 if __name__ == "__main__":
