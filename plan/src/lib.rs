@@ -101,9 +101,8 @@ pub enum Resolved {
         base: u64,
         /// Its size.
         size: u64,
-        /// It may be one of many chunks that lie at whole multiples of their size from each other.
-        /// Then its very base may be a biased pointer to another.
-        is_chunk: bool,
+        /// Those that the pointer may be meant for, if it is a biased one.
+        neighbours: Neighbours,
     },
     /// A freed object, or (with base zero) no object at all: null, or gpusafe's unmapped space.
     Dead {
@@ -114,13 +113,24 @@ pub enum Resolved {
     Unknown,
 }
 
+/// What lies around the object of a pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Neighbours {
+    /// Chunks like itself, at whole multiples of their size. Even its base may be meant for another.
+    Chunks,
+    /// Anything. Only its base is sure to mean itself.
+    Any,
+    /// Nothing that a 32-bit index reaches. This is told only of a pointer into its middle.
+    OutOfReach,
+}
+
 impl Resolved {
     /// A live object whose base is sure to mean itself.
     pub const fn live(base: u64, size: u64) -> Self {
         Self::Live {
             base,
             size,
-            is_chunk: false,
+            neighbours: Neighbours::Any,
         }
     }
 }

@@ -3,6 +3,7 @@
 //! The host does all the arithmetic that does not depend on the thread, so that a hot check only
 //! compares a register with constants.
 
+use gpusafe_plan::Neighbours;
 use gpusafe_uapi::address::class_of;
 use serde::{Deserialize, Serialize};
 
@@ -156,13 +157,22 @@ impl Layout {
         };
         for pointer in &self.pointers {
             let value = u64::from_le_bytes(*params.get(pointer.param as usize..)?.first_chunk()?);
-            let (base, size) = match resolve(value) {
-                Resolved::Live { is_chunk: true, .. } if self.vouched => return None,
-                Resolved::Live { base, size, .. } => (base, size),
-                Resolved::Dead { base } => (base, 0),
+            let (base, size, neighbours) = match resolve(value) {
+                Resolved::Live {
+                    base,
+                    size,
+                    neighbours,
+                } => (base, size, neighbours),
+                Resolved::Dead { base } => (base, 0, Neighbours::Any),
                 Resolved::Unknown => return None,
             };
-            if self.vouched && !is_beyond_doubt(value, base, size, resolve) {
+            let is_doubted = self.vouched
+                && match neighbours {
+                    Neighbours::Chunks => true,
+                    Neighbours::Any => !is_beyond_doubt(value, base, size, resolve),
+                    Neighbours::OutOfReach => false,
+                };
+            if is_doubted {
                 return None;
             }
             put(pointer.at, 8, [base, size])?;

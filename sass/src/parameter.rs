@@ -6,7 +6,7 @@
 
 use std::ops::{BitOr, Range};
 
-use gpusafe_plan::{Launch, Param, Resolved};
+use gpusafe_plan::{Launch, Neighbours, Param, Resolved};
 use gpusafe_uapi::device::{ADDRESS_LIMIT, NULL_BYTES};
 use smallvec::SmallVec;
 
@@ -378,7 +378,10 @@ impl Parameter {
 /// See [`header::INTERIOR`].
 fn is_interior(pointer: u64, resolved: Resolved) -> bool {
     match resolved {
-        Resolved::Live { is_chunk: true, .. } => true,
+        Resolved::Live {
+            neighbours: Neighbours::Chunks,
+            ..
+        } => true,
         Resolved::Live { base, .. } | Resolved::Dead { base: base @ 1.. } => base != pointer,
         _ => false,
     }

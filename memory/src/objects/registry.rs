@@ -1,10 +1,10 @@
 //! Finds the object that an address belongs to, and keeps the kernels' tables in step.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use gpusafe_plan::Resolved;
+use gpusafe_plan::{Neighbours, Resolved};
 use gpusafe_report::MemoryStats;
 use gpusafe_uapi::address::{class_of, slot_bytes};
 use gpusafe_uapi::device::{Entry, NULL_BYTES};
@@ -19,6 +19,9 @@ use crate::timeline::Positions;
 /// Records in slots that are no longer mapped, which reports can still name. A use of an older one
 /// is caught all the same.
 pub(super) const PLACED_HISTORY: usize = 1 << 18;
+
+/// As far as a 32-bit index of 16-byte elements reaches.
+const INDEX_REACH: u64 = 1 << 36;
 
 /// What has a slot.
 pub(super) enum Slot {
@@ -56,6 +59,8 @@ pub struct Registry {
     owned_classes: u64,
     /// Live and freed, by the slot's first address.
     pub(super) slots: FxHashMap<u64, Slot>,
+    /// The first addresses of those that are still mapped.
+    mapped: BTreeSet<u64>,
     /// Each slot that is no longer mapped, with the id and the number of records of what had it.
     unmapped: VecDeque<(u64, u64, usize)>,
     unmapped_records: usize,
@@ -93,6 +98,7 @@ impl Registry {
             positions,
             owned_classes,
             slots: FxHashMap::default(),
+            mapped: BTreeSet::new(),
             unmapped: VecDeque::new(),
             unmapped_records: 0,
             unpruned: Vec::new(),
@@ -155,13 +161,19 @@ impl Registry {
         self.stats.peak_overhead = self.stats.peak_overhead.max(overhead);
     }
 
+    /// Gives the slot at `start` to `holder`, and returns what had it.
+    pub(super) fn occupy(&mut self, start: u64, holder: Slot) -> Option<Slot> {
+        self.mapped.insert(start);
+        self.slots.insert(start, holder)
+    }
+
     /// Adds a live object that is not tagged, in place of whatever had its addresses.
     pub fn insert(&mut self, mut object: Object) {
         self.admit(&mut object);
         let (base, size) = (object.base, object.size);
         if let Some(slot) = self.slot(base).filter(|_| object.placed) {
             self.tables.set_entry(base, Entry { base, size });
-            self.slots.insert(slot, Slot::Object(object));
+            self.occupy(slot, Slot::Object(object));
             return;
         }
         self.forget_range(object.extent.clone());
@@ -188,7 +200,7 @@ impl Registry {
             self.tables.set_entry(base, entry);
         }
         if let Some(slot) = self.slot(base)
-            && let Some(Slot::Object(old)) = self.slots.insert(slot, Slot::Object(object))
+            && let Some(Slot::Object(old)) = self.occupy(slot, Slot::Object(object))
         {
             self.former.remember(old);
         }
@@ -266,8 +278,11 @@ impl Registry {
 
     /// Keeps the `records` in the slot of `address`, which is no longer mapped, for a while.
     pub(super) fn remember(&mut self, address: u64, id: u64, records: usize) {
-        self.unmapped
-            .extend(self.slot(address).map(|slot| (slot, id, records)));
+        let Some(slot) = self.slot(address) else {
+            return;
+        };
+        self.mapped.remove(&slot);
+        self.unmapped.push_back((slot, id, records));
         self.unmapped_records += records;
         while self.unmapped_records > PLACED_HISTORY
             && let Some((slot, id, records)) = self.unmapped.pop_front()
@@ -374,8 +389,6 @@ impl Registry {
     /// The object that a stray access somewhere in `known` bytes at `address` most likely meant.
     /// Takes a walk over all.
     pub fn suspect(&self, address: u64, known: u64) -> Option<&Object> {
-        /// As far as a 32-bit index of 16-byte elements reaches.
-        const REACH: u64 = 1 << 36;
         let touched = |object: &&Object| {
             object.extent.start < address.saturating_add(known) && address < object.extent.end
         };
@@ -383,7 +396,7 @@ impl Registry {
             .or_else(|| self.former.iter().find(touched))
             .or_else(|| {
                 let nearest = self.live().min_by_key(|object| object.distance(address));
-                nearest.filter(|object| object.distance(address) <= REACH)
+                nearest.filter(|object| object.distance(address) <= INDEX_REACH)
             })
     }
 
@@ -403,6 +416,15 @@ impl Registry {
             return Resolved::Dead { base: 0 };
         }
         match self.slot(pointer).map(|slot| self.slots.get(&slot)) {
+            Some(Some(Slot::Object(object)))
+                if pointer != object.base && self.is_alone(object, pointer) =>
+            {
+                Resolved::Live {
+                    base: object.base,
+                    size: object.size,
+                    neighbours: Neighbours::OutOfReach,
+                }
+            }
             Some(Some(Slot::Object(object))) => object.resolved(),
             Some(Some(Slot::Window(window))) => window.resolve(pointer),
             Some(None) => Resolved::Dead { base: 0 },
@@ -410,6 +432,16 @@ impl Registry {
                 (self.foreign.within(&range)).any(|other| other.is_live() && other.base != own)
             }),
         }
+    }
+
+    /// Whether `pointer` is inside the live `object`, and a 32-bit index reaches no other from there.
+    fn is_alone(&self, object: &Object, pointer: u64) -> bool {
+        let (first, last) = (pointer.saturating_sub(INDEX_REACH), pointer + INDEX_REACH);
+        let slots = self.slot(first).unwrap_or(first)..last;
+        object.is_live()
+            && object.holds(pointer, 1)
+            && self.mapped.range(slots).nth(1).is_none()
+            && self.foreign.overlapping(&(first..last)).is_none()
     }
 
     /// The live objects, but for the parts of pools.

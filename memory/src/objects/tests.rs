@@ -1,7 +1,7 @@
 use std::alloc::{Layout, alloc_zeroed};
 use std::ptr::NonNull;
 
-use gpusafe_plan::Resolved;
+use gpusafe_plan::{Neighbours, Resolved};
 use gpusafe_uapi::address::{CLASS_SHIFT, slot_bytes};
 use gpusafe_uapi::device::{Entry, Tables};
 
@@ -69,6 +69,39 @@ fn biased_and_end_pointers_resolve_to_a_placed_object() {
     );
     assert_eq!(registry.resolve(0), Resolved::Dead { base: 0 });
     assert_eq!(registry.resolve(HOST), Resolved::Unknown);
+}
+
+#[test]
+fn a_pointer_into_an_object_is_in_doubt_while_an_index_reaches_another() {
+    let (mut registry, _) = registry();
+    let reach = (1 << 36) / slot_bytes(CLASS);
+    let own = 4 * reach;
+    let base = placed(own, 4000).base;
+    let is_alone = |registry: &Registry, pointer| {
+        matches!(
+            registry.resolve(pointer),
+            Resolved::Live {
+                neighbours: Neighbours::OutOfReach,
+                ..
+            }
+        )
+    };
+    for slot in [own - reach - 1, own, own + reach + 1] {
+        registry.insert(placed(slot, 4000));
+    }
+    assert_eq!(
+        [base - 4, base + 256, base + 4000].map(|pointer| is_alone(&registry, pointer)),
+        [false, true, false]
+    );
+    for slot in [own - reach, own + 1, own + reach] {
+        registry.insert(placed(slot, 4000));
+        assert!(!is_alone(&registry, base + 256));
+        free(&mut registry, placed(slot, 4000).base);
+        assert!(is_alone(&registry, base + 256));
+    }
+    let window = placed(own + 9, 0).base;
+    registry.open_window(window..window + 4096, HOST, true);
+    assert!(!is_alone(&registry, base + 256));
 }
 
 #[test]
@@ -166,7 +199,12 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
         [256, 252].map(|offset| registry.resolve(pool + offset)),
         [live(0, 356); 2]
     );
-    assert_eq!(registry.resolve(pool + 4000), live(0, 4096));
+    let whole = Resolved::Live {
+        base: pool,
+        size: 4096,
+        neighbours: Neighbours::OutOfReach,
+    };
+    assert_eq!(registry.resolve(pool + 4000), whole);
 
     let freed = State::Freed(StackId::default());
     assert!(registry.release(pool, freed).unwrap().is_live());

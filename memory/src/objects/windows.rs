@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gpusafe_plan::Resolved;
+use gpusafe_plan::{Neighbours, Resolved};
 use gpusafe_uapi::device::{Entry, TAG_REACH_BYTES};
 
 use super::lists::{List, TablesFull};
@@ -50,7 +50,12 @@ impl Window {
                 base: object.base,
                 size: object.size,
                 // Programs index arrays of chunks as a whole, but hardly ever a framework's tensors.
-                is_chunk: object.end() == object.extent.end && object.source != Source::Tensor,
+                neighbours: match object.end() == object.extent.end
+                    && object.source != Source::Tensor
+                {
+                    true => Neighbours::Chunks,
+                    false => Neighbours::Any,
+                },
             },
             // Checks trust a root only near its base, and a view may start far from its object's.
             Some(object) => Resolved::Dead {
@@ -152,7 +157,7 @@ impl Registry {
             list: List::new(is_whole),
             freed: None,
         };
-        self.slots.insert(slot, Slot::Window(Box::new(window)));
+        self.occupy(slot, Slot::Window(Box::new(window)));
     }
 
     /// The start of the window whose slot holds `address`, and that of its segment.
