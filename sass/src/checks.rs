@@ -324,10 +324,13 @@ fn join(
 }
 
 impl Check {
+    /// The program's registers that it reads.
+    pub fn inputs(&self) -> RegisterSet {
+        (self.tests.iter()).fold(RegisterSet::default(), |all, test| all | test.inputs)
+    }
+
     fn guards(&self) -> u8 {
-        self.tests
-            .iter()
-            .fold(0, |all, test| all | test.inputs.predicates())
+        self.inputs().predicates()
     }
 
     fn takes(&self, test: &Test, index: usize, sites: &Sites) -> bool {
@@ -380,10 +383,17 @@ impl Check {
             .free_register(live | busy)
             .or_else(|| about_to_be_overwritten(code))
             .or_else(|| resources.spare());
-        let needed = self.tests.iter().fold(busy, |all, test| all | test.inputs);
+        let stack = resources.stack_pointer(depth);
+        let spilled = || {
+            resources
+                .free_register(busy | self.inputs())
+                .map(Keeper::Spilled)
+        };
+        // To load contents, a check may need the stack.
         free.map(Keeper::Free)
-            .or(resources.stack_pointer(depth))
-            .or_else(|| resources.free_register(needed).map(Keeper::Spilled))
+            .or(stack.filter(|_| self.contents.is_empty()))
+            .or_else(spilled)
+            .or(stack)
     }
 
     fn borrow_predicates(

@@ -109,7 +109,7 @@ pub fn emit(job: &Job<'_>, labels: &Labels, slow: &Slow<'_>, asm: &mut Assembler
         asm.add_all(parts.remove(&index).into_iter().flatten());
         if let Some((check, &failed)) = check {
             asm.branch_if_any(check.predicates[0], failed);
-            probes::emit(job, check, failed, asm);
+            probes::emit(job, check, slow, failed, asm);
             give_back(check, asm);
         }
         slow.judge_uniform(index, asm);

@@ -7,19 +7,25 @@ use gpusafe_uapi::device::unwritten::PATTERN;
 
 use super::Job;
 use super::assembler::{Assembler, Label};
+use super::routine::frame;
+use super::slow::Slow;
 use crate::checks::{Check, Test};
 use crate::isa::encode::{self, Combine, Compare, imm};
-use crate::isa::{Predicate, Register, RegisterSet, Word};
+use crate::isa::{Predicate, Register, RegisterSet, STACK_POINTER, Word};
+use crate::resources::{Keeper, SLOW_REGISTERS};
 use crate::sites::{Content, Site};
 
-/// Sends the warp to `slow` if one of the check's accesses may meet the pattern.
-pub fn emit(job: &Job<'_>, check: &Check, slow: Label, asm: &mut Assembler) {
+/// Sends the warp to `failed` if one of the check's accesses may meet the pattern.
+pub fn emit(job: &Job<'_>, check: &Check, slow: &Slow<'_>, failed: Label, asm: &mut Assembler) {
     if check.contents.is_empty() {
         return;
     }
     let mut probes = Probes {
         check,
+        slow,
+        free: check.free,
         unused: check.free,
+        spilled: Vec::new(),
         loaded: Vec::new(),
         asm,
     };
@@ -38,12 +44,20 @@ pub fn emit(job: &Job<'_>, check: &Check, slow: Label, asm: &mut Assembler) {
         }
     }
     probes.finish();
-    asm.branch_if_any(check.predicates[0], slow);
+    for (register, slot) in probes.spilled {
+        asm.add(encode::load_local(register, 4, STACK_POINTER, slot));
+    }
+    asm.branch_if_any(check.predicates[0], failed);
 }
 
 struct Probes<'a> {
     check: &'a Check,
+    slow: &'a Slow<'a>,
+    /// The registers that may be loaded into, and those among them that hold nothing to compare.
+    free: RegisterSet,
     unused: RegisterSet,
+    /// Those whose own values wait on the stack, and where.
+    spilled: Vec<(u8, i32)>,
     /// The registers that are still to be compared, each where its guard holds.
     loaded: Vec<(u8, Predicate)>,
     asm: &'a mut Assembler,
@@ -71,7 +85,7 @@ impl Probes<'_> {
             site.used.start / 4..site.used.end.div_ceil(4),
         );
         if access.bytes < 4 || access.partial {
-            let first = self.take((bytes / 4).max(2))?;
+            let first = self.take_or_spill((bytes / 4).max(2))?;
             self.asm.add_all([
                 encode::mov(first, imm(access.offset)),
                 encode::multiply_add_wide(first, first, imm(1), access.base, true),
@@ -84,7 +98,7 @@ impl Probes<'_> {
             self.loaded.extend(used.map(|word| (first + word, guard)));
         } else {
             for offset in used.map(|word| access.offset + 4 * i32::from(word)) {
-                let register = self.take(1)?;
+                let register = self.take_or_spill(1)?;
                 self.asm.add(load(register, 4, access.base, offset));
                 self.loaded.push((register, guard));
             }
@@ -94,13 +108,42 @@ impl Probes<'_> {
 
     /// Registers for one more load. Earlier loads are waited for only if theirs are needed.
     fn take(&mut self, count: u8) -> Option<u8> {
-        run_in(self.check.free, count)?;
+        run_in(self.free, count)?;
         if run_in(self.unused, count).is_none() {
             self.finish();
         }
         let first = run_in(self.unused, count)?;
         self.unused = self.unused - (first..first + count).map(Register::General).collect();
         Some(first)
+    }
+
+    /// Likewise, but where none are free, the program's own make room.
+    fn take_or_spill(&mut self, count: u8) -> Option<u8> {
+        if run_in(self.free, count).is_none() {
+            let keeper = self.check.keeper.map(Keeper::register);
+            if keeper == Some(STACK_POINTER) {
+                return None;
+            }
+            let others =
+                (0..SLOW_REGISTERS).filter(|&one| one != STACK_POINTER && Some(one) != keeper);
+            let others: RegisterSet = others.map(Register::General).collect();
+            let first = run_in(others - self.check.inputs(), count)?;
+            self.slow.drain(self.asm);
+            for register in first..first + count {
+                if !self.free.contains(Register::General(register)) {
+                    let slot = self
+                        .spilled
+                        .last()
+                        .map_or(frame::ARGUMENTS, |last| last.1 + 4);
+                    self.asm
+                        .add(encode::store_local(STACK_POINTER, slot, register, 4));
+                    self.spilled.push((register, slot));
+                    self.free.insert(Register::General(register));
+                    self.unused.insert(Register::General(register));
+                }
+            }
+        }
+        self.take(count)
     }
 
     fn compare(&self, register: u8, guard: Predicate) -> Word {
@@ -119,6 +162,6 @@ impl Probes<'_> {
         for (register, guard) in std::mem::take(&mut self.loaded) {
             self.asm.add(self.compare(register, guard));
         }
-        self.unused = self.check.free;
+        self.unused = self.free;
     }
 }

@@ -209,7 +209,7 @@ impl<'a> Slow<'a> {
     }
 
     /// Waits until none of the program's instructions is in flight.
-    fn drain(&self, asm: &mut Assembler) {
+    pub fn drain(&self, asm: &mut Assembler) {
         asm.add(encode::nop().waiting_for(Word::ALL_SCOREBOARDS));
         asm.wait(self.longest + Word::MAX_STALL as u32);
         self.untracked.iter().for_each(|&kind| asm.flush(kind));

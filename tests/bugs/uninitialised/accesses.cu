@@ -1,7 +1,7 @@
 // A memset stops 24 bytes short, and a kernel reads the whole buffer in one of several ways.
 //
 // nvcc: -g
-// each: byte half word double vector atomic generic loaded async-copy graph
+// each: byte half word double vector atomic generic loaded async-copy graph crowded
 // flags: --uninitialised
 // finding: uninitialised-read
 // at: made
@@ -38,6 +38,18 @@ __global__ void staged(const char *in, char *out) {
     ((int4 *)out)[thread_index()] = tile[threadIdx.x];
 }
 
+// All of its 32 registers are in use when it reads.
+__global__ __launch_bounds__(256, 8) void crowded(const char *in, char *out) {
+    volatile int *others = (int *)out;
+    int held[24];
+#pragma unroll
+    for (int i = 0; i < 24; i++) held[i] = others[i];
+    int sum = ((const volatile char *)in)[thread_index()];
+#pragma unroll
+    for (int i = 0; i < 24; i++) sum = sum * held[i] + others[i];
+    out[thread_index()] = sum;
+}
+
 const struct {
     const char *name;
     void (*kernel)(const char *, char *);
@@ -46,7 +58,7 @@ const struct {
     {"byte", copy<char>, 1},     {"half", copy<short>, 2},   {"word", copy<int>, 4},
     {"double", copy<double>, 8}, {"vector", copy<int4>, 16}, {"atomic", count, 4},
     {"generic", either, 4},      {"loaded", through, 4},     {"async-copy", staged, 16},
-    {"graph", copy<int>, 4},
+    {"graph", copy<int>, 4},     {"crowded", crowded, 1},
 };
 
 void run(bool bug) {
