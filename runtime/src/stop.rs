@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use nix::sys::prctl;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, kill, sigaction};
 use nix::unistd::Pid;
 
@@ -65,6 +66,13 @@ fn releases(name: &str) -> bool {
         || !name.starts_with("cuGraphAdd") && VERBS.iter().any(|verb| name.contains(verb))
 }
 
+/// Whether a failure of the call `name` would end the process before the program has cleaned up.
+fn must_succeed(name: &str) -> bool {
+    // PyTorch's watchdog for NCCL aborts at any error.
+    let is_watchdog = || prctl::get_name().is_ok_and(|thread| thread == c"pt_nccl_watchdg");
+    releases(name) || name == "cuEventQuery" && is_watchdog()
+}
+
 /// Whether the call `name` must not reach the driver.
 #[inline]
 pub fn refuses(name: &str) -> bool {
@@ -76,7 +84,7 @@ pub fn refuses(name: &str) -> bool {
 pub fn outcome(name: &str, status: Status) -> Status {
     match STOP.get() {
         None => status,
-        Some(_) if releases(name) => Status::SUCCESS,
+        Some(_) if must_succeed(name) => Status::SUCCESS,
         Some(stop) => {
             stop.is_told.store(true, Ordering::Relaxed);
             stop.status
