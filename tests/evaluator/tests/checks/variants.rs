@@ -25,14 +25,21 @@ fn a_pointer_into_the_middle_of_an_object_keeps_the_proof_and_the_hosts_bounds()
     let mut gpu = Gpu::default();
     let [out, table] = [128, 400].map(|size| gpu.alloc(size));
     gpu.write_words(out, &Vec::from_iter(0..32));
-    for (offset, first, is_bug) in [(0, 68, false), (0, 69, true), (8, 66, false), (8, 67, true)] {
-        let call = Call::new("k", 1, 32, &[out, table + offset, first]);
-        let expected = Entry::Variant {
-            tier: Some(Tier::Certain),
-            vouched: offset == 0,
-        };
-        assert_eq!(subject.compare_apart(&gpu, &call).unwrap(), Some(expected));
-        let records = subject.compare(&gpu, &call).unwrap().records;
-        assert_eq!(!records.is_empty(), is_bug, "{offset} {first}");
+    for is_alone in [true, false] {
+        if !is_alone {
+            gpu.alloc_at(table + (1 << 30), 400);
+        }
+        for (offset, first, is_bug) in
+            [(0, 68, false), (0, 69, true), (8, 66, false), (8, 67, true)]
+        {
+            let call = Call::new("k", 1, 32, &[out, table + offset, first]);
+            let expected = Entry::Variant {
+                tier: Some(Tier::Certain),
+                vouched: offset == 0 || is_alone,
+            };
+            assert_eq!(subject.compare_apart(&gpu, &call).unwrap(), Some(expected));
+            let records = subject.compare(&gpu, &call).unwrap().records;
+            assert_eq!(!records.is_empty(), is_bug, "{offset} {first}");
+        }
     }
 }
