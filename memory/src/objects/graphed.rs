@@ -76,6 +76,13 @@ impl Registry {
         resolved
     }
 
+    /// Whether `address` is in one of these allocations at some time, and so may be in use though
+    /// another's padding lies there at others.
+    pub fn is_in_some_node(&self, address: u64) -> bool {
+        self.cluster_in(&(address..address.saturating_add(1)))
+            .is_some()
+    }
+
     fn publish_cluster(&mut self, base: u64, dead: bool) {
         let Some(cluster) = self.clusters.get_mut(&base) else {
             return;

@@ -226,6 +226,10 @@ fn allocation_nodes_that_overlap_share_an_entry_while_a_graph_has_one() {
     registry.add_node(HOST + 2048..HOST + 2056, None);
     let both = [(HOST | Entry::PARTS, 1000), (HOST + 2048, 8)];
     assert_eq!(published(tables), both);
+    assert_eq!(
+        [999, 1000].map(|at| registry.is_in_some_node(HOST + at)),
+        [true, false]
+    );
 
     // An allocation that outlives its graph.
     registry.insert(foreign(HOST, 400, 512, Source::Graph));

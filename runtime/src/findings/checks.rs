@@ -99,7 +99,14 @@ fn describe(findings: &Findings, record: &Record) -> Option<Finding> {
     };
     let record = &match cause {
         Cause::Beside => {
-            let owner = findings.objects.read().owner(record.address).cloned();
+            let owner = {
+                let objects = findings.objects.read();
+                // A kernel may have looked while entries were being merged.
+                if objects.is_in_some_node(record.address) {
+                    return None;
+                }
+                objects.owner(record.address).cloned()
+            };
             let padded = owner.or_else(|| findings.history.allocation_nodes.before(record.address));
             let padded = padded.filter(|object| !object.holds(record.address, record.length))?;
             Record {

@@ -41,7 +41,7 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
             asm.if_any(OPEN, |asm| {
                 lookup::object(job, tables, asm);
                 judge_target(asm);
-                ask_about_padding(asm);
+                ask_about_padding(tables, asm);
             });
         }
         // Without a root to trust, name the object that the address is freed in, or just outside.
@@ -310,8 +310,9 @@ fn judge_target(asm: &mut Assembler) {
 }
 
 /// Untracked memory just beside an object may be padding, which only the host knows. A warp
-/// remembers a gap without those margins.
-fn ask_about_padding(asm: &mut Assembler) {
+/// remembers a gap without those margins. An old copy may have a gap where an object is, so there
+/// the question stays open.
+fn ask_about_padding(tables: Tables, asm: &mut Assembler) {
     asm.set(P, UNTRACKED);
     asm.clear_if(P, OPEN);
     asm.when(P, |asm| {
@@ -320,7 +321,10 @@ fn ask_about_padding(asm: &mut Assembler) {
     });
     asm.when(P, |asm| asm.is_outside(Q, TARGET, X));
     asm.clear_if(P, !Q);
-    asm.flag_if(flag::BESIDE, P);
+    match tables {
+        Tables::Cached => asm.add(encode::set_predicate(OPEN, Predicate::TRUE).when(P)),
+        Tables::Current => asm.flag_if(flag::BESIDE, P),
+    }
     asm.add(encode::set_predicate(BAD, Predicate::TRUE).when(P));
 }
 
