@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -21,6 +22,9 @@ const MARK_EVERY: u32 = 128;
 const MAX_MARKS: usize = 8;
 /// Dependencies between streams are pruned when there are this many.
 const MAX_DEPENDENCIES: usize = 4096;
+/// For so long the oldest work may stand still before it counts as waiting for the program: if it is
+/// of a kind that can, and if it does not seem to be.
+const STALLS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(60)];
 
 /// The work of a stream that came before a position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,6 +108,8 @@ struct State {
     events: FxHashMap<Event, Point>,
     /// The first stream's later work comes after the second's work before this position.
     dependencies: FxHashMap<(StreamId, StreamId), u64>,
+    /// No work from this position on can wait for the program.
+    independent_from: u64,
 }
 
 impl State {
@@ -136,6 +142,7 @@ pub struct Queuing<'a> {
     stream: StreamId,
     position: u64,
     mark: bool,
+    may_wait: bool,
 }
 
 impl Queuing<'_> {
@@ -156,12 +163,21 @@ impl Queuing<'_> {
     pub fn watch(&mut self) {
         self.mark = true;
     }
+
+    /// Notes that the work ends by itself, whatever the program does meanwhile.
+    #[inline]
+    pub fn ends_by_itself(&mut self) {
+        self.may_wait = false;
+    }
 }
 
 impl Drop for Queuing<'_> {
     #[inline]
     fn drop(&mut self) {
         let state = &mut *self.timeline.state.lock();
+        if self.may_wait {
+            state.independent_from = state.independent_from.max(self.position + 1);
+        }
         if let Some(busy) = state.busy.get_mut(&self.stream) {
             busy.queuing.retain(|position| *position != self.position);
             busy.unmarked += 1;
@@ -221,6 +237,7 @@ impl Timeline {
             stream: stream.id,
             position,
             mark: false,
+            may_wait: true,
         }
     }
 
@@ -326,6 +343,35 @@ impl Timeline {
                 self.read_marks(state, stream);
             }
         }
+    }
+
+    /// Waits until `is_done`, which the work so far must bring about, however much that is. False if that
+    /// work seems to wait for the program in turn.
+    pub fn await_work(&self, is_done: impl FnMut() -> bool) -> bool {
+        self.await_unless_stalled(STALLS, is_done)
+    }
+
+    /// [`Timeline::await_work`], with other limits for a stall.
+    pub fn await_unless_stalled(
+        &self,
+        [short, long]: [Duration; 2],
+        mut is_done: impl FnMut() -> bool,
+    ) -> bool {
+        let end = self.positions.now();
+        let (mut reached, mut since) = (0, Instant::now());
+        while !is_done() {
+            self.poll();
+            let settled = self.positions.settled();
+            if settled.min(end) > reached {
+                (reached, since) = (settled.min(end), Instant::now());
+            }
+            let may_wait = self.state.lock().independent_from > settled;
+            if since.elapsed() > if may_wait { short } else { long } {
+                return false;
+            }
+            std::thread::sleep(Duration::from_micros(50));
+        }
+        true
     }
 
     /// Runs `call`, by which `stream` may begin or join a capture. It must not be asked about meanwhile or

@@ -66,12 +66,6 @@ impl Captures {
         ANY_CAPTURE.load(Ordering::Acquire)
     }
 
-    /// Whether work given to `stream` goes into a graph instead of running.
-    #[inline]
-    pub fn holds(&self, stream: Stream) -> bool {
-        cuda::is_captured(stream)
-    }
-
     /// Notes that a graph may have been given pointers to the pooled objects so far.
     pub fn show_objects(&self) {
         let by_hand = self.by_hand.lock();

@@ -69,12 +69,8 @@ pub fn capture_script() -> StackId {
 
 fn runs_backward_passes() -> bool {
     thread_local! {
-        static ANSWER: bool = {
-            let mut name = [0_u8; 16];
-            // SAFETY: the kernel writes at most 16 bytes.
-            unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
-            name.starts_with(b"pt_autograd")
-        };
+        static ANSWER: bool =
+            nix::sys::prctl::get_name().is_ok_and(|name| name.to_bytes().starts_with(b"pt_autograd"));
     }
     ANSWER.with(|answer| *answer)
 }

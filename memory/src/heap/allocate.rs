@@ -4,6 +4,7 @@ use gpusafe_mmu::{Error, Gpu, Granularity, Vmm};
 use gpusafe_stacks::StackId;
 use gpusafe_uapi::address::{PAGE_BYTES, REGION_BYTES};
 
+use super::arena::Kind;
 use super::{BLOCK_BYTES, Heap, LARGEST_SMALL};
 use crate::driver::{ContextHandle, StreamInfo};
 use crate::objects::{Object, Source};
@@ -68,7 +69,7 @@ impl<V: Vmm> Heap<V> {
         let shares = if small { !guarded } else { stream.is_some() };
         if !shares {
             match self.place_alone(gpu, object.clone()) {
-                Err(why @ Error::Unplaceable(_)) if small && alignment <= BLOCK_BYTES => self.shortfall(
+                Err(why) if small && alignment <= BLOCK_BYTES && self.arena_may_serve(request, &why) => self.shortfall(
                     "some allocations have a tag but no guard pages, so kernels without checks can overrun them",
                     why,
                     "fewer live allocations would have them",
@@ -76,17 +77,25 @@ impl<V: Vmm> Heap<V> {
                 outcome => return outcome,
             }
         }
-        let step = if small {
-            BLOCK_BYTES
-        } else {
-            alignment.max(PAGE_BYTES)
+        let (kind, step) = match small {
+            true => (Kind::Small, BLOCK_BYTES),
+            false => (Kind::Large, alignment.max(PAGE_BYTES)),
         };
-        let block = self.take_block(gpu, size.next_multiple_of(step), stream)?;
+        let block = self.take_block(gpu, kind, size.next_multiple_of(step), stream)?;
         let guarded = !small && guarded && self.allocator.granularity() == Granularity::Page;
         (self.place_block(&block, guarded, object)).inspect_err(|_| {
             let point = stream.map(|stream| self.timeline.queue(stream).point());
             self.return_block(block.clone(), point);
         })
+    }
+
+    /// Whether an arena may have room for `request`, which got no pages of its own.
+    fn arena_may_serve(&self, request: &Request, why: &Error) -> bool {
+        match why {
+            Error::Unplaceable(_) => true,
+            Error::OutOfMemory => request.stream.is_some() && self.has_queued_blocks(request.gpu),
+            _ => false,
+        }
     }
 
     /// Gives `object` pages of its own.

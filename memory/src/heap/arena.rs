@@ -3,14 +3,15 @@
 //! An arena is a range of made-up addresses, and gets physical pieces where blocks need them. The
 //! program sees a block only through a window or a guarded view.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use gpusafe_mmu::{Error, Gpu, Vmm};
-use gpusafe_uapi::address::WINDOW_BYTES;
+use gpusafe_uapi::address::{PAGE_BYTES, WINDOW_BYTES};
 
+use super::Heap;
 use super::free_ranges::FreeRanges;
 use super::segments::Segment;
-use super::{Heap, LARGEST_SMALL};
 use crate::driver::StreamInfo;
 use crate::objects::State;
 use crate::timeline::Point;
@@ -22,12 +23,23 @@ const BYTES: u64 = 1 << 40;
 /// CUDA's own pools grow in these steps.
 pub const LARGE_PIECE_BYTES: u64 = 32 << 20;
 
+/// What an arena is for. But for large blocks, each piece is a slab: a segment of its own, which keeps
+/// the lists of its windows short.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Small,
+    Large,
+    /// The small blocks that a framework cuts its tensors from.
+    Framework,
+}
+
 pub struct Arena {
     gpu: Gpu,
     start: u64,
-    /// Each piece is then a segment of its own, which keeps the lists of its windows short.
-    small: bool,
+    kind: Kind,
     free: FreeRanges,
+    /// The slab that each piece came from, if it did. Queued work may use that one's windows.
+    former_slabs: BTreeMap<u64, u64>,
     /// The bytes of its pieces, and of its blocks.
     held: u64,
     used: u64,
@@ -36,15 +48,19 @@ pub struct Arena {
 }
 
 impl Arena {
+    fn has_slabs(&self) -> bool {
+        self.kind != Kind::Large
+    }
+
     fn piece_bytes(&self) -> u64 {
-        if self.small {
+        if self.has_slabs() {
             WINDOW_BYTES
         } else {
             LARGE_PIECE_BYTES
         }
     }
 
-    pub fn awaits_the_gpu(&self) -> bool {
+    fn awaits_the_gpu(&self) -> bool {
         self.free.owned().next().is_some()
     }
 
@@ -60,20 +76,21 @@ pub fn is_in_arena(address: u64) -> bool {
 }
 
 impl<V: Vmm> Heap<V> {
-    fn arena_for(&mut self, gpu: Gpu, small: bool) -> usize {
-        let known = (self.arenas.iter()).position(|arena| (arena.gpu, arena.small) == (gpu, small));
+    fn arena_for(&mut self, gpu: Gpu, kind: Kind) -> usize {
+        let known = (self.arenas.iter()).position(|arena| (arena.gpu, arena.kind) == (gpu, kind));
         known.unwrap_or_else(|| {
             let start = FIRST + self.arenas.len() as u64 * BYTES;
             let mut free = FreeRanges::default();
-            if !small {
+            if kind == Kind::Large {
                 free.insert(start..start + BYTES, None);
                 (self.segments).insert(start, Segment::growing(start..start + BYTES));
             }
             self.arenas.push(Arena {
                 gpu,
                 start,
-                small,
+                kind,
                 free,
+                former_slabs: BTreeMap::new(),
                 held: 0,
                 used: 0,
                 freed: 0,
@@ -82,15 +99,21 @@ impl<V: Vmm> Heap<V> {
         })
     }
 
+    /// Whether some arena of `gpu` has bytes whose free a stream has yet to pass.
+    pub(super) fn has_queued_blocks(&self, gpu: Gpu) -> bool {
+        (self.arenas.iter()).any(|arena| arena.gpu == gpu && arena.awaits_the_gpu())
+    }
+
     /// Takes a block that no earlier work can be using by the time that `stream` gets to it, or
     /// without a stream, now.
     pub(super) fn take_block(
         &mut self,
         gpu: Gpu,
+        kind: Kind,
         bytes: u64,
         stream: Option<StreamInfo>,
     ) -> Result<Range<u64>, Error> {
-        let index = self.arena_for(gpu, bytes <= LARGEST_SMALL);
+        let index = self.arena_for(gpu, kind);
         let arena = &self.arenas[index];
         let own = stream.and_then(|stream| arena.free.fitting(Some(stream.id), bytes).next());
         let is_backed = |range: &Range<u64>| {
@@ -98,9 +121,21 @@ impl<V: Vmm> Heap<V> {
                 .all(|at| self.pieces.contains_key(&at))
         };
         let ready = own.or_else(|| arena.free.fitting(None, bytes).next());
-        let start = match ready.filter(|range| arena.small || is_backed(range)) {
-            Some(range) => range.start,
-            None => self.find_room(index, bytes, stream)?,
+        let ready = ready.filter(|range| arena.has_slabs() || is_backed(range));
+        let start = match ready.map_or_else(
+            || self.find_room(index, bytes, stream),
+            |range| Ok(range.start),
+        ) {
+            // The memory may all be in large blocks that have been freed in streams.
+            Err(_) if kind == Kind::Small && stream.is_some() && self.has_queued_blocks(gpu) => {
+                return self.take_block(
+                    gpu,
+                    Kind::Large,
+                    bytes.next_multiple_of(PAGE_BYTES),
+                    stream,
+                );
+            }
+            outcome => outcome?,
         };
         let arena = &mut self.arenas[index];
         arena.free.take(&(start..start + bytes));
@@ -115,34 +150,43 @@ impl<V: Vmm> Heap<V> {
         bytes: u64,
         stream: Option<StreamInfo>,
     ) -> Result<u64, Error> {
+        let timeline = self.timeline.clone();
         if self.arenas[index].awaits_the_gpu() {
-            self.timeline.poll();
+            timeline.poll();
         }
-        let error = match self.grow(index, bytes, stream) {
-            Err(error @ (Error::OutOfMemory | Error::OverQuota)) => error,
+        let precedes = |point| stream.is_some_and(|stream| timeline.precedes(point, stream.id));
+        match self.grow(index, bytes, precedes, false) {
+            Err(Error::OutOfMemory | Error::OverQuota) => {}
             outcome => return outcome,
-        };
-        // As in CUDA, the stream waits for those that have yet to pass their frees.
+        }
+        self.empty_quarantine();
+        self.trim(0);
         if let Some(stream) = stream {
-            self.empty_quarantine();
-            for (_, point) in self.arenas[index].free.owned() {
-                if !self.timeline.precedes(point, stream.id) {
-                    self.timeline.insert_dependency(point, stream);
-                }
+            // As in CUDA, the stream waits for those that have yet to pass their frees.
+            let start = self.grow(index, bytes, |_| true, true)?;
+            let parts = self.arenas[index].free.within(&(start..start + bytes));
+            let mut points = parts.into_iter().filter_map(|(_, point)| point);
+            if points.all(|point| precedes(point) || timeline.insert_dependency(point, stream)) {
+                return Ok(start);
             }
         }
-        self.trim(0);
-        self.grow(index, bytes, stream).map_err(|_| error)
+        self.grow(index, bytes, precedes, false)
     }
 
-    /// Finds free addresses, and gives them the pieces that they lack.
-    fn grow(&mut self, index: usize, bytes: u64, stream: Option<StreamInfo>) -> Result<u64, Error> {
+    /// Finds free addresses whose frees are `usable`, and gives them the pieces that they lack. Where
+    /// the GPU has none, it may `take_slabs`, which the stream must then wait for.
+    fn grow(
+        &mut self,
+        index: usize,
+        bytes: u64,
+        usable: impl Fn(Point) -> bool,
+        take_slabs: bool,
+    ) -> Result<u64, Error> {
         let (arena, timeline) = (&mut self.arenas[index], &self.timeline);
         arena.free.disown(|point| timeline.has_passed(point));
-        let usable = |point| stream.is_some_and(|stream| timeline.precedes(point, stream.id));
         let found = (arena.free.joined(bytes, usable))
             .or_else(|| Some(arena.free.fitting(None, bytes).next()?.start));
-        let (gpu, step, small) = (arena.gpu, arena.piece_bytes(), arena.small);
+        let (gpu, step, has_slabs) = (arena.gpu, arena.piece_bytes(), arena.has_slabs());
         // Slabs lie apart, so that their free ranges never merge.
         let next_slab = || {
             let last = self
@@ -151,7 +195,7 @@ impl<V: Vmm> Heap<V> {
                 .next_back();
             last.map_or(arena.start, |(&last, _)| last + 2 * step)
         };
-        let start = found.or_else(|| small.then(next_slab));
+        let start = found.or_else(|| has_slabs.then(next_slab));
         let start = start
             .filter(|start| start + bytes <= arena.start + BYTES)
             .ok_or(Error::OutOfMemory)?;
@@ -159,14 +203,17 @@ impl<V: Vmm> Heap<V> {
             if self.pieces.contains_key(&at) {
                 continue;
             }
-            let piece = self
-                .allocator
-                .create(gpu, step)
-                .inspect_err(|_| self.trim(0))?;
-            self.pieces.insert(at, piece);
+            match self.allocator.create(gpu, step) {
+                Ok(piece) => _ = self.pieces.insert(at, piece),
+                Err(_) if take_slabs && !has_slabs && self.move_slabs(index, at) => {}
+                Err(why) => {
+                    self.trim(0);
+                    return Err(why);
+                }
+            }
             let arena = &mut self.arenas[index];
             arena.held += step;
-            if small {
+            if has_slabs {
                 arena.free.insert(at..at + step, None);
                 self.segments.insert(at, Segment::whole(at..at + step));
             }
@@ -174,6 +221,39 @@ impl<V: Vmm> Heap<V> {
         let held = self.allocator.statistics().physical_bytes;
         self.objects.write().note_held(held.saturating_sub(bytes));
         Ok(start)
+    }
+
+    /// Makes the piece `at` of a large arena out of slabs whose blocks have all been freed, with the
+    /// points of those frees. False if there are too few.
+    fn move_slabs(&mut self, large: usize, at: u64) -> bool {
+        const COUNT: usize = (LARGE_PIECE_BYTES / WINDOW_BYTES) as usize;
+        let small = self.arena_for(self.arenas[large].gpu, Kind::Small);
+        let (free, mut slabs) = (&self.arenas[small].free, BTreeMap::new());
+        for (range, _) in free.owned() {
+            let slab = range.start - range.start % WINDOW_BYTES;
+            let parts = free.within(&(slab..slab + WINDOW_BYTES));
+            let bytes: u64 = parts.iter().map(|(part, _)| part.end - part.start).sum();
+            slabs.extend((bytes == WINDOW_BYTES).then_some((slab, parts)));
+            if slabs.len() == COUNT {
+                break;
+            }
+        }
+        if slabs.len() < COUNT {
+            return false;
+        }
+        for (index, (slab, parts)) in (0..).zip(slabs) {
+            let to = at + index * WINDOW_BYTES;
+            self.pieces.insert(to, self.pieces[&slab]);
+            self.arenas[small].free.take(&(slab..slab + WINDOW_BYTES));
+            self.arenas[small].held -= WINDOW_BYTES;
+            let arena = &mut self.arenas[large];
+            arena.former_slabs.insert(to, slab);
+            arena.free.take(&(to..to + WINDOW_BYTES));
+            for (part, point) in parts {
+                (arena.free).insert(part.start - slab + to..part.end - slab + to, point);
+            }
+        }
+        true
     }
 
     /// Frees a block, which earlier work may use until `point`.
@@ -198,7 +278,7 @@ impl<V: Vmm> Heap<V> {
             if !spare {
                 self.trim_arena(index, threshold);
             } else if arena.freed >= step {
-                let spared = if arena.small {
+                let spared = if arena.has_slabs() {
                     SPARE_SLABS * step
                 } else {
                     step
@@ -226,22 +306,25 @@ impl<V: Vmm> Heap<V> {
         if !arena.awaits_the_gpu() {
             arena.freed = 0;
         }
-        let (step, small) = (arena.piece_bytes(), arena.small);
+        let (step, state) = (arena.piece_bytes(), State::Freed(Default::default()));
         let free = arena.free.fitting(None, step);
         let unused = free.flat_map(|range| self.pieces.range(range.start..=range.end - step));
         let surplus = usize::try_from((arena.held - keep).div_ceil(step)).unwrap_or(usize::MAX);
-        let unused: Vec<_> = unused
-            .map(|(&at, &piece)| (at, piece))
-            .take(surplus)
-            .collect();
-        for (at, piece) in unused {
-            self.arenas[index].held -= step;
-            self.unmap_pieces(at..at + step, State::Freed(Default::default()));
-            if small {
-                self.arenas[index].free.take(&(at..at + step));
-                self.close_segment(at, State::Freed(Default::default()));
+        let starts = unused.map(|(&at, _)| at).filter(|at| at % step == 0);
+        for at in starts.take(surplus).collect::<Vec<_>>() {
+            let pieces = self.unmap_pieces(at..at + step, state);
+            let arena = &mut self.arenas[index];
+            arena.held -= step;
+            let parts = (0..step / WINDOW_BYTES).map(|index| at + index * WINDOW_BYTES);
+            let mut slabs = Vec::from_iter(parts.filter_map(|at| arena.former_slabs.remove(&at)));
+            if arena.has_slabs() {
+                arena.free.take(&(at..at + step));
+                slabs.push(at);
             }
-            self.allocator.release(piece);
+            slabs
+                .into_iter()
+                .for_each(|slab| self.close_segment(slab, state));
+            (pieces.into_iter()).for_each(|piece| self.allocator.release(piece));
         }
     }
 }

@@ -13,7 +13,7 @@ use super::arena::is_in_arena;
 use super::guards::View;
 use super::{Heap, LARGEST_SMALL, Notice};
 use crate::driver::{ContextHandle, StreamInfo};
-use crate::objects::{Object, State};
+use crate::objects::{Object, Source, State};
 use crate::timeline::Point;
 
 /// Keeps the kernels' table of foreign objects short.
@@ -21,6 +21,8 @@ const MAX_QUARANTINED: usize = 4096;
 /// A stream tells kernels of at most so many frees at a time. Each takes room in its queue, and a
 /// full queue would block the program.
 const MAX_ANNOUNCED: usize = 256;
+/// So many bytes of pending frees count as overhead, which no allocation waits for.
+const MAX_HELD_BACK: u64 = 64 << 20;
 
 /// When a freed object is no longer in use.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +45,8 @@ pub enum After {
 pub enum Freed {
     Object(Object),
     View(View),
+    /// What [`Heap::take_for_framework`] gave.
+    Block(Range<u64>),
 }
 
 /// A free that queued work has not passed yet.
@@ -96,6 +100,7 @@ impl<V: Vmm> Heap<V> {
         let timeline = self.timeline.clone();
         let mut queuing = timeline.queue(stream);
         let point = queuing.point();
+        queuing.ends_by_itself();
         if !self.objects.read().is_tagged(object.base) && self.pending.len() < MAX_ANNOUNCED {
             let offset = self.objects.write().tables.size_for_stream(object.base);
             (self.driver).store_in_tables(stream, offset as u64, object.size | Entry::DEAD);
@@ -160,11 +165,19 @@ impl<V: Vmm> Heap<V> {
         !self.pending.is_empty()
     }
 
-    /// Whether some freed memory does.
-    pub fn awaits_the_gpu(&self) -> bool {
-        let holds_memory = |pending: &Pending| matches!(pending.freed, Freed::Object(_));
-        self.pending.iter().any(holds_memory)
-            || self.arenas.iter().any(|arena| arena.awaits_the_gpu())
+    /// Whether memory waits for the GPU that CUDA would have free for `size` bytes from `source`: after a
+    /// `cudaFree` that could not wait, or in many stream-ordered objects with pages of their own.
+    pub fn holds_back(&mut self, source: &Source, size: u64) -> bool {
+        let mut ordered = 0;
+        for Pending { after, freed } in &self.pending {
+            match (after, freed) {
+                (After::All(_), Freed::Object(_) | Freed::Block(_)) => return true,
+                (_, Freed::Object(object)) if object.source == *source => ordered += object.size,
+                _ => {}
+            }
+        }
+        let is_ordered = matches!(source, Source::StreamOrdered(_));
+        is_ordered && ordered > MAX_HELD_BACK && !self.is_pool_full(source, size)
     }
 
     /// Whether one of `pointers` leads into a freed object whose guard pages are not in place yet.
@@ -182,6 +195,7 @@ impl<V: Vmm> Heap<V> {
                 Freed::View(view) => {
                     (objects.owner(view.address())).is_some_and(|own| own.id == object.id)
                 }
+                Freed::Block(_) => false,
             })
         })
     }
@@ -208,6 +222,7 @@ impl<V: Vmm> Heap<V> {
         match freed {
             Freed::Object(object) => self.retire(object, None),
             Freed::View(view) => self.close_view(&view, State::Freed(Default::default())),
+            Freed::Block(block) => self.return_block(block, None),
         }
     }
 

@@ -103,6 +103,15 @@ impl FreeRanges {
         })
     }
 
+    /// The free parts of `range`, each with the point until which it may be in use.
+    pub fn within(&self, range: &Range<u64>) -> Vec<(Range<u64>, Option<Point>)> {
+        let below = self.by_start.range(..range.end).rev();
+        let overlapping = below.take_while(|(_, free)| free.end > range.start);
+        overlapping
+            .map(|(&start, free)| (start.max(range.start)..free.end.min(range.end), free.point))
+            .collect()
+    }
+
     /// Makes the ranges whose frees have `passed` everyone's.
     pub fn disown(&mut self, passed: impl Fn(Point) -> bool) {
         for (range, _) in self

@@ -8,7 +8,7 @@ use gpusafe_uapi::address::PAGE_BYTES;
 
 use super::free::{After, Freed};
 use super::{BLOCK_BYTES, Heap, LARGEST_SMALL};
-use crate::objects::{Object, Source, State};
+use crate::objects::{Object, State};
 
 /// A view is not used again until so many more have become idle.
 const REST: u64 = 16;
@@ -51,6 +51,8 @@ pub struct IdleViews {
     ever: u64,
     /// Those of permanent objects, by the start of the block and the object's size.
     permanent: BTreeMap<(u64, u64), (View, u64)>,
+    /// Those of freed tensors that a graph may go on using.
+    pub graphed: Vec<View>,
 }
 
 impl IdleViews {
@@ -114,7 +116,7 @@ impl<V: Vmm> Heap<V> {
             return Ok(known.clone());
         }
         // A framework's blocks start anywhere.
-        let most = if object.source == Source::Tensor {
+        let most = if object.source.is_tensor() {
             PAGE_BYTES
         } else {
             u64::MAX
@@ -230,6 +232,7 @@ impl<V: Vmm> Heap<V> {
             views.extend(is_there(view).then(|| view.clone()));
             !is_there(view)
         });
+        views.extend((self.idle_views.graphed).extract_if(.., |view| is_there(view)));
         self.pending.retain(|pending| match &pending.freed {
             Freed::View(view) if is_there(view) => {
                 views.push(view.clone());

@@ -5,14 +5,15 @@
 
 use std::ops::Range;
 
-use gpusafe_mmu::{Error, Granularity, Vmm};
+use gpusafe_mmu::{Error, Gpu, Granularity, Vmm};
 use gpusafe_stacks::StackId;
 
+use super::arena::{Kind, is_in_arena};
 use super::free::{After, Freed};
 use super::guards::View;
-use super::{BLOCK_BYTES, Heap};
+use super::{BLOCK_BYTES, Heap, LARGEST_SMALL};
 use crate::driver::StreamId;
-use crate::objects::{Object, Source, State};
+use crate::objects::{Framework, Object, Source, State};
 use crate::timeline::Point;
 
 /// How a tensor will be protected, which decides the size of its block.
@@ -22,12 +23,15 @@ pub struct Plan {
     pub bytes: u64,
     /// Whether [`Borrower::stream`] is needed.
     pub wants_stream: bool,
-    guarded: bool,
+    /// It is to have guard pages.
+    pub guarded: bool,
 }
 
 /// A tensor that has just been given a block.
 #[derive(Clone, Copy, Debug)]
 pub struct Borrower {
+    /// Whose it is.
+    pub framework: Framework,
     /// Its bytes.
     pub size: u64,
     /// Where it was made.
@@ -98,10 +102,32 @@ impl<V: Vmm> Heap<V> {
         })
     }
 
-    /// Makes a tensor of the block at `start` on `device`, and gives its address.
+    /// Gives a framework `bytes` to cut tensors from, if they are too few to be a segment. Their
+    /// address is made up, and only for [`Heap::lend`].
+    pub fn take_for_framework(&mut self, gpu: Gpu, bytes: u64) -> Option<u64> {
+        let bytes = Some(bytes).filter(|bytes| (1..=LARGEST_SMALL).contains(bytes))?;
+        let block = self.take_block(
+            gpu,
+            Kind::Framework,
+            bytes.next_multiple_of(BLOCK_BYTES),
+            None,
+        );
+        Some(block.ok()?.start)
+    }
+
+    /// Undoes that, once the work so far is done.
+    pub fn return_from_framework(&mut self, start: u64, bytes: u64) {
+        let block = start..start + bytes.next_multiple_of(BLOCK_BYTES);
+        let now = self.timeline.positions().now();
+        self.defer(After::All(now), Freed::Block(block));
+    }
+
+    /// Makes a tensor of the block at `start` on `device`, and gives its address. None if `start` is made
+    /// up, and the tensor can have no other.
     #[inline]
-    pub fn lend(&mut self, start: u64, device: i32, plan: Plan, borrower: Borrower) -> u64 {
+    pub fn lend(&mut self, start: u64, device: i32, plan: Plan, borrower: Borrower) -> Option<u64> {
         let Borrower {
+            framework,
             size,
             stack,
             permanent,
@@ -116,22 +142,35 @@ impl<V: Vmm> Heap<V> {
         let object = Object {
             device,
             permanent,
-            ..Object::new(start, size, Source::Tensor, stack)
+            ..Object::new(start, size, Source::Tensor(framework), stack)
         };
-        self.place_block(&block, plan.guarded, object).unwrap_or_else(|why| {
-            self.shortfall(
-                "some tensors have neither tags nor guard pages, so a use after free is caught only until their memory is reused",
-                why,
-                "PyTorch's own allocator and pools give them both",
-            );
-            let mut objects = self.objects.write();
-            objects.uncarve(block.clone());
-            if !permanent {
-                objects.carve(start, size, stack);
-            }
-            (self.loans).insert(start, Loan { block, offset: 0, size, device, permanent, view: None });
-            start
-        })
+        let why = match self.place_block(&block, plan.guarded, object) {
+            Ok(base) => return Some(base),
+            Err(_) if is_in_arena(start) => return None,
+            Err(why) => why,
+        };
+        self.shortfall(
+            "some tensors have neither tags nor guard pages, so a use after free is caught only until their memory is reused",
+            why,
+            "the framework's own allocator and pools give them both",
+        );
+        let mut objects = self.objects.write();
+        objects.uncarve(block.clone());
+        if !permanent {
+            objects.carve(start, size, stack);
+        }
+        (self.loans).insert(
+            start,
+            Loan {
+                block,
+                offset: 0,
+                size,
+                device,
+                permanent,
+                view: None,
+            },
+        );
+        Some(start)
     }
 
     /// Records `object` in `block`, behind guard pages if it is to be `guarded` and can be.
@@ -210,7 +249,7 @@ impl<V: Vmm> Heap<V> {
             let mut objects = self.objects.write();
             let tagged = objects.tagged_block(address);
             let (block, object) = tagged.filter(|(_, object)| {
-                object.source == Source::Tensor && !matches!(object.state, State::Freed(_))
+                object.source.is_tensor() && !matches!(object.state, State::Freed(_))
             })?;
             let loan = Loan::tagged(block, object);
             let is_known = objects.is_known_to_graphs(object);
@@ -228,6 +267,29 @@ impl<V: Vmm> Heap<V> {
             Some(view) => self.free_guarded(address, view.clone(), stack),
         }
         Some(loan)
+    }
+
+    /// As [`Heap::take_back`], for a framework whose graphs have no pools of their own. A program may
+    /// keep freed bytes for a graph there, so a tensor that one may hold lasts as long as its memory.
+    #[inline]
+    pub fn take_back_unless_graphed(&mut self, address: u64, stack: StackId) {
+        let objects = self.objects.read();
+        let is_graphed = (objects.at(address))
+            .is_some_and(|object| object.source.is_tensor() && objects.is_known_to_graphs(object));
+        drop(objects);
+        if !is_graphed {
+            self.take_back(address, stack);
+            return;
+        }
+        let loan = self.loans.remove(&address);
+        match loan.map(|loan| (loan.view, loan.permanent)) {
+            Some((Some(view), false)) => {
+                self.remove_canary(address);
+                self.idle_views.graphed.push(view);
+            }
+            Some(_) => {}
+            None => _ = self.reserve_tag(address),
+        }
     }
 
     fn free_guarded(&mut self, address: u64, view: View, stack: StackId) {

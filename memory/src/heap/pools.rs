@@ -47,6 +47,15 @@ impl<V: Vmm> Heap<V> {
         self.pools.get_mut(pool)
     }
 
+    /// Whether the pool of `source` has a limit that `size` more bytes would pass.
+    pub(super) fn is_pool_full(&mut self, source: &Source, size: u64) -> bool {
+        self.pool_of(source).is_some_and(|pool| {
+            // CUDA rounds the limit up to its steps.
+            let limit = pool.limit.checked_next_multiple_of(LARGE_PIECE_BYTES);
+            limit.is_some_and(|limit| limit != 0 && pool.used.saturating_add(size) > limit)
+        })
+    }
+
     /// Runs `allocate` if the pool of `source`, if any, has room for `size` bytes, and counts them.
     pub(super) fn charge(
         &mut self,
@@ -54,12 +63,7 @@ impl<V: Vmm> Heap<V> {
         size: u64,
         allocate: impl FnOnce(&mut Self) -> Result<u64, Error>,
     ) -> Result<u64, Error> {
-        // CUDA rounds the limit up to its steps.
-        let is_full = |pool: &mut PoolUsage| {
-            let limit = pool.limit.checked_next_multiple_of(LARGE_PIECE_BYTES);
-            limit.is_some_and(|limit| limit != 0 && pool.used.saturating_add(size) > limit)
-        };
-        if self.pool_of(source).is_some_and(is_full) {
+        if self.is_pool_full(source, size) {
             return Err(Error::OverQuota);
         }
         let base = allocate(self)?;

@@ -52,12 +52,27 @@ pub enum Source {
     /// A part of another object, which the program's own pool handed out.
     Pooled,
     /// A framework's tensor, at another address for a block of one of its segments.
-    Tensor,
+    Tensor(Framework),
     /// A variable of a module, by mangled name.
     Variable(Arc<str>),
 }
 
+/// Whose cache a tensor is from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Framework {
+    /// Its graphs have pools of their own.
+    PyTorch,
+    /// Its graphs use the pools that other arrays do.
+    CuPy,
+}
+
 impl Source {
+    /// Whether a framework has cut such objects from its cache.
+    #[inline]
+    pub fn is_tensor(&self) -> bool {
+        matches!(self, Self::Tensor(_))
+    }
+
     /// The call that makes such objects, as most programs spell it.
     pub fn allocator(&self) -> Option<&'static str> {
         Some(match self {
@@ -71,7 +86,8 @@ impl Source {
             Self::Mapped => "cuMemMap",
             Self::Imported => "cudaIpcOpenMemHandle",
             Self::Pooled => "a pool",
-            Self::Tensor => "PyTorch",
+            Self::Tensor(Framework::PyTorch) => "PyTorch",
+            Self::Tensor(Framework::CuPy) => "CuPy",
             Self::Variable(_) => return None,
         })
     }

@@ -9,7 +9,7 @@ use gpusafe_uapi::device::shadow::{BIAS_BYTES, GRANULE_BYTES, Stroke, UNIT_BYTES
 use rangemap::RangeSet;
 use rustc_hash::FxHashMap;
 
-use super::{Object, Registry, Source};
+use super::{Object, Registry};
 
 #[derive(Default)]
 struct Pool {
@@ -101,7 +101,7 @@ fn rounded(range: &Range<u64>) -> Range<u64> {
 fn shadow_bytes(objects: &Registry, pool: &Object) -> Option<u64> {
     let Range { start, end } = rounded(&(pool.base..pool.end()));
     let fits = pool.size >> Entry::SHADOW_SHIFT == 0;
-    (fits && pool.source != Source::Tensor && !pool.is_node() && !objects.is_tagged(pool.base))
+    (fits && !pool.source.is_tensor() && !pool.is_node() && !objects.is_tagged(pool.base))
         .then(|| ((end - start) / GRANULE_BYTES).next_multiple_of(UNIT_BYTES))
 }
 

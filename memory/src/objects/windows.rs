@@ -7,7 +7,7 @@ use gpusafe_uapi::device::{Entry, TAG_REACH_BYTES};
 
 use super::lists::{List, TablesFull};
 use super::registry::Slot;
-use super::{Extents, Object, Registry, Source, State, TableWriter};
+use super::{Extents, Object, Registry, State, TableWriter};
 use crate::timeline::Positions;
 
 const REACH: u64 = TAG_REACH_BYTES as u64;
@@ -50,9 +50,7 @@ impl Window {
                 base: object.base,
                 size: object.size,
                 // Programs index arrays of chunks as a whole, but hardly ever a framework's tensors.
-                neighbours: match object.end() == object.extent.end
-                    && object.source != Source::Tensor
-                {
+                neighbours: match object.end() == object.extent.end && !object.source.is_tensor() {
                     true => Neighbours::Chunks,
                     false => Neighbours::Any,
                 },

@@ -1,11 +1,12 @@
 //! What the program's own allocations are promised.
 
 use gpusafe_memory::heap::{PoolUsage, When};
+use gpusafe_memory::objects::Source;
 use gpusafe_mmu::Error;
 use gpusafe_plan::Resolved;
 use gpusafe_uapi::device::Tables;
 
-use crate::gpu::stream;
+use crate::gpu::{Use, stream};
 use crate::page_tables::{GIB, MIB};
 use crate::{GUARDS, POOL, Rig, TAGS};
 
@@ -64,6 +65,78 @@ fn blocks_of_an_odd_size_fill_the_gpu_and_then_wait_for_another_streams_frees() 
 }
 
 #[test]
+fn a_full_gpu_serves_blocks_of_any_size_from_frees_that_are_still_queued() {
+    const TOTAL: u64 = 768 * MIB;
+    for (sizes, taker) in [
+        ([MIB, TOTAL / 2], 0),
+        ([TOTAL, MIB], 0),
+        ([MIB / 2, TOTAL / 2], 1),
+    ] {
+        let mut rig = Rig::new(TAGS);
+        // The first small ones have pages of their own.
+        let first = [(); 256].map(|()| rig.allocate(512, None));
+        let capacity = rig.physical_bytes() + TOTAL;
+        rig.pages.state().capacity = Some(capacity);
+        for (round, size) in sizes.into_iter().chain(sizes).enumerate() {
+            let number = taker * round % 2;
+            let blocks =
+                Vec::from_iter((0..TOTAL / size).map(|_| rig.allocate(size, Some(number))));
+            for (stamp, &base) in (1..).zip(&blocks) {
+                for reads in [false, true] {
+                    rig.launch(
+                        number,
+                        Use {
+                            base,
+                            size,
+                            stamp,
+                            reads,
+                        },
+                    );
+                }
+            }
+            blocks
+                .into_iter()
+                .for_each(|base| rig.free(base, Some(number)));
+        }
+        first.into_iter().for_each(|base| rig.free(base, None));
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_request_that_cannot_fit_makes_nothing_wait() {
+    let mut rig = Rig::new(TAGS);
+    rig.pages.state().capacity = Some(GIB);
+    for size in [1024, GIB / 2] {
+        let base = rig.allocate(size, Some(0));
+        rig.touch(0, base, size);
+        rig.free(base, Some(0));
+    }
+    assert!(matches!(
+        rig.try_allocate(2 * GIB, Some(1)),
+        Err(Error::OutOfMemory)
+    ));
+    assert_eq!(rig.gpu.state().queued(stream(1)), 0);
+    assert!(!rig.heap.holds_back(&Source::StreamOrdered(POOL), 2 * GIB));
+    rig.finish();
+}
+
+#[test]
+fn many_frees_of_blocks_with_guard_pages_are_worth_a_wait_to_their_own_pool() {
+    let mut rig = Rig::new(GUARDS);
+    for _ in 0..65 {
+        let base = rig.allocate(MIB, Some(0));
+        rig.free(base, Some(0));
+    }
+    let sources = [Source::StreamOrdered(POOL), Source::Device];
+    assert_eq!(
+        sources.map(|source| rig.heap.holds_back(&source, MIB)),
+        [true, false]
+    );
+    rig.finish();
+}
+
+#[test]
 fn a_pool_serves_its_limit_to_the_byte() {
     let mut rig = Rig::new(TAGS);
     rig.heap.add_pool(
@@ -107,7 +180,7 @@ fn a_free_that_cannot_wait_is_finished_when_the_streams_are_seen_to_be_done() {
             rig.try_allocate(GIB, None),
             Err(Error::OutOfMemory)
         ));
-        assert!(rig.step(1));
+        assert!(rig.heap.holds_back(&Source::Device, GIB) && rig.step(1));
     }
     rig.finish();
 }

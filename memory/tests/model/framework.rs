@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpusafe_memory::heap::Borrower;
-use gpusafe_memory::objects::State;
+use gpusafe_memory::objects::{self, State};
 use gpusafe_mmu::{Handle, Piece, Vmm};
 use gpusafe_stacks::StackId;
 
@@ -90,17 +90,21 @@ impl Framework {
         self.free
             .extend((start + bytes < end).then_some((start + bytes, end)));
         let stream = plan.wants_stream.then_some(stream(0).id);
-        let address = rig.heap.lend(
-            start,
-            GPU.ordinal,
-            plan,
-            Borrower {
-                size,
-                stack,
-                permanent,
-                stream,
-            },
-        );
+        let address = rig
+            .heap
+            .lend(
+                start,
+                GPU.ordinal,
+                plan,
+                Borrower {
+                    framework: objects::Framework::PyTorch,
+                    size,
+                    stack,
+                    permanent,
+                    stream,
+                },
+            )
+            .unwrap();
         assert_eq!(rig.heap.loan(address).unwrap().requested(), plan.bytes);
         address
     }

@@ -1,13 +1,15 @@
 //! What a framework's tensors are promised.
 
-use gpusafe_memory::heap::Notice;
+use gpusafe_memory::heap::{Borrower, Notice, Plan};
+use gpusafe_memory::objects;
 use gpusafe_plan::Resolved;
+use gpusafe_stacks::StackId;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::framework::Framework;
 use crate::page_tables::MIB;
-use crate::{GUARDS, Rig, TAGS};
+use crate::{GPU, GUARDS, Rig, TAGS};
 
 /// A process whose first tensors, which have guard pages, are behind it.
 fn warmed(expands: bool) -> (Rig, Framework) {
@@ -169,4 +171,63 @@ fn without_checks_every_tensor_has_guard_pages_and_a_loop_keeps_its_views() {
     assert_eq!(calls[300], calls[599]);
     torch.empty(&mut rig);
     rig.finish();
+}
+
+/// One of CuPy's arrays, in a block of the heap's.
+fn array(rig: &mut Rig, start: u64, size: u64, guarded: bool) -> u64 {
+    let plan = Plan {
+        bytes: size,
+        wants_stream: false,
+        guarded,
+    };
+    let borrower = Borrower {
+        framework: objects::Framework::CuPy,
+        size,
+        stack: StackId::default(),
+        permanent: false,
+        stream: None,
+    };
+    rig.heap.lend(start, GPU.ordinal, plan, borrower).unwrap()
+}
+
+#[test]
+fn arrays_in_a_small_block_have_tags_and_the_block_outlasts_queued_work() {
+    let mut rig = Rig::new(TAGS);
+    assert_eq!(rig.heap.take_for_framework(GPU, MIB + 1), None);
+    let start = rig.heap.take_for_framework(GPU, 2048).unwrap();
+    let [stale, neighbour] = [0, 1024].map(|offset| array(&mut rig, start + offset, 1024, false));
+    assert!(!rig.is_allowed(stale + 1024));
+    rig.heap.take_back_unless_graphed(stale, StackId::default());
+    let later = array(&mut rig, start, 1024, false);
+    assert!(matches!(rig.resolve(stale), Resolved::Dead { .. }));
+    assert_eq!(rig.resolve(later), Resolved::live(later, 1024));
+    rig.touch(0, later, 1024);
+    for address in [later, neighbour] {
+        rig.heap
+            .take_back_unless_graphed(address, StackId::default());
+    }
+    rig.heap.return_from_framework(start, 2048);
+    rig.heap.reclaim();
+    assert_eq!(rig.physical_bytes(), 2 * MIB);
+    rig.finish();
+}
+
+#[test]
+fn an_array_that_a_graph_may_hold_lasts_as_long_as_its_memory() {
+    for guarded in [false, true] {
+        let mut rig = Rig::new(TAGS);
+        let start = rig.heap.take_for_framework(GPU, 4096).unwrap();
+        let held = array(&mut rig, start, 4096, guarded);
+        rig.objects.write().show_to_graphs(false);
+        rig.heap.take_back_unless_graphed(held, StackId::default());
+        for _ in 0..20 {
+            let later = array(&mut rig, start, 1000, false);
+            rig.heap.take_back_unless_graphed(later, StackId::default());
+            rig.synchronize();
+            assert!(!rig.is_allowed(later));
+        }
+        rig.touch(0, held, 4096);
+        rig.heap.return_from_framework(start, 4096);
+        rig.finish();
+    }
 }

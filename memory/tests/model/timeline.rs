@@ -1,8 +1,10 @@
 //! The timeline is never early.
 
+use std::time::Duration;
+
 use gpusafe_memory::driver::Driver;
 
-use crate::gpu::{CONTEXT, stream};
+use crate::gpu::{CONTEXT, Work, stream};
 use crate::{Rig, TAGS};
 
 #[test]
@@ -81,4 +83,32 @@ fn the_earlier_work_of_a_stream_that_is_destroyed_in_a_capture_is_seen_to_end() 
     while rig.step(0) {}
     rig.timeline.poll();
     assert_eq!(rig.timeline.positions().settled(), 1);
+}
+
+#[test]
+fn a_wait_gives_up_early_only_behind_work_that_may_wait_for_the_program() {
+    for ends_by_itself in [false, true] {
+        let (rig, mut rounds) = (Rig::new(TAGS), 0);
+        let mut queuing = rig.timeline.queue(stream(0));
+        rig.gpu.state().push(
+            stream(0),
+            Work::Store {
+                offset: 0,
+                value: 0,
+            },
+        );
+        if ends_by_itself {
+            queuing.ends_by_itself();
+        }
+        drop(queuing);
+        let is_done = || {
+            rounds += 1;
+            rounds == 20
+        };
+        let limits = [Duration::ZERO, Duration::MAX];
+        assert_eq!(
+            rig.timeline.await_unless_stalled(limits, is_done),
+            ends_by_itself
+        );
+    }
 }

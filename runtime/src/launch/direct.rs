@@ -8,7 +8,7 @@ use gpusafe_plan::Resolved;
 use super::arguments::{Arguments, Shape};
 use super::{LAUNCHES, Launches};
 use super::{announce, waits};
-use crate::cuda::{Function, LaunchAttribute, LaunchConfig, Pointers, Status, Stream};
+use crate::cuda::{self, Function, LaunchAttribute, LaunchConfig, Pointers, Status, Stream};
 use crate::history::{self, Invocation, Work};
 use crate::interpose::{Call, hooks, read, slice};
 use crate::libraries::in_checked_call;
@@ -37,7 +37,7 @@ fn launch<F: Copy>(
 ) -> Status {
     let stream = call.stream(request.stream);
     // A graph keeps the program's own function and arguments. It gets bounds when it is launched.
-    if launches.captures.holds(stream) {
+    if cuda::is_captured(stream) {
         return call.then(|| {
             launches.modules.learn_function(request.function);
             let kernel = launches.modules.entry(request.function).kernel;
@@ -59,6 +59,9 @@ fn launch<F: Copy>(
         _ => gpusafe_stacks::capture_script(),
     };
     let mut queuing = launches.timeline.queue(stream_info);
+    if matches!(kernel.plan, Ok(Plan::Ptx(plan)) if !plan.polls) {
+        queuing.ends_by_itself();
+    }
     let mut pointers = history::Pointers::new();
     // SAFETY: pointer arguments of the launch.
     let read = |layout| unsafe { Arguments::read(layout, request.params, request.extra) };

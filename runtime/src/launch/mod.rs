@@ -11,7 +11,6 @@ mod waits;
 
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
 use gpusafe_memory::objects::Registry;
 use gpusafe_memory::timeline::{Queuing, Timeline};
@@ -103,7 +102,7 @@ fn announce(
             is_stale(heap)
         });
         if stale {
-            await_unmapping(launches.process, || {
+            await_unmapping(launches, || {
                 launches.memory.with_heap(|heap| {
                     heap.poll();
                     is_stale(heap)
@@ -154,16 +153,13 @@ fn prepare_contents(launches: &Launches, work: &Work, stream: Stream) {
 
 /// Holds a launch back that has an argument in freed memory, until that memory `is_mapped` no more.
 /// The word may be one that the kernel ignores, and the GPU may be waiting for this thread. So the
-/// first wait that times out is the last.
+/// first wait that stalls is the last.
 #[cold]
-fn await_unmapping(process: &Process, is_mapped: impl Fn() -> bool) {
-    const PATIENCE: Duration = Duration::from_secs(2);
+fn await_unmapping(launches: &Launches, is_mapped: impl Fn() -> bool) {
     static GIVEN_UP: AtomicBool = AtomicBool::new(false);
-    let start = Instant::now();
-    while is_mapped() && !GIVEN_UP.load(Ordering::Relaxed) {
-        if start.elapsed() > PATIENCE && !GIVEN_UP.swap(true, Ordering::Relaxed) {
-            process.shortfall("a kernel without checks was given a pointer into freed memory that queued work still holds, so a use of it may go unseen; --blocking-launches catches that".into());
-        }
-        std::thread::sleep(Duration::from_micros(50));
+    let is_over = || !is_mapped() || GIVEN_UP.load(Ordering::Relaxed);
+    if !launches.timeline.await_work(is_over) {
+        GIVEN_UP.store(true, Ordering::Relaxed);
+        launches.process.shortfall("a kernel without checks was given a pointer into freed memory that queued work still holds, so a use of it may go unseen; --blocking-launches catches that".into());
     }
 }

@@ -85,7 +85,7 @@ fn record<F: Copy>(
     )
 }
 
-/// Passes on a call that gives `stream` work which touches memory out of gpusafe's sight.
+/// Passes on a call that gives `stream` work which touches memory, or waits, out of gpusafe's sight.
 fn queued<F: Copy>(launches: &Launches, call: &Call<'_, F>, stream: Stream) -> Status {
     let _queuing = launches.captures.queue(call.stream(stream));
     call.forward()
@@ -123,6 +123,8 @@ hooks! {
     fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Stream, function: usize, argument: *mut c_void) =
         |launches, call| queued(launches, call, stream);
     fn cuLaunchHostFunc_v2 | cuLaunchHostFunc_v2_ptsz(stream: Stream, function: usize, argument: *mut c_void, mode: u32) =
+        |launches, call| queued(launches, call, stream);
+    fn cuWaitExternalSemaphoresAsync | cuWaitExternalSemaphoresAsync_ptsz(semaphores: *const c_void, values: *const c_void, count: u32, stream: Stream) =
         |launches, call| queued(launches, call, stream);
     fn cuStreamAddCallback | cuStreamAddCallback_ptsz(stream: Stream, function: usize, argument: *mut c_void, flags: u32) =
         |launches, call| queued(launches, call, stream);

@@ -52,7 +52,7 @@ fn place(
     let attempt = || memory.with_heap(|heap| heap.allocate(&request));
     match attempt() {
         Err(Error::OutOfMemory | Error::OverQuota)
-            if release::reclaim(memory, context.gpu.ordinal) =>
+            if release::reclaim(memory, context.gpu.ordinal, &request.source, size) =>
         {
             attempt()
         }
@@ -85,11 +85,7 @@ fn track(
     let mut taken = size.saturating_add(if is_limited { 0 } else { PADDING });
     let mut status = allocate(taken);
     if status == Status::OUT_OF_MEMORY {
-        // A pool that is merely full must fail without waiting for the GPU, as it does natively.
-        match is_limited {
-            true => memory.with_heap(|heap| heap.reclaim()),
-            false => release::reclaim(memory, context.gpu.ordinal),
-        };
+        release::reclaim(memory, context.gpu.ordinal, &source, size);
         taken = size;
         status = allocate(taken);
     }
@@ -222,7 +218,7 @@ fn stream_ordered(
     stream: Stream,
     native: impl Fn(u64) -> Status,
 ) -> Status {
-    if memory.captures.holds(stream) {
+    if cuda::is_captured(stream) {
         let status = native(padded(size));
         if let Some(base) = out.get().filter(|_| status.is_ok()) {
             memory.history.allocation_nodes.added(base, size);

@@ -1,6 +1,7 @@
 //! Copies and memsets, checked against exact bounds before they run.
 
 use gpusafe_memory::objects::Registry;
+use gpusafe_memory::timeline::Queuing;
 use gpusafe_report::Verdict;
 use smallvec::SmallVec;
 
@@ -8,7 +9,8 @@ use super::crossings::{self, Timing};
 use super::transfers::Transfer;
 use super::{MEMORY, Memory};
 use crate::cuda::{
-    BatchCopy3d, BatchWord, Copy2d, Copy3d, CopyAttributes, SOURCE_READ_DURING_CALL, Status, Stream,
+    self, BatchCopy3d, BatchWord, Copy2d, Copy3d, CopyAttributes, SOURCE_READ_DURING_CALL, Status,
+    Stream,
 };
 use crate::findings::{self, Finder, Span, host};
 use crate::interpose::{Call, hooks, read, slice};
@@ -40,7 +42,7 @@ fn submit<F: Copy>(
 ) -> Status {
     let stream = call.stream(stream);
     let transfers: SmallVec<[Transfer; 1]> = transfers.into_iter().collect();
-    if timing != Timing::Blocking && memory.captures.holds(stream) {
+    if timing != Timing::Blocking && cuda::is_captured(stream) {
         return crossings::capture(memory, call, stream, &transfers);
     }
     let spans: SmallVec<[Span; 2]> = transfers.iter().flat_map(Transfer::spans).collect();
@@ -53,7 +55,11 @@ fn submit<F: Copy>(
         return Status::INVALID_VALUE;
     }
     super::fills::before_copy(memory, stream, &spans);
-    let queuing = memory.captures.queue(stream);
+    let mut queuing = memory.captures.queue(stream);
+    // The stream's own reads and writes of words may be waits.
+    if !call.name().starts_with("cuStream") {
+        queuing.iter_mut().for_each(Queuing::ends_by_itself);
+    }
     let status = crossings::run(memory, call, stream, timing, &transfers);
     drop(queuing);
     if status.is_ok() {

@@ -108,7 +108,7 @@ fn is_local(memory: &Memory, address: u64, stream: Stream) -> bool {
 /// Fills a stream-ordered allocation. In a capture, each launch of the graph does.
 pub fn ordered(memory: &Memory, range: Range<u64>, stream: Stream) {
     if memory.process.options.uninitialised
-        && (memory.captures.holds(stream) || is_local(memory, range.start, stream))
+        && (cuda::is_captured(stream) || is_local(memory, range.start, stream))
     {
         let _queuing = memory.captures.queue(stream);
         complain(memory, fill(&range, stream));

@@ -5,7 +5,7 @@ use gpusafe_stacks::StackId;
 
 use super::release::{free_now, refund};
 use super::{MEMORY, Memory};
-use crate::cuda::{Result, Status, Stream};
+use crate::cuda::{self, Result, Status, Stream};
 use crate::findings::host;
 use crate::interpose::{Call, hooks};
 use gpusafe_memory::heap::When;
@@ -23,7 +23,7 @@ impl Family {
     /// Whether gpusafe frees `object` itself. The rest is for CUDA to free or to refuse.
     fn takes(self, object: &Object) -> bool {
         match self {
-            _ if object.source == Source::Tensor => false,
+            _ if object.source.is_tensor() => false,
             Self::Device => object.placed || object.source == Source::Managed,
             Self::Ordered => object.placed,
             Self::Host => object.source == Source::Pinned,
@@ -147,7 +147,7 @@ hooks! {
         |memory, call| free(memory, call, address, Family::Host, |object| free_now(memory, object));
     fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: u64, stream: Stream) = |memory, call| {
         let stream = call.stream(stream);
-        if memory.captures.holds(stream) {
+        if cuda::is_captured(stream) {
             return call.then(|| memory.history.allocation_nodes.free_added(address));
         }
         free(memory, call, address, Family::Ordered, |object| {

@@ -27,13 +27,14 @@ const NOWHERE: u64 = 4096;
 fn subject(memory: &Memory, address: u64) -> (u64, Option<Object>) {
     let objects = memory.objects.read();
     match objects.owner(address).filter(|object| {
-        object.source.is_allocation() || matches!(object.source, Source::Imported | Source::Tensor)
+        object.source.is_allocation()
+            || matches!(object.source, Source::Imported | Source::Tensor(_))
     }) {
         Some(object) if object.is_live() && object.holds(address, 1) => {
             (address, Some(object.clone()))
         }
         // Without gpusafe, CUDA would know the segment around it.
-        Some(object) if object.source == Source::Tensor => (address, None),
+        Some(object) if object.source.is_tensor() => (address, None),
         Some(_) => (NOWHERE, None),
         None if objects.owns(address) && !objects.is_tagged(address) => (NOWHERE, None),
         None => (address, None),
@@ -52,8 +53,7 @@ fn unpad(memory: &Memory, address: u64, size: Out<u64>) {
 
 fn is_freed_tensor(memory: &Memory, address: u64) -> bool {
     let objects = memory.objects.read();
-    (objects.owner(address))
-        .is_some_and(|object| object.source == Source::Tensor && !object.is_live())
+    (objects.owner(address)).is_some_and(|object| object.source.is_tensor() && !object.is_live())
 }
 
 fn correct(object: &Object, attribute: u32, value: Out<c_void>) {

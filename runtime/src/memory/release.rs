@@ -83,9 +83,10 @@ fn release_foreign(memory: &Memory) -> bool {
     any
 }
 
-/// Gives back all freed memory, waiting for GPU `device` if need be. False if there was none.
-pub fn reclaim(memory: &Memory, device: i32) -> bool {
-    let reclaim = || memory.with_heap(|heap| (heap.reclaim(), heap.awaits_the_gpu()));
+/// Gives back freed memory, for `size` bytes from `source` on GPU `device`. False if there was none.
+/// CUDA's allocations never wait for the GPU, so this waits only for what CUDA would have free by now.
+pub fn reclaim(memory: &Memory, device: i32, source: &Source, size: u64) -> bool {
+    let reclaim = || memory.with_heap(|heap| (heap.reclaim(), heap.holds_back(source, size)));
     let (mut any, mut waits) = reclaim();
     let (own, others): (Vec<_>, Vec<_>) =
         (memory.contexts.all().into_iter()).partition(|context| context.gpu.ordinal == device);
@@ -97,7 +98,8 @@ pub fn reclaim(memory: &Memory, device: i32) -> bool {
         (any, waits) = (any || more, still && may_progress);
         std::thread::sleep(Duration::from_micros(200));
     }
-    others.is_empty() && release_foreign(memory) || any
+    let is_foreign = matches!(source, Source::Managed | Source::Pinned);
+    is_foreign && others.is_empty() && release_foreign(memory) || any
 }
 
 /// Takes an object that CUDA made off the quota. The allocator does so for those that it placed.

@@ -5,6 +5,12 @@
 # args: pool
 # checked: some
 #
+# case: guard
+# needs: cupy
+# args: pool
+# flags: --mode guard
+# checked: none
+#
 # case: numba
 # needs: numba_cuda
 # args: kernels
@@ -52,7 +58,28 @@ def pool():
         graph.launch()
         show("graph", result)
 
-    # As much fits under a limit as without redzones.
+    # A pool that is set aside for a graph keeps the bytes of the arrays that it has taken back.
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        with cupy.cuda.using_allocator((aside := cupy.cuda.MemoryPool()).malloc):
+            inputs = [cupy.full(size, 2.0) for size in [99] * 80 + [1 << 18]]
+        inputs[0] + 1
+        stream.begin_capture()
+        results = [part + 1 for part in inputs]
+        graph = stream.end_capture()
+        del inputs
+        graph.launch()
+        show("kept", results)
+    aside.free_all_blocks()
+    print(aside.total_bytes())
+
+    # Arrays can be shared, asked about, and given to NVIDIA's libraries.
+    for size in [100] * 3 + [1 << 20] * 3:
+        values = cupy.asarray(noise(size))
+        cupy.cuda.runtime.ipcGetMemHandle(values.data.ptr)
+        print(cupy.cuda.runtime.pointerGetAttributes(values.data.ptr).type)
+        show("libraries", [cupy.fft.rfft(values), cupy.sort(values), values @ values])
+
+    # As much fits under a limit as natively.
     limited = cupy.cuda.MemoryPool()
     limited.set_limit(size=1 << 20)
     blocks = [limited.malloc(1 << 10) for _ in range(1 << 10)]

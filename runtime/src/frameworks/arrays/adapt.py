@@ -1,6 +1,6 @@
 """Adapts CuPy, Numba and JAX as they are imported.
 
-The runtime sets EXACT unless in guard mode, and FILLS if it looks for uninitialised reads.
+The runtime sets EXACT unless in guard mode.
 
 Machine code that is built with line information holds its own PTX, so each compiler is asked for
 that. The request becomes part of the library's cache key, so no older kernel is used in its place.
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 # CuPy rounds each block up to a multiple of this.
 CUPY_UNIT = 512
-# The share of a GPU's memory beyond which a pool's arrays get only the least redzone.
-MOST_IN_REDZONES = 1 / 32
+# A larger allocation has its memory to itself, and so can be a segment.
+LARGEST_SMALL = 1 << 20
 
 
 def cupy_compiler(module: Any) -> None:
@@ -40,81 +40,110 @@ def cupy_compiler(module: Any) -> None:
     module._compile_with_cache_cuda = with_lines
 
 
-def cupy_pool(cuda: Any) -> None:
-    """Makes device pools, the default among them, leave redzones and tell the runtime of arrays."""
-    import collections
+def runtime_functions() -> list[Any]:
+    """Those of `cupy.rs`: take_block, return_block, plan, lend and end."""
     import ctypes
 
-    # Keeping the GIL keeps these calls in the order of the pool's own.
-    runtime = ctypes.PyDLL(None)
-    register, release = runtime.gpusafe_register_v1, runtime.gpusafe_release_v1
-    for call in register, release:
-        call.argtypes, call.restype = (ctypes.c_uint64, ctypes.c_uint64), None
-    ask = runtime.gpusafe_redzone_v1
-    ask.argtypes, ask.restype = (ctypes.c_uint64,), ctypes.c_uint64
-    fill = runtime.gpusafe_fill_array if globals()["FILLS"] else None
-    if fill:
-        fill.argtypes, fill.restype = (ctypes.c_uint64,) * 3, None
+    # The second may wait for the GPU, so these let the GIL go. The rest keep it, and so keep to
+    # the order of the pool's own calls.
+    runtime, word = ctypes.CDLL(None), ctypes.c_uint64
+    take, give_back = runtime.gpusafe_take_block, runtime.gpusafe_return_block
+    take.argtypes, take.restype, give_back.argtypes = (word,), word, (word, word, ctypes.c_int)
+    method, new = runtime.gpusafe_array_method, ctypes.PyDLL(None).PyCFunction_NewEx
+    method.argtypes, method.restype = (word,), word
+    new.argtypes, new.restype = (word,) * 3, ctypes.py_object
+    methods = [method(index) for index in range(3)]
+    if not all(methods):
+        raise RuntimeError("this interpreter lacks CPython's functions")
+    return [take, give_back, *(new(address, 0, 0) for address in methods)]
+
+
+def cupy_pool(cuda: Any, functions: Sequence[Any] = ()) -> None:
+    """Makes device pools, the default among them, hand out the addresses that the runtime gives."""
+    import collections
+
+    take_block, return_block, plan, lend, end = functions or runtime_functions()
     pool, pointer_to, unowned = cuda.MemoryPool, cuda.MemoryPointer, cuda.UnownedMemory
-    current_device, redzone = cuda.runtime.getDevice, functools.lru_cache(4096)(ask)
+    current_device, current_stream = cuda.runtime.getDevice, cuda.get_current_stream
 
-    @functools.lru_cache(maxsize=None)  # noqa: UP033 - `cache` is newer than Python 3.8
-    def allowance(device: int) -> int:
-        return int(cuda.runtime.getDeviceProperties(device)["totalGlobalMem"] * MOST_IN_REDZONES)
+    class SmallBlock:
+        """Holds memory of the runtime's for as long as a pool does."""
 
-    class Lease:
-        """Holds a block until the last array in it is gone."""
-
-        __slots__ = ("block", "extra", "redzones")
-
-        def __init__(self, block: Any, extra: int, redzones: dict[int, int]) -> None:
-            self.block, self.extra, self.redzones = block, extra, redzones
-            redzones[block.device_id] += extra
+        def __init__(self, start: int, size: int, device: int) -> None:
+            self.place = start, size, device
 
         def __del__(self) -> None:
-            self.redzones[self.block.device_id] -= self.extra
-            release(self.block.ptr, 0)
+            return_block(*self.place)
+
+    def allocate(size: int) -> Any:
+        # Freeing nothing makes the context, if this thread has none yet.
+        is_small = size <= LARGEST_SMALL
+        start = is_small and (take_block(size) or cuda.runtime.free(0) or take_block(size))
+        if not start:
+            return pointer_to(cuda.Memory(size), 0)
+        device = current_device()
+        return pointer_to(unowned(start, size, SmallBlock(start, size, device), device), 0)
+
+    class UnownedMemory(unowned):  # type: ignore[misc, valid-type]
+        """An array's memory. Its owner holds the pool's block."""
+
+        __slots__ = ()
+
+        def __del__(self) -> None:
+            end(self.ptr)
+
+    class PaddedBlock:
+        """Counts the `extra` bytes of a block for as long as it holds that."""
+
+        def __init__(self, block: Any, extra: int, padding: dict[int, int]) -> None:
+            self.block, self.extra, self.padding = block, extra, padding
+            padding[block.device_id] += extra
+
+        def __del__(self) -> None:
+            self.padding[self.block.device_id] -= self.extra
 
     class MemoryPool(pool):  # type: ignore[misc, valid-type]
         __doc__, __module__, __qualname__ = pool.__doc__, cuda.__name__, "MemoryPool"
         _plain = False
 
         def __init__(self, allocator: Any = None) -> None:
-            super().__init__(allocator)
-            # CuPy knows managed memory by its class, which a lease would hide.
+            super().__init__(allocator or allocate)
+            # CuPy knows managed memory by its class, which an array's own would hide.
             self._plain = allocator is None
-            # For each device, the bytes that live arrays hold only for their redzones.
-            self._redzones: dict[int, int] = collections.defaultdict(int)
+            # For each device, the bytes that live arrays hold only for their guard pages.
+            self._padding: dict[int, int] = collections.defaultdict(int)
 
-        def _with_redzone(self, size: int) -> Any:
-            # A program that fits its limit must go on fitting it. Asking also starts the runtime.
-            if pool.get_limit(self):
-                return pool.malloc(self, size)
-            device, gap = current_device(), redzone(size)
-            if self._redzones[device] + gap > allowance(device):
-                gap = redzone(0)
-            try:
-                return pool.malloc(self, size + gap)
-            except (MemoryError, OverflowError):
-                pass
-            return pool.malloc(self, size)
+        def _padded(self, size: int, padded: int) -> tuple[Any, int]:
+            # A program that fits its limit, or the GPU, must go on fitting it.
+            if not pool.get_limit(self):
+                try:
+                    return pool.malloc(self, padded), padded
+                except (MemoryError, OverflowError):
+                    pass
+            return pool.malloc(self, size), size
 
         def malloc(self, size: int) -> Any:
             if not (self._plain and size > 0):
                 return pool.malloc(self, size)
-            size = int(size)
-            block, rounded = self._with_redzone(size), size + -size % CUPY_UNIT
-            register(block.ptr, size)
-            if fill:
-                fill(block.ptr, size, cuda.get_current_stream().ptr)
-            lease = Lease(block, block.mem.size - rounded, self._redzones)
-            return pointer_to(unowned(block.ptr, rounded, lease, block.device_id), 0)
+            # Asking for the stream also starts the runtime.
+            size, stream = int(size), current_stream().ptr
+            rounded, guarded = size + -size % CUPY_UNIT, plan(size, stream)
+            if guarded:
+                block, guarded = self._padded(size, guarded)
+                owner = PaddedBlock(block, block.mem.size - rounded, self._padding)
+            else:
+                owner = block = pool.malloc(self, size)
+            device = block.device_id
+            address = lend(block.ptr, size, guarded, device, stream)
+            if not address:
+                return pointer_to(cuda.Memory(size), 0)
+            return pointer_to(UnownedMemory(address, rounded, owner, device), 0)
 
         def used_bytes(self) -> int:
-            return int(pool.used_bytes(self) - self._redzones[current_device()])
+            return int(pool.used_bytes(self) - self._padding[current_device()])
 
         def total_bytes(self) -> int:
-            return int(pool.total_bytes(self) - self._redzones[current_device()])
+            return int(pool.total_bytes(self) - self._padding[current_device()])
 
     cuda.MemoryPool = MemoryPool
 

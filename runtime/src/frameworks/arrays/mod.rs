@@ -3,18 +3,18 @@
 //! All three import NumPy first. To load its core, the interpreter asks `dlsym` for a function,
 //! and at that moment it holds the GIL and can run other code. JAX's plugin is met likewise.
 
+mod builtins;
+mod cupy;
 mod xla;
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::transmute;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::catch_unwind;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpusafe_options::{Mode, Options};
 
-use crate::cuda::Stream;
 use crate::loader::address_of;
-use crate::memory::{MEMORY, Memory, fills};
 use crate::process;
 
 const NUMPY_ENTRY: &CStr = c"PyInit__multiarray_umath";
@@ -49,24 +49,10 @@ fn watch_plugin() -> Option<()> {
     Some(())
 }
 
-/// Runs `work` if new memory is to be filled. A panic must not reach the library.
-fn if_filling(work: impl FnOnce(&Memory)) {
-    let memory = MEMORY
-        .get()
-        .filter(|memory| memory.process.options.uninitialised);
-    let _ = catch_unwind(AssertUnwindSafe(|| memory.map(work)));
-}
-
-/// For the script: CuPy's pool has handed out an array in `stream`.
-#[unsafe(no_mangle)]
-extern "C" fn gpusafe_fill_array(address: u64, size: u64, stream: Stream) {
-    if_filling(|memory| fills::lent(memory, address..address + size, stream));
-}
-
 /// A statement that runs the script and leaves no name behind. An older Python ignores it.
 fn statement(options: &Options) -> Option<CString> {
-    let [exact, fills] = [options.mode == Mode::Full, options.uninitialised].map(u8::from);
-    let scope = format!("{{'__name__': 'gpusafe', 'EXACT': {exact}, 'FILLS': {fills}}}");
+    let exact = u8::from(options.mode == Mode::Full);
+    let scope = format!("{{'__name__': 'gpusafe', 'EXACT': {exact}}}");
     let recent = "__import__('sys').version_info >= (3, 8)";
     CString::new(format!(
         "{recent} and exec(compile(r'''{SCRIPT}''', '<gpusafe>', 'exec'), {scope})"

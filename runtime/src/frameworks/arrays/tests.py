@@ -1,6 +1,5 @@
 """Runs the adapter on a stand-in for CuPy. The GPU suite has the real one."""
 
-import ctypes
 import importlib
 import os
 import runpy
@@ -12,8 +11,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-ADAPT = runpy.run_path(str(Path(__file__).with_name("adapt.py")), {"EXACT": True, "FILLS": True})
-GPU_BYTES = 32 << 20
+ADAPT = runpy.run_path(str(Path(__file__).with_name("adapt.py")), {"EXACT": True})
+GPU_BYTES, TAG = 32 << 20, 1 << 40
 
 
 class Block:
@@ -27,11 +26,16 @@ class Block:
         self.pool.used -= self.mem.size
 
 
+class Unowned:
+    def __init__(self, ptr, size, owner, _device):
+        self.ptr, self.size, self.owner = ptr, size, owner
+
+
 class Pool:
     used = limit = 0
 
     def __init__(self, allocator):
-        pass
+        self.allocator = allocator
 
     def malloc(self, size):
         if self.used + size > (self.limit or GPU_BYTES):
@@ -50,33 +54,40 @@ class Pool:
 class CuPy(unittest.TestCase):
     def setUp(self):
         self.runtime = mock.Mock()
-        self.runtime.gpusafe_redzone_v1.side_effect = lambda size: max(size // 2, 256)
+        self.runtime.plan.side_effect = lambda size, _: size + 4096
+        self.runtime.lend.side_effect = lambda start, *_: start + TAG
         cuda = SimpleNamespace(
             __name__="cuda",
+            Memory=lambda size: ("own", size),
             MemoryPool=Pool,
             get_current_stream=lambda: SimpleNamespace(ptr=7),
             MemoryPointer=lambda memory, _: memory,
-            UnownedMemory=lambda *parts: parts,
-            runtime=SimpleNamespace(
-                getDevice=lambda: 0, getDeviceProperties=lambda _: {"totalGlobalMem": GPU_BYTES}
-            ),
+            UnownedMemory=Unowned,
+            runtime=SimpleNamespace(getDevice=lambda: 0, free=lambda _: None),
         )
-        with mock.patch.object(ctypes, "PyDLL", return_value=self.runtime):
-            ADAPT["cupy_pool"](cuda)
+        names = "take_block", "return_block", "plan", "lend", "end"
+        ADAPT["cupy_pool"](cuda, [getattr(self.runtime, name) for name in names])
         self.pool = cuda.MemoryPool()
 
-    def test_a_redzone_is_in_neither_the_bounds_nor_the_statistics(self):
+    def test_padding_is_in_neither_the_bounds_nor_the_statistics(self):
         memory = self.pool.malloc(4000)
-        self.runtime.gpusafe_register_v1.assert_called_once_with(4096, 4000)
-        self.runtime.gpusafe_fill_array.assert_called_once_with(4096, 4000, 7)
-        self.assertEqual((self.pool.used, self.pool.used_bytes(), memory[1]), (6144, 4096, 4096))
+        self.runtime.lend.assert_called_once_with(4096, 4000, 8096, 0, 7)
+        self.assertEqual((self.pool.used, self.pool.used_bytes()), (8192, 4096))
+        self.assertEqual((memory.ptr, memory.size), (4096 + TAG, 4096))
         del memory
-        self.runtime.gpusafe_release_v1.assert_called_once_with(4096, 0)
+        self.runtime.end.assert_called_once_with(4096 + TAG)
         self.assertEqual((self.pool.used, self.pool.used_bytes()), (0, 0))
 
-    def test_redzones_take_only_their_share_of_the_gpu(self):
-        arrays = [self.pool.malloc(1 << 20) for _ in range(30)]
-        self.assertEqual(self.pool.used - (len(arrays) << 20), (1 << 20) + 28 * 512)
+    def test_a_small_block_is_the_runtimes_once_there_is_a_context(self):
+        self.runtime.take_block.side_effect = [0, 99, 0, 0]
+        self.assertEqual(self.pool.allocator(512).ptr, 99)
+        self.runtime.return_block.assert_called_once_with(99, 512, 0)
+        for size in 512, 2 << 20:
+            self.assertEqual(self.pool.allocator(size), ("own", size))
+
+    def test_an_array_without_an_address_gets_memory_of_its_own(self):
+        self.runtime.lend.side_effect = [0]
+        self.assertEqual((self.pool.malloc(100), self.pool.used), (("own", 100), 0))
 
     def test_what_fits_natively_still_fits(self):
         self.pool.malloc(GPU_BYTES)

@@ -8,15 +8,15 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::mem::transmute;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use gpusafe_stacks::Library;
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSymbol};
 
-use super::if_filling;
 use crate::frameworks::vtable::Slot;
-use crate::memory::{MEMORY, fills};
+use crate::memory::{MEMORY, Memory, fills};
 use crate::modules::tuning::TUNING;
 use crate::pools::{gpusafe_register_v1, gpusafe_release_v1};
 use gpusafe_memory::objects::Source;
@@ -39,6 +39,14 @@ type Profile = unsafe extern "C-unwind" fn(Pointer, Pointer, Pointer, Pointer) -
 static ALLOCATE: AtomicUsize = AtomicUsize::new(0);
 static DEALLOCATE: AtomicUsize = AtomicUsize::new(0);
 static PROFILE: AtomicUsize = AtomicUsize::new(0);
+
+/// Runs `work` if new memory is to be filled. A panic must not reach the library.
+fn if_filling(work: impl FnOnce(&Memory)) {
+    let memory = MEMORY
+        .get()
+        .filter(|memory| memory.process.options.uninitialised);
+    let _ = catch_unwind(AssertUnwindSafe(|| memory.map(work)));
+}
 
 /// The same class serves the pinned memory that XLA stages its copies in.
 fn is_for_arrays(address: u64) -> bool {

@@ -8,6 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Once, OnceLock};
 
 use gpusafe_memory::heap::{Borrower, Loan};
+use gpusafe_memory::objects::Framework;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -124,6 +125,7 @@ impl Torch {
             Some((
                 plan,
                 Borrower {
+                    framework: Framework::PyTorch,
                     size,
                     stack,
                     permanent,
@@ -141,7 +143,7 @@ impl Torch {
                 .lock()
                 .ledger(device.into())
                 .allocated(size, plan.bytes);
-            Some(memory.with_heap(|heap| heap.lend(start, device.into(), plan, borrower)))
+            memory.with_heap(|heap| heap.lend(start, device.into(), plan, borrower))
         });
         let base = lent.unwrap_or(start);
         if MEMORY

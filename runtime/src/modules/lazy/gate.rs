@@ -2,7 +2,7 @@
 //!
 //! Loading a module can wait for all running kernels. A program expects that where it first uses a
 //! kernel, and at no later launch: by then a running kernel may be waiting for this one. So a later
-//! load first waits for the context's work itself, which it can give up.
+//! load first waits for the context's work itself, which it can give up if that stalls.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -19,6 +19,8 @@ use crate::modules::{MODULES, Modules};
 
 /// The most kernels that are compiled before one that may wait for them.
 const MAX_PRELOADED: usize = 64;
+/// How long a launch waits for the GPU if it has checks without the load.
+const PATIENCE_FOR_SPEED: Duration = Duration::from_millis(100);
 
 /// The gate of each context, by its id.
 #[derive(Default)]
@@ -46,21 +48,49 @@ pub struct Gate {
 #[derive(Default)]
 pub struct Marker {
     event: Option<Event>,
+    /// Of the last wait for it.
+    stake: Stake,
 }
 
 /// While it lives, no variant is being loaded.
 pub type Pass<'a> = RwLockReadGuard<'a, Marker>;
 
+/// What a launch loses without a load.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stake {
+    #[default]
+    Speed,
+    Checks,
+}
+
+impl Stake {
+    /// Waits until `is_done`, for as long as that is worth.
+    fn wait(self, modules: &Modules, mut is_done: impl FnMut() -> bool) -> bool {
+        if self == Self::Checks {
+            return modules.timeline.await_work(is_done);
+        }
+        let deadline = Instant::now() + PATIENCE_FOR_SPEED;
+        while !is_done() {
+            if Instant::now() >= deadline {
+                return false;
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        true
+    }
+}
+
 impl Marker {
-    /// Whether the work that `context` has now is over by `deadline`. It is also true where there
-    /// is no way to tell.
-    fn drains(&mut self, modules: &Modules, context: ContextHandle, deadline: Instant) -> bool {
+    /// Whether the work that `context` has now ends while a load with that `stake` waits. It is also true where
+    /// there is no way to tell.
+    fn drains(&mut self, modules: &Modules, context: ContextHandle, stake: Stake) -> bool {
         const WITHOUT_TIMING: u32 = 2;
         let is_pending = |event| cuEventQuery(event) == Err(Status::NOT_READY);
         // What an earlier load has given up on is not waited for again.
-        if self.event.is_some_and(is_pending) {
+        if stake <= self.stake && self.event.is_some_and(is_pending) {
             return false;
         }
+        self.stake = stake;
         let new = || get(|event| cuEventCreate(event, WITHOUT_TIMING)).ok();
         self.event = self.event.or_else(new);
         let Some(event) = self.event else {
@@ -70,15 +100,7 @@ impl Marker {
         let record = || {
             cuCtxRecordEvent(context, event).or_else(|_| cuEventRecord(event, Stream::default()))
         };
-        if modules.captures.exclude(record).is_ok() {
-            while is_pending(event) {
-                if Instant::now() >= deadline {
-                    return false;
-                }
-                std::thread::sleep(Duration::from_micros(100));
-            }
-        }
-        true
+        modules.captures.exclude(record).is_err() || stake.wait(modules, || !is_pending(event))
     }
 }
 
@@ -88,18 +110,21 @@ impl Gate {
     }
 
     /// Runs `load` if the program expects a wait now, or if the work of `context`, which is current,
-    /// ends within `patience`.
+    /// ends while it waits.
     pub fn admit<T>(
         &self,
         modules: &Modules,
         context: ContextHandle,
         is_expected: impl FnOnce() -> bool,
-        patience: Duration,
+        stake: Stake,
         load: impl FnOnce() -> T,
     ) -> Option<T> {
-        let deadline = Instant::now() + patience;
-        let mut marker = self.marker.try_write_until(deadline);
-        let drains = |marker: &mut Marker| marker.drains(modules, context, deadline);
+        let mut marker = None;
+        stake.wait(modules, || {
+            marker = self.marker.try_write_for(Duration::from_millis(1));
+            marker.is_some()
+        });
+        let drains = |marker: &mut Marker| marker.drains(modules, context, stake);
         (is_expected() || marker.as_deref_mut().is_some_and(drains)).then(load)
     }
 

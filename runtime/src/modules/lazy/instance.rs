@@ -2,13 +2,12 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
 
 use gpusafe_ptx::KernelPlan;
 use parking_lot::Mutex;
 
 use super::Common;
-use super::gate::{Gate, Pass};
+use super::gate::{Gate, Pass, Stake};
 use crate::contexts::Context;
 use crate::contexts::stack::Frames;
 use crate::cuda::driver::*;
@@ -20,10 +19,6 @@ use crate::modules::build::Built;
 use crate::modules::entries::enter;
 use crate::modules::functions::Finder;
 use crate::modules::{Entry, Kernel, Loaded, Plan, ahead, load, not_loaded, settings};
-
-/// How long a load waits for the GPU if the launch has checks without it, and if it has none.
-const PATIENCE_FOR_SPEED: Duration = Duration::from_millis(100);
-const PATIENCE_FOR_CHECKS: Duration = Duration::from_secs(5);
 
 /// An index into [`KernelPlan::variants`], or none for the entry that looks all bounds up.
 type Index = Option<usize>;
@@ -252,10 +247,10 @@ impl KernelInstance {
             let own = u64::from(position == self.loaded_at);
             self.loaded_at.is_some_and(|at| now <= at + own)
         };
-        let patience = lookup.map_or(PATIENCE_FOR_CHECKS, |_| PATIENCE_FOR_SPEED);
+        let stake = lookup.map_or(Stake::Checks, |_| Stake::Speed);
         let load = || self.load(modules, context, planned, index);
         if self.failure.get().is_none() {
-            let admitted = (self.gate).admit(modules, self.context, is_expected, patience, load);
+            let admitted = (self.gate).admit(modules, self.context, is_expected, stake, load);
             if admitted.is_none() && lookup.is_none() && position.is_some() {
                 modules.process.shortfall("a launch runs unchecked, since its checks cannot be loaded while another kernel runs; CUDA_MODULE_LOADING=EAGER loads them ahead".into());
             }
