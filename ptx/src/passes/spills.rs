@@ -18,7 +18,8 @@ use crate::pipeline::Context;
 
 /// Registers under a kernel's cap that a call may change, and some for what ptxas adds.
 const CLOBBERED: u32 = 23;
-/// The most 32-bit words that one cold path stores.
+/// The most 32-bit words that one cold path stores. One that would need more stores none: ptxas would
+/// spill all the same, and take nearly twice as long.
 const MAX_WORDS: u32 = 64;
 
 /// How willingly a register is stored, most willingly first.
@@ -131,7 +132,9 @@ impl Spills<'_, '_> {
         crossing.sort_unstable_by_key(|&register| (kind(register), register));
         crossing.dedup();
         let total: u32 = crossing.iter().map(|&register| self.words(register)).sum();
-        let surplus = total.saturating_sub(room).min(MAX_WORDS);
+        let surplus = Some(total.saturating_sub(room))
+            .filter(|&words| words <= MAX_WORDS)
+            .unwrap_or(0);
         let mut taken = 0;
         crossing.retain(|&register| {
             let take = taken < surplus && kind(register) != Kind::Uniform;
