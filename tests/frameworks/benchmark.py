@@ -35,10 +35,10 @@ def expandable():
     return lengths()
 
 
-def graphs():
+def graphs(bf16=True):
     import models
 
-    return models.graph_trainer()
+    return models.graph_trainer(bf16=bf16)
 
 
 def lora():
@@ -115,6 +115,7 @@ WORKLOADS = {
     "lengths": (lengths, "Llama step on changing lengths, ms", milliseconds, 1.08),
     "expandable": (expandable, "The same with expandable_segments, ms", milliseconds, 1.08),
     "graphs": (graphs, "Graph network step on changing graphs, ms", milliseconds, 1.08),
+    "fp32": (lambda: graphs(bf16=False), "The same in fp32, ms", milliseconds, None),
     "gpt2": (gpt2, "GPT-2 step, ms", milliseconds, 1.05),
     "lora": (lora, "LoRA step, ms", milliseconds, 1.05),
     "resnet50": (resnet50, "ResNet-50 step, ms", milliseconds, 1.05),

@@ -51,12 +51,12 @@ def captured(step):
     return replay
 
 
-def trainer(model, loss, graphed=False):
-    """A function that takes one training step in bf16, and gives its loss."""
+def trainer(model, loss, graphed=False, bf16=True):
+    """A function that takes one training step, and gives its loss."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, capturable=graphed)
 
     def step():
-        with torch.autocast("cuda", torch.bfloat16, cache_enabled=not graphed):
+        with torch.autocast("cuda", torch.bfloat16, bf16, cache_enabled=not graphed):
             value = loss()
         value.backward()
         optimizer.step()
@@ -88,7 +88,7 @@ def lora(model):
     return get_peft_model(model, LoraConfig(r=16, target_modules=["q_proj", "k_proj", "v_proj"]))
 
 
-def graph_trainer(width=256):
+def graph_trainer(width=256, bf16=True):
     """A network that passes messages along edges. Each step takes a graph of another size."""
     sizes = random.Random(0)
     layers = torch.nn.ModuleList(torch.nn.Linear(2 * width, width) for _ in range(4)).cuda()
@@ -102,7 +102,7 @@ def graph_trainer(width=256):
             state = layer(torch.cat([state, received], 1)).relu()
         return state.float().square().mean()
 
-    return trainer(layers, loss)
+    return trainer(layers, loss, bf16=bf16)
 
 
 def image_trainer(model, graphed=False, batch=7):
