@@ -120,6 +120,9 @@ pub enum Neighbours {
     Chunks,
     /// Anything. Only its base is sure to mean itself.
     Any,
+    /// Objects of the same pool, which kernels cannot tell from the space between them. This is told only of
+    /// a pointer into its middle.
+    Pooled,
     /// Nothing that a 32-bit index reaches. This is told only of a pointer into its middle.
     OutOfReach,
 }

@@ -166,16 +166,12 @@ impl Layout {
                 Resolved::Dead { base } => (base, 0, Neighbours::Any),
                 Resolved::Unknown => return None,
             };
-            let is_doubted = self.vouched
-                && match neighbours {
-                    Neighbours::Chunks => true,
-                    Neighbours::Any => !is_beyond_doubt(value, base, size, resolve),
-                    Neighbours::OutOfReach => false,
-                };
-            if is_doubted {
+            if self.vouched && !is_beyond_doubt(value, (base, size), neighbours, resolve) {
                 return None;
             }
-            put(pointer.at, 8, [base, size])?;
+            // An odd base tells `verdict` to doubt the root.
+            let mark = u64::from(neighbours == Neighbours::Pooled) & !base;
+            put(pointer.at, 8, [base + mark, size - mark])?;
             for (limit, at) in &pointer.limits {
                 let range = limit.range(value, base, size).unwrap_or([1, 0]);
                 put(*at, limit.subject.bytes(), range.map(i64::cast_unsigned))?;
@@ -188,12 +184,15 @@ impl Layout {
 /// Whether no correct program can use `pointer` to reach an object other than the one it resolves to.
 fn is_beyond_doubt(
     pointer: u64,
-    base: u64,
-    size: u64,
+    (base, size): (u64, u64),
+    neighbours: Neighbours,
     resolve: &mut dyn FnMut(u64) -> Resolved,
 ) -> bool {
-    if base == 0 {
-        return pointer == 0;
+    match neighbours {
+        Neighbours::Chunks | Neighbours::Pooled => return false,
+        Neighbours::OutOfReach => return true,
+        Neighbours::Any if base == 0 => return pointer == 0,
+        Neighbours::Any => {}
     }
     let end = base.saturating_add(size);
     // Where objects touch, the start of one is the end of the other.
@@ -324,7 +323,9 @@ mod tests {
                 .find(|&(base, size)| (base..base + size).contains(&address));
             found.map_or(Resolved::Unknown, |(base, size)| Resolved::live(base, size))
         };
-        let mut vouches = |pointer, base, size| is_beyond_doubt(pointer, base, size, &mut resolve);
+        let mut vouches = |pointer, base, size| {
+            is_beyond_doubt(pointer, (base, size), Neighbours::Any, &mut resolve)
+        };
         assert_eq!(
             objects.map(|(base, size)| vouches(base, base, size)),
             [false, false, true]

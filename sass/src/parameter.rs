@@ -32,6 +32,8 @@ pub mod header {
     pub const LAUNCH: u32 = 24;
     /// Non-zero if some pointer is a chunk's, or not the start of its object, and so may be a biased one to another.
     pub const INTERIOR: u32 = 32;
+    /// Non-zero if one points into the middle of a pool's object. Any index may then be meant for another.
+    pub const IN_POOL: u32 = 36;
     pub(super) const BYTES: u32 = 40;
 }
 
@@ -293,7 +295,18 @@ impl Parameter {
             Pointer::Param(offset) => read(offset),
             Pointer::Variable(number, _) => environment.variables.get(number).map_or(0, |&at| at),
         };
-        let mut interior = false;
+        let (mut interior, mut in_pool) = (false, false);
+        let mut resolve = |value| {
+            let resolved = resolve(value);
+            in_pool |= matches!(
+                resolved,
+                Resolved::Live {
+                    neighbours: Neighbours::Pooled,
+                    ..
+                }
+            );
+            resolved
+        };
         let mut candidate = |pointer: &Pointer| match (pointer, root(pointer)) {
             (Pointer::Param(_), value) => {
                 let resolved = resolve(value);
@@ -335,7 +348,7 @@ impl Parameter {
         put(environment.heap);
         put(u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32);
         put(environment.launch);
-        put(interior.into());
+        put(u64::from(interior) | u64::from(in_pool) << 32);
         for limit in &self.limits {
             match limit {
                 Limit::Roots {

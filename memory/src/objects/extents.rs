@@ -3,7 +3,7 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Range;
 
-use gpusafe_plan::Resolved;
+use gpusafe_plan::{Neighbours, Resolved};
 use gpusafe_uapi::device::shadow::BIAS_BYTES;
 
 use super::{Object, Source};
@@ -109,19 +109,30 @@ impl Extents {
                 .get(&object.extent.end)
                 .map_or(Resolved::Unknown, Object::resolved);
         }
-        // Kernels cannot look these up to excuse a pointer that was meant for the neighbour.
-        if (object.is_node() || object.source == Source::Pooled)
-            && let Some(other) = self
-                .also_meant(object, pointer)
-                .filter(|other| other.is_live())
-        {
-            if !object.is_live() {
-                return other.resolved();
-            }
-            let base = object.base.min(other.base);
-            return Resolved::live(base, object.end().max(other.end()) - base);
+        if !object.is_node() && object.source != Source::Pooled {
+            return object.resolved();
         }
-        object.resolved()
+        // Kernels cannot look these up to excuse a pointer that was meant for the neighbour.
+        let other = self
+            .also_meant(object, pointer)
+            .filter(|other| other.is_live());
+        if !object.is_live() {
+            return other.unwrap_or(object).resolved();
+        }
+        let other = other.unwrap_or(object);
+        let (base, end) = (object.base.min(other.base), object.end().max(other.end()));
+        // The nodes of a graph overlap from the start, so those get the bounds of all instead.
+        let is_inside =
+            object.source != Source::Graph && (object.base + 1..object.end()).contains(&pointer);
+        Resolved::Live {
+            base,
+            size: end - base,
+            neighbours: if is_inside {
+                Neighbours::Pooled
+            } else {
+                Neighbours::Any
+            },
+        }
     }
 
     /// The object that ends where `pointer` starts `object`, or that `pointer` is just short of.

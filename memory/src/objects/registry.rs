@@ -405,6 +405,10 @@ impl Registry {
     pub fn resolve(&self, pointer: u64) -> Resolved {
         match self.carved.resolve(pointer) {
             Resolved::Unknown => self.resolve_whole(pointer),
+            // It may be a biased pointer to a live one, which only the shadow tells from a stale one.
+            Resolved::Dead { base } if base != pointer && !self.tables.is_strict => {
+                Resolved::Unknown
+            }
             pooled => pooled,
         }
     }

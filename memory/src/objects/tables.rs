@@ -33,6 +33,8 @@ pub struct TableWriter {
     clock: u64,
     changed: Vec<u64>,
     pub(super) places: Places,
+    /// No pointer is taken for a biased one.
+    pub(super) is_strict: bool,
 }
 
 // SAFETY: the tables are plain memory that outlives the writer, and all writes take `&mut self`.
@@ -64,6 +66,7 @@ impl TableWriter {
             clock: 0,
             changed,
             places: Places::default(),
+            is_strict: strict,
         };
         writer.write(offset_of!(Tables, header.owned_classes), owned_classes);
         writer.write(offset_of!(Tables, header.strict), u32::from(strict));

@@ -193,11 +193,16 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
     }
     let live = |offset, size| Resolved::live(pool + offset, size);
     assert_eq!(registry.resolve(pool), live(0, 256));
-    assert_eq!(registry.resolve(pool + 260), live(256, 100));
+    let inside = |offset, size| Resolved::Live {
+        base: pool + offset,
+        size,
+        neighbours: Neighbours::Pooled,
+    };
+    assert_eq!(registry.resolve(pool + 260), inside(256, 100));
     // An end pointer and a 1-based one may be meant for either neighbour.
     assert_eq!(
         [256, 252].map(|offset| registry.resolve(pool + offset)),
-        [live(0, 356); 2]
+        [live(0, 356), inside(0, 356)]
     );
     let whole = Resolved::Live {
         base: pool,
@@ -209,7 +214,8 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
     let freed = State::Freed(StackId::default());
     assert!(registry.release(pool, freed).unwrap().is_live());
     assert!(!registry.release(pool, freed).unwrap().is_live());
-    assert_eq!(registry.resolve(pool + 8), Resolved::Dead { base: pool });
+    assert_eq!(registry.resolve(pool), Resolved::Dead { base: pool });
+    assert_eq!(registry.resolve(pool + 8), Resolved::Unknown);
     free(&mut registry, pool);
     assert_eq!(registry.resolve(pool + 260), Resolved::Dead { base: pool });
 }

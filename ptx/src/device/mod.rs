@@ -70,6 +70,8 @@ pub struct Failed<'a> {
     pub root: Root,
     /// The host passed them with the launch, so they cannot be from a shadow that is out of date.
     pub given: bool,
+    /// They were looked up on the device, in this function.
+    pub looked_up: bool,
     /// Suppressing the access could hang the kernel, so a finding traps.
     pub fatal: bool,
 }
@@ -281,6 +283,7 @@ impl Library {
         let flags = failed.space.unwrap_or(Space::Global) as u32
             | root
             | if failed.given { Flag::GIVEN } else { 0 }
+            | if failed.looked_up { Flag::BIASED } else { 0 }
             | if failed.fatal { Flag::FATAL } else { 0 }
             | failed.align.saturating_sub(1) << Flag::ALIGN_SHIFT;
         let values = [

@@ -58,6 +58,8 @@ impl Flag {
     pub const AMBIGUOUS: u32 = 16;
     pub const FATAL: u32 = 32;
     pub const GIVEN: u32 = 64;
+    /// The pointer may lie in one object of a pool and be meant for another.
+    pub const BIASED: u32 = 128;
     /// Above this lie the address bits that must be zero.
     pub const ALIGN_SHIFT: u32 = 8;
 }
@@ -152,7 +154,8 @@ constants! {
         Kind::Nothing, Kind::Tagged, Kind::Placed, Kind::Foreign, Kind::Untracked, Kind::Shared, Kind::Local,
         Kind::Heap, Kind::Corrupt, Kind::Released, Kind::Overlapping,
         Source::Copy, Source::Cached, Source::Host,
-        Flag::SPACE, Flag::EXACT, Flag::AMBIGUOUS, Flag::FATAL, Flag::GIVEN, Flag::ALIGN_SHIFT,
+        Flag::SPACE, Flag::EXACT, Flag::AMBIGUOUS, Flag::FATAL, Flag::GIVEN, Flag::BIASED,
+        Flag::ALIGN_SHIFT,
         Tag::MARK, Tag::MARK_SHIFT, Tag::EPOCH_BITS, Tag::BIAS, Tag::STACK_BYTES,
         Tag::MARK_BITS, Tag::EPOCH_MASK,
         Note::DOUBT, Note::BAD, Note::BYTES, Note::ALL_BYTES,

@@ -144,6 +144,7 @@ impl Writer<'_, '_, '_> {
                 .code
                 .compute(64, "sub.s64", format_args!("{}, {distance}", bounds.base));
         }
+        let given = matches!(check.root, Root::Param { offset, .. } if self.layout.bounds(offset).is_some());
         let failed = Failed {
             site: self.subject.sites.get(&id).copied().unwrap_or_default(),
             address: &address,
@@ -159,7 +160,8 @@ impl Writer<'_, '_, '_> {
             base: &bounds.base,
             size: &bounds.size,
             root: trust(check),
-            given: matches!(check.root, Root::Param { offset, .. } if self.layout.bounds(offset).is_some()),
+            given,
+            looked_up: !given && matches!(check.root, Root::Param { .. } | Root::Value(_)),
             fatal,
         };
         call(self.library, &mut self.code.text, &failed);

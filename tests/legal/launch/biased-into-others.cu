@@ -1,4 +1,4 @@
-// Biased pointers that lie in a graph's other allocation nodes, in freed blocks, or where shared and local memory do.
+// Biased pointers that lie in a graph's or a pool's other blocks, in freed ones, or where shared and local memory do.
 
 #include <algorithm>
 #include <vector>
@@ -63,6 +63,28 @@ void among_nodes(size_t later_size, bool is_freed_early) {
     printf("%d\n", read_back(sum));
 }
 
+// A later block of a pool that CUDA serves covers both, while the kernels are still queued.
+void in_exportable_pool() {
+    cudaMemPoolProps properties = {};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location.type = cudaMemLocationTypeDevice;
+    properties.handleTypes = cudaMemHandleTypePosixFileDescriptor;
+    cudaMemPool_t pool;
+    CHECK(cudaMemPoolCreate(&pool, &properties));
+    cudaStream_t stream = new_stream();
+    // The second round has no kernel to load, which would wait.
+    for (int round = 0; round < 2; round++) {
+        int *blocks[3];
+        stall<<<1, 1, 0, stream>>>(100);
+        for (int i : {0, 1}) CHECK(cudaMallocFromPoolAsync(blocks + i, 10000, pool, stream));
+        reach(blocks[1], blocks[0] + 100, stream);
+        for (int i : {0, 1}) CHECK(cudaFreeAsync(blocks[i], stream));
+        CHECK(cudaMallocFromPoolAsync(blocks + 2, 30000, pool, stream));
+        CHECK(cudaFreeAsync(blocks[2], stream));
+        finish();
+    }
+}
+
 // Each pointer is the very start of a freed block. Of so many blocks, neighbours by address share a tag.
 void at_freed_blocks() {
     std::vector<int *> blocks(2000);
@@ -80,6 +102,7 @@ void at_freed_blocks() {
 int main() {
     sum = device_array<int>(1), slot = device_array<int *>(1);
     for (size_t later_size : {400, 12000}) among_nodes(later_size, false), among_nodes(later_size, true);
+    in_exportable_pool();
     at_freed_blocks();
 
     uintptr_t *windows = device_array<uintptr_t>(2);

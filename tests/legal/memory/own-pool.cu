@@ -1,4 +1,4 @@
-// A pool reuses bytes while earlier kernels are queued, and its objects touch.
+// A pool reuses bytes while earlier kernels are queued, its objects touch, and biased pointers lie in them.
 
 #include "../../pools.cuh"
 
@@ -6,7 +6,27 @@ __global__ void fill_backwards(int *end, int count) { end[-1 - (int)threadIdx.x]
 
 __global__ void add_one_based(int *values) { values[threadIdx.x + 1] += threadIdx.x; }
 
+__global__ void passed(int *biased, int first) { biased[first + int(threadIdx.x)] += 3; }
+
+__global__ void loaded(int *const *slot, int first) { (*slot)[first + int(threadIdx.x)] *= 5; }
+
+// Each chunk is reached from the middle of the first, while that is live and after its release.
+void biased(int stride) {
+    int *pool = device_array<int>(4 * stride), *place = pool + 40, **slot = device_copy(&place, 1);
+    for (int chunk = 0; chunk < 4; chunk++) gpusafe_register(pool + chunk * stride, 256 * sizeof(int));
+    for (int from : {0, 1}) {
+        for (int chunk = from; chunk < 4; chunk++) {
+            passed<<<1, 256>>>(place, chunk * stride - 40);
+            loaded<<<1, 256>>>(slot, chunk * stride - 40);
+        }
+        finish();
+        if (from == 0) gpusafe_release(pool);
+    }
+    printf("%d\n", read_back(pool + stride));
+}
+
 int main() {
+    for (int stride : {256, 384, 100'000}) biased(stride);
     int *pool = device_array<int>(1024);
     for (int count : {64, 200, 7}) {
         gpusafe_register(pool, count * sizeof(int));

@@ -142,6 +142,11 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
         asm.add_all(fields.map(|(result, field)| encode::load_global(result, 4, X, field)));
         asm.has_flag(sure, flag::DOUBTFUL);
         asm.set(sure, !sure);
+        let in_pool = param(job.parameter.field(header::IN_POOL));
+        asm.add_all([
+            encode::compare(P, RZ, Compare::Unequal, in_pool, Combine::ALONE),
+            encode::and(FLAGS, FLAGS, imm(!flag::NARROW)).when(P),
+        ]);
         asm.has_flag(narrow, flag::NARROW);
 
         asm.compare_pair(

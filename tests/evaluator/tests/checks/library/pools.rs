@@ -66,7 +66,7 @@ fn pool(placed: bool, objects: &[(Range<u64>, Reach)]) -> (Gpu, u64) {
     (gpu, base)
 }
 
-/// What a lookup gives for each of `pointers`.
+/// What a lookup gives for each of `pointers`, without the mark of one into an object's middle.
 fn bounds(gpu: &Gpu, pointers: &[u64]) -> Vec<Range<u64>> {
     let ptx = module(|library, out| {
         out.push_str("mov.u32 %r0, %ctaid.x; mad.wide.u32 %a0, %r0, 16, %a0; ld.u64 %a1, [%a0];");
@@ -90,7 +90,7 @@ fn bounds(gpu: &Gpu, pointers: &[u64]) -> Vec<Range<u64>> {
         .run(&mut gpu, &call)
         .unwrap();
     places()
-        .map(|at| gpu.read_u64(at)..gpu.read_u64(at) + gpu.read_u64(at + 8))
+        .map(|at| gpu.read_u64(at) & !1..gpu.read_u64(at) + gpu.read_u64(at + 8))
         .collect()
 }
 
@@ -257,6 +257,41 @@ fn no_offset_is_meant_for_the_gap_between_parts() {
     assert_eq!(
         [892, 896, 1424, 1548, 1552].map(|offset| flagged(&gpu, base + offset)),
         [false, true, true, true, false]
+    );
+}
+
+#[test]
+fn a_pointer_into_the_middle_of_a_part_may_reach_another_but_not_the_gap() {
+    let (mut gpu, base) = pool(
+        true,
+        &[1024..1424, 2048..3072].map(|at| (at, Reach::Object)),
+    );
+    gpu.write_words(table!(header.pool_gap), &[256]);
+    let (start, own) = (base + 1024, overflow(base + 1024, 400));
+    let verdicts = |gpu: &Gpu, offset| {
+        let passed = given(gpu, Root::Pointer, (start + 1, 399), base + offset);
+        [passed, looked_up(gpu, start + 40, base + offset)]
+    };
+    for (offset, expected) in [(1020, own), (1024, None), (1424, own), (2048, None)] {
+        assert_eq!(verdicts(&gpu, offset), [expected; 2], "{offset}");
+    }
+    gpu.write_words(table!(header.strict), &[1]);
+    assert_eq!(verdicts(&gpu, 2048), [own; 2]);
+    assert_eq!(verdicts(&gpu, 1024), [None; 2]);
+}
+
+#[test]
+fn a_biased_pointer_survives_a_later_block_that_covers_both_its_objects() {
+    let mut gpu = Gpu::default();
+    let base = gpu.alloc_foreign(2048);
+    mark(&mut gpu, base, 2048, 0);
+    assert_eq!(
+        given(&gpu, Root::Pointer, (base + 1, 399), base + 1024),
+        None
+    );
+    assert_eq!(
+        given(&gpu, Root::Pointer, (base + 1, 399), base + 2048),
+        overflow(base, 400)
     );
 }
 

@@ -18,6 +18,7 @@ fn failed<'a>(root: Root) -> Failed<'a> {
         size: "%a2",
         root,
         given: false,
+        looked_up: false,
         fatal: false,
     }
 }
@@ -67,7 +68,10 @@ pub(super) fn given(
 pub(super) fn looked_up(gpu: &Gpu, pointer: u64, address: u64) -> Option<Finding> {
     ask(
         gpu,
-        failed(Root::Pointer),
+        Failed {
+            looked_up: true,
+            ..failed(Root::Pointer)
+        },
         [address, pointer, 0],
         |library, out| {
             library.lookup(out, "%a1", "%a1", "%a2", ["", ""]);
