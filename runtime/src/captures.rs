@@ -23,11 +23,17 @@ const PATIENCE: Duration = Duration::from_millis(100);
 pub struct Captures {
     pub contexts: &'static Contexts,
     pub timeline: &'static Timeline,
-    /// The graphs that the program builds node by node, until it first uses or destroys them.
-    by_hand: Mutex<FxHashSet<Graph>>,
-    origins: Mutex<Vec<Capture>>,
+    unfinished: Mutex<Unfinished>,
     /// Held for reading by each wait for a context.
     waits: RwLock<()>,
+}
+
+/// The graphs that are being made.
+#[derive(Default)]
+struct Unfinished {
+    /// Those that the program builds node by node, until it first uses or destroys them.
+    by_hand: FxHashSet<Graph>,
+    origins: Vec<Capture>,
 }
 
 type Origin = (Stream, Option<ThreadId>);
@@ -50,8 +56,7 @@ impl Captures {
         Self {
             contexts,
             timeline,
-            by_hand: Mutex::default(),
-            origins: Mutex::default(),
+            unfinished: Mutex::default(),
             waits: RwLock::default(),
         }
     }
@@ -68,15 +73,21 @@ impl Captures {
 
     /// Notes that a graph may have been given pointers to the pooled objects so far.
     pub fn show_objects(&self) {
-        let by_hand = self.by_hand.lock();
+        self.change(|_| {});
+    }
+
+    /// Likewise, after a `change` to the graphs that are being made.
+    fn change(&self, change: impl FnOnce(&mut Unfinished)) {
+        let mut unfinished = self.unfinished.lock();
+        change(&mut unfinished);
+        ANY_CAPTURE.store(!unfinished.origins.is_empty(), Ordering::Release);
         let mut objects = self.contexts.objects.write();
-        objects.show_to_graphs(self.any() || !by_hand.is_empty());
+        objects.show_to_graphs(self.any() || !unfinished.by_hand.is_empty());
     }
 
     /// As [`Captures::show_objects`], when the program is done with building `graph`.
     pub fn finished(&self, graph: Graph) {
-        self.by_hand.lock().remove(&graph);
-        self.show_objects();
+        self.change(|unfinished| _ = unfinished.by_hand.remove(&graph));
     }
 
     /// Runs `wait`, which synchronises a context, unless that would invalidate a capture.
@@ -102,13 +113,8 @@ impl Captures {
 
     fn begun(&self, stream: Stream) {
         let context = (self.contexts.of_stream(stream).ok()).map(|context| context.handle);
-        let mut origins = self.origins.lock();
-        origins.push(Capture {
-            origin: origin(stream),
-            context,
-        });
-        ANY_CAPTURE.store(true, Ordering::Release);
-        self.show_objects();
+        let origin = origin(stream);
+        self.change(|unfinished| unfinished.origins.push(Capture { origin, context }));
     }
 
     fn ended(&self, stream: Stream) {
@@ -129,20 +135,16 @@ impl Captures {
     }
 
     fn remove(&self, remove: impl FnOnce(&mut Vec<Capture>)) {
-        let mut origins = self.origins.lock();
-        remove(&mut origins);
-        if ANY_CAPTURE.swap(!origins.is_empty(), Ordering::AcqRel) {
-            self.show_objects();
+        if self.any() {
+            self.change(|unfinished| remove(&mut unfinished.origins));
         }
     }
 }
 
 hooks! {
     for CAPTURES;
-    fn cuGraphCreate(graph: Out<Graph>, flags: u32) = |captures, call| call.then(|| {
-        captures.by_hand.lock().extend(graph.get());
-        captures.show_objects();
-    });
+    fn cuGraphCreate(graph: Out<Graph>, flags: u32) =
+        |captures, call| call.then(|| captures.change(|unfinished| unfinished.by_hand.extend(graph.get())));
     fn cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream: Stream) =
         |captures, call| captures.begin(call.stream(stream), || call.forward());
     fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Stream, mode: u32) =

@@ -3,7 +3,7 @@
 mod device_heap;
 pub mod stack;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use gpusafe_memory::objects::Registry;
@@ -120,13 +120,31 @@ pub struct Contexts {
     pub shared: &'static SharedBlock,
     pub objects: &'static RwLock<Registry>,
     positions: Arc<Positions>,
-    live: RwLock<Vec<Arc<Context>>>,
-    last_id: AtomicU64,
+    known: RwLock<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    live: Vec<Arc<Context>>,
+    last_id: u64,
     /// By device: its primary context, and how often the program has retained it.
-    primary: Mutex<FxHashMap<i32, (ContextHandle, u32)>>,
-    green: RwLock<FxHashMap<GreenContext, Green>>,
+    primary: FxHashMap<i32, (ContextHandle, u32)>,
+    green: FxHashMap<GreenContext, Green>,
     /// A context for each `cuCtxAttach` that has not been undone.
-    attached: Mutex<Vec<ContextHandle>>,
+    attached: Vec<ContextHandle>,
+}
+
+impl Known {
+    #[inline]
+    fn find(&self, handle: ContextHandle) -> Option<Arc<Context>> {
+        (self.live.iter().find(|context| context.handle == handle)).cloned()
+    }
+
+    /// The driver refuses to destroy a primary context.
+    fn destructible(&self, handle: ContextHandle) -> Option<Arc<Context>> {
+        let is_primary = self.primary.values().any(|&(own, _)| own == handle);
+        self.find(handle).filter(|_| !is_primary)
+    }
 }
 
 /// A green context. It is a share of its device's primary context, whose memory and modules it
@@ -148,45 +166,37 @@ impl Contexts {
             shared,
             objects,
             positions,
-            live: RwLock::default(),
-            last_id: AtomicU64::new(0),
-            primary: Mutex::default(),
-            green: RwLock::default(),
-            attached: Mutex::default(),
+            known: RwLock::default(),
         }
     }
 
     pub fn all(&self) -> SmallVec<[Arc<Context>; 2]> {
-        self.live.read().iter().cloned().collect()
+        self.known.read().live.iter().cloned().collect()
     }
 
     pub fn find(&self, handle: ContextHandle) -> Option<Arc<Context>> {
-        self.live
-            .read()
-            .iter()
-            .find(|context| context.handle == handle)
-            .cloned()
+        self.known.read().find(handle)
     }
 
     /// Some context of that GPU.
     pub fn on(&self, device: i32) -> Option<Arc<Context>> {
-        let live = self.live.read();
+        let live = &self.known.read().live;
         (live.iter().find(|context| context.gpu.ordinal == device)).cloned()
     }
 
     /// The context that `handle` counts as.
     pub fn whole(&self, handle: ContextHandle) -> ContextHandle {
-        let green = self.green.read();
+        let green = &self.known.read().green;
         let share = green.values().find(|green| green.handle == handle);
         share.map_or(handle, |green| green.primary)
     }
 
     pub fn remove(&self, context: &Context) {
-        self.live.write().retain(|live| live.id != context.id);
+        self.known.write().live.retain(|live| live.id != context.id);
     }
 
     fn retained(&self, device: i32, handle: ContextHandle) {
-        let mut primary = self.primary.lock();
+        let primary = &mut self.known.write().primary;
         let known = primary.entry(device).or_default();
         *known = (handle, known.1 + 1);
     }
@@ -197,7 +207,7 @@ impl Contexts {
         let primary = get(|primary| cuDevicePrimaryCtxRetain(primary, device))?;
         cuDevicePrimaryCtxRelease_v2(device)?;
         self.retained(device, primary);
-        self.green.write().insert(
+        self.known.write().green.insert(
             green,
             Green {
                 handle,
@@ -210,17 +220,21 @@ impl Contexts {
 
     /// The device of `green`, which is about to be destroyed.
     pub fn green_ends(&self, green: GreenContext) -> Option<i32> {
-        self.green.write().remove(&green).map(|green| green.device)
+        self.known
+            .write()
+            .green
+            .remove(&green)
+            .map(|green| green.device)
     }
 
     pub fn primary(&self, device: i32) -> Option<Arc<Context>> {
-        let handle = self.primary.lock().get(&device)?.0;
-        self.find(handle)
+        let known = self.known.read();
+        known.find(known.primary.get(&device)?.0)
     }
 
     /// Counts a release of the primary context. True if the program retains it no more.
     pub fn released(&self, device: i32) -> bool {
-        let mut primary = self.primary.lock();
+        let primary = &mut self.known.write().primary;
         primary.get_mut(&device).is_some_and(|(_, retained)| {
             *retained = retained.saturating_sub(1);
             *retained == 0
@@ -229,29 +243,22 @@ impl Contexts {
 
     /// The context that `cuCtxDestroy` ends.
     pub fn destroy(&self, handle: ContextHandle) -> Option<Arc<Context>> {
-        self.attached.lock().retain(|&own| own != handle);
-        self.destructible(handle)
-    }
-
-    /// The driver refuses to destroy a primary context.
-    fn destructible(&self, handle: ContextHandle) -> Option<Arc<Context>> {
-        let primary = self.primary.lock().values().any(|&(own, _)| own == handle);
-        self.find(handle).filter(|_| !primary)
+        let mut known = self.known.write();
+        known.attached.retain(|&own| own != handle);
+        known.destructible(handle)
     }
 
     /// The context that `cuCtxDetach` ends: the current one, if nothing else is attached to it.
     pub fn detach(&self, handle: ContextHandle) -> Option<Arc<Context>> {
         cuda::current_context().filter(|&current| current == handle)?;
-        let mut attached = self.attached.lock();
-        if let Some(index) = attached.iter().position(|&own| own == handle) {
-            attached.swap_remove(index);
+        let mut known = self.known.write();
+        if let Some(index) = known.attached.iter().position(|&own| own == handle) {
+            known.attached.swap_remove(index);
             return None;
         }
-        self.destructible(handle)
+        known.destructible(handle)
     }
-}
 
-impl Contexts {
     /// This thread's current context.
     pub fn current(&'static self) -> Result<Arc<Context>> {
         self.get(cuda::current_context().ok_or(Status::INVALID_CONTEXT)?)
@@ -292,14 +299,15 @@ impl Contexts {
         let gpu = cuda::gpu(get(cuCtxGetDevice)?)?;
         let total_bytes = get(|bytes| cuDeviceTotalMem_v2(bytes, gpu.ordinal)).unwrap_or(u64::MAX);
         self.shared.register(handle)?;
-        let mut live = self.live.write();
-        if let Some(context) = live.iter().find(|context| context.handle == handle) {
-            return Ok(context.clone());
+        let mut known = self.known.write();
+        if let Some(context) = known.find(handle) {
+            return Ok(context);
         }
+        known.last_id += 1;
         let context = Arc::new(Context {
             all: self,
             handle,
-            id: self.last_id.fetch_add(1, Ordering::Relaxed) + 1,
+            id: known.last_id,
             gpu,
             total_bytes,
             failed: AtomicBool::new(false),
@@ -310,7 +318,7 @@ impl Contexts {
             heap_functions: OnceLock::new(),
             stack_limit: Mutex::default(),
         });
-        live.push(context.clone());
+        known.live.push(context.clone());
         Ok(context)
     }
 }
@@ -320,7 +328,7 @@ hooks! {
     fn cuDevicePrimaryCtxRetain(context: Out<ContextHandle>, device: i32) =
         |contexts, call| call.then(|| contexts.retained(device, context.get().unwrap_or_default()));
     fn cuCtxAttach(context: Out<ContextHandle>, flags: u32) =
-        |contexts, call| call.then(|| contexts.attached.lock().extend(context.get()));
+        |contexts, call| call.then(|| contexts.known.write().attached.extend(context.get()));
     fn cuGreenCtxCreate(green: Out<GreenContext>, resources: usize, device: i32, flags: u32) = |contexts, call| call.then(|| {
         if let Err(status) = contexts.green_made(green.get().unwrap_or_default(), device) {
             tracing::debug!("cannot tell whose share a green context is: {status}");

@@ -53,10 +53,9 @@ pub(super) fn function(modules: &Modules, function: Function) {
 
 /// For all kernels of `loaded` in the current context, if CUDA loads eagerly.
 pub(super) fn module(modules: &Modules, loaded: &Loaded) {
-    let is_new_in = |context: &Context| match (&loaded.lazy, &loaded.machine) {
-        (Some(lazy), _) => lazy.is_new_in(context),
-        (None, Some(code)) => loaded.units.is_err() && has_room() && code.is_new_in(context),
-        (None, None) => false,
+    let has_copies = || loaded.machine.is_some() && loaded.units.is_err() && has_room();
+    let is_new_in = |context: &Context| {
+        (loaded.lazy.is_some() || has_copies()) && loaded.loaded_into.lock().insert(context.id)
     };
     if is_eager()
         && modules

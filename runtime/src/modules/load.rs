@@ -214,6 +214,7 @@ pub(super) fn adopt(
         home: super::entries::home(modules).filter(|_| !is_library),
         _cubin: cubin,
         instances: Mutex::default(),
+        loaded_into: Mutex::default(),
     });
     modules.images.write().insert(image, loaded.clone());
     ahead::module(modules, &loaded);

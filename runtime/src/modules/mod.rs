@@ -36,7 +36,7 @@ use gpusafe_plan::Site;
 use gpusafe_ptx::{KernelPlan, ModulePlan};
 use gpusafe_report::KernelCoverage;
 use parking_lot::{Mutex, RwLock};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use build::halts;
 pub use entries::{Choice, Entry, Reads};
@@ -103,6 +103,8 @@ pub struct Loaded {
     /// CUDA may read a library's code at any time until it is unloaded.
     _cubin: Vec<u8>,
     pub instances: Mutex<Vec<ModuleInstance>>,
+    /// The contexts, by id, into which CUDA has loaded all of it.
+    loaded_into: Mutex<FxHashSet<u64>>,
 }
 
 /// Tells kernels of one name apart: by the unit that checks it, or by why none does.

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use gpusafe_ptx::split::{Sharing, Split};
 use parking_lot::Mutex;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 pub use gate::{Gates, Pass};
@@ -33,8 +33,6 @@ pub struct LazyModule {
     /// CUDA has a rewritten module, whose kernels have checks if they share anything.
     is_rewritten: bool,
     kernels: Mutex<FxHashMap<String, Arc<LazyKernel>>>,
-    /// The contexts, by id, into which CUDA has loaded all of it.
-    loaded_into: Mutex<FxHashSet<u64>>,
 }
 
 /// One kernel of a module, whichever handle names it.
@@ -71,7 +69,6 @@ impl LazyModule {
             source: Arc::new(Source::new(request, key, split)),
             is_rewritten,
             kernels: Mutex::default(),
-            loaded_into: Mutex::default(),
         }
     }
 
@@ -98,11 +95,6 @@ impl LazyModule {
     /// The names of the program's variables in global memory.
     pub(super) fn variables(&self) -> &[String] {
         &self.source.split.variables
-    }
-
-    /// True the first time that it is asked for `context`.
-    pub(super) fn is_new_in(&self, context: &Context) -> bool {
-        self.loaded_into.lock().insert(context.id)
     }
 
     /// Takes its kernels out of the contexts for which `ends` holds.

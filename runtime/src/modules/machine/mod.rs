@@ -17,7 +17,7 @@ use gpusafe_options::{MachineCode as Wanted, Options};
 use gpusafe_report::{closed_kernel, closed_reason};
 use gpusafe_sass::isa::Arch;
 use parking_lot::Mutex;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 pub use copy::{CheckedCopy, Details};
@@ -42,8 +42,6 @@ pub struct MachineCode {
     /// What CUDA was given in place of the image.
     extended: Option<extended::Extended>,
     kernels: Mutex<FxHashMap<String, Arc<MachineKernel>>>,
-    /// The contexts, by id, that all its copies have been loaded into.
-    loaded_into: Mutex<FxHashSet<u64>>,
 }
 
 /// A module's cubin.
@@ -104,17 +102,11 @@ impl MachineCode {
             source: OnceLock::new(),
             extended: None,
             kernels: Mutex::default(),
-            loaded_into: Mutex::default(),
         })
     }
 
     pub(super) fn kernel(&self, name: &str) -> Arc<MachineKernel> {
         self.kernels.lock().entry(name.into()).or_default().clone()
-    }
-
-    /// True the first time that it is asked for `context`.
-    pub(super) fn is_new_in(&self, context: &Context) -> bool {
-        self.loaded_into.lock().insert(context.id)
     }
 
     fn source(&self) -> Result<&Source, String> {
