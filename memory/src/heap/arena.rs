@@ -3,7 +3,6 @@
 //! An arena is a range of made-up addresses, and gets physical pieces where blocks need them. The
 //! program sees a block only through a window or a guarded view.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use gpusafe_mmu::{Error, Gpu, Vmm};
@@ -34,25 +33,23 @@ pub enum Kind {
 }
 
 pub struct Arena {
-    gpu: Gpu,
+    pub gpu: Gpu,
     start: u64,
     kind: Kind,
-    free: FreeRanges,
-    /// The slab that each piece came from, if it did. Queued work may use that one's windows.
-    former_slabs: BTreeMap<u64, u64>,
+    pub free: FreeRanges,
     /// The bytes of its pieces, and of its blocks.
-    held: u64,
+    pub held: u64,
     used: u64,
     /// Bytes freed since it was last trimmed.
     freed: u64,
 }
 
 impl Arena {
-    fn has_slabs(&self) -> bool {
+    pub fn has_slabs(&self) -> bool {
         self.kind != Kind::Large
     }
 
-    fn piece_bytes(&self) -> u64 {
+    pub fn piece_bytes(&self) -> u64 {
         if self.has_slabs() {
             WINDOW_BYTES
         } else {
@@ -65,7 +62,7 @@ impl Arena {
     }
 
     /// The starts of the pieces that `range` touches.
-    fn pieces(&self, range: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
+    pub fn pieces(&self, range: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
         let step = self.piece_bytes();
         (range.start / step..range.end.div_ceil(step)).map(move |index| index * step)
     }
@@ -76,7 +73,7 @@ pub fn is_in_arena(address: u64) -> bool {
 }
 
 impl<V: Vmm> Heap<V> {
-    fn arena_for(&mut self, gpu: Gpu, kind: Kind) -> usize {
+    pub(super) fn arena_for(&mut self, gpu: Gpu, kind: Kind) -> usize {
         let known = (self.arenas.iter()).position(|arena| (arena.gpu, arena.kind) == (gpu, kind));
         known.unwrap_or_else(|| {
             let start = FIRST + self.arenas.len() as u64 * BYTES;
@@ -90,7 +87,6 @@ impl<V: Vmm> Heap<V> {
                 start,
                 kind,
                 free,
-                former_slabs: BTreeMap::new(),
                 held: 0,
                 used: 0,
                 freed: 0,
@@ -161,26 +157,32 @@ impl<V: Vmm> Heap<V> {
         }
         self.empty_quarantine();
         self.trim(0);
-        if let Some(stream) = stream {
+        self.grow(index, bytes, precedes, false).or_else(|why| {
+            let Some(stream) = stream else {
+                return Err(why);
+            };
             // As in CUDA, the stream waits for those that have yet to pass their frees.
             let start = self.grow(index, bytes, |_| true, true)?;
             let parts = self.arenas[index].free.within(&(start..start + bytes));
             let mut points = parts.into_iter().filter_map(|(_, point)| point);
-            if points.all(|point| precedes(point) || timeline.insert_dependency(point, stream)) {
-                return Ok(start);
+            self.lacked_event =
+                !points.all(|point| precedes(point) || timeline.insert_dependency(point, stream));
+            if self.lacked_event {
+                Err(why)
+            } else {
+                Ok(start)
             }
-        }
-        self.grow(index, bytes, precedes, false)
+        })
     }
 
     /// Finds free addresses whose frees are `usable`, and gives them the pieces that they lack. Where
-    /// the GPU has none, it may `take_slabs`, which the stream must then wait for.
+    /// the GPU has none, it `may_move` others there, whose frees the stream must then wait for.
     fn grow(
         &mut self,
         index: usize,
         bytes: u64,
         usable: impl Fn(Point) -> bool,
-        take_slabs: bool,
+        may_move: bool,
     ) -> Result<u64, Error> {
         let (arena, timeline) = (&mut self.arenas[index], &self.timeline);
         arena.free.disown(|point| timeline.has_passed(point));
@@ -205,7 +207,10 @@ impl<V: Vmm> Heap<V> {
             }
             match self.allocator.create(gpu, step) {
                 Ok(piece) => _ = self.pieces.insert(at, piece),
-                Err(_) if take_slabs && !has_slabs && self.move_slabs(index, at) => {}
+                Err(_)
+                    if may_move
+                        && !has_slabs
+                        && self.move_to(index, at, &(start..start + bytes)) => {}
                 Err(why) => {
                     self.trim(0);
                     return Err(why);
@@ -221,39 +226,6 @@ impl<V: Vmm> Heap<V> {
         let held = self.allocator.statistics().physical_bytes;
         self.objects.write().note_held(held.saturating_sub(bytes));
         Ok(start)
-    }
-
-    /// Makes the piece `at` of a large arena out of slabs whose blocks have all been freed, with the
-    /// points of those frees. False if there are too few.
-    fn move_slabs(&mut self, large: usize, at: u64) -> bool {
-        const COUNT: usize = (LARGE_PIECE_BYTES / WINDOW_BYTES) as usize;
-        let small = self.arena_for(self.arenas[large].gpu, Kind::Small);
-        let (free, mut slabs) = (&self.arenas[small].free, BTreeMap::new());
-        for (range, _) in free.owned() {
-            let slab = range.start - range.start % WINDOW_BYTES;
-            let parts = free.within(&(slab..slab + WINDOW_BYTES));
-            let bytes: u64 = parts.iter().map(|(part, _)| part.end - part.start).sum();
-            slabs.extend((bytes == WINDOW_BYTES).then_some((slab, parts)));
-            if slabs.len() == COUNT {
-                break;
-            }
-        }
-        if slabs.len() < COUNT {
-            return false;
-        }
-        for (index, (slab, parts)) in (0..).zip(slabs) {
-            let to = at + index * WINDOW_BYTES;
-            self.pieces.insert(to, self.pieces[&slab]);
-            self.arenas[small].free.take(&(slab..slab + WINDOW_BYTES));
-            self.arenas[small].held -= WINDOW_BYTES;
-            let arena = &mut self.arenas[large];
-            arena.former_slabs.insert(to, slab);
-            arena.free.take(&(to..to + WINDOW_BYTES));
-            for (part, point) in parts {
-                (arena.free).insert(part.start - slab + to..part.end - slab + to, point);
-            }
-        }
-        true
     }
 
     /// Frees a block, which earlier work may use until `point`.
@@ -306,24 +278,23 @@ impl<V: Vmm> Heap<V> {
         if !arena.awaits_the_gpu() {
             arena.freed = 0;
         }
+        // After `disown`, so that no piece is held back for a point which that has seen pass.
+        self.finish_moves();
+        let arena = &self.arenas[index];
         let (step, state) = (arena.piece_bytes(), State::Freed(Default::default()));
         let free = arena.free.fitting(None, step);
         let unused = free.flat_map(|range| self.pieces.range(range.start..=range.end - step));
         let surplus = usize::try_from((arena.held - keep).div_ceil(step)).unwrap_or(usize::MAX);
-        let starts = unused.map(|(&at, _)| at).filter(|at| at % step == 0);
+        let starts = unused.map(|(&at, _)| at);
+        let starts = starts.filter(|&at| at % step == 0 && !self.is_moving(&(at..at + step)));
         for at in starts.take(surplus).collect::<Vec<_>>() {
             let pieces = self.unmap_pieces(at..at + step, state);
             let arena = &mut self.arenas[index];
             arena.held -= step;
-            let parts = (0..step / WINDOW_BYTES).map(|index| at + index * WINDOW_BYTES);
-            let mut slabs = Vec::from_iter(parts.filter_map(|at| arena.former_slabs.remove(&at)));
             if arena.has_slabs() {
                 arena.free.take(&(at..at + step));
-                slabs.push(at);
+                self.close_segment(at, state);
             }
-            slabs
-                .into_iter()
-                .for_each(|slab| self.close_segment(slab, state));
             (pieces.into_iter()).for_each(|piece| self.allocator.release(piece));
         }
     }

@@ -166,18 +166,21 @@ impl<V: Vmm> Heap<V> {
     }
 
     /// Whether memory waits for the GPU that CUDA would have free for `size` bytes from `source`: after a
-    /// `cudaFree` that could not wait, or in many stream-ordered objects with pages of their own.
+    /// `cudaFree` that could not wait, in many stream-ordered objects with pages of their own, or behind a
+    /// free that no other stream can wait for.
     pub fn holds_back(&mut self, source: &Source, size: u64) -> bool {
         let mut ordered = 0;
         for Pending { after, freed } in &self.pending {
             match (after, freed) {
                 (After::All(_), Freed::Object(_) | Freed::Block(_)) => return true,
-                (_, Freed::Object(object)) if object.source == *source => ordered += object.size,
+                (_, Freed::Object(object)) if matches!(object.source, Source::StreamOrdered(_)) => {
+                    ordered += object.size
+                }
                 _ => {}
             }
         }
-        let is_ordered = matches!(source, Source::StreamOrdered(_));
-        is_ordered && ordered > MAX_HELD_BACK && !self.is_pool_full(source, size)
+        (std::mem::take(&mut self.lacked_event) || ordered > MAX_HELD_BACK)
+            && !self.is_pool_full(source, size)
     }
 
     /// Whether one of `pointers` leads into a freed object whose guard pages are not in place yet.

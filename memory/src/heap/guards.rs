@@ -51,8 +51,6 @@ pub struct IdleViews {
     ever: u64,
     /// Those of permanent objects, by the start of the block and the object's size.
     permanent: BTreeMap<(u64, u64), (View, u64)>,
-    /// Those of freed tensors that a graph may go on using.
-    pub graphed: Vec<View>,
 }
 
 impl IdleViews {
@@ -232,7 +230,6 @@ impl<V: Vmm> Heap<V> {
             views.extend(is_there(view).then(|| view.clone()));
             !is_there(view)
         });
-        views.extend((self.idle_views.graphed).extract_if(.., |view| is_there(view)));
         self.pending.retain(|pending| match &pending.freed {
             Freed::View(view) if is_there(view) => {
                 views.push(view.clone());

@@ -58,6 +58,14 @@ pub struct Loan {
     pub(super) view: Option<View>,
 }
 
+/// A free that has been put off.
+pub struct Graphed {
+    /// Of the tensor's block.
+    end: u64,
+    address: u64,
+    stack: StackId,
+}
+
 impl Loan {
     /// A tagged tensor's, which its record tells.
     fn tagged(block: Range<u64>, object: &Object) -> Self {
@@ -118,6 +126,7 @@ impl<V: Vmm> Heap<V> {
     /// Undoes that, once the work so far is done.
     pub fn return_from_framework(&mut self, start: u64, bytes: u64) {
         let block = start..start + bytes.next_multiple_of(BLOCK_BYTES);
+        self.end_graphed(&block);
         let now = self.timeline.positions().now();
         self.defer(After::All(now), Freed::Block(block));
     }
@@ -134,6 +143,9 @@ impl<V: Vmm> Heap<V> {
             stream,
         } = borrower;
         let block = start..start + plan.bytes.next_multiple_of(BLOCK_BYTES);
+        if !permanent {
+            self.end_graphed(&block);
+        }
         if let Some(stream) = stream {
             let position = self.timeline.positions().now();
             self.hasten_views(&block, || After::Stream(Point { stream, position }));
@@ -270,25 +282,46 @@ impl<V: Vmm> Heap<V> {
     }
 
     /// As [`Heap::take_back`], for a framework whose graphs have no pools of their own. A program may
-    /// keep freed bytes for a graph there, so a tensor that one may hold lasts as long as its memory.
+    /// keep freed bytes for a graph there, so a tensor that one may hold lasts until they go to another.
     #[inline]
     pub fn take_back_unless_graphed(&mut self, address: u64, stack: StackId) {
         let objects = self.objects.read();
-        let is_graphed = (objects.at(address))
-            .is_some_and(|object| object.source.is_tensor() && objects.is_known_to_graphs(object));
+        let is_graphed = (objects.at(address)).is_some_and(|object| {
+            object.source.is_tensor() && !object.permanent && objects.is_known_to_graphs(object)
+        });
         drop(objects);
-        if !is_graphed {
+        let Some(Loan { block, .. }) = is_graphed.then(|| self.loan(address)).flatten() else {
             self.take_back(address, stack);
             return;
-        }
-        let loan = self.loans.remove(&address);
-        match loan.map(|loan| (loan.view, loan.permanent)) {
-            Some((Some(view), false)) => {
-                self.remove_canary(address);
-                self.idle_views.graphed.push(view);
-            }
-            Some(_) => {}
-            None => _ = self.reserve_tag(address),
+        };
+        // A graph's own tensors may have these bytes meanwhile.
+        self.remove_canary(address);
+        self.reserve_tag(address);
+        (self.graphed).insert(
+            block.start,
+            Graphed {
+                end: block.end,
+                address,
+                stack,
+            },
+        );
+    }
+
+    /// Carries out the frees that [`Heap::take_back_unless_graphed`] has put off in `block`.
+    #[inline]
+    pub(super) fn end_graphed(&mut self, block: &Range<u64>) {
+        while let Some((
+            &start,
+            &Graphed {
+                end,
+                address,
+                stack,
+            },
+        )) = self.graphed.range(..block.end).next_back()
+            && end > block.start
+        {
+            self.graphed.remove(&start);
+            self.take_back(address, stack);
         }
     }
 

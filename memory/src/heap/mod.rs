@@ -12,6 +12,7 @@ mod free;
 mod free_ranges;
 mod guards;
 mod loans;
+mod moves;
 mod pools;
 mod segments;
 mod tag_map;
@@ -78,9 +79,14 @@ pub struct Heap<V> {
     segments: BTreeMap<u64, segments::Segment>,
     pieces: BTreeMap<u64, Piece>,
     arenas: Vec<arena::Arena>,
+    moves: Vec<moves::Move>,
+    /// A block was refused only since no event follows its free, in another thread's own stream.
+    lacked_event: bool,
     /// The blocks of live objects, by their address. A tagged one's record tells its block, unless
     /// that is permanent.
     loans: FxHashMap<u64, Loan>,
+    /// Freed tensors that last for graphs, by the start of their blocks.
+    graphed: BTreeMap<u64, loans::Graphed>,
     idle_views: guards::IdleViews,
     pending: VecDeque<free::Pending>,
     quarantine: free::Quarantine,
@@ -116,7 +122,10 @@ impl<V: Vmm> Heap<V> {
             segments: BTreeMap::new(),
             pieces: BTreeMap::new(),
             arenas: Vec::new(),
+            moves: Vec::new(),
+            lacked_event: false,
             loans: FxHashMap::default(),
+            graphed: BTreeMap::new(),
             idle_views: guards::IdleViews::default(),
             pending: VecDeque::new(),
             quarantine: free::Quarantine::default(),

@@ -157,6 +157,7 @@ impl<V: Vmm> Heap<V> {
         let Some(home) = self.segment_of(&addresses).filter(|_| !pieces.is_empty()) else {
             return Vec::new();
         };
+        self.end_graphed(&addresses);
         self.close_views_of(&addresses, state);
         let Some(segment) = self.segments.get_mut(&home) else {
             return Vec::new();

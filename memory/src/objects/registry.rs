@@ -11,7 +11,7 @@ use gpusafe_uapi::device::{Entry, NULL_BYTES};
 use rustc_hash::FxHashMap;
 
 use super::graphed::Cluster;
-use super::shadows::Shadows;
+use super::shadows::{Shadows, shadow_bytes};
 use super::windows::Window;
 use super::{Extents, Object, Source, State, TableWriter};
 use crate::timeline::Positions;
@@ -407,7 +407,10 @@ impl Registry {
             Resolved::Unknown => self.resolve_whole(pointer),
             // It may be a biased pointer to a live one, which only the shadow tells from a stale one.
             Resolved::Dead { base } if base != pointer && !self.tables.is_strict => {
-                Resolved::Unknown
+                let shadow = self
+                    .owner(pointer)
+                    .and_then(|pool| shadow_bytes(self, pool));
+                shadow.map_or_else(|| self.resolve_whole(pointer), |_| Resolved::Unknown)
             }
             pooled => pooled,
         }

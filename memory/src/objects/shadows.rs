@@ -98,7 +98,7 @@ fn rounded(range: &Range<u64>) -> Range<u64> {
 
 /// The bytes of shadow that `pool` needs, if it can have any. A tagged object has no entry of its
 /// own, and those of tensors and nodes are rewritten in ways that would lose the shadow's place.
-fn shadow_bytes(objects: &Registry, pool: &Object) -> Option<u64> {
+pub(super) fn shadow_bytes(objects: &Registry, pool: &Object) -> Option<u64> {
     let Range { start, end } = rounded(&(pool.base..pool.end()));
     let fits = pool.size >> Entry::SHADOW_SHIFT == 0;
     (fits && !pool.source.is_tensor() && !pool.is_node() && !objects.is_tagged(pool.base))

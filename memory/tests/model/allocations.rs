@@ -5,10 +5,12 @@ use gpusafe_memory::objects::Source;
 use gpusafe_mmu::Error;
 use gpusafe_plan::Resolved;
 use gpusafe_uapi::device::Tables;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
 
 use crate::gpu::{Use, stream};
 use crate::page_tables::{GIB, MIB};
-use crate::{GUARDS, POOL, Rig, TAGS};
+use crate::{GUARDS, POOL, Rig, STREAMS, TAGS};
 
 #[test]
 fn small_blocks_take_what_cuda_would_and_all_have_exact_bounds() {
@@ -104,6 +106,91 @@ fn a_full_gpu_serves_blocks_of_any_size_from_frees_that_are_still_queued() {
 }
 
 #[test]
+fn queued_frees_that_lie_apart_make_one_block_again_and_again() {
+    let mut rig = Rig::new(TAGS);
+    rig.pages.state().capacity = Some(GIB);
+    let use_once = |rig: &mut Rig, number, base, size, stamp| {
+        for reads in [false, true] {
+            rig.launch(
+                number,
+                Use {
+                    base,
+                    size,
+                    stamp,
+                    reads,
+                },
+            );
+        }
+        rig.free(base, Some(number));
+    };
+    for round in 0..40 {
+        let sizes = [448 * MIB, 64 * MIB, 448 * MIB];
+        let [first, between, last] = sizes.map(|size| rig.allocate(size, Some(0)));
+        use_once(&mut rig, 0, first, 448 * MIB, 1);
+        use_once(&mut rig, 0, last, 448 * MIB, 2);
+        let whole = rig.allocate(800 * MIB, Some(round % 2));
+        use_once(&mut rig, round % 2, whole, 800 * MIB, 3);
+        use_once(&mut rig, 0, between, 64 * MIB, 4);
+        if round % 4 == 3 {
+            rig.synchronize();
+        }
+    }
+    rig.finish();
+}
+
+#[test]
+fn streams_share_a_full_gpu_in_any_order() {
+    for seed in 0..12 {
+        let (mut rig, mut random) = (Rig::new(TAGS), StdRng::seed_from_u64(seed));
+        rig.pages.state().capacity = Some(512 * MIB);
+        let mut live: Vec<(usize, Use)> = Vec::new();
+        let mut served = 0;
+        for stamp in 1..1500 {
+            let number = random.random_range(0..STREAMS);
+            match random.random_range(0..10) {
+                0..4 => {
+                    let (count, most) =
+                        [(1, 300 * MIB), (1, 40 * MIB), (8, MIB)][random.random_range(0..3)];
+                    for size in
+                        Vec::from_iter((0..count).map(|_| random.random_range(most / 2..=most)))
+                    {
+                        let Ok(base) = rig.try_allocate(size, Some(number)) else {
+                            continue;
+                        };
+                        let used = Use {
+                            base,
+                            size,
+                            stamp: stamp << 32 | served,
+                            reads: false,
+                        };
+                        rig.launch(number, used);
+                        live.push((number, used));
+                        served += 1;
+                    }
+                }
+                4..8 => {
+                    for (own, used) in live.split_off(random.random_range(0..=live.len())) {
+                        rig.launch(
+                            own,
+                            Use {
+                                reads: true,
+                                ..used
+                            },
+                        );
+                        rig.free(used.base, Some(own));
+                    }
+                }
+                _ => (0..random.random_range(0..30)).for_each(|_| _ = rig.step(number)),
+            }
+        }
+        assert!(served > 1500, "{served}");
+        live.into_iter()
+            .for_each(|(own, used)| rig.free(used.base, Some(own)));
+        rig.finish();
+    }
+}
+
+#[test]
 fn a_request_that_cannot_fit_makes_nothing_wait() {
     let mut rig = Rig::new(TAGS);
     rig.pages.state().capacity = Some(GIB);
@@ -122,17 +209,13 @@ fn a_request_that_cannot_fit_makes_nothing_wait() {
 }
 
 #[test]
-fn many_frees_of_blocks_with_guard_pages_are_worth_a_wait_to_their_own_pool() {
+fn many_frees_of_blocks_with_guard_pages_are_worth_a_wait() {
     let mut rig = Rig::new(GUARDS);
     for _ in 0..65 {
         let base = rig.allocate(MIB, Some(0));
         rig.free(base, Some(0));
     }
-    let sources = [Source::StreamOrdered(POOL), Source::Device];
-    assert_eq!(
-        sources.map(|source| rig.heap.holds_back(&source, MIB)),
-        [true, false]
-    );
+    assert!(rig.heap.holds_back(&Source::Device, MIB));
     rig.finish();
 }
 

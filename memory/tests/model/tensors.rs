@@ -213,20 +213,22 @@ fn arrays_in_a_small_block_have_tags_and_the_block_outlasts_queued_work() {
 }
 
 #[test]
-fn an_array_that_a_graph_may_hold_lasts_as_long_as_its_memory() {
+fn an_array_that_a_graph_may_hold_lasts_until_its_bytes_go_to_another() {
     for guarded in [false, true] {
         let mut rig = Rig::new(TAGS);
         let start = rig.heap.take_for_framework(GPU, 4096).unwrap();
-        let held = array(&mut rig, start, 4096, guarded);
-        rig.objects.write().show_to_graphs(false);
-        rig.heap.take_back_unless_graphed(held, StackId::default());
+        let mut earlier = None;
         for _ in 0..20 {
-            let later = array(&mut rig, start, 1000, false);
-            rig.heap.take_back_unless_graphed(later, StackId::default());
+            let held = array(&mut rig, start, 4096, guarded);
+            assert_eq!(rig.resolve(held), Resolved::live(held, 4096));
+            let earlier = earlier.replace(held).map(|address| rig.resolve(address));
+            assert!(matches!(earlier, None | Some(Resolved::Dead { .. })));
+            rig.objects.write().show_to_graphs(false);
+            rig.heap.take_back_unless_graphed(held, StackId::default());
             rig.synchronize();
-            assert!(!rig.is_allowed(later));
+            rig.touch(0, held, 4096);
         }
-        rig.touch(0, held, 4096);
+        assert!(rig.heap.take_notices().is_empty());
         rig.heap.return_from_framework(start, 4096);
         rig.finish();
     }

@@ -58,7 +58,7 @@ impl Flag {
     pub const AMBIGUOUS: u32 = 16;
     pub const FATAL: u32 = 32;
     pub const GIVEN: u32 = 64;
-    /// The pointer may lie in one object of a pool and be meant for another.
+    /// The pointer was looked up, or is in the middle of a pool's object. So it may be meant for another.
     pub const BIASED: u32 = 128;
     /// Above this lie the address bits that must be zero.
     pub const ALIGN_SHIFT: u32 = 8;

@@ -48,6 +48,12 @@ int main() {
     use(ROUND, ROUND, right, streams[0]);
     use(ROUND, MIB, right, streams[0]);
     use(ROUND, ROUND, right, streams[1]);
+    void *first, *between, *last;
+    CHECK(cudaMallocAsync(&first, ROUND / 2, streams[1]));
+    CHECK(cudaMallocAsync(&between, 64 * MIB, streams[1]));
+    CHECK(cudaMallocAsync(&last, ROUND / 2, streams[1]));
+    for (void *block : {first, last}) CHECK(cudaFreeAsync(block, streams[1]));
+    use(ROUND, ROUND, right, streams[1]);
     puts(cudaGetErrorName(cudaMallocAsync(&none, 4096 * MIB, streams[0])));
     puts(cudaGetErrorName(cudaMalloc(&none, 4096 * MIB)));
     cudaGetLastError();
