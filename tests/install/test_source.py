@@ -25,8 +25,11 @@ def source(tmp_path, dist):
 @pytest.fixture
 def building(dist):
     """Both tests build unoptimised, which takes a third of the time, and share their crates."""
-    folder = str(dist.parent / "install/cargo")
-    return {**os.environ, "CARGO_TARGET_DIR": folder, "MATURIN_PEP517_ARGS": "--profile dev"}
+    folder = dist.parent / "install/cargo"
+    # Cargo would take the project's crates from an earlier commit of this repository for fresh.
+    for fingerprint in folder.glob("debug/.fingerprint/gpusafe*"):
+        shutil.rmtree(fingerprint)
+    return {**os.environ, "CARGO_TARGET_DIR": str(folder), "MATURIN_PEP517_ARGS": "--profile dev"}
 
 
 def catch_a_bug(gpusafectl, cuda, home):
