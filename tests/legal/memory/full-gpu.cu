@@ -53,12 +53,18 @@ int main() {
     CHECK(cudaMallocAsync(&between, 64 * MIB, streams[1]));
     CHECK(cudaMallocAsync(&last, ROUND / 2, streams[1]));
     for (void *block : {first, last}) CHECK(cudaFreeAsync(block, streams[1]));
-    use(ROUND, ROUND, right, streams[1]);
+    // CUDA itself cannot join the two. If they are joined, the block must work.
+    int *joined = nullptr;
+    if (cudaMallocAsync(&joined, ROUND, streams[1]) == cudaSuccess) {
+        stamp<<<1, 1, 0, streams[1]>>>(joined, ROUND / sizeof(int) - 1, 7);
+    }
+    fputs(joined ? "joined\n" : "refused\n", stderr);
     puts(cudaGetErrorName(cudaMallocAsync(&none, 4096 * MIB, streams[0])));
     puts(cudaGetErrorName(cudaMalloc(&none, 4096 * MIB)));
     cudaGetLastError();
     *(volatile int *)gate = 1;
     finish();
     REQUIRE(gate[1] == 1);
+    REQUIRE(!joined || read_back(joined) + read_back(joined + ROUND / sizeof(int) - 1) == 14);
     printf("%d\n", read_back(right));
 }
