@@ -22,8 +22,8 @@ const MARK_EVERY: u32 = 128;
 const MAX_MARKS: usize = 8;
 /// Dependencies between streams are pruned when there are this many.
 const MAX_DEPENDENCIES: usize = 4096;
-/// For so long the oldest work may stand still before it counts as waiting for the program: if it is
-/// of a kind that can, and if it does not seem to be.
+/// For so long the oldest work may stand still before it counts as waiting for the program: if some
+/// is of a kind that does, and otherwise. A GPU that is shared can leave any work waiting for seconds.
 const STALLS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(60)];
 
 /// The work of a stream that came before a position.
@@ -108,7 +108,7 @@ struct State {
     events: FxHashMap<Event, Point>,
     /// The first stream's later work comes after the second's work before this position.
     dependencies: FxHashMap<(StreamId, StreamId), u64>,
-    /// No work from this position on can wait for the program.
+    /// No work from this position on is known to wait for the program.
     independent_from: u64,
 }
 
@@ -164,10 +164,9 @@ impl Queuing<'_> {
         self.mark = true;
     }
 
-    /// Notes that the work ends by itself, whatever the program does meanwhile.
-    #[inline]
-    pub fn ends_by_itself(&mut self) {
-        self.may_wait = false;
+    /// Notes that the work is of a kind that waits for what the program does later.
+    pub fn may_wait(&mut self) {
+        self.may_wait = true;
     }
 }
 
@@ -237,7 +236,7 @@ impl Timeline {
             stream: stream.id,
             position,
             mark: false,
-            may_wait: true,
+            may_wait: false,
         }
     }
 

@@ -100,7 +100,6 @@ impl<V: Vmm> Heap<V> {
         let timeline = self.timeline.clone();
         let mut queuing = timeline.queue(stream);
         let point = queuing.point();
-        queuing.ends_by_itself();
         if !self.objects.read().is_tagged(object.base) && self.pending.len() < MAX_ANNOUNCED {
             let offset = self.objects.write().tables.size_for_stream(object.base);
             (self.driver).store_in_tables(stream, offset as u64, object.size | Entry::DEAD);

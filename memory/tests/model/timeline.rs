@@ -87,7 +87,7 @@ fn the_earlier_work_of_a_stream_that_is_destroyed_in_a_capture_is_seen_to_end() 
 
 #[test]
 fn a_wait_gives_up_early_only_behind_work_that_may_wait_for_the_program() {
-    for ends_by_itself in [false, true] {
+    for may_wait in [false, true] {
         let (rig, mut rounds) = (Rig::new(TAGS), 0);
         let mut queuing = rig.timeline.queue(stream(0));
         rig.gpu.state().push(
@@ -97,8 +97,8 @@ fn a_wait_gives_up_early_only_behind_work_that_may_wait_for_the_program() {
                 value: 0,
             },
         );
-        if ends_by_itself {
-            queuing.ends_by_itself();
+        if may_wait {
+            queuing.may_wait();
         }
         drop(queuing);
         let is_done = || {
@@ -108,7 +108,7 @@ fn a_wait_gives_up_early_only_behind_work_that_may_wait_for_the_program() {
         let limits = [Duration::ZERO, Duration::MAX];
         assert_eq!(
             rig.timeline.await_unless_stalled(limits, is_done),
-            ends_by_itself
+            !may_wait
         );
     }
 }

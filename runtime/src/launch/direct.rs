@@ -59,8 +59,8 @@ fn launch<F: Copy>(
         _ => gpusafe_stacks::capture_script(),
     };
     let mut queuing = launches.timeline.queue(stream_info);
-    if matches!(kernel.plan, Ok(Plan::Ptx(plan)) if !plan.polls) {
-        queuing.ends_by_itself();
+    if matches!(kernel.plan, Ok(Plan::Ptx(plan)) if plan.polls) {
+        queuing.may_wait();
     }
     let mut pointers = history::Pointers::new();
     // SAFETY: pointer arguments of the launch.

@@ -4,6 +4,7 @@
 use std::ffi::c_void;
 
 use gpusafe_memory::driver::Event;
+use gpusafe_memory::timeline::Queuing;
 
 use super::{LAUNCHES, Launches};
 use crate::cuda::driver::cuStreamSynchronize;
@@ -87,7 +88,8 @@ fn record<F: Copy>(
 
 /// Passes on a call that gives `stream` work which touches memory, or waits, out of gpusafe's sight.
 fn queued<F: Copy>(launches: &Launches, call: &Call<'_, F>, stream: Stream) -> Status {
-    let _queuing = launches.captures.queue(call.stream(stream));
+    let mut queuing = launches.captures.queue(call.stream(stream));
+    queuing.iter_mut().for_each(Queuing::may_wait);
     call.forward()
 }
 

@@ -57,8 +57,8 @@ fn submit<F: Copy>(
     super::fills::before_copy(memory, stream, &spans);
     let mut queuing = memory.captures.queue(stream);
     // The stream's own reads and writes of words may be waits.
-    if !call.name().starts_with("cuStream") {
-        queuing.iter_mut().for_each(Queuing::ends_by_itself);
+    if call.name().starts_with("cuStream") {
+        queuing.iter_mut().for_each(Queuing::may_wait);
     }
     let status = crossings::run(memory, call, stream, timing, &transfers);
     drop(queuing);
