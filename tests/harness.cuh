@@ -83,6 +83,18 @@ inline cudaStream_t new_stream() {
     return stream;
 }
 
+// A pool of the first GPU's memory. A `limit` of zero is none.
+inline cudaMemPool_t new_pool(size_t limit, bool exportable = false) {
+    cudaMemPoolProps properties = {};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location.type = cudaMemLocationTypeDevice;
+    properties.handleTypes = exportable ? cudaMemHandleTypePosixFileDescriptor : cudaMemHandleTypeNone;
+    properties.maxSize = limit;
+    cudaMemPool_t pool;
+    CHECK(cudaMemPoolCreate(&pool, &properties));
+    return pool;
+}
+
 // The graph of all that `work` puts into the stream it is given.
 template <class Work> cudaGraph_t capture(Work work) {
     cudaStream_t stream = new_stream();

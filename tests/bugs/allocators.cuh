@@ -25,12 +25,7 @@ inline cudaError_t free_in_stream(void *buffer) { return cudaFreeAsync(buffer, 0
 
 // gpusafe serves a pool itself, unless it has a size limit or the like.
 template <size_t LIMIT> cudaError_t allocate_in_own_pool(void **buffer, size_t size) {
-    static cudaMemPool_t pool;
-    cudaMemPoolProps properties = {};
-    properties.allocType = cudaMemAllocationTypePinned;
-    properties.location.type = cudaMemLocationTypeDevice;
-    properties.maxSize = LIMIT;
-    if (!pool) CHECK(cudaMemPoolCreate(&pool, &properties));
+    static cudaMemPool_t pool = new_pool(LIMIT);
     return cudaMallocFromPoolAsync(buffer, size, pool, 0);
 }
 

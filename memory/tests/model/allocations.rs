@@ -84,17 +84,7 @@ fn a_full_gpu_serves_blocks_of_any_size_from_frees_that_are_still_queued() {
             let blocks =
                 Vec::from_iter((0..TOTAL / size).map(|_| rig.allocate(size, Some(number))));
             for (stamp, &base) in (1..).zip(&blocks) {
-                for reads in [false, true] {
-                    rig.launch(
-                        number,
-                        Use {
-                            base,
-                            size,
-                            stamp,
-                            reads,
-                        },
-                    );
-                }
+                rig.write_and_read(number, base, size, stamp);
             }
             blocks
                 .into_iter()
@@ -110,17 +100,7 @@ fn queued_frees_that_lie_apart_make_one_block_again_and_again() {
     let mut rig = Rig::new(TAGS);
     rig.pages.state().capacity = Some(GIB);
     let use_once = |rig: &mut Rig, number, base, size, stamp| {
-        for reads in [false, true] {
-            rig.launch(
-                number,
-                Use {
-                    base,
-                    size,
-                    stamp,
-                    reads,
-                },
-            );
-        }
+        rig.write_and_read(number, base, size, stamp);
         rig.free(base, Some(number));
     };
     for round in 0..40 {

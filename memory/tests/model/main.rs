@@ -173,6 +173,21 @@ impl Rig {
         );
     }
 
+    /// Launches one kernel that writes `stamp`, and one that must find it.
+    fn write_and_read(&mut self, number: usize, base: u64, size: u64, stamp: u64) {
+        for reads in [false, true] {
+            self.launch(
+                number,
+                Use {
+                    base,
+                    size,
+                    stamp,
+                    reads,
+                },
+            );
+        }
+    }
+
     /// Has the stream `later` wait for what `first` has been given, as the program would.
     fn order(&mut self, first: usize, later: usize) {
         let event = self.gpu.record(stream(first), None).unwrap();

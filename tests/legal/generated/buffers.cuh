@@ -29,16 +29,6 @@ class Allocators {
     Word *slice;
     bool is_slice_taken = false;
 
-    static cudaMemPool_t new_pool(size_t limit) {
-        cudaMemPoolProps properties = {};
-        properties.allocType = cudaMemAllocationTypePinned;
-        properties.location.type = cudaMemLocationTypeDevice;
-        properties.maxSize = limit;
-        cudaMemPool_t pool;
-        CHECK(cudaMemPoolCreate(&pool, &properties));
-        return pool;
-    }
-
     // Many end at or beside the edge of a page.
     static int choose_count(Random &random) {
         if (random.one_in(25)) return (1 << 18) * (1 + random.below(2)) + random.below(3) - 1;

@@ -65,12 +65,7 @@ void among_nodes(size_t later_size, bool is_freed_early) {
 
 // A later block of a pool that CUDA serves covers both, while the kernels are still queued.
 void in_exportable_pool() {
-    cudaMemPoolProps properties = {};
-    properties.allocType = cudaMemAllocationTypePinned;
-    properties.location.type = cudaMemLocationTypeDevice;
-    properties.handleTypes = cudaMemHandleTypePosixFileDescriptor;
-    cudaMemPool_t pool;
-    CHECK(cudaMemPoolCreate(&pool, &properties));
+    cudaMemPool_t pool = new_pool(0, true);
     cudaStream_t stream = new_stream();
     // The second round has no kernel to load, which would wait.
     for (int round = 0; round < 2; round++) {

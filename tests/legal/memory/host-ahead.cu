@@ -27,17 +27,6 @@ __global__ void fill(int *const *slot, int count) {
     if (thread_index() < count) (*slot)[thread_index()] = count;
 }
 
-cudaMemPool_t new_pool(size_t limit, bool exportable) {
-    cudaMemPoolProps properties = {};
-    properties.allocType = cudaMemAllocationTypePinned;
-    properties.location.type = cudaMemLocationTypeDevice;
-    properties.handleTypes = exportable ? cudaMemHandleTypePosixFileDescriptor : cudaMemHandleTypeNone;
-    properties.maxSize = limit;
-    cudaMemPool_t pool;
-    CHECK(cudaMemPoolCreate(&pool, &properties));
-    return pool;
-}
-
 // A queued kernel's block goes to a smaller one. Then the pool is filled to its limit.
 void reuse(cudaMemPool_t pool) {
     cudaStream_t stream = new_stream();
