@@ -8,7 +8,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let Ok(module) = parse(text) else {
         return;
     };
-    let split = Split::new(&module);
+    let split = Split::new(&module, &Default::default());
     for (kernel, _) in split.kernels() {
         if let Some(part) = split.text(text, kernel) {
             parse(&part).expect("the part is PTX");

@@ -31,8 +31,6 @@ pub struct Options {
     pub uninitialised: bool,
     /// Kernels to leave unchecked, by mangled name.
     pub skip: BTreeSet<String>,
-    /// Kernels that get no variants in this module, since those are compiled apart.
-    pub without_variants: BTreeSet<String>,
     /// Which entries to write for each kernel.
     pub entries: Entries,
     /// Registers per thread of the original kernels, by mangled name. No variant may fit fewer
@@ -56,11 +54,11 @@ impl Options {
 /// Which entries a module gets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Entries {
-    /// Those that are worth compiling together, whether or not they are launched.
-    #[default]
-    Together,
     /// All that gain anything, for a plan by which they are compiled one at a time.
+    #[default]
     All,
+    /// Each kernel's [`Entry::Lookup`], for a module that takes the place of the program's.
+    Lookups,
     /// This one, under the kernel's own name. The module is one that [`crate::split::Split::text`]
     /// gave, and imports its variables.
     Only(Entry),
@@ -129,7 +127,7 @@ pub struct ModulePlan {
     pub imports: Option<Imports>,
 }
 
-/// A constant array that the host must fill with the addresses of some global variables.
+/// A constant array that the host must fill with the addresses of some variables.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Imports {
     /// The array's name.

@@ -31,6 +31,24 @@ pub enum Unit<'a> {
     MachineCode(&'a [u8]),
 }
 
+impl<'a> Unit<'a> {
+    /// Its text, if it has one.
+    pub fn ptx(&self) -> Option<&'a str> {
+        match *self {
+            Self::Ptx(text) => Some(text),
+            Self::MachineCode(_) => None,
+        }
+    }
+
+    /// Whether it is machine code that may call or replace any function.
+    pub fn is_opaque(&self) -> bool {
+        let is_device_runtime = |bytes: &[u8]| {
+            (bytes.windows(DEVICE_RUNTIME.len())).any(|window| window == DEVICE_RUNTIME)
+        };
+        matches!(self, Self::MachineCode(bytes) if !is_device_runtime(bytes))
+    }
+}
+
 /// The decisions for one link, or for a module on its own.
 #[derive(Clone, Debug, Default)]
 pub struct Link {
@@ -63,17 +81,11 @@ impl Link {
     /// Looks at every input of a link. Give the result to each as [`crate::Options::link`].
     /// `registers` are [`crate::Options::registers`].
     pub fn survey(units: &[Unit<'_>], registers: &BTreeMap<String, u32>) -> Self {
-        let (mut modules, mut is_open) = (Vec::new(), false);
-        for unit in units {
-            match *unit {
-                Unit::Ptx(text) => match ir::parse(text) {
-                    Ok(module) => modules.push(module),
-                    Err(_) => is_open = true,
-                },
-                Unit::MachineCode(bytes) => {
-                    let mut windows = bytes.windows(DEVICE_RUNTIME.len());
-                    is_open |= !windows.any(|window| window == DEVICE_RUNTIME);
-                }
+        let (mut modules, mut is_open) = (Vec::new(), units.iter().any(Unit::is_opaque));
+        for text in units.iter().filter_map(Unit::ptx) {
+            match ir::parse(text) {
+                Ok(module) => modules.push(module),
+                Err(_) => is_open = true,
             }
         }
         let mut link = Self::new(&modules, units.len() > 1, is_open);

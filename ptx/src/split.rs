@@ -11,25 +11,29 @@ use serde::{Deserialize, Serialize};
 use crate::device::Library;
 use crate::flow::CallGraph;
 use crate::ir::{
-    FuncId, ItemKind, Linkage, Module, Operand, Span, StateSpace, SymbolKind, Variable,
+    self, FuncId, ItemKind, Linkage, Module, Operand, Span, StateSpace, SymbolKind, Variable,
 };
+use crate::passes::imports::can_import_constants;
+use crate::{Options, Unit};
 
 /// How the compiler's own constants are named: string literals, `__func__`, and libdevice's tables.
 const LITERALS: [&str; 3] = ["$str", "__unnamed_", "__cudart_"];
 /// The section that holds the names of inlined functions, to which `.loc` refers.
 const NAMES_SECTION: &str = ".debug_str";
+/// The driver's functions that any module can call. Each other that a unit lacks is another unit's.
+const DRIVER_FUNCTIONS: [&str; 2] = ["vprintf", "__assertfail"];
 
 /// What a kernel shares with the rest of its module.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Sharing {
-    /// Nothing, and it calls no function of the module.
+    /// At most variables, which a copy reaches by address.
     #[default]
-    Nothing,
-    /// Only code, of which it can have a copy.
+    Variables,
+    /// Functions too, of which it can have a copy.
     Code,
-    /// Global variables or the device heap, which a copy reaches by address.
-    Memory,
-    /// Constant variables, textures or function pointers. It cannot leave its module.
+    /// The device heap, which must be the same for all kernels.
+    Heap,
+    /// Function pointers, texture references, debug information or another unit's code. It cannot leave its module.
     Module,
 }
 
@@ -41,6 +45,8 @@ pub struct Split {
     kernels: BTreeMap<String, Part>,
     /// The program's variables in global memory. Empty objects, which take one byte, are left out.
     pub variables: Vec<String>,
+    /// Some function names a variable in global memory.
+    pub uses_variables: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -54,6 +60,16 @@ struct Part {
 struct Needs {
     sharing: Sharing,
     spans: Vec<Span>,
+    uses_variables: bool,
+}
+
+/// What the other units of a link may do to a module.
+enum Others<'n, 'a> {
+    /// It is in no link.
+    None,
+    /// They define these functions, in place of any weak one.
+    Define(&'n BTreeSet<&'a str>),
+    Unknown,
 }
 
 /// Whether kernels, or the host, can share something through `variable`.
@@ -69,6 +85,12 @@ pub(crate) fn is_state(variable: &Variable<'_>) -> bool {
     !own && !literal
 }
 
+/// Whether a name, by which the host finds things, means the same in all units of a link.
+fn is_unique(name: &str, linkage: Linkage) -> bool {
+    // nvcc goes on with a hash of the unit.
+    linkage != Linkage::Internal || name.starts_with("__nv_static_")
+}
+
 /// Whether it is data in global memory that this module defines.
 fn is_global_data(variable: &Variable<'_>) -> bool {
     variable.space == StateSpace::Global
@@ -78,11 +100,37 @@ fn is_global_data(variable: &Variable<'_>) -> bool {
 
 impl Split {
     /// Finds what each kernel of `module` needs. That must be as it was parsed.
-    pub fn new(module: &Module<'_>) -> Self {
+    pub fn new(module: &Module<'_>, options: &Options) -> Self {
+        let others = if options.relocatable {
+            Others::Unknown
+        } else {
+            Others::None
+        };
+        Self::among(module, &others, options)
+    }
+
+    /// Does that for each unit of a link that has PTX.
+    pub fn of_link(units: &[Unit<'_>], options: &Options) -> Result<Vec<Self>, ir::SyntaxError> {
+        let texts = units.iter().filter_map(Unit::ptx);
+        let modules = texts.map(ir::parse).collect::<Result<Vec<_>, _>>()?;
+        let functions = modules.iter().flat_map(|module| &module.functions);
+        let defined = functions.filter(|own| own.body.is_some() && own.linkage == Linkage::Visible);
+        let defined = defined.map(|own| own.name).collect();
+        let others = if units.iter().any(Unit::is_opaque) {
+            Others::Unknown
+        } else {
+            Others::Define(&defined)
+        };
+        let split = |module| Self::among(module, &others, options);
+        Ok(modules.iter().map(split).collect())
+    }
+
+    fn among(module: &Module<'_>, others: &Others<'_, '_>, options: &Options) -> Self {
         let (calls, index) = (CallGraph::new(module), Index::new(module));
-        let needs: Vec<_> = module.ids().map(|id| index.needs(id)).collect();
+        let needs = module.ids().map(|id| index.needs(id, others, options));
+        let needs: Vec<_> = needs.collect();
         let part = |kernel: FuncId| {
-            let (mut sharing, mut spans) = (Sharing::Nothing, Vec::new());
+            let (mut sharing, mut spans) = (Sharing::default(), Vec::new());
             for id in calls.reachable(kernel) {
                 let is_tied = calls.address_taken[id.index()] || calls.calls_indirectly[id.index()];
                 if is_tied || module.debug {
@@ -107,6 +155,7 @@ impl Split {
             kernels: kernels.collect(),
             common: index.common,
             variables: variables.map(|own| own.name.to_owned()).collect(),
+            uses_variables: needs.iter().any(|own| own.uses_variables),
         }
     }
 
@@ -197,21 +246,45 @@ impl<'m, 'a> Index<'m, 'a> {
         self.common.push(section.start..end);
     }
 
-    fn needs(&self, id: FuncId) -> Needs {
+    fn needs(&self, id: FuncId, others: &Others<'_, '_>, options: &Options) -> Needs {
         let function = &self.module.functions[id.index()];
+        let is_elsewhere = match (others, function.linkage) {
+            (Others::None, _) => false,
+            (Others::Unknown, _) => true,
+            (Others::Define(names), Linkage::Weak) => names.contains(function.name),
+            (Others::Define(_), _) if function.is_kernel => {
+                !is_unique(function.name, function.linkage)
+            }
+            (Others::Define(names), _) => {
+                let is_given =
+                    DRIVER_FUNCTIONS.contains(&function.name) || Library::replaces(function.name);
+                function.body.is_none() && (!is_given || names.contains(function.name))
+            }
+        };
         let mut needs = Needs {
-            sharing: Sharing::Nothing,
+            sharing: match function.body {
+                _ if is_elsewhere => Sharing::Module,
+                None if Library::replaces(function.name) => Sharing::Heap,
+                Some(_) if !function.is_kernel => Sharing::Code,
+                _ => Sharing::Variables,
+            },
             spans: self.functions[id.index()].clone(),
+            uses_variables: false,
         };
         let Some(body) = &function.body else {
-            if Library::replaces(function.name) {
-                needs.sharing = Sharing::Memory;
-            }
             return needs;
         };
-        if !function.is_kernel {
-            needs.sharing = Sharing::Code;
+        if !can_import_constants(self.module, function, options) {
+            needs.sharing = Sharing::Module;
         }
+        let can_import = |own: &Variable<'_>| {
+            let is_data = matches!(own.space, StateSpace::Global | StateSpace::Const);
+            let is_found = match others {
+                Others::None => own.linkage != Linkage::Extern,
+                _ => is_unique(own.name, own.linkage),
+            };
+            is_data && own.ty.is_some() && is_found
+        };
         let mut variables = BTreeSet::new();
         for instruction in &body.instructions {
             let callee = instruction.call().and_then(|call| call.callee());
@@ -223,15 +296,14 @@ impl<'m, 'a> Index<'m, 'a> {
                     if let SymbolKind::Module(index) = symbol.kind {
                         variables.insert(index);
                     }
-                    let sharing = match (symbol.kind, self.module.variable(function, symbol.kind)) {
-                        (SymbolKind::Function(id), _) if callee == Some(id) => Sharing::Nothing,
-                        (_, Some(variable)) if !is_state(variable) => Sharing::Nothing,
-                        (SymbolKind::Module(_), Some(own)) if is_global_data(own) => {
-                            Sharing::Memory
+                    match (symbol.kind, self.module.variable(function, symbol.kind)) {
+                        (SymbolKind::Function(id), _) if callee == Some(id) => {}
+                        (_, Some(variable)) if !is_state(variable) => {}
+                        (SymbolKind::Module(_), Some(own)) if can_import(own) => {
+                            needs.uses_variables |= own.space == StateSpace::Global;
                         }
-                        _ => Sharing::Module,
-                    };
-                    needs.sharing = needs.sharing.max(sharing);
+                        _ => needs.sharing = Sharing::Module,
+                    }
                 });
             }
         }
@@ -276,7 +348,7 @@ mod tests {
     #[test]
     fn a_kernel_keeps_what_it_needs_and_nothing_else() {
         let text = text(".shared .u32 v;", "mov.u64 %a, v;");
-        let split = Split::new(&parse(&text).unwrap());
+        let split = Split::new(&parse(&text).unwrap(), &Options::default());
         for (kernel, expected) in [
             ("calls", &["calls", "inner", "outer"][..]),
             ("alone", &["alone", "v"]),
@@ -301,25 +373,42 @@ mod tests {
     fn what_one_kernel_shares_does_not_tie_another() {
         let address = "mov.u64 %a, v;";
         for (variable, use_it, sharing) in [
-            (".shared .u32 v;", address, Sharing::Nothing),
+            (".shared .u32 v;", address, Sharing::Variables),
             (
                 ".global .b8 $str[2] = {97, 0};",
                 "mov.u64 %a, $str;",
-                Sharing::Nothing,
+                Sharing::Variables,
             ),
-            (".global .u32 v;", address, Sharing::Memory),
-            ("", "{ .param .b64 p; call free, (p); }", Sharing::Memory),
+            (".global .u32 v;", address, Sharing::Variables),
+            ("", "{ .param .b64 p; call free, (p); }", Sharing::Heap),
             (
                 ".const .u64 v = 1;",
                 "ld.const.u64 %a, [v];",
+                Sharing::Variables,
+            ),
+            (
+                ".const .u64 v[2];",
+                "mov.u64 %a, v; add.s64 %a, %a, 8; ld.const.u64 %a, [%a];",
+                Sharing::Variables,
+            ),
+            ("", "ld.const.u64 %a, [%a];", Sharing::Module),
+            (
+                ".const .u64 v;",
+                ".reg .b32 %r; mov.u32 %r, v;",
                 Sharing::Module,
             ),
+            (
+                ".const .u64 v;",
+                "mov.u64 %a, v; st.u64 [8], %a;",
+                Sharing::Module,
+            ),
+            ("", "cvta.to.const.u64 %a, %a;", Sharing::Module),
             (".global .texref v;", address, Sharing::Module),
             ("", ".global .u32 v; mov.u64 %a, v;", Sharing::Module),
             ("", "mov.u64 %a, spare;", Sharing::Module),
         ] {
             let text = text(variable, use_it);
-            let split = Split::new(&parse(&text).unwrap());
+            let split = Split::new(&parse(&text).unwrap(), &Options::default());
             assert_eq!(
                 Vec::from_iter(split.kernels()),
                 [("alone", sharing), ("calls", Sharing::Code)],
@@ -330,5 +419,41 @@ mod tests {
                 sharing == Sharing::Module
             );
         }
+    }
+
+    #[test]
+    fn in_a_link_a_kernel_leaves_only_with_what_no_other_unit_can_change() {
+        let header = ".version 8.0\n.target sm_90\n.address_size 64\n";
+        let other = format!("{header}.visible .func strong() {{ ret; }}");
+        let sharing = |declaration: &str, use_it: &str, third: &[Unit<'_>]| {
+            let text =
+                format!("{header}{declaration}\n.visible .entry k() {{ .reg .b64 %a; {use_it} }}");
+            let units = [&[Unit::Ptx(&text), Unit::Ptx(&other)], third].concat();
+            Split::of_link(&units, &Options::default()).unwrap()[0].sharing("k")
+        };
+        let (address, call) = ("mov.u64 %a, v;", "call strong;");
+        for (declaration, use_it, expected) in [
+            (".extern .global .u32 v;", address, Sharing::Variables),
+            (".visible .const .u32 v;", address, Sharing::Variables),
+            (".global .u32 v;", address, Sharing::Module),
+            (
+                ".extern .func vprintf();",
+                "call vprintf;",
+                Sharing::Variables,
+            ),
+            (".weak .func f() { ret; }", "call f;", Sharing::Code),
+            (".weak .func strong() { ret; }", call, Sharing::Module),
+            (".extern .func strong();", call, Sharing::Module),
+        ] {
+            assert_eq!(
+                sharing(declaration, use_it, &[]),
+                Some(expected),
+                "{declaration}"
+            );
+        }
+        assert_eq!(
+            sharing("", "", &[Unit::MachineCode(b"any")]),
+            Some(Sharing::Module)
+        );
     }
 }

@@ -1,17 +1,81 @@
-//! Lets a kernel that is compiled apart from its module use that module's global variables.
+//! Lets a kernel that is compiled apart from its module use that module's variables.
 //!
 //! The host writes their addresses into a constant table. Each function starts by loading those
 //! that it uses, into registers of the variables' names.
+//!
+//! No module can see another's constant bank. But a bank is ordinary memory, so the kernel reads its
+//! constants from there with global loads. A copy of the bank would have to be made before each launch,
+//! since kernels can write to it too.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use super::Result;
-use crate::device::symbol;
-use crate::ir::{At, Item, ItemKind, Operand, SymbolKind};
+use crate::device::{is_library_symbol, symbol};
+use crate::ir::{
+    At, Function, Instruction, Item, ItemKind, Module, Operand, StateSpace, SymbolKind,
+};
 use crate::pipeline::Context;
 use crate::split::is_state;
-use crate::{Entries, Imports};
+use crate::{Entries, Imports, Options};
+
+/// The mnemonic that does to a global address what `instruction` does to a constant one.
+fn in_global_memory(instruction: &Instruction<'_>) -> Option<String> {
+    let mnemonic = instruction.mnemonic.trim_ascii_end();
+    let is_plain = instruction.modifiers().count() == 2 + usize::from(instruction.lanes() > 1);
+    match mnemonic.strip_prefix("ld.const.") {
+        Some(rest) if is_plain => Some(format!("ld.global.nc.{rest}")),
+        _ => (mnemonic == "cvta.const.u64").then(|| "cvta.global.u64".to_owned()),
+    }
+}
+
+/// Whether `function` does the same if the addresses of constants are global ones: it takes each from
+/// a variable, keeps it in 64 bits, and only loads through it or makes it generic.
+pub(crate) fn can_import_constants(
+    module: &Module<'_>,
+    function: &Function<'_>,
+    options: &Options,
+) -> bool {
+    let Some(body) = &function.body else {
+        return true;
+    };
+    let is_constant = |kind| match kind {
+        SymbolKind::Module(index) => module.variables[index].space == StateSpace::Const,
+        _ => false,
+    };
+    let mut addresses = BTreeSet::new();
+    loop {
+        let (known, mut has_strangers) = (addresses.len(), false);
+        for instruction in &body.instructions {
+            let mut has_address = false;
+            let written = usize::from(instruction.destination().is_some());
+            for operand in &instruction.operands[written..] {
+                operand.for_each_leaf(&mut |leaf| match leaf {
+                    Operand::Symbol(symbol, _) => has_address |= is_constant(symbol.kind),
+                    Operand::Register(register) => has_address |= addresses.contains(register),
+                    _ => {}
+                });
+            }
+            if instruction.spaces().any(|own| own == StateSpace::Const) {
+                // A suppressed read beyond a variable cannot fault in the bank, but could outside.
+                if options.permissive || in_global_memory(instruction).is_none() {
+                    return false;
+                }
+                has_strangers |= !has_address;
+            } else if has_address && instruction.opcode != "setp" {
+                let is_sum =
+                    ["mov", "add", "sub", "mad", "or", "selp"].contains(&instruction.opcode);
+                match instruction.writes()[..] {
+                    [result] if is_sum && body[result].ty.bits == 64 => addresses.insert(result),
+                    _ => return false,
+                };
+            }
+        }
+        if addresses.len() == known {
+            return !has_strangers;
+        }
+    }
+}
 
 pub fn replace_variables(context: &mut Context<'_, '_>) -> Result {
     let Context {
@@ -31,21 +95,46 @@ pub fn replace_variables(context: &mut Context<'_, '_>) -> Result {
         .iter()
         .map(|&own| variables[own].name.to_owned())
         .collect();
+    let moves = (imported.iter()).any(|&own| variables[own].space == StateSpace::Const);
+    // No load tells which variable it is for, so the compiler's own constants must move as well.
+    for index in (0..variables.len()).filter(|_| moves) {
+        let literal = &editor.module.variables[index];
+        if literal.space == StateSpace::Const && !is_state(literal) {
+            let qualifiers = editor.keep(&literal.qualifiers.replacen(".const", ".global", 1));
+            let literal = &mut editor.module.variables[index];
+            (literal.space, literal.qualifiers) = (StateSpace::Global, qualifiers);
+        }
+    }
     let table = symbol(options.tag, "imports");
     editor.insert(
         0,
         &format!(".visible .const .align 8 .u64 {table}[{}];", names.len()),
     )?;
-    editor.edit_all(|_, function, _, edits| {
+    editor.edit_all(|editor, _, body, edits| {
         let mut slots = BTreeSet::new();
-        for operand in function.instructions().flat_map(|inst| &inst.operands) {
-            operand.for_each_leaf(&mut |leaf| {
-                if let Operand::Symbol(symbol, _) = leaf
-                    && let SymbolKind::Module(index) = symbol.kind
-                {
-                    slots.extend(imported.binary_search(&index));
-                }
-            });
+        for (id, instruction) in body.iter() {
+            let mut is_library = false;
+            for operand in &instruction.operands {
+                operand.for_each_leaf(&mut |leaf| {
+                    let Operand::Symbol(symbol, _) = leaf else {
+                        return;
+                    };
+                    is_library |= is_library_symbol(symbol.name);
+                    if let SymbolKind::Module(index) = symbol.kind {
+                        slots.extend(imported.binary_search(&index));
+                    }
+                });
+            }
+            if let Some(mnemonic) = in_global_memory(instruction).filter(|_| moves && !is_library) {
+                let mnemonic = editor.keep(&mnemonic);
+                edits.set(
+                    id,
+                    Instruction {
+                        mnemonic,
+                        ..instruction.clone()
+                    },
+                );
+            }
         }
         for slot in slots {
             let (name, offset) = (&names[slot], slot * size_of::<u64>());

@@ -69,7 +69,7 @@ pub(super) fn module(modules: &Modules, loaded: &Loaded) {
             Finder::Module
         };
         let _relaxed = Relaxed::new();
-        for (name, own) in finder.own(modules, loaded.image).unwrap_or_default() {
+        for (name, own) in finder.own(loaded.image).unwrap_or_default() {
             finder.register(modules, loaded.image, &name, own);
             function(modules, own);
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpusafe_container::{self as container, CompileOptions, Cubin, Kind, Selected};
 use gpusafe_options::OnError;
 use gpusafe_ptx::split::{Sharing, Split};
-use gpusafe_ptx::{Instrumented, ModulePlan, Options, ir};
+use gpusafe_ptx::{Entries, Instrumented, ModulePlan, Options, Unit, ir};
 use gpusafe_report::{closed_ptx, closed_reason};
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,8 @@ use super::Modules;
 use super::frames::Measured;
 use super::job::{self, Notice, Refusal, Subject};
 use super::key::Key;
-use super::{compiler, occupancy, relink};
+use super::relink::{self, Source};
+use super::{compiler, occupancy};
 use crate::contexts::stack::Frames;
 
 /// The most PTX that a module may have. Parsing takes about twenty times that in memory.
@@ -48,8 +49,10 @@ pub struct Built {
 pub struct Form {
     /// What CUDA loads in place of the program's image, if anything.
     pub whole: Option<Built>,
-    /// Set if some kernels are compiled apart, when they are launched.
-    pub split: Option<Split>,
+    /// For each unit with PTX, the kernels that are compiled apart when they are launched.
+    pub splits: Vec<Split>,
+    /// Up to this, what a kernel shares leaves it without checks in the module that CUDA has.
+    pub unchecked: Option<Sharing>,
 }
 
 /// The checked form of `request`, or why there is none.
@@ -165,44 +168,71 @@ pub fn machine_code(request: &Request<'_>) -> Option<Vec<u8>> {
     (code.kind == Kind::Cubin).then(|| code.bytes.into_owned())
 }
 
+/// The PTX of each unit of `request` that has some, in the order of [`Form::splits`].
+pub fn texts(request: &Request<'_>) -> Result<Vec<Selected>, Refusal> {
+    match relink::sources(request) {
+        Some(sources) => Ok(sources?.into_iter().filter_map(Source::ptx).collect()),
+        None => Ok(vec![select(
+            request.image,
+            request.sm,
+            &request.jit_options,
+        )?]),
+    }
+}
+
+/// Whether a module of these `splits`, with so many `bytes` of PTX, must be compiled at load.
+fn needs_whole(splits: &[Split], bytes: usize, notice: &Notice) -> bool {
+    let kernels = splits.iter().flat_map(Split::kernels);
+    let most_shared = kernels.max_by_key(|&(_, sharing)| sharing);
+    notice.rename(Subject::Module(most_shared.map(|(name, _)| name.into())));
+    let needs_padding = |split: &Split| {
+        split.uses_variables || (!split.variables.is_empty() && bytes <= LARGE_PTX_BYTES)
+    };
+    most_shared.is_some_and(|(_, sharing)| sharing > Sharing::Code)
+        || splits.iter().any(needs_padding)
+}
+
 fn make(
     modules: &Modules,
     request: &Request<'_>,
     tag: u64,
     notice: &Notice,
 ) -> Result<Form, Refusal> {
-    if let Some(linked) = relink::make(modules, request, tag, notice) {
-        return Ok(Form {
-            whole: Some(linked?),
-            split: None,
-        });
+    let mut options = options(modules, request.sm, tag, BTreeMap::new());
+    let form = |splits, whole: Option<Built>, in_whole| Form {
+        splits,
+        unchecked: whole.as_ref().map_or(Some(Sharing::Code), |_| in_whole),
+        whole,
+    };
+    if let Some(sources) = relink::sources(request).transpose()? {
+        let units: Vec<_> = sources.iter().map(Source::unit).collect();
+        let splits = Split::of_link(&units, &options)?;
+        let bytes = units.iter().filter_map(Unit::ptx).map(str::len).sum();
+        let is_needed = needs_whole(&splits, bytes, notice) || units.iter().any(Unit::is_opaque);
+        let whole = is_needed.then(|| relink::link(modules, request, sources, tag));
+        // Any kernel of a link may be launched by another.
+        return Ok(form(splits, whole.transpose()?, None));
     }
     let source = select(request.image, request.sm, &request.jit_options)?;
     // A closed library that is linked statically is known by the names of its kernels.
     if let Some(library) = closed_ptx(&source.ptx) {
         return Err(Refusal::Settled(closed_reason(library)));
     }
-    let split = Split::new(&ir::parse(within(MAX_MODULE_BYTES, &source.ptx)?)?);
-    let is_relocatable = source.options.relocatable;
-    let most_shared = split.kernels().max_by_key(|&(_, sharing)| sharing);
-    let needs_whole = is_relocatable
-        || most_shared.is_some_and(|(_, sharing)| sharing > Sharing::Code)
-        || (!split.variables.is_empty() && source.ptx.len() <= LARGE_PTX_BYTES);
-    notice.rename(Subject::Module(most_shared.map(|(name, _)| name.into())));
-    let split = Some(split).filter(|_| !is_relocatable);
-    let whole = || make_whole(modules, request, &source, split.as_ref(), tag);
-    Ok(Form {
-        whole: needs_whole.then(whole).transpose()?,
-        split,
-    })
+    options.relocatable = source.options.relocatable;
+    let module = ir::parse(within(MAX_MODULE_BYTES, &source.ptx)?)?;
+    let splits = vec![Split::new(&module, &options)];
+    drop(module);
+    let whole = (needs_whole(&splits, source.ptx.len(), notice) || options.relocatable)
+        .then(|| make_whole(modules, request, &source, &splits[0], tag));
+    Ok(form(splits, whole.transpose()?, Some(Sharing::Variables)))
 }
 
-/// The module with its variables padded, and checks in each kernel that shares anything.
+/// The module with its variables padded, and checks in each kernel that shares more than those.
 fn make_whole(
     modules: &Modules,
     request: &Request<'_>,
     source: &Selected,
-    split: Option<&Split>,
+    split: &Split,
     tag: u64,
 ) -> Result<Built, Refusal> {
     let compile_original = || {
@@ -213,13 +243,11 @@ fn make_whole(
     let original = machine_code(request).map_or_else(compile_original, Ok)?;
     let mut options = options(modules, request.sm, tag, registers(&original)?);
     options.relocatable = source.options.relocatable;
-    for (kernel, sharing) in split.iter().flat_map(|split| split.kernels()) {
-        match sharing {
-            Sharing::Nothing => options.skip.insert(kernel.into()),
-            Sharing::Code | Sharing::Memory => options.without_variants.insert(kernel.into()),
-            Sharing::Module => continue,
-        };
-    }
+    options.entries = Entries::Lookups;
+    let apart = split
+        .kernels()
+        .filter(|&(_, own)| own == Sharing::Variables);
+    options.skip.extend(apart.map(|(name, _)| name.into()));
     let mut built = Built::from(compile(&source.ptx, source, &options)?);
     if occupancy::keep(&options.registers, &mut built.cubin).is_err() {
         // The driver's compiler may give an unchanged kernel more registers than the toolkit's did.

@@ -12,13 +12,11 @@ use super::machine::{CheckedCopy, Details, MachineKernel};
 use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan, ahead};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuFuncGetParamInfo, cuKernelGetFunction, cuKernelGetParamInfo};
-use crate::cuda::{self, ContextHandle, Entered, Function, Relaxed, Result, Stream, get};
+use crate::cuda::{self, ContextHandle, Entered, Function, Relaxed, Stream, get};
 
 /// What a handle stands for.
 pub struct Entry {
     pub kernel: &'static Kernel,
-    /// Handles of the same kind for those of the plan's variants that are in its own module.
-    pub variants: Vec<Function>,
     /// A `CUfunction` has a context; a `CUkernel` has none.
     pub context: Option<ContextHandle>,
     pub(super) loaded: Option<Arc<Loaded>>,
@@ -76,7 +74,6 @@ impl Entry {
     fn bare(kernel: &'static Kernel, context: Option<ContextHandle>) -> Self {
         Self {
             kernel,
-            variants: Vec::new(),
             context,
             loaded: None,
             lazy: None,
@@ -162,8 +159,7 @@ impl Entry {
     /// The parameters to read from a launch, if that can go to anything but the program's function.
     #[inline]
     pub fn params(&self) -> Option<&'static [Param]> {
-        let has_choice =
-            !self.variants.is_empty() || self.instance.is_some() || self.copy.is_some();
+        let has_choice = self.instance.is_some() || self.copy.is_some();
         self.kernel
             .plan
             .as_ref()
@@ -212,11 +208,7 @@ impl Entry {
                 if let Some(variant) = variant {
                     plan.number_launch(variant, details.position, extra);
                 }
-                let function = match self.instance {
-                    Some(_) => None,
-                    None => Some(*self.variants.get(variant?)?),
-                };
-                Some(Choice::in_ptx(plan, variant, function))
+                Some(Choice::in_ptx(plan, variant, None))
             }
             Plan::MachineCode(plan) => {
                 let copy = self.copy.as_ref()?;
@@ -306,22 +298,9 @@ impl Entry {
         if let Some(loaded) = &self.loaded {
             loaded.set_up(modules, context);
         }
-        // Loading a kernel may wait for running ones. That must happen now, when the program
-        // expects it, and not at some later launch that picks another variant.
         let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
-        if self.context.is_none() {
-            let _ = self.variant_functions();
-        }
         ahead::libraries(modules);
         self.ready.lock().push(context.id);
-    }
-
-    /// The functions of a `CUkernel`'s variants in the current context.
-    fn variant_functions(&self) -> Result<Vec<Function>> {
-        self.variants
-            .iter()
-            .map(|&kernel| get(|function| cuKernelGetFunction(function, kernel)))
-            .collect()
     }
 }
 
@@ -380,17 +359,13 @@ pub(super) fn enter(
     kernel: &'static Kernel,
     loaded: &Arc<Loaded>,
     context: Option<ContextHandle>,
-    variants: impl FnOnce() -> Result<Vec<Function>>,
 ) {
     if modules.known(function).is_some_and(|entry| {
         std::ptr::eq(entry.kernel, kernel) && entry.belongs_to(loaded) && entry.context == context
     }) {
         return;
     }
-    let entry = Entry {
-        variants: variants().unwrap_or_default(),
-        ..Entry::in_module(modules, kernel, context, Some(loaded.clone()))
-    };
+    let entry = Entry::in_module(modules, kernel, context, Some(loaded.clone()));
     modules.entries.write().insert(function, Arc::new(entry));
 }
 
@@ -398,13 +373,6 @@ pub(super) fn function_of_kernel(modules: &Modules, function: Function, kernel: 
     if let Some(entry) = modules.known(kernel)
         && let Some(loaded) = &entry.loaded
     {
-        enter(
-            modules,
-            function,
-            entry.kernel,
-            loaded,
-            home(modules),
-            || entry.variant_functions(),
-        );
+        enter(modules, function, entry.kernel, loaded, home(modules));
     }
 }

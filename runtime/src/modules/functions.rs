@@ -1,5 +1,5 @@
 //! The calls that hand out function and kernel handles, or change their settings. The program sees
-//! only its own; each may have hidden variants.
+//! only its own, and not the checked copies that a module may hold.
 
 use std::ffi::{CString, c_char};
 use std::sync::Arc;
@@ -41,15 +41,7 @@ impl Finder {
             Self::Module => home(modules),
             Self::Library => None,
         };
-        enter(modules, function, kernel, &loaded, context, || {
-            let Ok(Plan::Ptx(plan)) = kernel.plan else {
-                return Ok(Vec::new());
-            };
-            plan.variants
-                .iter()
-                .map(|variant| self.find(image, &variant.name))
-                .collect()
-        });
+        enter(modules, function, kernel, &loaded, context);
     }
 
     fn found<F: Copy>(
@@ -89,34 +81,19 @@ impl Finder {
     }
 
     /// The program's own kernels among those that the driver lists, with their names.
-    pub(super) fn own(self, modules: &Modules, image: Image) -> Result<Vec<(String, Function)>> {
+    pub(super) fn own(self, image: Image) -> Result<Vec<(String, Function)>> {
         let functions = self.list(image)?;
-        let loaded = modules.images.read().get(&image).cloned();
-        let units = loaded
-            .iter()
-            .flat_map(|loaded| loaded.units.iter().flatten());
-        let plans = units.flat_map(|unit| &unit.plan.kernels);
-        let hidden: rustc_hash::FxHashSet<&str> = plans
-            .flat_map(|plan| &plan.variants)
-            .map(|variant| variant.name.as_str())
-            .collect();
         let named = functions
             .into_iter()
             .map(|function| (cuda::kernel_name(function).unwrap_or_default(), function));
         Ok(named
-            .filter(|(name, _)| !hidden.contains(name.as_str()) && !name.contains("__gpusafe_"))
+            .filter(|(name, _)| !name.contains("__gpusafe_"))
             .collect())
     }
 
-    fn count<F: Copy>(
-        self,
-        modules: &Modules,
-        call: &Call<'_, F>,
-        out: Out<u32>,
-        image: Image,
-    ) -> Status {
+    fn count<F: Copy>(self, call: &Call<'_, F>, out: Out<u32>, image: Image) -> Status {
         call.then(|| {
-            if let Ok(Ok(count)) = self.own(modules, image).map(|own| own.len().try_into()) {
+            if let Ok(Ok(count)) = self.own(image).map(|own| own.len().try_into()) {
                 out.set(count);
             }
         })
@@ -130,7 +107,7 @@ impl Finder {
         room: u32,
         image: Image,
     ) -> Status {
-        let Some(own) = self.own(modules, image).ok().filter(|_| !out.is_null()) else {
+        let Some(own) = self.own(image).ok().filter(|_| !out.is_null()) else {
             return call.forward();
         };
         for (index, (name, function)) in own.into_iter().take(room as usize).enumerate() {
@@ -176,31 +153,13 @@ fn module_found(modules: &Modules, module: Option<Image>, function: Function) {
     }
 }
 
-/// Makes a setting on `function`, and then on its variants.
-fn mirror<F: Copy>(
-    modules: &Modules,
-    call: &Call<'_, F>,
-    function: Function,
-    cache_config: Option<u32>,
-    set: impl Fn(F, Function) -> Status,
-) -> Status {
-    let status = call.forward();
-    let Some(entry) = modules.known(function).filter(|_| status.is_ok()) else {
-        return status;
+/// Notes a setting on `function`, for the code that stands in for it.
+fn changed(modules: &Modules, function: Function, cache_config: Option<u32>) {
+    let Some(entry) = modules.known(function) else {
+        return;
     };
-    entry
-        .machine
-        .iter()
-        .for_each(|machine| machine.changed(cache_config));
-    entry
-        .lazy
-        .iter()
-        .for_each(|lazy| lazy.changed(cache_config));
-    for &variant in &entry.variants {
-        // A variant that refuses may fail to launch, and then the original runs.
-        let _ = call.with(|driver| set(driver, variant));
-    }
-    status
+    (entry.machine.iter()).for_each(|machine| machine.changed(cache_config));
+    (entry.lazy.iter()).for_each(|lazy| lazy.changed(cache_config));
 }
 
 hooks! {
@@ -209,8 +168,8 @@ hooks! {
         |modules, call| Finder::Module.found(modules, call, out, module, name);
     fn cuLibraryGetKernel(out: Out<Function>, library: Image, name: *const c_char) =
         |modules, call| Finder::Library.found(modules, call, out, library, name);
-    fn cuModuleGetFunctionCount(out: Out<u32>, module: Image) = |modules, call| Finder::Module.count(modules, call, out, module);
-    fn cuLibraryGetKernelCount(out: Out<u32>, library: Image) = |modules, call| Finder::Library.count(modules, call, out, library);
+    fn cuModuleGetFunctionCount(out: Out<u32>, module: Image) = |_modules, call| Finder::Module.count(call, out, module);
+    fn cuLibraryGetKernelCount(out: Out<u32>, library: Image) = |_modules, call| Finder::Library.count(call, out, library);
     fn cuModuleEnumerateFunctions(out: *mut Function, room: u32, module: Image) =
         |modules, call| Finder::Module.enumerate(modules, call, out, room, module);
     fn cuLibraryEnumerateKernels(out: *mut Function, room: u32, library: Image) =
@@ -225,18 +184,13 @@ hooks! {
     fn cuFuncGetModule(out: Out<Image>, function: Function) =
         |modules, call| call.then(|| module_found(modules, out.get(), function));
     fn cuFuncSetAttribute(function: Function, attribute: u32, value: i32) =
-        // SAFETY: the program's own call, for another function.
-        |modules, call| mirror(modules, call, function, None, |driver, variant| unsafe { driver(variant, attribute, value) });
+        |modules, call| call.then(|| changed(modules, function, None));
     fn cuFuncSetCacheConfig(function: Function, config: u32) =
-        // SAFETY: the program's own call, for another function.
-        |modules, call| mirror(modules, call, function, Some(config), |driver, variant| unsafe { driver(variant, config) });
+        |modules, call| call.then(|| changed(modules, function, Some(config)));
     fn cuFuncSetSharedMemConfig(function: Function, config: u32) =
-        // SAFETY: the program's own call, for another function.
-        |modules, call| mirror(modules, call, function, None, |driver, variant| unsafe { driver(variant, config) });
+        |modules, call| call.then(|| changed(modules, function, None));
     fn cuKernelSetAttribute(attribute: u32, value: i32, kernel: Function, device: i32) =
-        // SAFETY: the program's own call, for another kernel.
-        |modules, call| mirror(modules, call, kernel, None, |driver, variant| unsafe { driver(attribute, value, variant, device) });
+        |modules, call| call.then(|| changed(modules, kernel, None));
     fn cuKernelSetCacheConfig(kernel: Function, config: u32, device: i32) =
-        // SAFETY: the program's own call, for another kernel.
-        |modules, call| mirror(modules, call, kernel, Some(config), |driver, variant| unsafe { driver(variant, config, device) });
+        |modules, call| call.then(|| changed(modules, kernel, Some(config)));
 }

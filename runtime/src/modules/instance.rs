@@ -133,8 +133,8 @@ impl Loaded {
     pub(super) fn set_up(&self, modules: &Modules, context: &Context) {
         let unpadded = match (&self.units, &self.lazy, &self.machine) {
             (Err(_), Some(lazy), _) => lazy.variables(),
-            (Err(_), None, Some(code)) => code.variables(),
-            _ => &[],
+            (Err(_), None, Some(code)) => code.variables().to_vec(),
+            _ => Vec::new(),
         };
         if self.units.is_err() && unpadded.is_empty() {
             return;
@@ -162,7 +162,7 @@ impl Loaded {
         }
         set_environments(modules, context, &environments, heap.as_ref());
         let mut variables = Vec::new();
-        for name in plans().flat_map(|plan| &plan.globals).chain(unpadded) {
+        for name in plans().flat_map(|plan| &plan.globals).chain(&unpadded) {
             if let Ok((base, taken)) = self.variable(name)
                 && let Some(size @ 1..) = taken.checked_sub(self.padding(name))
             {

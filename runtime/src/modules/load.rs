@@ -140,8 +140,12 @@ fn checked_form(
     }
     let key = Key::of(modules, &request);
     Ok(match build::build(modules, &request, key) {
-        Ok(Form { whole, split }) => Choice {
-            lazy: split.map(|split| LazyModule::new(&request, key, split, whole.is_some())),
+        Ok(Form {
+            whole,
+            splits,
+            unchecked,
+        }) => Choice {
+            lazy: Some(LazyModule::new(&request, key, splits, unchecked)),
             whole: whole.ok_or_else(|| "it is not in its module's PTX".into()),
             machine,
         },

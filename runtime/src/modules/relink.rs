@@ -4,43 +4,52 @@
 use std::sync::Arc;
 
 use gpusafe_container::{self as container, Cubin, Selected};
-use gpusafe_ptx::{Link, Options, Unit};
+use gpusafe_ptx::{Entries, Link, Options, Unit};
 use gpusafe_report::closed_ptx;
 
 use super::Modules;
 use super::build::{self, Built, Request};
 use super::compiler::{self, Input};
 use super::frames::Measured;
-use super::job::{self, Notice, Refusal, Subject};
+use super::job::{self, Refusal};
 use super::{occupancy, threads};
 
 /// One input of the new link.
-enum Source {
+pub enum Source {
     Ptx(Selected),
     MachineCode(Vec<u8>),
 }
 
-/// The checked form of `request`. None if that was not linked, or does not tell from what.
-pub fn make(
-    modules: &Modules,
-    request: &Request<'_>,
-    tag: u64,
-    notice: &Notice,
-) -> Option<Result<Built, Refusal>> {
+impl Source {
+    pub fn unit(&self) -> Unit<'_> {
+        match self {
+            Self::Ptx(selected) => Unit::Ptx(&selected.ptx),
+            Self::MachineCode(code) => Unit::MachineCode(code),
+        }
+    }
+
+    pub fn ptx(self) -> Option<Selected> {
+        match self {
+            Self::Ptx(selected) => Some(selected),
+            Self::MachineCode(_) => None,
+        }
+    }
+}
+
+/// The units of `request`, unless none has PTX. None if it was not linked, or does not tell from what.
+pub fn sources(request: &Request<'_>) -> Option<Result<Vec<Source>, Refusal>> {
     if !request.units.is_empty() {
-        return Some(link(modules, request, tag, notice));
+        return Some(select(request));
     }
     let (units, options) = Cubin::parse(request.image).ok()?.linked_ptx()?;
-    let request = Request {
+    Some(select(&Request {
         units: units.iter().map(String::as_bytes).collect(),
         jit_options: options.command_line(),
         ..*request
-    };
-    Some(link(modules, &request, tag, notice))
+    }))
 }
 
-/// The units of `request`, unless none has PTX.
-fn sources(request: &Request<'_>) -> Result<Vec<Source>, Refusal> {
+fn select(request: &Request<'_>) -> Result<Vec<Source>, Refusal> {
     let (mut sources, mut refusal) = (Vec::new(), None);
     for unit in &request.units {
         if matches!(Input::of(unit), Input::HostObject | Input::HostArchive) {
@@ -68,23 +77,20 @@ fn sources(request: &Request<'_>) -> Result<Vec<Source>, Refusal> {
     Err(refusal.map_or_else(only_machine_code, Refusal::from))
 }
 
-fn link(
+/// The checked form of `request`, whose units are `sources`.
+pub fn link(
     modules: &Modules,
     request: &Request<'_>,
+    sources: Vec<Source>,
     tag: u64,
-    notice: &Notice,
 ) -> Result<Built, Refusal> {
     let original = build::machine_code(request);
     let registers = original.as_deref().map(build::registers).transpose()?;
     let registers = registers.unwrap_or_default();
-    notice.rename(Subject::Module(registers.keys().next().cloned()));
-    let sources = sources(request)?;
-    let units = sources.iter().map(|source| match source {
-        Source::Ptx(selected) => Unit::Ptx(&selected.ptx),
-        Source::MachineCode(code) => Unit::MachineCode(code),
-    });
+    let units = sources.iter().map(Source::unit);
     let options = Options {
         relocatable: true,
+        entries: Entries::Lookups,
         linked_alone: sources.len() == 1,
         link: Some(Arc::new(Link::survey(&Vec::from_iter(units), &registers))),
         ..build::options(modules, request.sm, tag, registers.clone())

@@ -203,7 +203,9 @@ impl<'a> Subject<'a> {
     pub fn compare_apart(&self, gpu: &Gpu, call: &Call) -> Result<Option<Entry>> {
         let mut loaded = gpu.clone();
         let original = Program::load(&mut loaded, self.original)?;
-        let Some(part) = Split::new(&original.module).text(self.original, &call.kernel) else {
+        let Some(part) =
+            Split::new(&original.module, &self.options).text(self.original, &call.kernel)
+        else {
             return Ok(None);
         };
         let with = |entries| Options {

@@ -1,6 +1,12 @@
 // A profiler sees each launch under the kernel's own name, whichever checks the launch has.
 //
 // nvcc: -ldl
+//
+// case: linked
+// nvcc: -ldl -rdc=true
+//
+// case: debug
+// nvcc: -ldl -G
 
 #include <dlfcn.h>
 
@@ -37,12 +43,24 @@ __global__ void profiled_gather(int *out, const int *order) { out[threadIdx.x] =
 
 __global__ void profiled_sum(const int *in) { atomicAdd(&TOTAL, in[in[threadIdx.x]]); }
 
+__constant__ int STEPS[4] = {1, 2, 3, 4};
+
+__global__ void profiled_step(int *values) { values[threadIdx.x] += STEPS[values[threadIdx.x] & 3]; }
+
+__device__ int twice(int value) { return 2 * value; }
+__device__ int (*CHOSEN)(int) = twice;
+
+__global__ void profiled_apply(int *values) { values[threadIdx.x] = CHOSEN(values[threadIdx.x]); }
+
 int main() {
     int *order = device_array<int>(64), *out = device_array<int>(64), total;
     subscribe();
     profiled_fill<<<1, 64>>>(order);
     profiled_gather<<<1, 64>>>(out, order);
     profiled_sum<<<1, 64>>>(out);
+    profiled_step<<<1, 64>>>(out);
+    profiled_apply<<<1, 64>>>(out);
+    print_digest("out", out, 64);
     CHECK(cudaMemcpyFromSymbol(&total, TOTAL, sizeof total));
     printf("%d\n", total);
 }

@@ -135,6 +135,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             return;
         }
         let has_variants = function.is_kernel
+            && self.survey.options.entries != Entries::Lookups
             && subject
                 .needs(&checked)
                 .iter()
@@ -249,39 +250,20 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
         plan
     }
 
-    /// The variants worth their time to compile: one for launches without a proof, and one for each
-    /// tier of the proof.
+    /// The tiers that get variants: none for launches without a proof, and each of the proof.
     fn tiers(&self, subject: &Subject<'_, '_>) -> Vec<Option<Tier>> {
-        let options = self.survey.options;
-        match options.entries {
-            Entries::Only(Entry::Variant { tier, .. }) => return vec![tier],
-            Entries::Only(Entry::Lookup) => return Vec::new(),
-            _ if options
-                .without_variants
-                .contains(subject.analysis.function.name) =>
-            {
-                return Vec::new();
-            }
-            _ => {}
+        let proved = subject.ranges.proof.iter().flat_map(|proof| proof.tiers());
+        match self.survey.options.entries {
+            Entries::All => [None]
+                .into_iter()
+                .chain(proved.copied().map(Some))
+                .collect(),
+            Entries::Only(Entry::Variant { tier, .. }) => vec![tier],
+            Entries::Only(Entry::Lookup) | Entries::Lookups => Vec::new(),
         }
-        let proved = subject
-            .ranges
-            .proof
-            .as_ref()
-            .map_or(&[][..], |proof| proof.tiers());
-        // Only a buggy launch should fail a certain proof, and the original entry will do for that.
-        let spared = proved.first() == Some(&Tier::Certain)
-            && self.survey.is_large
-            && options.entries == Entries::Together;
-        (!spared)
-            .then_some(None)
-            .into_iter()
-            .chain(proved.iter().copied().map(Some))
-            .collect()
     }
 
     /// The variants of one tier, the faster last. That is for launches whose pointers the host vouches for.
-    /// Where each is compiled only when a launch needs it, there is one for the others too.
     fn variants(
         &mut self,
         subject: &Subject<'_, '_>,

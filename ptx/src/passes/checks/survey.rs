@@ -12,18 +12,11 @@ use crate::range::{self, Ranges};
 use crate::roots::Root;
 use crate::{Operation, Options, Site};
 
-/// The work for ptxas, in instructions, above which a further copy of each kernel is felt at start-up.
-const LARGE_MODULE: usize = 4000;
-/// What any kernel takes, in the same measure.
-const WORK_PER_KERNEL: usize = 100;
-
 /// What is known about a module's functions as a whole.
 pub(super) struct Survey<'m, 'a> {
     pub module: &'m Module<'a>,
     pub options: &'m Options,
     pub calls: CallGraph,
-    /// It takes long to compile.
-    pub is_large: bool,
     /// For each function, the checked kernels that can reach it.
     kernels: Vec<Vec<u32>>,
     /// For each function, whether it gets checks.
@@ -60,18 +53,10 @@ impl<'m, 'a> Survey<'m, 'a> {
                 && (function.name == "free"
                     || (options.relocatable && function.name.starts_with("_Z")))
         });
-        let bodies = functions
-            .iter()
-            .filter_map(|function| function.body.as_ref());
-        let is_large = bodies
-            .map(|body| body.instructions.len() + WORK_PER_KERNEL)
-            .sum::<usize>()
-            > LARGE_MODULE;
         Self {
             module,
             options,
             calls,
-            is_large,
             kernels,
             wanted,
             frees,

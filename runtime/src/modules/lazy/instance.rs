@@ -280,14 +280,12 @@ impl KernelInstance {
             let function = function.inspect_err(|_| unload(modules, module))?;
             if index.is_none() {
                 // A graph's node may be given this one.
-                let none = || Ok(Vec::new());
                 enter(
                     modules,
                     function,
                     planned.kernel,
                     &loaded,
                     Some(self.context),
-                    none,
                 );
             }
             Ok(Variant {

@@ -30,8 +30,8 @@ use crate::modules::Modules;
 /// The kernels of one module that are compiled apart from it.
 pub struct LazyModule {
     source: Arc<Source>,
-    /// CUDA has a rewritten module, whose kernels have checks if they share anything.
-    is_rewritten: bool,
+    /// As [`Form::unchecked`](super::build::Form::unchecked).
+    unchecked: Option<Sharing>,
     kernels: Mutex<FxHashMap<String, Arc<LazyKernel>>>,
 }
 
@@ -64,22 +64,27 @@ struct PerContext {
 }
 
 impl LazyModule {
-    pub(super) fn new(request: &Request<'_>, key: Key, split: Split, is_rewritten: bool) -> Self {
+    pub(super) fn new(
+        request: &Request<'_>,
+        key: Key,
+        splits: Vec<Split>,
+        unchecked: Option<Sharing>,
+    ) -> Self {
         Self {
-            source: Arc::new(Source::new(request, key, split)),
-            is_rewritten,
+            source: Arc::new(Source::new(request, key, splits)),
+            unchecked,
             kernels: Mutex::default(),
         }
     }
 
     /// The kernel of this name, unless it cannot leave its module.
     pub(super) fn kernel(&self, name: &str) -> Option<Arc<LazyKernel>> {
-        let sharing = (self.source.split.sharing(name)).filter(|&own| own < Sharing::Module)?;
+        let sharing = (self.source.sharing(name)).filter(|&own| own < Sharing::Module)?;
         let new = || {
             let common = Common {
                 name: name.to_owned(),
                 source: self.source.clone(),
-                has_original: !self.is_rewritten || sharing == Sharing::Nothing,
+                has_original: Some(sharing) <= self.unchecked,
                 changes: AtomicU32::new(0),
                 cache_config: AtomicU32::new(0),
             };
@@ -93,8 +98,8 @@ impl LazyModule {
     }
 
     /// The names of the program's variables in global memory.
-    pub(super) fn variables(&self) -> &[String] {
-        &self.source.split.variables
+    pub(super) fn variables(&self) -> Vec<String> {
+        self.source.variables().cloned().collect()
     }
 
     /// Takes its kernels out of the contexts for which `ends` holds.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use gpusafe_container::Selected;
-use gpusafe_ptx::split::Split;
+use gpusafe_ptx::split::{Sharing, Split};
 use gpusafe_ptx::{Entries, Entry, ModulePlan, Options};
 
 use crate::modules::Modules;
@@ -16,48 +16,65 @@ use crate::modules::key::Key;
 pub struct Source {
     /// A copy, since the program may free its own.
     image: Vec<u8>,
+    units: Vec<Vec<u8>>,
     jit_options: String,
     sm: u32,
     key: Key,
-    pub split: Split,
+    splits: Vec<Split>,
     /// Unpacked when the cache first lacks something.
-    selected: OnceLock<Selected>,
+    selected: OnceLock<Vec<Selected>>,
 }
 
 impl Source {
-    pub fn new(request: &Request<'_>, key: Key, split: Split) -> Self {
+    pub fn new(request: &Request<'_>, key: Key, splits: Vec<Split>) -> Self {
         Self {
             image: request.image.to_vec(),
+            units: request.units.iter().map(|unit| unit.to_vec()).collect(),
             jit_options: request.jit_options.clone(),
             sm: request.sm,
             key,
-            split,
+            splits,
             selected: OnceLock::new(),
         }
     }
 
-    /// The whole module, and the text of `kernel` alone.
+    /// What `kernel` shares. Units that all have it, as a template, may differ.
+    pub fn sharing(&self, kernel: &str) -> Option<Sharing> {
+        let all = self.splits.iter();
+        all.filter_map(|split| split.sharing(kernel)).max()
+    }
+
+    /// The names of the program's variables in global memory.
+    pub fn variables(&self) -> impl Iterator<Item = &String> {
+        self.splits.iter().flat_map(|split| &split.variables)
+    }
+
+    /// The unit of `kernel`, and the text of that alone.
     fn part(&self, kernel: &str) -> Result<(&Selected, String), Refusal> {
-        let selected = match self.selected.get() {
-            Some(selected) => selected,
+        let units = match self.selected.get() {
+            Some(units) => units,
             None => {
-                let selected = build::select(&self.image, self.sm, &self.jit_options)?;
-                self.selected.get_or_init(|| selected)
+                let mut units = build::texts(&Request {
+                    image: &self.image,
+                    units: self.units.iter().map(Vec::as_slice).collect(),
+                    jit_options: self.jit_options.clone(),
+                    sm: self.sm,
+                })?;
+                // A part has all that it calls.
+                (units.iter_mut()).for_each(|unit| unit.options.relocatable = false);
+                self.selected.get_or_init(|| units)
             }
         };
-        let missing = || Refusal::Settled("it is not in its module's PTX".into());
-        let text = self.split.text(&selected.ptx, kernel).ok_or_else(missing)?;
-        Ok((selected, text))
+        (units.iter().zip(&self.splits))
+            .find_map(|(unit, split)| Some((unit, split.text(&unit.ptx, kernel)?)))
+            .ok_or_else(|| Refusal::Settled("it is not in its module's PTX".into()))
     }
 
     /// The variants that `kernel` can have, and how a launch chooses among them. Compiles nothing.
     pub fn plan(&self, modules: &Modules, kernel: &str) -> Result<ModulePlan, String> {
         let key = self.key.with(kernel);
         let make = |_: &_| {
-            let options = Options {
-                entries: Entries::All,
-                ..build::options(modules, self.sm, key.tag(), BTreeMap::new())
-            };
+            let options = build::options(modules, self.sm, key.tag(), BTreeMap::new());
             build::plan(&self.part(kernel)?.1, &options)
         };
         job::cached(modules, key, || Subject::Kernel(kernel.into()), make)

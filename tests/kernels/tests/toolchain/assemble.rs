@@ -41,17 +41,27 @@ fn check(ptx: &str, compiled: &CompileOptions, cubin: &[u8]) -> Result<()> {
 
 /// Assembles what the runtime would: each entry of a kernel by itself where it can be, and the rest together.
 fn check_with(ptx: &str, compiled: &CompileOptions, options: &Options) -> Result<()> {
-    let split = Split::new(&ir::parse(ptx)?);
-    let mut together = options.clone();
-    for (kernel, _) in split.kernels().filter(|_| !compiled.relocatable) {
+    let split = if compiled.relocatable {
+        Split::of_link(&[gpusafe_ptx::Unit::Ptx(ptx)], options)?.remove(0)
+    } else {
+        Split::new(&ir::parse(ptx)?, options)
+    };
+    for (kernel, _) in split.kernels() {
         if let Some(part) = split.text(ptx, kernel) {
-            check_apart(&part, kernel, compiled, options)
+            let compiled = CompileOptions {
+                relocatable: false,
+                ..compiled.clone()
+            };
+            check_apart(&part, kernel, &compiled, options)
                 .with_context(|| format!("{kernel} apart"))?;
-            together.without_variants.insert(kernel.to_owned());
         }
     }
-    if compiled.relocatable || split.kernels().any(|(_, sharing)| sharing > Sharing::Code) {
-        check_piece(ptx, compiled, &together)?;
+    if split.uses_variables || split.kernels().any(|(_, sharing)| sharing > Sharing::Code) {
+        let whole = Options {
+            entries: Entries::Lookups,
+            ..options.clone()
+        };
+        check_piece(ptx, compiled, &whole)?;
     }
     Ok(())
 }
@@ -64,6 +74,7 @@ fn check_apart(
 ) -> Result<()> {
     let with = |entries| Options {
         entries,
+        relocatable: false,
         registers: [(kernel.to_owned(), options.registers[kernel])].into(),
         ..options.clone()
     };
