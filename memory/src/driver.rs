@@ -1,5 +1,7 @@
 //! What this crate needs of CUDA, besides the mapping calls of [`gpusafe_mmu::Vmm`].
 
+use std::ops::Range;
+
 /// A `CUcontext`.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -60,4 +62,8 @@ pub trait Driver: Send + Sync {
     fn write(&self, device: i32, runs: &[(u64, Vec<u8>)]) -> bool;
     /// Likewise, from `address`.
     fn read(&self, device: i32, address: u64, bytes: &mut [u8]) -> bool;
+    /// Has `stream` copy each run of bytes to its address.
+    fn write_in(&self, stream: StreamInfo, runs: &[(u64, Vec<u8>)]) -> bool;
+    /// Has it copy the bytes at `from` to the address `to`.
+    fn copy_in(&self, stream: StreamInfo, to: u64, from: Range<u64>) -> bool;
 }

@@ -120,8 +120,8 @@ pub enum Neighbours {
     Chunks,
     /// Anything. Only its base is sure to mean itself.
     Any,
-    /// Objects of the same pool, which kernels cannot tell from the space between them. This is told only of
-    /// a pointer into its middle.
+    /// Objects of the same pool, which kernels cannot tell from the space between them. This is told of
+    /// a pointer into its middle, or to the start of the first of two equal chunks.
     Pooled,
     /// Nothing that a 32-bit index reaches. This is told only of a pointer into its middle.
     OutOfReach,

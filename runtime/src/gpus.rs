@@ -1,6 +1,8 @@
 //! The real driver, for [`gpusafe_memory`].
 
-use gpusafe_memory::driver::{Driver, Event, StreamInfo};
+use std::ops::Range;
+
+use gpusafe_memory::driver::{Driver, Event, Stream, StreamInfo};
 
 use crate::contexts::Contexts;
 use crate::cuda::driver::*;
@@ -16,6 +18,13 @@ pub struct Gpus {
 fn outside_capture<T>(stream: StreamInfo, call: impl FnOnce() -> cuda::Result<T>) -> Option<T> {
     let (_entered, _relaxed) = (Entered::new(stream.context).ok()?, Relaxed::new());
     (!cuda::is_capturing(stream.handle)).then(call)?.ok()
+}
+
+fn write(stream: Stream, runs: &[(u64, Vec<u8>)]) -> cuda::Result<()> {
+    // SAFETY: each run has this length. CUDA takes so few pageable bytes at once, and does not wait.
+    runs.iter().try_for_each(|(address, bytes)| unsafe {
+        cuMemcpyHtoDAsync_v2(*address, bytes.as_ptr(), bytes.len(), stream)
+    })
 }
 
 impl Driver for Gpus {
@@ -55,15 +64,19 @@ impl Driver for Gpus {
     }
 
     fn write(&self, device: i32, runs: &[(u64, Vec<u8>)]) -> bool {
-        self.contexts.on(device).is_some_and(|context| {
-            let written = context.aside(|stream| {
-                // SAFETY: each run has this length. CUDA takes pageable bytes before it returns.
-                runs.iter().try_for_each(|(address, bytes)| unsafe {
-                    cuMemcpyHtoDAsync_v2(*address, bytes.as_ptr(), bytes.len(), stream)
-                })
-            });
-            written.is_ok()
-        })
+        (self.contexts.on(device))
+            .is_some_and(|context| context.aside(|stream| write(stream, runs)).is_ok())
+    }
+
+    fn write_in(&self, stream: StreamInfo, runs: &[(u64, Vec<u8>)]) -> bool {
+        outside_capture(stream, || write(stream.handle, runs)).is_some()
+    }
+
+    fn copy_in(&self, stream: StreamInfo, to: u64, from: Range<u64>) -> bool {
+        let bytes = from.end - from.start;
+        // SAFETY: both places are gpusafe's own, and stay mapped until the stream has passed this.
+        let copy = || unsafe { cuMemcpyDtoDAsync_v2(to, from.start, bytes, stream.handle) };
+        outside_capture(stream, copy).is_some()
     }
 
     fn read(&self, device: i32, address: u64, bytes: &mut [u8]) -> bool {

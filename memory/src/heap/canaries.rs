@@ -2,37 +2,44 @@
 //!
 //! Exact checks protect the slack already, so canaries are written only when a kernel without
 //! them is about to run. They are read while kernels run, at free, and when a context ends.
+//! [`super::watches`] has streams do so where the host cannot.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use gpusafe_mmu::Vmm;
 
+use super::free::Freed;
 use super::{Heap, Notice};
-use crate::driver::Driver;
+use crate::driver::{ContextHandle, Driver, StreamId};
 use crate::objects::Object;
+use crate::timeline::Point;
 
 /// The most bytes on each side.
-const SIDE_BYTES: u64 = 512;
+pub const SIDE_BYTES: u64 = 512;
 /// Objects that one round of the background scan reads.
 const SCAN_STEP: usize = 32;
 
 #[derive(Clone)]
-struct Canary {
+pub struct Canary {
     base: u64,
     size: u64,
-    sides: [Range<u64>; 2],
-    device: i32,
+    pub sides: [Range<u64>; 2],
+    pub device: i32,
+    /// The stream in whose order its bytes are reused, if that is known.
+    pub owner: Option<StreamId>,
+    /// If it lies in a block, the work before this position may use its bytes for an earlier object.
+    born: Option<u64>,
+    /// The last launch around which a stream writes or reads it, and the context of that.
+    pub queued: Option<(Point, ContextHandle)>,
     /// The position at which it was written.
     written_at: u64,
     /// The launches before this position were done when it was last seen whole.
     since: u64,
-    /// The background scan reads it. Tensors are too many for that.
-    scanned: bool,
 }
 
 impl Canary {
-    fn of(object: &Object, scanned: bool) -> Self {
+    fn of(object: &Object) -> Self {
         let head = object
             .base
             .saturating_sub(SIDE_BYTES)
@@ -45,12 +52,14 @@ impl Canary {
             device: object.device,
             written_at: 0,
             since: 0,
-            scanned,
+            owner: None,
+            born: None,
+            queued: None,
         }
     }
 
     /// Each side's first address and bytes. None is 0x00 or 0xff, the likeliest stray values.
-    fn contents(&self, key: &[u8; 32]) -> impl Iterator<Item = (u64, Vec<u8>)> {
+    pub fn contents(&self, key: &[u8; 32]) -> impl Iterator<Item = (u64, Vec<u8>)> {
         let mut hasher = blake3::Hasher::new_keyed(key);
         let mut stream = hasher
             .update(&self.base.to_le_bytes())
@@ -69,13 +78,17 @@ impl Canary {
             })
     }
 
-    /// The changed byte nearest to the object. None if it cannot be read.
-    fn damage(&self, key: &[u8; 32], driver: &dyn Driver) -> Option<Option<u64>> {
+    /// The changed byte nearest to the object, if its sides lie at `places`. None if it cannot be read.
+    pub fn damage(
+        &self,
+        key: &[u8; 32],
+        driver: &dyn Driver,
+        places: [u64; 2],
+    ) -> Option<Option<u64>> {
         for (address, expected) in self.contents(key) {
             let mut found = vec![0; expected.len()];
-            driver
-                .read(self.device, address, &mut found)
-                .then_some(())?;
+            let place = places[usize::from(address >= self.base)];
+            driver.read(self.device, place, &mut found).then_some(())?;
             let changed = (address..)
                 .zip(found.iter().zip(&expected))
                 .filter(|(_, (found, expected))| found != expected);
@@ -103,25 +116,43 @@ pub struct Damage {
 
 #[derive(Default)]
 pub struct Canaries {
-    unwritten: BTreeMap<u64, Canary>,
-    written: BTreeMap<u64, Canary>,
+    pub unwritten: BTreeMap<u64, Canary>,
+    pub written: BTreeMap<u64, Canary>,
+    /// The bases of those whose damage has been told.
+    told: BTreeSet<u64>,
     /// Where the background scan goes on.
     cursor: u64,
     /// The position after the last launch without exact checks.
     suspects_end: u64,
 }
 
+impl Canaries {
+    pub fn note_written(&mut self, base: u64, position: u64) {
+        if let Some(mut canary) = self.unwritten.remove(&base) {
+            (canary.written_at, canary.since) = (position, position);
+            self.written.insert(base, canary);
+        }
+    }
+}
+
 impl<V: Vmm> Heap<V> {
-    pub(super) fn add_canary(&mut self, object: &Object, scanned: bool) {
-        let canary = Canary::of(object, scanned);
+    /// Gives `object` a canary. If it has a block, `owner` is the stream in which that is reused.
+    pub(super) fn add_canary(&mut self, object: &Object, has_block: bool, owner: Option<StreamId>) {
+        let now = self.timeline.positions().now();
+        let canary = Canary {
+            owner,
+            born: has_block.then_some(now),
+            ..Canary::of(object)
+        };
         if self.settings.canary_key.is_some() && canary.sides.iter().any(|side| !side.is_empty()) {
+            self.canaries.told.remove(&object.base);
             self.canaries.unwritten.insert(object.base, canary);
         }
     }
 
-    /// Writes the missing canaries on `device`, for a launch at `position` that checks do not cover.
+    /// For an unchecked launch at `position`, writes the missing canaries on `device` whose bytes no queued work uses.
     #[inline]
-    pub fn before_unchecked_launch(&mut self, device: i32, position: u64) {
+    pub(super) fn write_canaries(&mut self, device: i32, position: u64) {
         let canaries = &mut self.canaries;
         canaries.suspects_end = canaries.suspects_end.max(position + 1);
         let Some(key) = self
@@ -131,31 +162,30 @@ impl<V: Vmm> Heap<V> {
         else {
             return;
         };
-        let (here, elsewhere): (BTreeMap<_, _>, _) = std::mem::take(&mut canaries.unwritten)
-            .into_iter()
-            .partition(|(_, canary)| canary.device == device);
-        canaries.unwritten = elsewhere;
-        let runs: Vec<_> = here
-            .values()
-            .flat_map(|canary| canary.contents(&key))
-            .collect();
+        let settled = self.timeline.positions().settled();
+        let here = (canaries.unwritten.values())
+            .filter(|canary| canary.device == device && canary.born <= Some(settled));
+        let runs: Vec<_> = here.clone().flat_map(|own| own.contents(&key)).collect();
         if !runs.is_empty() && self.driver.write(device, &runs) {
-            let (written_at, since) = (position, position);
-            let written = here.into_iter().map(|(base, canary)| {
-                (
-                    base,
-                    Canary {
-                        written_at,
-                        since,
-                        ..canary
-                    },
-                )
-            });
-            canaries.written.extend(written);
+            for base in here.map(|canary| canary.base).collect::<Vec<_>>() {
+                canaries.note_written(base, position);
+            }
         }
     }
 
-    /// Reads the written canaries at `bases` that some launch may have changed. Each damage is told once.
+    /// Tells that the byte at `address` of `canary` has changed, unless another has been told of.
+    pub(super) fn tell_damage(&mut self, canary: &Canary, object: Option<Object>, address: u64) {
+        self.canaries.written.remove(&canary.base);
+        if self.canaries.told.insert(canary.base) {
+            self.notices.push(Notice::Damage(Damage {
+                object,
+                address,
+                since: canary.since,
+            }));
+        }
+    }
+
+    /// Reads the written canaries at `bases` that some launch may have changed.
     /// The `last` reading does not rely on the earlier ones.
     fn verify(&mut self, bases: impl IntoIterator<Item = u64>, last: bool) {
         let settled = self.timeline.positions().settled();
@@ -167,19 +197,16 @@ impl<V: Vmm> Heap<V> {
                 } else {
                     canary.since
                 }) < self.canaries.suspects_end
+                    && (canary.queued).is_none_or(|(point, _)| self.timeline.has_passed(point))
             });
             let Some((canary, key)) = suspect.zip(self.settings.canary_key) else {
                 continue;
             };
-            match canary.damage(&key, &*self.driver) {
+            let places = canary.sides.clone().map(|side| side.start);
+            match canary.damage(&key, &*self.driver, places) {
                 Some(Some(address)) => {
-                    let (object, since) = (self.objects.read().at(base).cloned(), canary.since);
-                    self.notices.push(Notice::Damage(Damage {
-                        object,
-                        address,
-                        since,
-                    }));
-                    self.canaries.written.remove(&base);
+                    let (canary, object) = (canary.clone(), self.objects.read().at(base).cloned());
+                    self.tell_damage(&canary, object, address);
                 }
                 Some(None) => canary.since = canary.since.max(settled),
                 None => {}
@@ -199,6 +226,7 @@ impl<V: Vmm> Heap<V> {
 
     /// Verifies all canaries on `device`.
     pub fn verify_canaries(&mut self, device: i32) {
+        self.poll();
         let here = self
             .canaries
             .written
@@ -207,10 +235,22 @@ impl<V: Vmm> Heap<V> {
         self.verify(here.map(|canary| canary.base).collect::<Vec<_>>(), true);
     }
 
-    /// Verifies the next few canaries, in the background.
+    /// Forgets what the streams of `context` were to do with canaries, since after a fault they never did.
+    pub(super) fn drop_canaries_of(&mut self, context: ContextHandle) {
+        let is_lost = |canary: &Canary| canary.queued.is_some_and(|(_, own)| own == context);
+        self.canaries.written.retain(|_, canary| !is_lost(canary));
+        for pending in std::mem::take(&mut self.pending) {
+            match &pending.freed {
+                Freed::Reading(reading) if is_lost(&reading.canary) => self.return_slot(reading),
+                _ => self.pending.push_back(pending),
+            }
+        }
+    }
+
+    /// Verifies the next few canaries, in the background. Those in blocks are too many for that.
     pub fn scan_canaries(&mut self) {
         let rest = self.canaries.written.range(self.canaries.cursor..);
-        let scanned = rest.filter(|(_, canary)| canary.scanned);
+        let scanned = rest.filter(|(_, canary)| canary.born.is_none());
         let next: Vec<u64> = scanned.map(|(&base, _)| base).take(SCAN_STEP).collect();
         self.canaries.cursor = next.get(SCAN_STEP - 1).map_or(0, |last| last + 1);
         self.verify(next, false);
@@ -224,13 +264,10 @@ mod tests {
 
     fn canary(base: u64, size: u64) -> Canary {
         let object = Object::new(base, size, Source::Device, Default::default());
-        Canary::of(
-            &Object {
-                extent: 4096..8192,
-                ..object
-            },
-            true,
-        )
+        Canary::of(&Object {
+            extent: 4096..8192,
+            ..object
+        })
     }
 
     #[test]

@@ -11,6 +11,7 @@ use gpusafe_uapi::device::Entry;
 
 use super::arena::is_in_arena;
 use super::guards::View;
+use super::watches::Reading;
 use super::{Heap, LARGEST_SMALL, Notice};
 use crate::driver::{ContextHandle, StreamInfo};
 use crate::objects::{Object, Source, State};
@@ -47,6 +48,8 @@ pub enum Freed {
     View(View),
     /// What [`Heap::take_for_framework`] gave.
     Block(Range<u64>),
+    /// The place that a canary is copied to.
+    Reading(Box<Reading>),
 }
 
 /// A free that queued work has not passed yet.
@@ -89,8 +92,9 @@ impl<V: Vmm> Heap<V> {
                 self.retire(object, None);
                 return self.advance();
             }
-            When::InStream(stream) => stream,
-            When::Settled => {
+            // Another stream may yet have to write its canary, for a launch that only seemed to use it.
+            When::InStream(stream) if self.follows_canary(object.base, stream.id) => stream,
+            When::InStream(_) | When::Settled => {
                 return self.defer(
                     After::All(self.timeline.positions().now()),
                     Freed::Object(object),
@@ -197,7 +201,7 @@ impl<V: Vmm> Heap<V> {
                 Freed::View(view) => {
                     (objects.owner(view.address())).is_some_and(|own| own.id == object.id)
                 }
-                Freed::Block(_) => false,
+                Freed::Block(_) | Freed::Reading(_) => false,
             })
         })
     }
@@ -225,6 +229,7 @@ impl<V: Vmm> Heap<V> {
             Freed::Object(object) => self.retire(object, None),
             Freed::View(view) => self.close_view(&view, State::Freed(Default::default())),
             Freed::Block(block) => self.return_block(block, None),
+            Freed::Reading(reading) => self.finish_reading(&reading),
         }
     }
 
@@ -330,6 +335,7 @@ impl<V: Vmm> Heap<V> {
         self.timeline.poll();
         self.finish_passed();
         self.empty_quarantine();
+        self.release_scratch();
         self.trim(0);
         self.allocator.trim_all();
         before != (held(self), self.pending.len(), 0)
@@ -338,6 +344,7 @@ impl<V: Vmm> Heap<V> {
     /// Frees what dies with `context`, whose work is done. Its live objects end in `state`.
     pub fn context_ended(&mut self, context: ContextHandle, state: State) {
         let is_owned = |object: &Object| object.context == Some(context);
+        self.drop_canaries_of(context);
         self.finish_passed();
         let mut dying: Vec<_> = self
             .objects

@@ -8,6 +8,7 @@ use gpusafe_uapi::address::PAGE_BYTES;
 
 use super::free::{After, Freed};
 use super::{BLOCK_BYTES, Heap, LARGEST_SMALL};
+use crate::driver::StreamId;
 use crate::objects::{Object, State};
 
 /// A view is not used again until so many more have become idle.
@@ -98,11 +99,12 @@ impl<V: Vmm> Heap<V> {
         })
     }
 
-    /// Records `object` behind guard pages. Gives the view, and the object's address.
+    /// Records `object`, whose block is reused in `stream`, behind guard pages. Gives the view, and the object's address.
     pub(super) fn guard(
         &mut self,
         block: &Range<u64>,
         object: Object,
+        stream: Option<StreamId>,
     ) -> Result<(View, u64), Error> {
         let key = (block.start, object.size);
         if let Some(known) = self
@@ -151,20 +153,11 @@ impl<V: Vmm> Heap<V> {
         }
         if object.permanent {
             self.idle_views.permanent.insert(key, placed.clone());
-        } else if self.is_idle() {
-            // Canaries are written outside the streams, so the block must have no earlier user left.
-            self.add_canary(&object, false);
+        } else {
+            self.add_canary(&object, true, stream);
         }
         self.objects.write().insert(object);
         Ok(placed)
-    }
-
-    fn is_idle(&self) -> bool {
-        let positions = self.timeline.positions();
-        if positions.settled() < positions.now() {
-            self.timeline.poll();
-        }
-        positions.settled() == positions.now()
     }
 
     fn open_view(&mut self, block: &Range<u64>, pages: &Range<u64>) -> Result<View, Error> {

@@ -105,7 +105,7 @@ impl<V: Vmm> Heap<V> {
         let padded = if guarded { self.padded(size)? } else { size };
         Some(Plan {
             bytes: requested(size, padded),
-            wants_stream: !self.pending.is_empty(),
+            wants_stream: guarded || !self.pending.is_empty(),
             guarded,
         })
     }
@@ -156,7 +156,7 @@ impl<V: Vmm> Heap<V> {
             permanent,
             ..Object::new(start, size, Source::Tensor(framework), stack)
         };
-        let why = match self.place_block(&block, plan.guarded, object) {
+        let why = match self.place_block(&block, plan.guarded, object, stream) {
             Ok(base) => return Some(base),
             Err(_) if is_in_arena(start) => return None,
             Err(why) => why,
@@ -192,6 +192,7 @@ impl<V: Vmm> Heap<V> {
         block: &Range<u64>,
         guarded: bool,
         object: Object,
+        stream: Option<StreamId>,
     ) -> Result<u64, Error> {
         let home = (self.segment_of(block)).or_else(|| self.adopt_segment(block));
         let home = home.ok_or(Error::Unplaceable("their memory is from another allocator"))?;
@@ -210,7 +211,7 @@ impl<V: Vmm> Heap<V> {
             view: None,
         };
         if guarded {
-            match self.guard(block, object.clone()) {
+            match self.guard(block, object.clone(), stream) {
                 Ok((view, base)) => {
                     let offset = base - view.address();
                     (self.loans).insert(base, Loan { offset, view: Some(view), ..loan });

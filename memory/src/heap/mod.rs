@@ -17,6 +17,7 @@ mod pools;
 mod segments;
 mod tag_map;
 mod tags;
+mod watches;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -31,6 +32,7 @@ pub use canaries::Damage;
 pub use free::When;
 pub use loans::{Borrower, Loan, Plan};
 pub use pools::PoolUsage;
+pub use watches::Suspect;
 
 use crate::driver::{Driver, Pool};
 use crate::objects::{Object, Registry};
@@ -94,6 +96,7 @@ pub struct Heap<V> {
     releases: Vec<Object>,
     pools: FxHashMap<Pool, PoolUsage>,
     canaries: canaries::Canaries,
+    watches: watches::Watches,
     first_small: FirstSeen<StackId>,
     first_large: FirstSeen<StackId>,
     first_tensors: FirstSeen<StackId>,
@@ -132,6 +135,7 @@ impl<V: Vmm> Heap<V> {
             releases: Vec::new(),
             pools: FxHashMap::default(),
             canaries: canaries::Canaries::default(),
+            watches: watches::Watches::default(),
             first_small: FirstSeen::new(256),
             first_large: FirstSeen::new(16),
             first_tensors: FirstSeen::new(64),

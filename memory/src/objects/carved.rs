@@ -116,6 +116,14 @@ impl Registry {
             .is_some_and(|pool| self.shadows.keeps(pool.base, &near))
     }
 
+    /// Whether `pointer` starts an object that one of the same size follows at once. `chunk - first`
+    /// then gives that very pointer for each later chunk.
+    pub(super) fn starts_chunks(&self, pointer: u64) -> bool {
+        self.carved.at(pointer).is_some_and(|own| {
+            (self.carved.at(own.end())).is_some_and(|next| next.size == own.size)
+        })
+    }
+
     /// The object that a pointer argument of a graph's node is meant for.
     pub fn resolve_for_graph(&self, pointer: u64) -> Resolved {
         let unchanged = self.carved.owner(pointer).is_some_and(|object| {

@@ -76,6 +76,8 @@ pub struct Registry {
     /// Each lies inside a live object of the other kinds.
     pub(super) carved: Extents,
     pub(super) former_parts: Former,
+    /// Some of those are the program's own, which it may index as a whole. A framework's are not.
+    pub has_chunks: bool,
     /// The pools' shadow memory.
     pub shadows: Shadows,
     /// The last id of an object that a graph may have been given.
@@ -106,6 +108,7 @@ impl Registry {
             former: Former::default(),
             carved: Extents::default(),
             former_parts: Former::default(),
+            has_chunks: false,
             clusters: BTreeMap::new(),
             freed_nodes: FxHashMap::default(),
             shadows: Shadows::default(),
@@ -411,6 +414,14 @@ impl Registry {
                     .owner(pointer)
                     .and_then(|pool| shadow_bytes(self, pool));
                 shadow.map_or_else(|| self.resolve_whole(pointer), |_| Resolved::Unknown)
+            }
+            Resolved::Live { base, size, .. } if self.has_chunks && self.starts_chunks(pointer) => {
+                let neighbours = Neighbours::Pooled;
+                Resolved::Live {
+                    base,
+                    size,
+                    neighbours,
+                }
             }
             pooled => pooled,
         }

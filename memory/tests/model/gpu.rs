@@ -1,9 +1,12 @@
 //! A stand-in for CUDA's streams. Their work runs only when a test says so, in any order that CUDA allows.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 
 use gpusafe_memory::driver::{ContextHandle, Driver, Event, Stream, StreamId, StreamInfo};
+
+use crate::page_tables::Model;
 
 pub const CONTEXT: ContextHandle = ContextHandle(1);
 
@@ -27,8 +30,10 @@ pub struct Use {
     pub reads: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Work {
+    Write(u64, Vec<u8>),
+    Copy(u64, Range<u64>),
     Kernel(Use),
     /// Each recording of an event has a number.
     Fire(u64),
@@ -45,6 +50,8 @@ pub struct State {
     /// The last recording of each event.
     events: Vec<u64>,
     fired: Vec<bool>,
+    /// What has been written, by physical byte.
+    stamps: HashMap<(u64, u64), u64>,
     pub table_bytes: u64,
     /// Streams are being captured, and so take no events.
     pub is_capturing: bool,
@@ -72,9 +79,24 @@ impl State {
 }
 
 #[derive(Default)]
-pub struct Gpu(Mutex<State>);
+pub struct Gpu(Mutex<State>, pub Model);
 
 impl Gpu {
+    fn physical(&self, address: u64) -> (u64, u64) {
+        self.1.state().translate(address).expect("a mapped page")
+    }
+
+    /// Stores `stamp` in one byte, and gives what that held.
+    pub fn swap(&self, address: u64, stamp: u64) -> Option<u64> {
+        let byte = self.physical(address);
+        self.state().stamps.insert(byte, stamp)
+    }
+
+    pub fn load(&self, address: u64) -> u64 {
+        let byte = self.physical(address);
+        self.state().stamps.get(&byte).copied().unwrap_or(0)
+    }
+
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap()
     }
@@ -121,11 +143,32 @@ impl Driver for Gpu {
         true
     }
 
-    fn write(&self, _device: i32, _runs: &[(u64, Vec<u8>)]) -> bool {
-        false
+    fn write(&self, _device: i32, runs: &[(u64, Vec<u8>)]) -> bool {
+        for (start, bytes) in runs {
+            (*start..)
+                .zip(bytes)
+                .for_each(|(at, &byte)| _ = self.swap(at, byte.into()));
+        }
+        true
     }
 
-    fn read(&self, _device: i32, _address: u64, _bytes: &mut [u8]) -> bool {
-        false
+    fn read(&self, _device: i32, address: u64, bytes: &mut [u8]) -> bool {
+        (address..)
+            .zip(bytes)
+            .for_each(|(at, byte)| *byte = self.load(at) as u8);
+        true
+    }
+
+    fn write_in(&self, stream: StreamInfo, runs: &[(u64, Vec<u8>)]) -> bool {
+        for (start, bytes) in runs {
+            self.state()
+                .push(stream, Work::Write(*start, bytes.clone()));
+        }
+        true
+    }
+
+    fn copy_in(&self, stream: StreamInfo, to: u64, from: Range<u64>) -> bool {
+        self.state().push(stream, Work::Copy(to, from));
+        true
     }
 }

@@ -3,6 +3,7 @@
 #![allow(clippy::cast_possible_truncation)]
 
 mod allocations;
+mod canaries;
 mod framework;
 mod gpu;
 #[allow(dead_code)]
@@ -13,13 +14,12 @@ mod tensors;
 mod timeline;
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
-use std::collections::HashMap;
 use std::mem::offset_of;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use gpusafe_memory::driver::{Driver, Pool};
-use gpusafe_memory::heap::{Heap, Request, Settings, When};
+use gpusafe_memory::heap::{Heap, Notice, Request, Settings, Suspect, When};
 use gpusafe_memory::objects::{INITIAL_TABLE_BYTES, Registry, Source, State, TableWriter};
 use gpusafe_memory::timeline::Timeline;
 use gpusafe_mmu::{Allocator, Error, Guard, Policy};
@@ -45,7 +45,7 @@ const TAGS: Settings = Settings {
     tags: true,
     alignment: 512,
     guard: Guard::End,
-    canary_key: None,
+    canary_key: Some([7; 32]),
     quarantine_bytes: 64 << 10,
 };
 const GUARDS: Settings = Settings {
@@ -61,8 +61,6 @@ struct Rig {
     gpu: Arc<Gpu>,
     pages: Model,
     tables: NonNull<u8>,
-    /// What kernels have written, by physical byte.
-    stamps: HashMap<(u64, u64), u64>,
 }
 
 /// With no more alignment than `calloc` gives, its pages stay untouched.
@@ -79,7 +77,8 @@ impl Drop for Rig {
 
 impl Rig {
     fn new(settings: Settings) -> Self {
-        let (pages, gpu) = (Model::default(), Arc::new(Gpu::default()));
+        let gpu = Arc::new(Gpu::default());
+        let pages = gpu.1.clone();
         gpu.state().table_bytes = INITIAL_TABLE_BYTES;
         let (page_tables, rng) = (Box::new(pages.clone()), StdRng::seed_from_u64(1));
         let allocator =
@@ -112,7 +111,6 @@ impl Rig {
             gpu,
             pages,
             tables,
-            stamps: HashMap::new(),
         }
     }
 
@@ -161,6 +159,20 @@ impl Rig {
         self.gpu.state().push(stream(number), Work::Kernel(used));
     }
 
+    /// Launches `work` as the unchecked kernel number `kernel`, among whose arguments are `pointers`.
+    fn launch_unchecked(&mut self, number: usize, kernel: usize, pointers: &[u64], work: Work) {
+        let queuing = self.timeline.queue(stream(number));
+        let launch = Suspect {
+            gpu: GPU,
+            stream: stream(number),
+            point: queuing.point(),
+        };
+        let kind = (StackId::default(), kernel);
+        let watched = (self.heap).before_unchecked_launch(launch, kind, pointers.iter().copied());
+        self.gpu.state().push(stream(number), work);
+        self.heap.read_behind(launch, watched);
+    }
+
     fn touch(&mut self, number: usize, base: u64, size: u64) {
         self.launch(
             number,
@@ -206,12 +218,7 @@ impl Rig {
             Work::Kernel(used) => {
                 for address in [used.base, used.base + used.size - 1] {
                     assert!(self.is_allowed(address), "the tables condemn {used:x?}");
-                    let byte = self
-                        .pages
-                        .state()
-                        .translate(address)
-                        .expect("a mapped page");
-                    let found = self.stamps.insert(byte, used.stamp);
+                    let found = self.gpu.swap(address, used.stamp);
                     assert!(
                         !used.reads || found == Some(used.stamp),
                         "{used:x?} was overwritten"
@@ -222,6 +229,12 @@ impl Rig {
             Work::Store { offset, value } => unsafe {
                 self.tables.add(offset as usize).cast().write(value)
             },
+            Work::Write(start, bytes) => _ = self.gpu.write(0, &[(start, bytes)]),
+            Work::Copy(to, from) => {
+                (to..)
+                    .zip(from)
+                    .for_each(|(to, from)| _ = self.gpu.swap(to, self.gpu.load(from)));
+            }
             Work::Fire(_) | Work::Await(_) => {}
         }
         true
@@ -271,10 +284,24 @@ impl Rig {
         self.pages.state().physical_bytes()
     }
 
+    /// The bytes of the canaries that have been found changed.
+    fn damages(&mut self) -> Vec<u64> {
+        let address = |notice| match notice {
+            Notice::Damage(damage) => Some(damage.address),
+            _ => None,
+        };
+        self.heap
+            .take_notices()
+            .into_iter()
+            .filter_map(address)
+            .collect()
+    }
+
     /// All has been freed, and nothing may be left.
     fn finish(mut self) {
         self.synchronize();
         self.heap.reclaim();
+        assert!(self.damages().is_empty());
         assert!(self.pages.state().holds_nothing());
         assert_eq!(self.objects.read().live().count(), 0);
     }

@@ -8,7 +8,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use crate::framework::Framework;
-use crate::gpu::Use;
+use crate::gpu::{Use, Work};
 use crate::{GUARDS, Rig, STREAMS, TAGS};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -104,7 +104,13 @@ impl Program {
             };
             assert_eq!((found, bytes), (base, size));
         }
-        self.rig.launch(stream, used);
+        if self.random.random_ratio(3, 4) {
+            return self.rig.launch(stream, used);
+        }
+        // An unchecked kernel's arguments may hold a word that it ignores.
+        let ignored = self.live.choose(&mut self.random).unwrap().used.base;
+        let kernel = self.random.random_range(0..1000);
+        (self.rig).launch_unchecked(stream, kernel, &[base, ignored], Work::Kernel(used));
     }
 
     fn free(&mut self, index: usize) {

@@ -5,3 +5,13 @@ mod pytorch;
 mod vtable;
 
 pub use pytorch::attach;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::memory::{MEMORY, Memory};
+
+/// Does gpusafe's part, unless this is a forked child. A panic must not reach the framework.
+#[inline]
+fn with_memory<T>(work: impl FnOnce(&'static Memory) -> Option<T>) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(|| work(MEMORY.get()?))).ok()?
+}

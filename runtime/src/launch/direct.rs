@@ -3,6 +3,7 @@
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
 
+use gpusafe_memory::heap::Suspect;
 use gpusafe_plan::Resolved;
 
 use super::arguments::{Arguments, Shape};
@@ -90,9 +91,11 @@ fn launch<F: Copy>(
             entry.provide(launches.modules, &context, choice, queuing.position())?;
         Some((arguments, choice, pass))
     });
-    if kernel.plan.is_err() {
-        let layout = Some(own.layout(request.function)).filter(|layout| !layout.is_empty());
-        pointers = layout
+    if entry.params().is_none() && !request.is_preset {
+        let layout = (kernel.plan.as_ref())
+            .map_or_else(|_| own.layout(request.function), |plan| plan.params());
+        pointers = Some(layout)
+            .filter(|layout| !layout.is_empty())
             .and_then(read)
             .map(|arguments| arguments.pointers())
             .unwrap_or_default();
@@ -103,14 +106,12 @@ fn launch<F: Copy>(
         pointers,
         proved,
     });
-    announce(
-        launches,
-        work,
-        kernel.is_unchecked(),
-        stack,
-        (&context, stream),
-        &queuing,
-    );
+    let launch = Suspect {
+        gpu: context.gpu,
+        stream: stream_info,
+        point: queuing.point(),
+    };
+    let watched = announce(launches, work, kernel.is_unchecked(), stack, launch);
 
     let choice = chosen.and_then(|(arguments, choice, _pass)| {
         entry
@@ -155,6 +156,7 @@ fn launch<F: Copy>(
             entry.own_kernel().count_launch(false, in_checked_call());
         }
     }
+    super::read_canaries(launches, launch, watched);
     drop(queuing);
     waits::after_launch(launches, stream)
 }

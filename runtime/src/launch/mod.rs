@@ -12,13 +12,14 @@ mod waits;
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use gpusafe_memory::heap::Suspect;
 use gpusafe_memory::objects::Registry;
-use gpusafe_memory::timeline::{Queuing, Timeline};
+use gpusafe_memory::timeline::Timeline;
 use gpusafe_stacks::StackId;
 use parking_lot::RwLock;
 
 use crate::captures::Captures;
-use crate::contexts::{Context, Contexts};
+use crate::contexts::Contexts;
 use crate::cuda::Stream;
 use crate::findings::Findings;
 use crate::history::{History, Work};
@@ -75,16 +76,17 @@ pub const HOOKS: &[Hooks] = &[
 ];
 
 /// Enters `work` in the history, just before its launch. If exact checks do not cover it, the guard
-/// pages and canaries that stand in for them are readied first.
+/// pages and canaries that stand in for them are readied first. Gives the objects for [`read_canaries`].
 #[inline]
+#[must_use]
 fn announce(
     launches: &Launches,
     work: Work,
     unchecked: bool,
     stack: StackId,
-    (context, stream): (&Context, Stream),
-    queuing: &Queuing<'_>,
-) {
+    launch: Suspect,
+) -> Vec<u64> {
+    let (stream, mut watched) = (launch.stream.handle, Vec::new());
     if launches.process.options.uninitialised {
         prepare_contents(launches, &work, stream);
     }
@@ -98,7 +100,11 @@ fn announce(
                     .any(|one| heap.awaits_unmapping(&one.pointers))
         };
         let stale = launches.memory.with_heap(|heap| {
-            heap.before_unchecked_launch(context.gpu.ordinal, queuing.position());
+            let all = work.invocations();
+            let kernel = (all.first()).map_or(0, |one| std::ptr::from_ref(one.kernel).addr());
+            let all = all.iter().filter(|one| one.kernel.is_unchecked());
+            let pointers = all.flat_map(|one| one.pointers.iter().copied());
+            watched = heap.before_unchecked_launch(launch, (stack, kernel), pointers);
             is_stale(heap)
         });
         if stale {
@@ -114,7 +120,16 @@ fn announce(
         .history
         .launches
         .lock()
-        .push(work, stack, queuing.point(), mark.flatten());
+        .push(work, stack, launch.point, mark.flatten());
+    watched
+}
+
+/// Right behind `launch`, reads the canaries of the objects that [`announce`] has `watched`.
+#[inline]
+fn read_canaries(launches: &Launches, launch: Suspect, watched: Vec<u64>) {
+    if !watched.is_empty() {
+        (launches.memory).with_heap(|heap| heap.read_behind(launch, watched));
+    }
 }
 
 /// Leaves a mark before each graph and before some other launches, by which a fault's report can

@@ -10,7 +10,7 @@
 # finding: canary-overwritten
 # at: made bug
 # says: 1000-byte allocation
-# each: after before
+# each: after before busy
 # checked: any
 
 import sys
@@ -19,7 +19,13 @@ import torch
 
 from support import BUG, over
 
+if sys.argv[1] == "busy":
+    # The GPU is behind for all of the tensor's life. CUDA loads each kernel at its first launch.
+    torch.zeros(1, device="cuda").fill_(1).sum()
+    torch.cuda._sleep(2_000_000_000)
 tensor = torch.zeros(250, device="cuda")  # <- made
-shift = BUG * {"after": 4, "before": -4}[sys.argv[1]]
+shift = BUG * (-4 if sys.argv[1] == "before" else 4)
 over(tensor.data_ptr() + shift, 250).fill_(1)  # <- bug
-print(tensor.sum().item())
+total = tensor.sum()
+del tensor
+print(total.item())

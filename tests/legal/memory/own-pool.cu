@@ -25,7 +25,16 @@ void biased(int stride) {
     printf("%d\n", read_back(pool + stride));
 }
 
+// Equal chunks that touch are all reached from the very start of the first.
+void chunked() {
+    int *pool = device_array<int>(1024);
+    for (int first = 0; first < 1024; first += 256) gpusafe_register(pool + first, 256 * sizeof(int));
+    for (int first = 0; first < 1024; first += 256) passed<<<1, 256>>>(pool, first);
+    printf("%d\n", read_back(pool + 900));
+}
+
 int main() {
+    chunked();
     for (int stride : {256, 384, 100'000}) biased(stride);
     int *pool = device_array<int>(1024);
     for (int count : {64, 200, 7}) {

@@ -1,19 +1,17 @@
 //! What `adapt.py` calls for the arrays of CuPy's pools, which get tags as PyTorch's tensors do.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use gpusafe_memory::heap::{Borrower, Plan};
 use gpusafe_memory::objects::Framework;
 
 use super::builtins::{Method, Object, call};
 use crate::cuda::{self, Stream};
+use crate::frameworks::with_memory;
 use crate::memory::{MEMORY, Memory, fills};
 
-/// Gives what `work` does, or zero. A panic must not reach the interpreter.
+/// Gives what `work` does, or zero.
 #[inline]
 fn enter(work: impl FnOnce(&'static Memory) -> Option<u64>) -> u64 {
-    let outcome = catch_unwind(AssertUnwindSafe(|| work(MEMORY.get()?)));
-    outcome.ok().flatten().unwrap_or(0)
+    with_memory(work).unwrap_or(0)
 }
 
 /// A small block for a pool to cut arrays from, or zero. One from `cudaMalloc` would share its
@@ -61,7 +59,7 @@ fn lend_array(start: u64, size: u64, guarded_bytes: u64, device: i32, stream: St
         let base = memory.with_heap(|heap| {
             let plan = Plan {
                 bytes: guarded_bytes.max(size),
-                wants_stream: heap.has_pending() && !memory.captures.any(),
+                wants_stream: (guarded_bytes != 0 || heap.has_pending()) && !memory.captures.any(),
                 guarded: guarded_bytes != 0,
             };
             let borrower = Borrower {

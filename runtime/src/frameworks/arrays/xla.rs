@@ -8,7 +8,6 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::mem::transmute;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use gpusafe_stacks::Library;
@@ -16,9 +15,10 @@ use object::read::elf::ElfFile64;
 use object::{Object, ObjectSymbol};
 
 use crate::frameworks::vtable::Slot;
+use crate::frameworks::with_memory;
 use crate::memory::{MEMORY, Memory, fills};
 use crate::modules::tuning::TUNING;
-use crate::pools::{gpusafe_register_v1, gpusafe_release_v1};
+use crate::pools::{gpusafe_release_v1, register_array};
 use gpusafe_memory::objects::Source;
 
 pub const LIBRARY: &str = "xla_cuda_plugin.so";
@@ -40,12 +40,9 @@ static ALLOCATE: AtomicUsize = AtomicUsize::new(0);
 static DEALLOCATE: AtomicUsize = AtomicUsize::new(0);
 static PROFILE: AtomicUsize = AtomicUsize::new(0);
 
-/// Runs `work` if new memory is to be filled. A panic must not reach the library.
+/// Runs `work` if new memory is to be filled.
 fn if_filling(work: impl FnOnce(&Memory)) {
-    let memory = MEMORY
-        .get()
-        .filter(|memory| memory.process.options.uninitialised);
-    let _ = catch_unwind(AssertUnwindSafe(|| memory.map(work)));
+    with_memory(|memory| memory.process.options.uninitialised.then(|| work(memory)));
 }
 
 /// The same class serves the pinned memory that XLA stages its copies in.
@@ -63,7 +60,7 @@ unsafe extern "C-unwind" fn allocate(this: Pointer, align: u64, size: u64, how: 
         transmute::<usize, Allocate>(ALLOCATE.load(Ordering::Acquire))(this, align, size, how)
     };
     if is_for_arrays(address) {
-        gpusafe_register_v1(address, size);
+        register_array(address, size);
         if_filling(|memory| fills::lent_for_next_work(memory, address..address + size));
     }
     address

@@ -4,7 +4,6 @@
 //! and outside any `catch_unwind`, which would abort on a C++ exception.
 
 use std::mem::transmute;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Once, OnceLock};
 
 use gpusafe_memory::heap::{Borrower, Loan};
@@ -17,7 +16,8 @@ use super::methods::{self, Native};
 use super::statistics::Ledger;
 use super::{Symbols, pinned};
 use crate::cuda::{self, Stream};
-use crate::memory::{MEMORY, Memory, fills};
+use crate::frameworks::with_memory;
+use crate::memory::{MEMORY, fills};
 
 pub struct Torch {
     pub native: Native,
@@ -57,14 +57,8 @@ pub fn torch() -> &'static Torch {
     TORCH.get().expect("set before any method is")
 }
 
-/// Does gpusafe's part, unless this is a forked child. A panic must not reach C++.
-#[inline]
-pub fn guarded<T>(work: impl FnOnce(&'static Memory) -> Option<T>) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(|| work(MEMORY.get()?))).ok()?
-}
-
 pub fn find(address: u64) -> Option<Loan> {
-    guarded(|memory| memory.with_heap(|heap| heap.loan(address)))
+    with_memory(|memory| memory.with_heap(|heap| heap.loan(address)))
 }
 
 /// The address that PyTorch knows for the tensor at `address`.
@@ -113,7 +107,7 @@ impl Torch {
         FIRST.call_once(|| _ = pinned::watch());
         let current = (self.current_stream)(CURRENT_DEVICE);
         let device = current.device;
-        let (plan, mut borrower) = guarded(|memory| {
+        let (plan, mut borrower) = with_memory(|memory| {
             let stack = gpusafe_stacks::capture_script();
             let permanent = self
                 .books
@@ -138,7 +132,7 @@ impl Torch {
             borrower.stream = cuda::stream_id(stream()).ok();
         }
         let start = cut(plan.bytes);
-        let lent = guarded(|memory| {
+        let lent = with_memory(|memory| {
             self.books
                 .lock()
                 .ledger(device.into())
@@ -151,7 +145,7 @@ impl Torch {
             .is_some_and(|memory| memory.process.options.uninitialised)
         {
             let stream = stream();
-            guarded(|memory| {
+            with_memory(|memory| {
                 fills::lent(memory, base..base + size, stream);
                 Some(())
             });
@@ -166,7 +160,7 @@ impl Torch {
         if MEMORY.get().is_none() {
             return true;
         }
-        let block = guarded(|memory| {
+        let block = with_memory(|memory| {
             let stack = gpusafe_stacks::capture_script();
             let loan = memory.with_heap(|heap| heap.take_back(address, stack))?;
             self.books

@@ -6,10 +6,11 @@ use std::ffi::c_void;
 use std::mem::transmute;
 
 use super::abi::*;
-use super::bridge::{block_of, find, guarded, torch};
+use super::bridge::{block_of, find, torch};
 use super::statistics::Ledger;
 use super::{CLASS, Symbols, checkpoints};
 use crate::cuda::Stream;
+use crate::frameworks::with_memory;
 
 /// The deleter of tensors.
 unsafe extern "C-unwind" fn delete(address: u64) {
@@ -20,7 +21,7 @@ unsafe extern "C-unwind" fn delete(address: u64) {
 }
 
 fn with_ledger(device: i8, change: impl FnOnce(&mut Ledger)) {
-    guarded(|_| {
+    with_memory(|_| {
         change(torch().books.lock().ledger(device.into()));
         Some(())
     });
@@ -126,7 +127,7 @@ methods! {
     "_ZN" "18getCheckpointStateEaSt4pairIyyE"
     fn checkpoint(out: *mut SharedPtr, this: This, device: i8, pool: PoolId) -> *mut SharedPtr = |native| {
         let name = (*native(out, this, device, pool)).object;
-        guarded(|memory| {
+        with_memory(|memory| {
             checkpoints::save(memory, name);
             Some(())
         });
@@ -137,7 +138,7 @@ methods! {
         let name = (*state).object;
         let CheckpointDelta { freed, taken } = &mut *native(out, this, device, state);
         let blocks = taken.items().iter_mut().map(|block| &mut block.data);
-        guarded(|memory| {
+        with_memory(|memory| {
             checkpoints::restore(memory, name, freed.items().iter_mut(), blocks);
             Some(())
         });

@@ -5,8 +5,9 @@ use std::mem::transmute;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::abi::{DataPtr, Deleter, This};
-use super::bridge::{guarded, torch};
+use super::bridge::torch;
 use crate::frameworks::vtable::Slot;
+use crate::frameworks::with_memory;
 use crate::loader::address_of;
 
 const LIBRARY: &CStr = c"libtorch_cpu.so";
@@ -26,7 +27,7 @@ unsafe extern "C-unwind" fn allocate(out: *mut DataPtr, this: This, size: u64) -
         &mut *transmute::<usize, Allocate>(ALLOCATE.load(Ordering::Acquire))(out, this, size)
     };
     if size != 0 && block.data != 0 {
-        guarded(|memory| {
+        with_memory(|memory| {
             memory.pinned.allocated(memory, block.data, size);
             torch()
                 .books
@@ -44,7 +45,7 @@ unsafe extern "C-unwind" fn allocate(out: *mut DataPtr, this: This, size: u64) -
 }
 
 unsafe extern "C-unwind" fn delete(context: u64) {
-    guarded(|memory| {
+    with_memory(|memory| {
         let base = torch().books.lock().pinned.remove(&context)?;
         memory.pinned.freed(memory, base);
         Some(())

@@ -1,0 +1,174 @@
+//! Writes and reads canaries in a launch's own stream, right before and behind it.
+//!
+//! A block that is reused in stream order may have its last user queued when its object is made, and
+//! its next one when that is freed. The host alone then never finds a moment for the canary.
+
+use gpusafe_mmu::{Gpu, Request, Vmm};
+use gpusafe_stacks::StackId;
+use rustc_hash::FxHashMap;
+
+use super::Heap;
+use super::canaries::{Canary, SIDE_BYTES};
+use super::first_seen::FirstSeen;
+use super::free::{After, Freed};
+use crate::driver::{StreamId, StreamInfo};
+use crate::objects::Object;
+use crate::timeline::Point;
+
+const SLOT_BYTES: u64 = 2 * SIDE_BYTES;
+/// More than the copies that CUDA's queues hold.
+const SLOTS: u64 = 1024;
+
+/// An unchecked launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Suspect {
+    /// Its GPU.
+    pub gpu: Gpu,
+    /// Its stream.
+    pub stream: StreamInfo,
+    /// What that has passed once it is done.
+    pub point: Point,
+}
+
+/// A canary's bytes, as a stream copies them.
+pub struct Reading {
+    pub canary: Canary,
+    object: Object,
+    slot: u64,
+}
+
+/// The memory that a GPU's canaries are copied to.
+struct Scratch {
+    base: u64,
+    free: Vec<u64>,
+}
+
+pub struct Watches {
+    first: FirstSeen<(StackId, usize)>,
+    /// By device.
+    scratch: FxHashMap<i32, Scratch>,
+}
+
+impl Default for Watches {
+    fn default() -> Self {
+        Self {
+            first: FirstSeen::new(256),
+            scratch: FxHashMap::default(),
+        }
+    }
+}
+
+impl<V: Vmm> Heap<V> {
+    /// Writes the missing canaries for `launch`. If it is among the first, or the first of its `kind`, its
+    /// stream writes those at `pointers` that the host cannot. Gives their bases then, for [`Heap::read_behind`].
+    #[inline]
+    pub fn before_unchecked_launch(
+        &mut self,
+        launch: Suspect,
+        kind: (StackId, usize),
+        pointers: impl Iterator<Item = u64>,
+    ) -> Vec<u64> {
+        let position = launch.point.position - 1;
+        self.write_canaries(launch.gpu.ordinal, position);
+        let Some(key) = self
+            .settings
+            .canary_key
+            .filter(|_| self.watches.first.pick(kind))
+        else {
+            return Vec::new();
+        };
+        let objects = self.objects.read();
+        let mut bases: Vec<_> =
+            (pointers.filter_map(|pointer| Some(objects.owner(pointer)?.base))).collect();
+        bases.sort_unstable();
+        bases.dedup();
+        // A word may be one that the kernel ignores. Only the block's own stream is sure to come
+        // after its last user and before its next.
+        let is_own = |canary: &Canary| canary.owner == Some(launch.stream.id);
+        let canaries = &mut self.canaries;
+        bases.retain(|&base| {
+            let unwritten = canaries.unwritten.get(&base).filter(|own| is_own(own));
+            if let Some(canary) = unwritten {
+                let runs: Vec<_> = canary.contents(&key).collect();
+                if self.driver.write_in(launch.stream, &runs) {
+                    canaries.note_written(base, position);
+                }
+            }
+            let canary = canaries.written.get_mut(&base).filter(|own| is_own(own));
+            let queued = Some((launch.point, launch.stream.parent));
+            canary.map(|canary| canary.queued = queued).is_some()
+        });
+        bases
+    }
+
+    /// Right after `launch`, has its stream copy the canaries at `bases`. They are judged when it has.
+    #[cold]
+    pub fn read_behind(&mut self, launch: Suspect, bases: Vec<u64>) {
+        for base in bases {
+            let canary = self.canaries.written.get(&base).cloned();
+            let object = self.objects.read().at(base).cloned();
+            let Some((canary, object)) = canary.zip(object) else {
+                continue;
+            };
+            // Without memory for it, the canary is still read at its object's free.
+            let Some(slot) = self.take_slot(launch.gpu) else {
+                return;
+            };
+            let mut sides = canary.sides.iter().zip([slot, slot + SIDE_BYTES]);
+            let is_queued = sides.all(|(side, to)| {
+                side.is_empty() || self.driver.copy_in(launch.stream, to, side.clone())
+            });
+            let reading = Reading {
+                canary,
+                object,
+                slot,
+            };
+            if is_queued {
+                self.defer(After::Stream(launch.point), Freed::Reading(reading.into()));
+            } else {
+                self.return_slot(&reading);
+            }
+        }
+    }
+
+    /// Judges a copy that has been made.
+    pub(super) fn finish_reading(&mut self, reading: &Reading) {
+        let places = [reading.slot, reading.slot + SIDE_BYTES];
+        let damage = (self.settings.canary_key)
+            .and_then(|key| reading.canary.damage(&key, &*self.driver, places));
+        if let Some(Some(address)) = damage {
+            self.tell_damage(&reading.canary, Some(reading.object.clone()), address);
+        }
+        self.return_slot(reading);
+    }
+
+    /// Whether `stream` comes after all that streams do with the canary at `base`.
+    #[inline]
+    pub(super) fn follows_canary(&self, base: u64, stream: StreamId) -> bool {
+        let queued = self.canaries.written.get(&base).and_then(|own| own.queued);
+        queued.is_none_or(|(point, _)| self.timeline.precedes(point, stream))
+    }
+
+    fn take_slot(&mut self, gpu: Gpu) -> Option<u64> {
+        if !self.watches.scratch.contains_key(&gpu.ordinal) {
+            let request = Request::new(SLOTS * SLOT_BYTES);
+            let base = self.allocator.allocate(gpu, request).ok()?.base;
+            let free = (0..SLOTS).map(|slot| base + slot * SLOT_BYTES).collect();
+            (self.watches.scratch).insert(gpu.ordinal, Scratch { base, free });
+        }
+        self.watches.scratch.get_mut(&gpu.ordinal)?.free.pop()
+    }
+
+    pub(super) fn return_slot(&mut self, reading: &Reading) {
+        if let Some(scratch) = self.watches.scratch.get_mut(&reading.canary.device) {
+            scratch.free.push(reading.slot);
+        }
+    }
+
+    /// Gives back the scratch memory that no copy goes to.
+    pub(super) fn release_scratch(&mut self) {
+        self.watches.scratch.retain(|_, scratch| {
+            (scratch.free.len() as u64) < SLOTS || self.allocator.free(scratch.base).is_err()
+        });
+    }
+}

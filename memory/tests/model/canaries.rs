@@ -1,0 +1,53 @@
+//! Canaries in blocks that are reused while the GPU is behind.
+
+use crate::framework::Framework;
+use crate::gpu::{CONTEXT, Work};
+use crate::page_tables::MIB;
+use crate::{GUARDS, Rig, TAGS};
+use gpusafe_memory::objects::State;
+
+#[test]
+fn an_overrun_is_found_once_however_far_the_host_is_ahead() {
+    for (settings, is_tensor, waits) in [TAGS, GUARDS].into_iter().flat_map(|settings| {
+        [(false, false), (false, true), (true, false), (true, true)].map(|(a, b)| (settings, a, b))
+    }) {
+        let (mut rig, mut torch) = (Rig::new(settings), Framework::new(false, false));
+        let (size, mut expected) = (2 * MIB + 1000, Vec::new());
+        for round in 0..4 {
+            let base = match is_tensor {
+                true => torch.allocate(&mut rig, size + 8 * round),
+                false => rig.allocate(size + 8 * round, Some(0)),
+            };
+            let end = base + size + 8 * round;
+            rig.write_and_read(0, base, end - base, round);
+            let last = if round == 2 { end } else { end - 1 };
+            expected.extend((last == end).then_some(end));
+            for _ in 0..2 {
+                rig.launch_unchecked(0, 0, &[base], Work::Write(last, vec![1]));
+                waits.then(|| rig.synchronize());
+            }
+            match is_tensor {
+                true => torch.free(&mut rig, base),
+                false => rig.free(base, Some(0)),
+            }
+        }
+        rig.synchronize();
+        assert_eq!(rig.damages(), expected, "{settings:?} {is_tensor} {waits}");
+        torch.empty(&mut rig);
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_canary_that_a_failed_context_never_wrote_is_no_finding() {
+    let mut rig = Rig::new(TAGS);
+    let first = rig.allocate(1000, None);
+    rig.touch(0, first, 1000);
+    let base = rig.allocate(2 * MIB + 1000, Some(0));
+    rig.launch_unchecked(0, 0, &[base], Work::Write(base, vec![1]));
+    rig.timeline.context_ended(CONTEXT);
+    rig.heap
+        .context_ended(CONTEXT, State::Destroyed(Default::default()));
+    rig.heap.verify_canaries(0);
+    assert!(rig.damages().is_empty());
+}
