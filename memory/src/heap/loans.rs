@@ -5,13 +5,13 @@
 
 use std::ops::Range;
 
-use gpusafe_mmu::{Error, Gpu, Granularity, Vmm};
+use gpusafe_mmu::{Error, Granularity, Vmm};
 use gpusafe_stacks::StackId;
 
-use super::arena::{Kind, is_in_arena};
+use super::arena::is_in_arena;
 use super::free::{After, Freed};
 use super::guards::View;
-use super::{BLOCK_BYTES, Heap, LARGEST_SMALL};
+use super::{BLOCK_BYTES, Heap};
 use crate::driver::StreamId;
 use crate::objects::{Framework, Object, Source, State};
 use crate::timeline::Point;
@@ -58,14 +58,6 @@ pub struct Loan {
     pub(super) view: Option<View>,
 }
 
-/// A free that has been put off.
-pub struct Graphed {
-    /// Of the tensor's block.
-    end: u64,
-    address: u64,
-    stack: StackId,
-}
-
 impl Loan {
     /// A tagged tensor's, which its record tells.
     fn tagged(block: Range<u64>, object: &Object) -> Self {
@@ -108,27 +100,6 @@ impl<V: Vmm> Heap<V> {
             wants_stream: guarded || !self.pending.is_empty(),
             guarded,
         })
-    }
-
-    /// Gives a framework `bytes` to cut tensors from, if they are too few to be a segment. Their
-    /// address is made up, and only for [`Heap::lend`].
-    pub fn take_for_framework(&mut self, gpu: Gpu, bytes: u64) -> Option<u64> {
-        let bytes = Some(bytes).filter(|bytes| (1..=LARGEST_SMALL).contains(bytes))?;
-        let block = self.take_block(
-            gpu,
-            Kind::Framework,
-            bytes.next_multiple_of(BLOCK_BYTES),
-            None,
-        );
-        Some(block.ok()?.start)
-    }
-
-    /// Undoes that, once the work so far is done.
-    pub fn return_from_framework(&mut self, start: u64, bytes: u64) {
-        let block = start..start + bytes.next_multiple_of(BLOCK_BYTES);
-        self.end_graphed(&block);
-        let now = self.timeline.positions().now();
-        self.defer(After::All(now), Freed::Block(block));
     }
 
     /// Makes a tensor of the block at `start` on `device`, and gives its address. None if `start` is made
@@ -280,50 +251,6 @@ impl<V: Vmm> Heap<V> {
             Some(view) => self.free_guarded(address, view.clone(), stack),
         }
         Some(loan)
-    }
-
-    /// As [`Heap::take_back`], for a framework whose graphs have no pools of their own. A program may
-    /// keep freed bytes for a graph there, so a tensor that one may hold lasts until they go to another.
-    #[inline]
-    pub fn take_back_unless_graphed(&mut self, address: u64, stack: StackId) {
-        let objects = self.objects.read();
-        let is_graphed = (objects.at(address)).is_some_and(|object| {
-            object.source.is_tensor() && !object.permanent && objects.is_known_to_graphs(object)
-        });
-        drop(objects);
-        let Some(Loan { block, .. }) = is_graphed.then(|| self.loan(address)).flatten() else {
-            self.take_back(address, stack);
-            return;
-        };
-        // A graph's own tensors may have these bytes meanwhile.
-        self.remove_canary(address);
-        self.reserve_tag(address);
-        (self.graphed).insert(
-            block.start,
-            Graphed {
-                end: block.end,
-                address,
-                stack,
-            },
-        );
-    }
-
-    /// Carries out the frees that [`Heap::take_back_unless_graphed`] has put off in `block`.
-    #[inline]
-    pub(super) fn end_graphed(&mut self, block: &Range<u64>) {
-        while let Some((
-            &start,
-            &Graphed {
-                end,
-                address,
-                stack,
-            },
-        )) = self.graphed.range(..block.end).next_back()
-            && end > block.start
-        {
-            self.graphed.remove(&start);
-            self.take_back(address, stack);
-        }
     }
 
     fn free_guarded(&mut self, address: u64, view: View, stack: StackId) {

@@ -6,6 +6,7 @@
 
 mod allocate;
 mod arena;
+mod arrays;
 mod canaries;
 mod first_seen;
 mod free;
@@ -88,7 +89,7 @@ pub struct Heap<V> {
     /// that is permanent.
     loans: FxHashMap<u64, Loan>,
     /// Freed tensors that last for graphs, by the start of their blocks.
-    graphed: BTreeMap<u64, loans::Graphed>,
+    graphed: BTreeMap<u64, arrays::Graphed>,
     idle_views: guards::IdleViews,
     pending: VecDeque<free::Pending>,
     quarantine: free::Quarantine,

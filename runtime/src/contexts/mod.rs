@@ -37,7 +37,7 @@ pub struct Context {
     pub total_bytes: u64,
     /// A kernel has failed in it, for good.
     pub failed: AtomicBool,
-    stream: Mutex<Option<Stream>>,
+    stream: OnceLock<Stream>,
     mirror: Mutex<Option<Mirror>>,
     pub heap: Mutex<Option<DeviceHeap>>,
     /// The address of `heap`, or zero.
@@ -54,17 +54,13 @@ impl Context {
     pub fn aside<T>(&self, work: impl FnOnce(Stream) -> Result<T>) -> Result<T> {
         const NON_BLOCKING: u32 = 1;
         let (_entered, _relaxed) = (Entered::new(self.handle)?, Relaxed::new());
-        let stream = {
-            let mut stream = self.stream.lock();
-            match *stream {
-                Some(stream) => stream,
-                // CUDA clamps the priority. The highest has hardware queues of its own, so this
-                // stream does not wait behind the program's.
-                None => *stream.insert(get(|stream| {
-                    cuStreamCreateWithPriority(stream, NON_BLOCKING, -100)
-                })?),
-            }
-        };
+        if self.stream.get().is_none() {
+            // CUDA clamps the priority. The highest has hardware queues of its own, so this
+            // stream does not wait behind the program's. One that loses a race dies with the context.
+            let made = get(|stream| cuStreamCreateWithPriority(stream, NON_BLOCKING, -100))?;
+            let _ = self.stream.set(made);
+        }
+        let stream = *self.stream.get().ok_or(Status::INVALID_CONTEXT)?;
         let result = work(stream);
         cuStreamSynchronize(stream).and(result)
     }
@@ -311,7 +307,7 @@ impl Contexts {
             gpu,
             total_bytes,
             failed: AtomicBool::new(false),
-            stream: Mutex::default(),
+            stream: OnceLock::new(),
             mirror: Mutex::default(),
             heap: Mutex::default(),
             heap_address: AtomicU64::new(0),

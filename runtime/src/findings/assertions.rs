@@ -27,7 +27,7 @@ fn text(bytes: &[u8]) -> String {
 fn describe(findings: &Findings, record: &Assertion) -> Finding {
     let mut finding = Finding::new(Kind::DeviceAssert, Detector::ExactCheck);
     finding.assertion = Some(text(&record.message));
-    let kernels = findings.modules.kernels_of(record.module);
+    let kernels = findings.modules.catalog.kernels_of(record.module);
     let is_own = |one: &Launched| kernels.contains(&one.kernel().name.as_str());
     let launches = (record.launch.checked_sub(1))
         .and_then(|number| numbered(findings, number, is_own))

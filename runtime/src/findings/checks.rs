@@ -82,7 +82,7 @@ fn take_records(findings: &Findings) {
 }
 
 fn describe(findings: &Findings, record: &Record) -> Option<Finding> {
-    let (site, reaching) = findings.modules.site(record.module, record.site)?;
+    let (site, reaching) = findings.modules.catalog.site(record.module, record.site)?;
     let (cause, space) = (
         Cause::from_wire(record.cause)?,
         Space::from_wire(record.space)?,

@@ -139,7 +139,7 @@ impl Findings {
         if let Some(Granularity::Coarse(why)) = granularity {
             notes.insert(format!("guards are 2 MiB coarse, not 4 KiB: {why}"));
         }
-        let kernels = self.modules.coverage();
+        let kernels = self.modules.catalog.coverage();
         let objects = self.objects.read();
         if objects.overflowed {
             notes.insert("too many managed, pinned and mapped objects: some are checked only as launch arguments".into());

@@ -55,7 +55,7 @@ pub fn count_repeats(findings: &Findings, context: &Context) {
     }
     for (&site, &verdict) in verdicts
         .iter()
-        .filter(|(site, _)| findings.modules.is_machine_code(site.0))
+        .filter(|(site, _)| findings.modules.catalog.is_machine_code(site.0))
     {
         let new = findings
             .log

@@ -71,12 +71,7 @@ fn add_node(
     let status = unsafe { crossings::set_any_node(launches.memory, params.as_ptr().cast(), add) };
     if let Some(node) = node.get().filter(|_| status.is_ok()) {
         // SAFETY: a pointer argument.
-        unsafe {
-            launches
-                .modules
-                .conditionals
-                .node_added(node, params.as_ptr().cast())
-        };
+        unsafe { crate::modules::node_added(launches.modules, node, params.as_ptr().cast()) };
     }
     // SAFETY: a pointer argument.
     let freed = unsafe { node_params(params.as_ptr().cast(), node_type::FREE) };

@@ -55,7 +55,8 @@ pub(super) fn function(modules: &Modules, function: Function) {
 pub(super) fn module(modules: &Modules, loaded: &Loaded) {
     let has_copies = || loaded.machine.is_some() && loaded.units.is_err() && has_room();
     let is_new_in = |context: &Context| {
-        (loaded.lazy.is_some() || has_copies()) && loaded.loaded_into.lock().insert(context.id)
+        (loaded.lazy.is_some() || has_copies())
+            && (modules.handles.write().eager).insert((loaded.image, context.id))
     };
     if is_eager()
         && modules

@@ -152,8 +152,10 @@ impl From<Compiled> for Built {
 pub fn compile(ptx: &str, source: &Selected, options: &Options) -> Result<Compiled, Refusal> {
     let Instrumented { ptx: checked, plan } =
         gpusafe_ptx::instrument(within(MAX_PIECE_BYTES, ptx)?, options)?;
-    let compile =
-        |ptx| compiler::compile_and_tell(ptx, source.target, &source.options, options.device_sm);
+    // The library has a kernel of its own, which ptxas must see but which is never launched.
+    let only = (plan.kernels.first()).filter(|_| matches!(options.entries, Entries::Only(_)));
+    let (sm, only) = (options.device_sm, only.map(|kernel| kernel.name.as_str()));
+    let compile = |ptx| compiler::compile_and_tell(ptx, source.target, &source.options, sm, only);
     let (code, log) = compile(&checked)
         .map_err(|why| Refusal::Failed(format!("the checked PTX did not compile: {why}")))?;
     let recurses = plan.recursive.iter().any(|name| log.contains(name));

@@ -168,15 +168,17 @@ pub fn compile(
     options: &CompileOptions,
     sm: u32,
 ) -> Result<Vec<u8>, String> {
-    compile_and_tell(ptx, target, options, sm).map(|(code, _)| code)
+    compile_and_tell(ptx, target, options, sm, None).map(|(code, _)| code)
 }
 
 /// Like [`compile`]. Also gives what ptxas says of each function, or nothing where the linker compiles.
+/// Of the kernels, it may leave out all but `entry`.
 pub fn compile_and_tell(
     ptx: &str,
     target: Target,
     options: &CompileOptions,
     sm: u32,
+    entry: Option<&str>,
 ) -> Result<(Vec<u8>, String), String> {
     if let Some(library) = Library::get() {
         let suffix = target.to_string();
@@ -184,6 +186,7 @@ pub fn compile_and_tell(
         let mut arguments = options.arguments();
         arguments.push(format!("--gpu-name=sm_{sm}{suffix}"));
         arguments.push("--verbose".into());
+        arguments.extend(entry.map(|name| format!("--entry={name}")));
         return library.compile(ptx, arguments);
     }
     let packed = container::pack(ptx, options).map_err(|error| error.to_string())?;

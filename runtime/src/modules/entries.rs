@@ -1,13 +1,12 @@
 //! What each function or kernel handle stands for, as launches need to know it.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use gpusafe_plan::{Launch, Param, Resolved};
 use gpusafe_ptx::KernelPlan;
-use parking_lot::Mutex;
-use smallvec::SmallVec;
 
-use super::lazy::{KernelInstance, LazyKernel, Pass};
+use super::lazy::{Gate, KernelInstance, LazyKernel, Pass};
 use super::machine::{CheckedCopy, Details, MachineKernel};
 use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan, ahead};
 use crate::contexts::Context;
@@ -30,8 +29,8 @@ pub struct Entry {
     pub copy: Option<CheckedCopy>,
     /// Its parameters as the driver tells them, once they are asked for.
     layout: OnceLock<Vec<Param>>,
-    /// The contexts, by id, that it is ready to run in.
-    ready: Mutex<SmallVec<[u64; 2]>>,
+    /// For each GPU, the id of the context that it was last made ready in. Doing so again is harmless.
+    ready: [AtomicU64; 8],
 }
 
 /// What a launch looks pointers up in.
@@ -81,7 +80,7 @@ impl Entry {
             machine: None,
             copy: None,
             layout: OnceLock::new(),
-            ready: Mutex::default(),
+            ready: Default::default(),
         }
     }
 
@@ -123,7 +122,9 @@ impl Entry {
 
     /// The same kernel's function in `context`, which gets no checks in its PTX, and `why`.
     pub(super) fn without_ptx(&self, modules: &Modules, context: &Context, why: &str) -> Arc<Self> {
-        let kernel = (modules).intern_kernel(&self.kernel.name, Err(why.into()));
+        let kernel = modules
+            .catalog
+            .add_kernel(&self.kernel.name, Err(why.into()));
         Arc::new(Self {
             lazy: None,
             ..Self::in_module(modules, kernel, Some(context.handle), self.loaded.clone())
@@ -284,12 +285,14 @@ impl Entry {
 
     #[inline]
     pub fn make_ready(&self, modules: &Modules, context: &Context) {
-        if !self.ready.lock().contains(&context.id) {
+        let ready = &self.ready[context.gpu.ordinal.unsigned_abs() as usize % self.ready.len()];
+        if ready.load(Ordering::Acquire) != context.id {
             self.prepare(modules, context);
+            ready.store(context.id, Ordering::Release);
         }
         // One that is compiled apart sees to this when its code is chosen.
         if self.lazy.is_none() && matches!(self.kernel.plan, Ok(Plan::Ptx(plan)) if plan.polls) {
-            modules.gates.of(context).load_awaited(modules, context);
+            Gate::of(modules, context).load_awaited(modules, context);
         }
     }
 
@@ -300,14 +303,13 @@ impl Entry {
         }
         let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
         ahead::libraries(modules);
-        self.ready.lock().push(context.id);
     }
 }
 
 impl Modules {
     #[inline]
     pub(super) fn known(&self, function: Function) -> Option<Arc<Entry>> {
-        self.entries.read().get(&function).cloned()
+        self.handles.read().entries.get(&function).cloned()
     }
 
     /// What `function` stands for. One that came by a path that gpusafe does not see is unchecked.
@@ -336,7 +338,7 @@ impl Modules {
         } else {
             GUARD_MODE
         };
-        let kernel = self.intern_kernel(&name, Err(why.into()));
+        let kernel = self.catalog.add_kernel(&name, Err(why.into()));
         // Not kept: there is no telling when its handle is given to another kernel.
         Arc::new(Entry::bare(kernel, None))
     }
@@ -366,7 +368,11 @@ pub(super) fn enter(
         return;
     }
     let entry = Entry::in_module(modules, kernel, context, Some(loaded.clone()));
-    modules.entries.write().insert(function, Arc::new(entry));
+    modules
+        .handles
+        .write()
+        .entries
+        .insert(function, Arc::new(entry));
 }
 
 pub(super) fn function_of_kernel(modules: &Modules, function: Function, kernel: Function) {

@@ -31,12 +31,12 @@ impl Finder {
 
     /// Records what `function` stands for, which the program has found as `name` in `image`.
     pub(super) fn register(self, modules: &Modules, image: Image, name: &str, function: Function) {
-        let Some(loaded) = modules.images.read().get(&image).cloned() else {
-            modules.entries.write().remove(&function);
+        let Some(loaded) = modules.handles.read().images.get(&image).cloned() else {
+            modules.handles.write().entries.remove(&function);
             return;
         };
         let checked_by = own_checks(modules, &loaded, name);
-        let kernel = modules.intern_kernel(name, checked_by);
+        let kernel = modules.catalog.add_kernel(name, checked_by);
         let context = match self {
             Self::Module => home(modules),
             Self::Library => None,
@@ -149,7 +149,7 @@ fn module_found(modules: &Modules, module: Option<Image>, function: Function) {
         .known(function)
         .and_then(|entry| entry.loaded.clone());
     if let Some((module, loaded)) = module.zip(loaded) {
-        modules.images.write().insert(module, loaded);
+        modules.handles.write().images.insert(module, loaded);
     }
 }
 

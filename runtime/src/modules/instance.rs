@@ -81,7 +81,7 @@ pub fn renew_heap(modules: &Modules, context: &Context, heap: &mut Option<Device
 impl Modules {
     /// The bytes that gpusafe has added to the variable `name` of a module or library.
     pub fn padding(&self, image: Image, name: &str) -> u64 {
-        let images = self.images.read();
+        let images = &self.handles.read().images;
         images.get(&image).map_or(0, |loaded| loaded.padding(name))
     }
 }

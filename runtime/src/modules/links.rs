@@ -45,7 +45,7 @@ impl Links {
 }
 
 fn added(modules: &Modules, state: LinkState, kind: u32, jit: Jit, bytes: Option<Vec<u8>>) {
-    let mut links = modules.links.lock();
+    let links = &mut modules.handles.write().links;
     let bytes = bytes.filter(|_| kind < FIRST_UNKNOWN_INPUT);
     match (links.open.get_mut(&state), bytes, jit.command_line()) {
         (Some(inputs), Some(bytes), Ok(options)) => {
@@ -57,7 +57,7 @@ fn added(modules: &Modules, state: LinkState, kind: u32, jit: Jit, bytes: Option
 }
 
 fn completed(modules: &Modules, state: LinkState, cubin: &[u8]) {
-    let mut links = modules.links.lock();
+    let links = &mut modules.handles.write().links;
     if let Some(inputs) = links.open.get(&state).cloned() {
         if links.results.len() == MAX_RESULTS {
             links.results.pop_front();
@@ -72,7 +72,7 @@ hooks! {
     for MODULES;
     fn cuLinkCreate | cuLinkCreate_v2(count: u32, options: *mut u32, values: Pointers, out: Out<LinkState>) = |modules, call| call.then(|| {
         if let (Some(state), Ok(options), true) = (out.get(), Jit { options, values, count }.command_line(), modules.process.checks_kernels()) {
-            modules.links.lock().open.insert(state, Inputs { units: Vec::new(), options });
+            modules.handles.write().links.open.insert(state, Inputs { units: Vec::new(), options });
         }
     });
     fn cuLinkAddData | cuLinkAddData_v2(
@@ -92,7 +92,7 @@ hooks! {
         }
     });
     fn cuLinkDestroy(state: LinkState) = |modules, call| {
-        modules.links.lock().open.remove(&state);
+        modules.handles.write().links.open.remove(&state);
         call.forward()
     };
 }

@@ -113,7 +113,7 @@ fn checked_form(
         sm: target(modules, is_library)?,
     };
     let machine = MachineCode::keep(modules, &request);
-    let linked_from = modules.links.lock().inputs_of(image);
+    let linked_from = modules.handles.read().links.inputs_of(image);
     let is_linked = linked_from.is_some() || !request.units.is_empty();
     let without_ptx = |why, mut machine: Option<MachineCode>, sm| {
         if let Some(machine) = machine.as_mut().filter(|_| is_linked) {
@@ -203,7 +203,7 @@ pub(super) fn adopt(
             cubin,
             frames,
         }) => {
-            let units = plans.into_iter().map(|plan| modules.intern_unit(plan));
+            let units = plans.into_iter().map(|plan| modules.catalog.add_unit(plan));
             (Ok(units.collect()), cubin, frames)
         }
         Err(why) => (Err(why.into()), Vec::new(), None),
@@ -218,17 +218,17 @@ pub(super) fn adopt(
         home: super::entries::home(modules).filter(|_| !is_library),
         _cubin: cubin,
         instances: Mutex::default(),
-        loaded_into: Mutex::default(),
     });
-    modules.images.write().insert(image, loaded.clone());
+    modules.handles.write().images.insert(image, loaded.clone());
     ahead::module(modules, &loaded);
     loaded
 }
 
 pub fn unload(modules: &Modules, image: Image, unload: &dyn Fn() -> Status) -> Status {
     let Some(loaded) = modules
-        .images
+        .handles
         .read()
+        .images
         .get(&image)
         .filter(|loaded| loaded.image == image)
         .cloned()
@@ -240,14 +240,11 @@ pub fn unload(modules: &Modules, image: Image, unload: &dyn Fn() -> Status) -> S
         loaded.machine.iter().for_each(MachineCode::unload);
     }
     // Forgotten first, since another thread may be given the same handles right after.
-    modules
-        .images
-        .write()
-        .retain(|_, other| !Arc::ptr_eq(other, &loaded));
-    modules
-        .entries
-        .write()
-        .retain(|_, entry| !entry.belongs_to(&loaded));
+    let mut handles = modules.handles.write();
+    (handles.images).retain(|_, other| !Arc::ptr_eq(other, &loaded));
+    (handles.entries).retain(|_, entry| !entry.belongs_to(&loaded));
+    handles.eager.retain(|&(own, _)| own != image);
+    drop(handles);
     let variables: Vec<u64> = loaded
         .instances
         .lock()
@@ -298,7 +295,7 @@ hooks! {
         unsafe { cuLibraryLoadData(out.as_ptr(), cubin, options, values, count, library_options, library_values, library_count) }.into()
     });
     fn cuLibraryGetModule(out: Out<Image>, library: Image) = |modules, call| call.then(|| {
-        let mut images = modules.images.write();
+        let images = &mut modules.handles.write().images;
         if let (Some(module), Some(loaded)) = (out.get(), images.get(&library).cloned()) {
             images.insert(module, loaded);
         }

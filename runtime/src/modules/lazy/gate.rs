@@ -8,7 +8,6 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
-use rustc_hash::FxHashMap;
 
 use super::KernelInstance;
 use crate::contexts::Context;
@@ -21,20 +20,6 @@ use crate::modules::{MODULES, Modules};
 const MAX_PRELOADED: usize = 64;
 /// How long a launch waits for the GPU if it has checks without the load.
 const PATIENCE_FOR_SPEED: Duration = Duration::from_millis(100);
-
-/// The gate of each context, by its id.
-#[derive(Default)]
-pub struct Gates(Mutex<FxHashMap<u64, Arc<Gate>>>);
-
-impl Gates {
-    pub fn of(&self, context: &Context) -> Arc<Gate> {
-        self.0.lock().entry(context.id).or_default().clone()
-    }
-
-    pub fn context_ended(&self, context: &Context) {
-        self.0.lock().remove(&context.id);
-    }
-}
 
 #[derive(Default)]
 pub struct Gate {
@@ -105,6 +90,11 @@ impl Marker {
 }
 
 impl Gate {
+    pub fn of(modules: &Modules, context: &Context) -> Arc<Self> {
+        let gates = &mut modules.handles.write().gates;
+        gates.entry(context.id).or_default().clone()
+    }
+
     pub fn pass(&self) -> Pass<'_> {
         self.marker.read_recursive()
     }

@@ -8,9 +8,6 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
-
 use crate::cuda::driver::*;
 use crate::cuda::{
     ContextHandle, Function, Graph, GraphExec, KernelNodeParams, Node, NodeParams, Relaxed, Result,
@@ -18,10 +15,6 @@ use crate::cuda::{
 };
 use crate::interpose::{read, slice};
 use crate::modules::Modules;
-
-/// The bodies of each conditional node, which CUDA tells only when the node is made.
-#[derive(Default)]
-pub struct Conditionals(Mutex<FxHashMap<Node, Vec<Graph>>>);
 
 /// `CUDA_CONDITIONAL_NODE_PARAMS`.
 #[repr(C)]
@@ -33,19 +26,17 @@ struct ConditionalParams {
     bodies: *const Graph,
 }
 
-impl Conditionals {
-    /// Notes a node that the program has just made.
-    ///
-    /// # Safety
-    /// `params` is the `CUgraphNodeParams` with which it did.
-    pub unsafe fn node_added(&self, node: Node, params: *const c_void) {
-        // SAFETY: the caller's promise; the union is larger than any member.
-        let params = unsafe { read(params.cast::<NodeParams<ConditionalParams>>()) };
-        if let Some(params) = params.filter(|params| params.kind == node_type::CONDITIONAL) {
-            // SAFETY: CUDA has just filled in this array.
-            let bodies = unsafe { slice(params.of_kind.bodies, params.of_kind.count as usize) };
-            self.0.lock().insert(node, bodies.to_vec());
-        }
+/// Notes a node that the program has just made.
+///
+/// # Safety
+/// `params` is the `CUgraphNodeParams` with which it did.
+pub unsafe fn node_added(modules: &Modules, node: Node, params: *const c_void) {
+    // SAFETY: the caller's promise; the union is larger than any member.
+    let params = unsafe { read(params.cast::<NodeParams<ConditionalParams>>()) };
+    if let Some(params) = params.filter(|params| params.kind == node_type::CONDITIONAL) {
+        // SAFETY: CUDA has just filled in this array.
+        let bodies = unsafe { slice(params.of_kind.bodies, params.of_kind.count as usize) };
+        (modules.handles.write().conditionals).insert(node, bodies.to_vec());
     }
 }
 
@@ -120,7 +111,7 @@ fn swap(modules: &Modules, graph: Graph, all: bool, swapped: &mut Vec<(Node, Ker
                 }
             }
             Ok(node_type::CONDITIONAL) => {
-                let bodies = modules.conditionals.0.lock().get(&node).cloned();
+                let bodies = modules.handles.read().conditionals.get(&node).cloned();
                 for body in bodies.unwrap_or_default() {
                     swap(modules, body, true, swapped);
                 }

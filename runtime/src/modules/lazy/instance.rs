@@ -94,7 +94,7 @@ impl KernelInstance {
                 None => get(|own| cuKernelGetFunction(own, function)).ok()?,
             },
             own_kernel: own.kernel,
-            gate: modules.gates.of(context),
+            gate: Gate::of(modules, context),
             loaded_at: (!ahead::is_eager()).then(|| modules.timeline.positions().now()),
             was_launched: AtomicBool::new(false),
             is_listed: AtomicBool::new(false),
@@ -127,13 +127,13 @@ impl KernelInstance {
     #[cold]
     fn make_plan(&self, modules: &Modules) -> std::result::Result<Planned, String> {
         let Common { name, source, .. } = &*self.common;
-        let unit = modules.intern_unit(source.plan(modules, name)?);
+        let unit = modules.catalog.add_unit(source.plan(modules, name)?);
         let plan = unit.kernel(name).ok_or("it is not in its module's PTX")?;
         let checked_by = (unit.plan.tag, Plan::Ptx(plan));
         let recurses = self.common.has_original && !unit.plan.recursive.is_empty();
         let lookup = recurses.then(|| self.build(modules, gpusafe_ptx::Entry::Lookup));
         Ok(Planned {
-            kernel: modules.intern_kernel(name, Ok(checked_by)),
+            kernel: modules.catalog.add_kernel(name, Ok(checked_by)),
             recursion: lookup.transpose()?.and_then(|built| built.frames),
             plan,
             slots: (0..=plan.variants.len()).map(|_| Slot::default()).collect(),
@@ -329,7 +329,7 @@ impl KernelInstance {
 
     /// For when its context has ended.
     pub(super) fn forget(&self, modules: &Modules) {
-        let mut images = modules.images.write();
+        let images = &mut modules.handles.write().images;
         self.modules().for_each(|module| _ = images.remove(&module));
     }
 }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-pub use gate::{Gates, Pass};
+pub use gate::{Gate, Pass};
 pub use instance::KernelInstance;
 use source::Source;
 
@@ -30,9 +30,7 @@ use crate::modules::Modules;
 /// The kernels of one module that are compiled apart from it.
 pub struct LazyModule {
     source: Arc<Source>,
-    /// As [`Form::unchecked`](super::build::Form::unchecked).
-    unchecked: Option<Sharing>,
-    kernels: Mutex<FxHashMap<String, Arc<LazyKernel>>>,
+    kernels: FxHashMap<String, Arc<LazyKernel>>,
 }
 
 /// One kernel of a module, whichever handle names it.
@@ -64,37 +62,39 @@ struct PerContext {
 }
 
 impl LazyModule {
+    /// `splits` and `unchecked` are those of the module's [`Form`](super::build::Form).
     pub(super) fn new(
         request: &Request<'_>,
         key: Key,
         splits: Vec<Split>,
         unchecked: Option<Sharing>,
     ) -> Self {
+        let source = Arc::new(Source::new(request, key, splits));
+        let new = |(name, sharing): (&str, Sharing)| {
+            let common = Common {
+                name: name.to_owned(),
+                source: source.clone(),
+                has_original: Some(sharing) <= unchecked,
+                changes: AtomicU32::new(0),
+                cache_config: AtomicU32::new(0),
+            };
+            let kernel = LazyKernel {
+                common: Arc::new(common),
+                contexts: Mutex::default(),
+            };
+            (name.to_owned(), Arc::new(kernel))
+        };
+        let kernels = source.kernels().into_iter();
+        let apart = kernels.filter(|&(_, sharing)| sharing < Sharing::Module);
         Self {
-            source: Arc::new(Source::new(request, key, splits)),
-            unchecked,
-            kernels: Mutex::default(),
+            kernels: apart.map(new).collect(),
+            source,
         }
     }
 
     /// The kernel of this name, unless it cannot leave its module.
     pub(super) fn kernel(&self, name: &str) -> Option<Arc<LazyKernel>> {
-        let sharing = (self.source.sharing(name)).filter(|&own| own < Sharing::Module)?;
-        let new = || {
-            let common = Common {
-                name: name.to_owned(),
-                source: self.source.clone(),
-                has_original: Some(sharing) <= self.unchecked,
-                changes: AtomicU32::new(0),
-                cache_config: AtomicU32::new(0),
-            };
-            Arc::new(LazyKernel {
-                common: Arc::new(common),
-                contexts: Mutex::default(),
-            })
-        };
-        let mut kernels = self.kernels.lock();
-        Some(kernels.entry(name.to_owned()).or_insert_with(new).clone())
+        self.kernels.get(name).cloned()
     }
 
     /// The names of the program's variables in global memory.
@@ -105,7 +105,7 @@ impl LazyModule {
     /// Takes its kernels out of the contexts for which `ends` holds.
     fn remove(&self, ends: impl Fn(u64) -> bool) -> Vec<Arc<KernelInstance>> {
         let mut removed = Vec::new();
-        for kernel in self.kernels.lock().values() {
+        for kernel in self.kernels.values() {
             kernel.contexts.lock().retain(|state| {
                 let goes = ends(state.instance.context_id);
                 removed.extend(goes.then(|| state.instance.clone()));

@@ -38,10 +38,14 @@ impl Source {
         }
     }
 
-    /// What `kernel` shares. Units that all have it, as a template, may differ.
-    pub fn sharing(&self, kernel: &str) -> Option<Sharing> {
-        let all = self.splits.iter();
-        all.filter_map(|split| split.sharing(kernel)).max()
+    /// Each kernel, and what it shares. Of a template that several units have, the linker may take any.
+    pub fn kernels(&self) -> BTreeMap<&str, Sharing> {
+        let mut all = BTreeMap::new();
+        for (name, sharing) in self.splits.iter().flat_map(Split::kernels) {
+            let most = all.entry(name).or_insert(sharing);
+            *most = sharing.max(*most);
+        }
+        all
     }
 
     /// The names of the program's variables in global memory.

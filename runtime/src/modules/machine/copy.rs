@@ -93,7 +93,9 @@ pub(super) fn make(
     let name = &original.kernel.name;
     let unchecked = |why: &str| {
         let without_ptx = original.kernel.plan.as_ref().err().map_or("", |why| why);
-        modules.intern_kernel(name, Err(format!("{why} ({without_ptx})").into()))
+        modules
+            .catalog
+            .add_kernel(name, Err(format!("{why} ({without_ptx})").into()))
     };
     let made = original
         .loaded
@@ -118,7 +120,7 @@ pub(super) fn make(
                 plan,
                 variables,
             } = rewritten;
-            let (kernel, plan) = modules.intern_machine_kernel(name, options.tag, plan);
+            let (kernel, plan) = modules.catalog.add_machine_kernel(name, options.tag, plan);
             if plan.constants.is_some() && loaded.units.is_ok() {
                 return Err("its __constant__ variables have moved".into());
             }
