@@ -33,7 +33,7 @@ pub enum Sharing {
     Code,
     /// The device heap, which must be the same for all kernels.
     Heap,
-    /// Function pointers, texture references, debug information or another unit's code. It cannot leave its module.
+    /// Function pointers, texture references or another unit's code. It cannot leave its module.
     Module,
 }
 
@@ -42,6 +42,7 @@ pub enum Sharing {
 pub struct Split {
     /// What each kernel's text has.
     common: Vec<Span>,
+    is_debug: bool,
     kernels: BTreeMap<String, Part>,
     /// The program's variables in global memory. Empty objects, which take one byte, are left out.
     pub variables: Vec<String>,
@@ -133,7 +134,7 @@ impl Split {
             let (mut sharing, mut spans) = (Sharing::default(), Vec::new());
             for id in calls.reachable(kernel) {
                 let is_tied = calls.address_taken[id.index()] || calls.calls_indirectly[id.index()];
-                if is_tied || module.debug {
+                if is_tied {
                     return Part {
                         sharing: Sharing::Module,
                         spans: Vec::new(),
@@ -154,6 +155,7 @@ impl Split {
         Self {
             kernels: kernels.collect(),
             common: index.common,
+            is_debug: module.debug,
             variables: variables.map(|own| own.name.to_owned()).collect(),
             uses_variables: needs.iter().any(|own| own.uses_variables),
         }
@@ -179,6 +181,8 @@ impl Split {
         for span in spans {
             out.extend([text.get(span.clone())?, "\n"]);
         }
+        // ptxas insists on this section in a `-G` build. The module's own describes all its functions.
+        out.extend(self.is_debug.then_some(".section .debug_info { }\n"));
         Some(out)
     }
 }

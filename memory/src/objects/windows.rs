@@ -244,6 +244,14 @@ impl Registry {
         self.remember(start, id, 1 + records);
     }
 
+    /// Whether `pointer` is in a freed object that a lookup on the GPU would still find.
+    pub fn is_still_listed(&self, pointer: u64) -> bool {
+        self.window(pointer).is_some_and(|window| {
+            (window.freed.as_ref()).is_some_and(|(span, _)| span.contains(&pointer))
+                && window.owner(pointer).is_some_and(|own| !own.is_live())
+        })
+    }
+
     /// Whether kernels may still be allowed objects that the program has freed.
     #[inline]
     pub fn has_unsettled(&self) -> bool {

@@ -108,7 +108,7 @@ fn announce(
             is_stale(heap)
         });
         if stale {
-            await_unmapping(launches, || {
+            await_frees(launches, || {
                 launches.memory.with_heap(|heap| {
                     heap.poll();
                     is_stale(heap)
@@ -166,15 +166,37 @@ fn prepare_contents(launches: &Launches, work: &Work, stream: Stream) {
     }
 }
 
-/// Holds a launch back that has an argument in freed memory, until that memory `is_mapped` no more.
+/// For the launch at `position` of a kernel that looks its arguments up on the GPU, which learns of a free
+/// only when the work before that is done.
+#[inline]
+fn prepare_arguments(launches: &Launches, pointers: &[u64], position: u64) {
+    let objects = launches.objects.read();
+    let is_freed = |&pointer: &u64| objects.owner(pointer).is_some_and(|own| !own.is_live());
+    if !pointers.iter().any(is_freed) {
+        return;
+    }
+    drop(objects);
+    await_frees(launches, || {
+        // Other threads' later frees may keep an object listed for good.
+        let is_early = launches.timeline.positions().settled() < position;
+        let is_mapped = launches.memory.with_heap(|heap| {
+            heap.poll();
+            heap.awaits_unmapping(pointers)
+        });
+        let objects = launches.objects.read();
+        is_early && (is_mapped || pointers.iter().any(|&own| objects.is_still_listed(own)))
+    });
+}
+
+/// Holds a launch back that has an argument in freed memory, until its free `is_pending` no more.
 /// The word may be one that the kernel ignores, and the GPU may be waiting for this thread. So the
 /// first wait that stalls is the last.
 #[cold]
-fn await_unmapping(launches: &Launches, is_mapped: impl Fn() -> bool) {
+fn await_frees(launches: &Launches, is_pending: impl Fn() -> bool) {
     static GIVEN_UP: AtomicBool = AtomicBool::new(false);
-    let is_over = || !is_mapped() || GIVEN_UP.load(Ordering::Relaxed);
+    let is_over = || !is_pending() || GIVEN_UP.load(Ordering::Relaxed);
     if !launches.timeline.await_work(is_over) {
         GIVEN_UP.store(true, Ordering::Relaxed);
-        launches.process.shortfall("a kernel without checks was given a pointer into freed memory that queued work still holds, so a use of it may go unseen; --blocking-launches catches that".into());
+        launches.process.shortfall("a kernel was given a pointer into freed memory that queued work still holds, so a use of it may go unseen; --blocking-launches catches that".into());
     }
 }
