@@ -16,7 +16,7 @@ use crate::ir::{
 use crate::passes::imports::can_import_constants;
 use crate::{Options, Unit};
 
-/// How the compiler's own constants are named: string literals, `__func__`, and libdevice's tables.
+/// How the compiler's own global data is named: string literals, `__func__`, and libdevice's tables.
 const LITERALS: [&str; 3] = ["$str", "__unnamed_", "__cudart_"];
 /// The section that holds the names of inlined functions, to which `.loc` refers.
 const NAMES_SECTION: &str = ".debug_str";
@@ -33,7 +33,7 @@ pub enum Sharing {
     Code,
     /// The device heap, which must be the same for all kernels.
     Heap,
-    /// Function pointers, texture references or another unit's code. It cannot leave its module.
+    /// Function pointers, texture references, another unit's code, or constants that must stay in their bank. It cannot leave its module.
     Module,
 }
 
@@ -68,7 +68,7 @@ struct Needs {
 enum Others<'n, 'a> {
     /// It is in no link.
     None,
-    /// They define these functions, in place of any weak one.
+    /// They may give the linker another body for these functions.
     Define(&'n BTreeSet<&'a str>),
     Unknown,
 }
@@ -79,7 +79,8 @@ pub(crate) fn is_state(variable: &Variable<'_>) -> bool {
         variable.space,
         StateSpace::Shared | StateSpace::Local | StateSpace::Param | StateSpace::Reg
     );
-    let literal = variable.initializer.is_some()
+    let literal = variable.space == StateSpace::Global
+        && variable.initializer.is_some()
         && LITERALS
             .iter()
             .any(|start| variable.name.starts_with(start));
@@ -115,8 +116,19 @@ impl Split {
         let texts = units.iter().filter_map(Unit::ptx);
         let modules = texts.map(ir::parse).collect::<Result<Vec<_>, _>>()?;
         let functions = modules.iter().flat_map(|module| &module.functions);
-        let defined = functions.filter(|own| own.body.is_some() && own.linkage == Linkage::Visible);
-        let defined = defined.map(|own| own.name).collect();
+        let (mut defined, mut weak) = (BTreeSet::new(), FxHashMap::default());
+        for function in functions.filter(|own| own.body.is_some()) {
+            // Units that were built with other options have other code for one template.
+            let opcodes = function.instructions().map(|own| own.mnemonic);
+            let may_win = match function.linkage {
+                Linkage::Weak => {
+                    let first = weak.entry(function.name).or_insert(function);
+                    !first.instructions().map(|own| own.mnemonic).eq(opcodes)
+                }
+                linkage => linkage == Linkage::Visible,
+            };
+            defined.extend(may_win.then_some(function.name));
+        }
         let others = if units.iter().any(Unit::is_opaque) {
             Others::Unknown
         } else {
@@ -164,11 +176,6 @@ impl Split {
     /// Each kernel's name, and what it shares.
     pub fn kernels(&self) -> impl Iterator<Item = (&str, Sharing)> {
         (self.kernels.iter()).map(|(name, part)| (name.as_str(), part.sharing))
-    }
-
-    /// What `kernel` shares, if the module defines it.
-    pub fn sharing(&self, kernel: &str) -> Option<Sharing> {
-        Some(self.kernels.get(kernel)?.sharing)
     }
 
     /// A module of `kernel` and what that needs, out of the `text` that was split.
@@ -428,12 +435,13 @@ mod tests {
     #[test]
     fn in_a_link_a_kernel_leaves_only_with_what_no_other_unit_can_change() {
         let header = ".version 8.0\n.target sm_90\n.address_size 64\n";
-        let other = format!("{header}.visible .func strong() {{ ret; }}");
+        let other =
+            format!("{header}.visible .func strong() {{ ret; }} .weak .func f() {{ ret; }}");
         let sharing = |declaration: &str, use_it: &str, third: &[Unit<'_>]| {
             let text =
                 format!("{header}{declaration}\n.visible .entry k() {{ .reg .b64 %a; {use_it} }}");
             let units = [&[Unit::Ptx(&text), Unit::Ptx(&other)], third].concat();
-            Split::of_link(&units, &Options::default()).unwrap()[0].sharing("k")
+            Split::of_link(&units, &Options::default()).unwrap()[0].kernels["k"].sharing
         };
         let (address, call) = ("mov.u64 %a, v;", "call strong;");
         for (declaration, use_it, expected) in [
@@ -446,18 +454,15 @@ mod tests {
                 Sharing::Variables,
             ),
             (".weak .func f() { ret; }", "call f;", Sharing::Code),
+            (".weak .func f() { exit; }", "call f;", Sharing::Module),
             (".weak .func strong() { ret; }", call, Sharing::Module),
             (".extern .func strong();", call, Sharing::Module),
         ] {
-            assert_eq!(
-                sharing(declaration, use_it, &[]),
-                Some(expected),
-                "{declaration}"
-            );
+            assert_eq!(sharing(declaration, use_it, &[]), expected, "{declaration}");
         }
         assert_eq!(
             sharing("", "", &[Unit::MachineCode(b"any")]),
-            Some(Sharing::Module)
+            Sharing::Module
         );
     }
 }

@@ -145,6 +145,9 @@ impl<V: Vmm> Heap<V> {
             ..Canary::of(object)
         };
         if self.settings.canary_key.is_some() && canary.sides.iter().any(|side| !side.is_empty()) {
+            if canary.born > Some(self.timeline.positions().settled()) {
+                self.timeline.poll();
+            }
             self.canaries.told.remove(&object.base);
             self.canaries.unwritten.insert(object.base, canary);
         }

@@ -116,12 +116,11 @@ impl Registry {
             .is_some_and(|pool| self.shadows.keeps(pool.base, &near))
     }
 
-    /// Whether `pointer` starts an object that one of the same size follows at once. `chunk - first`
+    /// Whether `pointer` starts a live object that another of the same size follows at once. `chunk - first`
     /// then gives that very pointer for each later chunk.
     pub(super) fn starts_chunks(&self, pointer: u64) -> bool {
-        self.carved.at(pointer).is_some_and(|own| {
-            (self.carved.at(own.end())).is_some_and(|next| next.size == own.size)
-        })
+        let live = |base| self.carved.at(base).filter(|object| object.is_live());
+        live(pointer).is_some_and(|own| live(own.end()).is_some_and(|next| next.size == own.size))
     }
 
     /// The object that a pointer argument of a graph's node is meant for.

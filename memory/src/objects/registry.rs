@@ -76,7 +76,7 @@ pub struct Registry {
     /// Each lies inside a live object of the other kinds.
     pub(super) carved: Extents,
     pub(super) former_parts: Former,
-    /// Some of those are the program's own, which it may index as a whole. A framework's are not.
+    /// The program itself has told of some, and may index those as a whole. It never does so with a framework's.
     pub has_chunks: bool,
     /// The pools' shadow memory.
     pub shadows: Shadows,

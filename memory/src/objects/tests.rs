@@ -216,6 +216,17 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
     assert!(!registry.release(pool, freed).unwrap().is_live());
     assert_eq!(registry.resolve(pool), Resolved::Dead { base: pool });
     assert_eq!(registry.resolve(pool + 8), Resolved::Unknown);
+
+    // Only the program's own equal chunks, both live, are doubted at their very start.
+    for offset in [1024, 1536] {
+        registry.carve(pool + offset, 512, StackId::default());
+    }
+    assert_eq!(registry.resolve(pool + 1024), live(1024, 512));
+    registry.has_chunks = true;
+    assert_eq!(registry.resolve(pool + 1024), inside(1024, 512));
+    registry.release(pool + 1536, freed);
+    assert_eq!(registry.resolve(pool + 1024), live(1024, 512));
+    assert_eq!(registry.resolve(pool + 1536), live(1024, 512));
     free(&mut registry, pool);
     assert_eq!(registry.resolve(pool + 260), Resolved::Dead { base: pool });
 }

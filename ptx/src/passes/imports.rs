@@ -13,7 +13,8 @@ use std::fmt::Write;
 use super::Result;
 use crate::device::{is_library_symbol, symbol};
 use crate::ir::{
-    At, Function, Instruction, Item, ItemKind, Module, Operand, StateSpace, SymbolKind,
+    At, Body, Editor, Edits, Function, Instruction, Item, ItemKind, Module, Names, Operand,
+    StateSpace, SymbolKind,
 };
 use crate::pipeline::Context;
 use crate::split::is_state;
@@ -77,6 +78,56 @@ pub(crate) fn can_import_constants(
     }
 }
 
+/// The indexes of the module's variables that `instruction` names.
+fn named(instruction: &Instruction<'_>) -> Vec<usize> {
+    let mut indexes = Vec::new();
+    for operand in &instruction.operands {
+        operand.for_each_leaf(&mut |leaf| {
+            if let Operand::Symbol(symbol, _) = leaf
+                && let SymbolKind::Module(index) = symbol.kind
+            {
+                indexes.push(index);
+            }
+        });
+    }
+    indexes
+}
+
+/// Turns the program's constant loads in `body` into global ones. `constant` is any variable in the bank.
+fn read_by_address<'a>(
+    editor: &Editor<'a>,
+    body: &Body<'a>,
+    constant: &str,
+    edits: &mut Edits<'a>,
+) {
+    const WRAPPED: &str = "%gs_constant";
+    let _ = writeln!(edits.at(At::Start), ".reg .b64 {WRAPPED};");
+    let is_library = |index: usize| is_library_symbol(editor.module.variables[index].name);
+    for (id, instruction) in body.iter() {
+        let Some(mnemonic) = in_global_memory(instruction) else {
+            continue;
+        };
+        if named(instruction).into_iter().any(is_library) {
+            continue;
+        }
+        let mut instruction = instruction.clone();
+        instruction.mnemonic = editor.keep(&mnemonic);
+        // Addresses in a bank wrap around at 32 bits, and so do their checks.
+        if let [_, Operand::Address(base, _)] = &mut instruction.operands[..]
+            && let Some(address) = base.register()
+        {
+            let address = Names::declared(body).register(address);
+            let _ = writeln!(
+                edits.at(At::Before(id)),
+                "sub.s64 {WRAPPED}, {address}, {constant}; cvt.s64.s32 {WRAPPED}, {WRAPPED};
+                add.s64 {WRAPPED}, {WRAPPED}, {constant};"
+            );
+            **base = Operand::Special(WRAPPED);
+        }
+        edits.set(id, instruction);
+    }
+}
+
 pub fn replace_variables(context: &mut Context<'_, '_>) -> Result {
     let Context {
         editor,
@@ -95,46 +146,21 @@ pub fn replace_variables(context: &mut Context<'_, '_>) -> Result {
         .iter()
         .map(|&own| variables[own].name.to_owned())
         .collect();
-    let moves = (imported.iter()).any(|&own| variables[own].space == StateSpace::Const);
-    // No load tells which variable it is for, so the compiler's own constants must move as well.
-    for index in (0..variables.len()).filter(|_| moves) {
-        let literal = &editor.module.variables[index];
-        if literal.space == StateSpace::Const && !is_state(literal) {
-            let qualifiers = editor.keep(&literal.qualifiers.replacen(".const", ".global", 1));
-            let literal = &mut editor.module.variables[index];
-            (literal.space, literal.qualifiers) = (StateSpace::Global, qualifiers);
-        }
-    }
     let table = symbol(options.tag, "imports");
     editor.insert(
         0,
         &format!(".visible .const .align 8 .u64 {table}[{}];", names.len()),
     )?;
     editor.edit_all(|editor, _, body, edits| {
-        let mut slots = BTreeSet::new();
-        for (id, instruction) in body.iter() {
-            let mut is_library = false;
-            for operand in &instruction.operands {
-                operand.for_each_leaf(&mut |leaf| {
-                    let Operand::Symbol(symbol, _) = leaf else {
-                        return;
-                    };
-                    is_library |= is_library_symbol(symbol.name);
-                    if let SymbolKind::Module(index) = symbol.kind {
-                        slots.extend(imported.binary_search(&index));
-                    }
-                });
-            }
-            if let Some(mnemonic) = in_global_memory(instruction).filter(|_| moves && !is_library) {
-                let mnemonic = editor.keep(&mnemonic);
-                edits.set(
-                    id,
-                    Instruction {
-                        mnemonic,
-                        ..instruction.clone()
-                    },
-                );
-            }
+        let indexes = body.instructions.iter().flat_map(named);
+        let slots: BTreeSet<_> = indexes
+            .flat_map(|own| imported.binary_search(&own))
+            .collect();
+        let mut used = slots
+            .iter()
+            .map(|&slot| &editor.module.variables[imported[slot]]);
+        if let Some(constant) = used.find(|own| own.space == StateSpace::Const) {
+            read_by_address(editor, body, constant.name, edits);
         }
         for slot in slots {
             let (name, offset) = (&names[slot], slot * size_of::<u64>());

@@ -28,7 +28,7 @@ pub struct Inputs {
 #[derive(Default)]
 pub struct Links {
     /// A link with an input or an option that cannot be kept is not here.
-    open: FxHashMap<LinkState, Inputs>,
+    open: FxHashMap<LinkState, Arc<Inputs>>,
     results: VecDeque<(blake3::Hash, Arc<Inputs>)>,
 }
 
@@ -49,6 +49,7 @@ fn added(modules: &Modules, state: LinkState, kind: u32, jit: Jit, bytes: Option
     let bytes = bytes.filter(|_| kind < FIRST_UNKNOWN_INPUT);
     match (links.open.get_mut(&state), bytes, jit.command_line()) {
         (Some(inputs), Some(bytes), Ok(options)) => {
+            let inputs = Arc::make_mut(inputs);
             inputs.units.push(bytes);
             inputs.options += &options;
         }
@@ -57,14 +58,13 @@ fn added(modules: &Modules, state: LinkState, kind: u32, jit: Jit, bytes: Option
 }
 
 fn completed(modules: &Modules, state: LinkState, cubin: &[u8]) {
+    let hash = blake3::hash(cubin);
     let links = &mut modules.handles.write().links;
     if let Some(inputs) = links.open.get(&state).cloned() {
         if links.results.len() == MAX_RESULTS {
             links.results.pop_front();
         }
-        links
-            .results
-            .push_back((blake3::hash(cubin), Arc::new(inputs)));
+        links.results.push_back((hash, inputs));
     }
 }
 
@@ -72,7 +72,7 @@ hooks! {
     for MODULES;
     fn cuLinkCreate | cuLinkCreate_v2(count: u32, options: *mut u32, values: Pointers, out: Out<LinkState>) = |modules, call| call.then(|| {
         if let (Some(state), Ok(options), true) = (out.get(), Jit { options, values, count }.command_line(), modules.process.checks_kernels()) {
-            modules.handles.write().links.open.insert(state, Inputs { units: Vec::new(), options });
+            modules.handles.write().links.open.insert(state, Arc::new(Inputs { units: Vec::new(), options }));
         }
     });
     fn cuLinkAddData | cuLinkAddData_v2(

@@ -24,6 +24,12 @@ __global__ void apply(float *values, const int *order, int parity) {
     values[i] += (parity ? ODD : EVEN)[i] + at(ODD, 63 - i) + FULL[i * 900];
 }
 
+// Addresses in the constant bank have 32 bits, so this index wraps around to the element before.
+__global__ void step_back(float *values, const int *order, unsigned zero) {
+    const int *row = ODD + 1 + order[threadIdx.x] / 2;
+    values[order[threadIdx.x]] += row[zero - 1];
+}
+
 __global__ void count(int *table, int step) { table[threadIdx.x] = threadIdx.x * step % 64; }
 
 __global__ void locate(const int **places, const int *order) { places[order[0]] = EVEN; }
@@ -45,6 +51,7 @@ int main() {
         CHECK(cudaMemcpyAsync(even, order, 64 * sizeof(int), cudaMemcpyDeviceToDevice, stream));
         apply<<<1, 64, 0, stream>>>(values, order, 0);
     })));
+    step_back<<<1, 64>>>(values, order, 0);
     print_digest("values", values, 64);
     const int **places = device_array<const int *>(1);
     locate<<<1, 1>>>(places, order);

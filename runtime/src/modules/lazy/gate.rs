@@ -91,8 +91,11 @@ impl Marker {
 
 impl Gate {
     pub fn of(modules: &Modules, context: &Context) -> Arc<Self> {
-        let gates = &mut modules.handles.write().gates;
-        gates.entry(context.id).or_default().clone()
+        let known = modules.handles.read().gates.get(&context.id).cloned();
+        known.unwrap_or_else(|| {
+            let gates = &mut modules.handles.write().gates;
+            gates.entry(context.id).or_default().clone()
+        })
     }
 
     pub fn pass(&self) -> Pass<'_> {
