@@ -102,12 +102,13 @@ fn read_by_address<'a>(
 ) {
     const WRAPPED: &str = "%gs_constant";
     let _ = writeln!(edits.at(At::Start), ".reg .b64 {WRAPPED};");
-    let is_library = |index: usize| is_library_symbol(editor.module.variables[index].name);
     for (id, instruction) in body.iter() {
         let Some(mnemonic) = in_global_memory(instruction) else {
             continue;
         };
-        if named(instruction).into_iter().any(is_library) {
+        if let Some(Operand::Address(base, _)) = instruction.operands.get(1)
+            && matches!(**base, Operand::Symbol(symbol, _) if is_library_symbol(symbol.name))
+        {
             continue;
         }
         let mut instruction = instruction.clone();
