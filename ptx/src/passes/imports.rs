@@ -12,6 +12,7 @@ use std::fmt::Write;
 
 use super::Result;
 use crate::device::{is_library_symbol, symbol};
+use crate::flow::{Cfg, Dominators, Loops};
 use crate::ir::{
     At, Body, Editor, Edits, Function, Instruction, Item, ItemKind, Module, Names, Operand,
     StateSpace, SymbolKind,
@@ -76,6 +77,22 @@ pub(crate) fn can_import_constants(
             return !has_strangers;
         }
     }
+}
+
+/// Whether global loads in place of its constant ones would slow `body` down. An instruction takes a
+/// constant as an operand for free.
+pub(crate) fn leans_on_constants(body: &Body<'_>) -> bool {
+    const FEW_LOADS: usize = 8;
+    let loads = body
+        .iter()
+        .filter(|(_, own)| own.mnemonic.starts_with("ld.const"));
+    let loads: Vec<_> = loads.map(|(id, _)| id).collect();
+    if !(1..=FEW_LOADS).contains(&loads.len()) {
+        return !loads.is_empty();
+    }
+    let cfg = Cfg::new(body);
+    let loops = Loops::new(&cfg, &Dominators::new(&cfg));
+    (loads.into_iter()).any(|load| loops.innermost(cfg.block_of(load)).is_some())
 }
 
 /// The indexes of the module's variables that `instruction` names.

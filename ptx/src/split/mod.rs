@@ -13,7 +13,7 @@ use crate::flow::CallGraph;
 use crate::ir::{
     self, FuncId, ItemKind, Linkage, Module, Operand, Span, StateSpace, SymbolKind, Variable,
 };
-use crate::passes::imports::can_import_constants;
+use crate::passes::imports::{can_import_constants, leans_on_constants};
 use crate::{Options, Unit};
 
 /// How the compiler's own global data is named: string literals, `__func__`, and libdevice's tables.
@@ -50,7 +50,7 @@ pub struct Split {
     pub uses_variables: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Part {
     sharing: Sharing,
     spans: Vec<Span>,
@@ -62,6 +62,7 @@ struct Needs {
     sharing: Sharing,
     spans: Vec<Span>,
     uses_variables: bool,
+    leans_on_constants: bool,
 }
 
 /// What the other units of a link may do to a module.
@@ -91,6 +92,14 @@ pub(crate) fn is_state(variable: &Variable<'_>) -> bool {
 fn is_unique(name: &str, linkage: Linkage) -> bool {
     // nvcc goes on with a hash of the unit.
     linkage != Linkage::Internal || name.starts_with("__nv_static_")
+}
+
+/// Whether some launches of the one kernel in `text` need no check.
+fn can_be_proved(text: &str, options: &Options) -> bool {
+    let mut kernels = crate::plan(text, options)
+        .into_iter()
+        .flat_map(|plan| plan.kernels);
+    kernels.any(|own| own.is_original || own.variants.iter().any(|variant| variant.is_original))
 }
 
 /// Whether it is data in global memory that this module defines.
@@ -142,35 +151,39 @@ impl Split {
         let (calls, index) = (CallGraph::new(module), Index::new(module));
         let needs = module.ids().map(|id| index.needs(id, others, options));
         let needs: Vec<_> = needs.collect();
-        let part = |kernel: FuncId| {
-            let (mut sharing, mut spans) = (Sharing::default(), Vec::new());
-            for id in calls.reachable(kernel) {
-                let is_tied = calls.address_taken[id.index()] || calls.calls_indirectly[id.index()];
-                if is_tied {
-                    return Part {
-                        sharing: Sharing::Module,
-                        spans: Vec::new(),
-                    };
-                }
-                sharing = sharing.max(needs[id.index()].sharing);
-                spans.extend_from_slice(&needs[id.index()].spans);
-            }
-            spans.sort_unstable_by_key(|span| span.start);
-            spans.dedup();
-            Part { sharing, spans }
-        };
-        let kernels = (module.functions.iter().enumerate())
-            .filter(|(_, function)| function.is_kernel && function.body.is_some())
-            .map(|(id, kernel)| (kernel.name.to_owned(), part(FuncId::new(id))));
         let variables = (module.variables.iter())
             .filter(|own| is_state(own) && is_global_data(own) && own.size != Some(1));
-        Self {
-            kernels: kernels.collect(),
+        let mut split = Self {
+            kernels: BTreeMap::new(),
             common: index.common,
             is_debug: module.debug,
             variables: variables.map(|own| own.name.to_owned()).collect(),
             uses_variables: needs.iter().any(|own| own.uses_variables),
+        };
+        let kernels = (module.ids().zip(&module.functions))
+            .filter(|(_, function)| function.is_kernel && function.body.is_some());
+        for (kernel, function) in kernels {
+            let (mut part, mut leans_on_constants) = (Part::default(), false);
+            for id in calls.reachable(kernel) {
+                let own = &needs[id.index()];
+                if calls.address_taken[id.index()] || calls.calls_indirectly[id.index()] {
+                    part.sharing = Sharing::Module;
+                    break;
+                }
+                part.sharing = part.sharing.max(own.sharing);
+                part.spans.extend_from_slice(&own.spans);
+                leans_on_constants |= own.leans_on_constants;
+            }
+            part.spans.sort_unstable_by_key(|span| span.start);
+            part.spans.dedup();
+            // Its variants would be slower than its lookup entry, so it leaves only to run as it is.
+            let text = || split.text_of(module.text, &part);
+            if leans_on_constants && !text().is_some_and(|text| can_be_proved(&text, options)) {
+                part.sharing = Sharing::Module;
+            }
+            split.kernels.insert(function.name.to_owned(), part);
         }
+        split
     }
 
     /// Each kernel's name, and what it shares.
@@ -180,7 +193,13 @@ impl Split {
 
     /// A module of `kernel` and what that needs, out of the `text` that was split.
     pub fn text(&self, text: &str, kernel: &str) -> Option<String> {
-        let part = (self.kernels.get(kernel)).filter(|part| part.sharing != Sharing::Module)?;
+        self.text_of(text, self.kernels.get(kernel)?)
+    }
+
+    fn text_of(&self, text: &str, part: &Part) -> Option<String> {
+        if part.sharing == Sharing::Module {
+            return None;
+        }
         let mut spans: Vec<_> = self.common.iter().chain(&part.spans).collect();
         spans.sort_unstable_by_key(|span| span.start);
         spans.dedup();
@@ -281,6 +300,7 @@ impl<'m, 'a> Index<'m, 'a> {
             },
             spans: self.functions[id.index()].clone(),
             uses_variables: false,
+            leans_on_constants: function.body.as_ref().is_some_and(leans_on_constants),
         };
         let Some(body) = &function.body else {
             return needs;
@@ -336,133 +356,4 @@ impl<'m, 'a> Index<'m, 'a> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::ir::parse;
-
-    fn text(variable: &str, use_it: &str) -> String {
-        format!(
-            ".version 8.0\n.target sm_90\n.address_size 64\n{variable}\n.global .u32 unused;
-            .extern .func free(.param .b64 p);
-            .func inner();
-            .func outer() {{ call.uni inner; ret; }}
-            .func inner() {{ .loc 1 2 3, function_name $first, inlined_at 1 1 1\nret; }}
-            .func spare() {{ ret; }}
-            .visible .entry calls() {{ call.uni outer; ret; }}
-            .visible .entry alone() {{ .reg .b64 %a; {use_it} ret; }}
-            .file 1 \"a.cu\"
-            .section .debug_info {{ .b64 outer }}
-            .section .debug_str {{\n$first:\n.b8 97,0\n$second:\n.b8 98,0\n}}"
-        )
-    }
-
-    #[test]
-    fn a_kernel_keeps_what_it_needs_and_nothing_else() {
-        let text = text(".shared .u32 v;", "mov.u64 %a, v;");
-        let split = Split::new(&parse(&text).unwrap(), &Options::default());
-        for (kernel, expected) in [
-            ("calls", &["calls", "inner", "outer"][..]),
-            ("alone", &["alone", "v"]),
-        ] {
-            let part = split.text(&text, kernel).unwrap();
-            let module = parse(&part).unwrap();
-            let functions = module.functions.iter().map(|own| own.name);
-            let mut names: Vec<_> = functions
-                .chain(module.variables.iter().map(|own| own.name))
-                .collect();
-            names.sort_unstable();
-            assert_eq!(names, expected);
-            assert_eq!(module.files.len(), 1);
-            assert_eq!(part.contains("$first:"), kernel == "calls");
-            assert!(!part.contains("$second") && !part.contains("debug_info"));
-        }
-        assert_eq!(split.text(&text, "outer"), None);
-        assert_eq!(split.variables, ["unused"]);
-    }
-
-    #[test]
-    fn what_one_kernel_shares_does_not_tie_another() {
-        let address = "mov.u64 %a, v;";
-        for (variable, use_it, sharing) in [
-            (".shared .u32 v;", address, Sharing::Variables),
-            (
-                ".global .b8 $str[2] = {97, 0};",
-                "mov.u64 %a, $str;",
-                Sharing::Variables,
-            ),
-            (".global .u32 v;", address, Sharing::Variables),
-            ("", "{ .param .b64 p; call free, (p); }", Sharing::Heap),
-            (
-                ".const .u64 v = 1;",
-                "ld.const.u64 %a, [v];",
-                Sharing::Variables,
-            ),
-            (
-                ".const .u64 v[2];",
-                "mov.u64 %a, v; add.s64 %a, %a, 8; ld.const.u64 %a, [%a];",
-                Sharing::Variables,
-            ),
-            ("", "ld.const.u64 %a, [%a];", Sharing::Module),
-            (
-                ".const .u64 v;",
-                ".reg .b32 %r; mov.u32 %r, v;",
-                Sharing::Module,
-            ),
-            (
-                ".const .u64 v;",
-                "mov.u64 %a, v; st.u64 [8], %a;",
-                Sharing::Module,
-            ),
-            ("", "cvta.to.const.u64 %a, %a;", Sharing::Module),
-            (".global .texref v;", address, Sharing::Module),
-            ("", ".global .u32 v; mov.u64 %a, v;", Sharing::Module),
-            ("", "mov.u64 %a, spare;", Sharing::Module),
-        ] {
-            let text = text(variable, use_it);
-            let split = Split::new(&parse(&text).unwrap(), &Options::default());
-            assert_eq!(
-                Vec::from_iter(split.kernels()),
-                [("alone", sharing), ("calls", Sharing::Code)],
-                "{variable} {use_it}"
-            );
-            assert_eq!(
-                split.text(&text, "alone").is_none(),
-                sharing == Sharing::Module
-            );
-        }
-    }
-
-    #[test]
-    fn in_a_link_a_kernel_leaves_only_with_what_no_other_unit_can_change() {
-        let header = ".version 8.0\n.target sm_90\n.address_size 64\n";
-        let other =
-            format!("{header}.visible .func strong() {{ ret; }} .weak .func f() {{ ret; }}");
-        let sharing = |declaration: &str, use_it: &str, third: &[Unit<'_>]| {
-            let text =
-                format!("{header}{declaration}\n.visible .entry k() {{ .reg .b64 %a; {use_it} }}");
-            let units = [&[Unit::Ptx(&text), Unit::Ptx(&other)], third].concat();
-            Split::of_link(&units, &Options::default()).unwrap()[0].kernels["k"].sharing
-        };
-        let (address, call) = ("mov.u64 %a, v;", "call strong;");
-        for (declaration, use_it, expected) in [
-            (".extern .global .u32 v;", address, Sharing::Variables),
-            (".visible .const .u32 v;", address, Sharing::Variables),
-            (".global .u32 v;", address, Sharing::Module),
-            (
-                ".extern .func vprintf();",
-                "call vprintf;",
-                Sharing::Variables,
-            ),
-            (".weak .func f() { ret; }", "call f;", Sharing::Code),
-            (".weak .func f() { exit; }", "call f;", Sharing::Module),
-            (".weak .func strong() { ret; }", call, Sharing::Module),
-            (".extern .func strong();", call, Sharing::Module),
-        ] {
-            assert_eq!(sharing(declaration, use_it, &[]), expected, "{declaration}");
-        }
-        assert_eq!(
-            sharing("", "", &[Unit::MachineCode(b"any")]),
-            Sharing::Module
-        );
-    }
-}
+mod tests;
