@@ -23,6 +23,9 @@ pub struct Links {
     /// Entries of the address bank, by offset, and immediates, by instruction.
     pub addresses: Vec<(u32, u64)>,
     pub immediates: BTreeMap<usize, u32>,
+    /// Where the program's own `__constant__` variables start, if it makes a pointer to one. That may
+    /// outlive the launch, and so must not lead into the copy's bank.
+    pub constants: Option<u64>,
     /// The entries of the address bank that the driver fills in.
     pub kept: Vec<Relocation>,
     /// By instruction.
@@ -71,6 +74,11 @@ impl Links {
                 (Link::Extern(_) | Link::Literal(_) | Link::Code(_), _) => {}
                 _ => return Err(relocation.unknown()),
             }
+        }
+        let points = (kernel.code.iter()).any(|one| kernel.reads_constants_address(one).is_some());
+        if let Some((name, offset, _)) = kernel.constants().filter(|_| points) {
+            let address = program.variable(&name).ok_or(Refusal::NoVariable(name))?;
+            links.constants = Some(address.wrapping_sub(offset));
         }
         for &index in &addresses.absolute_calls {
             links.calls.insert(index, callee(kernel, addresses, index)?);

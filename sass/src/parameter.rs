@@ -34,7 +34,9 @@ pub mod header {
     pub const INTERIOR: u32 = 32;
     /// Non-zero if one points into the middle of a pool's object. Any index may then be meant for another.
     pub const IN_POOL: u32 = 36;
-    pub(super) const BYTES: u32 = 40;
+    /// [`crate::links::Links::constants`].
+    pub const CONSTANTS: u32 = 40;
+    pub(super) const BYTES: u32 = 48;
 }
 
 /// The start and the end of a range that no address lies in.
@@ -91,6 +93,7 @@ pub struct Parameter {
     /// Where the kernel's own parameters start in their bank.
     bank_start: u32,
     reserved_shared: u32,
+    constants: u64,
     limits: Vec<Limit>,
     /// The first word of each limit, and the end of the last.
     limit_words: Vec<u32>,
@@ -177,6 +180,7 @@ impl Parameter {
             },
             bank_start,
             reserved_shared: kernel.arch.reserved_shared_bytes(),
+            constants: links.constants.unwrap_or(0),
             limit_words: starts(0, limits.iter().map(words)),
             arrays: sites.arrays.clone(),
             limits,
@@ -349,6 +353,7 @@ impl Parameter {
         put(u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32);
         put(environment.launch);
         put(u64::from(interior) | u64::from(in_pool) << 32);
+        put(self.constants);
         for limit in &self.limits {
             match limit {
                 Limit::Roots {

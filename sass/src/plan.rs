@@ -89,10 +89,8 @@ impl Plan {
         let calls = links
             .heap_calls()
             .map(|(index, _)| (index, Operation::Free));
-        let reads_constants = kernel
-            .code
-            .iter()
-            .any(|one| matches!(one.constant(), Some((VARIABLE_BANK, ..))));
+        let reads_constants = links.constants.is_some()
+            || (kernel.code.iter()).any(|one| matches!(one.constant(), Some((VARIABLE_BANK, ..))));
         Self {
             params: kernel.params.clone(),
             counts: sites.counts,

@@ -417,6 +417,15 @@ impl<'a> Kernel<'a> {
         tables
     }
 
+    /// If `instruction` reads the generic address of [`super::VARIABLE_BANK`], from which of its bytes.
+    pub fn reads_constants_address(&self, instruction: &Instruction) -> Option<u32> {
+        let (0, offset, None) = instruction.constant()? else {
+            return None;
+        };
+        let within = u32::try_from(offset - self.arch.constants_address()).ok();
+        within.filter(|&within| within < 8)
+    }
+
     /// A variable of [`super::VARIABLE_BANK`] with its offset there, and the size of that bank. None
     /// if the bank needs no copying: it is the module's own, or holds only the tables of CUDA's mathematics.
     pub fn constants(&self) -> Option<(String, u64, u64)> {

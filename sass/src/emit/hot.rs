@@ -202,10 +202,7 @@ pub fn copy(
     relocations: &mut Vec<Relocation>,
     asm: &mut Assembler,
 ) {
-    let mut instruction = job.kernel.code[index];
-    if let Some(&value) = job.links.immediates.get(&index) {
-        instruction.word = instruction.word.with(32, 32, value);
-    }
+    let instruction = job.instruction(index);
     asm.copy(instruction);
     match (instruction.target(index), instruction.adds_offset()) {
         (Some(base), true) => asm.refer(labels.pads, crate::cubin::offset_of(base)),

@@ -15,9 +15,9 @@ use self::routine::Routines;
 use self::slow::Slow;
 use crate::checks::Checks;
 use crate::cubin::{Changes, Kernel, Link, offset_of};
-use crate::isa::{Flow, RegisterSet, WORD_BYTES, encode, op};
+use crate::isa::{Flow, Instruction, RegisterSet, WORD_BYTES, encode, op};
 use crate::links::{Callee, Links};
-use crate::parameter::Parameter;
+use crate::parameter::{Parameter, header};
 use crate::resources::Resources;
 use crate::sites::Sites;
 use crate::{Options, Refusal};
@@ -33,6 +33,22 @@ pub struct Job<'a> {
     pub checks: &'a Checks,
     pub parameter: &'a Parameter,
     pub options: &'a Options,
+}
+
+impl Job<'_> {
+    /// The program's instruction at `index`, as the copy has it.
+    fn instruction(&self, index: usize) -> Instruction {
+        let mut instruction = self.kernel.code[index];
+        if let Some(&value) = self.links.immediates.get(&index) {
+            instruction.word = instruction.word.with(32, 32, value);
+        }
+        let within = self.kernel.reads_constants_address(&instruction);
+        if let Some(within) = within.filter(|_| self.links.constants.is_some()) {
+            let field = self.parameter.field(header::CONSTANTS + within);
+            instruction.word = instruction.word.with(38, 16, field);
+        }
+        instruction
+    }
 }
 
 pub fn kernel(job: &Job<'_>) -> Result<Changes, Refusal> {

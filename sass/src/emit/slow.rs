@@ -132,7 +132,7 @@ impl<'a> Slow<'a> {
 
     /// With `has_failed`, the access has most likely just missed its remembered object.
     fn instruction(&self, index: usize, has_failed: bool, asm: &mut Assembler) {
-        let (mut instruction, sites) = (self.job.kernel.code[index], self.job.sites.at(index));
+        let (mut instruction, sites) = (self.job.instruction(index), self.job.sites.at(index));
         instruction.word = instruction.word.without_reuse();
         if sites.is_empty() {
             return asm.copy(instruction);

@@ -46,6 +46,14 @@ impl Arch {
         }
     }
 
+    /// Where that bank holds the generic address of the `__constant__` variables.
+    pub(crate) fn constants_address(self) -> i32 {
+        match self {
+            Self::Ampere => 0x50,
+            Self::Hopper => 0xd0,
+        }
+    }
+
     /// The predicates that it takes to compare addresses.
     pub(crate) fn wide_compare_predicates(self) -> usize {
         match self {

@@ -1,7 +1,10 @@
 // `__constant__` variables that the host, a kernel and a graph change, read by index, as a whole and through a pointer.
 //
+// without-ptx: checked: some
+//
 // case: linked
 // nvcc: -rdc=true
+// without-ptx: checked: some
 
 #include "../../harness.cuh"
 
@@ -32,6 +35,12 @@ __global__ void step_back(float *values, const int *order, unsigned zero) {
 
 __global__ void count(int *table, int step) { table[threadIdx.x] = threadIdx.x * step % 64; }
 
+// It reads constants only through a generic pointer.
+__global__ void choose(float *values, const int *order, bool own) {
+    const int *volatile table = own ? order : EVEN;
+    values[order[threadIdx.x]] += table[threadIdx.x];
+}
+
 __global__ void locate(const int **places, const int *order) { places[order[0]] = EVEN; }
 
 int main() {
@@ -52,6 +61,7 @@ int main() {
         apply<<<1, 64, 0, stream>>>(values, order, 0);
     })));
     step_back<<<1, 64>>>(values, order, 0);
+    choose<<<1, 64>>>(values, order, false);
     print_digest("values", values, 64);
     const int **places = device_array<const int *>(1);
     locate<<<1, 1>>>(places, order);

@@ -4,6 +4,7 @@
 //
 // case: linked
 // nvcc: -ldl -rdc=true
+// without-ptx: checked: some
 //
 // case: debug
 // nvcc: -ldl -G

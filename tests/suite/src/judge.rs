@@ -98,7 +98,9 @@ fn kernel_counts(summary: &str) -> Option<(u64, u64)> {
 /// The rest of each line that starts with `==PID` and `tag`.
 fn tagged<'a>(stderr: &'a str, tag: &'a str) -> impl Iterator<Item = &'a str> {
     stderr.lines().filter_map(move |line| {
-        let (pid, rest) = line.strip_prefix("==")?.split_once(tag)?;
+        // The program, or CUDA, may be in the middle of a line of its own.
+        let (before, rest) = line.split_once(tag)?;
+        let (_, pid) = before.rsplit_once("==")?;
         pid.parse::<u32>().is_ok().then_some(rest)
     })
 }

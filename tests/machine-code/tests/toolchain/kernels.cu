@@ -26,6 +26,10 @@ KERNEL indexed(const __grid_constant__ Many many) { many.starts[blockIdx.x][thre
 KERNEL loaded(float **rows) { rows[blockIdx.x][threadIdx.x] = 1; }
 KERNEL variable(int index) { TABLE[index] = 1; }
 KERNEL weighted(int *out) { *out = WEIGHTS[*out]; }
+KERNEL points(const int **out, int *values, bool own) {
+    *out = own ? values : WEIGHTS;
+    *values = **(const int *volatile *)out;
+}
 KERNEL divided(long *values) { values[values[0] / values[1]] = 0; }
 KERNEL halves(__half *sums) { atomicAdd(&sums[threadIdx.x], __half(1.0f)); }
 

@@ -1,7 +1,7 @@
 //! What the host is told of each kernel.
 
 use gpusafe_container::Cubin;
-use gpusafe_machine_code_tests::survey;
+use gpusafe_machine_code_tests::{nvdisasm, survey};
 use gpusafe_plan::Operation;
 use gpusafe_sass::Refusal;
 
@@ -55,6 +55,20 @@ fn variables_constants_and_the_heap_stay_the_programs_own() {
             "WEIGHTS"
         );
         assert!(rewrite(sm, "heap").plan.uses_heap && !rewrite(sm, "talks").plan.uses_heap);
+    }
+}
+
+#[test]
+fn a_pointer_to_a_constant_does_not_lead_into_the_copys_bank() {
+    for sm in GPUS {
+        let copy = rewrite(sm, "points");
+        let field = if sm == 90 {
+            "c[0x0][0xd0]"
+        } else {
+            "c[0x0][0x50]"
+        };
+        let reads = |cubin| nvdisasm::cubin(cubin).unwrap().contains(field);
+        assert!(reads(cubin(sm)) && !reads(&copy.cubin), "sm_{sm}");
     }
 }
 
