@@ -255,6 +255,18 @@ impl KernelPlan {
             .proof
             .as_ref()
             .and_then(|proof| proof.best(launch, resolve));
+        let failed = self.proof.as_ref().filter(|_| tier.is_none());
+        let resolve = &mut |pointer| match (resolve(pointer), failed) {
+            (
+                Resolved::Live {
+                    base,
+                    size,
+                    neighbours: Neighbours::Pooled,
+                },
+                Some(proof),
+            ) if proof.uses_own_object(launch, pointer, resolve) => Resolved::live(base, size),
+            (resolved, _) => resolved,
+        };
         let filled = self.variants.iter().rposition(|variant| {
             variant.tier <= tier && variant.layout.fill(launch.params, resolve, extra).is_some()
         });

@@ -116,11 +116,11 @@ impl Registry {
             .is_some_and(|pool| self.shadows.keeps(pool.base, &near))
     }
 
-    /// Whether `pointer` starts a live object that another of the same size follows at once. `chunk - first`
-    /// then gives that very pointer for each later chunk.
+    /// Whether `pointer` starts one of the program's own objects that another follows at once, live or
+    /// not. `chunk - first` then gives that very pointer for each later chunk.
     pub(super) fn starts_chunks(&self, pointer: u64) -> bool {
-        let live = |base| self.carved.at(base).filter(|object| object.is_live());
-        live(pointer).is_some_and(|own| live(own.end()).is_some_and(|next| next.size == own.size))
+        self.has_chunks
+            && (self.carved.at(pointer)).is_some_and(|own| self.carved.at(own.end()).is_some())
     }
 
     /// The object that a pointer argument of a graph's node is meant for.

@@ -409,13 +409,15 @@ impl Registry {
         match self.carved.resolve(pointer) {
             Resolved::Unknown => self.resolve_whole(pointer),
             // It may be a biased pointer to a live one, which only the shadow tells from a stale one.
-            Resolved::Dead { base } if base != pointer && !self.tables.is_strict => {
+            Resolved::Dead { base }
+                if (base != pointer || self.starts_chunks(pointer)) && !self.tables.is_strict =>
+            {
                 let shadow = self
                     .owner(pointer)
                     .and_then(|pool| shadow_bytes(self, pool));
                 shadow.map_or_else(|| self.resolve_whole(pointer), |_| Resolved::Unknown)
             }
-            Resolved::Live { base, size, .. } if self.has_chunks && self.starts_chunks(pointer) => {
+            Resolved::Live { base, size, .. } if self.starts_chunks(pointer) => {
                 let neighbours = Neighbours::Pooled;
                 Resolved::Live {
                     base,

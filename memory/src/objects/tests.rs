@@ -217,15 +217,16 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
     assert_eq!(registry.resolve(pool), Resolved::Dead { base: pool });
     assert_eq!(registry.resolve(pool + 8), Resolved::Unknown);
 
-    // Only the program's own equal chunks, both live, are doubted at their very start.
-    for offset in [1024, 1536] {
-        registry.carve(pool + offset, 512, StackId::default());
+    // Only the program's own objects are doubted at their very start, if another follows at once.
+    for (offset, size) in [(1024, 512), (1536, 200)] {
+        registry.carve(pool + offset, size, StackId::default());
     }
     assert_eq!(registry.resolve(pool + 1024), live(1024, 512));
     registry.has_chunks = true;
     assert_eq!(registry.resolve(pool + 1024), inside(1024, 512));
+    assert_eq!(registry.resolve(pool), Resolved::Unknown);
     registry.release(pool + 1536, freed);
-    assert_eq!(registry.resolve(pool + 1024), live(1024, 512));
+    assert_eq!(registry.resolve(pool + 1024), inside(1024, 512));
     assert_eq!(registry.resolve(pool + 1536), live(1024, 512));
     free(&mut registry, pool);
     assert_eq!(registry.resolve(pool + 260), Resolved::Dead { base: pool });

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use gpusafe_plan::Neighbours;
 use serde::{Deserialize, Serialize};
 
 use super::atoms::{Atoms, Definition};
@@ -31,6 +32,8 @@ const MAX_SHARED_ALIGNMENT: u64 = 16;
 const WORTHWHILE: u64 = 6;
 /// A kernel of more instructions takes long to compile, and gets no proved variant that gains little.
 const LONG_KERNEL: usize = 500;
+/// More than any GPU has.
+const MAX_POOL_BYTES: u64 = 1 << 42;
 
 /// How sure it is that a correct program passes the proof for an access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -63,6 +66,34 @@ impl Proof {
         self.tiers
             .get(self.program.run(launch, resolve).checked_sub(1)?)
             .copied()
+    }
+
+    /// Whether the launch is sure to use the very object of a pool that `pointer` lies in, so that this
+    /// is no biased pointer to a later one.
+    #[cold]
+    pub fn uses_own_object(
+        &self,
+        launch: &Launch<'_>,
+        pointer: u64,
+        resolve: &mut dyn FnMut(u64) -> Resolved,
+    ) -> bool {
+        let mut passes = |from_middle: bool| {
+            let mut endless = |value| match resolve(value) {
+                Resolved::Live {
+                    base,
+                    size,
+                    neighbours: Neighbours::Pooled,
+                } => {
+                    let is_cut = from_middle && value == pointer;
+                    let start = is_cut.then(|| pointer.midpoint(base + size));
+                    Resolved::live(start.unwrap_or(base), MAX_POOL_BYTES)
+                }
+                other => other,
+            };
+            self.best(launch, &mut endless).is_some()
+        };
+        // Only the object's start differs between the two, so some access lies below the middle.
+        self.tiers.first() == Some(&Tier::Certain) && passes(false) && !passes(true)
     }
 
     /// The steps that a test takes.

@@ -1,5 +1,7 @@
 // A loaded pointer runs from one buffer of a pool in managed memory into the next, which touches it.
+// A biased pointer to the next does just the same, so only strict provenance reports it.
 //
+// flags: --provenance strict
 // finding: out-of-bounds read of 4 bytes
 // at: bug
 // says: 0 bytes after a 1024-byte allocation

@@ -1,5 +1,8 @@
 // A pool reuses bytes while earlier kernels are queued, its objects touch, and biased pointers lie in them.
 
+#include <algorithm>
+#include <vector>
+
 #include "../../pools.cuh"
 
 __global__ void fill_backwards(int *end, int count) { end[-1 - (int)threadIdx.x] = count; }
@@ -25,16 +28,46 @@ void biased(int stride) {
     printf("%d\n", read_back(pool + stride));
 }
 
-// Equal chunks that touch are all reached from the very start of the first.
-void chunked() {
-    int *pool = device_array<int>(1024);
-    for (int first = 0; first < 1024; first += 256) gpusafe_register(pool + first, 256 * sizeof(int));
-    for (int first = 0; first < 1024; first += 256) passed<<<1, 256>>>(pool, first);
-    printf("%d\n", read_back(pool + 900));
+__global__ void within(int *biased, int first, int end) {
+    int i = threadIdx.x;
+    if (i >= first && i < end) biased[i] += 7;
+}
+
+__global__ void owned(int *biased, const int *owners, int owner) {
+    int i = threadIdx.x;
+    if (owners[i] == owner) biased[i] += 11;
+}
+
+// Chunks that touch are all reached from the very start of the first, also after its release.
+void chunked(int before, std::vector<int> starts) {
+    int *pool = device_array<int>(2048), *all = pool + before, **slot = device_copy(&all, 1), owner[1024];
+    int count = starts.size() - 1;
+    gpusafe_register(pool, before * sizeof(int));
+    for (int chunk = 0; chunk < count; chunk++) {
+        gpusafe_register(all + starts[chunk], (starts[chunk + 1] - starts[chunk]) * sizeof(int));
+        std::fill(owner + starts[chunk], owner + starts[chunk + 1], chunk);
+    }
+    int *owners = device_copy(owner, 1024);
+    for (int from = 0; from < count; from++) {
+        for (int chunk = from; chunk < count; chunk++) {
+            int first = starts[chunk], end = starts[chunk + 1];
+            passed<<<1, end - first>>>(all, first);
+            loaded<<<1, end - first>>>(slot, first);
+            within<<<1, 1024>>>(all, first, end);
+            owned<<<1, 1024>>>(all, owners, chunk);
+        }
+        finish();
+        if (from < count - 1) gpusafe_release(all + starts[from]);
+    }
+    printf("%d\n", read_back(all + 1000));
 }
 
 int main() {
-    chunked();
+    for (int before : {0, 256}) {
+        chunked(before, {0, 256, 512, 768, 1024});
+        chunked(before, {0, 128, 640, 1024});
+        chunked(before, {0, 100, 333, 1024});
+    }
     for (int stride : {256, 384, 100'000}) biased(stride);
     int *pool = device_array<int>(1024);
     for (int count : {64, 200, 7}) {

@@ -281,6 +281,18 @@ fn a_pointer_into_the_middle_of_a_part_may_reach_another_but_not_the_gap() {
 }
 
 #[test]
+fn a_pointer_to_the_first_of_chunks_that_touch_may_reach_the_others() {
+    for (end, next, is_excused) in [(2048, 2048, true), (2000, 2000, true), (2048, 2176, false)] {
+        let objects = [1024..end, next..3072].map(|at| (at, Reach::Object));
+        let (mut gpu, base) = pool(true, &objects);
+        let is_finding = |gpu: &Gpu| looked_up(gpu, base + 1024, base + 2560).is_some();
+        assert_eq!(is_finding(&gpu), !is_excused, "{end} {next}");
+        gpu.write_words(table!(header.strict), &[1]);
+        assert!(is_finding(&gpu), "{end} {next}");
+    }
+}
+
+#[test]
 fn a_biased_pointer_survives_a_later_block_that_covers_both_its_objects() {
     let mut gpu = Gpu::default();
     let base = gpu.alloc_foreign(2048);
