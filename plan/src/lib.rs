@@ -1,6 +1,10 @@
 //! What the host knows of a checked kernel, whether its checks went into PTX or machine code.
 
+mod names;
+
 use serde::{Deserialize, Serialize};
+
+pub use names::{is_name_in_module, name_in_module};
 
 /// A place in a packed parameter buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -121,7 +125,7 @@ pub enum Neighbours {
     /// Anything. Only its base is sure to mean itself.
     Any,
     /// Objects of the same pool, which kernels cannot tell from the space between them. This is told of
-    /// a pointer into its middle, or to the start of the first of two equal chunks.
+    /// a pointer into its middle, or to the start of one that another follows at once.
     Pooled,
     /// Nothing that a 32-bit index reaches. This is told only of a pointer into its middle.
     OutOfReach,

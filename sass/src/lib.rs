@@ -16,7 +16,7 @@ mod plan;
 mod resources;
 mod sites;
 
-pub use cubin::{MAX_INSTRUCTIONS, is_device_runtime_kernel, name_in_module};
+pub use cubin::{MAX_INSTRUCTIONS, is_device_runtime_kernel};
 pub use parameter::Environment;
 pub use pipeline::rewrite;
 pub use plan::{Constants, Plan};
@@ -115,7 +115,7 @@ pub struct HeapFunctions {
 /// A checked kernel.
 #[derive(Debug)]
 pub struct Rewritten {
-    /// Holds the kernel under its own name, or under [`name_in_module`].
+    /// Holds the kernel under its own name, or under [`gpusafe_plan::name_in_module`].
     pub cubin: Vec<u8>,
     /// What its launches and reports need.
     pub plan: Plan,

@@ -4,6 +4,8 @@
 use std::ffi::{CString, c_char};
 use std::sync::Arc;
 
+use gpusafe_plan::is_name_in_module;
+
 use super::entries::{enter, function_of_kernel, home};
 use super::{Loaded, Plan, ahead};
 use super::{MODULES, Modules};
@@ -87,7 +89,7 @@ impl Finder {
             .into_iter()
             .map(|function| (cuda::kernel_name(function).unwrap_or_default(), function));
         Ok(named
-            .filter(|(name, _)| !name.contains("__gpusafe_"))
+            .filter(|(name, _)| !name.contains("__gpusafe_") && !is_name_in_module(name))
             .collect())
     }
 
@@ -187,8 +189,6 @@ hooks! {
         |modules, call| call.then(|| changed(modules, function, None));
     fn cuFuncSetCacheConfig(function: Function, config: u32) =
         |modules, call| call.then(|| changed(modules, function, Some(config)));
-    fn cuFuncSetSharedMemConfig(function: Function, config: u32) =
-        |modules, call| call.then(|| changed(modules, function, None));
     fn cuKernelSetAttribute(attribute: u32, value: i32, kernel: Function, device: i32) =
         |modules, call| call.then(|| changed(modules, kernel, None));
     fn cuKernelSetCacheConfig(kernel: Function, config: u32, device: i32) =

@@ -18,11 +18,6 @@ const PARAMETERS: &str = ".nv.constant0.";
 /// Starts the call graph's list of the functions whose address is taken.
 const ADDRESS_TAKEN: u32 = 2_u32.wrapping_neg();
 
-/// The name of the checked form of `kernel` in its own module.
-pub fn name_in_module(kernel: &str) -> String {
-    format!("{kernel}__gpusafe_checked")
-}
-
 /// What a section of the new file is made from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Origin {
@@ -34,7 +29,7 @@ enum Origin {
 
 pub fn extend(kernel: &Kernel<'_>, changes: &Changes) -> Result<Vec<u8>, Refusal> {
     let (old, original) = (&kernel.file, kernel.functions[0].symbol);
-    let name = name_in_module(&kernel.functions[0].name);
+    let name = gpusafe_plan::name_in_module(&kernel.functions[0].name, 0);
     let missing = || Refusal::damaged("a section is missing");
     let find = |prefix| old.find(prefix, kernel.name());
     let [text, own_info, parameters] = [TEXT, INFO, PARAMETERS].map(find);

@@ -9,7 +9,7 @@ mod relocations;
 mod write;
 
 pub use changes::Changes;
-pub use extend::{extend, name_in_module};
+pub use extend::extend;
 pub use kernel::{
     Kernel, MAX_INSTRUCTIONS, is_device_runtime, is_device_runtime_kernel, offset_of,
 };

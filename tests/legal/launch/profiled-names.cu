@@ -9,6 +9,7 @@
 // case: debug
 // nvcc: -ldl -G
 
+#include <cxxabi.h>
 #include <dlfcn.h>
 
 #include "../../harness.cuh"
@@ -23,7 +24,8 @@ struct Call {
 
 void on_call(void *, int, unsigned, const Call *call) {
     bool is_launch = !call->is_exit && strncmp(call->function, "cuLaunchKernel", 14) == 0;
-    if (is_launch && call->kernel && strstr(call->kernel, "profiled")) puts(call->kernel);
+    if (is_launch && call->kernel && strstr(call->kernel, "profiled"))
+        puts(abi::__cxa_demangle(call->kernel, nullptr, nullptr, nullptr));
 }
 
 void subscribe() {

@@ -232,7 +232,7 @@ impl CheckedCopy {
             ),
             None => (
                 get(|module| cuFuncGetModule(module, original))?,
-                sass::name_in_module(name),
+                gpusafe_plan::name_in_module(name, 0),
             ),
         };
         let own = cubin.map(|_| module);

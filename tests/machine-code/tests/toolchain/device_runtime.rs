@@ -4,7 +4,7 @@ use std::path::Path;
 
 use gpusafe_container::Cubin;
 use gpusafe_machine_code_tests::{nvdisasm, survey};
-use gpusafe_sass::{Offline, Options, Refusal, name_in_module, rewrite};
+use gpusafe_sass::{Offline, Options, Refusal, rewrite};
 use gpusafe_suite::nvcc::{Build, Nvcc};
 use object::{Object, ObjectSection, ObjectSymbol};
 
@@ -80,7 +80,7 @@ fn a_kernel_that_is_added_leaves_all_other_code_as_it_was() {
         assert_eq!(home(&old, &before), home(&new, &after));
     }
 
-    let name = name_in_module(PARENT);
+    let name = gpusafe_plan::name_in_module(PARENT, 0);
     let symbol = new.symbol_by_name(&name).unwrap().index().0;
     let listing = nvdisasm::function(&both.cubin, symbol).unwrap();
     assert_eq!(listing.matches(".section\t.text.").count(), 1);
