@@ -344,6 +344,11 @@ impl Timeline {
         }
     }
 
+    /// Whether some work that may not be done is of a kind that waits for what the program does later.
+    pub fn may_be_waiting(&self) -> bool {
+        self.state.lock().independent_from > self.positions.settled()
+    }
+
     /// Waits until `is_done`, which the work so far must bring about, however much that is. False if that
     /// work seems to wait for the program in turn.
     pub fn await_work(&self, is_done: impl FnMut() -> bool) -> bool {
@@ -364,8 +369,7 @@ impl Timeline {
             if settled.min(end) > reached {
                 (reached, since) = (settled.min(end), Instant::now());
             }
-            let may_wait = self.state.lock().independent_from > settled;
-            if since.elapsed() > if may_wait { short } else { long } {
+            if since.elapsed() > if self.may_be_waiting() { short } else { long } {
                 return false;
             }
             std::thread::sleep(Duration::from_micros(50));

@@ -33,6 +33,8 @@ pub struct Options {
     pub skip: BTreeSet<String>,
     /// Which entries to write for each kernel.
     pub entries: Entries,
+    /// The kernels that cannot leave their module, so that [`Entries::Lookups`] must add their variants.
+    pub tied: BTreeSet<String>,
     /// Registers per thread of the original kernels, by mangled name. No variant may fit fewer
     /// threads in a block, or fewer blocks of a cooperative grid, than the original.
     pub registers: BTreeMap<String, u32>,

@@ -35,6 +35,8 @@ pub enum Sharing {
     Heap,
     /// Function pointers, texture references, another unit's code, or constants that must stay in their bank. It cannot leave its module.
     Module,
+    /// Even its name, by which the linker may take another unit's kernel.
+    Name,
 }
 
 /// Where the kernels of a module lie in its text.
@@ -166,20 +168,20 @@ impl Split {
             let (mut part, mut leans_on_constants) = (Part::default(), false);
             for id in calls.reachable(kernel) {
                 let own = &needs[id.index()];
+                part.sharing = part.sharing.max(own.sharing);
                 if calls.address_taken[id.index()] || calls.calls_indirectly[id.index()] {
-                    part.sharing = Sharing::Module;
+                    part.sharing = part.sharing.max(Sharing::Module);
                     break;
                 }
-                part.sharing = part.sharing.max(own.sharing);
                 part.spans.extend_from_slice(&own.spans);
                 leans_on_constants |= own.leans_on_constants;
             }
             part.spans.sort_unstable_by_key(|span| span.start);
             part.spans.dedup();
-            // Its variants would be slower than its lookup entry, so it leaves only to run as it is.
+            // Its variants would be slower outside, so it leaves only to run as it is.
             let text = || split.text_of(module.text, &part);
             if leans_on_constants && !text().is_some_and(|text| can_be_proved(&text, options)) {
-                part.sharing = Sharing::Module;
+                part.sharing = part.sharing.max(Sharing::Module);
             }
             split.kernels.insert(function.name.to_owned(), part);
         }
@@ -191,13 +193,34 @@ impl Split {
         (self.kernels.iter()).map(|(name, part)| (name.as_str(), part.sharing))
     }
 
+    /// The same for all units of a link. Of a template that several have, the linker may take any.
+    pub fn kernels_of(splits: &[Self]) -> BTreeMap<&str, Sharing> {
+        let mut all = BTreeMap::new();
+        for (name, sharing) in splits.iter().flat_map(Self::kernels) {
+            let most = all.entry(name).or_insert(sharing);
+            *most = sharing.max(*most);
+        }
+        all
+    }
+
+    /// [`Options::tied`] for each unit. A kernel that several have gets its variants in the first.
+    pub fn tied(splits: &[Self]) -> Vec<BTreeSet<String>> {
+        let mut left = Self::kernels_of(splits);
+        let of_unit = |split: &Self| {
+            let names = split.kernels.keys();
+            let tied = names.filter(|name| left.remove(name.as_str()) == Some(Sharing::Module));
+            tied.cloned().collect()
+        };
+        splits.iter().map(of_unit).collect()
+    }
+
     /// A module of `kernel` and what that needs, out of the `text` that was split.
     pub fn text(&self, text: &str, kernel: &str) -> Option<String> {
         self.text_of(text, self.kernels.get(kernel)?)
     }
 
     fn text_of(&self, text: &str, part: &Part) -> Option<String> {
-        if part.sharing == Sharing::Module {
+        if part.sharing >= Sharing::Module {
             return None;
         }
         let mut spans: Vec<_> = self.common.iter().chain(&part.spans).collect();
@@ -293,6 +316,9 @@ impl<'m, 'a> Index<'m, 'a> {
         };
         let mut needs = Needs {
             sharing: match function.body {
+                _ if is_elsewhere && function.is_kernel && function.linkage != Linkage::Visible => {
+                    Sharing::Name
+                }
                 _ if is_elsewhere => Sharing::Module,
                 None if Library::replaces(function.name) => Sharing::Heap,
                 Some(_) if !function.is_kernel => Sharing::Code,
@@ -305,9 +331,7 @@ impl<'m, 'a> Index<'m, 'a> {
         let Some(body) = &function.body else {
             return needs;
         };
-        if !can_import_constants(self.module, function, options) {
-            needs.sharing = Sharing::Module;
-        }
+        let mut is_tied = !can_import_constants(self.module, function, options);
         let can_import = |own: &Variable<'_>| {
             let is_data = matches!(own.space, StateSpace::Global | StateSpace::Const);
             let is_found = match others {
@@ -333,10 +357,13 @@ impl<'m, 'a> Index<'m, 'a> {
                         (SymbolKind::Module(_), Some(own)) if can_import(own) => {
                             needs.uses_variables |= own.space == StateSpace::Global;
                         }
-                        _ => needs.sharing = Sharing::Module,
+                        _ => is_tied = true,
                     }
                 });
             }
+        }
+        if is_tied {
+            needs.sharing = needs.sharing.max(Sharing::Module);
         }
         let declarations = variables.iter().map(|&index| self.variables[index].clone());
         needs.spans.extend(declarations);

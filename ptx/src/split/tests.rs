@@ -144,3 +144,20 @@ fn in_a_link_a_kernel_leaves_only_with_what_no_other_unit_can_change() {
         Sharing::Module
     );
 }
+
+#[test]
+fn a_tied_kernel_gets_variants_once_unless_another_body_may_win() {
+    let unit = |more: &str| {
+        format!(
+            ".version 8.0\n.target sm_90\n.address_size 64\n.extern .func far();
+            .weak .entry same() {{ call far; }} .weak .entry other() {{ call far; {more} }}"
+        )
+    };
+    let units = [unit(""), unit("exit;")];
+    let splits = Split::of_link(
+        &units.each_ref().map(|own| Unit::Ptx(own)),
+        &Options::default(),
+    );
+    let tied = Split::tied(&splits.unwrap());
+    assert_eq!(tied, [["same".to_owned()].into(), [].into()]);
+}

@@ -211,7 +211,7 @@ fn make(
         let splits = Split::of_link(&units, &options)?;
         let bytes = units.iter().filter_map(Unit::ptx).map(str::len).sum();
         let is_needed = needs_whole(&splits, bytes, notice) || units.iter().any(Unit::is_opaque);
-        let whole = is_needed.then(|| relink::link(modules, request, sources, tag));
+        let whole = is_needed.then(|| relink::link(modules, request, sources, &splits, tag));
         // Any kernel of a link may be launched by another.
         return Ok(form(splits, whole.transpose()?, None));
     }
@@ -246,6 +246,7 @@ fn make_whole(
     let mut options = options(modules, request.sm, tag, registers(&original)?);
     options.relocatable = source.options.relocatable;
     options.entries = Entries::Lookups;
+    options.tied = Split::tied(std::slice::from_ref(split)).remove(0);
     let apart = split
         .kernels()
         .filter(|&(_, own)| own == Sharing::Variables);

@@ -19,7 +19,7 @@ pub struct Entry {
     /// A `CUfunction` has a context; a `CUkernel` has none.
     pub context: Option<ContextHandle>,
     pub(super) loaded: Option<Arc<Loaded>>,
-    /// Set if its variants are compiled when launches need them.
+    /// Set if it has variants.
     pub(super) lazy: Option<Arc<LazyKernel>>,
     /// Set if it stands for those variants in one context.
     instance: Option<Arc<KernelInstance>>,
@@ -290,7 +290,7 @@ impl Entry {
             self.prepare(modules, context);
             ready.store(context.id, Ordering::Release);
         }
-        // One that is compiled apart sees to this when its code is chosen.
+        // One with variants sees to this when its code is chosen.
         if self.lazy.is_none() && matches!(self.kernel.plan, Ok(Plan::Ptx(plan)) if plan.polls) {
             Gate::of(modules, context).load_awaited(modules, context);
         }

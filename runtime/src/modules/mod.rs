@@ -77,7 +77,7 @@ pub struct Loaded {
     pub units: Result<Vec<&'static Unit>, Arc<str>>,
     /// What checks make of its stack, if CUDA cannot tell how deep that gets.
     frames: Option<Frames>,
-    /// The kernels that are compiled apart from it, when they are launched.
+    /// The kernels that have variants.
     lazy: Option<lazy::LazyModule>,
     /// For the kernels that neither of those checks.
     machine: Option<machine::MachineCode>,

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use gpusafe_container::{self as container, Cubin, Selected};
+use gpusafe_ptx::split::Split;
 use gpusafe_ptx::{Entries, Link, Options, Unit};
 use gpusafe_report::closed_ptx;
 
@@ -77,11 +78,12 @@ fn select(request: &Request<'_>) -> Result<Vec<Source>, Refusal> {
     Err(refusal.map_or_else(only_machine_code, Refusal::from))
 }
 
-/// The checked form of `request`, whose units are `sources`.
+/// The checked form of `request`, whose units are `sources`. Those with PTX have these `splits`.
 pub fn link(
     modules: &Modules,
     request: &Request<'_>,
     sources: Vec<Source>,
+    splits: &[Split],
     tag: u64,
 ) -> Result<Built, Refusal> {
     let original = build::machine_code(request);
@@ -95,11 +97,12 @@ pub fn link(
         link: Some(Arc::new(Link::survey(&Vec::from_iter(units), &registers))),
         ..build::options(modules, request.sm, tag, registers.clone())
     };
-    let compile = move |(index, source)| match source {
+    let compile = move |(index, (source, tied))| match source {
         Source::MachineCode(code) => Ok((None, code, Measured::default())),
         Source::Ptx(selected) => job::contain(|| {
             let options = Options {
                 tag: tag.wrapping_add(index),
+                tied,
                 ..options.clone()
             };
             let unit = build::compile(&selected.ptx, &selected, &options)?;
@@ -107,7 +110,12 @@ pub fn link(
         }),
     };
     let (mut plans, mut inputs, mut frames) = (Vec::new(), Vec::new(), Measured::default());
-    for unit in threads::map((0..).zip(sources).collect(), compile) {
+    let mut tied = Split::tied(splits).into_iter();
+    let units = sources.into_iter().map(|source| {
+        let own = source.unit().ptx().and_then(|_| tied.next());
+        (source, own.unwrap_or_default())
+    });
+    for unit in threads::map((0..).zip(units).collect(), compile) {
         let (plan, code, measured) = unit?;
         plans.extend(plan);
         inputs.push(code);

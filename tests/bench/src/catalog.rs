@@ -69,7 +69,7 @@ pub enum Part {
 }
 
 /// The programs whose kernels are timed, and whether their addresses depend on data.
-pub const PROGRAMS: [(&str, bool); 24] = [
+pub const PROGRAMS: [(&str, bool); 25] = [
     ("saxpy", false),
     ("gemm_naive", false),
     ("gemm_tiled", false),
@@ -89,6 +89,7 @@ pub const PROGRAMS: [(&str, bool); 24] = [
     ("histogram", true),
     ("kmeans", true),
     ("embedding", true),
+    ("resample", true),
     ("batched_rows", true),
     ("paged_attention", true),
     ("cub_sort", true),

@@ -1,5 +1,7 @@
 //! Chooses the copies of each function, and has them written.
 
+use gpusafe_plan::name_in_module;
+
 use super::survey::Survey;
 use crate::analysis::Analysis;
 use crate::device::Library;
@@ -234,8 +236,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
                 is_linked || reached[1..].iter().any(|summary| summary.uses_table);
             plan.proof = subject.ranges.proof.clone();
             for tier in self.tiers(subject) {
-                let variants = self.variants(subject, &plan, tier);
-                plan.variants.extend(variants.into_iter().flatten());
+                self.add_variants(subject, &mut plan, tier);
             }
             let keeps_rest = !reached[0].changes
                 && !(reached[1..].iter()).any(|summary| summary.checks || summary.changes);
@@ -253,33 +254,47 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
     /// The tiers that get variants: none for launches without a proof, and each of the proof.
     fn tiers(&self, subject: &Subject<'_, '_>) -> Vec<Option<Tier>> {
         let proved = subject.ranges.proof.iter().flat_map(|proof| proof.tiers());
+        let is_tied = (self.survey.options.tied).contains(subject.analysis.function.name);
         match self.survey.options.entries {
-            Entries::All => [None]
+            Entries::Only(Entry::Variant { tier, .. }) => vec![tier],
+            Entries::Only(Entry::Lookup) => Vec::new(),
+            Entries::Lookups if !is_tied => Vec::new(),
+            Entries::All | Entries::Lookups => [None]
                 .into_iter()
                 .chain(proved.copied().map(Some))
                 .collect(),
-            Entries::Only(Entry::Variant { tier, .. }) => vec![tier],
-            Entries::Only(Entry::Lookup) | Entries::Lookups => Vec::new(),
         }
     }
 
-    /// The variants of one tier, the faster last. That is for launches whose pointers the host vouches for.
-    fn variants(
+    /// Adds the variants of one tier, the faster last. That is for launches whose pointers the host vouches for.
+    fn add_variants(
         &mut self,
         subject: &Subject<'_, '_>,
-        plan: &KernelPlan,
+        plan: &mut KernelPlan,
         tier: Option<Tier>,
-    ) -> [Option<Variant>; 2] {
+    ) {
         let options = self.survey.options;
         let vouched = match options.entries {
             Entries::Only(Entry::Variant { vouched, .. }) => vouched,
             _ => options.halt,
         };
-        let best = self.variant(subject, plan, tier, vouched);
-        let may_refuse = (best.as_ref()).is_some_and(|best| best.layout.may_doubt());
-        let other = (may_refuse && options.entries == Entries::All)
-            .then(|| self.variant(subject, plan, tier, false));
-        [other.flatten(), best]
+        let Some(best) = self.variant(subject, plan, tier, vouched) else {
+            return;
+        };
+        let wants_other = match options.entries {
+            Entries::All => true,
+            // These are compiled whether or not they are launched, and one serves all tiers.
+            Entries::Lookups => tier.is_none(),
+            Entries::Only(_) => false,
+        };
+        let (place, may_refuse) = (plan.variants.len(), best.layout.may_doubt());
+        plan.variants.push(best);
+        if may_refuse
+            && wants_other
+            && let Some(other) = self.variant(subject, plan, tier, false)
+        {
+            plan.variants.insert(place, other);
+        }
     }
 
     /// Writes a copy of a kernel that takes bounds from the host, if that gains anything.
@@ -331,13 +346,12 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
         };
         let written = subject.write(version, &self.arguments, self.library);
         let size = Some(written.layout.size()).filter(|&size| size > 0 || tier.is_some())?;
-        let hidden_name = || {
-            format!(
-                "{}__gpusafe_{kind}_{:x}",
-                function.name, self.survey.options.tag
-            )
+        let tag = self.survey.options.tag;
+        let name = match self.survey.options.entries {
+            Entries::All => Some(format!("{}__gpusafe_{kind}_{tag:x}", function.name)),
+            Entries::Lookups => Some(name_in_module(function.name, plan.variants.len())),
+            Entries::Only(_) => None,
         };
-        let name = (!is_alone).then(hidden_name);
         let variant = Variant {
             name: name.clone().unwrap_or_else(|| function.name.to_owned()),
             extra: Param { offset, size },

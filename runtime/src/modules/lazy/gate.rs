@@ -18,8 +18,8 @@ use crate::modules::{MODULES, Modules};
 
 /// The most kernels that are compiled before one that may wait for them.
 const MAX_PRELOADED: usize = 64;
-/// How long a launch waits for the GPU if it has checks without the load.
-const PATIENCE_FOR_SPEED: Duration = Duration::from_millis(100);
+/// How long a launch waits for [`Stake::Variant`].
+const PATIENCE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Gate {
@@ -40,11 +40,13 @@ pub struct Marker {
 /// While it lives, no variant is being loaded.
 pub type Pass<'a> = RwLockReadGuard<'a, Marker>;
 
-/// What a launch loses without a load.
+/// What a launch waits for.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stake {
     #[default]
-    Speed,
+    /// It has the lookup entry anyway, and the work before it may be waiting for it.
+    Variant,
+    /// The checks that it would get on an idle GPU.
     Checks,
 }
 
@@ -54,7 +56,7 @@ impl Stake {
         if self == Self::Checks {
             return modules.timeline.await_work(is_done);
         }
-        let deadline = Instant::now() + PATIENCE_FOR_SPEED;
+        let deadline = Instant::now() + PATIENCE;
         while !is_done() {
             if Instant::now() >= deadline {
                 return false;

@@ -61,13 +61,47 @@ struct Slot {
 }
 
 struct Variant {
-    module: Image,
+    /// None if it is in the program's.
+    module: Option<Image>,
     function: Function,
     /// The [`Common::changes`] that it has followed.
     changes: AtomicU32,
 }
 
+impl Variant {
+    fn new(module: Option<Image>, function: Function) -> Self {
+        Self {
+            module,
+            function,
+            changes: AtomicU32::new(u32::MAX),
+        }
+    }
+}
+
 impl Planned {
+    fn new(kernel: &'static Kernel, plan: &'static KernelPlan, recursion: Option<Frames>) -> Self {
+        Self {
+            kernel,
+            recursion,
+            plan,
+            slots: (0..=plan.variants.len()).map(|_| Slot::default()).collect(),
+        }
+    }
+
+    /// Loads all variants from the module of `original`, which CUDA has just loaded too.
+    fn in_module(kernel: &'static Kernel, original: Function) -> std::result::Result<Self, String> {
+        let Ok(Plan::Ptx(plan)) = kernel.plan else {
+            return Err("it has no checks in its PTX".into());
+        };
+        let planned = Self::new(kernel, plan, None);
+        let module = get(|module| cuFuncGetModule(module, original)).map_err(not_loaded)?;
+        for (index, variant) in plan.variants.iter().enumerate() {
+            let function = (Finder::Module.find(module, &variant.name)).map_err(not_loaded)?;
+            _ = (planned.slot(Some(index)).loaded).set(Variant::new(None, function));
+        }
+        Ok(planned)
+    }
+
     fn slot(&self, index: Index) -> &Slot {
         &self.slots[index.map_or(0, |index| index + 1)]
     }
@@ -84,21 +118,23 @@ impl KernelInstance {
         function: Function,
     ) -> Option<Self> {
         let (_entered, _relaxed) = (Entered::new(context.handle).ok()?, Relaxed::new());
+        let original = match own.context {
+            Some(_) => function,
+            None => get(|own| cuKernelGetFunction(own, function)).ok()?,
+        };
+        let planned = (common.is_tied).then(|| Planned::in_module(own.kernel, original));
         Some(Self {
             common,
             module: Arc::downgrade(own.loaded.as_ref()?),
             context_id: context.id,
             context: context.handle,
-            original: match own.context {
-                Some(_) => function,
-                None => get(|own| cuKernelGetFunction(own, function)).ok()?,
-            },
+            original,
             own_kernel: own.kernel,
             gate: Gate::of(modules, context),
             loaded_at: (!ahead::is_eager()).then(|| modules.timeline.positions().now()),
             was_launched: AtomicBool::new(false),
             is_listed: AtomicBool::new(false),
-            planned: OnceLock::new(),
+            planned: planned.map_or_else(OnceLock::new, OnceLock::from),
             failure: OnceLock::new(),
         })
     }
@@ -132,12 +168,9 @@ impl KernelInstance {
         let checked_by = (unit.plan.tag, Plan::Ptx(plan));
         let recurses = self.common.has_original && !unit.plan.recursive.is_empty();
         let lookup = recurses.then(|| self.build(modules, gpusafe_ptx::Entry::Lookup));
-        Ok(Planned {
-            kernel: modules.catalog.add_kernel(name, Ok(checked_by)),
-            recursion: lookup.transpose()?.and_then(|built| built.frames),
-            plan,
-            slots: (0..=plan.variants.len()).map(|_| Slot::default()).collect(),
-        })
+        let recursion = lookup.transpose()?.and_then(|built| built.frames);
+        let kernel = modules.catalog.add_kernel(name, Ok(checked_by));
+        Ok(Planned::new(kernel, plan, recursion))
     }
 
     /// The function for a launch at `position` on the timeline that has chosen `index`. It is the
@@ -247,7 +280,10 @@ impl KernelInstance {
             let own = u64::from(position == self.loaded_at);
             self.loaded_at.is_some_and(|at| now <= at + own)
         };
-        let stake = lookup.map_or(Stake::Checks, |_| Stake::Speed);
+        let stake = match lookup {
+            Some(_) if modules.timeline.may_be_waiting() => Stake::Variant,
+            _ => Stake::Checks,
+        };
         let load = || self.load(modules, context, planned, index);
         if self.failure.get().is_none() {
             let admitted = (self.gate).admit(modules, self.context, is_expected, stake, load);
@@ -288,11 +324,7 @@ impl KernelInstance {
                     Some(self.context),
                 );
             }
-            Ok(Variant {
-                module,
-                function,
-                changes: AtomicU32::new(u32::MAX),
-            })
+            Ok(Variant::new(Some(module), function))
         });
         match variant {
             Ok(variant) => _ = slot.loaded.set(variant),
@@ -319,7 +351,7 @@ impl KernelInstance {
             .into_iter()
             .flatten()
             .flat_map(|own| &own.slots);
-        slots.filter_map(|slot| Some(slot.loaded.get()?.module))
+        slots.filter_map(|slot| slot.loaded.get()?.module)
     }
 
     pub(super) fn unload(&self, modules: &Modules) {

@@ -2,6 +2,7 @@
 //!
 //! The program keeps the handles that CUDA gave it. Each variant that a launch needs becomes a
 //! module of its own, under the kernel's own name. A launch that needs no check runs the original.
+//! Only a kernel that cannot leave its module finds its variants there, compiled already.
 
 mod gate;
 pub(super) mod graphs;
@@ -27,7 +28,7 @@ use crate::contexts::{Context, stack};
 use crate::cuda::Function;
 use crate::modules::Modules;
 
-/// The kernels of one module that are compiled apart from it.
+/// The kernels of one module that have variants.
 pub struct LazyModule {
     source: Arc<Source>,
     kernels: FxHashMap<String, Arc<LazyKernel>>,
@@ -45,6 +46,8 @@ struct Common {
     source: Arc<Source>,
     /// The program's handle leads to code without checks.
     has_original: bool,
+    /// Its variants are in its own module.
+    is_tied: bool,
     /// How often the program has changed its settings.
     changes: AtomicU32,
     /// The last `CUfunc_cache` that it was given, which cannot be read back.
@@ -75,6 +78,7 @@ impl LazyModule {
                 name: name.to_owned(),
                 source: source.clone(),
                 has_original: Some(sharing) <= unchecked,
+                is_tied: sharing == Sharing::Module,
                 changes: AtomicU32::new(0),
                 cache_config: AtomicU32::new(0),
             };
@@ -85,14 +89,14 @@ impl LazyModule {
             (name.to_owned(), Arc::new(kernel))
         };
         let kernels = source.kernels().into_iter();
-        let apart = kernels.filter(|&(_, sharing)| sharing < Sharing::Module);
+        let varied = kernels.filter(|&(_, sharing)| sharing < Sharing::Name);
         Self {
-            kernels: apart.map(new).collect(),
+            kernels: varied.map(new).collect(),
             source,
         }
     }
 
-    /// The kernel of this name, unless it cannot leave its module.
+    /// The kernel of this name, unless it can have no variants.
     pub(super) fn kernel(&self, name: &str) -> Option<Arc<LazyKernel>> {
         self.kernels.get(name).cloned()
     }

@@ -38,14 +38,9 @@ impl Source {
         }
     }
 
-    /// Each kernel, and what it shares. Of a template that several units have, the linker may take any.
+    /// Each kernel, and what it shares.
     pub fn kernels(&self) -> BTreeMap<&str, Sharing> {
-        let mut all = BTreeMap::new();
-        for (name, sharing) in self.splits.iter().flat_map(Split::kernels) {
-            let most = all.entry(name).or_insert(sharing);
-            *most = sharing.max(*most);
-        }
-        all
+        Split::kernels_of(&self.splits)
     }
 
     /// The names of the program's variables in global memory.

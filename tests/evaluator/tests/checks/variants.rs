@@ -1,8 +1,9 @@
 //! Which entry a launch gets, of those that are compiled one at a time.
 
 use gpusafe_evaluator::{Call, Gpu, Subject};
+use gpusafe_plan::Neighbours;
 use gpusafe_ptx::range::Tier;
-use gpusafe_ptx::{Entry, Options};
+use gpusafe_ptx::{Entries, Entry, Launch, Options, Resolved};
 
 /// `out[thread] = table[first + out[thread]]`. Only the accesses to `out` can be proved.
 const GATHER: &str = ".version 8.0\n.target sm_90\n.address_size 64
@@ -41,5 +42,64 @@ fn a_pointer_into_the_middle_of_an_object_keeps_the_proof_and_the_hosts_bounds()
             let records = subject.compare(&gpu, &call).unwrap().records;
             assert_eq!(!records.is_empty(), is_bug, "{offset} {first}");
         }
+    }
+}
+
+#[test]
+fn a_kernel_that_cannot_leave_its_module_has_its_variants_there() {
+    let options = Options {
+        halt: true,
+        entries: Entries::Lookups,
+        tied: ["k".to_owned()].into(),
+        ..Options::default()
+    };
+    let plan = gpusafe_ptx::plan(GATHER, &options).unwrap();
+    let variants = plan.kernels[0].variants.iter();
+    let names = Vec::from_iter(variants.map(|own| own.name.as_str()));
+    assert_eq!(names, ["_Z001k", "_Z01k", "_Z0001k"]);
+    let subject = Subject::with_options(GATHER, options).unwrap();
+    let mut gpu = Gpu::default();
+    let [out, table] = [128, 400].map(|size| gpu.alloc(size));
+    gpu.write_words(out, &Vec::from_iter(0..32));
+    for (first, is_bug) in [(68, false), (69, true)] {
+        let outcome = subject.compare(&gpu, &Call::new("k", 1, 32, &[out, table, first]));
+        assert_eq!(!outcome.unwrap().records.is_empty(), is_bug);
+    }
+}
+
+#[test]
+fn a_pointer_to_the_first_of_a_pools_chunks_is_held_to_it_if_the_launch_uses_that() {
+    const CHUNK: u64 = 5 << 41;
+    const FILL: &str = ".version 8.0\n.target sm_90\n.address_size 64
+    .entry k(.param .u64 out, .param .u32 first) {
+        .reg .b64 %out; .reg .b32 %index, %first;
+        ld.param.u64 %out, [out]; ld.param.u32 %first, [first];
+        mov.u32 %index, %tid.x; add.s32 %index, %index, %first;
+        mad.wide.s32 %out, %index, 4, %out; st.global.u32 [%out], %index;
+    }";
+    let options = Options {
+        halt: true,
+        ..Options::default()
+    };
+    let plan = gpusafe_ptx::plan(FILL, &options).unwrap().kernels.remove(0);
+    let chunk = Resolved::Live {
+        base: CHUNK,
+        size: 1024,
+        neighbours: Neighbours::Pooled,
+    };
+    for (first, threads, is_held) in [(0_u32, 257, true), (256, 256, false), (200, 100, false)] {
+        let params = [&CHUNK.to_le_bytes()[..], &first.to_le_bytes()].concat();
+        let launch = Launch {
+            grid: [1; 3],
+            block: [threads, 1, 1],
+            dynamic_shared: 0,
+            params: &params,
+        };
+        let chosen = plan.prepare(&launch, &mut |_| chunk, &mut Vec::new());
+        let expected = Entry::Variant {
+            tier: None,
+            vouched: is_held,
+        };
+        assert_eq!(plan.variants[chosen.unwrap()].entry(), expected, "{first}");
     }
 }

@@ -59,6 +59,7 @@ fn check_with(ptx: &str, compiled: &CompileOptions, options: &Options) -> Result
     if split.uses_variables || split.kernels().any(|(_, sharing)| sharing > Sharing::Code) {
         let whole = Options {
             entries: Entries::Lookups,
+            tied: Split::tied(&[split]).remove(0),
             ..options.clone()
         };
         check_piece(ptx, compiled, &whole)?;
