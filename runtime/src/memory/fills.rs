@@ -6,7 +6,6 @@ use gpusafe_memory::objects::Source;
 use gpusafe_memory::timeline::Point;
 use gpusafe_report::Operation;
 use gpusafe_uapi::device::unwritten::PATTERN;
-use parking_lot::Mutex;
 use rangemap::RangeMap;
 
 use super::{MEMORY, Memory};
@@ -26,9 +25,9 @@ const MAX_MANAGED_BYTES: u64 = 4 << 30;
 pub struct Fills {
     /// Those of frameworks' blocks that may not have run. Unlike an allocator, the program does not
     /// know that another stream must wait for them.
-    queued: Mutex<RangeMap<u64, Point>>,
+    queued: RangeMap<u64, Point>,
     /// The blocks of a pool that names no stream, which wait for the next work.
-    due: Mutex<Vec<Range<u64>>>,
+    due: Vec<Range<u64>>,
 }
 
 /// The first of the whole words in `range`, and how many there are.
@@ -118,30 +117,35 @@ pub fn ordered(memory: &Memory, range: Range<u64>, stream: Stream) {
 /// Fills a block that a framework's pool has handed out in `stream`. What is made during a capture is
 /// not, since the program may write that between launches of the graph.
 pub fn lent(memory: &Memory, range: Range<u64>, stream: Stream) {
-    let Some(queuing) = memory.captures.queue(stream) else {
-        return;
-    };
-    complain(memory, fill(&range, stream));
-    let mut queued = memory.fills.queued.lock();
-    queued.insert(range, queuing.point());
-    if queued.len().is_multiple_of(1 << 12) {
-        let all = std::mem::take(&mut *queued).into_iter();
-        *queued = all
-            .filter(|&(_, point)| !memory.timeline.has_passed(point))
-            .collect();
+    memory.fills.lock().queue(memory, range, stream);
+}
+
+impl Fills {
+    fn queue(&mut self, memory: &Memory, range: Range<u64>, stream: Stream) {
+        let Some(queuing) = memory.captures.queue(stream) else {
+            return;
+        };
+        complain(memory, fill(&range, stream));
+        self.queued.insert(range, queuing.point());
+        if self.queued.len().is_multiple_of(1 << 12) {
+            let all = std::mem::take(&mut self.queued).into_iter();
+            self.queued = all
+                .filter(|&(_, point)| !memory.timeline.has_passed(point))
+                .collect();
+        }
     }
 }
 
 /// Likewise for a pool that names no stream.
 pub fn lent_for_next_work(memory: &Memory, range: Range<u64>) {
-    let mut due = memory.fills.due.lock();
+    let due = &mut memory.fills.lock().due;
     due.retain(|other| other.start != range.start);
     due.push(range);
 }
 
 /// Notes that the block at `base` has gone back to such a pool.
 pub fn taken_back(memory: &Memory, base: u64) {
-    memory.fills.due.lock().retain(|range| range.start != base);
+    (memory.fills.lock().due).retain(|range| range.start != base);
 }
 
 /// Orders the work that `stream` is given next after the fills of the memory at `addresses`.
@@ -150,7 +154,8 @@ pub fn before_work(memory: &Memory, stream: Stream, addresses: impl IntoIterator
         return;
     };
     // Held until they are queued, so that another thread's work does not come first.
-    let mut due = memory.fills.due.lock();
+    let mut fills = memory.fills.lock();
+    let due = std::mem::take(&mut fills.due);
     // Work in another stream may still use what those blocks were.
     if !due.is_empty() && memory.timeline.follows_all(stream.id) {
         let is_here = |range: &Range<u64>| {
@@ -159,15 +164,13 @@ pub fn before_work(memory: &Memory, stream: Stream, addresses: impl IntoIterator
                 .owner(range.start)
                 .is_some_and(|pool| pool.device == context.gpu.ordinal)
         };
-        for range in due.drain(..).filter(is_here) {
-            lent(memory, range, stream.handle);
+        for range in due.into_iter().filter(is_here) {
+            fills.queue(memory, range, stream.handle);
         }
     }
-    due.clear();
-    let queued = memory.fills.queued.lock();
     for &point in addresses
         .into_iter()
-        .filter_map(|address| queued.get(&address))
+        .filter_map(|address| fills.queued.get(&address))
     {
         if !memory.timeline.precedes(point, stream.id) {
             memory.timeline.insert_dependency(point, stream);

@@ -110,7 +110,7 @@ fn answer(memory: &Memory, mut client: UnixStream) -> io::Result<()> {
     let mut base = [0; 8];
     client.read_exact(&mut base)?;
     let base = u64::from_le_bytes(base);
-    let id = memory.ipc.lock().exported.get(&base).copied();
+    let id = memory.outside.lock().ipc.exported.get(&base).copied();
     let fd = memory.with_heap(|heap| {
         let is_exported = is_live(&memory.objects.read(), base, id);
         let (piece, _) = heap
@@ -163,7 +163,7 @@ fn export(memory: &'static Memory, address: u64) -> Result<IpcHandle> {
     let object = object.filter(shareable).ok_or(Status::INVALID_VALUE)?;
     let backing = memory.with_heap(|heap| heap.backing(object.base));
     let (piece, offset) = backing.ok_or(Status::INVALID_VALUE)?;
-    let mut ipc = memory.ipc.lock();
+    let ipc = &mut memory.outside.lock().ipc;
     let server = match ipc.server {
         Some(server) => server,
         None => {
@@ -191,12 +191,12 @@ fn export(memory: &'static Memory, address: u64) -> Result<IpcHandle> {
 fn open(memory: &Memory, ticket: Ticket) -> Result<u64> {
     let (context, _relaxed) = (memory.contexts.current()?, Relaxed::new());
     let device = context.gpu.ordinal;
-    if memory.ipc.lock().server == Some(ticket.server) {
+    if memory.outside.lock().ipc.server == Some(ticket.server) {
         return Err(Status::INVALID_CONTEXT);
     }
     // Fetched without the lock, since the other process may be asking this one at the same time.
     let fd = fetch(&ticket).map_err(|_| Status::INVALID_VALUE)?;
-    let mut ipc = memory.ipc.lock();
+    let ipc = &mut memory.outside.lock().ipc;
     if let Some(import) = ipc.imports.get_mut(&(ticket, context.handle)) {
         import.opened += 1;
         return Ok(import.mapping.address() + ticket.offset);
@@ -244,7 +244,8 @@ fn open(memory: &Memory, ticket: Ticket) -> Result<u64> {
 
 /// None if `base` is not one of gpusafe's imports.
 fn close(memory: &Memory, base: u64) -> Option<Result<()>> {
-    let mut ipc = memory.ipc.lock();
+    let mut outside = memory.outside.lock();
+    let ipc = &mut outside.ipc;
     let (&(ticket, context), import) = ipc
         .imports
         .iter_mut()
@@ -254,7 +255,7 @@ fn close(memory: &Memory, base: u64) -> Option<Result<()>> {
         return Some(Ok(()));
     }
     let _unmapped_last = ipc.imports.remove(&(ticket, context))?;
-    drop(ipc);
+    drop(outside);
     let waited = memory
         .contexts
         .find(context)
@@ -274,17 +275,13 @@ fn close(memory: &Memory, base: u64) -> Option<Result<()>> {
 /// Lets GPU `peer` into those of the opened buffers that it can reach.
 pub fn admit(memory: &Memory, peer: i32) {
     let _relaxed = Relaxed::new();
-    for import in memory.ipc.lock().imports.values() {
+    for import in memory.outside.lock().ipc.imports.values() {
         let _ = import.mapping.protect(peer, Protection::ReadWrite);
     }
 }
 
 pub fn context_ended(memory: &Memory, context: &Context) {
-    memory
-        .ipc
-        .lock()
-        .imports
-        .retain(|&(_, owner), _| owner != context.handle);
+    (memory.outside.lock().ipc.imports).retain(|&(_, owner), _| owner != context.handle);
 }
 
 hooks! {

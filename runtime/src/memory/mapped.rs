@@ -138,13 +138,16 @@ impl Ranges {
 }
 
 fn change(memory: &Memory, change: impl FnOnce(&mut Ranges, &mut Registry)) {
-    change(&mut memory.ranges.lock(), &mut memory.objects.write());
+    change(
+        &mut memory.outside.lock().ranges,
+        &mut memory.objects.write(),
+    );
 }
 
 /// Lets the heap tag blocks in a new mapping, if that is of PyTorch's `expandable_segments`. Those
 /// reserve more than the GPU has. Other libraries know their mappings by address, as NCCL does.
 fn offer_to_heap(memory: &Memory, addresses: Range<u64>, handle: u64) -> Option<()> {
-    let reservation = memory.ranges.lock().reservation(addresses.start)?;
+    let reservation = memory.outside.lock().ranges.reservation(addresses.start)?;
     let prop: AllocationProp =
         get(|prop| cuMemGetAllocationPropertiesFromHandle(prop, handle)).ok()?;
     let device = (prop.location.kind == Location::DEVICE).then_some(prop.location.id)?;
@@ -174,13 +177,13 @@ hooks! {
     for MEMORY;
     fn cuMemAddressReserve(out: Out<u64>, size: u64, alignment: u64, hint: u64, flags: u64) = |memory, call| call.then(|| {
         if let Some(start @ 1..) = out.get() {
-            memory.ranges.lock().reserve(start..start + size, start == hint);
+            memory.outside.lock().ranges.reserve(start..start + size, start == hint);
         }
     });
     fn cuMemAddressFree(address: u64, size: u64) = |memory, call| {
         memory.with_heap(|heap| heap.unreserved(address));
         // Held across the call, or another thread could be given these addresses first.
-        let mut ranges = memory.ranges.lock();
+        let ranges = &mut memory.outside.lock().ranges;
         call.then(|| {
             ranges.unreserve(&(address..address + size));
             let mut objects = memory.objects.write();

@@ -20,11 +20,13 @@ use gpusafe_memory::heap::{Heap, Notice};
 use gpusafe_memory::objects::Registry;
 use gpusafe_memory::timeline::Timeline;
 use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
 
 pub use release::context_ended;
 
 use crate::captures::Captures;
 use crate::contexts::Contexts;
+use crate::cuda::Pool;
 use crate::cuda::vmm::DriverVmm;
 use crate::findings::{Findings, host};
 use crate::history::History;
@@ -61,12 +63,18 @@ pub struct Memory {
     heap: &'static Mutex<Heap<DriverVmm>>,
     /// Lets a framework that was loaded late be noticed.
     before_allocation: fn(&Process),
-    unserved_pools: Mutex<rustc_hash::FxHashMap<crate::cuda::Pool, ordered_pools::Unserved>>,
-    ranges: Mutex<mapped::Ranges>,
-    ipc: Mutex<ipc::Ipc>,
-    fills: fills::Fills,
+    outside: Mutex<OutsideHeap>,
+    fills: Mutex<fills::Fills>,
     pub pinned: pinned::PinnedCache,
     peers: peers::Peers,
+}
+
+/// What is known of the memory that the heap does not serve, or that other processes share.
+#[derive(Default)]
+struct OutsideHeap {
+    pools: FxHashMap<Pool, ordered_pools::Unserved>,
+    ranges: mapped::Ranges,
+    ipc: ipc::Ipc,
 }
 
 impl Memory {
@@ -86,9 +94,7 @@ impl Memory {
             findings,
             heap,
             before_allocation,
-            unserved_pools: Mutex::default(),
-            ranges: Mutex::default(),
-            ipc: Mutex::default(),
+            outside: Mutex::default(),
             fills: Default::default(),
             pinned: Default::default(),
             peers: peers::Peers::new(),

@@ -49,7 +49,7 @@ pub fn served<T>(memory: &Memory, pool: Pool, visit: impl Fn(&mut PoolUsage) -> 
                 },
             )
         });
-        let unserved = memory.unserved_pools.lock().remove(&pool);
+        let unserved = memory.outside.lock().pools.remove(&pool);
         for peer in unserved.unwrap_or_default().peers {
             peers::grant(
                 memory,
@@ -69,7 +69,7 @@ fn current_device() -> Option<i32> {
 
 /// Whether CUDA serves `pool`, and would count padding against a limit.
 pub fn is_limited(memory: &Memory, pool: Pool) -> bool {
-    (memory.unserved_pools.lock().get(&pool)).is_some_and(|pool| pool.is_limited)
+    (memory.outside.lock().pools.get(&pool)).is_some_and(|pool| pool.is_limited)
 }
 
 hooks! {
@@ -81,12 +81,12 @@ hooks! {
             let usage = PoolUsage { device: props.location.id, limit: props.max_size, ..PoolUsage::default() };
             memory.with_heap(|heap| heap.add_pool(pool, usage));
         } else if props.max_size != 0 {
-            memory.unserved_pools.lock().entry(pool).or_default().is_limited = true;
+            memory.outside.lock().pools.entry(pool).or_default().is_limited = true;
         }
     });
     fn cuMemPoolDestroy(pool: Pool) = |memory, call| {
         memory.with_heap(|heap| heap.remove_pool(pool));
-        memory.unserved_pools.lock().remove(&pool);
+        memory.outside.lock().pools.remove(&pool);
         memory.objects.write().forget_freed(&Source::StreamOrdered(pool));
         call.forward()
     };
@@ -118,7 +118,7 @@ hooks! {
         let admitted = peers::admitted(unsafe { slice(access, count) });
         match served(memory, pool, |usage| usage.device) {
             Some(owner) => admitted.for_each(|peer| _ = peers::grant(memory, Pair { owner, peer })),
-            None => memory.unserved_pools.lock().entry(pool).or_default().peers.extend(admitted),
+            None => memory.outside.lock().pools.entry(pool).or_default().peers.extend(admitted),
         }
     });
 }
