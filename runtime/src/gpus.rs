@@ -51,11 +51,11 @@ impl Driver for Gpus {
         outside_capture(stream, || cuStreamWaitEvent(stream.handle, event, 0)).is_some()
     }
 
-    fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64) {
-        if let Some(tables) = self.shared.writable_tables() {
+    fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64) -> bool {
+        self.shared.writable_tables().is_some_and(|tables| {
             // SAFETY: the offset is that of a field of the tables, which are never unmapped.
-            let _ = unsafe { cuStreamWriteValue64_v2(stream.handle, tables + offset, value, 0) };
-        }
+            unsafe { cuStreamWriteValue64_v2(stream.handle, tables + offset, value, 0) }.is_ok()
+        })
     }
 
     fn grow_tables(&self, bytes: u64) -> bool {

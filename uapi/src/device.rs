@@ -46,6 +46,12 @@ impl Entry {
     /// list. The size then holds where that list is, from the start of the tables.
     pub const LIST: u64 = 1 << 62;
 
+    /// In a list, the size of a freed object may have a stamp from this bit up, which is never zero.
+    /// The entry counts until [`TablesHeader::passed`] has reached its size, going round.
+    pub const STAMP_SHIFT: u32 = 40;
+    /// The bits of a size below its stamp.
+    pub const UNSTAMPED: u64 = (1 << Self::STAMP_SHIFT) - 1;
+
     /// The entry of a window, with its list at `offset`.
     pub const fn with_list(self, offset: u64) -> Self {
         let Self { base, size } = self.with_parts(offset);
@@ -142,6 +148,9 @@ pub struct TablesHeader {
     pub arrivals_settled: u32,
     /// Non-zero once there is a pool whose bytes between its parts the program may use.
     pub gaps_in_use: u32,
+    /// The last [stamp](Entry::STAMP_SHIFT) that a stream has come to, with all bits set below it.
+    /// No kernel from there on may use an object that has this stamp, or an earlier one.
+    pub passed: u64,
 }
 
 const _: () = assert!(std::mem::offset_of!(TablesHeader, shadow) % 16 == 0);

@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use gpusafe_mmu::Vmm;
-use gpusafe_uapi::device::Entry;
 
+use super::announce::MAX_ANNOUNCED;
 use super::arena::is_in_arena;
 use super::guards::View;
 use super::watches::Reading;
@@ -19,9 +19,6 @@ use crate::timeline::Point;
 
 /// Keeps the kernels' table of foreign objects short.
 const MAX_QUARANTINED: usize = 4096;
-/// A stream tells kernels of at most so many frees at a time. Each takes room in its queue, and a
-/// full queue would block the program.
-const MAX_ANNOUNCED: usize = 256;
 /// So many bytes of pending frees count as overhead, which no allocation waits for.
 const MAX_HELD_BACK: u64 = 64 << 20;
 
@@ -41,6 +38,8 @@ pub enum After {
     Stream(Point),
     /// All work before this position.
     All(u64),
+    /// A launch that follows all of that, and before which its stream marks the object dead.
+    Announcement(Point),
 }
 
 pub enum Freed {
@@ -105,8 +104,7 @@ impl<V: Vmm> Heap<V> {
         let mut queuing = timeline.queue(stream);
         let point = queuing.point();
         if !self.objects.read().is_tagged(object.base) && self.pending.len() < MAX_ANNOUNCED {
-            let offset = self.objects.write().tables.size_for_stream(object.base);
-            (self.driver).store_in_tables(stream, offset as u64, object.size | Entry::DEAD);
+            self.announce(stream, object.base, object.size);
             queuing.watch();
         }
         drop(queuing);
@@ -131,7 +129,7 @@ impl<V: Vmm> Heap<V> {
 
     fn has_passed(&self, after: After) -> bool {
         match after {
-            After::Stream(point) => self.timeline.has_passed(point),
+            After::Stream(point) | After::Announcement(point) => self.timeline.has_passed(point),
             After::All(position) => position <= self.timeline.positions().settled(),
         }
     }

@@ -5,6 +5,7 @@
 //! Tags stop only what is checked, so [`first_seen`] picks the objects that get guard pages anyway.
 
 mod allocate;
+mod announce;
 mod arena;
 mod arrays;
 mod canaries;

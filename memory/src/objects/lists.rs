@@ -72,10 +72,21 @@ impl Places {
     }
 }
 
+fn entry_of(range: Range<u64>) -> Entry {
+    Entry {
+        base: range.start,
+        size: range.end - range.start,
+    }
+}
+
+fn end_of(entry: &Entry) -> u64 {
+    entry.base + (entry.size & Entry::UNSTAMPED)
+}
+
 /// One window's list.
 #[derive(Default)]
 pub(super) struct List {
-    entries: Vec<Range<u64>>,
+    entries: Vec<Entry>,
     version: u32,
     is_whole: bool,
     /// The last is in use. Running kernels may still read the others.
@@ -114,9 +125,9 @@ impl List {
         let indexes = self.overlapping(&range);
         let others = self.entries[indexes.clone()].iter();
         let hull = others.fold(range, |hull, other| {
-            hull.start.min(other.start)..hull.end.max(other.end)
+            hull.start.min(other.base)..hull.end.max(end_of(other))
         });
-        self.replace(tables, indexes, &[hull]);
+        self.replace(tables, indexes, &[entry_of(hull)]);
     }
 
     /// Replaces the entries that overlap `range` with what `live` gives for the bytes that they span.
@@ -128,15 +139,33 @@ impl List {
     ) {
         let indexes = self.overlapping(range);
         if !indexes.is_empty() {
-            let span = self.entries[indexes.start].start..self.entries[indexes.end - 1].end;
-            self.replace(tables, indexes, &live(span));
+            let span = self.entries[indexes.start].base..end_of(&self.entries[indexes.end - 1]);
+            let live = Vec::from_iter(live(span).into_iter().map(entry_of));
+            self.replace(tables, indexes, &live);
+        }
+    }
+
+    /// Gives `stamp` to the entries in `range` that have none, and whose bytes are `unused`.
+    pub fn stamp(
+        &mut self,
+        tables: &mut TableWriter,
+        range: &Range<u64>,
+        stamp: u64,
+        unused: impl Fn(Range<u64>) -> bool,
+    ) {
+        for index in self.overlapping(range) {
+            let entry = &mut self.entries[index];
+            if entry.size <= Entry::UNSTAMPED && unused(entry.base..end_of(entry)) {
+                entry.size |= stamp;
+                self.publish(tables, index..index + 1);
+            }
         }
     }
 
     /// Removes the entries that lie wholly in `range`.
     pub fn drop_within(&mut self, tables: &mut TableWriter, range: &Range<u64>) {
-        let first = (self.entries).partition_point(|entry| entry.start < range.start);
-        let end = (self.entries).partition_point(|entry| entry.end <= range.end);
+        let first = (self.entries).partition_point(|entry| entry.base < range.start);
+        let end = (self.entries).partition_point(|entry| end_of(entry) <= range.end);
         self.replace(tables, first..end.max(first), &[]);
     }
 
@@ -150,15 +179,15 @@ impl List {
     }
 
     fn overlapping(&self, range: &Range<u64>) -> Range<usize> {
-        let first = (self.entries).partition_point(|entry| entry.end <= range.start);
+        let first = (self.entries).partition_point(|entry| end_of(entry) <= range.start);
         let rest = self.entries[first..].iter();
-        first..first + rest.take_while(|entry| entry.start < range.end).count()
+        first..first + rest.take_while(|entry| entry.base < range.end).count()
     }
 
-    fn replace(&mut self, tables: &mut TableWriter, indexes: Range<usize>, new: &[Range<u64>]) {
+    fn replace(&mut self, tables: &mut TableWriter, indexes: Range<usize>, new: &[Entry]) {
         if self.entries[indexes.clone()] != *new {
             let moves_the_rest = indexes.len() != new.len();
-            self.entries.splice(indexes.clone(), new.iter().cloned());
+            self.entries.splice(indexes.clone(), new.iter().copied());
             let end = if moves_the_rest {
                 self.entries.len()
             } else {
@@ -174,10 +203,7 @@ impl List {
         };
         assert!(self.entries.len() <= place.capacity(), "room is reserved");
         let count = u32::try_from(self.entries.len()).expect("the tables hold it");
-        let entries = self.entries[indexes.clone()].iter().map(|range| Entry {
-            base: range.start,
-            size: range.end - range.start,
-        });
+        let entries = self.entries[indexes.clone()].iter().copied();
         self.version = self.version.wrapping_add(2);
         let header = ListHeader {
             version: self.version,

@@ -228,6 +228,15 @@ impl TableWriter {
         offset
     }
 
+    /// Announces that a stream will pass a new stamp. Gives the value that it must store, and the offset.
+    pub(crate) fn stamp_for_stream(&mut self) -> (u64, usize) {
+        let next = (self.header.passed | Entry::UNSTAMPED).wrapping_add(1);
+        self.header.passed = next.max(1 << Entry::STAMP_SHIFT) | Entry::UNSTAMPED;
+        let offset = offset_of!(Tables, header.passed);
+        self.touch(offset);
+        (self.header.passed, offset)
+    }
+
     /// Adds or replaces the foreign entry at `base`. If the table is full, the object stays
     /// unknown to kernels, and the result is false.
     pub(super) fn set_foreign(&mut self, base: u64, size: u64) -> bool {

@@ -23,6 +23,13 @@ pub(super) struct Window {
     list: List,
     /// Spans the freed objects that are still in the list. No work from this position on may use one.
     freed: Option<(Range<u64>, u64)>,
+    /// Spans those of them that have no stamp.
+    unstamped: Option<Range<u64>>,
+}
+
+fn hull(one: Range<u64>, other: Option<&Range<u64>>) -> Range<u64> {
+    let other = other.unwrap_or(&one);
+    one.start.min(other.start)..one.end.max(other.end)
 }
 
 fn surroundings(range: &Range<u64>) -> Range<u64> {
@@ -82,9 +89,8 @@ impl Window {
         {
             self.prune(tables, positions.settled(), Some(extent.start));
         }
-        let span = self.freed.iter().fold(extent, |span, (other, _)| {
-            span.start.min(other.start)..span.end.max(other.end)
-        });
+        self.unstamped = Some(hull(extent.clone(), self.unstamped.as_ref()));
+        let span = hull(extent, self.freed.as_ref().map(|(span, _)| span));
         self.freed = Some((span, now));
         is_first
     }
@@ -93,6 +99,7 @@ impl Window {
     /// frees is `settled`. True if none is left.
     fn prune(&mut self, tables: &mut TableWriter, settled: u64, kept: Option<u64>) -> bool {
         if let Some((range, _)) = self.freed.take_if(|(_, position)| *position <= settled) {
+            self.unstamped = None;
             self.list.prune(tables, &range, |span| {
                 let live = self
                     .records
@@ -154,6 +161,7 @@ impl Registry {
             live: 0,
             list: List::new(is_whole),
             freed: None,
+            unstamped: None,
         };
         self.occupy(slot, Slot::Window(Box::new(window)));
     }
@@ -244,12 +252,23 @@ impl Registry {
         self.remember(start, id, 1 + records);
     }
 
-    /// Whether `pointer` is in a freed object that a lookup on the GPU would still find.
-    pub fn is_still_listed(&self, pointer: u64) -> bool {
-        self.window(pointer).is_some_and(|window| {
-            (window.freed.as_ref()).is_some_and(|(span, _)| span.contains(&pointer))
-                && window.owner(pointer).is_some_and(|own| !own.is_live())
-        })
+    /// Whether some freed objects are in a list without a stamp.
+    pub(crate) fn has_unstamped(&self) -> bool {
+        let mut windows = self.unpruned.iter().filter_map(|&at| self.window(at));
+        windows.any(|window| window.unstamped.is_some())
+    }
+
+    /// Gives `stamp` to the listed objects that were freed before the work at `position` was queued.
+    pub(crate) fn stamp(&mut self, position: u64, stamp: u64) {
+        for index in 0..self.unpruned.len() {
+            if let Some((window, tables)) = self.window_mut(self.unpruned[index])
+                && (window.freed.as_ref()).is_some_and(|&(_, last)| last <= position)
+                && let Some(span) = window.unstamped.take()
+            {
+                let unused = |bytes| !window.records.within(&bytes).any(Object::is_live);
+                window.list.stamp(tables, &span, stamp, unused);
+            }
+        }
     }
 
     /// Whether kernels may still be allowed objects that the program has freed.

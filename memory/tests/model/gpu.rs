@@ -35,6 +35,8 @@ pub enum Work {
     Write(u64, Vec<u8>),
     Copy(u64, Range<u64>),
     Kernel(Use),
+    /// A kernel that looks this address up, and must not be allowed it.
+    Dangling(u64),
     /// Each recording of an event has a number.
     Fire(u64),
     Await(u64),
@@ -134,8 +136,9 @@ impl Driver for Gpu {
         true
     }
 
-    fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64) {
+    fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64) -> bool {
         self.state().push(stream, Work::Store { offset, value });
+        true
     }
 
     fn grow_tables(&self, bytes: u64) -> bool {

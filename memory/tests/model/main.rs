@@ -159,6 +159,14 @@ impl Rig {
         self.gpu.state().push(stream(number), Work::Kernel(used));
     }
 
+    /// Launches `work` as a kernel that looks pointers up.
+    fn launch_with_lookups(&mut self, number: usize, work: Work) {
+        let timeline = self.timeline.clone();
+        let mut queuing = timeline.queue(stream(number));
+        self.heap.before_lookups(stream(number), &mut queuing);
+        self.gpu.state().push(stream(number), work);
+    }
+
     /// Launches `work` as the unchecked kernel number `kernel`, among whose arguments are `pointers`.
     fn launch_unchecked(&mut self, number: usize, kernel: usize, pointers: &[u64], work: Work) {
         let queuing = self.timeline.queue(stream(number));
@@ -225,6 +233,7 @@ impl Rig {
                     );
                 }
             }
+            Work::Dangling(address) => assert!(!self.is_allowed(address), "{address:#x} is missed"),
             // SAFETY: the heap gave the offset of a field.
             Work::Store { offset, value } => unsafe {
                 self.tables.add(offset as usize).cast().write(value)
@@ -272,12 +281,18 @@ impl Rig {
         let entries: Vec<Entry> = (1..=header.count.into())
             .map(|index: u64| self.read(list + index * BYTES))
             .collect();
+        let plain = |entry: Entry| Entry {
+            size: entry.size & Entry::UNSTAMPED,
+            ..entry
+        };
         assert!(
-            entries
-                .windows(2)
-                .all(|pair| pair[0].base + pair[0].size <= pair[1].base)
+            (entries.windows(2)).all(|pair| pair[0].base + plain(pair[0]).size <= pair[1].base)
         );
-        entries.into_iter().any(holds)
+        let passed: u64 = self.read(offset_of!(Tables, header.passed) as u64);
+        let counts = |entry: &Entry| {
+            entry.size <= Entry::UNSTAMPED || passed.wrapping_sub(entry.size).cast_signed() < 0
+        };
+        entries.into_iter().filter(counts).map(plain).any(holds)
     }
 
     fn physical_bytes(&self) -> u64 {

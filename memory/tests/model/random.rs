@@ -104,8 +104,15 @@ impl Program {
             };
             assert_eq!((found, bytes), (base, size));
         }
-        if self.random.random_ratio(3, 4) {
-            return self.rig.launch(stream, used);
+        match self.random.random_range(0..4) {
+            0 => {}
+            1 => {
+                // Only a launch that follows all work can tell of frees.
+                let others = (0..STREAMS).filter(|_| self.random.random_ratio(3, 4));
+                others.for_each(|other| self.rig.order(other, stream));
+                return self.rig.launch_with_lookups(stream, Work::Kernel(used));
+            }
+            _ => return self.rig.launch(stream, used),
         }
         // An unchecked kernel's arguments may hold a word that it ignores.
         let ignored = self.live.choose(&mut self.random).unwrap().used.base;

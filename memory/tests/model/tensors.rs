@@ -8,6 +8,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::framework::Framework;
+use crate::gpu::Work;
 use crate::page_tables::MIB;
 use crate::{GPU, GUARDS, Rig, TAGS};
 
@@ -39,6 +40,24 @@ fn the_first_tensors_end_at_a_guard_page_and_are_unmapped_when_the_gpu_has_passe
                 .iter()
                 .all(|&(base, _)| rig.pages.state().translate(base).is_none())
         );
+    }
+}
+
+#[test]
+fn a_lookup_finds_a_freed_tensor_dead_however_far_behind_the_gpu_is() {
+    let fresh = (Rig::new(TAGS), Framework::new(false, false));
+    for (mut rig, mut torch) in [fresh, warmed(false), warmed(true)] {
+        for is_reused in [false, true, false] {
+            let stale = torch.allocate(&mut rig, 5000);
+            rig.touch(0, stale, 5000);
+            torch.free(&mut rig, stale);
+            if is_reused {
+                let next = torch.allocate(&mut rig, 5000);
+                rig.touch(0, next, 5000);
+            }
+            rig.launch_with_lookups(0, Work::Dangling(stale));
+        }
+        rig.synchronize();
     }
 }
 

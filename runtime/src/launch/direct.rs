@@ -99,9 +99,6 @@ fn launch<F: Copy>(
             .and_then(read)
             .map(|arguments| arguments.pointers())
             .unwrap_or_default();
-        if matches!(kernel.plan, Ok(Plan::Ptx(_))) {
-            super::prepare_arguments(launches, &pointers, queuing.position());
-        }
     }
     let proved = chosen.as_ref().is_some_and(|(_, choice, _)| choice.proved);
     let work = Work::Kernel(Invocation {

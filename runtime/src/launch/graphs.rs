@@ -218,9 +218,6 @@ fn launch<F: Copy>(
         .iter()
         .map(KernelNode::reads)
         .fold(least, Reads::max);
-    for pointers in survey.kernels.iter().filter_map(KernelNode::looked_up) {
-        super::prepare_arguments(launches, pointers, queuing.position());
-    }
     let stack = gpusafe_stacks::capture();
     let launch = Suspect {
         gpu: context.gpu,

@@ -166,28 +166,6 @@ fn prepare_contents(launches: &Launches, work: &Work, stream: Stream) {
     }
 }
 
-/// For the launch at `position` of a kernel that looks its arguments up on the GPU, which learns of a free
-/// only when the work before that is done.
-#[inline]
-fn prepare_arguments(launches: &Launches, pointers: &[u64], position: u64) {
-    let objects = launches.objects.read();
-    let is_freed = |&pointer: &u64| objects.owner(pointer).is_some_and(|own| !own.is_live());
-    if !pointers.iter().any(is_freed) {
-        return;
-    }
-    drop(objects);
-    await_frees(launches, || {
-        // Other threads' later frees may keep an object listed for good.
-        let is_early = launches.timeline.positions().settled() < position;
-        let is_mapped = launches.memory.with_heap(|heap| {
-            heap.poll();
-            heap.awaits_unmapping(pointers)
-        });
-        let objects = launches.objects.read();
-        is_early && (is_mapped || pointers.iter().any(|&own| objects.is_still_listed(own)))
-    });
-}
-
 /// Holds a launch back that has an argument in freed memory, until its free `is_pending` no more.
 /// The word may be one that the kernel ignores, and the GPU may be waiting for this thread. So the
 /// first wait that stalls is the last.

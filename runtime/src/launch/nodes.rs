@@ -15,7 +15,7 @@ use crate::cuda::{
 };
 use crate::history::{Invocation, Pointers};
 use crate::modules::Reads;
-use crate::modules::{Choice, Entry, Kernel, Plan, is_device_updatable};
+use crate::modules::{Choice, Entry, Kernel, is_device_updatable};
 use gpusafe_memory::objects::Extents;
 
 /// A kernel node.
@@ -176,12 +176,6 @@ impl KernelNode {
         } else {
             self.entry.own_kernel()
         }
-    }
-
-    /// Its arguments, if it has checks in its PTX that look those up on the GPU.
-    pub fn looked_up(&self) -> Option<&Pointers> {
-        let is_checked = matches!(self.entry.kernel.plan, Ok(Plan::Ptx(_)));
-        (is_checked && self.binding.is_none()).then_some(&self.pointers)
     }
 
     pub fn invocation(&self) -> Invocation {

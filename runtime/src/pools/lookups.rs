@@ -174,7 +174,7 @@ pub fn prepare_lookups(
     if reads == Reads::Nothing {
         return;
     }
-    pools.memory.with_heap(|heap| heap.poll());
+    (pools.memory).with_heap(|heap| heap.before_lookups(stream, queuing));
     let shadow = &pools.shadow;
     if !shadow.wanted.load(Ordering::Relaxed) {
         shadow

@@ -55,19 +55,34 @@ impl Reader<'_> {
         }
     }
 
+    /// Loads entry [`X`] of an array into `X` and `Y`, as it is.
+    fn load_entry(&self, array: usize, asm: &mut Assembler) {
+        let bytes = imm(size_of::<Entry>() as u64);
+        self.start(asm);
+        asm.add(encode::multiply_add_wide(W, X, bytes, W, false));
+        asm.add(self.load(X, 16, array));
+    }
+
+    /// Takes the stamp off the size in [`Y`], and clears `guard` if the stream has passed it.
+    fn unstamp(&self, guard: Predicate, asm: &mut Assembler) {
+        let unstamped = imm(halves(Entry::UNSTAMPED)[1]);
+        let also = |compare, a, b, and| encode::compare(CARRY, a, compare, b, Combine::And(and));
+        asm.add(also(Compare::Greater, Y + 1, unstamped, guard));
+        asm.when(CARRY, |asm| {
+            self.start(asm);
+            asm.add(self.load(W, 4, offset_of!(TablesHeader, passed) + 4));
+            asm.add(encode::negating_first(encode::add(W, Y + 1, reg(W))));
+            asm.add(encode::and(Y + 1, Y + 1, unstamped));
+        });
+        asm.add(encode::signed(also(Compare::AtLeast, W, reg(RZ), CARRY)));
+        asm.clear_if(guard, CARRY);
+    }
+
     /// Where `guard` holds, loads the start and end of entry [`X`] of an array into `X` and `Y`, and
     /// the place of its shadow or list into [`W`].
     fn entry(&self, array: usize, guard: Predicate, asm: &mut Assembler) {
         asm.when(guard, |asm| {
-            self.start(asm);
-            asm.add(encode::multiply_add_wide(
-                W,
-                X,
-                imm(size_of::<Entry>() as u64),
-                W,
-                false,
-            ));
-            asm.add(self.load(X, 16, array));
+            self.load_entry(array, asm);
             asm.add(encode::signed(encode::compare(
                 DEAD,
                 Y + 1,
@@ -255,12 +270,14 @@ fn list(reader: &Reader<'_>, asm: &mut Assembler) {
     ));
     asm.jump_unless_any(Q, done);
     asm.add_all(middle(X));
-    reader.entry(size_of::<ListHeader>(), Q, asm);
+    asm.when(Q, |asm| reader.load_entry(size_of::<ListHeader>(), asm));
     asm.add_all(middle(W));
     asm.compare_pair(CARRY, ADDRESS, Compare::Less, pair(X), Combine::And(Q));
     asm.add(encode::mov(high, reg(W)).when(CARRY));
     asm.clear_if(Q, CARRY);
     asm.add(encode::add(low, W, imm(1)).when(Q));
+    reader.unstamp(Q, asm);
+    asm.add_pair(Y, Y, pair(X));
     asm.compare_pair(Q, ADDRESS, Compare::Less, pair(Y), Combine::And(Q));
     asm.when(Q, |asm| {
         set_target(asm, pair(X), pair(Y));

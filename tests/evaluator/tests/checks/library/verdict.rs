@@ -152,6 +152,19 @@ fn a_tagged_object_is_found_in_its_windows_list_without_a_call() {
             );
         }
     }
+    // A freed one counts until its stamp is passed, also where the stamps go round.
+    let Entry { base, size } = object(3);
+    for (stamp, passed, counts) in [(1, 0, true), (5, 5, false), (1, -1, true), (-1, 1, false)] {
+        let [stamp, passed] =
+            [stamp, passed].map(|own| i64::cast_unsigned(own) << Entry::STAMP_SHIFT);
+        write_pair(&mut gpu, Gpu::METADATA + list + 64, [base, size | stamp]);
+        let at = Gpu::METADATA + offset_of!(Tables, header.passed) as u64;
+        gpu.write(at, &(passed | Entry::UNSTAMPED).to_le_bytes());
+        let call = Call::new("k", 1, 1, &[base + 8, 0, 0, out]);
+        program.run(&mut gpu, &call).unwrap();
+        let expected = if counts { [base, size, 0] } else { [0, 0, 1] };
+        assert_eq!([0, 8, 16].map(|at| gpu.read_u64(out + at)), expected);
+    }
 }
 
 #[test]
