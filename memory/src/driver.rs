@@ -54,8 +54,8 @@ pub trait Driver: Send + Sync {
     fn has_fired(&self, event: Event) -> bool;
     /// Holds the later work of `stream` back until `event` has fired.
     fn order_after(&self, stream: StreamInfo, event: Event) -> bool;
-    /// Has `stream` store `value` at `offset` in the kernels' tables. False if it cannot.
-    fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64) -> bool;
+    /// Has `stream` store `value` at `offset` in the kernels' tables.
+    fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64);
     /// Lets kernels read the first `bytes` of the tables, and of each copy of them.
     fn grow_tables(&self, bytes: u64) -> bool;
     /// Copies each run of bytes to its address on `device`, outside the program's streams.

@@ -110,6 +110,8 @@ struct State {
     dependencies: FxHashMap<(StreamId, StreamId), u64>,
     /// No work from this position on is known to wait for the program.
     independent_from: u64,
+    /// All from this position on is known not to.
+    known_from: u64,
 }
 
 impl State {
@@ -143,6 +145,7 @@ pub struct Queuing<'a> {
     position: u64,
     mark: bool,
     may_wait: bool,
+    is_opaque: bool,
 }
 
 impl Queuing<'_> {
@@ -168,6 +171,11 @@ impl Queuing<'_> {
     pub fn may_wait(&mut self) {
         self.may_wait = true;
     }
+
+    /// Notes that there is no telling whether it does.
+    pub fn opaque(&mut self) {
+        self.is_opaque = true;
+    }
 }
 
 impl Drop for Queuing<'_> {
@@ -176,6 +184,9 @@ impl Drop for Queuing<'_> {
         let state = &mut *self.timeline.state.lock();
         if self.may_wait {
             state.independent_from = state.independent_from.max(self.position + 1);
+        }
+        if self.may_wait || self.is_opaque {
+            state.known_from = state.known_from.max(self.position + 1);
         }
         if let Some(busy) = state.busy.get_mut(&self.stream) {
             busy.queuing.retain(|position| *position != self.position);
@@ -237,6 +248,7 @@ impl Timeline {
             position,
             mark: false,
             may_wait: false,
+            is_opaque: false,
         }
     }
 
@@ -344,9 +356,9 @@ impl Timeline {
         }
     }
 
-    /// Whether some work that may not be done is of a kind that waits for what the program does later.
-    pub fn may_be_waiting(&self) -> bool {
-        self.state.lock().independent_from > self.positions.settled()
+    /// Whether all work so far is known to end without more from the program.
+    pub fn is_sure_to_end(&self) -> bool {
+        self.state.lock().known_from <= self.positions.settled()
     }
 
     /// Waits until `is_done`, which the work so far must bring about, however much that is. False if that
@@ -369,7 +381,8 @@ impl Timeline {
             if settled.min(end) > reached {
                 (reached, since) = (settled.min(end), Instant::now());
             }
-            if since.elapsed() > if self.may_be_waiting() { short } else { long } {
+            let may_wait = self.state.lock().independent_from > settled;
+            if since.elapsed() > if may_wait { short } else { long } {
                 return false;
             }
             std::thread::sleep(Duration::from_micros(50));

@@ -7,7 +7,7 @@ use gpusafe_plan::Neighbours;
 use gpusafe_uapi::address::class_of;
 use serde::{Deserialize, Serialize};
 
-use crate::{KernelPlan, Launch, Resolved};
+use crate::{KernelPlan, Launch, Resolved, Variant};
 
 /// Bytes beyond which no further [`Limit`] is added, as every launch pays for each.
 const MAX_LIMIT_BYTES: u32 = 768;
@@ -139,10 +139,12 @@ impl Layout {
         Some(at)
     }
 
-    /// Writes the parameter, unless the host knows too little about a pointer.
+    /// Writes the parameter, unless the host knows too little about a pointer. `is_unbiased` is asked
+    /// with a pointer's offset.
     fn fill(
         &self,
         params: &[u8],
+        is_unbiased: impl Fn(u32) -> bool,
         resolve: &mut dyn FnMut(u64) -> Resolved,
         extra: &mut Vec<u8>,
     ) -> Option<()> {
@@ -158,6 +160,11 @@ impl Layout {
         for pointer in &self.pointers {
             let value = u64::from_le_bytes(*params.get(pointer.param as usize..)?.first_chunk()?);
             let (base, size, neighbours) = match resolve(value) {
+                Resolved::Live {
+                    base,
+                    size,
+                    neighbours: Neighbours::Pooled,
+                } if is_unbiased(pointer.param) => (base, size, Neighbours::Any),
                 Resolved::Live {
                     base,
                     size,
@@ -255,21 +262,14 @@ impl KernelPlan {
             .proof
             .as_ref()
             .and_then(|proof| proof.best(launch, resolve));
-        let failed = self.proof.as_ref().filter(|_| tier.is_none());
-        let resolve = &mut |pointer| match (resolve(pointer), failed) {
-            (
-                Resolved::Live {
-                    base,
-                    size,
-                    neighbours: Neighbours::Pooled,
-                },
-                Some(proof),
-            ) if proof.uses_own_object(launch, pointer, resolve) => Resolved::live(base, size),
-            (resolved, _) => resolved,
-        };
-        let filled = self.variants.iter().rposition(|variant| {
-            variant.tier <= tier && variant.layout.fill(launch.params, resolve, extra).is_some()
-        });
+        let is_unbiased = |at| (self.proof.iter()).any(|proof| proof.is_unbiased(launch, at));
+        let filled = self.variants.iter().rposition(
+            |Variant {
+                 tier: own, layout, ..
+             }| {
+                *own <= tier && (layout.fill(launch.params, is_unbiased, resolve, extra)).is_some()
+            },
+        );
         if filled.is_none() {
             extra.clear();
         }

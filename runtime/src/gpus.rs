@@ -51,11 +51,8 @@ impl Driver for Gpus {
         outside_capture(stream, || cuStreamWaitEvent(stream.handle, event, 0)).is_some()
     }
 
-    fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64) -> bool {
-        self.shared.writable_tables().is_some_and(|tables| {
-            // SAFETY: the offset is that of a field of the tables, which are never unmapped.
-            unsafe { cuStreamWriteValue64_v2(stream.handle, tables + offset, value, 0) }.is_ok()
-        })
+    fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64) {
+        self.shared.store(stream.handle, offset, value);
     }
 
     fn grow_tables(&self, bytes: u64) -> bool {

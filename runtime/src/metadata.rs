@@ -179,9 +179,17 @@ impl SharedBlock {
         self.readable.load(Ordering::Acquire)
     }
 
-    /// Where a stream may write the tables.
-    pub fn writable_tables(&self) -> Option<u64> {
-        self.alias
+    /// Whether [`SharedBlock::store`] has any effect.
+    pub fn takes_stores(&self) -> bool {
+        self.alias.is_some()
+    }
+
+    /// Has `stream` store `value` at `offset` in the tables.
+    pub fn store(&self, stream: Stream, offset: u64, value: u64) {
+        if let Some(tables) = self.alias {
+            // SAFETY: the offset is that of a field of the tables, which are never unmapped.
+            let _ = unsafe { cuStreamWriteValue64_v2(stream, tables + offset, value, 0) };
+        }
     }
 
     /// Makes the block visible to all contexts, through the current one, `context`.

@@ -104,7 +104,8 @@ impl<V: Vmm> Heap<V> {
         let mut queuing = timeline.queue(stream);
         let point = queuing.point();
         if !self.objects.read().is_tagged(object.base) && self.pending.len() < MAX_ANNOUNCED {
-            self.announce(stream, object.base, object.size);
+            let (offset, value) = self.dead_entry(object.base, object.size);
+            self.driver.store_in_tables(stream, offset, value);
             queuing.watch();
         }
         drop(queuing);

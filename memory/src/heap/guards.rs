@@ -223,13 +223,20 @@ impl<V: Vmm> Heap<V> {
             views.extend(is_there(view).then(|| view.clone()));
             !is_there(view)
         });
-        self.pending.retain(|pending| match &pending.freed {
-            Freed::View(view) if is_there(view) => {
-                views.push(view.clone());
-                false
-            }
-            _ => true,
-        });
+        self.pending
+            .retain(|pending| match (&pending.freed, pending.after) {
+                // A stream has yet to write its entry, which no other object may get until then.
+                (Freed::View(view), After::Announcement(_)) if is_there(view) => {
+                    self.allocator
+                        .unmap_in_view(view.start, view.start..u64::MAX);
+                    true
+                }
+                (Freed::View(view), _) if is_there(view) => {
+                    views.push(view.clone());
+                    false
+                }
+                _ => true,
+            });
         // Only a reset takes memory from under live tensors. The framework still frees those.
         if matches!(state, State::Destroyed(_)) {
             let loans = self.loans.values_mut().filter(|loan| !loan.permanent);

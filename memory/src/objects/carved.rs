@@ -54,12 +54,13 @@ impl Registry {
         self.give_up(&range, |object| {
             object.is_live() && range.contains(&object.base)
         });
+        let now = self.positions.now();
         for object in self
             .carved
             .starting_in(range)
             .filter(|object| object.is_live())
         {
-            object.state = state;
+            (object.state, object.died) = (state, now);
         }
     }
 
@@ -116,11 +117,14 @@ impl Registry {
             .is_some_and(|pool| self.shadows.keeps(pool.base, &near))
     }
 
-    /// Whether `pointer` starts one of the program's own objects that another follows at once, live or
-    /// not. `chunk - first` then gives that very pointer for each later chunk.
+    /// Whether `pointer` starts a row of the program's own objects that touch, of which a later one is
+    /// live. `chunk - first` then gives that very pointer for it.
     pub(super) fn starts_chunks(&self, pointer: u64) -> bool {
-        self.has_chunks
-            && (self.carved.at(pointer)).is_some_and(|own| self.carved.at(own.end()).is_some())
+        /// A longer row of released objects counts as if a live one followed.
+        const MAX_STEPS: usize = 64;
+        let first = self.has_chunks.then(|| self.carved.at(pointer)).flatten();
+        let row = std::iter::successors(first, |own| self.carved.at(own.end()));
+        (row.enumerate().skip(1)).any(|(step, own)| own.is_live() || step == MAX_STEPS)
     }
 
     /// The object that a pointer argument of a graph's node is meant for.

@@ -139,6 +139,8 @@ pub struct Object {
     pub id: u64,
     /// The timeline's position when it was made. The registry sets it.
     pub born: u64,
+    /// Likewise when it was freed, or zero.
+    pub died: u64,
 }
 
 impl Object {
@@ -157,6 +159,7 @@ impl Object {
             allocated,
             id: 0,
             born: 0,
+            died: 0,
         }
     }
 

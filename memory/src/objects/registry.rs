@@ -245,7 +245,7 @@ impl Registry {
         let Some(object) = object.filter(|object| object.is_live()) else {
             return;
         };
-        object.state = state;
+        (object.state, object.died) = (state, self.positions.now());
         // A graph can have been given only the address of an older placed object.
         self.bounds_epoch += u64::from(!object.placed || object.id <= self.known_to_graphs);
         if object.source.is_allocation() {

@@ -228,13 +228,13 @@ impl TableWriter {
         offset
     }
 
-    /// Announces that a stream will pass a new stamp. Gives the value that it must store, and the offset.
-    pub(crate) fn stamp_for_stream(&mut self) -> (u64, usize) {
+    /// Announces that a stream will pass a new stamp. Gives an offset, and what it must store there.
+    pub(crate) fn stamp_for_stream(&mut self) -> (usize, u64) {
         let next = (self.header.passed | Entry::UNSTAMPED).wrapping_add(1);
         self.header.passed = next.max(1 << Entry::STAMP_SHIFT) | Entry::UNSTAMPED;
         let offset = offset_of!(Tables, header.passed);
         self.touch(offset);
-        (self.header.passed, offset)
+        (offset, self.header.passed)
     }
 
     /// Adds or replaces the foreign entry at `base`. If the table is full, the object stays

@@ -226,7 +226,7 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
     assert_eq!(registry.resolve(pool + 1024), inside(1024, 512));
     assert_eq!(registry.resolve(pool), Resolved::Unknown);
     registry.release(pool + 1536, freed);
-    assert_eq!(registry.resolve(pool + 1024), inside(1024, 512));
+    assert_eq!(registry.resolve(pool + 1024), live(1024, 512));
     assert_eq!(registry.resolve(pool + 1536), live(1024, 512));
     free(&mut registry, pool);
     assert_eq!(registry.resolve(pool + 260), Resolved::Dead { base: pool });

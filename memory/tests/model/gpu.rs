@@ -136,9 +136,8 @@ impl Driver for Gpu {
         true
     }
 
-    fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64) -> bool {
+    fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64) {
         self.state().push(stream, Work::Store { offset, value });
-        true
     }
 
     fn grow_tables(&self, bytes: u64) -> bool {

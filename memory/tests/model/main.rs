@@ -163,7 +163,10 @@ impl Rig {
     fn launch_with_lookups(&mut self, number: usize, work: Work) {
         let timeline = self.timeline.clone();
         let mut queuing = timeline.queue(stream(number));
-        self.heap.before_lookups(stream(number), &mut queuing);
+        self.heap.poll();
+        for (offset, value) in self.heap.announce_frees(stream(number).id, &mut queuing) {
+            self.gpu.store_in_tables(stream(number), offset, value);
+        }
         self.gpu.state().push(stream(number), work);
     }
 

@@ -83,16 +83,21 @@ pub(crate) fn can_import_constants(
 /// constant as an operand for free.
 pub(crate) fn leans_on_constants(body: &Body<'_>) -> bool {
     const FEW_LOADS: usize = 8;
-    let loads = body
-        .iter()
-        .filter(|(_, own)| own.mnemonic.starts_with("ld.const"));
-    let loads: Vec<_> = loads.map(|(id, _)| id).collect();
-    if !(1..=FEW_LOADS).contains(&loads.len()) {
-        return !loads.is_empty();
+    let is_load = |own: &Instruction<'_>| own.mnemonic.starts_with("ld.const");
+    let loads = body.instructions.iter().filter(|own| is_load(own));
+    let count = loads.clone().count();
+    if !(1..=FEW_LOADS).contains(&count) {
+        return count > 0;
     }
+    // Compilers move loads out of loops, where the values then take registers.
+    let values: BTreeSet<_> = loads.flat_map(Instruction::writes).collect();
     let cfg = Cfg::new(body);
     let loops = Loops::new(&cfg, &Dominators::new(&cfg));
-    (loads.into_iter()).any(|load| loops.innermost(cfg.block_of(load)).is_some())
+    let mut repeated = (body.iter()).filter(|&(id, _)| loops.innermost(cfg.block_of(id)).is_some());
+    repeated.any(|(_, own)| {
+        let mut registers = own.operands.iter().filter_map(Operand::register);
+        is_load(own) || registers.any(|register| values.contains(&register))
+    })
 }
 
 /// The indexes of the module's variables that `instruction` names.

@@ -26,6 +26,7 @@ mod simplify;
 mod solver;
 mod symbolic;
 mod walk;
+mod witness;
 mod wrapping;
 
 pub use atoms::Input;

@@ -4,7 +4,6 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use gpusafe_plan::Neighbours;
 use serde::{Deserialize, Serialize};
 
 use super::atoms::{Atoms, Definition};
@@ -32,8 +31,6 @@ const MAX_SHARED_ALIGNMENT: u64 = 16;
 const WORTHWHILE: u64 = 6;
 /// A kernel of more instructions takes long to compile, and gets no proved variant that gains little.
 const LONG_KERNEL: usize = 500;
-/// More than any GPU has.
-const MAX_POOL_BYTES: u64 = 1 << 42;
 
 /// How sure it is that a correct program passes the proof for an access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -49,6 +46,8 @@ pub enum Tier {
 pub struct Proof {
     tiers: Vec<Tier>,
     program: Program<LaunchValue>,
+    /// For [`Proof::is_unbiased`].
+    witnesses: BTreeMap<u32, Program<LaunchValue>>,
 }
 
 impl Proof {
@@ -68,32 +67,11 @@ impl Proof {
             .copied()
     }
 
-    /// Whether the launch is sure to use the very object of a pool that `pointer` lies in, so that this
-    /// is no biased pointer to a later one.
+    /// Whether the launch is sure to use the very byte that its parameter at `offset` points to.
     #[cold]
-    pub fn uses_own_object(
-        &self,
-        launch: &Launch<'_>,
-        pointer: u64,
-        resolve: &mut dyn FnMut(u64) -> Resolved,
-    ) -> bool {
-        let mut passes = |from_middle: bool| {
-            let mut endless = |value| match resolve(value) {
-                Resolved::Live {
-                    base,
-                    size,
-                    neighbours: Neighbours::Pooled,
-                } => {
-                    let is_cut = from_middle && value == pointer;
-                    let start = is_cut.then(|| pointer.midpoint(base + size));
-                    Resolved::live(start.unwrap_or(base), MAX_POOL_BYTES)
-                }
-                other => other,
-            };
-            self.best(launch, &mut endless).is_some()
-        };
-        // Only the object's start differs between the two, so some access lies below the middle.
-        self.tiers.first() == Some(&Tier::Certain) && passes(false) && !passes(true)
+    pub fn is_unbiased(&self, launch: &Launch<'_>, offset: u32) -> bool {
+        let passes = |test: &Program<_>| test.run(launch, &mut |_| Resolved::Unknown) == 1;
+        self.witnesses.get(&offset).is_some_and(passes)
     }
 
     /// The steps that a test takes.
@@ -439,6 +417,7 @@ impl Symbolic<'_> {
         Some(Proof {
             tiers,
             program: Program::compile(atoms, &outputs)?,
+            witnesses: self.witnesses(),
         })
     }
 }

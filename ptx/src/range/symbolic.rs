@@ -146,6 +146,12 @@ impl<'s> Symbolic<'s> {
         self.symbols.contains(&atom)
     }
 
+    /// Whether `atom` is a thread's or a block's index.
+    pub fn is_index(&self, atom: Atom) -> bool {
+        let mut all = self.uniques.iter();
+        !self.is_symbol(atom) && all.any(|(_, own)| own.as_atom() == Some(atom))
+    }
+
     /// Does `work`, unless the question under way has already led too deep.
     pub fn deeper<T>(&mut self, work: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
         self.depth += 1;

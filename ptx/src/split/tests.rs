@@ -100,11 +100,16 @@ fn a_kernel_with_many_constants_leaves_only_if_it_can_be_proved() {
         (2, chase, Sharing::Variables),
         (40, "", Sharing::Variables),
         (40, chase, Sharing::Module),
+        (
+            2,
+            "L: ld.global.u64 %a, [%a+8]; st.u32 [%a], %r; bra L;",
+            Sharing::Module,
+        ),
     ] {
         let text = format!(
             ".version 8.0\n.target sm_90\n.address_size 64\n.const .u32 v;
             .visible .entry k(.param .u64 p) {{ .reg .b64 %a; .reg .b32 %r;
-            ld.param.u64 %a, [p]; {step} {} st.global.u32 [%a], %r; ret; }}",
+            ld.param.u64 %a, [p]; {} {step} st.global.u32 [%a], %r; ret; }}",
             "ld.const.u32 %r, [v];".repeat(loads)
         );
         let split = Split::new(&parse(&text).unwrap(), &Options::default());

@@ -126,13 +126,13 @@ fn describe(findings: &Findings, record: &Record) -> Option<Finding> {
         gpusafe_plan::Operation::Free => None,
     };
     finding.size = finding.operation.map(|_| record.length);
-    let launches = launches_of(findings, &reaching, record);
+    let mut launches = launches_of(findings, &reaching, record);
     match space {
         Space::Global if kind == Kind::UninitialisedRead => {
             let object = unwritten_object(findings, record, cause, &launches)?;
             attach(&mut finding, Some(&object));
         }
-        Space::Global => add_global_object(findings, record, &launches, &mut finding),
+        Space::Global => add_global_object(findings, record, &mut launches, &mut finding),
         Space::Shared => finding.space = Some(report::Space::Shared),
         Space::Local => finding.space = Some(report::Space::Local),
         Space::Constant => finding.space = Some(report::Space::Constant),
@@ -186,11 +186,12 @@ fn unwritten_object(
     (!findings.history.writes.excuses(&object, read)).then_some(object)
 }
 
-/// Finds the object that a global access was meant for, and with it tells what the bug is.
+/// Finds the object that a global access was meant for, and with it tells what the bug is, and which
+/// of the `launches` can have made it.
 fn add_global_object(
     findings: &Findings,
     record: &Record,
-    launches: &[Launched],
+    launches: &mut Vec<Launched>,
     finding: &mut Finding,
 ) {
     let (base, size) = (record.object_base, record.object_size);
@@ -227,6 +228,15 @@ fn add_global_object(
             (_, 0) => Kind::UseAfterFree,
             _ => Kind::OutOfBounds,
         };
+    }
+    if let Some(object) = object
+        .as_ref()
+        .filter(|_| finding.kind == Kind::UseAfterFree)
+    {
+        let is_late = |launch: &Launched| launch.position() >= object.died;
+        if launches.iter().any(is_late) {
+            launches.retain(is_late);
+        }
     }
     attach(finding, object.as_ref());
 }

@@ -3,7 +3,6 @@
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
 
-use gpusafe_memory::heap::Suspect;
 use gpusafe_plan::Resolved;
 
 use super::arguments::{Arguments, Shape};
@@ -60,9 +59,6 @@ fn launch<F: Copy>(
         _ => gpusafe_stacks::capture_script(),
     };
     let mut queuing = launches.timeline.queue(stream_info);
-    if matches!(kernel.plan, Ok(Plan::Ptx(plan)) if plan.polls) {
-        queuing.may_wait();
-    }
     let mut pointers = history::Pointers::new();
     // SAFETY: pointer arguments of the launch.
     let read = |layout| unsafe { Arguments::read(layout, request.params, request.extra) };
@@ -106,12 +102,15 @@ fn launch<F: Copy>(
         pointers,
         proved,
     });
-    let launch = Suspect {
-        gpu: context.gpu,
-        stream: stream_info,
-        point: queuing.point(),
-    };
-    let watched = announce(launches, work, kernel.is_unchecked(), stack, launch);
+    let place = (context.gpu, stream_info);
+    let watched = announce(
+        launches,
+        work,
+        kernel.is_unchecked(),
+        stack,
+        place,
+        &mut queuing,
+    );
 
     let choice = chosen.and_then(|(arguments, choice, _pass)| {
         entry
@@ -156,7 +155,7 @@ fn launch<F: Copy>(
             entry.own_kernel().count_launch(false, in_checked_call());
         }
     }
-    super::read_canaries(launches, launch, watched);
+    super::read_canaries(launches, watched);
     drop(queuing);
     waits::after_launch(launches, stream)
 }

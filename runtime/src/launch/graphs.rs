@@ -7,7 +7,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpusafe_memory::heap::Suspect;
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -219,17 +218,20 @@ fn launch<F: Copy>(
         .map(KernelNode::reads)
         .fold(least, Reads::max);
     let stack = gpusafe_stacks::capture();
-    let launch = Suspect {
-        gpu: context.gpu,
-        stream: stream_info,
-        point: queuing.point(),
-    };
-    let watched = announce(launches, Work::Graph(kernels), unchecked, stack, launch);
+    let place = (context.gpu, stream_info);
+    let watched = announce(
+        launches,
+        Work::Graph(kernels),
+        unchecked,
+        stack,
+        place,
+        &mut queuing,
+    );
     prepare_lookups(launches.pools, &context, stream_info, &mut queuing, reads);
     if let Err(status) = call.forward().result() {
         return status;
     }
-    super::read_canaries(launches, launch, watched);
+    super::read_canaries(launches, watched);
     drop(queuing);
     executable.launched(launches);
     drop(executable);

@@ -14,18 +14,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use gpusafe_memory::heap::Suspect;
 use gpusafe_memory::objects::Registry;
-use gpusafe_memory::timeline::Timeline;
+use gpusafe_memory::timeline::{Queuing, Timeline};
+use gpusafe_mmu::Gpu;
 use gpusafe_stacks::StackId;
 use parking_lot::RwLock;
 
 use crate::captures::Captures;
 use crate::contexts::Contexts;
-use crate::cuda::Stream;
+use crate::cuda::{Stream, StreamInfo};
 use crate::findings::Findings;
 use crate::history::{History, Work};
 use crate::interpose::Hooks;
 use crate::memory::{Memory, fills};
-use crate::modules::Modules;
+use crate::modules::{Modules, Plan};
 use crate::pools::Pools;
 use crate::process::{Part, Process};
 
@@ -76,7 +77,7 @@ pub const HOOKS: &[Hooks] = &[
 ];
 
 /// Enters `work` in the history, just before its launch. If exact checks do not cover it, the guard
-/// pages and canaries that stand in for them are readied first. Gives the objects for [`read_canaries`].
+/// pages and canaries that stand in for them are readied first. Gives what [`read_canaries`] needs.
 #[inline]
 #[must_use]
 fn announce(
@@ -84,14 +85,25 @@ fn announce(
     work: Work,
     unchecked: bool,
     stack: StackId,
-    launch: Suspect,
-) -> Vec<u64> {
-    let (stream, mut watched) = (launch.stream.handle, Vec::new());
+    (gpu, stream): (Gpu, StreamInfo),
+    queuing: &mut Queuing<'_>,
+) -> (Suspect, Vec<u64>) {
+    for one in work.invocations() {
+        match one.kernel.plan {
+            Ok(Plan::Ptx(plan)) if plan.polls => queuing.may_wait(),
+            Ok(Plan::Ptx(_)) => {}
+            _ => queuing.opaque(),
+        }
+    }
+    let point = queuing.point();
+    let launch = Suspect { gpu, stream, point };
+    let (stream, mut watched) = (stream.handle, Vec::new());
     if launches.process.options.uninitialised {
         prepare_contents(launches, &work, stream);
     }
     let mark = unchecked.then(|| mark_progress(launches, &work, stream));
     if unchecked {
+        queuing.opaque();
         let is_stale = |heap: &mut gpusafe_memory::heap::Heap<_>| {
             heap.has_pending()
                 && work
@@ -121,12 +133,12 @@ fn announce(
         .launches
         .lock()
         .push(work, stack, launch.point, mark.flatten());
-    watched
+    (launch, watched)
 }
 
-/// Right behind `launch`, reads the canaries of the objects that [`announce`] has `watched`.
+/// Right behind a launch, reads the canaries of the objects that [`announce`] has `watched`.
 #[inline]
-fn read_canaries(launches: &Launches, launch: Suspect, watched: Vec<u64>) {
+fn read_canaries(launches: &Launches, (launch, watched): (Suspect, Vec<u64>)) {
     if !watched.is_empty() {
         (launches.memory).with_heap(|heap| heap.read_behind(launch, watched));
     }

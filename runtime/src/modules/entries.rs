@@ -290,8 +290,8 @@ impl Entry {
             self.prepare(modules, context);
             ready.store(context.id, Ordering::Release);
         }
-        // One with variants sees to this when its code is chosen.
-        if self.lazy.is_none() && matches!(self.kernel.plan, Ok(Plan::Ptx(plan)) if plan.polls) {
+        // One that has no checks of its own sees to this when its code is chosen.
+        if matches!(self.kernel.plan, Ok(Plan::Ptx(plan)) if plan.polls) {
             Gate::of(modules, context).load_awaited(modules, context);
         }
     }

@@ -1,6 +1,7 @@
 //! How much more stack checked code needs than its original, from the frame sizes that ptxas tells.
 //! A cubin has them only if it is relocatable.
 
+use gpusafe_plan::is_name_in_module;
 use gpusafe_ptx::ModulePlan;
 use rustc_hash::FxHashMap;
 
@@ -69,7 +70,7 @@ impl Measured {
                 let grown =
                     |own: u64| (100 * (now + MARGIN_BYTES)).div_ceil(own.max(MIN_FRAME_BYTES));
                 percent = percent.max(own.map_or(USUAL_PERCENT, grown));
-            } else if kernels().any(|kernel| name.starts_with(&kernel.name)) {
+            } else if is_name_in_module(name) || kernels().any(|own| name.starts_with(&own.name)) {
                 kernel = gained.max(kernel);
             } else {
                 functions += gained;

@@ -174,7 +174,15 @@ pub fn prepare_lookups(
     if reads == Reads::Nothing {
         return;
     }
-    (pools.memory).with_heap(|heap| heap.before_lookups(stream, queuing));
+    let shared = pools.findings.shared;
+    let stores = pools.memory.with_heap(|heap| {
+        heap.poll();
+        (shared.takes_stores()).then(|| heap.announce_frees(stream.id, queuing))
+    });
+    // With the heap unlocked, since a full queue blocks.
+    for (offset, value) in stores.into_iter().flatten() {
+        shared.store(stream.handle, offset, value);
+    }
     let shadow = &pools.shadow;
     if !shadow.wanted.load(Ordering::Relaxed) {
         shadow

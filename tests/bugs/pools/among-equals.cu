@@ -4,7 +4,7 @@
 // finding: out-of-bounds write of 4 bytes
 // at: bug
 // says: 0 bytes after a 1024-byte allocation
-// without-ptx: missed: only a proof tells this pointer from a biased one to the neighbour
+// without-ptx: missed: only PTX tells this pointer from a biased one to the neighbour
 
 #include "../../pools.cuh"
 #include "../bug.cuh"

@@ -4,7 +4,7 @@
 // finding: out-of-bounds read of 4 bytes
 // at: bug
 // says: after a 4096-byte allocation
-// without-ptx: missed: only a proof tells this pointer from a biased one to the neighbour
+// without-ptx: missed: only PTX tells this pointer from a biased one to the neighbour
 //
 // case: strict
 // args: header
@@ -17,7 +17,7 @@
 // flags: --on-error continue
 // finding: out-of-bounds read of 4 bytes
 // at: bug
-// without-ptx: missed: only a proof tells this pointer from a biased one to the neighbour
+// without-ptx: missed: only PTX tells this pointer from a biased one to the neighbour
 
 #include "../../pools.cuh"
 #include "../bug.cuh"

@@ -21,11 +21,13 @@ def clear(table):
     tl.store(values + tl.arange(0, 1024), 0.0)
 
 
-table = torch.zeros(1, dtype=torch.int64, device="cuda")
+# Compiled first, since the compiler keeps a copy of the script's variables.
+spare = torch.empty(1024, device="cuda")
+table = torch.tensor([spare.data_ptr()], device="cuda")
+clear[(1,)](table)
 for _ in range(int(sys.argv[1])):
     tensor = torch.empty(1024, device="cuda")  # <- made
 table.fill_(tensor.data_ptr())
-clear[(1,)](table)
 torch.cuda._sleep(1_000_000_000)
 clear[(1,)](table)
 kept = None if BUG else tensor

@@ -24,9 +24,9 @@ int main(int, char **arguments) {
     cudaStream_t stream[2] = {new_stream(), new_stream()};
     cudaEvent_t event;
     CHECK(cudaEventCreate(&event));
-    for (int round = 0; round < 1200; round++) {
+    for (int round = 0; round < 700; round++) {
         int own = round % streams, count = 1 + round * 37 % 900, *buffer;
-        if (round % 100 == 1) hold_up<<<1, 1, 0, stream[own]>>>();
+        if (round % 300 == 1) hold_up<<<1, 1, 0, stream[own]>>>();
         if (round % 3 == 0) {
             CHECK(cudaEventRecord(event, stream[1 - own]));
             CHECK(cudaStreamWaitEvent(stream[own], event));

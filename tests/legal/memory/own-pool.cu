@@ -38,6 +38,12 @@ __global__ void owned(int *biased, const int *owners, int owner) {
     if (owners[i] == owner) biased[i] += 11;
 }
 
+__global__ void with_boundary(int *biased, int first) {
+    int i = first + threadIdx.x;
+    if (i < 1) biased[0] = 5;
+    else biased[i] += 3;
+}
+
 // Chunks that touch are all reached from the very start of the first, also after its release.
 void chunked(int before, std::vector<int> starts) {
     int *pool = device_array<int>(2048), *all = pool + before, **slot = device_copy(&all, 1), owner[1024];
@@ -53,6 +59,7 @@ void chunked(int before, std::vector<int> starts) {
             int first = starts[chunk], end = starts[chunk + 1];
             passed<<<1, end - first>>>(all, first);
             loaded<<<1, end - first>>>(slot, first);
+            with_boundary<<<1, end - first>>>(all, first);
             within<<<1, 1024>>>(all, first, end);
             owned<<<1, 1024>>>(all, owners, chunk);
         }

@@ -281,7 +281,7 @@ impl KernelInstance {
             self.loaded_at.is_some_and(|at| now <= at + own)
         };
         let stake = match lookup {
-            Some(_) if modules.timeline.may_be_waiting() => Stake::Variant,
+            Some(_) if !modules.timeline.is_sure_to_end() => Stake::Variant,
             _ => Stake::Checks,
         };
         let load = || self.load(modules, context, planned, index);

@@ -68,38 +68,50 @@ fn a_kernel_that_cannot_leave_its_module_has_its_variants_there() {
 }
 
 #[test]
-fn a_pointer_to_the_first_of_a_pools_chunks_is_held_to_it_if_the_launch_uses_that() {
+fn a_pointer_to_the_first_of_a_pools_chunks_is_held_to_it_only_if_it_is_surely_not_biased() {
     const CHUNK: u64 = 5 << 41;
-    const FILL: &str = ".version 8.0\n.target sm_90\n.address_size 64
-    .entry k(.param .u64 out, .param .u32 first) {
-        .reg .b64 %out; .reg .b32 %index, %first;
-        ld.param.u64 %out, [out]; ld.param.u32 %first, [first];
-        mov.u32 %index, %tid.x; add.s32 %index, %index, %first;
-        mad.wide.s32 %out, %index, 4, %out; st.global.u32 [%out], %index;
-    }";
-    let options = Options {
-        halt: true,
-        ..Options::default()
-    };
-    let plan = gpusafe_ptx::plan(FILL, &options).unwrap().kernels.remove(0);
-    let chunk = Resolved::Live {
-        base: CHUNK,
-        size: 1024,
-        neighbours: Neighbours::Pooled,
-    };
-    for (first, threads, is_held) in [(0_u32, 257, true), (256, 256, false), (200, 100, false)] {
-        let params = [&CHUNK.to_le_bytes()[..], &first.to_le_bytes()].concat();
+    let is_held = |guard: &str, first: u32| {
+        let ptx = format!(
+            ".version 8.0\n.target sm_90\n.address_size 64
+            .entry k(.param .u64 out, .param .u32 first) {{
+                .reg .b64 %out, %at; .reg .b32 %thread, %index, %first, %word; .reg .pred %p;
+                ld.param.u64 %out, [out]; ld.param.u32 %first, [first];
+                mov.u32 %thread, %tid.x; add.s32 %index, %thread, %first;
+                {guard}
+                mad.wide.s32 %at, %index, 4, %out; st.global.u32 [%at], %index;
+            DONE: ret; }}"
+        );
+        let options = Options {
+            halt: true,
+            ..Options::default()
+        };
+        let plan = gpusafe_ptx::plan(&ptx, &options).unwrap().kernels.remove(0);
         let launch = Launch {
             grid: [1; 3],
-            block: [threads, 1, 1],
+            block: [257, 1, 1],
             dynamic_shared: 0,
-            params: &params,
+            params: &[&CHUNK.to_le_bytes()[..], &first.to_le_bytes()].concat(),
+        };
+        let chunk = Resolved::Live {
+            base: CHUNK,
+            size: 1024,
+            neighbours: Neighbours::Pooled,
         };
         let chosen = plan.prepare(&launch, &mut |_| chunk, &mut Vec::new());
-        let expected = Entry::Variant {
-            tier: None,
-            vouched: is_held,
-        };
-        assert_eq!(plan.variants[chosen.unwrap()].entry(), expected, "{first}");
+        matches!(plan.variants[chosen.unwrap()].entry(), Entry::Variant { vouched, .. } if vouched)
+    };
+    let below = "setp.ge.s32 %p, %thread, 300; @%p bra DONE;";
+    assert!(is_held("", 0) && is_held(below, 0));
+    assert!(!is_held("", 256) && !is_held(below, 256));
+    // The first thread may not come that far.
+    for guard in [
+        "setp.lt.s32 %p, %thread, 256; @%p bra DONE;",
+        "ld.global.u32 %word, [64]; setp.gt.s32 %p, %word, 0; @%p bra DONE;",
+        "ld.global.u32 %word, [64]; setp.gt.s32 %p, %word, 0; @%p ret;",
+    ] {
+        assert!(!is_held(guard, 0), "{guard}");
     }
+    // Only the launch for the first chunk sets the boundary.
+    let boundary = "setp.gt.s32 %p, %index, 0; @%p bra REST; st.global.u32 [%out], 0; REST:";
+    assert!(is_held(boundary, 0) && !is_held(boundary, 256));
 }

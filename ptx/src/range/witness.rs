@@ -1,0 +1,107 @@
+//! Tests that show a pointer argument not to be a biased one: the launch's first thread is sure to
+//! use the very byte that it points to.
+
+use std::collections::BTreeMap;
+
+use super::atoms::Definition;
+use super::facts::Value;
+use super::guards::Relation;
+use super::poly::Poly;
+use super::program::{LaunchValue, Program};
+use super::symbolic::Symbolic;
+use crate::access::{AccessId, Condition};
+use crate::analysis::Analysis;
+use crate::flow::BlockId;
+use crate::roots::Root;
+
+/// Later accesses are seldom the first thread's for sure.
+const MAX_ACCESSES: usize = 32;
+
+impl Symbolic<'_> {
+    /// By the offset of a parameter, a test for its first access that can have one.
+    pub fn witnesses(&mut self) -> BTreeMap<u32, Program<LaunchValue>> {
+        let Analysis {
+            flow,
+            accesses,
+            roots,
+            ..
+        } = self.analysis;
+        let mut witnesses = BTreeMap::new();
+        let all = flow.cfg.instructions().flat_map(|inst| accesses.of(inst));
+        for access in all.take(MAX_ACCESSES) {
+            if let Some(Root::Param { offset, .. }) = roots.of(access).map(|own| own.root)
+                && !witnesses.contains_key(&offset)
+                && let Some(test) = self.witness(access, offset)
+            {
+                witnesses.insert(offset, test);
+            }
+        }
+        witnesses
+    }
+
+    fn witness(&mut self, id: AccessId, offset: u32) -> Option<Program<LaunchValue>> {
+        let Analysis {
+            flow,
+            body,
+            accesses,
+            ..
+        } = self.analysis;
+        let access = &accesses[id];
+        let is_plain = body[access.inst].guard.is_none()
+            && matches!(access.condition, Condition::Always)
+            && matches!(body[access.inst].opcode, "ld" | "st" | "atom" | "red");
+        let address = is_plain.then(|| self.term(access.inst, &access.base, 64))??;
+        let pointer = self.launch_value(LaunchValue::Param {
+            offset,
+            bytes: 8,
+            signed: true,
+        });
+        let distance = address.with(&address.poly + access.offset - pointer);
+        let mut facts = vec![distance.with(-&distance.poly), distance];
+        let mut block = flow.cfg.block_of(access.inst);
+        while let Some(parent) = flow.dominators.parent(block) {
+            facts.push(self.way_in(parent, block)?);
+            block = parent;
+        }
+        let mut conditions = Vec::new();
+        for fact in &facts {
+            conditions.push(self.at_start(&fact.poly)?);
+            conditions.extend_from_slice(fact.needs.conditions());
+        }
+        let test = self.atoms().all(conditions);
+        Program::compile(self.atoms(), &[test])
+    }
+
+    /// Not negative only if a thread goes on from `parent` to `block`.
+    fn way_in(&mut self, parent: BlockId, block: BlockId) -> Option<Value> {
+        let Analysis { flow, body, .. } = self.analysis;
+        let successors = &flow.cfg[parent].successors;
+        successors.contains(&block).then_some(())?;
+        let mut last = flow.cfg[parent].last().map(|last| &body[last]).into_iter();
+        if !last.any(|last| last.is_terminator() && last.guard.is_some()) {
+            return (successors.len() == 1).then(Value::default);
+        }
+        let (predicate, holds) = self.edge_predicate(parent, block)?;
+        let inst = flow.ssa.defining(predicate)?;
+        let test = &body[inst];
+        let is_plain = test.opcode == "setp"
+            && test.guard.is_none()
+            && matches!(&test.operands[..], [result, _, _] if result.register().is_some());
+        let comparison = self.comparison(inst, holds).filter(|_| is_plain)?;
+        let Relation::Below(least) = comparison.relation else {
+            return None;
+        };
+        let [low, high] =
+            (comparison.operands).map(|at| self.exact_operand(inst, at, comparison.ty));
+        let gap = high?.minus(&low?);
+        Some(gap.with(&gap.poly - least))
+    }
+
+    /// What `poly` is for the first thread, on the first trip of each loop.
+    fn at_start(&self, poly: &Poly) -> Option<Poly> {
+        let atoms = &self.solver.atoms;
+        let is_zero = |atom| atoms[atom].definition == Definition::Counter || self.is_index(atom);
+        let is_plain = !poly.is_lost() && atoms.varying(poly).into_iter().all(is_zero);
+        is_plain.then(|| atoms.split(poly).1)
+    }
+}
