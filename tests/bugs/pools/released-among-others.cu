@@ -1,6 +1,5 @@
 // A kernel is launched on a released buffer that live ones touch.
 //
-// case: first
 // args: 0
 // finding: use-after-free write of 4 bytes
 // at: bug
