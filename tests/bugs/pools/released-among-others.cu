@@ -3,6 +3,7 @@
 // args: 0
 // finding: use-after-free write of 4 bytes
 // at: bug
+// without-ptx: missed: only PTX tells this pointer from a biased one to a later buffer
 //
 // case: second
 // args: 1
