@@ -112,6 +112,8 @@ pub enum Resolved {
     Dead {
         /// Its first byte.
         base: u64,
+        /// As for a live one.
+        neighbours: Neighbours,
     },
     /// Memory that the host does not know, perhaps the device heap; or not a pointer.
     Unknown,
@@ -120,7 +122,7 @@ pub enum Resolved {
 /// What lies around the object of a pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Neighbours {
-    /// Chunks like itself, at whole multiples of their size. Even its base may be meant for another.
+    /// Allocations at distances that are not random, as an array's chunks may be. Even its base may be meant for another.
     Chunks,
     /// Anything. Only its base is sure to mean itself.
     Any,
@@ -139,5 +141,24 @@ impl Resolved {
             size,
             neighbours: Neighbours::Any,
         }
+    }
+
+    /// Likewise a freed one.
+    pub const fn dead(base: u64) -> Self {
+        Self::Dead {
+            base,
+            neighbours: Neighbours::Any,
+        }
+    }
+
+    /// The same object, among [`Neighbours::Chunks`] if it `is_chunk`.
+    #[must_use]
+    pub fn among_chunks(mut self, is_chunk: bool) -> Self {
+        if let Self::Live { neighbours, .. } | Self::Dead { neighbours, .. } = &mut self
+            && is_chunk
+        {
+            *neighbours = Neighbours::Chunks;
+        }
+        self
     }
 }

@@ -7,7 +7,7 @@ use gpusafe_plan::Neighbours;
 use gpusafe_uapi::address::class_of;
 use serde::{Deserialize, Serialize};
 
-use crate::{KernelPlan, Launch, Resolved, Variant};
+use crate::{KernelPlan, Launch, Resolved};
 
 /// Bytes beyond which no further [`Limit`] is added, as every launch pays for each.
 const MAX_LIMIT_BYTES: u32 = 768;
@@ -163,15 +163,16 @@ impl Layout {
                 Resolved::Live {
                     base,
                     size,
-                    neighbours: Neighbours::Pooled,
-                } if is_unbiased(pointer.param) => (base, size, Neighbours::Any),
-                Resolved::Live {
-                    base,
-                    size,
                     neighbours,
                 } => (base, size, neighbours),
-                Resolved::Dead { base } => (base, 0, Neighbours::Any),
+                Resolved::Dead { base, neighbours } => (base, 0, neighbours),
                 Resolved::Unknown => return None,
+            };
+            let neighbours = match neighbours {
+                Neighbours::Chunks | Neighbours::Pooled if is_unbiased(pointer.param) => {
+                    Neighbours::Any
+                }
+                other => other,
             };
             if self.vouched && !is_beyond_doubt(value, (base, size), neighbours, resolve) {
                 return None;
@@ -263,13 +264,10 @@ impl KernelPlan {
             .as_ref()
             .and_then(|proof| proof.best(launch, resolve));
         let is_unbiased = |at| (self.proof.iter()).any(|proof| proof.is_unbiased(launch, at));
-        let filled = self.variants.iter().rposition(
-            |Variant {
-                 tier: own, layout, ..
-             }| {
-                *own <= tier && (layout.fill(launch.params, is_unbiased, resolve, extra)).is_some()
-            },
-        );
+        let filled = self.variants.iter().rposition(|variant| {
+            let mut fill = || (variant.layout).fill(launch.params, is_unbiased, resolve, extra);
+            variant.tier <= tier && fill().is_some()
+        });
         if filled.is_none() {
             extra.clear();
         }

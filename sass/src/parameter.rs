@@ -399,8 +399,15 @@ fn is_interior(pointer: u64, resolved: Resolved) -> bool {
         Resolved::Live {
             neighbours: Neighbours::Chunks,
             ..
+        }
+        | Resolved::Dead {
+            neighbours: Neighbours::Chunks,
+            ..
         } => true,
-        Resolved::Live { base, .. } | Resolved::Dead { base: base @ 1.. } => base != pointer,
+        Resolved::Live { base, .. }
+        | Resolved::Dead {
+            base: base @ 1.., ..
+        } => base != pointer,
         _ => false,
     }
 }
@@ -418,8 +425,8 @@ fn choose(
     for (value, resolved) in candidates {
         match resolved {
             Resolved::Live { base, size, .. } => live.push((base, base.saturating_add(size))),
-            Resolved::Dead { base: 0 } => {}
-            Resolved::Dead { base } => dead.push((base, base)),
+            Resolved::Dead { base: 0, .. } => {}
+            Resolved::Dead { base, .. } => dead.push((base, base)),
             Resolved::Unknown => has_unknown |= (LEAST_POINTER..ADDRESS_LIMIT).contains(&value),
         }
     }

@@ -65,7 +65,7 @@ impl Registry {
         resolved: Resolved,
         live_in: impl FnOnce(Range<u64>, u64) -> bool,
     ) -> Resolved {
-        if let Resolved::Live { base, .. } | Resolved::Dead { base } = resolved
+        if let Resolved::Live { base, .. } | Resolved::Dead { base, .. } = resolved
             && base != pointer
             && let Some(start) = self.cluster_in(&(base..base + 1))
             && let end = self.clusters[&start].end

@@ -184,7 +184,7 @@ impl Object {
         if self.is_live() {
             Resolved::live(self.base, self.size)
         } else {
-            Resolved::Dead { base: self.base }
+            Resolved::dead(self.base)
         }
     }
 

@@ -409,7 +409,7 @@ impl Registry {
         match self.carved.resolve(pointer) {
             Resolved::Unknown => self.resolve_whole(pointer),
             // It may be a biased pointer to a live one, which only the shadow tells from a stale one.
-            Resolved::Dead { base }
+            Resolved::Dead { base, .. }
                 if (base != pointer || self.starts_chunks(pointer)) && !self.tables.is_strict =>
             {
                 let shadow = self
@@ -433,7 +433,7 @@ impl Registry {
     #[inline]
     pub(super) fn resolve_whole(&self, pointer: u64) -> Resolved {
         if pointer < NULL_BYTES {
-            return Resolved::Dead { base: 0 };
+            return Resolved::dead(0);
         }
         match self.slot(pointer).map(|slot| self.slots.get(&slot)) {
             Some(Some(Slot::Object(object)))
@@ -447,11 +447,27 @@ impl Registry {
             }
             Some(Some(Slot::Object(object))) => object.resolved(),
             Some(Some(Slot::Window(window))) => window.resolve(pointer),
-            Some(None) => Resolved::Dead { base: 0 },
-            None => self.widen_among_nodes(pointer, self.foreign.resolve(pointer), |range, own| {
-                (self.foreign.within(&range)).any(|other| other.is_live() && other.base != own)
-            }),
+            Some(None) => Resolved::dead(0),
+            None => self
+                .widen_among_nodes(pointer, self.foreign.resolve(pointer), |range, own| {
+                    (self.foreign.within(&range)).any(|other| other.is_live() && other.base != own)
+                })
+                .among_chunks(self.starts_foreign_chunk(pointer)),
         }
+    }
+
+    /// Whether `pointer` starts an allocation that CUDA placed, within a 32-bit index of another object.
+    fn starts_foreign_chunk(&self, pointer: u64) -> bool {
+        let is_chunk = |own: &Object| {
+            let below = pointer.saturating_sub(INDEX_REACH)..pointer;
+            let around = [below, own.extent.end..pointer + INDEX_REACH];
+            let is_allocated = !own.is_node() && !matches!(own.source, Source::Variable(_));
+            is_allocated
+                && around
+                    .iter()
+                    .any(|side| self.foreign.overlapping(side).is_some())
+        };
+        self.foreign.at(pointer).is_some_and(is_chunk)
     }
 
     /// Whether `pointer` is inside the live `object`, and a 32-bit index reaches no other from there.

@@ -63,11 +63,8 @@ fn biased_and_end_pointers_resolve_to_a_placed_object() {
     for pointer in [base - 4, base, base + 4000] {
         assert_eq!(registry.resolve(pointer), Resolved::live(base, 4000));
     }
-    assert_eq!(
-        registry.resolve(placed(8, 1).base),
-        Resolved::Dead { base: 0 }
-    );
-    assert_eq!(registry.resolve(0), Resolved::Dead { base: 0 });
+    assert_eq!(registry.resolve(placed(8, 1).base), Resolved::dead(0));
+    assert_eq!(registry.resolve(0), Resolved::dead(0));
     assert_eq!(registry.resolve(HOST), Resolved::Unknown);
 }
 
@@ -110,7 +107,7 @@ fn queued_kernels_keep_an_object_until_it_is_withdrawn() {
     let base = placed(1, 64).base;
     registry.insert(placed(1, 64));
     registry.end(base, State::Freed(StackId::default()));
-    assert_eq!(registry.resolve(base), Resolved::Dead { base });
+    assert_eq!(registry.resolve(base), Resolved::dead(base));
     assert_eq!(registry.tables.slot(base), Entry { base, size: 64 });
     registry.withdraw(base);
     assert_eq!(registry.tables.slot(base).size, 64 | Entry::DEAD);
@@ -123,10 +120,7 @@ fn history_is_bounded_and_a_forgotten_object_is_still_dead() {
         registry.insert(placed(slot, 8));
         free(&mut registry, placed(slot, 8).base);
     }
-    assert_eq!(
-        registry.resolve(placed(0, 8).base),
-        Resolved::Dead { base: 0 }
-    );
+    assert_eq!(registry.resolve(placed(0, 8).base), Resolved::dead(0));
     assert!(registry.at(placed(1, 8).base).is_some());
     assert_eq!(registry.stats.peak_bytes, 8);
 }
@@ -214,7 +208,7 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
     let freed = State::Freed(StackId::default());
     assert!(registry.release(pool, freed).unwrap().is_live());
     assert!(!registry.release(pool, freed).unwrap().is_live());
-    assert_eq!(registry.resolve(pool), Resolved::Dead { base: pool });
+    assert_eq!(registry.resolve(pool), Resolved::dead(pool));
     assert_eq!(registry.resolve(pool + 8), Resolved::Unknown);
 
     // Only the program's own objects are doubted at their very start, if another follows at once.
@@ -229,7 +223,7 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
     assert_eq!(registry.resolve(pool + 1024), live(1024, 512));
     assert_eq!(registry.resolve(pool + 1536), live(1024, 512));
     free(&mut registry, pool);
-    assert_eq!(registry.resolve(pool + 260), Resolved::Dead { base: pool });
+    assert_eq!(registry.resolve(pool + 260), Resolved::dead(pool));
 }
 
 #[test]
@@ -275,10 +269,7 @@ fn a_pointer_inside_a_node_may_be_meant_for_a_live_one_of_its_entry() {
     free(&mut registry, HOST + 1024);
     assert_eq!(registry.resolve(HOST + 8), own);
     assert_eq!(registry.resolve(HOST + 1032), all);
-    assert_eq!(
-        registry.resolve(HOST + 1024),
-        Resolved::Dead { base: HOST + 1024 }
-    );
+    assert_eq!(registry.resolve(HOST + 1024), Resolved::dead(HOST + 1024));
 }
 
 #[test]

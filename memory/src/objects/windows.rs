@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gpusafe_plan::{Neighbours, Resolved};
+use gpusafe_plan::Resolved;
 use gpusafe_uapi::device::{Entry, TAG_REACH_BYTES};
 
 use super::lists::{List, TablesFull};
@@ -52,22 +52,18 @@ impl Window {
 
     #[inline]
     pub fn resolve(&self, pointer: u64) -> Resolved {
-        match self.owner(pointer) {
-            Some(object) if object.is_live() => Resolved::Live {
-                base: object.base,
-                size: object.size,
-                // Programs index arrays of chunks as a whole, but hardly ever a framework's tensors.
-                neighbours: match object.end() == object.extent.end && !object.source.is_tensor() {
-                    true => Neighbours::Chunks,
-                    false => Neighbours::Any,
-                },
-            },
+        let Some(object) = self.owner(pointer) else {
+            return Resolved::dead(0);
+        };
+        let resolved = if object.is_live() {
+            Resolved::live(object.base, object.size)
+        } else {
             // Checks trust a root only near its base, and a view may start far from its object's.
-            Some(object) => Resolved::Dead {
-                base: object.base.max((pointer - 16) & !15),
-            },
-            None => Resolved::Dead { base: 0 },
-        }
+            Resolved::dead(object.base.max((pointer - 16) & !15))
+        };
+        let has_others = self.live > usize::from(object.is_live());
+        // Programs index arrays of chunks as a whole, but hardly ever a framework's tensors.
+        resolved.among_chunks(has_others && !object.source.is_tensor())
     }
 
     /// Notes that the object at `extent` has just ended. True if the list had no other freed one.

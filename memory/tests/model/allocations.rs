@@ -19,7 +19,9 @@ fn small_blocks_take_what_cuda_would_and_all_have_exact_bounds() {
     let blocks = Vec::from_iter((0..COUNT).map(|_| rig.allocate(256, None)));
     assert!(rig.physical_bytes() <= COUNT * 512 + 4 * MIB);
     for &base in blocks.iter().step_by(997) {
-        assert_eq!(rig.resolve(base + 256), Resolved::live(base, 256));
+        // The first has guard pages, and so lies at random.
+        let expected = Resolved::live(base, 256).among_chunks(base != blocks[0]);
+        assert_eq!(rig.resolve(base + 256), expected);
         assert!(
             rig.is_allowed(base + 255)
                 && !rig.is_allowed(base + 256)

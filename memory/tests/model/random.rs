@@ -136,10 +136,8 @@ impl Program {
             (_, 1) => self.rig.end(used.base, |_| When::Settled),
             _ => self.rig.free(used.base, Some(stream)),
         }
-        assert_eq!(
-            self.rig.resolve(used.base),
-            Resolved::Dead { base: used.base }
-        );
+        let resolved = self.rig.resolve(used.base);
+        assert!(matches!(resolved, Resolved::Dead { base, .. } if base == used.base));
         self.freed.push(used);
     }
 

@@ -94,10 +94,10 @@ fn a_stale_pointer_stays_dead_through_seven_reuses_while_the_gpu_is_behind() {
         let tensor = torch.allocate(&mut rig, 70_000);
         rig.touch(0, tensor, 70_000);
         for &old in stale.iter().rev().take(7) {
-            assert_eq!(rig.resolve(old), Resolved::Dead { base: old });
+            assert_eq!(rig.resolve(old), Resolved::dead(old));
             assert!(matches!(
                 rig.resolve(old + 50_000),
-                Resolved::Dead { base: 1.. }
+                Resolved::Dead { base: 1.., .. }
             ));
         }
         torch.free(&mut rig, tensor);
@@ -143,7 +143,7 @@ fn only_tensors_that_a_graph_may_know_make_it_be_checked_again() {
     assert!(rig.objects.read().bounds_epoch() > epoch);
     for _ in 0..100 {
         let later = torch.allocate(&mut rig, 4000);
-        assert_eq!(rig.resolve(older), Resolved::Dead { base: older });
+        assert_eq!(rig.resolve(older), Resolved::dead(older));
         torch.free(&mut rig, later);
     }
 }

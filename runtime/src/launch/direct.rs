@@ -72,7 +72,8 @@ fn launch<F: Copy>(
             queuing.position(),
             &mut |pointer| {
                 let resolved = objects.resolve(pointer);
-                let is_object = !matches!(resolved, Resolved::Unknown | Resolved::Dead { base: 0 });
+                let is_object =
+                    !matches!(resolved, Resolved::Unknown | Resolved::Dead { base: 0, .. });
                 if is_object
                     && !pointers.contains(&pointer)
                     && pointers.len() < history::MAX_POINTERS

@@ -201,7 +201,7 @@ impl KernelNode {
         let objects = launches.objects.read();
         // A dead pointer can come alive without anything ending: a graph allocates it again.
         let holds = |&(pointer, was): &(u64, Resolved)| {
-            !anything_ended && !matches!(was, Resolved::Dead { base: 1.. })
+            !anything_ended && !matches!(was, Resolved::Dead { base: 1.., .. })
                 || objects.resolve_for_graph(pointer) == was
         };
         let heap = binding.context.heap_address.load(Ordering::Acquire);

@@ -1,7 +1,9 @@
 // Biased pointers that land in other live buffers: an array in chunks that is indexed as a whole, and
 // matrices in managed memory that count from 1.
 //
-// each: 1000 1024 25000
+// each: 1000 1024 25000 in-turn
+
+#include <vector>
 
 #include "../../harness.cuh"
 
@@ -18,7 +20,25 @@ __global__ void number(double *from_one, int rows) {
     from_one[threadIdx.x + 1 + (blockIdx.x + 1) * rows] = threadIdx.x;
 }
 
+// With so many chunks, some pointers are the very start of an earlier one, which may have been freed.
+void in_turn(int chunks, int count, bool is_managed, bool frees) {
+    std::vector<int *> all(chunks);
+    for (int *&chunk : all) CHECK(is_managed ? cudaMallocManaged(&chunk, 4 * count) : cudaMalloc(&chunk, 4 * count));
+    for (int k = 0; k < chunks; k++) {
+        fill<<<count / 256 + 1, 256>>>(all[k] - k * count, k * count, count);
+        if (k == chunks - 1) print_digest("last", all[k], count);
+        if (frees) CHECK(cudaFree(all[k]));
+    }
+}
+
 int main(int, char **argv) {
+    if (strcmp(argv[1], "in-turn") == 0) {
+        for (int i = 0; i < 300; i++) device_array<int>(1);
+        for (bool frees : {true, false}) {
+            for (int count : {1024, 96, 480}) in_turn(40, count, true, frees), in_turn(150, count, false, frees);
+        }
+        return 0;
+    }
     // The first have guard pages, and the others tags.
     const int CHUNKS = 400, count = atoi(argv[1]), blocks = count / 256 + 1;
     static int *chunks[CHUNKS], *biased[CHUNKS];

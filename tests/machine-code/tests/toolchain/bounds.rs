@@ -37,7 +37,7 @@ fn words(kernel: &str, arguments: &[u64]) -> Vec<u64> {
     };
     let mut resolve = |pointer: u64| match pointer & !0xfff {
         base @ (A | B) => Resolved::live(base, BYTES),
-        base @ (0 | FREED) => Resolved::Dead { base },
+        base @ (0 | FREED) => Resolved::dead(base),
         _ => Resolved::Unknown,
     };
     rewritten
