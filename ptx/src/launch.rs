@@ -168,11 +168,13 @@ impl Layout {
                 Resolved::Dead { base, neighbours } => (base, 0, neighbours),
                 Resolved::Unknown => return None,
             };
-            let neighbours = match neighbours {
-                Neighbours::Chunks | Neighbours::Pooled if is_unbiased(pointer.param) => {
-                    Neighbours::Any
-                }
-                other => other,
+            // A variant that doubts all pointers treats chunks as it does any other.
+            let is_asked = neighbours == Neighbours::Pooled
+                || (neighbours == Neighbours::Chunks && self.vouched);
+            let neighbours = if is_asked && is_unbiased(pointer.param) {
+                Neighbours::Any
+            } else {
+                neighbours
             };
             if self.vouched && !is_beyond_doubt(value, (base, size), neighbours, resolve) {
                 return None;

@@ -70,6 +70,15 @@ impl Entry {
     }
 }
 
+impl From<std::ops::Range<u64>> for Entry {
+    fn from(bytes: std::ops::Range<u64>) -> Self {
+        Self {
+            base: bytes.start,
+            size: bytes.end - bytes.start,
+        }
+    }
+}
+
 /// The start of a window's list. [`Entry`]s follow, sorted and disjoint. They cover the window's
 /// live objects, and the freed ones that queued kernels may still use.
 #[repr(C, align(16))]

@@ -72,11 +72,9 @@ impl Places {
     }
 }
 
-fn entry_of(range: Range<u64>) -> Entry {
-    Entry {
-        base: range.start,
-        size: range.end - range.start,
-    }
+/// The least range that holds both.
+pub(super) fn hull(one: Range<u64>, other: Range<u64>) -> Range<u64> {
+    one.start.min(other.start)..one.end.max(other.end)
 }
 
 fn end_of(entry: &Entry) -> u64 {
@@ -124,10 +122,8 @@ impl List {
     pub fn add(&mut self, tables: &mut TableWriter, range: Range<u64>) {
         let indexes = self.overlapping(&range);
         let others = self.entries[indexes.clone()].iter();
-        let hull = others.fold(range, |hull, other| {
-            hull.start.min(other.base)..hull.end.max(end_of(other))
-        });
-        self.replace(tables, indexes, &[entry_of(hull)]);
+        let whole = others.map(|own| own.base..end_of(own)).fold(range, hull);
+        self.replace(tables, indexes, &[whole.into()]);
     }
 
     /// Replaces the entries that overlap `range` with what `live` gives for the bytes that they span.
@@ -140,7 +136,7 @@ impl List {
         let indexes = self.overlapping(range);
         if !indexes.is_empty() {
             let span = self.entries[indexes.start].base..end_of(&self.entries[indexes.end - 1]);
-            let live = Vec::from_iter(live(span).into_iter().map(entry_of));
+            let live = Vec::from_iter(live(span).into_iter().map(Entry::from));
             self.replace(tables, indexes, &live);
         }
     }

@@ -173,10 +173,7 @@ impl TableWriter {
 
     pub(super) fn add_arrival(&mut self, range: Range<u64>) {
         let index = self.header.arrivals as usize % ARRIVALS;
-        let entry = Entry {
-            base: range.start,
-            size: range.end - range.start,
-        };
+        let entry = Entry::from(range);
         self.store(
             offset_of!(Tables, arrivals) + index * size_of::<Entry>(),
             entry,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use gpusafe_plan::Resolved;
 use gpusafe_uapi::device::{Entry, TAG_REACH_BYTES};
 
-use super::lists::{List, TablesFull};
+use super::lists::{List, TablesFull, hull};
 use super::registry::Slot;
 use super::{Extents, Object, Registry, State, TableWriter};
 use crate::timeline::Positions;
@@ -25,11 +25,6 @@ pub(super) struct Window {
     freed: Option<(Range<u64>, u64)>,
     /// Spans those of them that have no stamp.
     unstamped: Option<Range<u64>>,
-}
-
-fn hull(one: Range<u64>, other: Option<&Range<u64>>) -> Range<u64> {
-    let other = other.unwrap_or(&one);
-    one.start.min(other.start)..one.end.max(other.end)
 }
 
 fn surroundings(range: &Range<u64>) -> Range<u64> {
@@ -85,9 +80,9 @@ impl Window {
         {
             self.prune(tables, positions.settled(), Some(extent.start));
         }
-        self.unstamped = Some(hull(extent.clone(), self.unstamped.as_ref()));
-        let span = hull(extent, self.freed.as_ref().map(|(span, _)| span));
-        self.freed = Some((span, now));
+        self.unstamped = Some(self.unstamped.take().into_iter().fold(extent.clone(), hull));
+        let earlier = self.freed.take().map(|(span, _)| span);
+        self.freed = Some((earlier.into_iter().fold(extent, hull), now));
         is_first
     }
 
@@ -148,10 +143,7 @@ impl Registry {
         };
         let window = Window {
             id: self.new_id(),
-            entry: Entry {
-                base: addresses.start,
-                size: addresses.end - addresses.start,
-            },
+            entry: addresses.into(),
             home,
             records: Extents::default(),
             live: 0,

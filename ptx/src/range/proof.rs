@@ -68,7 +68,6 @@ impl Proof {
     }
 
     /// Whether the launch is sure to use the very byte that its parameter at `offset` points to.
-    #[cold]
     pub fn is_unbiased(&self, launch: &Launch<'_>, offset: u32) -> bool {
         let passes = |test: &Program<_>| test.run(launch, &mut |_| Resolved::Unknown) == 1;
         self.witnesses.get(&offset).is_some_and(passes)
