@@ -126,11 +126,42 @@ pub enum Neighbours {
     Chunks,
     /// Anything. Only its base is sure to mean itself.
     Any,
-    /// Objects of the same pool, which kernels cannot tell from the space between them. This is told of
-    /// a pointer into its middle, or to the start of one that another follows at once.
-    Pooled,
+    /// Objects that kernels cannot tell from the space between them: a pool's, or a graph's allocations
+    /// that overlap. The pointer may be meant for one that lies beyond these gaps.
+    Pooled(Gaps),
     /// Nothing that a 32-bit index reaches. This is told only of a pointer into its middle.
     OutOfReach,
+}
+
+/// The bytes on each side of an object that no live one has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gaps {
+    /// Before its first byte.
+    pub below: u16,
+    /// After its last byte; for a freed object, from its first on.
+    pub above: u16,
+}
+
+impl Gaps {
+    /// No live object lies within reach. Any gap that ends is given as less.
+    pub const ENDLESS: Self = Self::both(u16::MAX);
+
+    /// The same on both sides.
+    pub const fn both(bytes: u16) -> Self {
+        Self {
+            below: bytes,
+            above: bytes,
+        }
+    }
+
+    /// The narrower on each side.
+    #[must_use]
+    pub fn min(self, other: Self) -> Self {
+        Self {
+            below: self.below.min(other.below),
+            above: self.above.min(other.above),
+        }
+    }
 }
 
 impl Resolved {
@@ -151,13 +182,21 @@ impl Resolved {
         }
     }
 
-    /// The same object, among [`Neighbours::Chunks`] if it `is_chunk`.
+    /// What lies around it.
+    #[inline]
+    pub fn neighbours(self) -> Neighbours {
+        match self {
+            Self::Live { neighbours, .. } | Self::Dead { neighbours, .. } => neighbours,
+            Self::Unknown => Neighbours::Any,
+        }
+    }
+
+    /// The same object, among `others`.
     #[must_use]
-    pub fn among_chunks(mut self, is_chunk: bool) -> Self {
-        if let Self::Live { neighbours, .. } | Self::Dead { neighbours, .. } = &mut self
-            && is_chunk
-        {
-            *neighbours = Neighbours::Chunks;
+    #[inline]
+    pub fn among(mut self, others: Neighbours) -> Self {
+        if let Self::Live { neighbours, .. } | Self::Dead { neighbours, .. } = &mut self {
+            *neighbours = others;
         }
         self
     }

@@ -3,8 +3,9 @@
 //! The host does all the arithmetic that does not depend on the thread, so that a hot check only
 //! compares a register with constants.
 
-use gpusafe_plan::Neighbours;
+use gpusafe_plan::{Gaps, Neighbours};
 use gpusafe_uapi::address::class_of;
+use gpusafe_uapi::device::shadow::GRANULE_BYTES;
 use serde::{Deserialize, Serialize};
 
 use crate::{KernelPlan, Launch, Resolved};
@@ -159,29 +160,30 @@ impl Layout {
         };
         for pointer in &self.pointers {
             let value = u64::from_le_bytes(*params.get(pointer.param as usize..)?.first_chunk()?);
-            let (base, size, neighbours) = match resolve(value) {
-                Resolved::Live {
-                    base,
-                    size,
-                    neighbours,
-                } => (base, size, neighbours),
-                Resolved::Dead { base, neighbours } => (base, 0, neighbours),
+            let resolved = resolve(value);
+            let (base, size) = match resolved {
+                Resolved::Live { base, size, .. } => (base, size),
+                Resolved::Dead { base, .. } => (base, 0),
                 Resolved::Unknown => return None,
             };
-            // A variant that doubts all pointers treats chunks as it does any other.
-            let is_asked = neighbours == Neighbours::Pooled
-                || (neighbours == Neighbours::Chunks && self.vouched);
-            let neighbours = if is_asked && is_unbiased(pointer.param) {
-                Neighbours::Any
-            } else {
-                neighbours
+            let neighbours = match resolved.neighbours() {
+                // A variant that doubts all pointers treats chunks as it does any other.
+                Neighbours::Chunks if self.vouched && is_unbiased(pointer.param) => Neighbours::Any,
+                Neighbours::Pooled(_) if base % 2 == 0 && is_unbiased(pointer.param) => {
+                    Neighbours::Any
+                }
+                // Only the shadow, which lookups read, tells a stale pointer from a biased one.
+                Neighbours::Pooled(_) if size == 0 => return None,
+                other => other,
             };
             if self.vouched && !is_beyond_doubt(value, (base, size), neighbours, resolve) {
                 return None;
             }
-            // An odd base tells `verdict` to doubt the root.
-            let mark = u64::from(neighbours == Neighbours::Pooled) & !base;
-            put(pointer.at, 8, [base + mark, size - mark])?;
+            let bounds = match neighbours {
+                Neighbours::Pooled(gaps) => doubted(base, size, gaps),
+                _ => [base, size],
+            };
+            put(pointer.at, 8, bounds)?;
             for (limit, at) in &pointer.limits {
                 let range = limit.range(value, base, size).unwrap_or([1, 0]);
                 put(*at, limit.subject.bytes(), range.map(i64::cast_unsigned))?;
@@ -189,6 +191,15 @@ impl Layout {
         }
         Some(())
     }
+}
+
+/// The base and size that make `verdict` doubt a root. They start one byte into a word, or three
+/// if the bytes from the object's end to the next granule are free.
+fn doubted(base: u64, size: u64, gaps: Gaps) -> [u64; 2] {
+    let end = base + size;
+    let is_padded = u64::from(gaps.above) >= GRANULE_BYTES - end % GRANULE_BYTES;
+    let start = (base & !3) + if is_padded && size > 3 { 3 } else { 1 };
+    [start, end - start]
 }
 
 /// Whether no correct program can use `pointer` to reach an object other than the one it resolves to.
@@ -199,7 +210,7 @@ fn is_beyond_doubt(
     resolve: &mut dyn FnMut(u64) -> Resolved,
 ) -> bool {
     match neighbours {
-        Neighbours::Chunks | Neighbours::Pooled => return false,
+        Neighbours::Chunks | Neighbours::Pooled(_) => return false,
         Neighbours::OutOfReach => return true,
         Neighbours::Any if base == 0 => return pointer == 0,
         Neighbours::Any => {}
@@ -322,6 +333,20 @@ mod tests {
                     );
                 }
             }
+        }
+    }
+
+    #[test]
+    fn doubted_bounds_tell_whether_the_rest_of_their_last_granule_is_free() {
+        for (offset, size, gap, late) in [
+            (0, 1000, 24, 3),
+            (0, 1000, 23, 1),
+            (0, 1024, 128, 3),
+            (0, 1024, 0, 1),
+            (3, 1000, 0, 1),
+        ] {
+            let bounds = doubted(PLACED + offset, size, Gaps::both(gap));
+            assert_eq!(bounds, [PLACED + late, offset + size - late]);
         }
     }
 

@@ -6,7 +6,7 @@
 
 use std::ops::{BitOr, Range};
 
-use gpusafe_plan::{Launch, Neighbours, Param, Resolved};
+use gpusafe_plan::{Gaps, Launch, Neighbours, Param, Resolved};
 use gpusafe_uapi::device::{ADDRESS_LIMIT, NULL_BYTES};
 use smallvec::SmallVec;
 
@@ -32,11 +32,14 @@ pub mod header {
     pub const LAUNCH: u32 = 24;
     /// Non-zero if some pointer is a chunk's, or not the start of its object, and so may be a biased one to another.
     pub const INTERIOR: u32 = 32;
-    /// Non-zero if one points into the middle of a pool's object. Any index may then be meant for another.
-    pub const IN_POOL: u32 = 36;
     /// [`crate::links::Links::constants`].
     pub const CONSTANTS: u32 = 40;
-    pub(super) const BYTES: u32 = 48;
+    /// The least [`gpusafe_plan::Gaps`] of the live objects in pools, with `below` in the high half. An index that
+    /// leads further may be meant for another.
+    pub const GAPS: u32 = 48;
+    /// Likewise of the released ones.
+    pub const FREED_GAPS: u32 = 52;
+    pub(super) const BYTES: u32 = 56;
 }
 
 /// The start and the end of a range that no address lies in.
@@ -299,16 +302,13 @@ impl Parameter {
             Pointer::Param(offset) => read(offset),
             Pointer::Variable(number, _) => environment.variables.get(number).map_or(0, |&at| at),
         };
-        let (mut interior, mut in_pool) = (false, false);
+        let (mut interior, mut gaps) = (false, [Gaps::ENDLESS; 2]);
         let mut resolve = |value| {
             let resolved = resolve(value);
-            in_pool |= matches!(
-                resolved,
-                Resolved::Live {
-                    neighbours: Neighbours::Pooled,
-                    ..
-                }
-            );
+            if let Neighbours::Pooled(own) = resolved.neighbours() {
+                let least = &mut gaps[usize::from(matches!(resolved, Resolved::Dead { .. }))];
+                *least = least.min(own);
+            }
             resolved
         };
         let mut candidate = |pointer: &Pointer| match (pointer, root(pointer)) {
@@ -352,8 +352,10 @@ impl Parameter {
         put(environment.heap);
         put(u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32);
         put(environment.launch);
-        put(u64::from(interior) | u64::from(in_pool) << 32);
+        put(interior.into());
         put(self.constants);
+        let [live, freed] = gaps.map(|gaps| u64::from(gaps.below) << 16 | u64::from(gaps.above));
+        put(live | freed << 32);
         for limit in &self.limits {
             match limit {
                 Limit::Roots {
@@ -396,14 +398,7 @@ impl Parameter {
 /// See [`header::INTERIOR`].
 fn is_interior(pointer: u64, resolved: Resolved) -> bool {
     match resolved {
-        Resolved::Live {
-            neighbours: Neighbours::Chunks,
-            ..
-        }
-        | Resolved::Dead {
-            neighbours: Neighbours::Chunks,
-            ..
-        } => true,
+        _ if resolved.neighbours() == Neighbours::Chunks => true,
         Resolved::Live { base, .. }
         | Resolved::Dead {
             base: base @ 1.., ..

@@ -22,6 +22,8 @@ impl Registry {
         self.shadows.add_pool(pool);
         self.shadows.change(pool, &object.extent);
         self.carved.insert(object);
+        // It narrows the gaps around those that graphs were given.
+        self.bounds_epoch += u64::from(self.has_chunks && self.known_to_graphs != 0);
     }
 
     /// The kernels' least gap between live objects, once `object` is one of them.
@@ -115,16 +117,6 @@ impl Registry {
         let near = object.base - 1..object.end() + BIAS_BYTES;
         self.owner(object.base)
             .is_some_and(|pool| self.shadows.keeps(pool.base, &near))
-    }
-
-    /// Whether `pointer` starts a row of the program's own objects that touch, of which a later one is
-    /// live. `chunk - first` then gives that very pointer for it.
-    pub(super) fn starts_chunks(&self, pointer: u64) -> bool {
-        /// A longer row of released objects counts as if a live one followed.
-        const MAX_STEPS: usize = 64;
-        let first = self.has_chunks.then(|| self.carved.at(pointer)).flatten();
-        let row = std::iter::successors(first, |own| self.carved.at(own.end()));
-        (row.enumerate().skip(1)).any(|(step, own)| own.is_live() || step == MAX_STEPS)
     }
 
     /// The object that a pointer argument of a graph's node is meant for.

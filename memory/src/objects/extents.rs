@@ -3,10 +3,11 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Range;
 
-use gpusafe_plan::{Neighbours, Resolved};
-use gpusafe_uapi::device::shadow::BIAS_BYTES;
+use gpusafe_plan::{Gaps, Neighbours, Resolved};
+use gpusafe_uapi::device::shadow::{BIAS_BYTES, GRANULE_BYTES};
 
-use super::{Object, Source};
+use super::lists::hull;
+use super::{INDEX_REACH, Object, Source};
 
 /// Objects with disjoint extents, each of which starts at its base.
 #[derive(Default)]
@@ -97,8 +98,9 @@ impl Extents {
         object.extent.contains(&address).then_some(object)
     }
 
-    /// The object that a pointer argument is meant for.
-    pub fn resolve(&self, pointer: u64) -> Resolved {
+    /// The object that a pointer argument is meant for. If the objects may be the `chunks` of an array,
+    /// a pointer to the very start of one is in doubt too: `chunk - first` often is that.
+    pub fn resolve(&self, pointer: u64, chunks: bool) -> Resolved {
         let Some(object) = self.owner(pointer) else {
             return Resolved::Unknown;
         };
@@ -109,29 +111,55 @@ impl Extents {
                 .get(&object.extent.end)
                 .map_or(Resolved::Unknown, Object::resolved);
         }
-        if !object.is_node() && object.source != Source::Pooled {
-            return object.resolved();
-        }
         // Kernels cannot look these up to excuse a pointer that was meant for the neighbour.
-        let other = self
-            .also_meant(object, pointer)
-            .filter(|other| other.is_live());
-        if !object.is_live() {
-            return other.unwrap_or(object).resolved();
-        }
-        let other = other.unwrap_or(object);
-        let (base, end) = (object.base.min(other.base), object.end().max(other.end()));
+        let is_part = object.is_node() || object.source == Source::Pooled;
+        let other = is_part.then(|| self.also_meant(object, pointer)).flatten();
+        let meant = [object].into_iter().chain(other);
+        let bounds = (meant.filter(|own| own.is_live()))
+            .map(|own| own.base..own.end())
+            .reduce(hull);
+        let resolved = bounds.as_ref().map_or(object.resolved(), |bounds| {
+            Resolved::live(bounds.start, bounds.end - bounds.start)
+        });
+        let gaps = || self.gaps(bounds.unwrap_or(object.base..object.base));
         // The nodes of a graph overlap from the start, so those get the bounds of all instead.
-        let is_inside =
-            object.source != Source::Graph && (object.base + 1..object.end()).contains(&pointer);
-        Resolved::Live {
-            base,
-            size: end - base,
-            neighbours: if is_inside {
-                Neighbours::Pooled
-            } else {
-                Neighbours::Any
-            },
+        let is_inside = is_part && object.is_live() && object.source != Source::Graph;
+        resolved.among(if pointer == object.base {
+            match chunks.then(gaps).filter(|&gaps| gaps != Gaps::ENDLESS) {
+                Some(gaps) if is_part => Neighbours::Pooled(gaps),
+                Some(_) => Neighbours::Chunks,
+                None => Neighbours::Any,
+            }
+        } else if is_inside && pointer < object.end() {
+            // A pool need not tell of all its objects.
+            Neighbours::Pooled(gaps().min(const { Gaps::both(GRANULE_BYTES as u16) }))
+        } else {
+            Neighbours::Any
+        })
+    }
+
+    /// How far the next live objects are from `bounds`.
+    fn gaps(&self, bounds: Range<u64>) -> Gaps {
+        fn gap<'a>(
+            side: impl Iterator<Item = (&'a u64, &'a Object)>,
+            distance: impl Fn(&Object) -> u64,
+        ) -> u16 {
+            /// After so many freed objects, the next counts as live.
+            const MAX_FREED: usize = 16;
+            let mut side = side.map(|(_, other)| other).enumerate();
+            let next = side.find(|(passed, other)| other.is_live() || *passed == MAX_FREED);
+            match next.map(|(_, other)| distance(other)) {
+                Some(bytes @ ..INDEX_REACH) => u16::try_from(bytes + 1).unwrap_or(u16::MAX) - 1,
+                _ => u16::MAX,
+            }
+        }
+        Gaps {
+            below: gap(self.0.range(..bounds.start).rev(), |other| {
+                other.distance(bounds.start)
+            }),
+            above: gap(self.0.range(bounds.end..), |other| {
+                other.distance(bounds.end)
+            }),
         }
     }
 

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use gpusafe_plan::Resolved;
+use gpusafe_plan::{Neighbours, Resolved};
 use gpusafe_uapi::device::Entry;
 
 use super::Registry;
@@ -55,25 +55,29 @@ impl Registry {
         self.publish_cluster(base, false);
     }
 
-    /// The bounds for a `pointer` that has been `resolved` to one of several nodes that overlap. It may be a
-    /// biased pointer to another that is live, which kernels could not tell from an overflow. Then it
-    /// gets those of all. `live_in` tells whether a range holds a live node besides the one at a base.
+    /// The bounds for a `pointer` that has been `resolved`, given the nodes that overlap its object. One
+    /// into the middle may be a biased pointer to another that is live, which kernels could not tell from an overflow.
+    /// Then it gets those of all. `live_in` tells whether a range holds a live node besides the one at a base.
     #[inline]
-    pub fn widen_among_nodes(
+    pub fn among_nodes(
         &self,
         pointer: u64,
         resolved: Resolved,
         live_in: impl FnOnce(Range<u64>, u64) -> bool,
     ) -> Resolved {
-        if let Resolved::Live { base, .. } | Resolved::Dead { base, .. } = resolved
-            && base != pointer
-            && let Some(start) = self.cluster_in(&(base..base + 1))
-            && let end = self.clusters[&start].end
-            && live_in(start..end, base)
-        {
-            return Resolved::live(start, end - start);
+        let (Resolved::Live { base, .. } | Resolved::Dead { base, .. }) = resolved else {
+            return resolved;
+        };
+        let cluster = (self.cluster_in(&(base..base + 1)))
+            .map(|start| start..self.clusters[&start].end)
+            .filter(|cluster| live_in(cluster.clone(), base));
+        match (cluster, resolved.neighbours()) {
+            (Some(all), _) if base != pointer => Resolved::live(all.start, all.end - all.start),
+            (_, Neighbours::Pooled(_)) if self.tables.is_strict => resolved.among(Neighbours::Any),
+            // Kernels can look up the others, which have entries of their own.
+            (None, Neighbours::Pooled(_)) if base == pointer => resolved.among(Neighbours::Chunks),
+            _ => resolved,
         }
-        resolved
     }
 
     /// Whether `address` is in one of these allocations at some time, and so may be in use though

@@ -28,6 +28,9 @@ use crate::driver::{ContextHandle, Pool};
 /// Kernels can read so much of the tables from the start.
 pub const INITIAL_TABLE_BYTES: u64 = 8 << 20;
 
+/// As far as a 32-bit index of 16-byte elements reaches.
+const INDEX_REACH: u64 = 1 << 36;
+
 /// Where an object came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {

@@ -13,15 +13,12 @@ use rustc_hash::FxHashMap;
 use super::graphed::Cluster;
 use super::shadows::{Shadows, shadow_bytes};
 use super::windows::Window;
-use super::{Extents, Object, Source, State, TableWriter};
+use super::{Extents, INDEX_REACH, Object, Source, State, TableWriter};
 use crate::timeline::Positions;
 
 /// Records in slots that are no longer mapped, which reports can still name. A use of an older one
 /// is caught all the same.
 pub(super) const PLACED_HISTORY: usize = 1 << 18;
-
-/// As far as a 32-bit index of 16-byte elements reaches.
-const INDEX_REACH: u64 = 1 << 36;
 
 /// What has a slot.
 pub(super) enum Slot {
@@ -406,26 +403,17 @@ impl Registry {
     /// The object that a pointer argument is meant for.
     #[inline]
     pub fn resolve(&self, pointer: u64) -> Resolved {
-        match self.carved.resolve(pointer) {
+        match self.carved.resolve(pointer, self.has_chunks) {
             Resolved::Unknown => self.resolve_whole(pointer),
+            part if self.tables.is_strict => part.among(Neighbours::Any),
             // It may be a biased pointer to a live one, which only the shadow tells from a stale one.
-            Resolved::Dead { base, .. }
-                if (base != pointer || self.starts_chunks(pointer)) && !self.tables.is_strict =>
-            {
+            Resolved::Dead { base, .. } if base != pointer => {
                 let shadow = self
                     .owner(pointer)
                     .and_then(|pool| shadow_bytes(self, pool));
                 shadow.map_or_else(|| self.resolve_whole(pointer), |_| Resolved::Unknown)
             }
-            Resolved::Live { base, size, .. } if self.starts_chunks(pointer) => {
-                let neighbours = Neighbours::Pooled;
-                Resolved::Live {
-                    base,
-                    size,
-                    neighbours,
-                }
-            }
-            pooled => pooled,
+            part => part,
         }
     }
 
@@ -448,26 +436,14 @@ impl Registry {
             Some(Some(Slot::Object(object))) => object.resolved(),
             Some(Some(Slot::Window(window))) => window.resolve(pointer),
             Some(None) => Resolved::dead(0),
-            None => self
-                .widen_among_nodes(pointer, self.foreign.resolve(pointer), |range, own| {
+            None => self.among_nodes(
+                pointer,
+                self.foreign.resolve(pointer, true),
+                |range, own| {
                     (self.foreign.within(&range)).any(|other| other.is_live() && other.base != own)
-                })
-                .among_chunks(self.starts_foreign_chunk(pointer)),
+                },
+            ),
         }
-    }
-
-    /// Whether `pointer` starts an allocation that CUDA placed, within a 32-bit index of another object.
-    fn starts_foreign_chunk(&self, pointer: u64) -> bool {
-        let is_chunk = |own: &Object| {
-            let below = pointer.saturating_sub(INDEX_REACH)..pointer;
-            let around = [below, own.extent.end..pointer + INDEX_REACH];
-            let is_allocated = !own.is_node() && !matches!(own.source, Source::Variable(_));
-            is_allocated
-                && around
-                    .iter()
-                    .any(|side| self.foreign.overlapping(side).is_some())
-        };
-        self.foreign.at(pointer).is_some_and(is_chunk)
     }
 
     /// Whether `pointer` is inside the live `object`, and a 32-bit index reaches no other from there.

@@ -1,7 +1,7 @@
 use std::alloc::{Layout, alloc_zeroed};
 use std::ptr::NonNull;
 
-use gpusafe_plan::{Neighbours, Resolved};
+use gpusafe_plan::{Gaps, Neighbours, Resolved};
 use gpusafe_uapi::address::{CLASS_SHIFT, slot_bytes};
 use gpusafe_uapi::device::{Entry, Tables};
 
@@ -187,16 +187,14 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
     }
     let live = |offset, size| Resolved::live(pool + offset, size);
     assert_eq!(registry.resolve(pool), live(0, 256));
-    let inside = |offset, size| Resolved::Live {
-        base: pool + offset,
-        size,
-        neighbours: Neighbours::Pooled,
+    let inside = |offset, size, below| {
+        live(offset, size).among(Neighbours::Pooled(Gaps { below, above: 128 }))
     };
-    assert_eq!(registry.resolve(pool + 260), inside(256, 100));
+    assert_eq!(registry.resolve(pool + 260), inside(256, 100, 0));
     // An end pointer and a 1-based one may be meant for either neighbour.
     assert_eq!(
         [256, 252].map(|offset| registry.resolve(pool + offset)),
-        [live(0, 356), inside(0, 356)]
+        [live(0, 356), inside(0, 356, 128)]
     );
     let whole = Resolved::Live {
         base: pool,
@@ -211,19 +209,58 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
     assert_eq!(registry.resolve(pool), Resolved::dead(pool));
     assert_eq!(registry.resolve(pool + 8), Resolved::Unknown);
 
-    // Only the program's own objects are doubted at their very start, if another follows at once.
-    for (offset, size) in [(1024, 512), (1536, 200)] {
-        registry.carve(pool + offset, size, StackId::default());
-    }
-    assert_eq!(registry.resolve(pool + 1024), live(1024, 512));
-    registry.has_chunks = true;
-    assert_eq!(registry.resolve(pool + 1024), inside(1024, 512));
-    assert_eq!(registry.resolve(pool), Resolved::Unknown);
-    registry.release(pool + 1536, freed);
-    assert_eq!(registry.resolve(pool + 1024), live(1024, 512));
-    assert_eq!(registry.resolve(pool + 1536), live(1024, 512));
     free(&mut registry, pool);
     assert_eq!(registry.resolve(pool + 260), Resolved::dead(pool));
+}
+
+#[test]
+fn the_start_of_a_chunk_is_in_doubt_beyond_the_gaps_to_the_next_live_ones() {
+    const FAR: u64 = 200_000;
+    let (mut registry, _) = registry();
+    let pool = HOST;
+    registry.insert(Object::new(
+        pool,
+        1 << 20,
+        Source::Managed,
+        StackId::default(),
+    ));
+    for (offset, size) in [(0, 1000), (1024, 1024), (2048, 500), (FAR, 8)] {
+        registry.carve(pool + offset, size, StackId::default());
+    }
+    let around = |registry: &Registry, offset| registry.resolve(pool + offset).neighbours();
+    let gaps = |below, above| Neighbours::Pooled(Gaps { below, above });
+    assert_eq!(around(&registry, 1024), Neighbours::Any);
+    registry.has_chunks = true;
+    let (endless, long) = (u16::MAX, u16::MAX - 1);
+    assert_eq!(
+        [0, 1024, 2048, FAR].map(|offset| around(&registry, offset)),
+        [(endless, 24), (24, 0), (24, long), (long, endless)].map(|(a, b)| gaps(a, b))
+    );
+
+    let freed = State::Freed(StackId::default());
+    registry.release(pool + 1024, freed);
+    assert_eq!(around(&registry, 0), gaps(endless, 1048));
+    assert_eq!(
+        registry.resolve(pool + 1024),
+        Resolved::dead(pool + 1024).among(gaps(24, 1024))
+    );
+    registry.release_all(pool + 1..pool + FAR + 1, freed);
+    assert_eq!(around(&registry, 0), Neighbours::Any);
+    registry.tables.is_strict = true;
+    assert_eq!(around(&registry, 1024), Neighbours::Any);
+}
+
+#[test]
+fn the_start_of_any_object_that_cuda_placed_is_in_doubt_beside_another() {
+    for source in [Source::Managed, Source::Graph, Source::Variable("a".into())] {
+        let (mut registry, _) = registry();
+        let add = |registry: &mut Registry, base| {
+            registry.insert(Object::new(base, 512, source.clone(), StackId::default()));
+            registry.resolve(HOST).neighbours()
+        };
+        assert_eq!(add(&mut registry, HOST), Neighbours::Any);
+        assert_eq!(add(&mut registry, HOST + 1024), Neighbours::Chunks);
+    }
 }
 
 #[test]
@@ -265,11 +302,16 @@ fn a_pointer_inside_a_node_may_be_meant_for_a_live_one_of_its_entry() {
         registry.insert(foreign(HOST + offset, 400, 512, Source::Graph));
     }
     let (own, all) = (Resolved::live(HOST, 400), Resolved::live(HOST, 1424));
-    assert_eq!([0, 8].map(|at| registry.resolve(HOST + at)), [own, all]);
+    let gaps = |below, above| Neighbours::Pooled(Gaps { below, above });
+    assert_eq!(registry.resolve(HOST), own.among(gaps(u16::MAX, 624)));
+    assert_eq!(registry.resolve(HOST + 8), all);
     free(&mut registry, HOST + 1024);
     assert_eq!(registry.resolve(HOST + 8), own);
     assert_eq!(registry.resolve(HOST + 1032), all);
-    assert_eq!(registry.resolve(HOST + 1024), Resolved::dead(HOST + 1024));
+    let dead = Resolved::dead(HOST + 1024);
+    assert_eq!(registry.resolve(HOST + 1024), dead.among(gaps(624, 1024)));
+    registry.tables.is_strict = true;
+    assert_eq!(registry.resolve(HOST + 1024), dead);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gpusafe_plan::Resolved;
+use gpusafe_plan::{Neighbours, Resolved};
 use gpusafe_uapi::device::{Entry, TAG_REACH_BYTES};
 
 use super::lists::{List, TablesFull, hull};
@@ -56,9 +56,11 @@ impl Window {
             // Checks trust a root only near its base, and a view may start far from its object's.
             Resolved::dead(object.base.max((pointer - 16) & !15))
         };
-        let has_others = self.live > usize::from(object.is_live());
-        // Programs index arrays of chunks as a whole, but hardly ever a framework's tensors.
-        resolved.among_chunks(has_others && !object.source.is_tensor())
+        if self.live > usize::from(object.is_live()) {
+            resolved.among(Neighbours::Chunks)
+        } else {
+            resolved
+        }
     }
 
     /// Notes that the object at `extent` has just ended. True if the list had no other freed one.

@@ -3,7 +3,7 @@
 use gpusafe_memory::heap::{PoolUsage, When};
 use gpusafe_memory::objects::Source;
 use gpusafe_mmu::Error;
-use gpusafe_plan::Resolved;
+use gpusafe_plan::{Neighbours, Resolved};
 use gpusafe_uapi::device::Tables;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -20,7 +20,8 @@ fn small_blocks_take_what_cuda_would_and_all_have_exact_bounds() {
     assert!(rig.physical_bytes() <= COUNT * 512 + 4 * MIB);
     for &base in blocks.iter().step_by(997) {
         // The first has guard pages, and so lies at random.
-        let expected = Resolved::live(base, 256).among_chunks(base != blocks[0]);
+        let others = [Neighbours::Any, Neighbours::Chunks][usize::from(base != blocks[0])];
+        let expected = Resolved::live(base, 256).among(others);
         assert_eq!(rig.resolve(base + 256), expected);
         assert!(
             rig.is_allowed(base + 255)

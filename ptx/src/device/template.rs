@@ -29,7 +29,9 @@ enum Kind {
     Untracked,
     /// Allocation nodes that share addresses, which only [`Source::Copy`] takes for one object.
     Overlapping,
-    /// A pooled object that has been released. Only [`Source::Copy`] tells it from its pool.
+    /// A live pooled object. Only [`Source::Copy`] tells it from its pool.
+    Part,
+    /// Likewise one that has been released.
     Released,
     Shared,
     Local,
@@ -152,7 +154,7 @@ constants! {
         Cause::UnwrittenWord,
         Space::Global, Space::Shared, Space::Local, Space::Constant, Space::Heap,
         Kind::Nothing, Kind::Tagged, Kind::Placed, Kind::Foreign, Kind::Untracked, Kind::Shared, Kind::Local,
-        Kind::Heap, Kind::Corrupt, Kind::Released, Kind::Overlapping,
+        Kind::Heap, Kind::Corrupt, Kind::Part, Kind::Released, Kind::Overlapping,
         Source::Copy, Source::Cached, Source::Host,
         Flag::SPACE, Flag::EXACT, Flag::AMBIGUOUS, Flag::FATAL, Flag::GIVEN, Flag::BIASED,
         Flag::ALIGN_SHIFT,

@@ -132,7 +132,7 @@ impl KernelNode {
                 };
                 let (context, mut internal) = (context?, Vec::new());
                 arguments.choose(&entry, &context, shape, 0, &mut |pointer| {
-                    let resolved = allocations.resolve(pointer);
+                    let resolved = allocations.resolve(pointer, true);
                     internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
                     resolved
                 });
@@ -231,7 +231,7 @@ impl KernelNode {
                             resolved
                         },
                         |&(_, resolved)| {
-                            objects.widen_among_nodes(pointer, resolved, |range, own| {
+                            objects.among_nodes(pointer, resolved, |range, own| {
                                 (binding.live.iter())
                                     .any(|base| *base != own && range.contains(base))
                             })

@@ -3,14 +3,12 @@
 // args: 0
 // finding: use-after-free write of 4 bytes
 // at: bug
-// without-ptx: missed: only PTX tells this pointer from a biased one to a later buffer
 //
 // case: second
 // args: 1
 // finding: out-of-bounds write of 4 bytes
 // at: bug
 // says: after a 1024-byte allocation
-// without-ptx: missed: only PTX tells this pointer from a biased one to a later buffer
 
 #include "../../pools.cuh"
 #include "../bug.cuh"

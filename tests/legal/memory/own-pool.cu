@@ -69,7 +69,25 @@ void chunked(int before, std::vector<int> starts) {
     printf("%d\n", read_back(all + 1000));
 }
 
+// So are chunks with padding or a redzone between them.
+void spaced(int count, int stride) {
+    const int CHUNKS = 20;
+    int *pool = device_array<int>(CHUNKS * stride), **slot = device_copy(&pool, 1);
+    for (int chunk = 0; chunk < CHUNKS; chunk++) gpusafe_register(pool + chunk * stride, count * sizeof(int));
+    for (int from = 0; from < CHUNKS; from++) {
+        for (int chunk = from; chunk < CHUNKS; chunk++) {
+            passed<<<1, count>>>(pool, chunk * stride);
+            passed<<<1, count>>>(pool + (CHUNKS - 1) * stride, (chunk + 1 - CHUNKS) * stride);
+            loaded<<<1, count>>>(slot, chunk * stride);
+        }
+        finish();
+        printf("%d\n", read_back(pool + from * stride + count - 1));
+        gpusafe_release(pool + from * stride);
+    }
+}
+
 int main() {
+    for (int stride : {384, 100'000, 256, 251, 250}) spaced(250, stride);
     for (int before : {0, 256}) {
         chunked(before, {0, 256, 512, 768, 1024});
         chunked(before, {0, 128, 640, 1024});

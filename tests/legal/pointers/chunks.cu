@@ -1,7 +1,7 @@
 // Biased pointers that land in other live buffers: an array in chunks that is indexed as a whole, and
 // matrices in managed memory that count from 1.
 //
-// each: 1000 1024 25000 in-turn
+// each: 1000 1024 25000 in-turn nodes variables
 
 #include <vector>
 
@@ -31,7 +31,50 @@ void in_turn(int chunks, int count, bool is_managed, bool frees) {
     }
 }
 
+// A graph's allocations, which may lie where a larger one did, and a limited pool's. Both are filled in the graph and after it.
+void nodes(bool is_reused, cudaMemPool_t pool) {
+    const int CHUNKS = 20, COUNT = 256;
+    int *all[CHUNKS];
+    auto fill_all = [&](cudaStream_t stream) {
+        for (int k = 0; k < CHUNKS; k++) fill<<<1, COUNT, 0, stream>>>(all[k] - k * COUNT, k * COUNT, COUNT);
+    };
+    auto make = [&](cudaStream_t stream) {
+        auto allocate = [&](int **chunk, size_t bytes) {
+            CHECK(pool ? cudaMallocFromPoolAsync(chunk, bytes, pool, stream) : cudaMallocAsync(chunk, bytes, stream));
+        };
+        if (is_reused) {
+            allocate(all, 1 << 16);
+            fill<<<1, COUNT, 0, stream>>>(all[0], 0, COUNT);
+            CHECK(cudaFreeAsync(all[0], stream));
+        }
+        for (int *&chunk : all) allocate(&chunk, 4 * COUNT);
+        fill_all(stream);
+    };
+    if (pool) make(0);
+    else replay(instantiate(capture(make)));
+    fill_all(0);
+    print_digest("last", all[CHUNKS - 1], COUNT);
+    for (int *chunk : all) CHECK(cudaFree(chunk));
+}
+
+__device__ int FIRST[128], SECOND[128], THIRD[128];
+
+// Each is reached from the very start of each other one.
+void variables() {
+    int *all[3];
+    for (int k = 0; k < 3; k++) CHECK(cudaGetSymbolAddress((void **)&all[k], k == 0 ? FIRST : k == 1 ? SECOND : THIRD));
+    for (int *from : all) {
+        for (int *chunk : all) fill<<<1, 128>>>(from, chunk - from, 128);
+    }
+    printf("%d\n", read_back(all[2] + 127));
+}
+
 int main(int, char **argv) {
+    if (strcmp(argv[1], "variables") == 0) return variables(), 0;
+    if (strcmp(argv[1], "nodes") == 0) {
+        for (bool is_reused : {false, true}) nodes(is_reused, nullptr), nodes(is_reused, new_pool(1 << 30));
+        return 0;
+    }
     if (strcmp(argv[1], "in-turn") == 0) {
         for (int i = 0; i < 300; i++) device_array<int>(1);
         for (bool frees : {true, false}) {

@@ -2,6 +2,7 @@
 
 use std::mem::offset_of;
 
+use gpusafe_plan::Gaps;
 use gpusafe_uapi::device::{
     ADDRESS_LIMIT, NEAR_BYTES, Space, TAG_REACH_BYTES, TablesHeader, WRAPPING_BYTES,
 };
@@ -142,11 +143,7 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
         asm.add_all(fields.map(|(result, field)| encode::load_global(result, 4, X, field)));
         asm.has_flag(sure, flag::DOUBTFUL);
         asm.set(sure, !sure);
-        let in_pool = param(job.parameter.field(header::IN_POOL));
-        asm.add_all([
-            encode::compare(P, RZ, Compare::Unequal, in_pool, Combine::ALONE),
-            encode::and(FLAGS, FLAGS, imm(!flag::NARROW)).when(P),
-        ]);
+        weigh_gaps(job, known, sure, asm);
         asm.has_flag(narrow, flag::NARROW);
 
         asm.compare_pair(
@@ -179,13 +176,31 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
             reg(RZ),
             Combine::And(P),
         ));
-        // A stream-ordered free reaches the table later than the launch's own bounds.
-        asm.when(sure, |asm| {
-            asm.compare_pair(P, ROOT, Compare::Equal, pair(ROOT_END), Combine::Or(P))
-        });
         asm.clear_if(P, !known);
         asm.flag_if(flag::NOT_AROUND, P);
     });
+}
+
+/// Beyond the gaps around a pool's object, the pointer may be a biased one: its offset then counts as wide.
+/// Short of that, a freed root is believed, since a stream-ordered free reaches the table later than the launch's bounds.
+fn weigh_gaps(job: &Job<'_>, known: Predicate, sure: Predicate, asm: &mut Assembler) {
+    let (freed, beyond, endless) = (Q, P, imm(Gaps::ENDLESS.above));
+    let gaps = |field| encode::mov(X, param(job.parameter.field(field)));
+    asm.compare_pair(freed, ROOT, Compare::Equal, pair(ROOT_END), Combine::ALONE);
+    asm.compare_pair(P, ADDRESS, Compare::Less, pair(ROOT), Combine::ALONE);
+    asm.add_all([
+        gaps(header::GAPS),
+        gaps(header::FREED_GAPS).when(freed),
+        encode::shift_right(X, X, imm(u16::BITS), false).when(P),
+        encode::and(X, X, endless),
+        encode::compare(beyond, X, Compare::Unequal, endless, Combine::ALONE),
+    ]);
+    asm.compare_pair(beyond, Z, Compare::Greater, single(X), Combine::And(beyond));
+    asm.add(encode::and(FLAGS, FLAGS, imm(!flag::NARROW)).when(beyond));
+    for doubt in [beyond, !known, !sure] {
+        asm.clear_if(freed, doubt);
+    }
+    asm.flag_if(flag::NOT_AROUND, freed);
 }
 
 /// Sets [`P`] where the address lies as far below the root as an offset that wrapped may.

@@ -95,7 +95,7 @@ fn a_pointer_to_the_first_of_a_pools_chunks_is_held_to_it_only_if_it_is_surely_n
         let chunk = Resolved::Live {
             base: CHUNK,
             size: 1024,
-            neighbours: Neighbours::Pooled,
+            neighbours: Neighbours::Pooled(gpusafe_plan::Gaps::both(0)),
         };
         let chosen = plan.prepare(&launch, &mut |_| chunk, &mut Vec::new());
         matches!(plan.variants[chosen.unwrap()].entry(), Entry::Variant { vouched, .. } if vouched)

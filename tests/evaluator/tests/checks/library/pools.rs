@@ -109,7 +109,7 @@ fn an_object_with_room_around_it_is_exact_from_every_pointer() {
         }
         let (start, end) = (base + 640, base + 1641);
         assert_eq!(looked_up(&gpu, start, end - 5), None);
-        for bad in [start - 4, end - 1, base + 2048] {
+        for bad in [start - 4, end - 1, base + 4096] {
             assert_eq!(looked_up(&gpu, start, bad), overflow(start, 1001));
         }
     }
@@ -281,14 +281,43 @@ fn a_pointer_into_the_middle_of_a_part_may_reach_another_but_not_the_gap() {
 }
 
 #[test]
-fn a_pointer_to_the_first_of_chunks_that_touch_may_reach_the_others() {
-    for (end, next, is_excused) in [(2048, 2048, true), (2000, 2000, true), (2048, 2176, false)] {
-        let objects = [1024..end, next..3072].map(|at| (at, Reach::Object));
+fn a_loaded_pointer_to_a_chunk_may_reach_every_byte_of_the_others_and_nothing_between() {
+    for (end, next) in [(2048, 2048), (2000, 2000), (2000, 2048), (2048, 2176)] {
+        let live = [1024..end, next..3072, 3072..3500].map(|at| (at, Reach::Object));
+        let objects = [&live[..], &[(4096..4200, Reach::Nothing)]].concat();
         let (mut gpu, base) = pool(true, &objects);
-        let is_finding = |gpu: &Gpu| looked_up(gpu, base + 1024, base + 2560).is_some();
-        assert_eq!(is_finding(&gpu), !is_excused, "{end} {next}");
+        let other = gpu.alloc(8);
+        let is_finding = |gpu: &Gpu, address| looked_up(gpu, base + 1024, address).is_some();
+        for address in [next, 2560, 3068, 3072, 3496].map(|at| base + at) {
+            assert!(!is_finding(&gpu, address), "{end} {next} {address:x}");
+        }
+        assert!(!is_finding(&gpu, other), "{end} {next}");
+        for address in [1020, 3500, 4096, POOL_BYTES].map(|at| base + at) {
+            assert!(is_finding(&gpu, address), "{end} {next} {address:x}");
+        }
         gpu.write_words(table!(header.strict), &[1]);
-        assert!(is_finding(&gpu), "{end} {next}");
+        assert!(is_finding(&gpu, base + 2560), "{end} {next}");
+    }
+}
+
+#[test]
+fn bounds_in_doubt_hold_up_to_the_next_granule_only_if_they_start_three_bytes_late() {
+    let (gpu, base) = pool(true, &[]);
+    let start = base + 1024;
+    for (late, size, held) in [
+        (3, 1000, 1000..1024),
+        (3, 1001, 1000..1024),
+        (3, 1024, 1024..1152),
+        (1, 1000, 0..0),
+    ] {
+        for offset in [0, 1000, 1020, 1024, 1148, 1152] {
+            let marked = (start + late, size - late);
+            assert_eq!(
+                given(&gpu, Root::Pointer, marked, start + offset),
+                overflow(start, size).filter(|_| held.contains(&offset)),
+                "{size} {offset}"
+            );
+        }
     }
 }
 
