@@ -119,43 +119,52 @@ pub enum Resolved {
     Unknown,
 }
 
-/// What lies around the object of a pointer.
+/// What lies around the object of a pointer. Where others lie at distances that are not random, as an
+/// array's chunks may, even the object's base may be `chunk - first` for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Neighbours {
-    /// Allocations at distances that are not random, as an array's chunks may be. Even its base may be meant for another.
-    Chunks,
     /// Anything. Only its base is sure to mean itself.
     Any,
-    /// Objects that kernels cannot tell from the space between them: a pool's, or a graph's allocations
-    /// that overlap. The pointer may be meant for one that lies beyond these gaps.
-    Pooled(Gaps),
     /// Nothing that a 32-bit index reaches. This is told only of a pointer into its middle.
     OutOfReach,
+    /// Objects that CUDA placed, which kernels can look up.
+    Chunks,
+    /// Those of its window, whose list may tell of other times than the launch's.
+    Tagged(Gaps),
+    /// Objects that kernels cannot tell from the space between them: a pool's, or a graph's allocations that overlap.
+    Pooled(Gaps),
 }
 
 /// The bytes on each side of an object that no live one has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gaps {
     /// Before its first byte.
-    pub below: u16,
+    pub below: u32,
     /// After its last byte; for a freed object, from its first on.
-    pub above: u16,
+    pub above: u32,
 }
 
 impl Gaps {
-    /// No live object lies within reach. Any gap that ends is given as less.
-    pub const ENDLESS: Self = Self::both(u16::MAX);
+    /// No live object lies within reach.
+    pub const ENDLESS: Self = Self::both(u32::MAX);
 
     /// The same on both sides.
-    pub const fn both(bytes: u16) -> Self {
+    pub const fn both(bytes: u32) -> Self {
         Self {
             below: bytes,
             above: bytes,
         }
     }
 
+    /// What a side that ends after so many `bytes` is given as.
+    #[inline]
+    pub fn side(bytes: u64) -> u32 {
+        u32::try_from(bytes).map_or(u32::MAX - 1, |bytes| bytes.min(u32::MAX - 1))
+    }
+
     /// The narrower on each side.
     #[must_use]
+    #[inline]
     pub fn min(self, other: Self) -> Self {
         Self {
             below: self.below.min(other.below),

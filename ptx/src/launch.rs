@@ -3,9 +3,8 @@
 //! The host does all the arithmetic that does not depend on the thread, so that a hot check only
 //! compares a register with constants.
 
-use gpusafe_plan::{Gaps, Neighbours};
+use gpusafe_plan::Neighbours;
 use gpusafe_uapi::address::class_of;
-use gpusafe_uapi::device::shadow::GRANULE_BYTES;
 use serde::{Deserialize, Serialize};
 
 use crate::{KernelPlan, Launch, Resolved};
@@ -32,6 +31,8 @@ struct Pointer {
     param: u32,
     /// Where its object's base and size go.
     at: u32,
+    /// Likewise for [`Layout::zone`].
+    zone: Option<u32>,
     limits: Vec<(Limit, u32)>,
 }
 
@@ -97,6 +98,7 @@ impl Layout {
             self.pointers.push(Pointer {
                 param,
                 at,
+                zone: None,
                 limits: Vec::new(),
             });
         }
@@ -110,19 +112,26 @@ impl Layout {
 
     /// Where the base and size of the pointer at `param` lie.
     pub(crate) fn bounds(&self, param: u32) -> Option<u32> {
-        self.pointers
-            .iter()
-            .find(|pointer| pointer.param == param)
-            .map(|pointer| pointer.at)
+        Some(self.pointers[self.index(param)?].at)
+    }
+
+    fn index(&self, param: u32) -> Option<usize> {
+        (self.pointers.iter()).position(|pointer| pointer.param == param)
+    }
+
+    /// Where the base and size of the pointer's zone lie: its object, and the bytes around that which
+    /// it is surely not meant for. They are added if there is room. A vouched variant needs none.
+    pub(crate) fn zone(&mut self, param: u32) -> Option<u32> {
+        let index = self.index(param).filter(|_| !self.vouched)?;
+        let zone = (self.pointers[index].zone).or_else(|| self.reserve(16, self.room));
+        self.pointers[index].zone = zone;
+        zone
     }
 
     /// Where a limit for the pointer at `param` lies. It is added if the pointer has fewer than
     /// `most` of its kind, and there is room.
     pub(crate) fn limit(&mut self, param: u32, limit: Limit, most: usize) -> Option<u32> {
-        let index = self
-            .pointers
-            .iter()
-            .position(|pointer| pointer.param == param)?;
+        let index = self.index(param)?;
         let limits = &self.pointers[index].limits;
         if let Some(&(_, at)) = limits.iter().find(|(known, _)| *known == limit) {
             return Some(at);
@@ -166,24 +175,32 @@ impl Layout {
                 Resolved::Dead { base, .. } => (base, 0),
                 Resolved::Unknown => return None,
             };
-            let neighbours = match resolved.neighbours() {
-                // A variant that doubts all pointers treats chunks as it does any other.
-                Neighbours::Chunks if self.vouched && is_unbiased(pointer.param) => Neighbours::Any,
-                Neighbours::Pooled(_) if base % 2 == 0 && is_unbiased(pointer.param) => {
-                    Neighbours::Any
-                }
-                // Only the shadow, which lookups read, tells a stale pointer from a biased one.
-                Neighbours::Pooled(_) if size == 0 => return None,
-                other => other,
+            let neighbours = resolved.neighbours();
+            let is_asked = match neighbours {
+                // A variant that doubts all pointers tells these apart well enough.
+                Neighbours::Chunks | Neighbours::Tagged(_) => self.vouched,
+                Neighbours::Pooled(_) => true,
+                Neighbours::Any | Neighbours::OutOfReach => false,
             };
-            if self.vouched && !is_beyond_doubt(value, (base, size), neighbours, resolve) {
+            let is_sure = is_beyond_doubt(value, (base, size), neighbours, resolve)
+                || (is_asked && is_unbiased(pointer.param));
+            if self.vouched && !is_sure {
                 return None;
             }
-            let bounds = match neighbours {
-                Neighbours::Pooled(gaps) => doubted(base, size, gaps),
-                _ => [base, size],
-            };
-            put(pointer.at, 8, bounds)?;
+            // An odd base tells `verdict` to doubt the root, also in the functions that it is passed to.
+            let mark = u64::from(!is_sure && matches!(neighbours, Neighbours::Pooled(_))) & !base;
+            put(pointer.at, 8, [base + mark, size.saturating_sub(mark)])?;
+            if let Some(at) = pointer.zone {
+                let zone = match neighbours {
+                    _ if is_sure => [0, u64::MAX],
+                    Neighbours::Tagged(gaps) | Neighbours::Pooled(gaps) => {
+                        let (below, above) = (u64::from(gaps.below), u64::from(gaps.above));
+                        [base.wrapping_sub(below), below + size + above]
+                    }
+                    _ => [0, 0],
+                };
+                put(at, 8, zone)?;
+            }
             for (limit, at) in &pointer.limits {
                 let range = limit.range(value, base, size).unwrap_or([1, 0]);
                 put(*at, limit.subject.bytes(), range.map(i64::cast_unsigned))?;
@@ -191,15 +208,6 @@ impl Layout {
         }
         Some(())
     }
-}
-
-/// The base and size that make `verdict` doubt a root. They start one byte into a word, or three
-/// if the bytes from the object's end to the next granule are free.
-fn doubted(base: u64, size: u64, gaps: Gaps) -> [u64; 2] {
-    let end = base + size;
-    let is_padded = u64::from(gaps.above) >= GRANULE_BYTES - end % GRANULE_BYTES;
-    let start = (base & !3) + if is_padded && size > 3 { 3 } else { 1 };
-    [start, end - start]
 }
 
 /// Whether no correct program can use `pointer` to reach an object other than the one it resolves to.
@@ -210,7 +218,7 @@ fn is_beyond_doubt(
     resolve: &mut dyn FnMut(u64) -> Resolved,
 ) -> bool {
     match neighbours {
-        Neighbours::Chunks | Neighbours::Pooled(_) => return false,
+        Neighbours::Chunks | Neighbours::Tagged(_) | Neighbours::Pooled(_) => return false,
         Neighbours::OutOfReach => return true,
         Neighbours::Any if base == 0 => return pointer == 0,
         Neighbours::Any => {}
@@ -333,20 +341,6 @@ mod tests {
                     );
                 }
             }
-        }
-    }
-
-    #[test]
-    fn doubted_bounds_tell_whether_the_rest_of_their_last_granule_is_free() {
-        for (offset, size, gap, late) in [
-            (0, 1000, 24, 3),
-            (0, 1000, 23, 1),
-            (0, 1024, 128, 3),
-            (0, 1024, 0, 1),
-            (3, 1000, 0, 1),
-        ] {
-            let bounds = doubted(PLACED + offset, size, Gaps::both(gap));
-            assert_eq!(bounds, [PLACED + late, offset + size - late]);
         }
     }
 

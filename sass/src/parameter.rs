@@ -2,7 +2,8 @@
 //! host fills it for a launch.
 //!
 //! After a header come the limits, which hot checks compare with and which have their offsets folded
-//! in. Then come the starts and the ends of the objects as they are, which the slow path reads.
+//! in. Then come the starts and the ends of the objects as they are, and the gaps around them, which the
+//! slow path reads. A gap is given as one more than it is, so that zero stands for an endless one.
 
 use std::ops::{BitOr, Range};
 
@@ -30,16 +31,9 @@ pub mod header {
     pub const CLUSTER_BLOCKS: u32 = 20;
     /// [`super::Environment::launch`].
     pub const LAUNCH: u32 = 24;
-    /// Non-zero if some pointer is a chunk's, or not the start of its object, and so may be a biased one to another.
-    pub const INTERIOR: u32 = 32;
     /// [`crate::links::Links::constants`].
-    pub const CONSTANTS: u32 = 40;
-    /// The least [`gpusafe_plan::Gaps`] of the live objects in pools, with `below` in the high half. An index that
-    /// leads further may be meant for another.
-    pub const GAPS: u32 = 48;
-    /// Likewise of the released ones.
-    pub const FREED_GAPS: u32 = 52;
-    pub(super) const BYTES: u32 = 56;
+    pub const CONSTANTS: u32 = 32;
+    pub(super) const BYTES: u32 = 40;
 }
 
 /// The start and the end of a range that no address lies in.
@@ -198,7 +192,7 @@ impl Parameter {
             ),
             indexed: first_array.map_or(0..0, |first| first..own_bytes / WORD * WORD),
         };
-        parameter.place.size = parameter.first_object() + 2 * parameter.ends();
+        parameter.place.size = parameter.first_object() + 3 * parameter.ends();
         if parameter.field(parameter.place.size) > BANK_BYTES {
             return Err(Refusal::Limit("parameters"));
         }
@@ -224,7 +218,7 @@ impl Parameter {
         header::BYTES + WORD * self.limit_words[self.limits.len()]
     }
 
-    /// How far the end of an object lies behind its start.
+    /// How far the end of an object lies behind its start, and its gaps behind that.
     pub fn ends(&self) -> u32 {
         WORD * self.group_objects[self.groups.len()]
             + self.indexed.end.saturating_sub(self.indexed.start)
@@ -285,61 +279,56 @@ impl Parameter {
         out.clear();
         out.resize(self.place.size as usize, 0);
         let (limits, objects) = out.split_at_mut(self.first_object() as usize);
-        let (starts, ends) = objects.split_at_mut(self.ends() as usize);
-        let (starts, ends) = (starts.as_chunks_mut().0, ends.as_chunks_mut().0);
-        let mut places = starts.iter_mut().zip(&mut *ends);
-        let mut put = |(start, end): (u64, u64)| {
-            if let Some(place) = places.next() {
-                (*place.0, *place.1) = (start.to_le_bytes(), end.to_le_bytes());
+        let count = (self.ends() / WORD) as usize;
+        let (starts, rest) = objects.as_chunks_mut().0.split_at_mut(count);
+        let (ends, gaps) = rest.split_at_mut(count);
+        let mut places = starts.iter_mut().zip(&mut *ends).zip(gaps);
+        let mut put = |(start, end): (u64, u64), gaps: Gaps| {
+            if let Some((bounds, place)) = places.next() {
+                (*bounds.0, *bounds.1) = (start.to_le_bytes(), end.to_le_bytes());
+                let [below, above] = [gaps.below, gaps.above].map(|gap| gap.wrapping_add(1));
+                *place = (u64::from(below) | u64::from(above) << 32).to_le_bytes();
             }
         };
         for span in &self.arrays {
             let end = span.end.unwrap_or(shared_end).max(span.start);
-            put((span.start.into(), end.into()));
+            put((span.start.into(), end.into()), Gaps::ENDLESS);
         }
 
         let root = |pointer: &Pointer| match *pointer {
             Pointer::Param(offset) => read(offset),
             Pointer::Variable(number, _) => environment.variables.get(number).map_or(0, |&at| at),
         };
-        let (mut interior, mut gaps) = (false, [Gaps::ENDLESS; 2]);
-        let mut resolve = |value| {
-            let resolved = resolve(value);
-            if let Neighbours::Pooled(own) = resolved.neighbours() {
-                let least = &mut gaps[usize::from(matches!(resolved, Resolved::Dead { .. }))];
-                *least = least.min(own);
-            }
-            resolved
-        };
         let mut candidate = |pointer: &Pointer| match (pointer, root(pointer)) {
-            (Pointer::Param(_), value) => {
-                let resolved = resolve(value);
-                interior |= is_interior(value, resolved);
-                (value, resolved)
-            }
+            (Pointer::Param(_), value) => (value, resolve(value)),
             (Pointer::Variable(..), 0) => (0, Resolved::Unknown),
             (&Pointer::Variable(_, size), base) => (base, Resolved::live(base, size)),
         };
         for (group, pointers) in &self.groups {
-            let (mut live, mut object) = (0, (0, 0));
+            let (mut live, mut object, mut gaps) = (0, (0, 0), Gaps::ENDLESS);
             for pointer in pointers {
-                if let (_, Resolved::Live { base, size, .. }) = candidate(pointer) {
+                let (_, resolved) = candidate(pointer);
+                gaps = gaps.min(gaps_of(resolved));
+                if let Resolved::Live { base, size, .. } = resolved {
                     (live, object) = (live + 1, (base, base.saturating_add(size)));
                 }
             }
             // A framework empties the caches between two launches, so the usual case runs little code.
             if (live, group.ranges) == (1, 1) {
-                put(object);
+                put(object, gaps);
             } else {
+                let mut put = |object| put(object, gaps);
                 choose(*group, &mut pointers.iter().map(&mut candidate), &mut put);
             }
         }
         for value in self.indexed.clone().step_by(WORD as usize).map(read) {
             let is_pointer = (LEAST_POINTER..ADDRESS_LIMIT).contains(&value);
-            put(match is_pointer.then(|| resolve(value)) {
-                Some(Resolved::Live { base, size, .. }) => (base, base.saturating_add(size)),
-                _ => (NOTHING, NOTHING),
-            });
+            match is_pointer.then(|| resolve(value)) {
+                Some(resolved @ Resolved::Live { base, size, .. }) => {
+                    put((base, base.saturating_add(size)), gaps_of(resolved));
+                }
+                _ => put((NOTHING, NOTHING), Gaps::ENDLESS),
+            }
         }
 
         let mut places = limits.as_chunks_mut().0.iter_mut();
@@ -352,10 +341,7 @@ impl Parameter {
         put(environment.heap);
         put(u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32);
         put(environment.launch);
-        put(interior.into());
         put(self.constants);
-        let [live, freed] = gaps.map(|gaps| u64::from(gaps.below) << 16 | u64::from(gaps.above));
-        put(live | freed << 32);
         for limit in &self.limits {
             match limit {
                 Limit::Roots {
@@ -395,15 +381,11 @@ impl Parameter {
     }
 }
 
-/// See [`header::INTERIOR`].
-fn is_interior(pointer: u64, resolved: Resolved) -> bool {
-    match resolved {
-        _ if resolved.neighbours() == Neighbours::Chunks => true,
-        Resolved::Live { base, .. }
-        | Resolved::Dead {
-            base: base @ 1.., ..
-        } => base != pointer,
-        _ => false,
+/// Where kernels can look the neighbours up, they need no gaps.
+fn gaps_of(resolved: Resolved) -> Gaps {
+    match resolved.neighbours() {
+        Neighbours::Tagged(gaps) | Neighbours::Pooled(gaps) => gaps,
+        Neighbours::Any | Neighbours::OutOfReach | Neighbours::Chunks => Gaps::ENDLESS,
     }
 }
 

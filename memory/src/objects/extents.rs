@@ -132,7 +132,7 @@ impl Extents {
             }
         } else if is_inside && pointer < object.end() {
             // A pool need not tell of all its objects.
-            Neighbours::Pooled(gaps().min(const { Gaps::both(GRANULE_BYTES as u16) }))
+            Neighbours::Pooled(gaps().min(Gaps::both(Gaps::side(GRANULE_BYTES))))
         } else {
             Neighbours::Any
         })
@@ -143,14 +143,14 @@ impl Extents {
         fn gap<'a>(
             side: impl Iterator<Item = (&'a u64, &'a Object)>,
             distance: impl Fn(&Object) -> u64,
-        ) -> u16 {
+        ) -> u32 {
             /// After so many freed objects, the next counts as live.
             const MAX_FREED: usize = 16;
             let mut side = side.map(|(_, other)| other).enumerate();
             let next = side.find(|(passed, other)| other.is_live() || *passed == MAX_FREED);
             match next.map(|(_, other)| distance(other)) {
-                Some(bytes @ ..INDEX_REACH) => u16::try_from(bytes + 1).unwrap_or(u16::MAX) - 1,
-                _ => u16::MAX,
+                Some(bytes @ ..INDEX_REACH) => Gaps::side(bytes),
+                _ => u32::MAX,
             }
         }
         Gaps {

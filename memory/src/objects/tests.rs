@@ -231,7 +231,7 @@ fn the_start_of_a_chunk_is_in_doubt_beyond_the_gaps_to_the_next_live_ones() {
     let gaps = |below, above| Neighbours::Pooled(Gaps { below, above });
     assert_eq!(around(&registry, 1024), Neighbours::Any);
     registry.has_chunks = true;
-    let (endless, long) = (u16::MAX, u16::MAX - 1);
+    let (endless, long) = (u32::MAX, 197_452);
     assert_eq!(
         [0, 1024, 2048, FAR].map(|offset| around(&registry, offset)),
         [(endless, 24), (24, 0), (24, long), (long, endless)].map(|(a, b)| gaps(a, b))
@@ -303,7 +303,7 @@ fn a_pointer_inside_a_node_may_be_meant_for_a_live_one_of_its_entry() {
     }
     let (own, all) = (Resolved::live(HOST, 400), Resolved::live(HOST, 1424));
     let gaps = |below, above| Neighbours::Pooled(Gaps { below, above });
-    assert_eq!(registry.resolve(HOST), own.among(gaps(u16::MAX, 624)));
+    assert_eq!(registry.resolve(HOST), own.among(gaps(u32::MAX, 624)));
     assert_eq!(registry.resolve(HOST + 8), all);
     free(&mut registry, HOST + 1024);
     assert_eq!(registry.resolve(HOST + 8), own);

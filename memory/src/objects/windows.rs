@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gpusafe_plan::{Neighbours, Resolved};
+use gpusafe_plan::{Gaps, Neighbours, Resolved};
 use gpusafe_uapi::device::{Entry, TAG_REACH_BYTES};
 
 use super::lists::{List, TablesFull, hull};
@@ -19,12 +19,19 @@ pub(super) struct Window {
     home: u64,
     /// Live objects, and the last that was freed in each place.
     pub records: Extents,
-    live: usize,
+    /// The live ones again, in order and close together, for launches.
+    live: Vec<Live>,
     list: List,
     /// Spans the freed objects that are still in the list. No work from this position on may use one.
     freed: Option<(Range<u64>, u64)>,
     /// Spans those of them that have no stamp.
     unstamped: Option<Range<u64>>,
+}
+
+struct Live {
+    base: u64,
+    end: u64,
+    extent_end: u64,
 }
 
 fn surroundings(range: &Range<u64>) -> Range<u64> {
@@ -47,20 +54,30 @@ impl Window {
 
     #[inline]
     pub fn resolve(&self, pointer: u64) -> Resolved {
-        let Some(object) = self.owner(pointer) else {
-            return Resolved::dead(0);
+        let below = (self.live).partition_point(|own| own.extent_end + REACH <= pointer);
+        let own = (self.live.get(below)).filter(|own| own.base < pointer + REACH);
+        let (base, end, resolved) = match own {
+            Some(&Live { base, end, .. }) => (base, end, Resolved::live(base, end - base)),
+            None => {
+                let Some(freed) = self.records.owner(pointer) else {
+                    return Resolved::dead(0);
+                };
+                // Checks trust a root only near its base, and a view may start far from its object's.
+                let base = freed.base.max((pointer - 16) & !15);
+                (base, base, Resolved::dead(base))
+            }
         };
-        let resolved = if object.is_live() {
-            Resolved::live(object.base, object.size)
-        } else {
-            // Checks trust a root only near its base, and a view may start far from its object's.
-            Resolved::dead(object.base.max((pointer - 16) & !15))
-        };
-        if self.live > usize::from(object.is_live()) {
-            resolved.among(Neighbours::Chunks)
-        } else {
-            resolved
+        let before = below.checked_sub(1).map(|index| self.live[index].end);
+        let after = (self.live.get(below + usize::from(own.is_some()))).map(|next| next.base);
+        if (before, after, pointer) == (None, None, base) {
+            return resolved;
         }
+        let first = before.unwrap_or(self.entry.base - REACH);
+        let last = after.unwrap_or(self.entry.base + self.entry.size + REACH);
+        resolved.among(Neighbours::Tagged(Gaps {
+            below: Gaps::side(base - first),
+            above: Gaps::side(last - end),
+        }))
     }
 
     /// Notes that the object at `extent` has just ended. True if the list had no other freed one.
@@ -71,7 +88,9 @@ impl Window {
         extent: Range<u64>,
         positions: &Positions,
     ) -> bool {
-        self.live -= 1;
+        if let Ok(index) = (self.live).binary_search_by_key(&extent.start, |own| own.base) {
+            self.live.remove(index);
+        }
         let is_first = self.freed.is_none();
         let now = positions.now();
         // Earlier frees need not wait for this one, whose entry must stay.
@@ -148,7 +167,7 @@ impl Registry {
             entry: addresses.into(),
             home,
             records: Extents::default(),
-            live: 0,
+            live: Vec::new(),
             list: List::new(is_whole),
             freed: None,
             unstamped: None,
@@ -166,7 +185,7 @@ impl Registry {
     #[inline]
     pub(crate) fn reserve_entry(&mut self, address: u64) -> Result<(), TablesFull> {
         self.window_mut(address).map_or(Ok(()), |(window, tables)| {
-            window.list.reserve(tables, window.entry, window.live)
+            window.list.reserve(tables, window.entry, window.live.len())
         })
     }
 
@@ -182,13 +201,13 @@ impl Registry {
             return false;
         };
         let mut displaced = smallvec::SmallVec::<[u64; 4]>::new();
-        let (extent, live) = (object.extent.clone(), window.live);
+        let (extent, mut merged) = (object.extent.clone(), 0);
         for other in window.records.overlapping_from_last(surroundings(&extent)) {
             if other.is_live() {
                 let (base, end) = (object.base.min(other.base), object.end().max(other.end()));
                 object.extent = base..object.extent.end.max(other.extent.end);
                 (object.base, object.size, object.permanent) = (base, end - base, true);
-                window.live -= 1;
+                merged += 1;
             }
             displaced.push(other.base);
         }
@@ -200,13 +219,19 @@ impl Registry {
                 self.former.remember(old);
             }
         }
-        let merged = window.live != live;
-        window.live += 1;
+        let first = window.live.partition_point(|own| own.base < object.base);
+        window.live.drain(first..first + merged);
+        let live = Live {
+            base: object.base,
+            end: object.end(),
+            extent_end: object.extent.end,
+        };
+        window.live.insert(first, live);
         window.list.add(&mut self.tables, object.base..object.end());
         if let Some(old) = window.records.replace(object) {
             self.former.remember(old);
         }
-        merged
+        merged != 0
     }
 
     /// Lets the lists have the first `bytes` of the tables.

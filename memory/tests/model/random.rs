@@ -2,7 +2,7 @@
 //! of what is live. `GPUSAFE_ROUNDS` sets how many.
 
 use gpusafe_memory::heap::When;
-use gpusafe_plan::Resolved;
+use gpusafe_plan::{Gaps, Neighbours, Resolved};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -97,12 +97,22 @@ impl Program {
             let Resolved::Live {
                 base: found,
                 size: bytes,
-                ..
+                neighbours,
             } = self.rig.resolve(pointer)
             else {
                 panic!("{pointer:#x} is in no live object");
             };
             assert_eq!((found, bytes), (base, size));
+            if let Neighbours::Tagged(gaps) = neighbours {
+                let zone = base - u64::from(gaps.below)..base + size + u64::from(gaps.above);
+                let all = self.live.iter().map(|other| other.used);
+                let mut inside =
+                    all.filter(|own| own.base < zone.end && zone.start < own.base + own.size);
+                assert!(
+                    inside.all(|own| own.base == base)
+                        && gaps.min(Gaps::both(256)) == Gaps::both(256)
+                );
+            }
         }
         match self.random.random_range(0..4) {
             0 => {}

@@ -70,6 +70,8 @@ pub struct Failed<'a> {
     pub root: Root,
     /// The host passed them with the launch, so they cannot be from a shadow that is out of date.
     pub given: bool,
+    /// A predicate: the address is one that the host knows the pointer not to be meant for.
+    pub in_zone: Option<&'a str>,
     /// They were looked up on the device, in this function.
     pub looked_up: bool,
     /// Suppressing the access could hang the kernel, so a finding traps.
@@ -286,10 +288,24 @@ impl Library {
             | if failed.looked_up { Flag::BIASED } else { 0 }
             | if failed.fatal { Flag::FATAL } else { 0 }
             | failed.align.saturating_sub(1) << Flag::ALIGN_SHIFT;
+        let mut operand = flags.to_string();
+        if let Some(in_zone) = failed.in_zone {
+            let both = flags | Flag::IN_ZONE;
+            operand = "%gs_zoned".into();
+            let _ = writeln!(
+                out,
+                "{{\n.reg .b32 {operand};\nselp.u32 {operand}, {both}, {flags}, {in_zone};"
+            );
+        }
+        self.expand_call(out, failed, ok, &operand);
+        out.extend(failed.in_zone.map(|_| "}\n"));
+    }
+
+    fn expand_call(&self, out: &mut String, failed: &Failed<'_>, ok: Option<&str>, flags: &str) {
         let values = [
             ("verdict", &*symbol(self.tag, "verdict")),
             ("site", &failed.site.to_string()),
-            ("flags", &flags.to_string()),
+            ("flags", flags),
             ("address", failed.address),
             ("length", failed.length),
             ("base", failed.base),

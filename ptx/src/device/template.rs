@@ -62,8 +62,10 @@ impl Flag {
     pub const GIVEN: u32 = 64;
     /// The pointer was looked up, or is in the middle of a pool's object. So it may be meant for another.
     pub const BIASED: u32 = 128;
+    /// The host has said that the pointer cannot be meant for anything else at this address.
+    pub const IN_ZONE: u32 = 256;
     /// Above this lie the address bits that must be zero.
-    pub const ALIGN_SHIFT: u32 = 8;
+    pub const ALIGN_SHIFT: u32 = 9;
 }
 
 /// A pointer to a local array that may outlive its frame. The low word is the local address plus
@@ -157,7 +159,7 @@ constants! {
         Kind::Heap, Kind::Corrupt, Kind::Part, Kind::Released, Kind::Overlapping,
         Source::Copy, Source::Cached, Source::Host,
         Flag::SPACE, Flag::EXACT, Flag::AMBIGUOUS, Flag::FATAL, Flag::GIVEN, Flag::BIASED,
-        Flag::ALIGN_SHIFT,
+        Flag::IN_ZONE, Flag::ALIGN_SHIFT,
         Tag::MARK, Tag::MARK_SHIFT, Tag::EPOCH_BITS, Tag::BIAS, Tag::STACK_BYTES,
         Tag::MARK_BITS, Tag::EPOCH_MASK,
         Note::DOUBT, Note::BAD, Note::BYTES, Note::ALL_BYTES,

@@ -77,6 +77,15 @@ impl Writer<'_, '_, '_> {
         declarations
     }
 
+    /// The base and size that lie `at` this place of the appended parameter.
+    pub(super) fn given_bounds(&mut self, at: u32) -> Bounds {
+        let [base, size] = [at, at + 8].map(|at| {
+            self.code
+                .compute(64, "ld.param.u64", format_args!("[{EXTRA}+{at}]"))
+        });
+        Bounds { base, size }
+    }
+
     /// The bounds of a root that has been fetched, in its own space or the generic one.
     pub(super) fn bounds(&mut self, root: Root, space: StateSpace) -> Bounds {
         let bits = address_bits(root.space());
@@ -102,12 +111,7 @@ impl Writer<'_, '_, '_> {
                 }
             }
             Root::Param { offset, .. } if !self.is_fetched(root) => {
-                let at = self.layout.bounds(offset).unwrap_or_default();
-                let [base, size] = [at, at + 8].map(|at| {
-                    self.code
-                        .compute(64, "ld.param.u64", format_args!("[{EXTRA}+{at}]"))
-                });
-                Bounds { base, size }
+                self.given_bounds(self.layout.bounds(offset).unwrap_or_default())
             }
             _ => self.registers("", root),
         };

@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::CALL_LABELS;
 use super::Writer;
+use super::bounds::Bounds;
 use super::code::emit;
 use super::operands::compared_space;
 use crate::access::AccessId;
@@ -145,6 +146,19 @@ impl Writer<'_, '_, '_> {
                 .compute(64, "sub.s64", format_args!("{}, {distance}", bounds.base));
         }
         let given = matches!(check.root, Root::Param { offset, .. } if self.layout.bounds(offset).is_some());
+        let zone = match check.root {
+            Root::Param { offset, .. } if trust(check) == device::Root::Pointer => {
+                self.layout.zone(offset)
+            }
+            _ => None,
+        };
+        let in_zone = zone.map(|at| {
+            let Bounds { base, size } = self.given_bounds(at);
+            let offset = (self.code).compute(64, "sub.s64", format_args!("{address}, {base}"));
+            let in_zone = self.code.predicate();
+            emit!(self.code, "setp.lt.u64 {in_zone}, {offset}, {size};");
+            in_zone
+        });
         let failed = Failed {
             site: self.subject.sites.get(&id).copied().unwrap_or_default(),
             address: &address,
@@ -161,6 +175,7 @@ impl Writer<'_, '_, '_> {
             size: &bounds.size,
             root: trust(check),
             given,
+            in_zone: in_zone.as_deref(),
             looked_up: !given && matches!(check.root, Root::Param { .. } | Root::Value(_)),
             fatal,
         };

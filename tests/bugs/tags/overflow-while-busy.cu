@@ -1,6 +1,6 @@
 // A store leaves a stream-ordered buffer for bytes that earlier ones had, whose kernels are still queued.
 //
-// each: near wide far
+// each: near wide far far-among-others far-from-the-middle
 // finding: out-of-bounds write of 1 byte
 // at: bug
 // says: after a 3000000-byte allocation
@@ -16,8 +16,11 @@ void run(bool bug) {
     char *warm = device_array<char>(1);
     mark<<<1, 1>>>(warm, 0);
     mark<<<1, 1>>>(warm, 0L);
+    // Live ones with every tag make the host doubt even a pointer to the very start.
+    for (int i = 0; i < 400 && strcmp(first_argument, "far-among-others") == 0; i++) CHECK(cudaMallocAsync(&warm, size, 0));
     char *buffer = busy_buffer(size);
     if (strcmp(first_argument, "near") == 0) mark<<<1, 1>>>(buffer + 8, last - 8 + bug);
     if (strcmp(first_argument, "wide") == 0) mark<<<1, 1>>>(buffer, long(last + bug));
-    if (strcmp(first_argument, "far") == 0) mark<<<1, 1>>>(buffer, last + bug * 9000);
+    int skipped = strstr(first_argument, "middle") ? 4096 : 0;
+    if (strstr(first_argument, "far")) mark<<<1, 1>>>(buffer + skipped, last - skipped + bug * 9000);
 }

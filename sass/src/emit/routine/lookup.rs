@@ -11,8 +11,8 @@ use gpusafe_uapi::heap::{Block, GRANULE_BYTES, Heap, PAGE_GRANULES, Page};
 
 use super::pairs::{number, pair, wide_param};
 use super::{
-    ADDRESS, BAD, CARRY, DEAD, FLAGS, OPEN, P, Q, ROOT, ROOT_END, TARGET, TARGET_END, UNTRACKED, V,
-    W, X, Y, Z, flag, frame, verdict,
+    ADDRESS, BAD, CARRY, DEAD, FLAGS, OPEN, P, Q, ROOT, TARGET, TARGET_END, UNTRACKED, V, W, X, Y,
+    Z, flag, frame, verdict,
 };
 use crate::emit::Job;
 use crate::emit::assembler::Assembler;
@@ -204,24 +204,8 @@ fn slot(reader: &Reader<'_>, before_list: impl FnOnce(&mut Assembler), asm: &mut
     asm.when(Q, |asm| set_target(asm, pair(X), pair(Y)));
     // If it is not the root's, it is that of a later object in the root's slot, or of a pool.
     keep_if_in_slot(ROOT, asm);
-    // A list's entry around the root counts against the access only if that is a freed object's start.
-    let interior = encode::param(reader.0.parameter.field(header::INTERIOR));
-    asm.compare_pair(
-        CARRY,
-        ROOT,
-        Compare::Unequal,
-        pair(ROOT_END),
-        Combine::ALONE,
-    );
-    asm.add(encode::compare(
-        CARRY,
-        RZ,
-        Compare::Unequal,
-        interior,
-        Combine::Or(CARRY),
-    ));
-    asm.clear_if(CARRY, !LISTED);
-    asm.add(encode::and(FLAGS, FLAGS, imm(!flag::NOT_AROUND)).when(CARRY));
+    // A list's entry around the root may stand for other objects too.
+    asm.add(encode::and(FLAGS, FLAGS, imm(!flag::NOT_AROUND)).when(LISTED));
     asm.has_flag(CARRY, flag::NARROW);
     asm.when(LISTED, |asm| asm.has_flag(CARRY, flag::NOT_IN_WINDOW));
     asm.clear_if(Q, !CARRY);

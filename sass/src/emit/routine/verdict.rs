@@ -2,10 +2,7 @@
 
 use std::mem::offset_of;
 
-use gpusafe_plan::Gaps;
-use gpusafe_uapi::device::{
-    ADDRESS_LIMIT, NEAR_BYTES, Space, TAG_REACH_BYTES, TablesHeader, WRAPPING_BYTES,
-};
+use gpusafe_uapi::device::{ADDRESS_LIMIT, NEAR_BYTES, Space, TablesHeader, WRAPPING_BYTES};
 
 use super::lookup::{self, Tables};
 use super::pairs::{number, pair, single};
@@ -76,7 +73,8 @@ pub fn name_target(asm: &mut Assembler) {
     asm.mov_pair(ROOT_END, pair(TARGET_END));
 }
 
-/// Finds the object that the access is least far outside of. Leaves that distance in [`Z`].
+/// Finds the object that the access is least far outside of. Leaves that distance in [`Z`], and in
+/// [`V`] the object's place in the bank, plus four.
 fn nearest_root(job: &Job<'_>, asm: &mut Assembler) {
     let (cursor, limit) = (W, W + 1);
     asm.mov_pair(W, pair(ROOT));
@@ -105,6 +103,7 @@ fn nearest_root(job: &Job<'_>, asm: &mut Assembler) {
     asm.compare_pair(P, X, Compare::Less, pair(Z), Combine::ALONE);
     asm.when(P, |asm| {
         asm.mov_pair(Z, pair(X));
+        asm.add(encode::add(V, cursor, imm(-4)));
         name_target(asm);
     });
     asm.jump(encode::branch(), next);
@@ -134,6 +133,7 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
     ));
     asm.flag_if(flag::DOUBTFUL, !known);
     asm.if_any(known, |asm| {
+        weigh_gaps(job, known, asm);
         asm.mov_pair(X, number(job.options.metadata_address));
         let fields = [
             (strict, offset_of!(TablesHeader, strict)),
@@ -143,7 +143,6 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
         asm.add_all(fields.map(|(result, field)| encode::load_global(result, 4, X, field)));
         asm.has_flag(sure, flag::DOUBTFUL);
         asm.set(sure, !sure);
-        weigh_gaps(job, known, sure, asm);
         asm.has_flag(narrow, flag::NARROW);
 
         asm.compare_pair(
@@ -167,8 +166,11 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
         // Only a 64-bit offset can be meant to reach another part of a pool, and none lies in the gap.
         asm.compare_pair(P, Z, Compare::AtMost, single(gap), Combine::Or(P));
         weigh_wrap(asm);
-        weigh_window(job, known, narrow, asm);
         asm.add(encode::set_predicate(P, Predicate::TRUE).when(narrow));
+        // A window's list may tell of other times than this launch's, so there the root alone decides.
+        asm.set(CARRY, P);
+        asm.clear_if(CARRY, !sure);
+        asm.flag_if(flag::NOT_IN_WINDOW, CARRY);
         asm.add(encode::compare(
             P,
             pools,
@@ -181,26 +183,28 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
     });
 }
 
-/// Beyond the gaps around a pool's object, the pointer may be a biased one: its offset then counts as wide.
-/// Short of that, a freed root is believed, since a stream-ordered free reaches the table later than the launch's bounds.
-fn weigh_gaps(job: &Job<'_>, known: Predicate, sure: Predicate, asm: &mut Assembler) {
-    let (freed, beyond, endless) = (Q, P, imm(Gaps::ENDLESS.above));
-    let gaps = |field| encode::mov(X, param(job.parameter.field(field)));
-    asm.compare_pair(freed, ROOT, Compare::Equal, pair(ROOT_END), Combine::ALONE);
+/// Beyond the gaps around the root, the pointer may be a biased one: its offset then counts as wide.
+/// Within them a freed root is believed, since a free reaches the tables later than the launch's bounds.
+fn weigh_gaps(job: &Job<'_>, known: Predicate, asm: &mut Assembler) {
+    let (freed, beyond) = (Q, P);
     asm.compare_pair(P, ADDRESS, Compare::Less, pair(ROOT), Combine::ALONE);
     asm.add_all([
-        gaps(header::GAPS),
-        gaps(header::FREED_GAPS).when(freed),
-        encode::shift_right(X, X, imm(u16::BITS), false).when(P),
-        encode::and(X, X, endless),
-        encode::compare(beyond, X, Compare::Unequal, endless, Combine::ALONE),
+        encode::add(V, V, imm(-4)).when(P),
+        encode::load_param(X, 4, V, 2 * job.parameter.ends()).when(known),
+        encode::compare(beyond, X, Compare::Unequal, reg(RZ), Combine::And(known)),
     ]);
-    asm.compare_pair(beyond, Z, Compare::Greater, single(X), Combine::And(beyond));
+    asm.compare_pair(beyond, Z, Compare::AtLeast, single(X), Combine::And(beyond));
     asm.add(encode::and(FLAGS, FLAGS, imm(!flag::NARROW)).when(beyond));
-    for doubt in [beyond, !known, !sure] {
-        asm.clear_if(freed, doubt);
-    }
-    asm.flag_if(flag::NOT_AROUND, freed);
+    asm.has_flag(freed, flag::DOUBTFUL);
+    asm.compare_pair(
+        freed,
+        ROOT,
+        Compare::Equal,
+        pair(ROOT_END),
+        Combine::And(!freed),
+    );
+    asm.clear_if(freed, beyond);
+    asm.flag_if(flag::NOT_AROUND | flag::NOT_IN_WINDOW, freed);
 }
 
 /// Sets [`P`] where the address lies as far below the root as an offset that wrapped may.
@@ -217,33 +221,6 @@ fn weigh_wrap(asm: &mut Assembler) {
     asm.compare_pair(CARRY, ADDRESS, Compare::Less, pair(ROOT), Combine::ALONE);
     asm.when(!CARRY, |asm| asm.mov_pair(X, number(0)));
     asm.compare_pair(P, Z, Compare::AtMost, pair(X), Combine::Or(P));
-}
-
-/// A window's list may tell of other times than this launch's. So the root alone decides, where it is
-/// `known` and either [`P`] holds, or the offset is `narrow` and the address near or the pointers not biased.
-fn weigh_window(job: &Job<'_>, known: Predicate, narrow: Predicate, asm: &mut Assembler) {
-    asm.flag_if(flag::NOT_IN_WINDOW, P);
-    asm.compare_pair(
-        CARRY,
-        Z,
-        Compare::AtMost,
-        number(TAG_REACH_BYTES.into()),
-        Combine::And(narrow),
-    );
-    asm.flag_if(flag::NOT_IN_WINDOW, CARRY);
-    let interior = param(job.parameter.field(header::INTERIOR));
-    asm.add(encode::compare(
-        CARRY,
-        RZ,
-        Compare::Equal,
-        interior,
-        Combine::And(narrow),
-    ));
-    asm.flag_if(flag::NOT_IN_WINDOW, CARRY);
-    asm.has_flag(CARRY, flag::DOUBTFUL);
-    for doubt in [CARRY, !known] {
-        asm.add(encode::and(FLAGS, FLAGS, imm(!flag::NOT_IN_WINDOW)).when(doubt));
-    }
 }
 
 /// Judges the addresses of shared and local memory, and makes them offsets in those.

@@ -12,7 +12,7 @@ const FREED: u64 = 1 << 46;
 const UNTRACKED: u64 = 1 << 47;
 const BYTES: u64 = 400;
 /// Words before the limits.
-const HEADER: usize = 6;
+const HEADER: usize = 5;
 
 /// The words of the appended parameter, after its header.
 fn words(kernel: &str, arguments: &[u64]) -> Vec<u64> {
@@ -71,7 +71,10 @@ fn limits_have_the_offset_and_the_size_of_the_access_folded_in() {
 fn each_shared_array_ends_where_the_next_starts() {
     let end = 0x400 + 512 + 16;
     let (limits, starts, ends) = ([end - 4, 0x480 - 4], [0x400, 0x480], [0x480, end]);
-    assert_eq!(words("two_arrays", &[0]), [limits, starts, ends].concat());
+    assert_eq!(
+        words("two_arrays", &[0]),
+        [limits, starts, ends, [0; 2]].concat()
+    );
     assert_eq!(words("one_of_two_arrays", &[0])[0], end - 4);
 }
 

@@ -301,27 +301,6 @@ fn a_loaded_pointer_to_a_chunk_may_reach_every_byte_of_the_others_and_nothing_be
 }
 
 #[test]
-fn bounds_in_doubt_hold_up_to_the_next_granule_only_if_they_start_three_bytes_late() {
-    let (gpu, base) = pool(true, &[]);
-    let start = base + 1024;
-    for (late, size, held) in [
-        (3, 1000, 1000..1024),
-        (3, 1001, 1000..1024),
-        (3, 1024, 1024..1152),
-        (1, 1000, 0..0),
-    ] {
-        for offset in [0, 1000, 1020, 1024, 1148, 1152] {
-            let marked = (start + late, size - late);
-            assert_eq!(
-                given(&gpu, Root::Pointer, marked, start + offset),
-                overflow(start, size).filter(|_| held.contains(&offset)),
-                "{size} {offset}"
-            );
-        }
-    }
-}
-
-#[test]
 fn a_biased_pointer_survives_a_later_block_that_covers_both_its_objects() {
     let mut gpu = Gpu::default();
     let base = gpu.alloc_foreign(2048);

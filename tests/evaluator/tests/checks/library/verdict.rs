@@ -18,6 +18,7 @@ fn failed<'a>(root: Root) -> Failed<'a> {
         size: "%a2",
         root,
         given: false,
+        in_zone: None,
         looked_up: false,
         fatal: false,
     }
@@ -62,6 +63,23 @@ pub(super) fn given(
         ..failed(root)
     };
     ask(gpu, failed, [address, base, size], |_, _| {})
+}
+
+#[test]
+fn an_address_in_the_roots_zone_is_a_bug_whatever_the_tables_say() {
+    let mut gpu = Gpu::default();
+    let [own, other] = [400, 400].map(|size| gpu.alloc(size));
+    for (address, in_zone, is_bug) in [(other, 0, false), (other, 1, true), (own, 1, false)] {
+        let failed = Failed {
+            given: true,
+            in_zone: Some("%p0"),
+            ..failed(Root::Pointer)
+        };
+        let found = ask(&gpu, failed, [address, own, 400], |_, out| {
+            out.push_str(&format!("mov.pred %p0, {in_zone};"));
+        });
+        assert_eq!(found, overflow(own, 400).filter(|_| is_bug), "{in_zone}");
+    }
 }
 
 /// The verdict on `address`, with the bounds that a lookup of `pointer` gives.
