@@ -76,11 +76,27 @@ __global__ void digest(const Word* words, size_t count, unsigned long long* sum)
     atomicAdd(sum, part);
 }
 
-// One cudaMalloc of exactly `count` elements.
+// Set by --tagged.
+inline bool is_stream_ordered = false;
+
+// The last of several from one stack, since gpusafe gives the first guard pages.
+inline void* stream_ordered(size_t bytes, int times, bool keeps_all) {
+    void* block = nullptr;
+    for (volatile int i = 0; i < times; i = i + 1) {
+        if (block && !keeps_all) CHECK(cudaFreeAsync(block, 0));
+        CHECK(cudaMallocAsync(&block, bytes, 0));
+    }
+    return block;
+}
+
+// One allocation of exactly `count` elements.
 template <class T>
 class Array {
 public:
-    explicit Array(size_t count) : count_(count) { CHECK(cudaMalloc(&data_, count * sizeof(T))); }
+    explicit Array(size_t count) : count_(count) {
+        if (is_stream_ordered) data_ = static_cast<T*>(stream_ordered(count * sizeof(T), 2, false));
+        else CHECK(cudaMalloc(&data_, count * sizeof(T)));
+    }
     template <class Generator>
     Array(size_t count, Generator value) : Array(count) { fill(value); }
     Array(const Array&) = delete;
@@ -137,10 +153,13 @@ public:
         for (int i = 1; i < argc; i++) {
             if (!strcmp(argv[i], "--bug")) bug = true;
             else if (!strcmp(argv[i], "--wait")) wait_ = true;
+            else if (!strcmp(argv[i], "--tagged")) is_stream_ordered = true;
             else if (!strcmp(argv[i], "--repeats")) repeats = number(argv[++i], 1, 10000);
             else if (!strcmp(argv[i], "--count")) count = number(argv[++i], 0, 1000000000);
             else usage();
         }
+        // These take the guard pages of a program's first allocations, and then share every tag.
+        for (size_t bytes : {256, 2 << 20}) stream_ordered(bytes, is_stream_ordered ? 300 : 0, true);
     }
 
     // Calls `measure` while no other program of the benchmark works.
@@ -171,7 +190,7 @@ private:
     bool wait_ = false;
 
     [[noreturn]] static void usage() {
-        fprintf(stderr, "arguments: [--bug] [--wait] [--repeats 1..10000] [--count 0..1000000000]\n");
+        fprintf(stderr, "arguments: [--bug] [--wait] [--tagged] [--repeats 1..10000] [--count 0..1000000000]\n");
         exit(2);
     }
 

@@ -64,6 +64,8 @@ pub enum Part {
     Memory,
     /// Random reads from hundreds of small buffers
     SmallBuffers,
+    /// Kernels that index by data, in stream-ordered buffers that have tags
+    Tagged,
     /// In-kernel malloc and free
     Heap,
 }
@@ -99,6 +101,8 @@ pub const PROGRAMS: [(&str, bool); 25] = [
 
 /// The programs whose start-up is timed.
 const STARTUP_PROGRAMS: [&str; 4] = ["saxpy", "start_one_of_many", "start_thrust", "cub_sort"];
+/// Those of the kernels that are also timed on tagged buffers.
+const TAGGED_PROGRAMS: [&str; 4] = ["spmv", "embedding", "paged_attention", "cub_sort"];
 const LIVE_ALLOCATIONS: u64 = 100_000;
 
 /// Whether `kernel`, a mangled name, is one that makes inputs or hashes outputs.
@@ -111,6 +115,9 @@ pub fn is_harness_kernel(kernel: &str) -> bool {
 pub struct Experiment {
     pub program: String,
     pub count: u64,
+    /// It is given `--tagged`.
+    #[serde(skip)]
+    pub is_tagged: bool,
 }
 
 impl Part {
@@ -119,6 +126,7 @@ impl Part {
         let experiment = |program: &str, count| Experiment {
             program: program.to_owned(),
             count,
+            is_tagged: self == Self::Tagged,
         };
         match self {
             Self::Kernels | Self::Bugs => programs.iter().map(|p| experiment(p, 0)).collect(),
@@ -134,6 +142,7 @@ impl Part {
             Self::Startup => STARTUP_PROGRAMS.map(|p| experiment(p, 0)).into(),
             Self::Memory => vec![experiment("cost_memory", pairs)],
             Self::SmallBuffers => vec![experiment("cost_small_buffers", 0)],
+            Self::Tagged => TAGGED_PROGRAMS.map(|p| experiment(p, 0)).into(),
             Self::Heap => vec![experiment("cost_heap", 0)],
         }
     }

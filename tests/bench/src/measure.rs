@@ -152,6 +152,7 @@ impl Bench {
         }
         command
             .args(["--count", &experiment.count.to_string()])
+            .args(experiment.is_tagged.then_some("--tagged"))
             .args(["--repeats", &repeats.to_string()])
             .env("XDG_CACHE_HOME", cache)
             .env("CUDA_CACHE_PATH", cache.join("driver"))

@@ -181,6 +181,7 @@ pub mod tests {
             experiment: Experiment {
                 program: program.to_owned(),
                 count: 0,
+                is_tagged: false,
             },
             runs: values
                 .iter()

@@ -15,7 +15,7 @@ enum Compare {
 /// The rows of the table of other costs: part, figure, unit, comparison, and a title in which
 /// `{count}` and `{program}` stand for the experiment's.
 #[rustfmt::skip]
-const COSTS: [(Part, &str, &str, Compare, &str); 23] = {
+const COSTS: [(Part, &str, &str, Compare, &str); 24] = {
     use Compare::{Difference, Ratio};
     [
         (Part::Launch, "same_us", "us", Difference, "Launch, same arguments, {count} more allocations live"),
@@ -40,6 +40,7 @@ const COSTS: [(Part, &str, &str, Compare, &str); 23] = {
         (Part::Memory, "small_bytes", "B", Difference, "GPU memory for each buffer of 1000 B"),
         (Part::Memory, "growth_mib", "MiB", Difference, "GPU memory gained over {count} allocate-free pairs"),
         (Part::SmallBuffers, KERNEL_MS, "ms", Ratio, "Random reads from 600 buffers under 2 MiB"),
+        (Part::Tagged, KERNEL_MS, "ms", Ratio, "`{program}` on tagged buffers"),
         (Part::Heap, KERNEL_MS, "ms", Ratio, "In-kernel `malloc` and `free` by 100,000 threads"),
     ]
 };
