@@ -127,10 +127,9 @@ pub enum Neighbours {
     Any,
     /// Nothing that a 32-bit index reaches. This is told only of a pointer into its middle.
     OutOfReach,
-    /// Objects that CUDA placed, which kernels can look up.
-    Chunks,
-    /// Those of its window, whose list may tell of other times than the launch's.
-    Tagged(Gaps),
+    /// Objects that kernels can look up, though the tables may tell of other times than the launch's.
+    /// The gaps are endless only for a pointer to the start of a window's one live object.
+    Chunks(Gaps),
     /// Objects that kernels cannot tell from the space between them: a pool's, or a graph's allocations that overlap.
     Pooled(Gaps),
 }

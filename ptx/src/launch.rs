@@ -3,7 +3,7 @@
 //! The host does all the arithmetic that does not depend on the thread, so that a hot check only
 //! compares a register with constants.
 
-use gpusafe_plan::Neighbours;
+use gpusafe_plan::{Gaps, Neighbours};
 use gpusafe_uapi::address::class_of;
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,8 @@ struct Pointer {
     at: u32,
     /// Likewise for [`Layout::zone`].
     zone: Option<u32>,
+    /// Its bounds go on to other functions, which have no zone.
+    is_passed: bool,
     limits: Vec<(Limit, u32)>,
 }
 
@@ -93,12 +95,13 @@ impl Layout {
     }
 
     /// Makes room for the base and size of the pointer at `param`, if there is any.
-    pub(crate) fn add_pointer(&mut self, param: u32) {
+    pub(crate) fn add_pointer(&mut self, param: u32, is_passed: bool) {
         if let Some(at) = self.reserve(16, self.room) {
             self.pointers.push(Pointer {
                 param,
                 at,
                 zone: None,
+                is_passed,
                 limits: Vec::new(),
             });
         }
@@ -140,7 +143,9 @@ impl Layout {
             .iter()
             .filter(|(known, _)| known.subject.bytes() == limit.subject.bytes());
         let room = if alike.count() < most {
-            self.room.min(MAX_LIMIT_BYTES)
+            let zones = self.pointers.iter().filter(|own| own.zone.is_some());
+            self.room
+                .min(zones.fold(MAX_LIMIT_BYTES, |bytes, _| bytes + 16))
         } else {
             0
         };
@@ -176,24 +181,34 @@ impl Layout {
                 Resolved::Unknown => return None,
             };
             let neighbours = resolved.neighbours();
-            let is_asked = match neighbours {
+            // Other functions would judge a tagged one by its window's list alone.
+            let needs_mark = pointer.is_passed && size > 1 && class_of(base).is_some();
+            let is_sure = match neighbours {
+                Neighbours::Pooled(_) => is_unbiased(pointer.param),
+                Neighbours::Chunks(_) if needs_mark => false,
+                Neighbours::Chunks(Gaps::ENDLESS) => true,
                 // A variant that doubts all pointers tells these apart well enough.
-                Neighbours::Chunks | Neighbours::Tagged(_) => self.vouched,
+                Neighbours::Chunks(_) => self.vouched && is_unbiased(pointer.param),
+                _ if !self.vouched && pointer.zone.is_none() => false,
+                Neighbours::OutOfReach => true,
+                Neighbours::Any => is_beyond_doubt(value, (base, size), resolve),
+            };
+            // An odd base tells `verdict` that the host gave these bounds, and doubts them.
+            let is_marked = match neighbours {
+                _ if is_sure => false,
+                _ if self.vouched => return None,
+                // That leaves these no bounds. Lookups, which read the shadow, can judge them.
+                Neighbours::Pooled(_) if size <= 1 => return None,
                 Neighbours::Pooled(_) => true,
+                Neighbours::Chunks(_) => needs_mark,
                 Neighbours::Any | Neighbours::OutOfReach => false,
             };
-            let is_sure = is_beyond_doubt(value, (base, size), neighbours, resolve)
-                || (is_asked && is_unbiased(pointer.param));
-            if self.vouched && !is_sure {
-                return None;
-            }
-            // An odd base tells `verdict` to doubt the root, also in the functions that it is passed to.
-            let mark = u64::from(!is_sure && matches!(neighbours, Neighbours::Pooled(_))) & !base;
-            put(pointer.at, 8, [base + mark, size.saturating_sub(mark)])?;
+            let mark = u64::from(is_marked) & !base;
+            put(pointer.at, 8, [base + mark, size - mark])?;
             if let Some(at) = pointer.zone {
                 let zone = match neighbours {
                     _ if is_sure => [0, u64::MAX],
-                    Neighbours::Tagged(gaps) | Neighbours::Pooled(gaps) => {
+                    Neighbours::Chunks(gaps) | Neighbours::Pooled(gaps) => {
                         let (below, above) = (u64::from(gaps.below), u64::from(gaps.above));
                         [base.wrapping_sub(below), below + size + above]
                     }
@@ -214,14 +229,10 @@ impl Layout {
 fn is_beyond_doubt(
     pointer: u64,
     (base, size): (u64, u64),
-    neighbours: Neighbours,
     resolve: &mut dyn FnMut(u64) -> Resolved,
 ) -> bool {
-    match neighbours {
-        Neighbours::Chunks | Neighbours::Tagged(_) | Neighbours::Pooled(_) => return false,
-        Neighbours::OutOfReach => return true,
-        Neighbours::Any if base == 0 => return pointer == 0,
-        Neighbours::Any => {}
+    if base == 0 {
+        return pointer == 0;
     }
     let end = base.saturating_add(size);
     // Where objects touch, the start of one is the end of the other.
@@ -354,9 +365,8 @@ mod tests {
                 .find(|&(base, size)| (base..base + size).contains(&address));
             found.map_or(Resolved::Unknown, |(base, size)| Resolved::live(base, size))
         };
-        let mut vouches = |pointer, base, size| {
-            is_beyond_doubt(pointer, (base, size), Neighbours::Any, &mut resolve)
-        };
+        let mut vouches =
+            |pointer, base, size| is_beyond_doubt(pointer, (base, size), &mut resolve);
         assert_eq!(
             objects.map(|(base, size)| vouches(base, base, size)),
             [false, false, true]

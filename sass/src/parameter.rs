@@ -381,11 +381,10 @@ impl Parameter {
     }
 }
 
-/// Where kernels can look the neighbours up, they need no gaps.
 fn gaps_of(resolved: Resolved) -> Gaps {
     match resolved.neighbours() {
-        Neighbours::Tagged(gaps) | Neighbours::Pooled(gaps) => gaps,
-        Neighbours::Any | Neighbours::OutOfReach | Neighbours::Chunks => Gaps::ENDLESS,
+        Neighbours::Chunks(gaps) | Neighbours::Pooled(gaps) => gaps,
+        Neighbours::Any | Neighbours::OutOfReach => Gaps::ENDLESS,
     }
 }
 

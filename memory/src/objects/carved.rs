@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gpusafe_plan::Resolved;
+use gpusafe_plan::{Gaps, Neighbours, Resolved};
 use gpusafe_stacks::StackId;
 use gpusafe_uapi::device::shadow::{BIAS_BYTES, GRANULE_BYTES};
 
@@ -124,10 +124,18 @@ impl Registry {
         let unchanged = self.carved.owner(pointer).is_some_and(|object| {
             object.is_live() && object.id <= self.known_to_graphs && !self.is_kept(object)
         });
-        if unchanged {
-            self.resolve(pointer)
-        } else {
-            self.resolve_whole(pointer)
+        if !unchanged {
+            return self.resolve_whole(pointer);
+        }
+        let resolved = self.resolve(pointer);
+        // The gaps may hold released objects that the graph still uses.
+        let keeps = |pool: &Object| self.shadows.keeps(pool.base, &pool.extent);
+        match resolved.neighbours() {
+            Neighbours::Pooled(gaps) if self.owner(pointer).is_some_and(keeps) => {
+                let least = Gaps::both(self.tables.pool_gap());
+                resolved.among(Neighbours::Pooled(gaps.min(least)))
+            }
+            _ => resolved,
         }
     }
 

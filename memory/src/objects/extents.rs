@@ -4,7 +4,7 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Range;
 
 use gpusafe_plan::{Gaps, Neighbours, Resolved};
-use gpusafe_uapi::device::shadow::{BIAS_BYTES, GRANULE_BYTES};
+use gpusafe_uapi::device::shadow::BIAS_BYTES;
 
 use super::lists::hull;
 use super::{INDEX_REACH, Object, Source};
@@ -98,9 +98,9 @@ impl Extents {
         object.extent.contains(&address).then_some(object)
     }
 
-    /// The object that a pointer argument is meant for. If the objects may be the `chunks` of an array,
-    /// a pointer to the very start of one is in doubt too: `chunk - first` often is that.
-    pub fn resolve(&self, pointer: u64, chunks: bool) -> Resolved {
+    /// The object that a pointer argument is meant for. One to its very start may be `chunk - first` for
+    /// another, here or beyond the `known` addresses. Without any, no program is taken to pass such.
+    pub fn resolve(&self, pointer: u64, known: Option<Range<u64>>) -> Resolved {
         let Some(object) = self.owner(pointer) else {
             return Resolved::Unknown;
         };
@@ -121,46 +121,48 @@ impl Extents {
         let resolved = bounds.as_ref().map_or(object.resolved(), |bounds| {
             Resolved::live(bounds.start, bounds.end - bounds.start)
         });
-        let gaps = || self.gaps(bounds.unwrap_or(object.base..object.base));
         // The nodes of a graph overlap from the start, so those get the bounds of all instead.
-        let is_inside = is_part && object.is_live() && object.source != Source::Graph;
+        let is_inside = is_part && bounds.is_some() && object.source != Source::Graph;
         resolved.among(if pointer == object.base {
-            match chunks.then(gaps).filter(|&gaps| gaps != Gaps::ENDLESS) {
+            let gaps = known.map(|known| self.gaps(bounds.unwrap_or(pointer..pointer), known));
+            match gaps.filter(|&gaps| gaps != Gaps::ENDLESS) {
                 Some(gaps) if is_part => Neighbours::Pooled(gaps),
-                Some(_) => Neighbours::Chunks,
+                Some(gaps) => Neighbours::Chunks(gaps),
                 None => Neighbours::Any,
             }
         } else if is_inside && pointer < object.end() {
             // A pool need not tell of all its objects.
-            Neighbours::Pooled(gaps().min(Gaps::both(Gaps::side(GRANULE_BYTES))))
+            Neighbours::Pooled(Gaps::both(0))
         } else {
             Neighbours::Any
         })
     }
 
-    /// How far the next live objects are from `bounds`.
-    fn gaps(&self, bounds: Range<u64>) -> Gaps {
-        fn gap<'a>(
-            side: impl Iterator<Item = (&'a u64, &'a Object)>,
-            distance: impl Fn(&Object) -> u64,
-        ) -> u32 {
+    /// How far the next live objects are from `bounds`, or else the ends of `known`.
+    fn gaps(&self, bounds: Range<u64>, known: Range<u64>) -> Gaps {
+        fn next<'a>(side: impl Iterator<Item = (&'a u64, &'a Object)>) -> Option<&'a Object> {
             /// After so many freed objects, the next counts as live.
             const MAX_FREED: usize = 16;
             let mut side = side.map(|(_, other)| other).enumerate();
             let next = side.find(|(passed, other)| other.is_live() || *passed == MAX_FREED);
-            match next.map(|(_, other)| distance(other)) {
-                Some(bytes @ ..INDEX_REACH) => Gaps::side(bytes),
-                _ => u32::MAX,
-            }
+            next.map(|(_, other)| other)
         }
+        let first = next(self.0.range(..bounds.start).rev()).map_or(0, Object::end);
+        let last = next(self.0.range(bounds.end..)).map_or(u64::MAX, |other| other.base);
+        let side = |bytes| match bytes {
+            ..INDEX_REACH => Gaps::side(bytes),
+            _ => u32::MAX,
+        };
         Gaps {
-            below: gap(self.0.range(..bounds.start).rev(), |other| {
-                other.distance(bounds.start)
-            }),
-            above: gap(self.0.range(bounds.end..), |other| {
-                other.distance(bounds.end)
-            }),
+            below: side(bounds.start.saturating_sub(first.max(known.start))),
+            above: side(last.min(known.end).saturating_sub(bounds.end)),
         }
+    }
+
+    /// The addresses from the first object's extent to the last one's.
+    pub fn span(&self) -> Option<Range<u64>> {
+        let (first, last) = (self.iter().next()?, self.0.values().next_back()?);
+        Some(first.base..last.extent.end)
     }
 
     /// The object that ends where `pointer` starts `object`, or that `pointer` is just short of.

@@ -75,7 +75,9 @@ impl Registry {
             (Some(all), _) if base != pointer => Resolved::live(all.start, all.end - all.start),
             (_, Neighbours::Pooled(_)) if self.tables.is_strict => resolved.among(Neighbours::Any),
             // Kernels can look up the others, which have entries of their own.
-            (None, Neighbours::Pooled(_)) if base == pointer => resolved.among(Neighbours::Chunks),
+            (None, Neighbours::Pooled(gaps)) if base == pointer => {
+                resolved.among(Neighbours::Chunks(gaps))
+            }
             _ => resolved,
         }
     }

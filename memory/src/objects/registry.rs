@@ -403,7 +403,8 @@ impl Registry {
     /// The object that a pointer argument is meant for.
     #[inline]
     pub fn resolve(&self, pointer: u64) -> Resolved {
-        match self.carved.resolve(pointer, self.has_chunks) {
+        let pool = self.has_chunks.then(|| self.owner(pointer)).flatten();
+        match (self.carved).resolve(pointer, pool.map(|pool| pool.base..pool.end())) {
             Resolved::Unknown => self.resolve_whole(pointer),
             part if self.tables.is_strict => part.among(Neighbours::Any),
             // It may be a biased pointer to a live one, which only the shadow tells from a stale one.
@@ -438,7 +439,7 @@ impl Registry {
             Some(None) => Resolved::dead(0),
             None => self.among_nodes(
                 pointer,
-                self.foreign.resolve(pointer, true),
+                self.foreign.resolve(pointer, Some(0..u64::MAX)),
                 |range, own| {
                     (self.foreign.within(&range)).any(|other| other.is_live() && other.base != own)
                 },

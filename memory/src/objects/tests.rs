@@ -187,14 +187,12 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
     }
     let live = |offset, size| Resolved::live(pool + offset, size);
     assert_eq!(registry.resolve(pool), live(0, 256));
-    let inside = |offset, size, below| {
-        live(offset, size).among(Neighbours::Pooled(Gaps { below, above: 128 }))
-    };
-    assert_eq!(registry.resolve(pool + 260), inside(256, 100, 0));
+    let inside = |offset, size| live(offset, size).among(Neighbours::Pooled(Gaps::both(0)));
+    assert_eq!(registry.resolve(pool + 260), inside(256, 100));
     // An end pointer and a 1-based one may be meant for either neighbour.
     assert_eq!(
         [256, 252].map(|offset| registry.resolve(pool + offset)),
-        [live(0, 356), inside(0, 356, 128)]
+        [live(0, 356), inside(0, 356)]
     );
     let whole = Resolved::Live {
         base: pool,
@@ -231,21 +229,21 @@ fn the_start_of_a_chunk_is_in_doubt_beyond_the_gaps_to_the_next_live_ones() {
     let gaps = |below, above| Neighbours::Pooled(Gaps { below, above });
     assert_eq!(around(&registry, 1024), Neighbours::Any);
     registry.has_chunks = true;
-    let (endless, long) = (u32::MAX, 197_452);
+    let (long, rest) = (197_452, 848_568);
     assert_eq!(
         [0, 1024, 2048, FAR].map(|offset| around(&registry, offset)),
-        [(endless, 24), (24, 0), (24, long), (long, endless)].map(|(a, b)| gaps(a, b))
+        [(0, 24), (24, 0), (24, long), (long, rest)].map(|(a, b)| gaps(a, b))
     );
 
     let freed = State::Freed(StackId::default());
     registry.release(pool + 1024, freed);
-    assert_eq!(around(&registry, 0), gaps(endless, 1048));
+    assert_eq!(around(&registry, 0), gaps(0, 1048));
     assert_eq!(
         registry.resolve(pool + 1024),
         Resolved::dead(pool + 1024).among(gaps(24, 1024))
     );
     registry.release_all(pool + 1..pool + FAR + 1, freed);
-    assert_eq!(around(&registry, 0), Neighbours::Any);
+    assert_eq!(around(&registry, 0), gaps(0, (1 << 20) - 1000));
     registry.tables.is_strict = true;
     assert_eq!(around(&registry, 1024), Neighbours::Any);
 }
@@ -259,7 +257,9 @@ fn the_start_of_any_object_that_cuda_placed_is_in_doubt_beside_another() {
             registry.resolve(HOST).neighbours()
         };
         assert_eq!(add(&mut registry, HOST), Neighbours::Any);
-        assert_eq!(add(&mut registry, HOST + 1024), Neighbours::Chunks);
+        let (below, above) = (u32::MAX, 512);
+        let chunks = Neighbours::Chunks(Gaps { below, above });
+        assert_eq!(add(&mut registry, HOST + 1024), chunks);
     }
 }
 

@@ -39,23 +39,27 @@ fn surroundings(range: &Range<u64>) -> Range<u64> {
 }
 
 impl Window {
-    /// The live object that `address` is in or near, or else the freed one that it is in.
+    /// How many live objects lie below `address`, and the one that it is in or near.
+    #[inline]
+    fn locate(&self, address: u64) -> (usize, Option<&Live>) {
+        let below = (self.live).partition_point(|own| own.extent_end + REACH <= address);
+        let own = self.live.get(below);
+        (below, own.filter(|own| own.base < address + REACH))
+    }
+
+    /// That live object, or else the freed one that `address` is in.
     #[inline]
     pub fn owner(&self, address: u64) -> Option<&Object> {
-        let mut freed = None;
-        for object in (self.records).overlapping_from_last(address - REACH..address + REACH) {
-            if object.is_live() {
-                return Some(object);
-            }
-            freed = freed.or(object.extent.contains(&address).then_some(object));
-        }
-        freed
+        let (_, own) = self.locate(address);
+        own.map_or_else(
+            || self.records.owner(address),
+            |own| self.records.at(own.base),
+        )
     }
 
     #[inline]
     pub fn resolve(&self, pointer: u64) -> Resolved {
-        let below = (self.live).partition_point(|own| own.extent_end + REACH <= pointer);
-        let own = (self.live.get(below)).filter(|own| own.base < pointer + REACH);
+        let (below, own) = self.locate(pointer);
         let (base, end, resolved) = match own {
             Some(&Live { base, end, .. }) => (base, end, Resolved::live(base, end - base)),
             None => {
@@ -70,11 +74,11 @@ impl Window {
         let before = below.checked_sub(1).map(|index| self.live[index].end);
         let after = (self.live.get(below + usize::from(own.is_some()))).map(|next| next.base);
         if (before, after, pointer) == (None, None, base) {
-            return resolved;
+            return resolved.among(Neighbours::Chunks(Gaps::ENDLESS));
         }
         let first = before.unwrap_or(self.entry.base - REACH);
         let last = after.unwrap_or(self.entry.base + self.entry.size + REACH);
-        resolved.among(Neighbours::Tagged(Gaps {
+        resolved.among(Neighbours::Chunks(Gaps {
             below: Gaps::side(base - first),
             above: Gaps::side(last - end),
         }))

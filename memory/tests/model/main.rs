@@ -23,7 +23,7 @@ use gpusafe_memory::heap::{Heap, Notice, Request, Settings, Suspect, When};
 use gpusafe_memory::objects::{INITIAL_TABLE_BYTES, Registry, Source, State, TableWriter};
 use gpusafe_memory::timeline::Timeline;
 use gpusafe_mmu::{Allocator, Error, Guard, Policy};
-use gpusafe_plan::Resolved;
+use gpusafe_plan::{Neighbours, Resolved};
 use gpusafe_stacks::StackId;
 use gpusafe_uapi::address::table_index;
 use gpusafe_uapi::device::shadow::UNIT_BYTES;
@@ -150,8 +150,9 @@ impl Rig {
         });
     }
 
+    /// The pointer's object, whatever lies around that.
     fn resolve(&self, pointer: u64) -> Resolved {
-        self.objects.read().resolve(pointer)
+        self.objects.read().resolve(pointer).among(Neighbours::Any)
     }
 
     fn launch(&mut self, number: usize, used: Use) {

@@ -3,6 +3,7 @@
 
 use gpusafe_memory::heap::When;
 use gpusafe_plan::{Gaps, Neighbours, Resolved};
+use gpusafe_uapi::address::{class_of, slot_bytes};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -94,25 +95,21 @@ impl Program {
         self.hand_over(index, stream);
         let used @ Use { base, size, .. } = self.live[index].used;
         for pointer in [base - 8, base, base + size / 2, base + size] {
-            let Resolved::Live {
-                base: found,
-                size: bytes,
-                neighbours,
-            } = self.rig.resolve(pointer)
-            else {
-                panic!("{pointer:#x} is in no live object");
+            assert_eq!(self.rig.resolve(pointer), Resolved::live(base, size));
+            let objects = self.rig.objects.read();
+            let Neighbours::Chunks(gaps) = objects.resolve(pointer).neighbours() else {
+                continue;
             };
-            assert_eq!((found, bytes), (base, size));
-            if let Neighbours::Tagged(gaps) = neighbours {
-                let zone = base - u64::from(gaps.below)..base + size + u64::from(gaps.above);
-                let all = self.live.iter().map(|other| other.used);
-                let mut inside =
-                    all.filter(|own| own.base < zone.end && zone.start < own.base + own.size);
-                assert!(
-                    inside.all(|own| own.base == base)
-                        && gaps.min(Gaps::both(256)) == Gaps::both(256)
-                );
-            }
+            assert_eq!(gaps.min(Gaps::both(256)), Gaps::both(256));
+            let zone = base - u64::from(gaps.below)..base + size + u64::from(gaps.above);
+            let others = self.live.iter().map(|other| other.used);
+            let mut inside =
+                others.filter(|own| own.base < zone.end && zone.start < own.base + own.size);
+            // Endless gaps reach into other slots, which lie at random.
+            let is_apart = |own: Use| {
+                gaps == Gaps::ENDLESS && (own.base ^ base) >= slot_bytes(class_of(base).unwrap())
+            };
+            assert!(inside.all(|own| own.base == base || is_apart(own)));
         }
         match self.random.random_range(0..4) {
             0 => {}

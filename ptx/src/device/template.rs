@@ -60,7 +60,7 @@ impl Flag {
     pub const AMBIGUOUS: u32 = 16;
     pub const FATAL: u32 = 32;
     pub const GIVEN: u32 = 64;
-    /// The pointer was looked up, or is in the middle of a pool's object. So it may be meant for another.
+    /// The pointer was looked up, or the host doubts it. So it may be meant for another.
     pub const BIASED: u32 = 128;
     /// The host has said that the pointer cannot be meant for anything else at this address.
     pub const IN_ZONE: u32 = 256;

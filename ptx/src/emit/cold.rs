@@ -145,20 +145,11 @@ impl Writer<'_, '_, '_> {
                 .code
                 .compute(64, "sub.s64", format_args!("{}, {distance}", bounds.base));
         }
-        let given = matches!(check.root, Root::Param { offset, .. } if self.layout.bounds(offset).is_some());
-        let zone = match check.root {
-            Root::Param { offset, .. } if trust(check) == device::Root::Pointer => {
-                self.layout.zone(offset)
-            }
-            _ => None,
-        };
-        let in_zone = zone.map(|at| {
-            let Bounds { base, size } = self.given_bounds(at);
-            let offset = (self.code).compute(64, "sub.s64", format_args!("{address}, {base}"));
-            let in_zone = self.code.predicate();
-            emit!(self.code, "setp.lt.u64 {in_zone}, {offset}, {size};");
-            in_zone
-        });
+        let params = self.given_params(check.root);
+        let given = params.is_some();
+        let in_zone = params
+            .filter(|_| trust(check) == device::Root::Pointer)
+            .and_then(|params| self.in_zone(&params, &bounds, &address));
         let failed = Failed {
             site: self.subject.sites.get(&id).copied().unwrap_or_default(),
             address: &address,
@@ -180,6 +171,45 @@ impl Writer<'_, '_, '_> {
             fatal,
         };
         call(self.library, &mut self.code.text, &failed);
+    }
+
+    /// The offsets of the parameters that `root` is, or chooses between, if the host gives the bounds of all.
+    fn given_params(&self, root: Root) -> Option<Vec<u32>> {
+        let sources = self.analysis.roots.sources([root]);
+        let given = sources.into_iter().map(|source| match source {
+            Root::Param { offset, .. } => self.layout.bounds(offset).map(|_| offset),
+            _ => None,
+        });
+        given
+            .collect::<Option<Vec<_>>>()
+            .filter(|all| !all.is_empty())
+    }
+
+    /// A predicate: `address` is in the zone of each of `params` that has these `bounds`.
+    fn in_zone(&mut self, params: &[u32], bounds: &Bounds, address: &str) -> Option<String> {
+        /// Each adds to the cold path of every access.
+        const MAX_CHOICES: usize = 4;
+        (params.len() <= MAX_CHOICES).then_some(())?;
+        let places = |&param: &u32| Some((self.layout.bounds(param)?, self.layout.zone(param)?));
+        let places = params.iter().map(places).collect::<Option<Vec<_>>>()?;
+        let (all, one) = (self.code.predicate(), self.code.predicate());
+        // A choice may also be of no pointer.
+        emit!(self.code, "setp.ne.u64 {all}, {}, 0;", bounds.base);
+        for (own, zone) in places {
+            let Bounds { base, size } = self.given_bounds(zone);
+            let offset = (self.code).compute(64, "sub.s64", format_args!("{address}, {base}"));
+            emit!(self.code, "setp.lt.u64 {one}, {offset}, {size};");
+            if params.len() > 1 {
+                let own = self.given_bounds(own).base;
+                emit!(
+                    self.code,
+                    "setp.ne.or.u64 {one}, {own}, {}, {one};",
+                    bounds.base
+                );
+            }
+            emit!(self.code, "and.pred {all}, {all}, {one};");
+        }
+        Some(all)
     }
 
     /// Writes an instruction that gives zeros, and does nothing, if `lost` is set.

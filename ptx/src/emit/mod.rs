@@ -101,10 +101,11 @@ impl Subject<'_, '_> {
         } else {
             Vec::new()
         };
+        let leaving = analysis.roots.sources(passed.iter().map(|&(root, _)| root));
         let fetches = Fetches::new(analysis, self.needs(checked).into_iter().chain(passed));
         for root in &fetches.roots {
             if let Root::Param { offset, .. } = *root {
-                layout.add_pointer(offset);
+                layout.add_pointer(offset, leaving.contains(root));
             }
         }
         let names_launch =

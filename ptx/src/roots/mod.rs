@@ -164,6 +164,22 @@ impl Roots {
         self.merge_inputs.get(&merge).map_or(&[], Vec::as_slice)
     }
 
+    /// `roots`, with each merge replaced by those that it chooses between.
+    pub fn sources(&self, roots: impl IntoIterator<Item = Root>) -> Vec<Root> {
+        let (mut pending, mut sources) = (Vec::from_iter(roots), Vec::new());
+        let mut seen = rustc_hash::FxHashSet::default();
+        while let Some(root) = pending.pop() {
+            match root {
+                _ if !seen.insert(root) => {}
+                Root::Merge { value, .. } => {
+                    pending.extend(self.merge_inputs(value).iter().flatten())
+                }
+                _ => sources.push(root),
+            }
+        }
+        sources
+    }
+
     fn trace(&self, tracer: &Tracer<'_, '_>, access: &Access<'_>) -> Option<Provenance> {
         let value = tracer.flow.ssa.operand(access.inst, &access.base);
         let traced = match (value, access.space) {

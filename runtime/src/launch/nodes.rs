@@ -13,7 +13,7 @@ use crate::cuda::driver::{cuGraphExecKernelNodeSetParams_v2, cuGraphKernelNodeGe
 use crate::cuda::{
     ContextHandle, Function, GraphExec, KernelNodeParams, LaunchAttribute, Node, get,
 };
-use crate::history::{Invocation, Pointers};
+use crate::history::{Invocation, PADDING, Pointers};
 use crate::modules::Reads;
 use crate::modules::{Choice, Entry, Kernel, is_device_updatable};
 use gpusafe_memory::objects::Extents;
@@ -131,8 +131,10 @@ impl KernelNode {
                     cluster_blocks: cluster.map_or(0, LaunchAttribute::cluster_blocks),
                 };
                 let (context, mut internal) = (context?, Vec::new());
+                // Other graphs' nodes may lie around these, but have padding too.
+                let known = allocations.span().map(|all| all.start - PADDING..all.end);
                 arguments.choose(&entry, &context, shape, 0, &mut |pointer| {
-                    let resolved = allocations.resolve(pointer, true);
+                    let resolved = allocations.resolve(pointer, known.clone());
                     internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
                     resolved
                 });
@@ -192,16 +194,16 @@ impl KernelNode {
         launches: &Launches,
         exec: GraphExec,
         context: &Context,
-        anything_ended: bool,
+        bounds_changed: bool,
         position: u64,
     ) {
         let Some(binding) = &mut self.binding else {
             return;
         };
         let objects = launches.objects.read();
-        // A dead pointer can come alive without anything ending: a graph allocates it again.
+        // A dead pointer can come alive without any bounds changing: a graph allocates it again.
         let holds = |&(pointer, was): &(u64, Resolved)| {
-            !anything_ended && !matches!(was, Resolved::Dead { base: 1.., .. })
+            !bounds_changed && !matches!(was, Resolved::Dead { base: 1.., .. })
                 || objects.resolve_for_graph(pointer) == was
         };
         let heap = binding.context.heap_address.load(Ordering::Acquire);

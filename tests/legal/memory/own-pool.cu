@@ -86,7 +86,33 @@ void spaced(int count, int stride) {
     }
 }
 
+__global__ void flagged(int *biased, int first, const char *flag, const int *wanted) {
+    if (wanted[threadIdx.x] == 0) biased[first + int(threadIdx.x)] += *flag + 1;
+}
+
+// Small chunks come and go, and each is reached from the released one below it.
+void in_turn(int *pool) {
+    int *next = pool + 32, *zeros = device_array<int>(32);
+    CHECK(cudaMemset(pool, 0, 4096));
+    gpusafe_register(pool + 512, 1);
+    for (int *chunk : {pool, next, pool, next}) {
+        gpusafe_register(chunk, 128);
+        int *other = chunk == pool ? next : pool;
+        passed<<<1, 32>>>(other, chunk - other);
+        passed<<<1, 32>>>(other + 31, chunk - other - 31);
+        flagged<<<1, 32>>>(other, chunk - other, (char *)(pool + 512), zeros);
+        gpusafe_release(chunk);
+        // This has the shadow painted while both are released.
+        loaded<<<1, 1>>>(device_copy(&zeros, 1), 0);
+    }
+    printf("%d\n", read_back(next));
+}
+
 int main() {
+    in_turn(device_array<int>(1024));
+    int *tagged;
+    for (int i = 0; i < 300; i++) CHECK(cudaMallocAsync(&tagged, 4096, 0));
+    in_turn(tagged);
     for (int stride : {384, 100'000, 256, 251, 250}) spaced(250, stride);
     for (int before : {0, 256}) {
         chunked(before, {0, 256, 512, 768, 1024});

@@ -133,18 +133,9 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
     ));
     asm.flag_if(flag::DOUBTFUL, !known);
     asm.if_any(known, |asm| {
-        weigh_gaps(job, known, asm);
-        asm.mov_pair(X, number(job.options.metadata_address));
-        let fields = [
-            (strict, offset_of!(TablesHeader, strict)),
-            (pools, offset_of!(TablesHeader, pools)),
-            (gap, offset_of!(TablesHeader, pool_gap)),
-        ];
-        asm.add_all(fields.map(|(result, field)| encode::load_global(result, 4, X, field)));
         asm.has_flag(sure, flag::DOUBTFUL);
         asm.set(sure, !sure);
         asm.has_flag(narrow, flag::NARROW);
-
         asm.compare_pair(
             P,
             Z,
@@ -154,6 +145,16 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
         );
         asm.clear_if(P, !sure);
         asm.flag_if(flag::NOT_UNTRACKED, P);
+
+        weigh_gaps(job, known, sure, asm);
+        asm.has_flag(narrow, flag::NARROW);
+        asm.mov_pair(X, number(job.options.metadata_address));
+        let fields = [
+            (strict, offset_of!(TablesHeader, strict)),
+            (pools, offset_of!(TablesHeader, pools)),
+            (gap, offset_of!(TablesHeader, pool_gap)),
+        ];
+        asm.add_all(fields.map(|(result, field)| encode::load_global(result, 4, X, field)));
         asm.add(encode::compare(
             P,
             strict,
@@ -163,7 +164,9 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
         ));
         asm.flag_if(flag::NOT_OTHER, P);
 
-        // Only a 64-bit offset can be meant to reach another part of a pool, and none lies in the gap.
+        // A wide offset can be meant for another part of a pool, but none lies in the gap of a live one.
+        asm.compare_pair(CARRY, ROOT, Compare::Equal, pair(ROOT_END), Combine::ALONE);
+        asm.add(encode::mov(gap, imm(0)).when(CARRY));
         asm.compare_pair(P, Z, Compare::AtMost, single(gap), Combine::Or(P));
         weigh_wrap(asm);
         asm.add(encode::set_predicate(P, Predicate::TRUE).when(narrow));
@@ -185,7 +188,7 @@ fn weigh_root(job: &Job<'_>, asm: &mut Assembler) {
 
 /// Beyond the gaps around the root, the pointer may be a biased one: its offset then counts as wide.
 /// Within them a freed root is believed, since a free reaches the tables later than the launch's bounds.
-fn weigh_gaps(job: &Job<'_>, known: Predicate, asm: &mut Assembler) {
+fn weigh_gaps(job: &Job<'_>, known: Predicate, sure: Predicate, asm: &mut Assembler) {
     let (freed, beyond) = (Q, P);
     asm.compare_pair(P, ADDRESS, Compare::Less, pair(ROOT), Combine::ALONE);
     asm.add_all([
@@ -195,13 +198,12 @@ fn weigh_gaps(job: &Job<'_>, known: Predicate, asm: &mut Assembler) {
     ]);
     asm.compare_pair(beyond, Z, Compare::AtLeast, single(X), Combine::And(beyond));
     asm.add(encode::and(FLAGS, FLAGS, imm(!flag::NARROW)).when(beyond));
-    asm.has_flag(freed, flag::DOUBTFUL);
     asm.compare_pair(
         freed,
         ROOT,
         Compare::Equal,
         pair(ROOT_END),
-        Combine::And(!freed),
+        Combine::And(sure),
     );
     asm.clear_if(freed, beyond);
     asm.flag_if(flag::NOT_AROUND | flag::NOT_IN_WINDOW, freed);
