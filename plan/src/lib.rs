@@ -128,7 +128,7 @@ pub enum Neighbours {
     /// Nothing that a 32-bit index reaches. This is told only of a pointer into its middle.
     OutOfReach,
     /// Objects that kernels can look up, though the tables may tell of other times than the launch's.
-    /// The gaps are endless only for a pointer to the start of a window's one live object.
+    /// The gaps are endless only for a pointer to the start of an object that has no live one beside it in its window.
     Chunks(Gaps),
     /// Objects that kernels cannot tell from the space between them: a pool's, or a graph's allocations that overlap.
     Pooled(Gaps),
@@ -158,7 +158,7 @@ impl Gaps {
     /// What a side that ends after so many `bytes` is given as.
     #[inline]
     pub fn side(bytes: u64) -> u32 {
-        u32::try_from(bytes).map_or(u32::MAX - 1, |bytes| bytes.min(u32::MAX - 1))
+        u32::try_from(bytes).unwrap_or(u32::MAX).min(u32::MAX - 1)
     }
 
     /// The narrower on each side.

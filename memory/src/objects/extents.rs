@@ -99,7 +99,7 @@ impl Extents {
     }
 
     /// The object that a pointer argument is meant for. One to its very start may be `chunk - first` for
-    /// another, here or beyond the `known` addresses. Without any, no program is taken to pass such.
+    /// another, here or beyond the `known` addresses. With `None`, such a pointer is trusted.
     pub fn resolve(&self, pointer: u64, known: Option<Range<u64>>) -> Resolved {
         let Some(object) = self.owner(pointer) else {
             return Resolved::Unknown;

@@ -101,11 +101,11 @@ void in_turn(int *pool) {
         passed<<<1, 32>>>(other, chunk - other);
         passed<<<1, 32>>>(other + 31, chunk - other - 31);
         flagged<<<1, 32>>>(other, chunk - other, (char *)(pool + 512), zeros);
+        printf("%d\n", read_back(chunk));
         gpusafe_release(chunk);
         // This has the shadow painted while both are released.
         loaded<<<1, 1>>>(device_copy(&zeros, 1), 0);
     }
-    printf("%d\n", read_back(next));
 }
 
 int main() {
