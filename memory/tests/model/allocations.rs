@@ -19,10 +19,11 @@ fn small_blocks_take_what_cuda_would_and_all_have_exact_bounds() {
     let blocks = Vec::from_iter((0..COUNT).map(|_| rig.allocate(256, None)));
     assert!(rig.physical_bytes() <= COUNT * 512 + 4 * MIB);
     for &base in blocks.iter().step_by(997) {
-        assert_eq!(rig.resolve(base + 256), Resolved::live(base, 256));
+        let resolved = rig.resolve(base + 256);
+        assert_eq!(resolved.among(Neighbours::Any), Resolved::live(base, 256));
         // The first has guard pages, and so lies at random.
-        let others = rig.objects.read().resolve(base).neighbours();
-        assert_eq!(matches!(others, Neighbours::Chunks(_)), base != blocks[0]);
+        let is_chunk = matches!(resolved.neighbours(), Neighbours::Chunks(_));
+        assert_eq!(is_chunk, base != blocks[0]);
         assert!(
             rig.is_allowed(base + 255)
                 && !rig.is_allowed(base + 256)

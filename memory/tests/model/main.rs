@@ -23,7 +23,7 @@ use gpusafe_memory::heap::{Heap, Notice, Request, Settings, Suspect, When};
 use gpusafe_memory::objects::{INITIAL_TABLE_BYTES, Registry, Source, State, TableWriter};
 use gpusafe_memory::timeline::Timeline;
 use gpusafe_mmu::{Allocator, Error, Guard, Policy};
-use gpusafe_plan::{Neighbours, Resolved};
+use gpusafe_plan::{Gaps, Neighbours, Resolved};
 use gpusafe_stacks::StackId;
 use gpusafe_uapi::address::table_index;
 use gpusafe_uapi::device::shadow::UNIT_BYTES;
@@ -150,9 +150,13 @@ impl Rig {
         });
     }
 
-    /// The pointer's object, whatever lies around that.
+    /// A tagged object that is alone in its window counts as one with guard pages: the start of either is trusted.
     fn resolve(&self, pointer: u64) -> Resolved {
-        self.objects.read().resolve(pointer).among(Neighbours::Any)
+        let resolved = self.objects.read().resolve(pointer);
+        match resolved.neighbours() {
+            Neighbours::Chunks(Gaps::ENDLESS) => resolved.among(Neighbours::Any),
+            _ => resolved,
+        }
     }
 
     fn launch(&mut self, number: usize, used: Use) {

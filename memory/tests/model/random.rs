@@ -95,9 +95,9 @@ impl Program {
         self.hand_over(index, stream);
         let used @ Use { base, size, .. } = self.live[index].used;
         for pointer in [base - 8, base, base + size / 2, base + size] {
-            assert_eq!(self.rig.resolve(pointer), Resolved::live(base, size));
-            let objects = self.rig.objects.read();
-            let Neighbours::Chunks(gaps) = objects.resolve(pointer).neighbours() else {
+            let resolved = self.rig.objects.read().resolve(pointer);
+            assert_eq!(resolved.among(Neighbours::Any), Resolved::live(base, size));
+            let Neighbours::Chunks(gaps) = resolved.neighbours() else {
                 continue;
             };
             assert_eq!(gaps.min(Gaps::both(256)), Gaps::both(256));
