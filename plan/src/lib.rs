@@ -134,6 +134,17 @@ pub enum Neighbours {
     Pooled(Gaps),
 }
 
+impl Neighbours {
+    /// How far they are, if the host has measured that.
+    #[inline]
+    pub fn gaps(self) -> Option<Gaps> {
+        match self {
+            Self::Chunks(gaps) | Self::Pooled(gaps) => Some(gaps),
+            Self::Any | Self::OutOfReach => None,
+        }
+    }
+}
+
 /// The bytes on each side of an object that no live one has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gaps {

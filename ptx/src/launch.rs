@@ -206,13 +206,13 @@ impl Layout {
             let mark = u64::from(is_marked) & !base;
             put(pointer.at, 8, [base + mark, size - mark])?;
             if let Some(at) = pointer.zone {
-                let zone = match neighbours {
+                let zone = match neighbours.gaps() {
                     _ if is_sure => [0, u64::MAX],
-                    Neighbours::Chunks(gaps) | Neighbours::Pooled(gaps) => {
+                    Some(gaps) => {
                         let (below, above) = (u64::from(gaps.below), u64::from(gaps.above));
                         [base.wrapping_sub(below), below + size + above]
                     }
-                    _ => [0, 0],
+                    None => [0, 0],
                 };
                 put(at, 8, zone)?;
             }

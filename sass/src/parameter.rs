@@ -7,7 +7,7 @@
 
 use std::ops::{BitOr, Range};
 
-use gpusafe_plan::{Gaps, Launch, Neighbours, Param, Resolved};
+use gpusafe_plan::{Gaps, Launch, Param, Resolved};
 use gpusafe_uapi::device::{ADDRESS_LIMIT, NULL_BYTES};
 use smallvec::SmallVec;
 
@@ -382,10 +382,7 @@ impl Parameter {
 }
 
 fn gaps_of(resolved: Resolved) -> Gaps {
-    match resolved.neighbours() {
-        Neighbours::Chunks(gaps) | Neighbours::Pooled(gaps) => gaps,
-        Neighbours::Any | Neighbours::OutOfReach => Gaps::ENDLESS,
-    }
+    resolved.neighbours().gaps().unwrap_or(Gaps::ENDLESS)
 }
 
 /// Gives `put` the start and end of what the roots of `group` point into: in order, apart, and as many
