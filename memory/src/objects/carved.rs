@@ -12,18 +12,22 @@ impl Registry {
     /// Adds a pooled object, if it lies in a live one, in place of those that it overlaps.
     pub fn carve(&mut self, base: u64, size: u64, allocated: StackId) {
         let holds = |pool: &&Object| size != 0 && pool.is_live() && pool.holds(base, size);
-        let Some(pool) = self.owner(base).filter(holds).map(|pool| pool.base) else {
+        let Some(pool) = self.owner(base).filter(holds) else {
             return;
         };
+        let (bytes, pool) = (pool.extent.clone(), pool.base);
         let mut object = Object::new(base, size, Source::Pooled, allocated);
         self.admit(&mut object);
         self.uncarve(object.extent.clone());
         self.tables.announce_pools(self.gap_around(&object));
         self.shadows.add_pool(pool);
         self.shadows.change(pool, &object.extent);
+        // It narrows the gaps around its neighbours, which graphs may have been given.
+        let is_given =
+            |other: &Object| self.is_known_to_graphs(other) && bytes.contains(&other.base);
+        let neighbours = self.carved.neighbours(&object.extent);
+        self.bounds_epoch += u64::from(neighbours.into_iter().flatten().any(is_given));
         self.carved.insert(object);
-        // It narrows the gaps around those that graphs were given.
-        self.bounds_epoch += u64::from(self.has_chunks && self.known_to_graphs != 0);
     }
 
     /// The kernels' least gap between live objects, once `object` is one of them.

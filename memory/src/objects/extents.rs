@@ -99,8 +99,8 @@ impl Extents {
     }
 
     /// The object that a pointer argument is meant for. One to its very start may be `chunk - first` for
-    /// another, here or beyond the `known` addresses. With `None`, such a pointer is trusted.
-    pub fn resolve(&self, pointer: u64, known: Option<Range<u64>>) -> Resolved {
+    /// another, here or beyond the `known` addresses.
+    pub fn resolve(&self, pointer: u64, known: impl FnOnce() -> Range<u64>) -> Resolved {
         let Some(object) = self.owner(pointer) else {
             return Resolved::Unknown;
         };
@@ -124,11 +124,10 @@ impl Extents {
         // The nodes of a graph overlap from the start, so those get the bounds of all instead.
         let is_inside = is_part && bounds.is_some() && object.source != Source::Graph;
         resolved.among(if pointer == object.base {
-            let gaps = known.map(|known| self.gaps(bounds.unwrap_or(pointer..pointer), known));
-            match gaps.filter(|&gaps| gaps != Gaps::ENDLESS) {
-                Some(gaps) if is_part => Neighbours::Pooled(gaps),
-                Some(gaps) => Neighbours::Chunks(gaps),
-                None => Neighbours::Any,
+            match self.gaps(bounds.unwrap_or(pointer..pointer), known()) {
+                Gaps::ENDLESS => Neighbours::Any,
+                gaps if is_part => Neighbours::Pooled(gaps),
+                gaps => Neighbours::Chunks(gaps),
             }
         } else if is_inside && pointer < object.end() {
             // A pool need not tell of all its objects.
@@ -138,8 +137,8 @@ impl Extents {
         })
     }
 
-    /// How far the next live objects are from `bounds`, or else the ends of `known`.
-    fn gaps(&self, bounds: Range<u64>, known: Range<u64>) -> Gaps {
+    /// The next live objects below and above `bounds`.
+    pub(super) fn neighbours(&self, bounds: &Range<u64>) -> [Option<&Object>; 2] {
         fn next<'a>(side: impl Iterator<Item = (&'a u64, &'a Object)>) -> Option<&'a Object> {
             /// After so many freed objects, the next counts as live.
             const MAX_FREED: usize = 16;
@@ -147,8 +146,17 @@ impl Extents {
             let next = side.find(|(passed, other)| other.is_live() || *passed == MAX_FREED);
             next.map(|(_, other)| other)
         }
-        let first = next(self.0.range(..bounds.start).rev()).map_or(0, Object::end);
-        let last = next(self.0.range(bounds.end..)).map_or(u64::MAX, |other| other.base);
+        [
+            next(self.0.range(..bounds.start).rev()),
+            next(self.0.range(bounds.end..)),
+        ]
+    }
+
+    /// How far those are from `bounds`, or else the ends of `known`.
+    fn gaps(&self, bounds: Range<u64>, known: Range<u64>) -> Gaps {
+        let [below, above] = self.neighbours(&bounds);
+        let first = below.map_or(0, Object::end);
+        let last = above.map_or(u64::MAX, |other| other.base);
         let side = |bytes| match bytes {
             ..INDEX_REACH => Gaps::side(bytes),
             _ => u32::MAX,

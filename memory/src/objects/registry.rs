@@ -73,8 +73,6 @@ pub struct Registry {
     /// Each lies inside a live object of the other kinds.
     pub(super) carved: Extents,
     pub(super) former_parts: Former,
-    /// The program itself has told of some, and may index those as a whole. It never does so with a framework's.
-    pub has_chunks: bool,
     /// The pools' shadow memory.
     pub shadows: Shadows,
     /// The last id of an object that a graph may have been given.
@@ -105,7 +103,6 @@ impl Registry {
             former: Former::default(),
             carved: Extents::default(),
             former_parts: Former::default(),
-            has_chunks: false,
             clusters: BTreeMap::new(),
             freed_nodes: FxHashMap::default(),
             shadows: Shadows::default(),
@@ -403,8 +400,8 @@ impl Registry {
     /// The object that a pointer argument is meant for.
     #[inline]
     pub fn resolve(&self, pointer: u64) -> Resolved {
-        let pool = self.has_chunks.then(|| self.owner(pointer)).flatten();
-        match (self.carved).resolve(pointer, pool.map(|pool| pool.base..pool.end())) {
+        let pool = || (self.owner(pointer)).map_or(0..0, |pool| pool.base..pool.end());
+        match self.carved.resolve(pointer, pool) {
             Resolved::Unknown => self.resolve_whole(pointer),
             part if self.tables.is_strict => part.among(Neighbours::Any),
             // It may be a biased pointer to a live one, which only the shadow tells from a stale one.
@@ -439,7 +436,7 @@ impl Registry {
             Some(None) => Resolved::dead(0),
             None => self.among_nodes(
                 pointer,
-                self.foreign.resolve(pointer, Some(0..u64::MAX)),
+                self.foreign.resolve(pointer, || 0..u64::MAX),
                 |range, own| {
                     (self.foreign.within(&range)).any(|other| other.is_live() && other.base != own)
                 },

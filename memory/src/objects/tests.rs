@@ -186,13 +186,17 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
         registry.carve(pool + offset, size, StackId::default());
     }
     let live = |offset, size| Resolved::live(pool + offset, size);
-    assert_eq!(registry.resolve(pool), live(0, 256));
     let inside = |offset, size| live(offset, size).among(Neighbours::Pooled(Gaps::both(0)));
+    assert_eq!(registry.resolve(pool), inside(0, 256));
+    let rest = Neighbours::Pooled(Gaps {
+        below: 0,
+        above: 4096 - 356,
+    });
     assert_eq!(registry.resolve(pool + 260), inside(256, 100));
     // An end pointer and a 1-based one may be meant for either neighbour.
     assert_eq!(
         [256, 252].map(|offset| registry.resolve(pool + offset)),
-        [live(0, 356), inside(0, 356)]
+        [live(0, 356).among(rest), inside(0, 356)]
     );
     let whole = Resolved::Live {
         base: pool,
@@ -204,7 +208,11 @@ fn pooled_objects_have_their_own_bounds_and_die_with_the_pool() {
     let freed = State::Freed(StackId::default());
     assert!(registry.release(pool, freed).unwrap().is_live());
     assert!(!registry.release(pool, freed).unwrap().is_live());
-    assert_eq!(registry.resolve(pool), Resolved::dead(pool));
+    let rest = Neighbours::Pooled(Gaps {
+        below: 0,
+        above: 256,
+    });
+    assert_eq!(registry.resolve(pool), Resolved::dead(pool).among(rest));
     assert_eq!(registry.resolve(pool + 8), Resolved::Unknown);
 
     free(&mut registry, pool);
@@ -227,8 +235,6 @@ fn the_start_of_a_chunk_is_in_doubt_beyond_the_gaps_to_the_next_live_ones() {
     }
     let around = |registry: &Registry, offset| registry.resolve(pool + offset).neighbours();
     let gaps = |below, above| Neighbours::Pooled(Gaps { below, above });
-    assert_eq!(around(&registry, 1024), Neighbours::Any);
-    registry.has_chunks = true;
     let (long, rest) = (197_452, 848_568);
     assert_eq!(
         [0, 1024, 2048, FAR].map(|offset| around(&registry, offset)),
@@ -246,6 +252,24 @@ fn the_start_of_a_chunk_is_in_doubt_beyond_the_gaps_to_the_next_live_ones() {
     assert_eq!(around(&registry, 0), gaps(0, (1 << 20) - 1000));
     registry.tables.is_strict = true;
     assert_eq!(around(&registry, 1024), Neighbours::Any);
+}
+
+#[test]
+fn a_new_chunk_has_graphs_checked_again_only_beside_one_that_they_may_hold() {
+    let (mut registry, _) = registry();
+    let stack = StackId::default();
+    let (pool, other) = (HOST, HOST + (1 << 20));
+    for base in [pool, other] {
+        registry.insert(Object::new(base, 1 << 20, Source::Managed, stack));
+    }
+    registry.carve(pool, 256, stack);
+    registry.show_to_graphs(false);
+    let changed = [other, pool + 4096, pool + 8192, pool + 1024].map(|base| {
+        let before = registry.bounds_epoch();
+        registry.carve(base, 256, stack);
+        registry.bounds_epoch() != before
+    });
+    assert_eq!(changed, [false, true, false, true]);
 }
 
 #[test]
@@ -416,12 +440,16 @@ fn only_pools_get_a_shadow_and_it_ends_with_them() {
 fn a_graph_keeps_the_bytes_that_its_objects_had() {
     let (mut registry, pool) = with_pool();
     let live = |size| Resolved::live(pool, size);
+    let first = |size: u32| {
+        let (below, above) = (0, 4096 - size);
+        live(size.into()).among(Neighbours::Pooled(Gaps { below, above }))
+    };
     let freed = State::Freed(StackId::default());
     registry.carve(pool, 800, StackId::default());
     registry.release(pool, freed);
     registry.carve(pool, 400, StackId::default());
     registry.show_to_graphs(false);
-    assert_eq!(registry.resolve_for_graph(pool), live(400));
+    assert_eq!(registry.resolve_for_graph(pool), first(400));
 
     let endings = registry.bounds_epoch();
     registry.release(pool, freed);
@@ -430,7 +458,7 @@ fn a_graph_keeps_the_bytes_that_its_objects_had() {
     registry.carve(pool, 8, StackId::default());
     registry.show_to_graphs(false);
     assert_eq!(registry.resolve_for_graph(pool), live(4096));
-    assert_eq!(registry.resolve(pool), live(8));
+    assert_eq!(registry.resolve(pool), first(8));
 }
 
 #[test]

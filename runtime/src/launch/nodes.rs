@@ -132,9 +132,10 @@ impl KernelNode {
                 };
                 let (context, mut internal) = (context?, Vec::new());
                 // Other graphs' nodes may lie around these, but have padding too.
-                let known = allocations.span().map(|all| all.start - PADDING..all.end);
+                let known =
+                    || (allocations.span()).map_or(0..0, |all| all.start - PADDING..all.end);
                 arguments.choose(&entry, &context, shape, 0, &mut |pointer| {
-                    let resolved = allocations.resolve(pointer, known.clone());
+                    let resolved = allocations.resolve(pointer, known);
                     internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
                     resolved
                 });

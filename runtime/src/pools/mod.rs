@@ -64,21 +64,7 @@ fn range(address: u64, size: u64) -> Range<u64> {
     address..address.saturating_add(size)
 }
 
-/// Adds an object that the program itself tells of.
 fn register(pools: &Pools, address: u64, size: u64) {
-    pools.objects.write().has_chunks = true;
-    carve(pools, address, size);
-}
-
-/// Adds one of a framework's arrays.
-pub fn register_array(address: u64, size: u64) {
-    enter(|pools| {
-        pools.objects.write().tables.open_gaps();
-        carve(pools, address, size);
-    });
-}
-
-fn carve(pools: &Pools, address: u64, size: u64) {
     let stack = gpusafe_stacks::capture_script();
     pools.shadow.want();
     let mut objects = pools.objects.write();

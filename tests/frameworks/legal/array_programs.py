@@ -1,5 +1,5 @@
 # CuPy's pool with threads, streams, graphs and limits; Numba kernels with shared and local arrays;
-# training in JAX, with its tuning and its graphs.
+# training in JAX, with its tuning and its graphs; biased pointers to its arrays.
 #
 # needs: cupy
 # args: pool
@@ -19,6 +19,11 @@
 # needs: jax
 # args: training
 # extra-seconds: 30
+# checked: some
+#
+# case: jax-chunks
+# needs: jax cupy
+# args: chunks
 # checked: some
 
 import functools
@@ -140,4 +145,21 @@ def training():
     print(jax.devices()[0].memory_stats()["bytes_limit"] > 0, os.environ.get("XLA_FLAGS"))
 
 
-{"pool": pool, "kernels": kernels, "training": training}[sys.argv[1]]()
+def chunks():
+    import cupy
+    import jax.numpy as jnp
+
+    body = "int thread = threadIdx.x; all[first + thread] = thread;"
+    source = f'extern "C" __global__ void number(int *all, int first) {{ {body} }}'
+    number = cupy.RawKernel(source, "number")
+    parts = [jnp.full(size, -1).block_until_ready() for size in [100, 256] * 20]
+    # Each pointer is the very start of the lowest array.
+    lowest = min(part.unsafe_buffer_pointer() for part in parts)
+    for part in parts:
+        first = (part.unsafe_buffer_pointer() - lowest) // 4
+        number((1,), (part.size,), (np.uint64(lowest), np.int32(first)))
+    cupy.cuda.Device().synchronize()
+    show("chunks", parts)
+
+
+{"pool": pool, "kernels": kernels, "training": training, "chunks": chunks}[sys.argv[1]]()

@@ -18,7 +18,7 @@ use crate::frameworks::vtable::Slot;
 use crate::frameworks::with_memory;
 use crate::memory::{MEMORY, Memory, fills};
 use crate::modules::tuning::TUNING;
-use crate::pools::{gpusafe_release_v1, register_array};
+use crate::pools::{gpusafe_register_v1, gpusafe_release_v1};
 use gpusafe_memory::objects::Source;
 
 pub const LIBRARY: &str = "xla_cuda_plugin.so";
@@ -60,7 +60,7 @@ unsafe extern "C-unwind" fn allocate(this: Pointer, align: u64, size: u64, how: 
         transmute::<usize, Allocate>(ALLOCATE.load(Ordering::Acquire))(this, align, size, how)
     };
     if is_for_arrays(address) {
-        register_array(address, size);
+        gpusafe_register_v1(address, size);
         if_filling(|memory| fills::lent_for_next_work(memory, address..address + size));
     }
     address
