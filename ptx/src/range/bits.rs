@@ -42,10 +42,17 @@ impl Symbolic<'_> {
                 .filter(|&count| count < ty.bits)
         };
         let result = match (opcode, count(&amount)) {
+            // The sign of an index that is shifted left, as a signed division by a power of two takes it.
+            ("bfe", Some(bit)) if is_signed(ty) => {
+                let length = self.operand(inst, 3, 32)?;
+                (count(&length)? == 1).then_some(())?;
+                let natural = self.prove(&value.poly, block)?;
+                let below = self.prove(&(power(bit) - 1 - &value.poly), block)?;
+                (value.join(&length, Poly::ZERO).needing(&natural)).needing(&below)
+            }
             ("bfe", low) => {
                 let length = self.operand(inst, 3, 32)?;
-                let high = Some(low? + count(&length)?)
-                    .filter(|&high| high <= ty.bits && !is_signed(ty))?;
+                let high = Some(low? + count(&length)?).filter(|&high| high <= ty.bits)?;
                 self.field(&value, low?, high, ty.bits)
                     .needing(&length.needs)
             }

@@ -57,6 +57,8 @@ pub enum Clause {
     Edge(BlockId, BlockId),
     /// A predicate from before the test has this value.
     Earlier(ValueId, bool),
+    /// It cannot have that value. Triton writes such guards for the padding of a row.
+    Never,
 }
 
 impl Symbolic<'_> {
@@ -143,6 +145,7 @@ impl Symbolic<'_> {
                     let bit = self.register_at_entry(predicate).poly;
                     Some(vec![if holds { bit - 1 } else { -bit }.into()])
                 }
+                Clause::Never => Some(vec![Poly::from(-1).into()]),
             };
             for fact in facts.unwrap_or_default() {
                 let is_false = self.atoms().is_natural(&(-&fact.poly - 1));
@@ -217,6 +220,7 @@ impl Symbolic<'_> {
                 }
                 && !is("xor");
             match instruction.opcode {
+                "mov" if certain && self.truth(id) == Some(!holds) => clauses.push(Clause::Never),
                 "mov" => follow(1, holds, certain),
                 "not" => follow(1, !holds, certain),
                 "and" | "or" => (1..=2).for_each(|index| follow(index, holds, both)),
@@ -254,7 +258,7 @@ impl Symbolic<'_> {
     }
 
     /// The value of a predicate that is set to a constant.
-    fn truth(&self, id: ValueId) -> Option<bool> {
+    pub fn truth(&self, id: ValueId) -> Option<bool> {
         let instruction = &self.analysis.body[self.analysis.flow.ssa.defining(id)?];
         let constant = instruction
             .operands

@@ -31,7 +31,8 @@ impl Symbolic<'_> {
         if matches!(self.scope, Scope::Loop(_)) && self.is_fixed(inst) {
             return self.repeated(inst, id);
         } else if let Some(ring) = Ring::decode(body, instruction) {
-            return self.ring(inst, ring, bits);
+            let value = self.ring(inst, ring, bits)?;
+            return Some(self.narrowed(value, bits));
         }
         let destination = instruction.operands.first()?;
         let whole = destination
@@ -146,6 +147,16 @@ impl Symbolic<'_> {
             bytes: bytes.try_into().ok()?,
             signed,
         }))
+    }
+
+    /// `value` without its terms beyond `bits`, if it then always fits. Compilers leave the bits that
+    /// will be cut off out of a remainder's mask.
+    pub(super) fn narrowed(&mut self, value: Value, bits: u32) -> Value {
+        let (low, high) = (value.poly).partition(|_, factor| factor.trailing_zeros() < bits);
+        let is_better = !value.poly.is_lost()
+            && !high.is_zero()
+            && (self.fits_anywhere(&low, bits)).is_some_and(|needs| needs.conditions().is_empty());
+        if is_better { value.with(low) } else { value }
     }
 
     /// A result of type `ty` in a register of `bits`, which may be wider.

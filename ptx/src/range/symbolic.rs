@@ -288,6 +288,7 @@ impl<'s> Symbolic<'s> {
             };
             return value.with(constant.into());
         }
+        let value = &self.narrowed(value.clone(), bits);
         let exact = if signed {
             let fitting = self.fits_anywhere(&value.poly, bits).or_else(|| {
                 let context = self.context(block);

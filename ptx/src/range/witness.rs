@@ -11,11 +11,14 @@ use super::program::{LaunchValue, Program};
 use super::symbolic::Symbolic;
 use crate::access::{AccessId, Condition};
 use crate::analysis::Analysis;
-use crate::flow::BlockId;
+use crate::flow::{BlockId, ValueId};
+use crate::ir::Operand;
 use crate::roots::Root;
 
 /// Later accesses are seldom the first thread's for sure.
 const MAX_ACCESSES: usize = 32;
+/// How many levels of `and`, `or` and `not` a predicate is followed through.
+const MAX_DEPTH: u32 = 4;
 
 impl Symbolic<'_> {
     /// By the offset of a parameter, a test for its first access that can have one.
@@ -47,8 +50,7 @@ impl Symbolic<'_> {
             ..
         } = self.analysis;
         let access = &accesses[id];
-        let is_plain = body[access.inst].guard.is_none()
-            && matches!(access.condition, Condition::Always)
+        let is_plain = matches!(access.condition, Condition::Always)
             && matches!(body[access.inst].opcode, "ld" | "st" | "atom" | "red");
         let address = is_plain.then(|| self.term(access.inst, &access.base, 64))??;
         let pointer = self.launch_value(LaunchValue::Param {
@@ -58,9 +60,13 @@ impl Symbolic<'_> {
         });
         let distance = address.with(&address.poly + access.offset - pointer);
         let mut facts = vec![distance.with(-&distance.poly), distance];
+        if let Some(guard) = body[access.inst].guard {
+            let predicate = flow.ssa.read(access.inst, guard.register)?;
+            facts.extend(self.grounds(predicate, !guard.negated, MAX_DEPTH)?);
+        }
         let mut block = flow.cfg.block_of(access.inst);
         while let Some(parent) = flow.dominators.parent(block) {
-            facts.push(self.way_in(parent, block)?);
+            facts.extend(self.way_in(parent, block)?);
             block = parent;
         }
         let mut conditions = Vec::new();
@@ -72,29 +78,48 @@ impl Symbolic<'_> {
         Program::compile(self.atoms(), &[test])
     }
 
-    /// Not negative only if a thread goes on from `parent` to `block`.
-    fn way_in(&mut self, parent: BlockId, block: BlockId) -> Option<Value> {
+    /// Values of which none is negative only if a thread goes on from `parent` to `block`.
+    fn way_in(&mut self, parent: BlockId, block: BlockId) -> Option<Vec<Value>> {
         let Analysis { flow, body, .. } = self.analysis;
         let successors = &flow.cfg[parent].successors;
         successors.contains(&block).then_some(())?;
         let mut last = flow.cfg[parent].last().map(|last| &body[last]).into_iter();
         if !last.any(|last| last.is_terminator() && last.guard.is_some()) {
-            return (successors.len() == 1).then(Value::default);
+            return (successors.len() == 1).then(Vec::new);
         }
         let (predicate, holds) = self.edge_predicate(parent, block)?;
+        self.grounds(predicate, holds, MAX_DEPTH)
+    }
+
+    /// Likewise, only if `predicate` has the value `holds`.
+    fn grounds(&mut self, predicate: ValueId, holds: bool, depth: u32) -> Option<Vec<Value>> {
+        let Analysis { flow, body, .. } = self.analysis;
+        if let Some(truth) = self.truth(predicate) {
+            return (truth == holds).then(Vec::new);
+        }
         let inst = flow.ssa.defining(predicate)?;
-        let test = &body[inst];
-        let is_plain = test.opcode == "setp"
-            && test.guard.is_none()
-            && matches!(&test.operands[..], [result, _, _] if result.register().is_some());
-        let comparison = self.comparison(inst, holds).filter(|_| is_plain)?;
-        let Relation::Below(least) = comparison.relation else {
-            return None;
+        let mut of = |source: &Operand<'_>, holds| {
+            let source = flow.ssa.read(inst, source.register()?)?;
+            self.grounds(source, holds, depth.checked_sub(1)?)
         };
-        let [low, high] =
-            (comparison.operands).map(|at| self.exact_operand(inst, at, comparison.ty));
-        let gap = high?.minus(&low?);
-        Some(gap.with(&gap.poly - least))
+        match (body[inst].opcode, &body[inst].operands[..], holds) {
+            ("not", [_, a], _) => of(a, !holds),
+            ("and", [_, a, b], true) | ("or", [_, a, b], false) => {
+                Some([of(a, holds)?, of(b, holds)?].concat())
+            }
+            ("setp", [Operand::Register(_), _, _], _) => {
+                let comparison = self.comparison(inst, holds)?;
+                let [low, high] =
+                    (comparison.operands).map(|at| self.exact_operand(inst, at, comparison.ty));
+                let gap = high?.minus(&low?);
+                match comparison.relation {
+                    Relation::Below(least) => Some(vec![gap.with(&gap.poly - least)]),
+                    Relation::Equal => Some(vec![gap.with(-&gap.poly), gap]),
+                    Relation::Unequal => None,
+                }
+            }
+            _ => None,
+        }
     }
 
     /// What `poly` is for the first thread, on the first trip of each loop.

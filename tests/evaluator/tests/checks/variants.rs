@@ -74,7 +74,7 @@ fn a_pointer_to_the_first_of_a_pools_chunks_is_held_to_it_only_if_it_is_surely_n
         let ptx = format!(
             ".version 8.0\n.target sm_90\n.address_size 64
             .entry k(.param .u64 out, .param .u32 first) {{
-                .reg .b64 %out, %at; .reg .b32 %thread, %index, %first, %word; .reg .pred %p;
+                .reg .b64 %out, %at; .reg .b32 %thread, %index, %first, %word; .reg .pred %p, %q;
                 ld.param.u64 %out, [out]; ld.param.u32 %first, [first];
                 mov.u32 %thread, %tid.x; add.s32 %index, %thread, %first;
                 {guard}
@@ -114,4 +114,31 @@ fn a_pointer_to_the_first_of_a_pools_chunks_is_held_to_it_only_if_it_is_surely_n
     // Only the launch for the first chunk sets the boundary.
     let boundary = "setp.gt.s32 %p, %index, 0; @%p bra REST; st.global.u32 [%out], 0; REST:";
     assert!(is_held(boundary, 0) && !is_held(boundary, 256));
+    // The same under a mask, as Triton writes it. The last store comes only after a guard on data.
+    let data = "ld.global.u32 %word, [64]; setp.gt.s32 %q, %word, 0;";
+    for (mask, is_sure) in [
+        ("", true),
+        ("setp.eq.s32 %p, %index, 0;", true),
+        ("setp.lt.s32 %q, %thread, 9; and.pred %p, %p, %q;", true),
+        ("setp.gt.s32 %q, %thread, 9; and.pred %p, %p, %q;", false),
+        ("and.pred %p, %p, %q;", false),
+        (
+            "not.pred %p, %p; or.pred %p, %p, %p; not.pred %p, %p;",
+            true,
+        ),
+        (
+            "not.pred %p, %p; or.pred %p, %p, %q; not.pred %p, %p;",
+            false,
+        ),
+        ("mov.pred %p, 0;", false),
+    ] {
+        let masked = format!(
+            "{data} setp.lt.s32 %p, %index, 1; {mask} @%p st.global.u32 [%out], 0; {data} @%q ret;"
+        );
+        assert_eq!(
+            [0, 256].map(|first| is_held(&masked, first)),
+            [is_sure, false],
+            "{mask}"
+        );
+    }
 }

@@ -32,7 +32,7 @@ fn kernel(body: &str) -> String {
         ".version 8.0\n.target sm_90\n.address_size 64
         .entry k(.param .u64 out, .param .u64 data, .param .u32 a, .param .u32 b, .param .u32 c) {{
             .reg .b32 %r<16>, %a, %b, %c, %t, %i, %n, %all, %x;
-            .reg .b64 %d<4>, %out, %data, %at; .reg .pred %p<4>;
+            .reg .b64 %d<4>, %out, %data, %at; .reg .b16 %h; .reg .pred %p<4>;
             ld.param.u64 %out, [out]; ld.param.u64 %data, [data];
             ld.param.u32 %a, [a]; ld.param.u32 %b, [b]; ld.param.u32 %c, [c];
             mov.u32 %t, %tid.x; mov.u32 %n, %ntid.x;

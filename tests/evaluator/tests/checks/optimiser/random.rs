@@ -43,7 +43,7 @@ const ARGUMENTS: [i32; 16] = [
 ];
 const INPUTS: [&str; 8] = ["%t", "%a", "%i", "%b", "%n", "%c", "%all", "%x"];
 /// Instructions that make `D` from registers `A` and `B`, a constant `K` and a count of bits `S`.
-const OPERATIONS: [&str; 37] = [
+const OPERATIONS: [&str; 40] = [
     "add.s32 D, A, K;",
     "add.s32 D, A, B;",
     "sub.s32 D, A, B;",
@@ -73,7 +73,10 @@ const OPERATIONS: [&str; 37] = [
     "shr.u32 D, A, S;",
     "shr.u32 D, A, B;",
     "bfe.u32 D, A, S, 3;",
+    "bfe.s32 D, A, S, 1;",
     "cvt.s32.s8 D, A;",
+    "and.b32 %r15, A, 248; sub.s32 %r15, A, %r15; cvt.s32.s8 D, %r15;",
+    "mad.lo.s32 %r15, B, 65536, A; cvt.u16.u32 %h, %r15; shr.s16 %h, %h, S; cvt.s32.s16 D, %h;",
     "cvt.u32.u16 D, A;",
     "selp.b32 D, A, B, P;",
     "@P add.s32 D, D, K;",
@@ -94,10 +97,11 @@ const STEPS: [&str; 8] = [
     "shl.b32 D, D, 1;",
 ];
 /// Ways to write at the index `A`, or through the moving pointer.
-const WRITES: [&str; 5] = [
+const WRITES: [&str; 6] = [
     "\nSTORE A\n",
     "mad.wide.u32 %at, A, 4, %out; st.global.u32 [%at+8], 1;",
     "mad.wide.s32 %at, A, 4, %out; @P st.global.u32 [%at], 1;",
+    "mov.pred %p3, 0; @P mov.pred %p3, -1; mad.wide.s32 %at, A, 4, %out; @%p3 st.global.u32 [%at], 1;",
     "mad.wide.s32 %at, A, 4, %out; st.global.u64 [%at], 1;",
     "mad.wide.s32 %d0, A, 4, %d0; st.global.u32 [%d0], 1;",
 ];

@@ -16,9 +16,14 @@ const GRID: &str = "mul.lo.s32 %r0, %a, %b; setp.ge.s32 %p0, %i, %r0; @%p0 bra E
     div.s32 %r1, %i, %a; mul.lo.s32 %r2, %r1, %a; sub.s32 %r2, %i, %r2;";
 
 /// Each follows [`GRID`].
-const SHAPES: [(&str, &str); 17] = [
+const SHAPES: [(&str, &str); 21] = [
     ("a guarded index", "STORE %i"),
     ("a padded row", "add.s32 %r3, %a, %c; mad.lo.s32 %r3, %r1, %r3, %r2;\nSTORE %r3"),
+    (
+        "a tile that is longer than its row",
+        "STORE %i\nmov.pred %p0, 0; @%p0 st.global.u32 [%at+400], 1;
+        mov.pred %p0, -1; @!%p0 st.global.u32 [%at+800], 1; @%p0 st.global.u32 [%at+4], 1;",
+    ),
     ("a transpose", "mad.lo.s32 %r3, %r2, %b, %r1;\nSTORE %r3"),
     (
         "a clamp",
@@ -43,6 +48,19 @@ const SHAPES: [(&str, &str); 17] = [
         "a division by a constant",
         "mul.hi.s32 %r3, %i, 1717986919; shr.u32 %r4, %r3, 31; shr.s32 %r3, %r3, 1;
         add.s32 %r3, %r3, %r4;\nSTORE %r3",
+    ),
+    (
+        "a signed division by a power of two",
+        "bfe.s32 %r3, %i, 21, 1; shr.u32 %r3, %r3, 30; add.s32 %r3, %i, %r3; shr.s32 %r3, %r3, 2;\nSTORE %r3",
+    ),
+    (
+        "a remainder that is right only in its low byte",
+        "add.s32 %r3, %t, 100000; and.b32 %r4, %r3, 252; sub.s32 %r3, %r3, %r4; cvt.s32.s8 %r3, %r3;\nSTORE %r3",
+    ),
+    (
+        "the same in a narrow register",
+        "add.s32 %r3, %t, 100000; and.b32 %r4, %r3, 65532; sub.s32 %r3, %r3, %r4;
+        cvt.u16.u32 %h, %r3; and.b16 %h, %h, -2; cvt.s32.s16 %r3, %h;\nSTORE %r3",
     ),
     ("a mask on data", "and.b32 %r3, %x, 3;\nSTORE %r3"),
     ("a lane", "and.b32 %r3, %t, 3; shl.b32 %r3, %r3, 1; or.b32 %r3, %r3, 1;\nSTORE %r3"),
