@@ -76,6 +76,8 @@ struct Busy {
     first: u64,
     /// The position after its last work.
     end: u64,
+    /// Likewise for its last kernel with checks.
+    checked_end: u64,
     /// Positions whose calls have not returned. CUDA may not have that work yet.
     queuing: SmallVec<[u64; 2]>,
     marks: VecDeque<(u64, Event)>,
@@ -86,13 +88,6 @@ impl Busy {
     /// CUDA has all its work before this position.
     fn submitted(&self) -> u64 {
         self.queuing.iter().copied().min().unwrap_or(self.end)
-    }
-
-    fn last(&self) -> Point {
-        Point {
-            stream: self.stream.id,
-            position: self.end,
-        }
     }
 
     fn is_in(&self, context: ContextHandle) -> bool {
@@ -117,6 +112,13 @@ struct State {
 impl State {
     fn has_passed(&self, point: Point) -> bool {
         (self.busy.get(&point.stream)).is_none_or(|busy| busy.first >= point.position)
+    }
+
+    fn precedes(&self, point: Point, stream: StreamId) -> bool {
+        let awaited = self.dependencies.get(&(stream, point.stream));
+        point.stream == stream
+            || awaited.is_some_and(|&position| position >= point.position)
+            || self.has_passed(point)
     }
 
     fn depend(&mut self, stream: StreamId, point: Point) {
@@ -146,6 +148,7 @@ pub struct Queuing<'a> {
     mark: bool,
     may_wait: bool,
     is_opaque: bool,
+    is_checked: bool,
 }
 
 impl Queuing<'_> {
@@ -176,6 +179,11 @@ impl Queuing<'_> {
     pub fn opaque(&mut self) {
         self.is_opaque = true;
     }
+
+    /// Notes that the work has checks, which may read the tables.
+    pub fn checked(&mut self) {
+        self.is_checked = true;
+    }
 }
 
 impl Drop for Queuing<'_> {
@@ -190,6 +198,9 @@ impl Drop for Queuing<'_> {
         }
         if let Some(busy) = state.busy.get_mut(&self.stream) {
             busy.queuing.retain(|position| *position != self.position);
+            if self.is_checked {
+                busy.checked_end = busy.checked_end.max(self.position + 1);
+            }
             busy.unmarked += 1;
             if self.mark || busy.unmarked >= MARK_EVERY {
                 self.timeline.read_marks(state, self.stream);
@@ -236,6 +247,7 @@ impl Timeline {
             anonymous: stream.handle == Stream::PER_THREAD,
             first: position,
             end: position,
+            checked_end: 0,
             queuing: SmallVec::new(),
             marks: VecDeque::new(),
             unmarked: 0,
@@ -249,6 +261,7 @@ impl Timeline {
             mark: false,
             may_wait: false,
             is_opaque: false,
+            is_checked: false,
         }
     }
 
@@ -259,24 +272,32 @@ impl Timeline {
 
     /// Whether whatever `stream` is given from now on runs after the work before `point`.
     pub fn precedes(&self, point: Point, stream: StreamId) -> bool {
-        let state = self.state.lock();
-        let awaited = state.dependencies.get(&(stream, point.stream));
-        point.stream == stream
-            || awaited.is_some_and(|&position| position >= point.position)
-            || state.has_passed(point)
+        self.state.lock().precedes(point, stream)
     }
 
     /// Whether it runs after all work so far.
     pub fn follows_all(&self, stream: StreamId) -> bool {
         self.poll();
-        let busy = self
-            .state
-            .lock()
-            .busy
-            .values()
-            .map(Busy::last)
-            .collect::<SmallVec<[_; 8]>>();
-        busy.into_iter().all(|point| self.precedes(point, stream))
+        self.follows(stream, |busy| busy.end)
+    }
+
+    /// Whether it is known to run after all kernels with checks so far.
+    pub fn follows_checked(&self, stream: StreamId) -> bool {
+        // Work that is still being queued may turn out to have some.
+        self.follows(stream, |busy| {
+            (busy.queuing.iter()).fold(busy.checked_end, |end, position| end.max(position + 1))
+        })
+    }
+
+    fn follows(&self, stream: StreamId, end: impl Fn(&Busy) -> u64) -> bool {
+        let state = self.state.lock();
+        state.busy.iter().all(|(&other, busy)| {
+            let point = Point {
+                stream: other,
+                position: end(busy),
+            };
+            state.precedes(point, stream)
+        })
     }
 
     /// Runs `wait`, which says whether the program has waited for all that `stream` was given.

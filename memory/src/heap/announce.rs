@@ -4,7 +4,7 @@ use gpusafe_mmu::Vmm;
 use gpusafe_uapi::device::Entry;
 
 use super::Heap;
-use super::free::{After, Freed, Pending};
+use super::free::{After, Freed};
 use crate::driver::StreamId;
 use crate::timeline::{Point, Queuing};
 
@@ -23,33 +23,59 @@ impl<V: Vmm> Heap<V> {
     }
 
     /// What `stream` must store before the launch that is `queuing`, so that its lookups find freed blocks
-    /// dead however far behind the GPU is. Nothing, unless it follows all earlier work.
+    /// dead however far behind the GPU is. The user is told if that cannot be done for all.
     pub fn announce_frees(&mut self, stream: StreamId, queuing: &mut Queuing<'_>) -> Vec<Store> {
-        let (launch, mut stores) = (queuing.position(), Vec::new());
-        let is_due = |pending: &Pending| match (&pending.freed, pending.after) {
-            (Freed::View(_), After::All(position) | After::Stream(Point { position, .. })) => {
-                position <= launch
-            }
-            _ => false,
-        };
-        let has_unstamped = self.objects.read().has_unstamped();
-        if !(has_unstamped || self.pending.iter().any(is_due)) || !self.timeline.follows_all(stream)
-        {
-            return stores;
+        let has_listed = self.objects.read().has_unsettled();
+        if !has_listed && self.pending.is_empty() {
+            return Vec::new();
         }
-        if has_unstamped {
+        // A kernel that can run beside it may still have to find them.
+        let stores = (self.timeline.follows_checked(stream)).then(|| self.stores_before(queuing));
+        if (has_listed && stores.is_none()) || self.has_unannounced(stream) {
+            self.shortfall(
+                "a kernel that loads a pointer to memory that was just freed may use it unseen",
+                "work from before the free may still run beside it",
+                "--blocking-launches catches that",
+            );
+        }
+        stores.unwrap_or_default()
+    }
+
+    /// Whether the next launch in `stream` may find a freed object with an entry of its own live.
+    fn has_unannounced(&self, stream: StreamId) -> bool {
+        self.pending.iter().any(|one| {
+            let is_told = |at: Point| at.stream == stream || self.timeline.precedes(at, stream);
+            !one.announced.is_some_and(is_told)
+                && match &one.freed {
+                    Freed::View(_) => true,
+                    Freed::Object(object) => !self.objects.read().is_tagged(object.base),
+                    Freed::Block(_) | Freed::Reading(_) => false,
+                }
+        })
+    }
+
+    fn stores_before(&mut self, queuing: &mut Queuing<'_>) -> Vec<Store> {
+        let (launch, mut stores) = (queuing.position(), Vec::new());
+        if self.objects.read().has_unstamped() {
             let mut objects = self.objects.write();
             let (offset, passed) = objects.tables.stamp_for_stream();
             objects.stamp(launch, passed & !Entry::UNSTAMPED);
             stores.push((offset as u64, passed));
         }
         let mut pending = std::mem::take(&mut self.pending);
-        let due = pending.iter_mut().filter(|one| is_due(one));
-        for Pending { after, freed } in due.take(MAX_ANNOUNCED) {
-            let Freed::View(view) = freed else { continue };
+        let due = pending.iter_mut().filter_map(|one| {
+            let (After::All(position) | After::Stream(Point { position, .. })) = one.after;
+            match (&one.freed, &mut one.announced) {
+                (Freed::View(view), announced @ None) if position <= launch => {
+                    Some((view, announced))
+                }
+                _ => None,
+            }
+        });
+        for (view, announced) in due.take(MAX_ANNOUNCED) {
             let owner = (self.objects.read().owner(view.address())).map(|own| (own.base, own.size));
             stores.extend(owner.map(|(base, size)| self.dead_entry(base, size)));
-            *after = After::Announcement(queuing.point());
+            *announced = Some(queuing.point());
             queuing.watch();
         }
         self.pending = pending;

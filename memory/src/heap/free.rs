@@ -38,8 +38,6 @@ pub enum After {
     Stream(Point),
     /// All work before this position.
     All(u64),
-    /// A launch that follows all of that, and before which its stream marks the object dead.
-    Announcement(Point),
 }
 
 pub enum Freed {
@@ -55,6 +53,8 @@ pub enum Freed {
 pub struct Pending {
     pub after: After,
     pub freed: Freed,
+    /// Work before which a stream marks the object dead. The free waits for that too.
+    pub announced: Option<Point>,
 }
 
 enum Held {
@@ -103,7 +103,9 @@ impl<V: Vmm> Heap<V> {
         let timeline = self.timeline.clone();
         let mut queuing = timeline.queue(stream);
         let point = queuing.point();
-        if !self.objects.read().is_tagged(object.base) && self.pending.len() < MAX_ANNOUNCED {
+        let is_announced =
+            !self.objects.read().is_tagged(object.base) && self.pending.len() < MAX_ANNOUNCED;
+        if is_announced {
             let (offset, value) = self.dead_entry(object.base, object.size);
             self.driver.store_in_tables(stream, offset, value);
             queuing.watch();
@@ -115,24 +117,30 @@ impl<V: Vmm> Heap<V> {
             self.pending.push_back(Pending {
                 after: After::Stream(point),
                 freed: Freed::Object(object),
+                announced: is_announced.then_some(point),
             });
         }
     }
 
     pub(super) fn defer(&mut self, after: After, freed: Freed) {
-        let pending = Pending { after, freed };
-        if self.has_passed(after) {
+        let pending = Pending {
+            after,
+            freed,
+            announced: None,
+        };
+        if self.has_passed(&pending) {
             self.finish(pending.freed);
         } else {
             self.pending.push_back(pending);
         }
     }
 
-    fn has_passed(&self, after: After) -> bool {
-        match after {
-            After::Stream(point) | After::Announcement(point) => self.timeline.has_passed(point),
+    fn has_passed(&self, pending: &Pending) -> bool {
+        let is_unused = match pending.after {
+            After::Stream(point) => self.timeline.has_passed(point),
             After::All(position) => position <= self.timeline.positions().settled(),
-        }
+        };
+        is_unused && (pending.announced).is_none_or(|launch| self.timeline.has_passed(launch))
     }
 
     /// Finishes the frees that the timeline is known to have passed.
@@ -172,7 +180,7 @@ impl<V: Vmm> Heap<V> {
     /// free that no other stream can wait for.
     pub fn holds_back(&mut self, source: &Source, size: u64) -> bool {
         let mut ordered = 0;
-        for Pending { after, freed } in &self.pending {
+        for Pending { after, freed, .. } in &self.pending {
             match (after, freed) {
                 (After::All(_), Freed::Object(_) | Freed::Block(_)) => return true,
                 (_, Freed::Object(object)) if matches!(object.source, Source::StreamOrdered(_)) => {
@@ -213,7 +221,7 @@ impl<V: Vmm> Heap<V> {
         // Finishing one may take others from the queue.
         let mut index = 0;
         while let Some(pending) = self.pending.get(index) {
-            if !self.has_passed(pending.after) {
+            if !self.has_passed(pending) {
                 index += 1;
             } else if let Some(pending) = self.pending.remove(index) {
                 let left = self.pending.len();

@@ -35,6 +35,8 @@ pub enum Work {
     Write(u64, Vec<u8>),
     Copy(u64, Range<u64>),
     Kernel(Use),
+    /// One that never reads the tables.
+    Unchecked(Use),
     /// A kernel that looks this address up, and must not be allowed it.
     Dangling(u64),
     /// Each recording of an event has a number.

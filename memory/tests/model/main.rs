@@ -160,7 +160,8 @@ impl Rig {
     }
 
     fn launch(&mut self, number: usize, used: Use) {
-        let _queuing = self.timeline.queue(stream(number));
+        let mut queuing = self.timeline.queue(stream(number));
+        queuing.checked();
         self.gpu.state().push(stream(number), Work::Kernel(used));
     }
 
@@ -168,6 +169,7 @@ impl Rig {
     fn launch_with_lookups(&mut self, number: usize, work: Work) {
         let timeline = self.timeline.clone();
         let mut queuing = timeline.queue(stream(number));
+        queuing.checked();
         self.heap.poll();
         for (offset, value) in self.heap.announce_frees(stream(number).id, &mut queuing) {
             self.gpu.store_in_tables(stream(number), offset, value);
@@ -231,9 +233,13 @@ impl Rig {
             return false;
         };
         match work {
-            Work::Kernel(used) => {
+            Work::Kernel(used) | Work::Unchecked(used) => {
                 for address in [used.base, used.base + used.size - 1] {
-                    assert!(self.is_allowed(address), "the tables condemn {used:x?}");
+                    let is_checked = matches!(work, Work::Kernel(_));
+                    assert!(
+                        !is_checked || self.is_allowed(address),
+                        "the tables condemn {used:x?}"
+                    );
                     let found = self.gpu.swap(address, used.stamp);
                     assert!(
                         !used.reads || found == Some(used.stamp),

@@ -114,7 +114,7 @@ impl Program {
         match self.random.random_range(0..4) {
             0 => {}
             1 => {
-                // Only a launch that follows all work can tell of frees.
+                // Only a launch that follows all checked ones can tell of frees.
                 let others = (0..STREAMS).filter(|_| self.random.random_ratio(3, 4));
                 others.for_each(|other| self.rig.order(other, stream));
                 return self.rig.launch_with_lookups(stream, Work::Kernel(used));
@@ -124,7 +124,7 @@ impl Program {
         // An unchecked kernel's arguments may hold a word that it ignores.
         let ignored = self.live.choose(&mut self.random).unwrap().used.base;
         let kernel = self.random.random_range(0..1000);
-        (self.rig).launch_unchecked(stream, kernel, &[base, ignored], Work::Kernel(used));
+        (self.rig).launch_unchecked(stream, kernel, &[base, ignored], Work::Unchecked(used));
     }
 
     fn free(&mut self, index: usize) {

@@ -8,7 +8,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::framework::Framework;
-use crate::gpu::Work;
+use crate::gpu::{Use, Work};
 use crate::page_tables::MIB;
 use crate::{GPU, GUARDS, Rig, TAGS};
 
@@ -58,6 +58,39 @@ fn a_lookup_finds_a_freed_tensor_dead_however_far_behind_the_gpu_is() {
             rig.launch_with_lookups(0, Work::Dangling(stale));
         }
         rig.synchronize();
+    }
+}
+
+#[test]
+fn only_a_checked_kernel_in_another_stream_hides_a_free_and_that_is_said_once() {
+    for is_checked in [false, true] {
+        let fresh = (Rig::new(TAGS), Framework::new(false, false));
+        for (mut rig, mut torch) in [fresh, warmed(false), warmed(true)] {
+            for _ in 0..2 {
+                let stale = torch.allocate(&mut rig, 5000);
+                let used = Use {
+                    base: stale,
+                    size: 5000,
+                    stamp: 0,
+                    reads: false,
+                };
+                match is_checked {
+                    true => rig.launch(1, used),
+                    false => rig.launch_unchecked(1, 0, &[], Work::Unchecked(used)),
+                }
+                torch.free(&mut rig, stale);
+                let later = match is_checked {
+                    true => Work::Write(0, Vec::new()),
+                    false => Work::Dangling(stale),
+                };
+                rig.launch_with_lookups(0, later);
+                // The other stream still has its memory afterwards.
+                while rig.step(0) {}
+                rig.heap.poll();
+                rig.synchronize();
+            }
+            assert_eq!(rig.heap.take_notices().len(), usize::from(is_checked));
+        }
     }
 }
 

@@ -89,6 +89,9 @@ fn announce(
     queuing: &mut Queuing<'_>,
 ) -> (Suspect, Vec<u64>) {
     for one in work.invocations() {
+        if one.kernel.plan.is_ok() {
+            queuing.checked();
+        }
         match one.kernel.plan {
             Ok(Plan::Ptx(plan)) if plan.polls => queuing.may_wait(),
             Ok(Plan::Ptx(_)) => {}

@@ -174,6 +174,7 @@ pub fn prepare_lookups(
     if reads == Reads::Nothing {
         return;
     }
+    queuing.checked();
     let shared = pools.findings.shared;
     let stores = pools.memory.with_heap(|heap| {
         heap.poll();
