@@ -121,6 +121,24 @@ impl State {
             || self.has_passed(point)
     }
 
+    /// Whether `stream` comes after each stream's work before its `end`.
+    fn follows(&self, stream: StreamId, end: impl Fn(&Busy) -> u64) -> bool {
+        self.busy.iter().all(|(&other, busy)| {
+            let point = Point {
+                stream: other,
+                position: end(busy),
+            };
+            self.precedes(point, stream)
+        })
+    }
+
+    /// Notes that the work at `position` in `stream` has checks.
+    fn checked(&mut self, stream: StreamId, position: u64) {
+        if let Some(busy) = self.busy.get_mut(&stream) {
+            busy.checked_end = busy.checked_end.max(position + 1);
+        }
+    }
+
     fn depend(&mut self, stream: StreamId, point: Point) {
         if self.dependencies.len() >= MAX_DEPENDENCIES {
             (self.dependencies).retain(|(_, other), _| self.busy.contains_key(other));
@@ -184,12 +202,23 @@ impl Queuing<'_> {
     pub fn checked(&mut self) {
         self.is_checked = true;
     }
+
+    /// Whether this launch is known to run after all kernels with checks whose calls have returned, or
+    /// that have asked the same.
+    pub fn follows_checked(&self) -> bool {
+        let mut state = self.timeline.state.lock();
+        state.checked(self.stream, self.position);
+        state.follows(self.stream, |busy| busy.checked_end)
+    }
 }
 
 impl Drop for Queuing<'_> {
     #[inline]
     fn drop(&mut self) {
         let state = &mut *self.timeline.state.lock();
+        if self.is_checked {
+            state.checked(self.stream, self.position);
+        }
         if self.may_wait {
             state.independent_from = state.independent_from.max(self.position + 1);
         }
@@ -198,9 +227,6 @@ impl Drop for Queuing<'_> {
         }
         if let Some(busy) = state.busy.get_mut(&self.stream) {
             busy.queuing.retain(|position| *position != self.position);
-            if self.is_checked {
-                busy.checked_end = busy.checked_end.max(self.position + 1);
-            }
             busy.unmarked += 1;
             if self.mark || busy.unmarked >= MARK_EVERY {
                 self.timeline.read_marks(state, self.stream);
@@ -278,26 +304,7 @@ impl Timeline {
     /// Whether it runs after all work so far.
     pub fn follows_all(&self, stream: StreamId) -> bool {
         self.poll();
-        self.follows(stream, |busy| busy.end)
-    }
-
-    /// Whether it is known to run after all kernels with checks so far.
-    pub fn follows_checked(&self, stream: StreamId) -> bool {
-        // Work that is still being queued may turn out to have some.
-        self.follows(stream, |busy| {
-            (busy.queuing.iter()).fold(busy.checked_end, |end, position| end.max(position + 1))
-        })
-    }
-
-    fn follows(&self, stream: StreamId, end: impl Fn(&Busy) -> u64) -> bool {
-        let state = self.state.lock();
-        state.busy.iter().all(|(&other, busy)| {
-            let point = Point {
-                stream: other,
-                position: end(busy),
-            };
-            state.precedes(point, stream)
-        })
+        self.state.lock().follows(stream, |busy| busy.end)
     }
 
     /// Runs `wait`, which says whether the program has waited for all that `stream` was given.

@@ -5,7 +5,6 @@ use gpusafe_uapi::device::Entry;
 
 use super::Heap;
 use super::free::{After, Freed};
-use crate::driver::StreamId;
 use crate::timeline::{Point, Queuing};
 
 /// A stream tells of at most so many objects with guard pages at a time. Each takes room in its
@@ -22,63 +21,58 @@ impl<V: Vmm> Heap<V> {
         (offset as u64, size | Entry::DEAD)
     }
 
-    /// What `stream` must store before the launch that is `queuing`, so that its lookups find freed blocks
+    /// What its stream must store before the launch that is `queuing`, so that its lookups find freed blocks
     /// dead however far behind the GPU is. The user is told if that cannot be done for all.
-    pub fn announce_frees(&mut self, stream: StreamId, queuing: &mut Queuing<'_>) -> Vec<Store> {
-        let has_listed = self.objects.read().has_unsettled();
-        if !has_listed && self.pending.is_empty() {
-            return Vec::new();
+    pub fn announce_frees(&mut self, queuing: &mut Queuing<'_>) -> Vec<Store> {
+        let (launch, mut stores) = (queuing.point(), Vec::new());
+        let is_told = |at: Option<Point>| {
+            at.is_some_and(|at| {
+                at.stream == launch.stream || self.timeline.precedes(at, launch.stream)
+            })
+        };
+        let objects = self.objects.read();
+        let has_unstamped = objects.has_unstamped();
+        let lacks_stamp = has_unstamped || (objects.has_listed_frees() && !is_told(self.stamped));
+        let due = self.pending.iter().enumerate().filter_map(|(index, one)| {
+            let (After::All(position) | After::Stream(Point { position, .. })) = one.after;
+            (position < launch.position && !is_told(one.announced)).then_some(())?;
+            let object = match &one.freed {
+                Freed::View(view) => objects.owner(view.address())?,
+                Freed::Object(own) if own.placed && !objects.is_tagged(own.base) => own,
+                _ => return None,
+            };
+            Some((index, object.base, object.size))
+        });
+        let due = Vec::from_iter(due.take(MAX_ANNOUNCED + 1));
+        drop(objects);
+        if !lacks_stamp && due.is_empty() {
+            return stores;
+        } else if !queuing.follows_checked() {
+            self.may_miss("an earlier kernel of another stream may still run beside it");
+            return stores;
+        } else if due.len() > MAX_ANNOUNCED {
+            self.may_miss("too many frees are queued before it");
         }
-        // A kernel that can run beside it may still have to find them.
-        let stores = (self.timeline.follows_checked(stream)).then(|| self.stores_before(queuing));
-        if (has_listed && stores.is_none()) || self.has_unannounced(stream) {
-            self.shortfall(
-                "a kernel that loads a pointer to memory that was just freed may use it unseen",
-                "work from before the free may still run beside it",
-                "--blocking-launches catches that",
-            );
-        }
-        stores.unwrap_or_default()
-    }
-
-    /// Whether the next launch in `stream` may find a freed object with an entry of its own live.
-    fn has_unannounced(&self, stream: StreamId) -> bool {
-        self.pending.iter().any(|one| {
-            let is_told = |at: Point| at.stream == stream || self.timeline.precedes(at, stream);
-            !one.announced.is_some_and(is_told)
-                && match &one.freed {
-                    Freed::View(_) => true,
-                    Freed::Object(object) => !self.objects.read().is_tagged(object.base),
-                    Freed::Block(_) | Freed::Reading(_) => false,
-                }
-        })
-    }
-
-    fn stores_before(&mut self, queuing: &mut Queuing<'_>) -> Vec<Store> {
-        let (launch, mut stores) = (queuing.position(), Vec::new());
-        if self.objects.read().has_unstamped() {
+        if has_unstamped {
             let mut objects = self.objects.write();
             let (offset, passed) = objects.tables.stamp_for_stream();
-            objects.stamp(launch, passed & !Entry::UNSTAMPED);
+            objects.stamp(queuing.position(), passed & !Entry::UNSTAMPED);
             stores.push((offset as u64, passed));
+            self.stamped = Some(launch);
         }
-        let mut pending = std::mem::take(&mut self.pending);
-        let due = pending.iter_mut().filter_map(|one| {
-            let (After::All(position) | After::Stream(Point { position, .. })) = one.after;
-            match (&one.freed, &mut one.announced) {
-                (Freed::View(view), announced @ None) if position <= launch => {
-                    Some((view, announced))
-                }
-                _ => None,
-            }
-        });
-        for (view, announced) in due.take(MAX_ANNOUNCED) {
-            let owner = (self.objects.read().owner(view.address())).map(|own| (own.base, own.size));
-            stores.extend(owner.map(|(base, size)| self.dead_entry(base, size)));
-            *announced = Some(queuing.point());
+        for (index, base, size) in due.into_iter().take(MAX_ANNOUNCED) {
+            stores.push(self.dead_entry(base, size));
+            self.pending[index].announced = Some(launch);
             queuing.watch();
         }
-        self.pending = pending;
         stores
+    }
+
+    fn may_miss(&mut self, why: &str) {
+        self.shortfall(
+            "a kernel that loads a pointer to memory that was just freed may use it unseen",
+            why,
+            "--blocking-launches catches that",
+        );
     }
 }

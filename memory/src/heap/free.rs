@@ -361,7 +361,11 @@ impl<V: Vmm> Heap<V> {
             .cloned()
             .collect();
         self.pending.retain(|pending| match &pending.freed {
-            Freed::Object(object) if is_owned(object) => {
+            // Another context's stream may have yet to write its entry.
+            Freed::Object(object)
+                if is_owned(object)
+                    && (pending.announced).is_none_or(|at| self.timeline.has_passed(at)) =>
+            {
                 dying.push(object.clone());
                 false
             }

@@ -22,9 +22,13 @@ impl Registry {
         self.tables.announce_pools(self.gap_around(&object));
         self.shadows.add_pool(pool);
         self.shadows.change(pool, &object.extent);
-        // It narrows the gaps around its neighbours, which graphs may have been given.
-        let is_given =
-            |other: &Object| self.is_known_to_graphs(other) && bytes.contains(&other.base);
+        // It narrows the gaps around its neighbours, which graphs may have been given. A pointer to an
+        // object's start is also one to the end of any that touches it.
+        let is_known = |other: &Object| self.is_known_to_graphs(other);
+        let is_given = |other: &Object| {
+            bytes.contains(&other.base)
+                && (is_known(other) || self.carved.at(other.end()).is_some_and(is_known))
+        };
         let neighbours = self.carved.neighbours(&object.extent);
         self.bounds_epoch += u64::from(neighbours.into_iter().flatten().any(is_given));
         self.carved.insert(object);

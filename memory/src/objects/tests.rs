@@ -262,14 +262,14 @@ fn a_new_chunk_has_graphs_checked_again_only_beside_one_that_they_may_hold() {
     for base in [pool, other] {
         registry.insert(Object::new(base, 1 << 20, Source::Managed, stack));
     }
-    registry.carve(pool, 256, stack);
+    registry.carve(pool + 768, 256, stack);
     registry.show_to_graphs(false);
-    let changed = [other, pool + 4096, pool + 8192, pool + 1024].map(|base| {
+    let changed = [other, pool + 4096, pool + 8192, pool + 512, pool].map(|base| {
         let before = registry.bounds_epoch();
         registry.carve(base, 256, stack);
         registry.bounds_epoch() != before
     });
-    assert_eq!(changed, [false, true, false, true]);
+    assert_eq!(changed, [false, true, false, true, true]);
 }
 
 #[test]

@@ -271,7 +271,12 @@ impl Registry {
         self.remember(start, id, 1 + records);
     }
 
-    /// Whether some freed objects are in a list without a stamp.
+    /// Whether some freed objects are still in a list.
+    pub(crate) fn has_listed_frees(&self) -> bool {
+        !self.unpruned.is_empty()
+    }
+
+    /// Whether some of those have no stamp.
     pub(crate) fn has_unstamped(&self) -> bool {
         let mut windows = self.unpruned.iter().filter_map(|&at| self.window(at));
         windows.any(|window| window.unstamped.is_some())
@@ -293,7 +298,7 @@ impl Registry {
     /// Whether kernels may still be allowed objects that the program has freed.
     #[inline]
     pub fn has_unsettled(&self) -> bool {
-        !self.unpruned.is_empty() || !self.freed_nodes.is_empty()
+        self.has_listed_frees() || !self.freed_nodes.is_empty()
     }
 
     /// Takes from kernels the freed objects that no queued work may use any more.

@@ -171,7 +171,7 @@ impl Rig {
         let mut queuing = timeline.queue(stream(number));
         queuing.checked();
         self.heap.poll();
-        for (offset, value) in self.heap.announce_frees(stream(number).id, &mut queuing) {
+        for (offset, value) in self.heap.announce_frees(&mut queuing) {
             self.gpu.store_in_tables(stream(number), offset, value);
         }
         self.gpu.state().push(stream(number), work);

@@ -8,7 +8,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::framework::Framework;
-use crate::gpu::{Use, Work};
+use crate::gpu::{Use, Work, stream};
 use crate::page_tables::MIB;
 use crate::{GPU, GUARDS, Rig, TAGS};
 
@@ -91,6 +91,24 @@ fn only_a_checked_kernel_in_another_stream_hides_a_free_and_that_is_said_once() 
             }
             assert_eq!(rig.heap.take_notices().len(), usize::from(is_checked));
         }
+    }
+}
+
+#[test]
+fn a_lookup_finds_a_block_dead_that_a_stream_of_copies_has_yet_to_free() {
+    for size in [100, 3 * MIB] {
+        let mut rig = Rig::new(TAGS);
+        let stale = rig.allocate(size, Some(1));
+        let timeline = rig.timeline.clone();
+        // Another thread is still in its copy.
+        let _copying = timeline.queue(stream(1));
+        rig.gpu.state().push(stream(1), Work::Write(stale, vec![1]));
+        rig.free(stale, Some(1));
+        rig.launch_with_lookups(0, Work::Dangling(stale));
+        while rig.step(0) {}
+        rig.heap.poll();
+        assert!(rig.pages.state().translate(stale).is_some());
+        assert!(rig.heap.take_notices().is_empty());
     }
 }
 

@@ -17,11 +17,13 @@ use crate::roots::Root;
 
 /// Later accesses are seldom the first thread's for sure.
 const MAX_ACCESSES: usize = 32;
+/// The most accesses through one pointer that a launch tries.
+const MAX_TESTS: usize = 3;
 /// How many levels of `and`, `or` and `not` a predicate is followed through.
 const MAX_DEPTH: u32 = 4;
 
 impl Symbolic<'_> {
-    /// By the offset of a parameter, a test for its first access that can have one.
+    /// By the offset of a parameter, a test that one of its first accesses is such a use.
     pub fn witnesses(&mut self) -> BTreeMap<u32, Program<LaunchValue>> {
         let Analysis {
             flow,
@@ -29,20 +31,29 @@ impl Symbolic<'_> {
             roots,
             ..
         } = self.analysis;
-        let mut witnesses = BTreeMap::new();
+        let mut tests = BTreeMap::<_, Vec<Poly>>::new();
         let all = flow.cfg.instructions().flat_map(|inst| accesses.of(inst));
         for access in all.take(MAX_ACCESSES) {
             if let Some(Root::Param { offset, .. }) = roots.of(access).map(|own| own.root)
-                && !witnesses.contains_key(&offset)
+                && let own = tests.entry(offset).or_default()
+                && own.len() < MAX_TESTS
                 && let Some(test) = self.witness(access, offset)
+                && self.atoms().range(&test).high >= 0
+                && !own.contains(&test)
             {
-                witnesses.insert(offset, test);
+                own.push(test);
             }
         }
-        witnesses
+        let atoms = self.atoms();
+        let compile = |(offset, own): (u32, Vec<Poly>)| {
+            let any = own.into_iter().reduce(|a, b| atoms.max(&a, &b))?;
+            Some((offset, Program::compile(atoms, &[any])?))
+        };
+        tests.into_iter().filter_map(compile).collect()
     }
 
-    fn witness(&mut self, id: AccessId, offset: u32) -> Option<Program<LaunchValue>> {
+    /// Not negative only if the access `id` is one.
+    fn witness(&mut self, id: AccessId, offset: u32) -> Option<Poly> {
         let Analysis {
             flow,
             body,
@@ -75,7 +86,7 @@ impl Symbolic<'_> {
             conditions.extend_from_slice(fact.needs.conditions());
         }
         let test = self.atoms().all(conditions);
-        Program::compile(self.atoms(), &[test])
+        self.atoms().is_known(&test).then_some(test)
     }
 
     /// Values of which none is negative only if a thread goes on from `parent` to `block`.

@@ -178,7 +178,7 @@ pub fn prepare_lookups(
     let shared = pools.findings.shared;
     let stores = pools.memory.with_heap(|heap| {
         heap.poll();
-        (shared.takes_stores()).then(|| heap.announce_frees(stream.id, queuing))
+        (shared.takes_stores()).then(|| heap.announce_frees(queuing))
     });
     // With the heap unlocked, since a full queue blocks.
     for (offset, value) in stores.into_iter().flatten() {

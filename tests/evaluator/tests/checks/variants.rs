@@ -114,6 +114,10 @@ fn a_pointer_to_the_first_of_a_pools_chunks_is_held_to_it_only_if_it_is_surely_n
     // Only the launch for the first chunk sets the boundary.
     let boundary = "setp.gt.s32 %p, %index, 0; @%p bra REST; st.global.u32 [%out], 0; REST:";
     assert!(is_held(boundary, 0) && !is_held(boundary, 256));
+    // Accesses that show nothing for this launch do not stand in the way of a later one.
+    let before = "setp.gt.s32 %p, %index, 0; @%p ld.global.u32 %word, [%out+-4];
+        setp.gt.s32 %p, %first, 300; @%p ld.global.u32 %word, [%out];";
+    assert!(is_held(before, 0) && !is_held(before, 256));
     // The same under a mask, as Triton writes it. The last store comes only after a guard on data.
     let data = "ld.global.u32 %word, [64]; setp.gt.s32 %q, %word, 0;";
     for (mask, is_sure) in [
