@@ -24,7 +24,8 @@ pub fn insert(context: &mut Context<'_, '_>) -> Result {
         return Ok(());
     }
     let mut has_any = false;
-    for checked in &context.checked {
+    // With such hints, ptxas may serialise the products of a kernel that defers its verdicts.
+    for checked in context.checked.iter().filter(|own| !own.traits.defers) {
         context.editor.edit(checked.id, |_, _, body, edits| {
             plan(body, edits);
             has_any |= !edits.is_empty();
