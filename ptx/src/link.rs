@@ -67,10 +67,10 @@ pub struct Link {
 
 impl Link {
     /// Raises the `.version` of a unit to one that can cap the registers of a device function, if
-    /// the compiler's `newest` allows.
+    /// the compiler's `newest` allows. Versions before 7.0 have instructions that later ones dropped.
     pub fn prepare(ptx: &mut String, newest: (u32, u32)) {
         if let Some((version, span)) = ir::version(ptx)
-            && (ir::FIRST_RAISABLE_VERSION..LOCAL_MAXNREG_VERSION).contains(&version)
+            && ((7, 0)..LOCAL_MAXNREG_VERSION).contains(&version)
             && newest >= LOCAL_MAXNREG_VERSION
         {
             let (major, minor) = LOCAL_MAXNREG_VERSION;

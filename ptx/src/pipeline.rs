@@ -7,7 +7,7 @@ use bumpalo::Bump;
 use crate::device::{Library, is_library_symbol};
 use crate::ir::{self, Editor, FuncId, Module, SyntaxError, Violation};
 use crate::passes::{
-    allocas, checks, deferred, frequencies, imports, inline, library, padding, shared, spills, tags,
+    allocas, checks, deferred, imports, inline, library, padding, shared, spills, tags,
 };
 use crate::{Instrumented, Link, ModulePlan, Options};
 
@@ -36,7 +36,6 @@ const REWRITING: &[(&str, Pass)] = passes![
     shared::withdraw_lists,
     spills::insert,
     tags::lower,
-    frequencies::insert,
     // Complete the module.
     imports::replace_variables,
     padding::pad_variables,

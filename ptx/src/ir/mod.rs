@@ -21,7 +21,7 @@ mod verify;
 pub use edit::{At, Builder, Editor, Edits};
 pub use instruction::*;
 pub use lexer::SyntaxError;
-pub use module::{FIRST_RAISABLE_VERSION, parse, version};
+pub use module::{parse, version};
 pub use names::Names;
 pub use tree::*;
 pub use types::*;

@@ -33,9 +33,6 @@ pub(super) fn append<'a>(text: &'a str, module: &mut Module<'a>) -> Result<()> {
     Parser { lexer, module }.items()
 }
 
-/// From here on a module may be given a later `.version`. Earlier ones have instructions that were dropped.
-pub const FIRST_RAISABLE_VERSION: (u32, u32) = (7, 0);
-
 /// The `.version` that a text starts with, and where its number lies.
 pub fn version(text: &str) -> Option<((u32, u32), Span)> {
     let mut lexer = Lexer::new(text);

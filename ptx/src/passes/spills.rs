@@ -8,13 +8,16 @@ use std::fmt::Write;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Result, call_labels};
+use super::Result;
+use crate::emit::CALL_LABELS;
 use crate::flow::{Cfg, Liveness};
-use crate::ir::{At, Body, Edits, InstId, Operand, RegId, StateSpace, TypeKind};
+use crate::ir::{
+    At, Body, Edits, InstId, LabelKind, Operand, RegId, StateSpace, Statement, TypeKind,
+};
 use crate::pipeline::Context;
 
-/// Registers under a kernel's cap that a call may change, and some for what ptxas adds. With 23, it
-/// still spills in the hot loops of kernels that have 32.
+/// Registers under a kernel's cap that a call may change, and some for what ptxas adds. With
+/// fewer, it still spills in the hot loops of kernels that have 32.
 const CLOBBERED: u32 = 32;
 /// The most 32-bit words that one cold path stores. One that would need more stores none: ptxas would
 /// spill all the same, and take nearly twice as long.
@@ -42,6 +45,26 @@ pub fn insert(context: &mut Context<'_, '_>) -> Result {
         }
     }
     Ok(())
+}
+
+/// The labels around calls of the library, each as a statement's index and the instruction behind it.
+fn call_labels(body: &Body<'_>) -> Vec<(usize, InstId)> {
+    let is_one = |name: &str| {
+        let stem = name.strip_prefix("$gs_").unwrap_or_default();
+        CALL_LABELS.contains(&stem.trim_end_matches(|c: char| c.is_ascii_digit()))
+    };
+    let label = |(index, statement): (usize, &Statement<'_>)| match *statement {
+        Statement::Label(id) if is_one(body[id].name) => match body[id].kind {
+            LabelKind::Code(at) => Some((index, at)),
+            _ => None,
+        },
+        _ => None,
+    };
+    body.statements
+        .iter()
+        .enumerate()
+        .filter_map(label)
+        .collect()
 }
 
 /// Puts stores and loads around those calls, in a function of `cap` registers.

@@ -56,26 +56,6 @@ fn a_kernel_that_trades_registers_finds_the_same_without_a_call() {
     assert_findings(&kernel);
 }
 
-#[test]
-fn only_other_kernels_tell_ptxas_of_cold_paths_where_the_compiler_takes_that() {
-    let hinted = |kernel: &str, newest_version| {
-        let options = Options {
-            newest_version,
-            ..options()
-        };
-        let checked = gpusafe_ptx::instrument(kernel, &options).unwrap().ptx;
-        let has_hints = checked.contains("\"frequency 1\"");
-        assert_eq!(checked.contains(".version 9.0"), has_hints);
-        has_hints
-    };
-    let plain = KERNEL.replace("wgmma.fence.sync.aligned;", "");
-    assert!(hinted(&plain, (9, 0)) && !hinted(&plain, (8, 8)) && !hinted(KERNEL, (9, 0)));
-    assert!(!hinted(
-        &plain.replace(".version 8.0", ".version 6.0"),
-        (9, 0)
-    ));
-}
-
 fn assert_findings(kernel: &str) {
     let store = |gpu: &Gpu, to, index, route| store(kernel, gpu, to, index, route);
     let mut gpu = Gpu::default();
