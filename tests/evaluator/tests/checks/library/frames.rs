@@ -198,11 +198,23 @@ fn a_pointer_keeps_its_value_through_the_local_space() {
 
 #[test]
 fn printf_sees_no_tags_and_keeps_numbers_that_look_like_them() {
+    let minus_half = (-0.5_f64).to_bits();
+    let stores = format!("mov.u64 %y, {minus_half}; st.u64 [%b+8], %y;");
+    assert_eq!(printed(&stores), minus_half);
+    // The padding behind an `int` still holds half of an earlier pointer.
+    for number in [0, 7, 1 << 31, u32::MAX] {
+        let stores = format!("st.u64 [%b+8], %a; st.u32 [%b+8], {number};");
+        assert_eq!(printed(&stores) & u64::from(u32::MAX), u64::from(number));
+        assert_ne!(printed(&stores), 0);
+    }
+}
+
+/// The second word that `printf` finds in its buffer after these `stores`.
+fn printed(stores: &str) -> u64 {
     let vprintf =
         ".extern .func (.param .b64 n) vprintf(.param .b64 format, .param .b64 arguments);\n";
-    let minus_half = (-0.5_f64).to_bits();
     let kernel = format!(
-        "mov.u64 %y, {minus_half}; st.u64 [%b], %a; st.u64 [%b+8], %y; {}",
+        "st.u64 [%b], %a; {stores} {}",
         call("vprintf", ["%a", "%b"])
     );
     let ptx = program(&[("k", &kernel)]).replace(".entry", &format!("{vprintf}.entry"));
@@ -220,7 +232,8 @@ fn printf_sees_no_tags_and_keeps_numbers_that_look_like_them() {
     subject
         .run(&mut gpu, &Call::new("k", 1, 1, &[out, 0]), Route::Named)
         .unwrap();
-    assert_eq!((gpu.read_u64(out), only_finding(&gpu)), (minus_half, None));
+    assert_eq!(only_finding(&gpu), None);
+    gpu.read_u64(out)
 }
 
 #[test]
