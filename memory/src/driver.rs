@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use gpusafe_mmu::Gpu;
+
 /// A `CUcontext`.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -66,4 +68,8 @@ pub trait Driver: Send + Sync {
     fn write_in(&self, stream: StreamInfo, runs: &[(u64, Vec<u8>)]) -> bool;
     /// Has it copy the bytes at `from` to the address `to`.
     fn copy_in(&self, stream: StreamInfo, to: u64, from: Range<u64>) -> bool;
+    /// Has it call `function`, and wait for that. `function` must not call CUDA.
+    fn call_in(&self, stream: StreamInfo, function: Box<dyn FnOnce() + Send>) -> bool;
+    /// Unmaps what [`gpusafe_mmu::Allocator::pages_of`] gave, with no lock and no call to CUDA.
+    fn unmap(&self, gpu: Gpu, pages: Range<u64>);
 }

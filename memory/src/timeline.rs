@@ -301,6 +301,11 @@ impl Timeline {
         self.state.lock().precedes(point, stream)
     }
 
+    /// Whether it runs after the work of all streams before `position`.
+    pub fn all_precede(&self, position: u64, stream: StreamId) -> bool {
+        (self.state.lock()).follows(stream, |busy| busy.end.min(position))
+    }
+
     /// Whether it runs after all work so far.
     pub fn follows_all(&self, stream: StreamId) -> bool {
         self.poll();

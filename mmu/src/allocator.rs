@@ -207,6 +207,19 @@ impl<V: Vmm> Allocator<V> {
         })
     }
 
+    /// The pages of the object or the view at `start`, unless guards are coarse. Others may unmap them
+    /// before that is freed.
+    pub fn pages_of(&self, start: u64) -> Option<Vec<(Gpu, Range<u64>)>> {
+        (self.granularity() == Granularity::Page).then_some(())?;
+        if let Some(view) = self.views.get(&start) {
+            let pages = |(&at, block): (&u64, &Block)| (block.gpu, at..at + block.bytes);
+            return Some(view.iter().map(pages).collect());
+        }
+        let object = self.objects.get(&start)?;
+        let gpu = self.windows.get(&object.window)?.block.gpu;
+        Some(vec![(gpu, object.mapped.clone())])
+    }
+
     /// The regions that hold nothing but placed objects: bit `c` stands for class `c`.
     pub fn owned_classes(&self) -> u64 {
         CLASSES

@@ -4,7 +4,7 @@
 //! compares a register with constants.
 
 use gpusafe_plan::{Gaps, Neighbours};
-use gpusafe_uapi::address::class_of;
+use gpusafe_uapi::address::{class_of, slot_bytes};
 use serde::{Deserialize, Serialize};
 
 use crate::{KernelPlan, Launch, Resolved};
@@ -31,11 +31,21 @@ struct Pointer {
     param: u32,
     /// Where its object's base and size go.
     at: u32,
-    /// Likewise for [`Layout::zone`].
+    /// Likewise for [`Layout::zone`], with a 32-bit index and with any.
     zone: Option<u32>,
+    wide_zone: Option<u32>,
     /// Its bounds go on to other functions, which have no zone.
     is_passed: bool,
     limits: Vec<(Limit, u32)>,
+}
+
+impl Pointer {
+    fn zone_mut(&mut self, is_wide: bool) -> &mut Option<u32> {
+        match is_wide {
+            true => &mut self.wide_zone,
+            false => &mut self.zone,
+        }
+    }
 }
 
 /// The least and the greatest value of a register for which some accesses are legal.
@@ -101,6 +111,7 @@ impl Layout {
                 param,
                 at,
                 zone: None,
+                wide_zone: None,
                 is_passed,
                 limits: Vec::new(),
             });
@@ -123,11 +134,13 @@ impl Layout {
     }
 
     /// Where the base and size of the pointer's zone lie: its object, and the bytes around that which
-    /// it is surely not meant for. They are added if there is room. A vouched variant needs none.
-    pub(crate) fn zone(&mut self, param: u32) -> Option<u32> {
-        let index = self.index(param).filter(|_| !self.vouched)?;
-        let zone = (self.pointers[index].zone).or_else(|| self.reserve(16, self.room));
-        self.pointers[index].zone = zone;
+    /// it is surely not meant for. They are added if there is room. A vouched variant needs one only for
+    /// an offset that `is_wide`.
+    pub(crate) fn zone(&mut self, param: u32, is_wide: bool) -> Option<u32> {
+        let index = self.index(param).filter(|_| is_wide || !self.vouched)?;
+        let known = *self.pointers[index].zone_mut(is_wide);
+        let zone = known.or_else(|| self.reserve(16, self.room));
+        *self.pointers[index].zone_mut(is_wide) = zone;
         zone
     }
 
@@ -143,7 +156,8 @@ impl Layout {
             .iter()
             .filter(|(known, _)| known.subject.bytes() == limit.subject.bytes());
         let room = if alike.count() < most {
-            let zones = self.pointers.iter().filter(|own| own.zone.is_some());
+            let zones =
+                (self.pointers.iter()).flat_map(|own| own.zone.iter().chain(&own.wide_zone));
             self.room
                 .min(zones.fold(MAX_LIMIT_BYTES, |bytes, _| bytes + 16))
         } else {
@@ -155,10 +169,11 @@ impl Layout {
     }
 
     /// Writes the parameter, unless the host knows too little about a pointer. `is_unbiased` is asked
-    /// with a pointer's offset.
+    /// with a pointer's offset. A launch `meets_later` objects if it can learn of them as it runs.
     fn fill(
         &self,
         params: &[u8],
+        meets_later: bool,
         is_unbiased: impl Fn(u32) -> bool,
         resolve: &mut dyn FnMut(u64) -> Resolved,
         extra: &mut Vec<u8>,
@@ -208,11 +223,18 @@ impl Layout {
             if let Some(at) = pointer.zone {
                 let zone = match neighbours.gaps() {
                     _ if is_sure => [0, u64::MAX],
-                    Some(gaps) => {
-                        let (below, above) = (u64::from(gaps.below), u64::from(gaps.above));
-                        [base.wrapping_sub(below), below + size + above]
-                    }
+                    Some(gaps) => with_gaps(base, size, gaps),
                     None => [0, 0],
+                };
+                put(at, 8, zone)?;
+            }
+            // A wide offset may be the distance to any object. Only in a window does the host know all.
+            if let (Some(at), Neighbours::Chunks(gaps)) = (pointer.wide_zone, neighbours)
+                && let Some(slot) = class_of(base).filter(|_| !meets_later).map(slot_bytes)
+            {
+                let zone = match gaps {
+                    Gaps::ENDLESS => [base & !(slot - 1), slot],
+                    _ => with_gaps(base, size, gaps),
                 };
                 put(at, 8, zone)?;
             }
@@ -223,6 +245,12 @@ impl Layout {
         }
         Some(())
     }
+}
+
+/// The base and the size of an object together with its `gaps`.
+fn with_gaps(base: u64, size: u64, gaps: Gaps) -> [u64; 2] {
+    let (below, above) = (u64::from(gaps.below), u64::from(gaps.above));
+    [base.wrapping_sub(below), below + size + above]
 }
 
 /// Whether no correct program can use `pointer` to reach an object other than the one it resolves to.
@@ -296,8 +324,10 @@ impl KernelPlan {
             .as_ref()
             .and_then(|proof| proof.best(launch, resolve));
         let is_unbiased = |at| (self.proof.iter()).any(|proof| proof.is_unbiased(launch, at));
+        let meets_later = self.polls || launch.is_replayed;
         let filled = self.variants.iter().rposition(|variant| {
-            let mut fill = || (variant.layout).fill(launch.params, is_unbiased, resolve, extra);
+            let layout = &variant.layout;
+            let mut fill = || layout.fill(launch.params, meets_later, is_unbiased, resolve, extra);
             variant.tier <= tier && fill().is_some()
         });
         if filled.is_none() {

@@ -1,8 +1,12 @@
 //! The real driver, for [`gpusafe_memory`].
 
+use std::ffi::c_void;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 
 use gpusafe_memory::driver::{Driver, Event, Stream, StreamInfo};
+use gpusafe_mmu::{AddressSpace, DriverError, Gpu};
 
 use crate::contexts::Contexts;
 use crate::cuda::driver::*;
@@ -10,8 +14,36 @@ use crate::cuda::{self, Entered, Relaxed, get};
 use crate::metadata::SharedBlock;
 
 pub struct Gpus {
-    pub shared: &'static SharedBlock,
-    pub contexts: &'static Contexts,
+    shared: &'static SharedBlock,
+    contexts: &'static Contexts,
+    address_space: OnceLock<Result<AddressSpace, DriverError>>,
+}
+
+impl Gpus {
+    pub fn new(shared: &'static SharedBlock, contexts: &'static Contexts) -> Self {
+        Self {
+            shared,
+            contexts,
+            address_space: OnceLock::new(),
+        }
+    }
+
+    fn address_space(&self) -> Option<&AddressSpace> {
+        let found = self
+            .address_space
+            .get_or_init(AddressSpace::of_this_process);
+        found.as_ref().ok()
+    }
+}
+
+type HostFunction = Box<dyn FnOnce() + Send>;
+
+/// # Safety
+/// `function` is from [`Box::into_raw`], and is called once.
+unsafe extern "C" fn call_boxed(function: *mut c_void) {
+    // SAFETY: the caller's promise.
+    let function = unsafe { Box::<HostFunction>::from_raw(function.cast()) };
+    let _ = catch_unwind(AssertUnwindSafe(function));
 }
 
 /// Runs `call` in the context of `stream`, unless that is being captured.
@@ -74,6 +106,20 @@ impl Driver for Gpus {
         // SAFETY: both places are gpusafe's own, and stay mapped until the stream has passed this.
         let copy = || unsafe { cuMemcpyDtoDAsync_v2(to, from.start, bytes, stream.handle) };
         outside_capture(stream, copy).is_some()
+    }
+
+    fn call_in(&self, stream: StreamInfo, function: HostFunction) -> bool {
+        // CUDA may never call it, as after a fault. It is leaked then.
+        let function = || Box::into_raw(Box::new(function)).cast();
+        // SAFETY: CUDA calls it at most once.
+        let call = || unsafe { cuLaunchHostFunc(stream.handle, call_boxed, function()) };
+        self.address_space().is_some() && outside_capture(stream, call).is_some()
+    }
+
+    fn unmap(&self, gpu: Gpu, pages: Range<u64>) {
+        if let Some(Err(error)) = self.address_space().map(|own| own.unmap(gpu, pages)) {
+            tracing::debug!("cannot unmap a freed object: {error}");
+        }
     }
 
     fn read(&self, device: i32, address: u64, bytes: &mut [u8]) -> bool {

@@ -7,12 +7,12 @@
 
 use std::ops::{BitOr, Range};
 
-use gpusafe_plan::{Gaps, Launch, Param, Resolved};
+use gpusafe_plan::{Gaps, Launch, Operation, Param, Resolved};
 use gpusafe_uapi::device::{ADDRESS_LIMIT, NULL_BYTES};
 use smallvec::SmallVec;
 
 use crate::Refusal;
-use crate::analysis::{Addresses, Root, Source};
+use crate::analysis::{Address, Addresses, Root, Source};
 use crate::checks::{Checks, Test};
 use crate::cubin::Kernel;
 use crate::isa::product::{LEADING_SHIFT, UNIT_SHIFT};
@@ -33,7 +33,9 @@ pub mod header {
     pub const LAUNCH: u32 = 24;
     /// [`crate::links::Links::constants`].
     pub const CONSTANTS: u32 = 32;
-    pub(super) const BYTES: u32 = 40;
+    /// Not zero if the kernel may learn of objects that are made after its bounds.
+    pub const MEETS_LATER: u32 = 40;
+    pub(super) const BYTES: u32 = 48;
 }
 
 /// The start and the end of a range that no address lies in.
@@ -91,6 +93,8 @@ pub struct Parameter {
     bank_start: u32,
     reserved_shared: u32,
     constants: u64,
+    /// It may read the same memory again and again until that changes.
+    polls: bool,
     limits: Vec<Limit>,
     /// The first word of each limit, and the end of the last.
     limit_words: Vec<u32>,
@@ -170,7 +174,15 @@ impl Parameter {
                     .unwrap_or(0)
             })
             .min();
+        let polls = addresses.accesses.iter().any(|(&index, accesses)| {
+            let has_result = kernel.code[index].result().is_some();
+            accesses.iter().any(|Address { access, .. }| {
+                let is_asked = access.operation == Operation::Atomic && has_result;
+                access.is_wide() && (access.synchronises || is_asked)
+            })
+        });
         let mut parameter = Self {
+            polls,
             place: Param {
                 offset: own_bytes.next_multiple_of(WORD),
                 size: 0,
@@ -342,6 +354,7 @@ impl Parameter {
         put(u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32);
         put(environment.launch);
         put(self.constants);
+        put((self.polls || launch.is_replayed).into());
         for limit in &self.limits {
             match limit {
                 Limit::Roots {

@@ -33,18 +33,20 @@ impl<V: Vmm> Heap<V> {
         let objects = self.objects.read();
         let has_unstamped = objects.has_unstamped();
         let lacks_stamp = has_unstamped || (objects.has_listed_frees() && !is_told(self.stamped));
+        let mut has_foreign = false;
         let due = self.pending.iter().enumerate().filter_map(|(index, one)| {
             let (After::All(position) | After::Stream(Point { position, .. })) = one.after;
             (position < launch.position && !is_told(one.announced)).then_some(())?;
-            let object = match &one.freed {
-                Freed::View(view) => objects.owner(view.address())?,
-                Freed::Object(own) if own.placed && !objects.is_tagged(own.base) => own,
-                _ => return None,
-            };
+            has_foreign |= matches!(&one.freed, Freed::Object(own) if !own.placed);
+            let object = one.freed.guarded(&objects)?;
             Some((index, object.base, object.size))
         });
         let due = Vec::from_iter(due.take(MAX_ANNOUNCED + 1));
         drop(objects);
+        // Their entries move as others come and go, so no stream can be told where to write.
+        if has_foreign {
+            self.may_miss("the free of some managed or pinned memory could not wait for the GPU");
+        }
         if !lacks_stamp && due.is_empty() {
             return stores;
         } else if !queuing.follows_checked() {

@@ -11,10 +11,11 @@ use gpusafe_mmu::Vmm;
 use super::announce::MAX_ANNOUNCED;
 use super::arena::is_in_arena;
 use super::guards::View;
+use super::unmapping::Unmapping;
 use super::watches::Reading;
 use super::{Heap, LARGEST_SMALL, Notice};
 use crate::driver::{ContextHandle, StreamInfo};
-use crate::objects::{Object, Source, State};
+use crate::objects::{Object, Registry, Source, State};
 use crate::timeline::Point;
 
 /// Keeps the kernels' table of foreign objects short.
@@ -49,12 +50,25 @@ pub enum Freed {
     Reading(Box<Reading>),
 }
 
+impl Freed {
+    /// Its object, if that has guard pages.
+    pub fn guarded<'a>(&'a self, objects: &'a Registry) -> Option<&'a Object> {
+        match self {
+            Self::View(view) => objects.owner(view.address()),
+            Self::Object(own) if own.placed && !objects.is_tagged(own.base) => Some(own),
+            _ => None,
+        }
+    }
+}
+
 /// A free that queued work has not passed yet.
 pub struct Pending {
     pub after: After,
     pub freed: Freed,
     /// Work before which a stream marks the object dead. The free waits for that too.
     pub announced: Option<Point>,
+    /// Set if a stream unmaps the object before the host has seen it pass the free.
+    pub unmapping: Option<Unmapping>,
 }
 
 enum Held {
@@ -118,6 +132,7 @@ impl<V: Vmm> Heap<V> {
                 after: After::Stream(point),
                 freed: Freed::Object(object),
                 announced: is_announced.then_some(point),
+                unmapping: None,
             });
         }
     }
@@ -127,6 +142,7 @@ impl<V: Vmm> Heap<V> {
             after,
             freed,
             announced: None,
+            unmapping: None,
         };
         if self.has_passed(&pending) {
             self.finish(pending.freed);
@@ -193,26 +209,6 @@ impl<V: Vmm> Heap<V> {
             && !self.is_pool_full(source, size)
     }
 
-    /// Whether one of `pointers` leads into a freed object whose guard pages are not in place yet.
-    pub fn awaits_unmapping(&self, pointers: &[u64]) -> bool {
-        if self.pending.is_empty() {
-            return false;
-        }
-        let objects = self.objects.read();
-        let freed = pointers.iter().filter_map(|&pointer| {
-            (objects.owner(pointer)).filter(|object| !object.is_live() && object.holds(pointer, 1))
-        });
-        freed.into_iter().any(|object| {
-            self.pending.iter().any(|pending| match &pending.freed {
-                Freed::Object(own) => own.id == object.id && own.placed,
-                Freed::View(view) => {
-                    (objects.owner(view.address())).is_some_and(|own| own.id == object.id)
-                }
-                Freed::Block(_) | Freed::Reading(_) => false,
-            })
-        })
-    }
-
     #[cold]
     fn finish_passed(&mut self) {
         if self.objects.read().has_unsettled() {
@@ -225,6 +221,7 @@ impl<V: Vmm> Heap<V> {
                 index += 1;
             } else if let Some(pending) = self.pending.remove(index) {
                 let left = self.pending.len();
+                drop(pending.unmapping);
                 self.finish(pending.freed);
                 index = index.saturating_sub(left - self.pending.len().min(left));
             }

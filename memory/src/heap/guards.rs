@@ -224,9 +224,10 @@ impl<V: Vmm> Heap<V> {
             !is_there(view)
         });
         self.pending
-            .retain(|pending| match (&pending.freed, pending.announced) {
+            .retain_mut(|pending| match (&pending.freed, pending.announced) {
                 // A stream has yet to write its entry, which no other object may get until then.
                 (Freed::View(view), Some(_)) if is_there(view) => {
+                    pending.unmapping = None;
                     self.allocator
                         .unmap_in_view(view.start, view.start..u64::MAX);
                     true

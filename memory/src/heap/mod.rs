@@ -19,6 +19,7 @@ mod pools;
 mod segments;
 mod tag_map;
 mod tags;
+mod unmapping;
 mod watches;
 
 use std::collections::{BTreeMap, VecDeque};

@@ -78,8 +78,9 @@ impl<V: Vmm> Heap<V> {
             return Vec::new();
         };
         let objects = self.objects.read();
-        let mut bases: Vec<_> =
-            (pointers.filter_map(|pointer| Some(objects.owner(pointer)?.base))).collect();
+        let owners = pointers.filter_map(|pointer| objects.owner(pointer));
+        let live = owners.filter(|object| object.is_live());
+        let mut bases = Vec::from_iter(live.map(|object| object.base));
         bases.sort_unstable();
         bases.dedup();
         // A word may be one that the kernel ignores. Only the block's own stream is sure to come
@@ -101,7 +102,7 @@ impl<V: Vmm> Heap<V> {
         bases
     }
 
-    /// Right after `launch`, has its stream copy the canaries at `bases`. They are judged when it has.
+    /// Has the stream of `launch` copy the canaries at `bases`. They are judged when the launch is done.
     #[cold]
     pub fn read_behind(&mut self, launch: Suspect, bases: Vec<u64>) {
         for base in bases {
@@ -129,6 +130,19 @@ impl<V: Vmm> Heap<V> {
                 self.return_slot(&reading);
             }
         }
+    }
+
+    /// Forgets the canary at `base`, which the stream of `launch` is about to unmap. True if that stream
+    /// first copies it away.
+    pub(super) fn read_last(&mut self, launch: Suspect, base: u64) -> bool {
+        self.canaries.unwritten.remove(&base);
+        let Some(canary) = self.canaries.written.get_mut(&base) else {
+            return false;
+        };
+        canary.queued = Some((launch.point, launch.stream.parent));
+        self.read_behind(launch, vec![base]);
+        self.canaries.written.remove(&base);
+        true
     }
 
     /// Judges a copy that has been made.

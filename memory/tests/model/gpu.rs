@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 
 use gpusafe_memory::driver::{ContextHandle, Driver, Event, Stream, StreamId, StreamInfo};
+use gpusafe_mmu::PageTables;
 
 use crate::page_tables::Model;
 
@@ -42,6 +43,10 @@ pub enum Work {
     /// Each recording of an event has a number.
     Fire(u64),
     Await(u64),
+    /// A host function, by its number.
+    Call(usize),
+    /// An unchecked kernel, which must fault at this address.
+    Faulting(u64),
     Store {
         offset: u64,
         value: u64,
@@ -56,6 +61,7 @@ pub struct State {
     fired: Vec<bool>,
     /// What has been written, by physical byte.
     stamps: HashMap<(u64, u64), u64>,
+    pub functions: Vec<Option<Box<dyn FnOnce() + Send>>>,
     pub table_bytes: u64,
     /// Streams are being captured, and so take no events.
     pub is_capturing: bool,
@@ -174,5 +180,17 @@ impl Driver for Gpu {
     fn copy_in(&self, stream: StreamInfo, to: u64, from: Range<u64>) -> bool {
         self.state().push(stream, Work::Copy(to, from));
         true
+    }
+
+    fn call_in(&self, stream: StreamInfo, function: Box<dyn FnOnce() + Send>) -> bool {
+        let mut state = self.state();
+        let call = Work::Call(state.functions.len());
+        state.functions.push(Some(function));
+        state.push(stream, call);
+        true
+    }
+
+    fn unmap(&self, gpu: gpusafe_mmu::Gpu, pages: Range<u64>) {
+        PageTables::unmap(&mut self.1.clone(), gpu, pages).unwrap();
     }
 }

@@ -12,6 +12,7 @@ mod page_tables;
 mod random;
 mod tensors;
 mod timeline;
+mod unmapping;
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::mem::offset_of;
@@ -186,6 +187,7 @@ impl Rig {
             point: queuing.point(),
         };
         let kind = (StackId::default(), kernel);
+        self.heap.unmap_before(launch, pointers.iter().copied());
         let watched = (self.heap).before_unchecked_launch(launch, kind, pointers.iter().copied());
         self.gpu.state().push(stream(number), work);
         self.heap.read_behind(launch, watched);
@@ -257,6 +259,14 @@ impl Rig {
                 (to..)
                     .zip(from)
                     .for_each(|(to, from)| _ = self.gpu.swap(to, self.gpu.load(from)));
+            }
+            Work::Call(number) => {
+                let function = self.gpu.state().functions[number].take();
+                function.unwrap()();
+            }
+            Work::Faulting(address) => {
+                let byte = self.pages.state().translate(address);
+                assert!(byte.is_none(), "{address:#x} is still mapped");
             }
             Work::Fire(_) | Work::Await(_) => {}
         }

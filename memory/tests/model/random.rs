@@ -121,10 +121,12 @@ impl Program {
             }
             _ => return self.rig.launch(stream, used),
         }
-        // An unchecked kernel's arguments may hold a word that it ignores.
+        // An unchecked kernel's arguments may hold words that it ignores.
         let ignored = self.live.choose(&mut self.random).unwrap().used.base;
+        let stale = self.freed.last().map_or(0, |freed| freed.base);
         let kernel = self.random.random_range(0..1000);
-        (self.rig).launch_unchecked(stream, kernel, &[base, ignored], Work::Unchecked(used));
+        let words = [base, ignored, stale];
+        (self.rig).launch_unchecked(stream, kernel, &words, Work::Unchecked(used));
     }
 
     fn free(&mut self, index: usize) {

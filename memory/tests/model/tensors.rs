@@ -32,7 +32,7 @@ fn the_first_tensors_end_at_a_guard_page_and_are_unmapped_when_the_gpu_has_passe
             assert!(rig.pages.state().translate(base + size).is_none());
             rig.touch(0, base, size);
             torch.free(&mut rig, base);
-            assert!(rig.heap.awaits_unmapping(&[base]));
+            assert!(rig.pages.state().translate(base).is_some());
         }
         rig.synchronize();
         assert!(

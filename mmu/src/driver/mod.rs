@@ -20,7 +20,7 @@ use std::os::fd::BorrowedFd;
 
 /// The real [`PageTables`].
 pub struct Driver {
-    uvm: Device,
+    uvm: AddressSpace,
     client: rm::Client,
     abi: DriverAbi,
 }
@@ -35,7 +35,7 @@ impl Driver {
     pub fn attach(uvm: AddressSpace) -> Result<Self, DriverError> {
         let (control, abi) = Device::open_control()?;
         Ok(Self {
-            uvm: uvm.0,
+            uvm,
             client: rm::Client::open(control)?,
             abi,
         })
@@ -79,13 +79,20 @@ impl PageTables for Driver {
         // SAFETY: the parameters hold no pointer into this process.
         unsafe {
             match self.abi.has_short_map {
-                true => self.uvm.call(&mut ShortMapParameters::from(&parameters)),
-                false => self.uvm.call(&mut parameters),
+                true => self.uvm.0.call(&mut ShortMapParameters::from(&parameters)),
+                false => self.uvm.0.call(&mut parameters),
             }
         }
     }
 
     fn unmap(&mut self, gpu: Gpu, pages: Range<u64>) -> Result<(), DriverError> {
+        self.uvm.unmap(gpu, pages)
+    }
+}
+
+impl AddressSpace {
+    /// As [`PageTables::unmap`], from any thread.
+    pub fn unmap(&self, gpu: Gpu, pages: Range<u64>) -> Result<(), DriverError> {
         let mut parameters = UVM_UNMAP_EXTERNAL_PARAMS {
             base: pages.start,
             length: pages.end - pages.start,
@@ -93,6 +100,6 @@ impl PageTables for Driver {
             rmStatus: 0,
         };
         // SAFETY: the parameters hold no pointer into this process.
-        unsafe { self.uvm.call(&mut parameters) }
+        unsafe { self.0.call(&mut parameters) }
     }
 }

@@ -147,9 +147,8 @@ impl Writer<'_, '_, '_> {
         }
         let params = self.given_params(check.root);
         let given = params.is_some();
-        let in_zone = params
-            .filter(|_| trust(check) == device::Root::Pointer)
-            .and_then(|params| self.in_zone(&params, &bounds, &address));
+        let in_zone =
+            params.and_then(|params| self.in_zone(&params, check.ambiguous, &bounds, &address));
         let failed = Failed {
             site: self.subject.sites.get(&id).copied().unwrap_or_default(),
             address: &address,
@@ -186,11 +185,22 @@ impl Writer<'_, '_, '_> {
     }
 
     /// A predicate: `address` is in the zone of each of `params` that has these `bounds`.
-    fn in_zone(&mut self, params: &[u32], bounds: &Bounds, address: &str) -> Option<String> {
+    fn in_zone(
+        &mut self,
+        params: &[u32],
+        is_wide: bool,
+        bounds: &Bounds,
+        address: &str,
+    ) -> Option<String> {
         /// Each adds to the cold path of every access.
         const MAX_CHOICES: usize = 4;
         (params.len() <= MAX_CHOICES).then_some(())?;
-        let places = |&param: &u32| Some((self.layout.bounds(param)?, self.layout.zone(param)?));
+        let places = |&param: &u32| {
+            Some((
+                self.layout.bounds(param)?,
+                self.layout.zone(param, is_wide)?,
+            ))
+        };
         let places = params.iter().map(places).collect::<Option<Vec<_>>>()?;
         let (all, one) = (self.code.predicate(), self.code.predicate());
         // A choice may also be of no pointer.

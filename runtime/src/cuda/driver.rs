@@ -133,6 +133,7 @@ functions! {
     safe fn cuStreamWaitEvent(stream: Stream, event: Event, flags: u32);
     safe fn cuStreamSynchronize(stream: Stream);
     safe fn cuThreadExchangeStreamCaptureMode(mode: &mut u32);
+    unsafe fn cuLaunchHostFunc(stream: Stream, function: unsafe extern "C" fn(*mut c_void), argument: *mut c_void);
     unsafe fn cuStreamWriteValue64_v2(stream: Stream, address: u64, value: u64, flags: u32);
 
     safe fn cuMemAddressReserve(address: &mut u64, size: u64, alignment: u64, hint: u64, flags: u64);

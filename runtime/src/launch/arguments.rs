@@ -14,7 +14,7 @@ use crate::modules::{Choice, Details, Entry};
 /// Arguments up to this size need no allocation.
 const INLINE_BYTES: usize = 256;
 
-/// The sizes of a launch.
+/// The sizes and the kind of a launch.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub grid: [u32; 3],
@@ -22,6 +22,8 @@ pub struct Shape {
     pub shared: u32,
     /// Zero if the launch does not say.
     pub cluster_blocks: u32,
+    /// See [`Launch::is_replayed`].
+    pub is_replayed: bool,
 }
 
 /// The arguments of one launch, copied.
@@ -122,6 +124,7 @@ impl<'a> Arguments<'a> {
             block: shape.block,
             dynamic_shared: shape.shared,
             params: &self.packed,
+            is_replayed: shape.is_replayed,
         };
         entry.choose(
             context,

@@ -10,7 +10,7 @@ mod survey;
 mod waits;
 
 use std::num::NonZeroU64;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use gpusafe_memory::heap::Suspect;
 use gpusafe_memory::objects::Registry;
@@ -25,6 +25,7 @@ use crate::cuda::{Stream, StreamInfo};
 use crate::findings::Findings;
 use crate::history::{History, Work};
 use crate::interpose::Hooks;
+use crate::libraries::in_checked_call;
 use crate::memory::{Memory, fills};
 use crate::modules::{Modules, Plan};
 use crate::pools::Pools;
@@ -107,29 +108,17 @@ fn announce(
     let mark = unchecked.then(|| mark_progress(launches, &work, stream));
     if unchecked {
         queuing.opaque();
-        let is_stale = |heap: &mut gpusafe_memory::heap::Heap<_>| {
-            heap.has_pending()
-                && work
-                    .invocations()
-                    .iter()
-                    .any(|one| heap.awaits_unmapping(&one.pointers))
-        };
-        let stale = launches.memory.with_heap(|heap| {
-            let all = work.invocations();
-            let kernel = (all.first()).map_or(0, |one| std::ptr::from_ref(one.kernel).addr());
-            let all = all.iter().filter(|one| one.kernel.is_unchecked());
-            let pointers = all.flat_map(|one| one.pointers.iter().copied());
-            watched = heap.before_unchecked_launch(launch, (stack, kernel), pointers);
-            is_stale(heap)
+        let all = work.invocations();
+        let kernel = (all.first()).map_or(0, |one| std::ptr::from_ref(one.kernel).addr());
+        let all = all.iter().filter(|one| one.kernel.is_unchecked());
+        let pointers = all.flat_map(|one| one.pointers.iter().copied());
+        watched = launches.memory.with_heap(|heap| {
+            // The operands of such a call are live, so any other word is one that the kernel ignores.
+            if !in_checked_call() {
+                heap.unmap_before(launch, pointers.clone());
+            }
+            heap.before_unchecked_launch(launch, (stack, kernel), pointers)
         });
-        if stale {
-            await_frees(launches, || {
-                launches.memory.with_heap(|heap| {
-                    heap.poll();
-                    is_stale(heap)
-                })
-            });
-        }
     }
     launches
         .history
@@ -178,18 +167,5 @@ fn prepare_contents(launches: &Launches, work: &Work, stream: Stream) {
         .flat_map(|one| &one.pointers)
     {
         launches.history.writes.given(&objects, pointer);
-    }
-}
-
-/// Holds a launch back that has an argument in freed memory, until its free `is_pending` no more.
-/// The word may be one that the kernel ignores, and the GPU may be waiting for this thread. So the
-/// first wait that stalls is the last.
-#[cold]
-fn await_frees(launches: &Launches, is_pending: impl Fn() -> bool) {
-    static GIVEN_UP: AtomicBool = AtomicBool::new(false);
-    let is_over = || !is_pending() || GIVEN_UP.load(Ordering::Relaxed);
-    if !launches.timeline.await_work(is_over) {
-        GIVEN_UP.store(true, Ordering::Relaxed);
-        launches.process.shortfall("a kernel was given a pointer into freed memory that queued work still holds, so a use of it may go unseen; --blocking-launches catches that".into());
     }
 }

@@ -129,6 +129,7 @@ impl KernelNode {
                     block: params.block,
                     shared: params.shared,
                     cluster_blocks: cluster.map_or(0, LaunchAttribute::cluster_blocks),
+                    is_replayed: true,
                 };
                 let (context, mut internal) = (context?, Vec::new());
                 // Other graphs' nodes may lie around these, but have padding too.

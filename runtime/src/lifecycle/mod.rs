@@ -113,7 +113,7 @@ fn start_with(mut options: Options) {
     let registry = Registry::new(tables, owned, positions.clone());
     let objects = leak(Arc::new(RwLock::new(registry)));
     let contexts = CONTEXTS.set(Contexts::new(shared, objects, positions.clone()));
-    let gpus = Arc::new(Gpus { shared, contexts });
+    let gpus = Arc::new(Gpus::new(shared, contexts));
     let timeline = leak(Arc::new(Timeline::new(gpus.clone(), positions)));
     let settings = heap_settings(&options);
     let heap = Heap::new(gpus, timeline.clone(), objects.clone(), allocator, settings);

@@ -1,7 +1,7 @@
 # After steps whose shapes change, and with the GPU behind, a tensor is overrun or used after its
 # memory has gone to another.
 #
-# each: overrun far wide
+# each: overrun far wide far-wide
 # finding: out-of-bounds write
 # at: made launch
 # checked: some
@@ -53,11 +53,11 @@ for index in range(60):
     tensor = torch.empty(rows * 512, device="cuda")  # <- made
     view, first = over(tensor.data_ptr(), len(tensor)), len(tensor) - 1024
     if last and BUG:
-        first += {"overrun": 1024, "wide": 1024, "far": 5000}.get(kind, 0)
+        first += {"overrun": 1024, "wide": 1024, "far": 5000, "far-wide": 5000}.get(kind, 0)
     if kind.startswith("stale"):
         view, first = view[-2048:] if kind == "stale-view" else view, 0
         kept = None if last and BUG else tensor
         del tensor  # <- freed
         successor = torch.empty(rows * 512, device="cuda")
-    clear[(1,)](view, first, wide=kind == "wide")  # <- launch
+    clear[(1,)](view, first, wide="wide" in kind)  # <- launch
 torch.cuda.synchronize()

@@ -4,6 +4,13 @@
 # at: made freed bug
 # each: working spinning
 # checked: any
+#
+# case: guard
+# each: working spinning
+# flags: --mode guard
+# finding: use-after-free
+# at: made freed bug
+# checked: none
 
 import torch
 

@@ -91,6 +91,7 @@ fn a_pointer_to_the_first_of_a_pools_chunks_is_held_to_it_only_if_it_is_surely_n
             block: [257, 1, 1],
             dynamic_shared: 0,
             params: &[&CHUNK.to_le_bytes()[..], &first.to_le_bytes()].concat(),
+            is_replayed: false,
         };
         let chunk = Resolved::Live {
             base: CHUNK,
@@ -145,4 +146,40 @@ fn a_pointer_to_the_first_of_a_pools_chunks_is_held_to_it_only_if_it_is_surely_n
             "{mask}"
         );
     }
+}
+
+#[test]
+fn a_wide_offset_is_held_to_the_gaps_of_a_window_unless_later_objects_can_be_meant() {
+    const BLOCK: u64 = (5 << 41) + (1 << 20);
+    let zones = |load: &str, is_replayed| {
+        let ptx = format!(
+            ".version 8.0\n.target sm_90\n.address_size 64
+            .entry k(.param .u64 out, .param .u64 offsets) {{
+                .reg .b64 %out, %at, %offset; .reg .pred %p;
+                ld.param.u64 %out, [out]; cvta.to.global.u64 %out, %out;
+                ld.param.u64 %at, [offsets];
+            AGAIN: {load}.global.u64 %offset, [%at]; setp.eq.u64 %p, %offset, 0; @%p bra AGAIN;
+                shl.b64 %offset, %offset, 2; add.s64 %at, %out, %offset; st.global.u32 [%at], 0; }}"
+        );
+        let options = Options {
+            entries: Entries::Lookups,
+            tied: ["k".to_owned()].into(),
+            ..Options::default()
+        };
+        let plan = gpusafe_ptx::plan(&ptx, &options).unwrap().kernels.remove(0);
+        let launch = Launch {
+            grid: [1; 3],
+            block: [1; 3],
+            dynamic_shared: 0,
+            params: &[BLOCK; 2].map(u64::to_le_bytes).concat(),
+            is_replayed,
+        };
+        let gaps = Neighbours::Chunks(gpusafe_plan::Gaps::both(9000));
+        let (block, mut extra) = (Resolved::live(BLOCK, 1024).among(gaps), Vec::new());
+        plan.prepare(&launch, &mut |_| block, &mut extra).unwrap();
+        let zone = [BLOCK - 9000, 19_024].map(u64::to_le_bytes).concat();
+        extra.windows(16).filter(|bytes| *bytes == zone).count()
+    };
+    assert_eq!(zones("ld", false), zones("ld", true) + 1);
+    assert_eq!(zones("ld.volatile", false), zones("ld", true));
 }

@@ -12,7 +12,7 @@ const FREED: u64 = 1 << 46;
 const UNTRACKED: u64 = 1 << 47;
 const BYTES: u64 = 400;
 /// Words before the limits.
-const HEADER: usize = 5;
+const HEADER: usize = 6;
 
 /// The words of the appended parameter, after its header.
 fn words(kernel: &str, arguments: &[u64]) -> Vec<u64> {
@@ -26,6 +26,7 @@ fn words(kernel: &str, arguments: &[u64]) -> Vec<u64> {
         block: [32, 1, 1],
         dynamic_shared: 16,
         params: &params,
+        is_replayed: false,
     };
     let environment = Environment {
         tables: 0,

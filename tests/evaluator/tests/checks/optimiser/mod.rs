@@ -118,6 +118,7 @@ impl Optimised {
             block: [threads, 1, 1],
             dynamic_shared: 0,
             params,
+            is_replayed: false,
         };
         let mut resolve = |pointer| match pointer {
             OUT => Resolved::live(
