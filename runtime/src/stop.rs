@@ -6,7 +6,6 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use nix::sys::prctl;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, kill, sigaction};
 use nix::unistd::Pid;
 
@@ -69,7 +68,7 @@ fn releases(name: &str) -> bool {
 /// Whether a failure of the call `name` would end the process before the program has cleaned up.
 fn must_succeed(name: &str) -> bool {
     // PyTorch's watchdog for NCCL aborts at any error.
-    let is_watchdog = || prctl::get_name().is_ok_and(|thread| thread == c"pt_nccl_watchdg");
+    let is_watchdog = || rustix::thread::name().is_ok_and(|thread| thread == c"pt_nccl_watchdg");
     releases(name) || name == "cuEventQuery" && is_watchdog()
 }
 

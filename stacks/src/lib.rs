@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use gpusafe_report::Frame;
 
-use memo::{Interner, mix};
+use memo::{Interner, Memo, mix};
 use modules::Location;
 pub use modules::{Library, libraries, library, library_at, unloads};
 use walk::{Registers, walk};
@@ -35,6 +35,27 @@ struct Stack {
     python: Vec<&'static Frame>,
 }
 
+impl Stack {
+    /// The native calls outside gpusafe.
+    fn calls(&self) -> impl Iterator<Item = &Location> {
+        // The first is the place in this crate.
+        (self.native.iter().skip(1)).filter(|call| !call.is_in_runtime())
+    }
+
+    /// Those of them below the interpreter that are not a framework's.
+    fn extensions(&self) -> impl Iterator<Item = &Location> {
+        let interpreter = modules::locate(&[python::code_address()])[0]
+            .module
+            .map(|module| &module.name);
+        self.calls()
+            .take_while(move |call| call.module.map(|module| &module.name) != interpreter)
+            .filter(|call| {
+                call.module
+                    .is_some_and(|module| !trim::is_framework(&module.name))
+            })
+    }
+}
+
 static STACKS: Interner<Stack, CAPACITY> = Interner::new();
 /// Libraries unloaded so far. It is part of every key, since their addresses get new owners.
 static EPOCH: AtomicU64 = AtomicU64::new(0);
@@ -47,6 +68,26 @@ pub struct StackId(u32);
 #[inline(always)]
 pub fn capture() -> StackId {
     capture_with(python::stack_key(), DEPTH_BELOW_PYTHON)
+}
+
+/// As [`capture`], for a call that leads to `target`. If that call has had only a framework's frames below
+/// these Python ones before, those are not walked again.
+#[inline(always)]
+pub fn capture_for(target: usize) -> StackId {
+    const HAS_EXTENSION: u64 = u64::MAX;
+    static KNOWN: Memo<{ 1 << 14 }> = Memo::new();
+    let python_key = python::stack_key();
+    let key = python_key.map(|key| mix(key, target as u64));
+    let known = key.and_then(|key| KNOWN.get(key));
+    if let Some(Ok(number)) = known.map(u32::try_from) {
+        return StackId(number);
+    }
+    let id = capture_with(python_key, DEPTH_BELOW_PYTHON);
+    if let (Some(key), None, Some(stack)) = (key, known, STACKS.get(id.0)) {
+        let extension = stack.extensions().next();
+        KNOWN.insert(key, extension.map_or(id.0.into(), |_| HAS_EXTENSION));
+    }
+    id
 }
 
 /// As [`capture`], but only the Python frames if there are any, which is quicker.
@@ -70,7 +111,7 @@ pub fn capture_script() -> StackId {
 fn runs_backward_passes() -> bool {
     thread_local! {
         static ANSWER: bool =
-            nix::sys::prctl::get_name().is_ok_and(|name| name.to_bytes().starts_with(b"pt_autograd"));
+            rustix::thread::name().is_ok_and(|name| name.to_bytes().starts_with(b"pt_autograd"));
     }
     ANSWER.with(|answer| *answer)
 }
@@ -126,25 +167,14 @@ pub fn resolve(stack: StackId) -> Vec<Frame> {
 }
 
 fn frames_of(stack: StackId) -> Vec<Frame> {
-    let Some(Stack { native, python }) = STACKS.get(stack.0) else {
+    let Some(stack) = STACKS.get(stack.0) else {
         return Vec::new();
     };
-    // The first is the place in this crate.
-    let calls = native.iter().skip(1).filter(|call| !call.is_in_runtime());
-    if python.is_empty() {
-        return trim::users_frames(calls.flat_map(symbols::frames).collect());
+    if stack.python.is_empty() {
+        return trim::users_frames(stack.calls().flat_map(symbols::frames).collect());
     }
-    let interpreter = modules::locate(&[python::code_address()])[0]
-        .module
-        .map(|module| &module.name);
-    let extensions = calls
-        .take_while(|call| call.module.map(|module| &module.name) != interpreter)
-        .filter(|call| {
-            call.module
-                .is_some_and(|module| !trim::is_framework(&module.name))
-        });
-    let mut frames = trim::users_frames(extensions.flat_map(symbols::frames).collect());
-    frames.extend(python.iter().copied().cloned());
+    let mut frames = trim::users_frames(stack.extensions().flat_map(symbols::frames).collect());
+    frames.extend(stack.python.iter().copied().cloned());
     frames
 }
 

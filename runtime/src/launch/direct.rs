@@ -65,7 +65,9 @@ fn launch<F: Copy>(
     let kernel = entry.kernel;
     // Most launches of a Python program are the framework's own, whose native frames say nothing.
     let stack = match kernel.plan {
-        Ok(Plan::Ptx(_)) if !kernel.is_unchecked() => gpusafe_stacks::capture(),
+        Ok(Plan::Ptx(_)) if !kernel.is_unchecked() => {
+            gpusafe_stacks::capture_for(std::ptr::from_ref(kernel).addr())
+        }
         _ => gpusafe_stacks::capture_script(),
     };
     let mut queuing = launches.timeline.queue(stream_info);
