@@ -19,7 +19,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
                 block: [64, 2, 1],
                 dynamic_shared: 256,
                 params: &[byte; 256],
-                is_replayed: false,
+                meets_later: false,
             };
             let mut resolve = |base| Resolved::live(base, 4096);
             kernel.prepare(&launch, &mut resolve, &mut Vec::new());

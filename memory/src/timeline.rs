@@ -78,6 +78,8 @@ struct Busy {
     end: u64,
     /// Likewise for its last kernel with checks.
     checked_end: u64,
+    /// Likewise for its last work that may wait for the program.
+    waiting_end: u64,
     /// Positions whose calls have not returned. CUDA may not have that work yet.
     queuing: SmallVec<[u64; 2]>,
     marks: VecDeque<(u64, Event)>,
@@ -163,6 +165,7 @@ pub struct Queuing<'a> {
     timeline: &'a Timeline,
     stream: StreamId,
     position: u64,
+    may_be_held: bool,
     mark: bool,
     may_wait: bool,
     is_opaque: bool,
@@ -181,6 +184,11 @@ impl Queuing<'_> {
             stream: self.stream,
             position: self.position + 1,
         }
+    }
+
+    /// Whether some earlier work may be waiting for the program, and so keep this from starting.
+    pub fn may_be_held(&self) -> bool {
+        self.may_be_held
     }
 
     /// Has an event follow the work, so that its end can be seen while the stream stays busy.
@@ -227,6 +235,9 @@ impl Drop for Queuing<'_> {
         }
         if let Some(busy) = state.busy.get_mut(&self.stream) {
             busy.queuing.retain(|position| *position != self.position);
+            if self.may_wait {
+                busy.waiting_end = busy.waiting_end.max(self.position + 1);
+            }
             busy.unmarked += 1;
             if self.mark || busy.unmarked >= MARK_EVERY {
                 self.timeline.read_marks(state, self.stream);
@@ -264,6 +275,7 @@ impl Timeline {
     pub fn queue(&self, stream: StreamInfo) -> Queuing<'_> {
         let mut state = self.state.lock();
         let position = self.positions.now();
+        let may_be_held = state.independent_from > self.positions.settled();
         if state.busy.is_empty() {
             (self.positions.unfinished).store(position + 1, Ordering::Release);
         }
@@ -274,6 +286,7 @@ impl Timeline {
             first: position,
             end: position,
             checked_end: 0,
+            waiting_end: 0,
             queuing: SmallVec::new(),
             marks: VecDeque::new(),
             unmarked: 0,
@@ -284,6 +297,7 @@ impl Timeline {
             timeline: self,
             stream: stream.id,
             position,
+            may_be_held,
             mark: false,
             may_wait: false,
             is_opaque: false,
@@ -304,6 +318,11 @@ impl Timeline {
     /// Whether it runs after the work of all streams before `position`.
     pub fn all_precede(&self, position: u64, stream: StreamId) -> bool {
         (self.state.lock()).follows(stream, |busy| busy.end.min(position))
+    }
+
+    /// Whether it runs after all work that may wait for the program.
+    pub fn follows_waiting(&self, stream: StreamId) -> bool {
+        self.state.lock().follows(stream, |busy| busy.waiting_end)
     }
 
     /// Whether it runs after all work so far.

@@ -93,8 +93,8 @@ pub struct Launch<'a> {
     pub dynamic_shared: u32,
     /// The original parameters, each at its [`Param::offset`].
     pub params: &'a [u8],
-    /// It is a graph's node, which keeps its bounds while other objects are made.
-    pub is_replayed: bool,
+    /// It may run on input that names later objects: it is a graph's node, or the program can hold it back.
+    pub meets_later: bool,
 }
 
 /// The object that a pointer argument belongs to. The pointer may lie outside it, as a 1-based

@@ -153,6 +153,8 @@ pub struct KernelPlan {
     pub is_original: bool,
     /// It may wait for another kernel, or for the host.
     pub polls: bool,
+    /// It may see what is written after its launch.
+    pub reads_afresh: bool,
     /// How its accesses, and those of the functions it can call, are checked.
     pub counts: Counts,
     /// The test that lets a launch use a proved variant.

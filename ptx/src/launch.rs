@@ -324,7 +324,7 @@ impl KernelPlan {
             .as_ref()
             .and_then(|proof| proof.best(launch, resolve));
         let is_unbiased = |at| (self.proof.iter()).any(|proof| proof.is_unbiased(launch, at));
-        let meets_later = self.polls || launch.is_replayed;
+        let meets_later = self.reads_afresh || launch.meets_later;
         let filled = self.variants.iter().rposition(|variant| {
             let layout = &variant.layout;
             let mut fill = || layout.fill(launch.params, meets_later, is_unbiased, resolve, extra);

@@ -7,12 +7,12 @@
 
 use std::ops::{BitOr, Range};
 
-use gpusafe_plan::{Gaps, Launch, Operation, Param, Resolved};
+use gpusafe_plan::{Gaps, Launch, Param, Resolved};
 use gpusafe_uapi::device::{ADDRESS_LIMIT, NULL_BYTES};
 use smallvec::SmallVec;
 
 use crate::Refusal;
-use crate::analysis::{Address, Addresses, Root, Source};
+use crate::analysis::{Addresses, Root, Source};
 use crate::checks::{Checks, Test};
 use crate::cubin::Kernel;
 use crate::isa::product::{LEADING_SHIFT, UNIT_SHIFT};
@@ -93,8 +93,7 @@ pub struct Parameter {
     bank_start: u32,
     reserved_shared: u32,
     constants: u64,
-    /// It may read the same memory again and again until that changes.
-    polls: bool,
+    reads_afresh: bool,
     limits: Vec<Limit>,
     /// The first word of each limit, and the end of the last.
     limit_words: Vec<u32>,
@@ -174,15 +173,8 @@ impl Parameter {
                     .unwrap_or(0)
             })
             .min();
-        let polls = addresses.accesses.iter().any(|(&index, accesses)| {
-            let has_result = kernel.code[index].result().is_some();
-            accesses.iter().any(|Address { access, .. }| {
-                let is_asked = access.operation == Operation::Atomic && has_result;
-                access.is_wide() && (access.synchronises || is_asked)
-            })
-        });
         let mut parameter = Self {
-            polls,
+            reads_afresh: sites.reads_afresh,
             place: Param {
                 offset: own_bytes.next_multiple_of(WORD),
                 size: 0,
@@ -354,7 +346,7 @@ impl Parameter {
         put(u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32);
         put(environment.launch);
         put(self.constants);
-        put((self.polls || launch.is_replayed).into());
+        put((self.reads_afresh || launch.meets_later).into());
         for limit in &self.limits {
             match limit {
                 Limit::Roots {

@@ -37,6 +37,9 @@ pub struct Plan {
     pub counts: Counts,
     /// Whether it looks up pointers that the host does not see.
     pub looks_up: bool,
+    /// Whether it looks like a kernel that waits for the program: it polls, and has no shared memory, as
+    /// the scans and sorts do whose blocks only wait for each other.
+    pub is_gate: bool,
     /// Whether it calls [`crate::HeapFunctions`].
     pub uses_heap: bool,
     /// Whether its stack is as deep as the context allows. Then checks need room beyond that.
@@ -95,6 +98,7 @@ impl Plan {
             params: kernel.params.clone(),
             counts: sites.counts,
             looks_up: sites.look_up(),
+            is_gate: sites.is_gate,
             uses_heap: links.heap_calls().next().is_some(),
             unbounded_stack: kernel.has_unbounded_stack,
             constants: kernel.constants().filter(|_| reads_constants).map(

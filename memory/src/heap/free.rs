@@ -196,12 +196,14 @@ impl<V: Vmm> Heap<V> {
     /// free that no other stream can wait for.
     pub fn holds_back(&mut self, source: &Source, size: u64) -> bool {
         let mut ordered = 0;
-        for Pending { after, freed, .. } in &self.pending {
-            match (after, freed) {
+        for pending in &self.pending {
+            match (pending.after, &pending.freed) {
                 (After::All(_), Freed::Object(_) | Freed::Block(_)) => return true,
                 (_, Freed::Object(object)) if matches!(object.source, Source::StreamOrdered(_)) => {
                     ordered += object.size
                 }
+                // Its canary is still to be read.
+                (_, Freed::Object(_)) if pending.unmapping.is_some() => return true,
                 _ => {}
             }
         }

@@ -100,10 +100,17 @@ impl<V: Vmm> Heap<V> {
         if !is_unused {
             return Err("earlier work of another stream may still use it");
         }
+        // CUDA runs one host function at a time, and the program's may be waiting for this stream.
+        if !self.timeline.follows_waiting(stream.id) {
+            return Err("work of another stream may be waiting for the program");
+        }
         let ranges = self
             .allocator
             .pages_of(view.map_or(base, |view| view.start));
         let ranges = ranges.ok_or("this driver's guards are too coarse")?;
+        if ranges.iter().any(|(gpu, _)| *gpu != launch.gpu) {
+            return Err("it lies on another GPU");
+        }
         let unmapping = pending.unmapping.get_or_insert_with(|| Unmapping {
             pages: Arc::new(Pages {
                 driver: self.driver.clone(),

@@ -4,7 +4,7 @@ use gpusafe_memory::heap::{Notice, When};
 use gpusafe_memory::objects::{Object, Source};
 
 use crate::framework::Framework;
-use crate::gpu::Work;
+use crate::gpu::{Work, stream};
 use crate::page_tables::MIB;
 use crate::{GUARDS, Rig, TAGS};
 
@@ -85,6 +85,26 @@ fn beside_another_stream_that_may_use_it_the_user_is_told_once() {
     }
     assert_eq!(warnings(&mut rig), 1);
     rig.finish();
+}
+
+#[test]
+fn no_host_function_is_added_beside_one_that_may_be_waiting_for_the_program() {
+    for (waiting, expected) in [(0, (1, 0)), (1, (0, 1))] {
+        let mut rig = Rig::new(TAGS);
+        let base = rig.allocate(1000, Some(0));
+        rig.touch(0, base, 1000);
+        rig.free(base, Some(0));
+        let timeline = rig.timeline.clone();
+        timeline.queue(stream(waiting)).may_wait();
+        (rig.gpu.state()).push(stream(waiting), Work::Write(0, Vec::new()));
+        assert!(timeline.queue(stream(0)).may_be_held());
+        rig.launch_unchecked(0, 0, &[base], Work::Write(0, Vec::new()));
+        let functions = rig.gpu.state().functions.len();
+        assert_eq!((functions, warnings(&mut rig)), expected);
+        rig.synchronize();
+        assert!(!timeline.queue(stream(0)).may_be_held());
+        rig.finish();
+    }
 }
 
 #[test]

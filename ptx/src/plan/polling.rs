@@ -10,11 +10,14 @@ impl Analysis<'_, '_> {
     /// Whether it may read the same memory again and again until that changes. A device function
     /// needs no loop of its own for that.
     pub fn polls(&self) -> bool {
-        let (cfg, ssa) = (&self.flow.cfg, &self.flow.ssa);
-        let repeats = |&inst: &InstId| {
-            !self.function.is_kernel || self.flow.loops.innermost(cfg.block_of(inst)).is_some()
-        };
-        let reads_afresh = |inst: InstId| {
+        let loop_of = |inst| self.flow.loops.innermost(self.flow.cfg.block_of(inst));
+        (self.fresh_reads()).any(|inst| !self.function.is_kernel || loop_of(inst).is_some())
+    }
+
+    /// The instructions that can see what was written after the launch.
+    pub fn fresh_reads(&self) -> impl Iterator<Item = InstId> {
+        let ssa = &self.flow.ssa;
+        self.flow.cfg.instructions().filter(move |&inst| {
             let own = &self.body[inst];
             let is_used =
                 |value| !ssa.users(value).is_empty() || !ssa.merged_into(value).is_empty();
@@ -24,7 +27,6 @@ impl Analysis<'_, '_> {
                     "atom" => ssa.results(inst).any(is_used),
                     _ => false,
                 }
-        };
-        cfg.instructions().filter(repeats).any(reads_afresh)
+        })
     }
 }

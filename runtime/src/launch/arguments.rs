@@ -14,7 +14,7 @@ use crate::modules::{Choice, Details, Entry};
 /// Arguments up to this size need no allocation.
 const INLINE_BYTES: usize = 256;
 
-/// The sizes and the kind of a launch.
+/// The sizes of a launch.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub grid: [u32; 3],
@@ -22,8 +22,6 @@ pub struct Shape {
     pub shared: u32,
     /// Zero if the launch does not say.
     pub cluster_blocks: u32,
-    /// See [`Launch::is_replayed`].
-    pub is_replayed: bool,
 }
 
 /// The arguments of one launch, copied.
@@ -109,14 +107,15 @@ impl<'a> Arguments<'a> {
             .collect()
     }
 
-    /// Picks what of `entry` to launch with these arguments, at `position` in the history.
+    /// Picks what of `entry` to launch with these arguments, at `position` in the history. See also
+    /// [`Launch::meets_later`].
     #[inline]
     pub fn choose(
         &mut self,
         entry: &Entry,
         context: &Context,
         shape: Shape,
-        position: u64,
+        (position, meets_later): (u64, bool),
         resolve: &mut dyn FnMut(u64) -> Resolved,
     ) -> Option<Choice> {
         let launch = Launch {
@@ -124,7 +123,7 @@ impl<'a> Arguments<'a> {
             block: shape.block,
             dynamic_shared: shape.shared,
             params: &self.packed,
-            is_replayed: shape.is_replayed,
+            meets_later,
         };
         entry.choose(
             context,

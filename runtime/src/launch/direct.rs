@@ -26,16 +26,6 @@ struct Request {
     is_preset: bool,
 }
 
-fn direct(grid: [u32; 3], block: [u32; 3], shared: u32) -> Shape {
-    Shape {
-        grid,
-        block,
-        shared,
-        cluster_blocks: 0,
-        is_replayed: false,
-    }
-}
-
 /// Launches the fastest variant that is safe for these arguments. `submit` repeats the program's
 /// call for another function and other `kernelParams`.
 #[inline]
@@ -81,7 +71,7 @@ fn launch<F: Copy>(
             &entry,
             &context,
             request.shape,
-            queuing.position(),
+            (queuing.position(), queuing.may_be_held()),
             &mut |pointer| {
                 let resolved = objects.resolve(pointer);
                 let is_object =
@@ -182,9 +172,15 @@ fn preset<F: Copy>(
     stream: Stream,
     submit: impl Fn(F, Function) -> Status,
 ) -> Status {
+    let shape = Shape {
+        grid: [1; 3],
+        block: [1; 3],
+        shared: 0,
+        cluster_blocks: 0,
+    };
     let request = Request {
         function: launches.modules.preset_function(function),
-        shape: direct([1; 3], [1; 3], 0),
+        shape,
         stream,
         params: null_mut(),
         extra: null_mut(),
@@ -210,14 +206,14 @@ hooks! {
         function: Function, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
         stream: Stream, params: Pointers, extra: Pointers
     ) = |launches, call| {
-        let request = Request { function, shape: direct([gx, gy, gz], [bx, by, bz], shared), stream, params, extra, is_preset: false };
+        let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared, cluster_blocks: 0 }, stream, params, extra, is_preset: false };
         // SAFETY: the program's own launch, of a variant with its arguments.
         launch(launches, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params, null_mut()) })
     };
     fn cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(
         function: Function, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Stream, params: Pointers
     ) = |launches, call| {
-        let request = Request { function, shape: direct([gx, gy, gz], [bx, by, bz], shared), stream, params, extra: null_mut(), is_preset: false };
+        let request = Request { function, shape: Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared, cluster_blocks: 0 }, stream, params, extra: null_mut(), is_preset: false };
         // SAFETY: the program's own launch, of a variant with its arguments.
         launch(launches, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params) })
     };
@@ -229,7 +225,7 @@ hooks! {
         // SAFETY: a pointer argument.
         let cluster = unsafe { slice(attributes, attribute_count as usize) }.iter().rfind(|one| one.id == LaunchAttribute::CLUSTER);
         let cluster_blocks = cluster.map_or(0, |cluster| LaunchAttribute::cluster_blocks(cluster.value));
-        let request = Request { function, shape: Shape { cluster_blocks, ..direct(grid, block, shared) }, stream, params, extra, is_preset: false };
+        let request = Request { function, shape: Shape { grid, block, shared, cluster_blocks }, stream, params, extra, is_preset: false };
         // SAFETY: the program's own launch, of a variant with its arguments.
         launch(launches, call, &request, |driver, variant, params| unsafe { driver(config, variant, params, null_mut()) })
     };

@@ -25,7 +25,6 @@ use crate::cuda::{Stream, StreamInfo};
 use crate::findings::Findings;
 use crate::history::{History, Work};
 use crate::interpose::Hooks;
-use crate::libraries::in_checked_call;
 use crate::memory::{Memory, fills};
 use crate::modules::{Modules, Plan};
 use crate::pools::Pools;
@@ -95,6 +94,7 @@ fn announce(
         }
         match one.kernel.plan {
             Ok(Plan::Ptx(plan)) if plan.polls => queuing.may_wait(),
+            Ok(Plan::MachineCode(plan)) if plan.is_gate => queuing.may_wait(),
             Ok(Plan::Ptx(_)) => {}
             _ => queuing.opaque(),
         }
@@ -113,10 +113,7 @@ fn announce(
         let all = all.iter().filter(|one| one.kernel.is_unchecked());
         let pointers = all.flat_map(|one| one.pointers.iter().copied());
         watched = launches.memory.with_heap(|heap| {
-            // The operands of such a call are live, so any other word is one that the kernel ignores.
-            if !in_checked_call() {
-                heap.unmap_before(launch, pointers.clone());
-            }
+            heap.unmap_before(launch, pointers.clone());
             heap.before_unchecked_launch(launch, (stack, kernel), pointers)
         });
     }

@@ -129,13 +129,12 @@ impl KernelNode {
                     block: params.block,
                     shared: params.shared,
                     cluster_blocks: cluster.map_or(0, LaunchAttribute::cluster_blocks),
-                    is_replayed: true,
                 };
                 let (context, mut internal) = (context?, Vec::new());
                 // Other graphs' nodes may lie around these, but have padding too.
                 let known =
                     || (allocations.span()).map_or(0..0, |all| all.start - PADDING..all.end);
-                arguments.choose(&entry, &context, shape, 0, &mut |pointer| {
+                arguments.choose(&entry, &context, shape, (0, true), &mut |pointer| {
                     let resolved = allocations.resolve(pointer, known);
                     internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
                     resolved
@@ -222,7 +221,7 @@ impl KernelNode {
             &self.entry,
             &binding.context,
             binding.shape,
-            position,
+            (position, true),
             &mut |pointer| {
                 binding
                     .internal

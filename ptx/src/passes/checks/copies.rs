@@ -23,6 +23,7 @@ struct Summary {
     counts: Counts,
     uses_table: bool,
     polls: bool,
+    reads_afresh: bool,
     /// It has a check in launches without a proof.
     checks: bool,
     /// It must be rewritten even without one, to tag pointers or to use the library.
@@ -114,6 +115,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             counts: subject.counts(),
             uses_table: false,
             polls: analysis.polls(),
+            reads_afresh: analysis.fresh_reads().next().is_some(),
             checks: checked.contains(&true),
             changes: uses_library || self.link.exposed.contains(function.name),
         };
@@ -228,6 +230,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             params: function.param_layout(),
             uses_table: is_linked || reached.iter().any(|summary| summary.uses_table),
             polls: reached.iter().any(|summary| summary.polls),
+            reads_afresh: is_linked || reached.iter().any(|summary| summary.reads_afresh),
             counts: reached.iter().map(|summary| summary.counts).sum(),
             ..KernelPlan::default()
         };

@@ -118,7 +118,7 @@ impl Optimised {
             block: [threads, 1, 1],
             dynamic_shared: 0,
             params,
-            is_replayed: false,
+            meets_later: false,
         };
         let mut resolve = |pointer| match pointer {
             OUT => Resolved::live(
