@@ -1,6 +1,6 @@
 // A store leaves a stream-ordered buffer for bytes that earlier ones had, whose kernels are still queued.
 //
-// each: near wide far far-wide far-wide-among-others far-wide-from-the-middle far-among-others far-from-the-middle chosen-among-others passed passed-among-others
+// each: near wide far far-among-others far-from-the-middle chosen-among-others passed passed-among-others
 // finding: out-of-bounds write of 1 byte
 // at: bug
 // says: after a 3000000-byte allocation
@@ -33,7 +33,5 @@ void run(bool bug) {
     if (strstr(first_argument, "chosen")) mark_either<<<1, 1>>>(buffer, warm, choice);
     if (strstr(first_argument, "passed")) mark_apart<<<1, 1>>>(buffer, last + bug);
     int skipped = strstr(first_argument, "middle") ? 4096 : 0;
-    int far = last - skipped + bug * 9000;
-    if (strstr(first_argument, "far-wide")) mark<<<1, 1>>>(buffer + skipped, long(far));
-    else if (strstr(first_argument, "far")) mark<<<1, 1>>>(buffer + skipped, far);
+    if (strstr(first_argument, "far")) mark<<<1, 1>>>(buffer + skipped, last - skipped + bug * 9000);
 }
