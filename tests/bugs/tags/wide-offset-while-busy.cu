@@ -5,11 +5,25 @@
 // finding: out-of-bounds write of 1 byte
 // at: bug
 // says: after a 3000000-byte allocation
+//
+// case: from-an-array
+// args: array
+// nvcc: -gencode arch=compute_90,code=sm_90
+// finding: out-of-bounds write of 1 byte
+// says: after a 3000000-byte allocation
 
 #include "tagged.cuh"
 
 __global__ void mark(char *buffer, const long *index) {
     buffer[*index] = 1; // <- bug
+}
+
+struct Buffers {
+    char *all[8];
+};
+
+__global__ void mark_chosen(const __grid_constant__ Buffers buffers, const long *index) {
+    buffers.all[blockIdx.x][*index] = 1;
 }
 
 void run(bool bug) {
@@ -20,7 +34,8 @@ void run(bool bug) {
     // The first round loads the kernel's checks, which waits for the GPU.
     for (int round : {0, 1}) {
         buffer = busy_buffer(size);
-        mark<<<1, 1>>>(buffer + skipped, indexes + round);
+        if (strstr(first_argument, "array")) mark_chosen<<<1, 1>>>({buffer}, indexes + round);
+        else mark<<<1, 1>>>(buffer + skipped, indexes + round);
         CHECK(cudaFreeAsync(buffer, 0));
     }
 }

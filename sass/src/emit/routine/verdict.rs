@@ -208,7 +208,7 @@ fn weigh_gaps(job: &Job<'_>, known: Predicate, sure: Predicate, asm: &mut Assemb
     asm.clear_if(freed, beyond);
     asm.flag_if(flag::NOT_AROUND | flag::NOT_IN_WINDOW, freed);
 
-    // Even a wide offset finds no object in a window's gap, but for a later one or a pool's.
+    // Whichever pointer is meant, it finds no object in a window's gap, but for a later one or a pool's.
     let (vacant, meets_later) = (Q, param(job.parameter.field(header::MEETS_LATER)));
     asm.mov_pair(X, number(job.options.metadata_address));
     asm.add(encode::load_global(
@@ -217,7 +217,7 @@ fn weigh_gaps(job: &Job<'_>, known: Predicate, sure: Predicate, asm: &mut Assemb
         X,
         offset_of!(TablesHeader, pools),
     ));
-    for (none, before) in [(meets_later, sure), (reg(Y), vacant)] {
+    for (none, before) in [(meets_later, known), (reg(Y), vacant)] {
         asm.add(encode::compare(
             vacant,
             RZ,
