@@ -19,7 +19,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
                 block: [64, 2, 1],
                 dynamic_shared: 256,
                 params: &[byte; 256],
-                meets_later: false,
+                meets_unknown: false,
             };
             let mut resolve = |base| Resolved::live(base, 4096);
             kernel.prepare(&launch, &mut resolve, &mut Vec::new());

@@ -18,7 +18,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 block: [64, 2, 1],
                 dynamic_shared: 256,
                 params: &[0x80; 256],
-                meets_later: false,
+                meets_unknown: false,
             };
             let environment = Environment {
                 tables: 0,

@@ -93,8 +93,9 @@ pub struct Launch<'a> {
     pub dynamic_shared: u32,
     /// The original parameters, each at its [`Param::offset`].
     pub params: &'a [u8],
-    /// It may run on input that names later objects: it is a graph's node, or the program can hold it back.
-    pub meets_later: bool,
+    /// It may find objects in the gaps of a window: later ones, as a graph's node or a launch that the
+    /// program holds back can, or those of a pool there.
+    pub meets_unknown: bool,
 }
 
 /// The object that a pointer argument belongs to. The pointer may lie outside it, as a 1-based

@@ -169,11 +169,11 @@ impl Layout {
     }
 
     /// Writes the parameter, unless the host knows too little about a pointer. `is_unbiased` is asked
-    /// with a pointer's offset. A launch `meets_later` objects if it can learn of them as it runs.
+    /// with a pointer's offset. See also [`Launch::meets_unknown`].
     fn fill(
         &self,
         params: &[u8],
-        meets_later: bool,
+        meets_unknown: bool,
         is_unbiased: impl Fn(u32) -> bool,
         resolve: &mut dyn FnMut(u64) -> Resolved,
         extra: &mut Vec<u8>,
@@ -230,7 +230,7 @@ impl Layout {
             }
             // A wide offset may be the distance to any object. Only in a window does the host know all.
             if let (Some(at), Neighbours::Chunks(gaps)) = (pointer.wide_zone, neighbours)
-                && let Some(slot) = class_of(base).filter(|_| !meets_later).map(slot_bytes)
+                && let Some(slot) = class_of(base).filter(|_| !meets_unknown).map(slot_bytes)
             {
                 let zone = match gaps {
                     Gaps::ENDLESS => [base & !(slot - 1), slot],
@@ -324,10 +324,11 @@ impl KernelPlan {
             .as_ref()
             .and_then(|proof| proof.best(launch, resolve));
         let is_unbiased = |at| (self.proof.iter()).any(|proof| proof.is_unbiased(launch, at));
-        let meets_later = self.reads_afresh || launch.meets_later;
+        let meets_unknown = self.reads_afresh || launch.meets_unknown;
         let filled = self.variants.iter().rposition(|variant| {
             let layout = &variant.layout;
-            let mut fill = || layout.fill(launch.params, meets_later, is_unbiased, resolve, extra);
+            let mut fill =
+                || layout.fill(launch.params, meets_unknown, is_unbiased, resolve, extra);
             variant.tier <= tier && fill().is_some()
         });
         if filled.is_none() {

@@ -33,8 +33,8 @@ pub mod header {
     pub const LAUNCH: u32 = 24;
     /// [`crate::links::Links::constants`].
     pub const CONSTANTS: u32 = 32;
-    /// Not zero if the kernel may learn of objects that are made after its bounds.
-    pub const MEETS_LATER: u32 = 40;
+    /// Not zero if the kernel may find objects in the gaps of a window.
+    pub const MEETS_UNKNOWN: u32 = 40;
     pub(super) const BYTES: u32 = 48;
 }
 
@@ -346,7 +346,7 @@ impl Parameter {
         put(u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32);
         put(environment.launch);
         put(self.constants);
-        put((self.reads_afresh || launch.meets_later).into());
+        put((self.reads_afresh || launch.meets_unknown).into());
         for limit in &self.limits {
             match limit {
                 Limit::Roots {

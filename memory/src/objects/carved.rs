@@ -18,6 +18,7 @@ impl Registry {
         let (bytes, pool) = (pool.extent.clone(), pool.base);
         let mut object = Object::new(base, size, Source::Pooled, allocated);
         self.admit(&mut object);
+        self.has_tagged_pools |= self.is_tagged(pool);
         self.uncarve(object.extent.clone());
         self.tables.announce_pools(self.gap_around(&object));
         self.shadows.add_pool(pool);

@@ -73,6 +73,8 @@ pub struct Registry {
     /// Each lies inside a live object of the other kinds.
     pub(super) carved: Extents,
     pub(super) former_parts: Former,
+    /// Some pool has lain in a window, so the gaps around its objects need not be vacant.
+    pub has_tagged_pools: bool,
     /// The pools' shadow memory.
     pub shadows: Shadows,
     /// The last id of an object that a graph may have been given.
@@ -103,6 +105,7 @@ impl Registry {
             former: Former::default(),
             carved: Extents::default(),
             former_parts: Former::default(),
+            has_tagged_pools: false,
             clusters: BTreeMap::new(),
             freed_nodes: FxHashMap::default(),
             shadows: Shadows::default(),

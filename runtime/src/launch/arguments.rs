@@ -108,14 +108,14 @@ impl<'a> Arguments<'a> {
     }
 
     /// Picks what of `entry` to launch with these arguments, at `position` in the history. See also
-    /// [`Launch::meets_later`].
+    /// [`Launch::meets_unknown`].
     #[inline]
     pub fn choose(
         &mut self,
         entry: &Entry,
         context: &Context,
         shape: Shape,
-        (position, meets_later): (u64, bool),
+        (position, meets_unknown): (u64, bool),
         resolve: &mut dyn FnMut(u64) -> Resolved,
     ) -> Option<Choice> {
         let launch = Launch {
@@ -123,7 +123,7 @@ impl<'a> Arguments<'a> {
             block: shape.block,
             dynamic_shared: shape.shared,
             params: &self.packed,
-            meets_later,
+            meets_unknown,
         };
         entry.choose(
             context,

@@ -71,7 +71,10 @@ fn launch<F: Copy>(
             &entry,
             &context,
             request.shape,
-            (queuing.position(), queuing.may_be_held()),
+            (
+                queuing.position(),
+                queuing.may_be_held() || objects.has_tagged_pools,
+            ),
             &mut |pointer| {
                 let resolved = objects.resolve(pointer);
                 let is_object =

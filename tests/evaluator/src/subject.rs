@@ -372,7 +372,7 @@ fn launch_of<'p>(call: &Call, params: &'p [u8]) -> Launch<'p> {
         block: call.block,
         dynamic_shared: call.dynamic_shared,
         params,
-        meets_later: false,
+        meets_unknown: false,
     }
 }
 

@@ -208,24 +208,15 @@ fn weigh_gaps(job: &Job<'_>, known: Predicate, sure: Predicate, asm: &mut Assemb
     asm.clear_if(freed, beyond);
     asm.flag_if(flag::NOT_AROUND | flag::NOT_IN_WINDOW, freed);
 
-    // Whichever pointer is meant, it finds no object in a window's gap, but for a later one or a pool's.
-    let (vacant, meets_later) = (Q, param(job.parameter.field(header::MEETS_LATER)));
-    asm.mov_pair(X, number(job.options.metadata_address));
-    asm.add(encode::load_global(
-        Y,
-        4,
-        X,
-        offset_of!(TablesHeader, pools),
+    // Whichever pointer is meant, it finds no object in a window's gap, unless the host knows too few.
+    let (vacant, meets_unknown) = (Q, param(job.parameter.field(header::MEETS_UNKNOWN)));
+    asm.add(encode::compare(
+        vacant,
+        RZ,
+        Compare::Equal,
+        meets_unknown,
+        Combine::And(known),
     ));
-    for (none, before) in [(meets_later, known), (reg(Y), vacant)] {
-        asm.add(encode::compare(
-            vacant,
-            RZ,
-            Compare::Equal,
-            none,
-            Combine::And(before),
-        ));
-    }
     asm.clear_if(vacant, beyond);
     asm.flag_if(flag::NOT_IN_WINDOW, vacant);
 }

@@ -91,7 +91,7 @@ fn a_pointer_to_the_first_of_a_pools_chunks_is_held_to_it_only_if_it_is_surely_n
             block: [257, 1, 1],
             dynamic_shared: 0,
             params: &[&CHUNK.to_le_bytes()[..], &first.to_le_bytes()].concat(),
-            meets_later: false,
+            meets_unknown: false,
         };
         let chunk = Resolved::Live {
             base: CHUNK,
@@ -151,7 +151,7 @@ fn a_pointer_to_the_first_of_a_pools_chunks_is_held_to_it_only_if_it_is_surely_n
 #[test]
 fn a_wide_offset_is_held_to_the_gaps_of_a_window_unless_later_objects_can_be_meant() {
     const BLOCK: u64 = (5 << 41) + (1 << 20);
-    let zones = |load: &str, meets_later| {
+    let zones = |load: &str, meets_unknown| {
         let ptx = format!(
             ".version 8.0\n.target sm_90\n.address_size 64
             .entry k(.param .u64 out, .param .u64 offsets) {{
@@ -172,7 +172,7 @@ fn a_wide_offset_is_held_to_the_gaps_of_a_window_unless_later_objects_can_be_mea
             block: [1; 3],
             dynamic_shared: 0,
             params: &[BLOCK; 2].map(u64::to_le_bytes).concat(),
-            meets_later,
+            meets_unknown,
         };
         let gaps = Neighbours::Chunks(gpusafe_plan::Gaps::both(9000));
         let (block, mut extra) = (Resolved::live(BLOCK, 1024).among(gaps), Vec::new());

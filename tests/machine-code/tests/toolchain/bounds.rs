@@ -26,7 +26,7 @@ fn words(kernel: &str, arguments: &[u64]) -> Vec<u64> {
         block: [32, 1, 1],
         dynamic_shared: 16,
         params: &params,
-        meets_later: false,
+        meets_unknown: false,
     };
     let environment = Environment {
         tables: 0,

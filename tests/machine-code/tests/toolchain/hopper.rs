@@ -124,7 +124,7 @@ fn the_last_product_of_a_group_gets_the_room_that_the_launch_leaves() {
         block: [128, 1, 1],
         dynamic_shared: 8192,
         params: &[0; 24],
-        meets_later: false,
+        meets_unknown: false,
     };
     let environment = Environment {
         tables: 0,

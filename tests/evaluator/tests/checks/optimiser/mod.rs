@@ -118,7 +118,7 @@ impl Optimised {
             block: [threads, 1, 1],
             dynamic_shared: 0,
             params,
-            meets_later: false,
+            meets_unknown: false,
         };
         let mut resolve = |pointer| match pointer {
             OUT => Resolved::live(

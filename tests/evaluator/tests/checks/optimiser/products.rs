@@ -36,7 +36,7 @@ fn a_pipeline_is_proved_with_just_enough_shared_memory() {
             block: [256, 1, 1],
             dynamic_shared,
             params: &100_u32.to_le_bytes(),
-            meets_later: false,
+            meets_unknown: false,
         };
         let proof = kernel.proof.as_ref().unwrap();
         proof.best(&launch, &mut |_| Resolved::Unknown).is_some()
