@@ -1,6 +1,7 @@
 """What the framework tests share."""
 
 import ctypes
+import functools
 import hashlib
 import os
 import sys
@@ -21,10 +22,43 @@ def over(address, count, dtype=torch.float32):
     return torch.empty(0, dtype=dtype, device=device).set_(storage)
 
 
+@functools.cache
+def sleeper():
+    source = b""".version 7.0
+    .target sm_70
+    .address_size 64
+    .visible .entry sleep(.param .u32 rounds) {
+        .reg .b32 left;
+        .reg .pred more;
+        ld.param.u32 left, [rounds];
+    AGAIN:
+        nanosleep.u32 1000000;
+        sub.s32 left, left, 1;
+        setp.gt.s32 more, left, 0;
+        @more bra AGAIN;
+        ret;
+    }
+    """
+    cuda, module, kernel = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+    assert cuda.cuModuleLoadData(ctypes.byref(module), source) == 0
+    assert cuda.cuModuleGetFunction(ctypes.byref(kernel), module, b"sleep") == 0
+    return functools.partial(cuda.cuLaunchKernel, kernel, *[1] * 6, 0)
+
+
+def sleep(milliseconds):
+    """Keeps the current stream busy with one kernel.
+
+    `torch.cuda._sleep` can hang beside planted bugs, since a fault may set the GPU's clocks back.
+    """
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    rounds = ctypes.c_uint32(milliseconds)
+    assert sleeper()(stream, ctypes.byref(ctypes.pointer(rounds)), None) == 0
+
+
 def stall(ballast, rounds):
     """Keeps the current stream busy, by passes over a large tensor or by one kernel that spins."""
     if "spinning" in sys.argv:
-        return torch.cuda._sleep(rounds * 2_000_000)
+        return sleep(rounds)
     for _ in range(rounds):
         ballast.fill_(1)
 

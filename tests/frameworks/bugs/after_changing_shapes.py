@@ -34,7 +34,7 @@ import triton
 import triton.language as tl
 
 import models
-from support import BUG, over
+from support import BUG, over, sleep
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -48,7 +48,7 @@ step = models.trainer(model, lambda: model(torch.ones(rows, 700, device="cuda"))
 for index in range(60):
     rows, last = sizes.randint(500, 2000), index == 59
     if index == 57:
-        torch.cuda._sleep(500_000_000)
+        sleep(250)
     step()
     tensor = torch.empty(rows * 512, device="cuda")  # <- made
     view, first = over(tensor.data_ptr(), len(tensor)), len(tensor) - 1024

@@ -6,11 +6,11 @@
 
 import torch
 
-from support import BUG, over
+from support import BUG, over, sleep
 
 tensor = torch.ones(1024, device="cuda")  # <- made
 view = over(tensor.data_ptr(), 1024 + 4 * BUG)
-torch.cuda._sleep(100_000_000)
+sleep(50)
 tensor.fill_(1)
 tensor.fill_(2)
 view.fill_(3)  # <- bug

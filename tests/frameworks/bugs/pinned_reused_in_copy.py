@@ -9,12 +9,12 @@ import ctypes
 
 import torch
 
-from support import BUG, pointer
+from support import BUG, pointer, sleep
 
 copy = ctypes.CDLL("libcuda.so.1").cuMemcpyHtoDAsync_v2
 rows = torch.zeros(2, 250_000, device="cuda")
 torch.empty(250_000, pin_memory=True)
-torch.cuda._sleep(500_000_000)
+sleep(250)
 for number, row in enumerate(rows):
     staged = torch.full((250_000,), float(number), pin_memory=True)  # <- made
     if BUG:

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from support import BUG, over
+from support import BUG, over, sleep
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -31,7 +31,7 @@ def innocent():
 
 for step in range(500):
     if step == 300:
-        torch.cuda._sleep(1_000_000_000)
+        sleep(500)
     tensor = guilty() if step % 70 == 0 else innocent()
     count = 1000 + (BUG and step == 350)
     if sys.argv[1] == "triton":

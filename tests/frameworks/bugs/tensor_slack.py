@@ -17,12 +17,12 @@ import sys
 
 import torch
 
-from support import BUG, over
+from support import BUG, over, sleep
 
 if sys.argv[1] == "busy":
     # The GPU is behind for all of the tensor's life. CUDA loads each kernel at its first launch.
     torch.zeros(1, device="cuda").fill_(1).sum()
-    torch.cuda._sleep(2_000_000_000)
+    sleep(1000)
 tensor = torch.zeros(250, device="cuda")  # <- made
 shift = BUG * (-4 if sys.argv[1] == "before" else 4)
 over(tensor.data_ptr() + shift, 250).fill_(1)  # <- bug

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from support import BUG
+from support import BUG, sleep
 
 
 @triton.jit
@@ -28,7 +28,7 @@ clear[(1,)](table)
 for _ in range(int(sys.argv[1])):
     tensor = torch.empty(1024, device="cuda")  # <- made
 table.fill_(tensor.data_ptr())
-torch.cuda._sleep(1_000_000_000)
+sleep(500)
 clear[(1,)](table)
 kept = None if BUG else tensor
 del tensor  # <- freed

@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from support import digest, over, pointer, run_named
+from support import digest, over, pointer, run_named, sleep
 
 
 def statistics():
@@ -113,7 +113,7 @@ def never_waits():
 def biased():
     """Pointers far below their tensors, in memory that many have had, with the GPU behind."""
     places = torch.arange(1000, device="cuda")
-    torch.cuda._sleep(100_000_000)
+    sleep(50)
     for size in range(1000, 1050):
         chunks = [torch.zeros(size, device="cuda") for _ in range(20)]
         for number, chunk in enumerate(chunks):

@@ -15,7 +15,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from support import over
+from support import over, sleep
 
 log = open("log", "w")  # noqa: SIM115 - it must be the interpreter that flushes it
 atexit.register(log.write, "atexit")
@@ -26,7 +26,7 @@ if distributed := sys.argv[1] == "distributed":
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     dist.all_reduce(tensor)
     # The watchdog is still waiting for this one when the finding comes.
-    torch.cuda._sleep(500_000_000)
+    sleep(250)
     dist.all_reduce(tensor)
 log.write("step 1, ")
 try:
