@@ -18,10 +18,9 @@ use gpusafe_plan::Resolved;
 use gpusafe_stacks::StackId;
 
 pub use extents::Extents;
+pub use lists::TablesFull;
 pub use registry::Registry;
 pub use tables::TableWriter;
-
-pub(crate) use lists::TablesFull;
 
 use crate::driver::{ContextHandle, Pool};
 

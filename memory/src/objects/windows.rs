@@ -67,7 +67,10 @@ impl Window {
                     return Resolved::dead(0);
                 };
                 // Checks trust a root only near its base, and a view may start far from its object's.
-                let base = freed.base.max((pointer - 16) & !15);
+                // No live object may be near, since the pointer may be a biased one to that.
+                let clear =
+                    (below.checked_sub(1)).map_or(0, |own| self.live[own].extent_end + REACH);
+                let base = freed.base.max((pointer - 16) & !15).max(clear);
                 (base, base, Resolved::dead(base))
             }
         };
@@ -162,7 +165,7 @@ impl Registry {
 
     /// Adds a window at `addresses`, for a segment that starts at `home`. If it `is_whole`, all of it
     /// is mapped before it gets an object.
-    pub(crate) fn open_window(&mut self, addresses: Range<u64>, home: u64, is_whole: bool) {
+    pub fn open_window(&mut self, addresses: Range<u64>, home: u64, is_whole: bool) {
         let Some(slot) = self.slot(addresses.start) else {
             return;
         };
@@ -187,7 +190,7 @@ impl Registry {
 
     /// Makes room for one more object in the list of the window at `address`.
     #[inline]
-    pub(crate) fn reserve_entry(&mut self, address: u64) -> Result<(), TablesFull> {
+    pub fn reserve_entry(&mut self, address: u64) -> Result<(), TablesFull> {
         self.window_mut(address).map_or(Ok(()), |(window, tables)| {
             window.list.reserve(tables, window.entry, window.live.len())
         })
@@ -196,7 +199,7 @@ impl Registry {
     /// Adds a live object to a window that has room. True if permanent objects were there or beside it,
     /// whose record it now shares.
     #[inline]
-    pub(crate) fn insert_tagged(&mut self, mut object: Object) -> bool {
+    pub fn insert_tagged(&mut self, mut object: Object) -> bool {
         self.admit(&mut object);
         let slot = self
             .slot(object.base)

@@ -7,7 +7,9 @@ use std::rc::Rc;
 
 use gpusafe_uapi::address::{CLASS_SHIFT, PAGE_BYTES, REGION_BYTES, WINDOW_BYTES};
 use gpusafe_uapi::address::{class_of, slot_bytes};
-use gpusafe_uapi::device::{DEFAULT_METADATA_ADDRESS, LOG_RECORDS, Metadata, Record, Tables};
+use gpusafe_uapi::device::{
+    DEFAULT_METADATA_ADDRESS, LISTS, LOG_RECORDS, Metadata, Record, Tables,
+};
 use gpusafe_uapi::heap::Heap;
 
 use super::host::{Event, Host};
@@ -106,6 +108,14 @@ impl Gpu {
             live: true,
         });
         base
+    }
+
+    /// Opens a window, in which [`Gpu::alloc_at`] makes tagged objects. Its list keeps all that are
+    /// freed, as while the GPU is behind.
+    pub fn open_window(&mut self, start: u64) {
+        self.map(Self::METADATA + LISTS.start, LISTS.end - LISTS.start);
+        self.map(start, WINDOW_BYTES);
+        Rc::make_mut(&mut self.host).tell(Event::WindowOpened { start });
     }
 
     /// Makes an object that gpusafe did not place, such as managed memory, next to the last one.

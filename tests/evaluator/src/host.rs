@@ -2,9 +2,10 @@
 
 use std::ptr::NonNull;
 
+use gpusafe_memory::heap::BLOCK_BYTES;
 use gpusafe_memory::objects::{Object, Registry, Source, State, TableWriter};
 use gpusafe_ptx::Resolved;
-use gpusafe_uapi::address::{CLASSES, class_of};
+use gpusafe_uapi::address::{CLASSES, WINDOW_BYTES, class_of};
 use gpusafe_uapi::device::{LISTS, TablesHeader};
 use memmap2::MmapMut;
 
@@ -18,6 +19,7 @@ const PIECE_BYTES: usize = 256;
 pub enum Event {
     Allocated { base: u64, size: u64 },
     Freed { base: u64 },
+    WindowOpened { start: u64 },
 }
 
 pub struct Host {
@@ -71,6 +73,19 @@ impl Host {
     pub fn tell(&mut self, event: Event) {
         self.events.push(event);
         match event {
+            Event::WindowOpened { start } => {
+                (self.registry).open_window(start..start + WINDOW_BYTES, 0, true);
+            }
+            Event::Allocated { base, size } if self.registry.is_tagged(base) => {
+                self.registry
+                    .reserve_entry(base)
+                    .expect("room in the tables");
+                self.registry.insert_tagged(Object {
+                    placed: true,
+                    extent: base..base + size.next_multiple_of(BLOCK_BYTES),
+                    ..Object::new(base, size, Source::Device, Default::default())
+                });
+            }
             Event::Allocated { base, size } => self.registry.insert(Object {
                 placed: class_of(base).is_some(),
                 ..Object::new(base, size, Source::Device, Default::default())

@@ -5,3 +5,4 @@ mod library;
 mod optimiser;
 mod random;
 mod variants;
+mod windows;
