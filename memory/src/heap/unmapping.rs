@@ -36,7 +36,7 @@ impl Pages {
 pub struct Unmapping {
     pages: Arc<Pages>,
     /// They are gone for the work that comes after this.
-    done: Option<Point>,
+    done: Point,
 }
 
 impl Drop for Unmapping {
@@ -90,7 +90,7 @@ impl<V: Vmm> Heap<V> {
             _ => self.loans.get(&base).and_then(|loan| loan.view.as_ref()),
         };
         let is_before = |point| self.timeline.precedes(point, stream.id);
-        if (pending.unmapping.as_ref()).is_some_and(|own| own.done.is_some_and(is_before)) {
+        if (pending.unmapping.as_ref()).is_some_and(|own| is_before(own.done)) {
             return Ok(());
         }
         let is_unused = match pending.after {
@@ -100,7 +100,7 @@ impl<V: Vmm> Heap<V> {
         if !is_unused {
             return Err("earlier work of another stream may still use it");
         }
-        // CUDA runs one host function at a time, and the program's may be waiting for this stream.
+        // CUDA may run one host function at a time, and the program's may be waiting for this stream.
         if !self.timeline.follows_waiting(stream.id) {
             return Err("work of another stream may be waiting for the program");
         }
@@ -117,9 +117,9 @@ impl<V: Vmm> Heap<V> {
                 ranges,
                 unmapped: Once::new(),
             }),
-            done: None,
+            done: launch.point,
         });
-        unmapping.done = Some(launch.point);
+        unmapping.done = launch.point;
         let pages = unmapping.pages.clone();
         if self.read_last(launch, base) {
             self.pending[index].after = After::Stream(launch.point);
