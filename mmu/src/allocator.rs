@@ -19,6 +19,10 @@ use std::ops::Range;
 /// Empty slabs kept per device, since a new one costs an export and an import.
 const SPARE_SLABS: usize = 4;
 
+/// Up to so many live objects, no two have the same window. Those that do lie at distances that are not
+/// random, so kernels that are given them may need slower checks.
+const UNSHARED_OBJECTS: usize = 512;
+
 const NO_SLOT: Error = Error::Unplaceable("no slot is free");
 
 struct Object {
@@ -310,7 +314,9 @@ impl<V: Vmm> Allocator<V> {
             if room.needs_rewind {
                 this.rewind(slab);
             }
-            let choice = slab.choose_window(&room.offsets, &mut this.space);
+            let may_share = this.objects.len() >= UNSHARED_OBJECTS;
+            let allowed = |start| may_share || this.windows[&start].users == 1;
+            let choice = slab.choose_window(&room.offsets, &mut this.space, allowed);
             let is_lone = matches!(choice, Some(Choice::Lone(_)));
             let shown = this.show(room.block, choice, &room.offsets);
             // The worker may yet act on those addresses, so no object may get them.

@@ -129,8 +129,14 @@ impl Slab {
         self.open.drain(..).map(|window| window.start).collect()
     }
 
-    /// Finds a window in which `offsets`, and a page on each side, lie in a fresh slot.
-    pub fn choose_window(&self, offsets: &Range<u64>, space: &mut Space) -> Option<Choice> {
+    /// Finds a window in which `offsets`, and a page on each side, lie in a fresh slot. An open one
+    /// must be `allowed`.
+    pub fn choose_window(
+        &self,
+        offsets: &Range<u64>,
+        space: &mut Space,
+        allowed: impl Fn(u64) -> bool,
+    ) -> Option<Choice> {
         let Some(class) = space.shared_class(offsets) else {
             return space.lone_window(SLAB_BYTES, usize::MAX).map(Choice::Lone);
         };
@@ -141,7 +147,7 @@ impl Slab {
                 class_of(window.start) == Some(class) && window.fresh_from <= offsets.start
             })
             .map(|window| window.start)
-            .filter(|start| space.entry_is_free(start + offsets.start))
+            .filter(|&start| allowed(start) && space.entry_is_free(start + offsets.start))
             .collect();
         match space.pick(&usable) {
             Some(start) => Some(Choice::Open(start)),

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use gpusafe_plan::{Neighbours, Resolved};
+use gpusafe_plan::{Gaps, Neighbours, Resolved};
 use gpusafe_report::MemoryStats;
-use gpusafe_uapi::address::{class_of, slot_bytes};
+use gpusafe_uapi::address::{WINDOW_BYTES, class_of, slot_bytes};
 use gpusafe_uapi::device::{Entry, NULL_BYTES};
 use rustc_hash::FxHashMap;
 
@@ -434,6 +434,9 @@ impl Registry {
                     neighbours: Neighbours::OutOfReach,
                 }
             }
+            Some(Some(Slot::Object(object))) if pointer == object.base => {
+                object.resolved().among(self.neighbours_in_window(object))
+            }
             Some(Some(Slot::Object(object))) => object.resolved(),
             Some(Some(Slot::Window(window))) => window.resolve(pointer),
             Some(None) => Resolved::dead(0),
@@ -445,6 +448,36 @@ impl Registry {
                 },
             ),
         }
+    }
+
+    /// What lies around the start of an `object` with guard pages. Small ones may share a window, where
+    /// they are as far apart as in their memory.
+    #[inline]
+    fn neighbours_in_window(&self, object: &Object) -> Neighbours {
+        let first = object.base & !(WINDOW_BYTES - 1);
+        let last = first + WINDOW_BYTES;
+        let is_shared = class_of(first).is_some_and(|class| slot_bytes(class) < WINDOW_BYTES);
+        let Some(own) = self.slot(object.base).filter(|_| is_shared) else {
+            return Neighbours::Any;
+        };
+        let live = |slot: &u64| match self.slots.get(slot) {
+            Some(Slot::Object(other)) if other.is_live() => Some(other),
+            _ => None,
+        };
+        let before = self.mapped.range(first..own).rev().find_map(live);
+        let after = self.mapped.range(own + 1..last).find_map(live);
+        if before.is_none() && after.is_none() {
+            return Neighbours::Any;
+        }
+        let end = if object.is_live() {
+            object.end()
+        } else {
+            object.base
+        };
+        Neighbours::Chunks(Gaps {
+            below: Gaps::side(object.base - before.map_or(first, Object::end)),
+            above: Gaps::side(after.map_or(last, |next| next.base) - end),
+        })
     }
 
     /// Whether `pointer` is inside the live `object`, and a 32-bit index reaches no other from there.

@@ -102,6 +102,28 @@ fn a_pointer_into_an_object_is_in_doubt_while_an_index_reaches_another() {
 }
 
 #[test]
+fn the_start_of_a_guarded_object_is_in_doubt_while_its_window_has_a_live_other() {
+    let (mut registry, _) = registry();
+    let (slot, slots) = (1 << 15, 64);
+    let base = placed(slots + 2, 4000).base;
+    let gaps = |below, above| Neighbours::Chunks(Gaps { below, above });
+    for index in [slots - 1, slots + 2, 2 * slots] {
+        registry.insert(placed(index, 4000));
+    }
+    assert_eq!(registry.resolve(base), Resolved::live(base, 4000));
+    registry.insert(placed(slots + 5, 4000));
+    let around = |registry: &Registry| registry.resolve(base).neighbours();
+    assert_eq!(around(&registry), gaps(2 * slot + 8192, 3 * slot - 4000));
+    registry.insert(placed(slots + 1, 4000));
+    free(&mut registry, base);
+    assert_eq!(around(&registry), gaps(slot - 4000, 3 * slot));
+    for index in [slots + 1, slots + 5] {
+        registry.end(placed(index, 0).base, State::Freed(StackId::default()));
+    }
+    assert_eq!(registry.resolve(base), Resolved::dead(base));
+}
+
+#[test]
 fn queued_kernels_keep_an_object_until_it_is_withdrawn() {
     let (mut registry, _) = registry();
     let base = placed(1, 64).base;

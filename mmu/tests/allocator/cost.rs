@@ -35,13 +35,13 @@ fn mixed_sizes_fill_each_others_gaps() {
 fn allocating_and_freeing_neither_grows_nor_imports() {
     let mut rig = Rig::new();
     let kept = rig.place_many(100, KIB);
-    let pairs = 30_000;
+    let (pairs, own_windows) = (30_000, kept.len() as u64);
     for _ in 0..pairs {
         let base = rig.place(KIB).base;
         rig.allocator.free(base).unwrap();
         let statistics = rig.allocator.statistics();
         assert!(
-            statistics.windows < 64 && statistics.physical_bytes == 2 * MIB,
+            statistics.windows < own_windows + 32 && statistics.physical_bytes == 2 * MIB,
             "{statistics:?}"
         );
     }
@@ -54,11 +54,12 @@ fn allocating_and_freeing_neither_grows_nor_imports() {
 fn one_hole_in_a_full_slab_does_not_cost_a_window_each_time() {
     let mut rig = Rig::new();
     rig.place_many(511, KIB);
+    let before = rig.model.state().windows_opened;
     for _ in 0..1000 {
         let base = rig.place(KIB).base;
         rig.allocator.free(base).unwrap();
     }
-    assert!(rig.model.state().windows_opened < 100);
+    assert!(rig.model.state().windows_opened - before < 80);
 }
 
 #[test]

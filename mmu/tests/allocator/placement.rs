@@ -126,7 +126,9 @@ fn a_stray_index_rarely_finds_a_neighbour() {
 
 #[test]
 fn the_first_small_objects_have_no_neighbours() {
-    let objects = Rig::new().place_many(16, 4000);
+    let mut rig = Rig::new();
+    let objects = [4000, 20_000, 64 * KIB, 300_000].map(|size| rig.place_many(128, size));
+    let objects = objects.concat();
     let windows: HashSet<_> = objects
         .iter()
         .map(|object| object.base / (2 * MIB))

@@ -5,9 +5,7 @@
 #pragma once
 
 #include "../../harness.cuh"
-#include "random.cuh"
-
-using Word = uint32_t;
+#include "landmarks.cuh"
 
 struct Operand {
     Word *first;
@@ -36,6 +34,7 @@ template <class Index> struct Biased {
     Biased(Operand operand, Random &random) {
         Index near = random.below(4000), far = random.next() >> (sizeof(Index) == 8 ? 28 : 36);
         origin = random.one_of<Index>({1, -1, operand.count, near, -near, near * 100, far, -far});
+        if (random.one_in(2)) origin = landmarks.distance_to<Index>(operand.first, random);
         biased = operand.first - origin;
     }
     __device__ Word &operator[](int i) const { return biased[origin + i]; }

@@ -8,6 +8,10 @@
 // args: 18..22
 // flags: --mode guard
 // checked: none
+//
+// case: guard-pages
+// args: 22..26
+// flags: --alignment 1024
 
 #include <algorithm>
 #include <functional>
@@ -15,11 +19,20 @@
 #include <thread>
 #include <utility>
 
+#include "../../stall.cuh"
 #include "buffers.cuh"
 
 constexpr int STEPS = 300, MAX_BUFFERS = 24, MAX_GRAPHS = 4;
 
 using Shared = std::shared_ptr<Buffer>;
+
+// Where shared and local memory lie among generic addresses.
+Word *other_spaces[2];
+
+__global__ void find_spaces(uint64_t *starts) {
+    starts[0] = uint64_t(__cvta_shared_to_generic(0));
+    starts[1] = uint64_t(__cvta_local_to_generic(0));
+}
 
 // Work that a stream or a graph has been given: the buffers that it uses, and what it does to them.
 struct Work {
@@ -104,6 +117,7 @@ class Worker {
     }
 
     void initialise(const Shared &buffer) {
+        landmarks.add(buffer->words, buffer->count());
         Word salt = random.next();
         launch(fill, buffer->count(), buffer->words, buffer->count(), salt);
         work.effects.push_back([=] {
@@ -134,7 +148,8 @@ class Worker {
             &Worker::mix_by<Distance>,    &Worker::mix_by<Xor>,           &Worker::mix_by<Packed>,
             &Worker::mix_by<Halves>,      &Worker::mix_by<RoundedUp>,     &Worker::mix_by<Choice>,
             &Worker::mix_by<Chunks>,      &Worker::mix_by<ThroughShared>, &Worker::mix_by<ThroughCall>,
-            &Worker::mix_in_loop,         &Worker::mix_in_loop,
+            &Worker::mix_in_loop,         &Worker::mix_in_loop,           &Worker::mix_by<Biased<int>>,
+            &Worker::mix_by<Biased<long>>,
         };
         int count = common_count(target, source);
         Part to = part_of(target, count), from = part_of(source, count);
@@ -262,6 +277,8 @@ class Worker {
         else if (choice < 62 && !graphs.empty()) replay_graph(random.among(graphs));
         else if (choice < 65) operate_through_scratch();
         else if (choice < 66) replace_stream();
+        else if (choice < 69) launch(stall, 1, 1 + random.below(3));
+        else if (choice < 70) landmarks.add(random.among(other_spaces), 1000);
         else operate();
         end_step();
     }
@@ -287,16 +304,23 @@ int main(int count, char **arguments) {
     unsigned first, end;
     REQUIRE(count == 2 && sscanf(arguments[1], "%u..%u", &first, &end) == 2);
     setvbuf(stdout, nullptr, _IOLBF, 0);
+    uint64_t *starts = device_array<uint64_t>(2);
+    find_spaces<<<1, 1>>>(starts);
+    for (int k : {0, 1}) other_spaces[k] = (Word *)(read_back(starts + k) << 16 >> 16);
     for (unsigned seed = first; seed < end; seed++) {
         printf("seed %u\n", seed);
         Random random{seed};
         std::vector<uint64_t> digests(1 + seed % MAX_WORKERS);
         std::vector<std::thread> threads;
+        // Buffers are placed in other ways once there are many.
+        std::vector<void *> crowd(seed % 4 == 3 ? 512 : 0);
+        for (void *&block : crowd) CHECK(cudaMalloc(&block, 4));
         for (size_t index = 0; index < digests.size(); index++) {
             threads.emplace_back([&, index, own = random.next()] { digests[index] = Worker(own, index).run(); });
         }
         for (auto &thread : threads) thread.join();
         finish();
+        for (void *block : crowd) CHECK(cudaFree(block));
         for (uint64_t digest : digests) printf("%016lx\n", digest);
     }
 }

@@ -2,6 +2,10 @@
 // matrices in managed memory that count from 1.
 //
 // each: 1000 1024 25000 in-turn nodes variables
+//
+// case: guard-pages
+// args: guarded
+// flags: --alignment 1024
 
 #include <vector>
 
@@ -69,7 +73,23 @@ void variables() {
     printf("%d\n", read_back(all[2] + 127));
 }
 
+// Each is reached from the very start of the earlier ones in its 2 MiB, of which a third have been freed.
+void guarded(int count) {
+    std::vector<int *> all(700);
+    for (int *&chunk : all) CHECK(cudaMalloc(&chunk, 4 * count));
+    for (int k = 600; k < 700; k += 3) CHECK(cudaFree(all[k]));
+    for (int k = 602; k < 700; k += 3) {
+        fill<<<count / 256, 256>>>(all[k], 0, count);
+        for (int from = 500; from < k; from++) {
+            if ((uintptr_t(all[from]) ^ uintptr_t(all[k])) >> 21) continue;
+            fill<<<count / 256, 256>>>(all[from], all[k] - all[from], count);
+            REQUIRE(read_back(all[k] + count - 1) == all[k] - all[from]);
+        }
+    }
+}
+
 int main(int, char **argv) {
+    if (strcmp(argv[1], "guarded") == 0) return guarded(1024), guarded(16384), puts("reached"), 0;
     if (strcmp(argv[1], "variables") == 0) return variables(), 0;
     if (strcmp(argv[1], "nodes") == 0) {
         for (bool is_reused : {false, true}) nodes(is_reused, nullptr), nodes(is_reused, new_pool(1 << 30));
