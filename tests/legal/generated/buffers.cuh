@@ -2,14 +2,19 @@
 
 #pragma once
 
+#include <map>
 #include <vector>
 
+#include "../../../include/gpusafe.h"
 #include "../../driver.cuh"
 #include "idioms.cuh"
 
-enum class Allocator { Device, Pitched, Ordered, OwnPool, LimitedPool, Managed, Pinned, Registered, Mapped, Variable };
+enum class Allocator { Device, Pitched, Ordered, OwnPool, LimitedPool, Managed, Pinned, Registered, Mapped, Variable, Carved };
 
-constexpr int MAX_WORKERS = 3, VARIABLE_WORDS = 2000;
+// Whether each thread also carves buffers from one large allocation.
+inline bool has_own_pools;
+
+constexpr int MAX_WORKERS = 3, VARIABLE_WORDS = 2000, POOL_BYTES = 32 << 20;
 __device__ Word variable[MAX_WORKERS * VARIABLE_WORDS];
 
 struct Buffer {
@@ -28,6 +33,20 @@ class Allocators {
     cudaMemPool_t own_pool = new_pool(0), limited_pool = new_pool(256 << 20);
     Word *slice;
     bool is_slice_taken = false;
+    char *pool = nullptr;
+    // The end of each carved buffer, by its start.
+    std::map<size_t, size_t> carved;
+
+    Word *carve(size_t bytes, Random &random) {
+        size_t alignment = random.one_of({4, 128, 512}), taken = bytes + random.one_of({0, 256}), start = 0;
+        for (auto [other, end] : carved) {
+            if (start + taken <= other) break;
+            start = (end + alignment - 1) / alignment * alignment;
+        }
+        REQUIRE((carved[start] = start + taken) <= POOL_BYTES);
+        gpusafe_register(pool + start, bytes);
+        return (Word *)(pool + start);
+    }
 
     // Many end at or beside the edge of a page.
     static int choose_count(Random &random) {
@@ -40,11 +59,13 @@ class Allocators {
     explicit Allocators(int worker) {
         CHECK(cudaGetSymbolAddress((void **)&slice, variable));
         slice += worker * VARIABLE_WORDS;
+        if (has_own_pools) CHECK(cudaMalloc(&pool, POOL_BYTES));
     }
 
     ~Allocators() {
         CHECK(cudaMemPoolDestroy(own_pool));
         CHECK(cudaMemPoolDestroy(limited_pool));
+        CHECK(cudaFree(pool));
     }
 
     void trim() { CHECK(cudaMemPoolTrimTo(own_pool, 0)); }
@@ -53,6 +74,7 @@ class Allocators {
     Buffer allocate(Random &random, cudaStream_t stream) {
         using enum Allocator;
         Allocator allocator = random.one_in(3) ? Device : Allocator(random.below(int(Variable) + !is_slice_taken));
+        if (has_own_pools && random.one_in(3)) allocator = Carved;
         size_t count = choose_count(random), bytes = count * sizeof(Word), pitch;
         Word *words = nullptr;
         switch (allocator) {
@@ -71,6 +93,7 @@ class Allocators {
             count = std::min(count, GRANULE / sizeof(Word));
             map_granule((char *)(words = (Word *)reserve_granules(1)));
             break;
+        case Carved: words = carve(bytes, random); break;
         case Variable: words = slice, count = VARIABLE_WORDS, is_slice_taken = true;
         }
         return {allocator, words, std::vector<Word>(count)};
@@ -89,6 +112,7 @@ class Allocators {
         case Pinned: return CHECK(cudaFreeHost(buffer.words));
         case Registered: CHECK(cudaHostUnregister(buffer.words)); return free(buffer.words);
         case Mapped: unmap_granule((char *)buffer.words); return CHECK(cuMemAddressFree(CUdeviceptr(buffer.words), GRANULE));
+        case Carved: carved.erase((char *)buffer.words - pool); return gpusafe_release(buffer.words);
         case Variable: is_slice_taken = false; return;
         default: CHECK(cudaFree(buffer.words));
         }

@@ -9,11 +9,18 @@
 // flags: --mode guard
 // checked: none
 //
+// case: pools
+// args: 26..32 pools
+//
 // case: guard-pages
 // args: 22..26
 // flags: --alignment 1024
 
+#include <signal.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <thread>
@@ -300,9 +307,23 @@ class Worker {
     }
 };
 
+// Stops `threads` for a moment at any instruction, as a busy machine does, until all are `done`.
+void interrupt(std::vector<std::thread> &threads, const std::atomic<size_t> &done) {
+    signal(SIGUSR1, [](int) {
+        int saved = errno;
+        usleep(300);
+        errno = saved;
+    });
+    for (size_t turn = 0; done < threads.size(); turn++) {
+        pthread_kill(threads[turn % threads.size()].native_handle(), SIGUSR1);
+        usleep(300);
+    }
+}
+
 int main(int count, char **arguments) {
     unsigned first, end;
-    REQUIRE(count == 2 && sscanf(arguments[1], "%u..%u", &first, &end) == 2);
+    has_own_pools = count == 3 && strcmp(arguments[2], "pools") == 0;
+    REQUIRE(count == 2 + has_own_pools && sscanf(arguments[1], "%u..%u", &first, &end) == 2);
     setvbuf(stdout, nullptr, _IOLBF, 0);
     uint64_t *starts = device_array<uint64_t>(2);
     find_spaces<<<1, 1>>>(starts);
@@ -315,9 +336,11 @@ int main(int count, char **arguments) {
         // Buffers are placed in other ways once there are many.
         std::vector<void *> crowd(seed % 4 == 3 ? 512 : 0);
         for (void *&block : crowd) CHECK(cudaMalloc(&block, 4));
+        std::atomic<size_t> done = 0;
         for (size_t index = 0; index < digests.size(); index++) {
-            threads.emplace_back([&, index, own = random.next()] { digests[index] = Worker(own, index).run(); });
+            threads.emplace_back([&, index, own = random.next()] { digests[index] = Worker(own, index).run(), done++; });
         }
+        if (threads.size() > 1) interrupt(threads, done);
         for (auto &thread : threads) thread.join();
         finish();
         for (void *block : crowd) CHECK(cudaFree(block));

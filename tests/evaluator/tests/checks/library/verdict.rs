@@ -307,6 +307,26 @@ fn stale_bounds_never_report() {
 }
 
 #[test]
+fn a_verdict_waits_while_the_host_changes_the_foreign_table() {
+    let mut gpu = Gpu::default();
+    let [before, own] = [512, 512].map(|size| gpu.alloc_foreign(size));
+    let failed = Failed {
+        given: true,
+        ..failed(Root::Pointer)
+    };
+    let ptx = module(|library, out| library.verdict(out, &failed, "%p0"));
+    let program = Program::load(&mut gpu, &ptx).unwrap();
+    point_at_heap(&mut gpu);
+    let call = Call::new("k", 1, 1, &[own, before, 512, 0]);
+    for version in [8, 9] {
+        let offset = std::mem::offset_of!(Tables, header.foreign_version);
+        gpu.write_words(Gpu::METADATA + offset as u64, &[version]);
+        let has_ended = program.run(&mut gpu, &call).is_ok();
+        assert_eq!((has_ended, only_finding(&gpu)), (version == 8, None));
+    }
+}
+
+#[test]
 fn null_and_wild_addresses_are_findings() {
     let gpu = Gpu::default();
     for address in [
