@@ -107,6 +107,8 @@ struct State {
     dependencies: FxHashMap<(StreamId, StreamId), u64>,
     /// No work from this position on is known to wait for the program.
     independent_from: u64,
+    /// Nor is any from this one on suspected of it.
+    unheld_from: u64,
     /// All from this position on is known not to.
     known_from: u64,
 }
@@ -168,6 +170,7 @@ pub struct Queuing<'a> {
     may_be_held: bool,
     mark: bool,
     may_wait: bool,
+    may_hold: bool,
     is_opaque: bool,
     is_checked: bool,
 }
@@ -201,6 +204,11 @@ impl Queuing<'_> {
         self.may_wait = true;
     }
 
+    /// Notes that it is suspected of that. This counts for [`Queuing::may_be_held`] alone.
+    pub fn may_hold(&mut self) {
+        self.may_hold = true;
+    }
+
     /// Notes that there is no telling whether it does.
     pub fn opaque(&mut self) {
         self.is_opaque = true;
@@ -229,6 +237,9 @@ impl Drop for Queuing<'_> {
         }
         if self.may_wait {
             state.independent_from = state.independent_from.max(self.position + 1);
+        }
+        if self.may_wait || self.may_hold {
+            state.unheld_from = state.unheld_from.max(self.position + 1);
         }
         if self.may_wait || self.is_opaque {
             state.known_from = state.known_from.max(self.position + 1);
@@ -275,7 +286,7 @@ impl Timeline {
     pub fn queue(&self, stream: StreamInfo) -> Queuing<'_> {
         let mut state = self.state.lock();
         let position = self.positions.now();
-        let may_be_held = state.independent_from > self.positions.settled();
+        let may_be_held = state.unheld_from > self.positions.settled();
         if state.busy.is_empty() {
             (self.positions.unfinished).store(position + 1, Ordering::Release);
         }
@@ -300,6 +311,7 @@ impl Timeline {
             may_be_held,
             mark: false,
             may_wait: false,
+            may_hold: false,
             is_opaque: false,
             is_checked: false,
         }

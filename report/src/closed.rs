@@ -176,7 +176,7 @@ pub fn closed_reason(name: &str) -> String {
 }
 
 /// Whether `text` holds a [`closed_reason`].
-pub(crate) fn holds_closed_reason(text: &str) -> bool {
+pub fn holds_closed_reason(text: &str) -> bool {
     text.contains(TOO_LARGE) || text.contains(CLOSED)
 }
 

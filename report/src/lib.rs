@@ -24,7 +24,7 @@ mod transcript;
 mod words;
 pub mod xid;
 
-pub use closed::{closed_kernel, closed_library, closed_ptx, closed_reason};
+pub use closed::{closed_kernel, closed_library, closed_ptx, closed_reason, holds_closed_reason};
 pub use collector::Collector;
 pub use config::{Config, Error, Format, exit};
 pub use finding::{

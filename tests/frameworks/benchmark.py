@@ -7,12 +7,15 @@ when it ends, page tables included. Nothing else may be running. Exits with 1 if
 """
 
 import argparse
+import atexit
 import contextlib
 import os
 import shlex
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 TOKENS, LAUNCHES = 16, 20
@@ -55,6 +58,10 @@ def resnet50():
 
 def compiled(mode):
     """Its first steps, which compile, are not timed."""
+    # Tuning takes GPU memory, and a process that finds another's results does less of it.
+    cache = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, cache, ignore_errors=True)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     import torch
 
     import models

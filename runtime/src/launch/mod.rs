@@ -98,6 +98,9 @@ fn announce(
             Ok(Plan::Ptx(_)) => {}
             _ => queuing.opaque(),
         }
+        if one.kernel.may_be_gate {
+            queuing.may_hold();
+        }
     }
     let point = queuing.point();
     let launch = Suspect { gpu, stream, point };

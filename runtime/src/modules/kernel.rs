@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use gpusafe_plan::{Counts, Param};
 use gpusafe_ptx::KernelPlan;
-use gpusafe_report::{Accesses, KernelCoverage};
+use gpusafe_report::{Accesses, KernelCoverage, holds_closed_reason};
 
 /// Where a kernel's checks went.
 #[derive(Clone, Copy)]
@@ -46,6 +46,8 @@ pub struct Kernel {
     pub name: String,
     /// Its plan, or why it has no checks.
     pub plan: Result<Plan, Arc<str>>,
+    /// It is the program's own and has no plan, so nothing tells whether it waits for the program.
+    pub may_be_gate: bool,
     /// Launches, by [`Checking`].
     launches: [AtomicU64; 5],
     /// It was last captured within a library call whose operands were checked.
@@ -56,6 +58,7 @@ impl Kernel {
     pub fn new(name: &str, plan: Result<Plan, Arc<str>>) -> Self {
         Self {
             name: name.to_owned(),
+            may_be_gate: (plan.as_ref()).is_err_and(|why| !holds_closed_reason(why)),
             plan,
             launches: Default::default(),
             captured_in_checked_call: AtomicBool::new(false),

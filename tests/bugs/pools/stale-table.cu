@@ -8,7 +8,7 @@
 #include "../bug.cuh"
 
 __global__ void late(int *const *slot) {
-    for (long start = clock64(); clock64() - start < 50'000'000;) {}
+    for (int i = 0; i < 30; i++) __nanosleep(1'000'000);
     **(int *const volatile *)slot = 1;
 }
 

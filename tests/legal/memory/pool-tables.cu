@@ -3,6 +3,7 @@
 // each: header nvtx
 
 #include "../../pools.cuh"
+#include "../../stall.cuh"
 
 struct Span {
     int *first;
@@ -12,10 +13,6 @@ struct Span {
 __device__ Span SPANS[64];
 
 __global__ void put(int index, Span span) { SPANS[index] = span; }
-
-__global__ void pause_for(long cycles) {
-    for (long start = clock64(); clock64() - start < cycles;) {}
-}
 
 // Uses a span by its start, by its end and as a 1-based array.
 __global__ void touch(int index, int *volatile *pointers) {
@@ -33,7 +30,7 @@ __global__ void touch(int index, int *volatile *pointers) {
 
 // Waits until the host hands it a span.
 __global__ void serve(volatile Span *inbox) {
-    for (long start = clock64(); inbox->count == 0 && clock64() - start < 20'000'000'000;) {}
+    for (int i = 0; inbox->count == 0 && i < 10'000; i++) __nanosleep(1'000'000);
     __threadfence_system();
     inbox->first[inbox->count - 1] += 8;
 }
@@ -55,7 +52,7 @@ void layouts(cudaStream_t *streams, int stream_count) {
     const int LAYOUTS[][2] = {{2000, 2048}, {32, 32}, {3, 3}, {100, 256}, {33, 36}, {1024, 1024}, {31, 32}};
     int index = 0;
     for (auto [count, stride] : LAYOUTS) {
-        pause_for<<<1, 1, 0, streams[0]>>>(2'000'000);
+        stall<<<1, 1, 0, streams[0]>>>(2);
         use(count, stride, streams[index % stream_count], index);
         index++;
     }

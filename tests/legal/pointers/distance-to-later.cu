@@ -2,6 +2,11 @@
 // between the replays of its graph, and some have that buffer's tag.
 //
 // each: running gated held replayed direct
+//
+// case: unchecked-gate
+// args: gated
+// flags: --kernel-exclude await_gate
+// checked: some
 
 #include <unistd.h>
 
