@@ -26,10 +26,13 @@ pub(super) struct Cluster {
 
 impl Registry {
     /// Adds an allocation node of an executable graph that dies with `context`, if that is known.
-    pub fn add_node(&mut self, range: Range<u64>, mut context: Option<ContextHandle>) {
-        if range.is_empty() {
-            return;
+    pub fn add_node(&mut self, range: Range<u64>, context: Option<ContextHandle>) {
+        if !range.is_empty() {
+            self.at_once(|this| this.merge_node(range, context));
         }
+    }
+
+    fn merge_node(&mut self, range: Range<u64>, mut context: Option<ContextHandle>) {
         let others = (self.foreign.within(&range)).filter(|object| !object.is_node());
         for base in others.map(|object| object.base).collect::<Vec<_>>() {
             self.forget(base);
@@ -95,10 +98,13 @@ impl Registry {
         };
         cluster.dead = dead;
         let size = (cluster.end - base) | if dead { Entry::DEAD } else { 0 };
-        self.overflowed |= !self.tables.set_foreign(base, size);
-        if cluster.mixed && !dead {
-            self.tables.set_parts(Entry { base, size }, 0, false);
-        }
+        let is_mixed = cluster.mixed && !dead;
+        self.at_once(|this| {
+            this.overflowed |= !this.tables.set_foreign(base, size);
+            if is_mixed {
+                this.tables.set_parts(Entry { base, size }, 0, false);
+            }
+        });
     }
 
     /// Notes that a call has freed the allocation at `base`, which queued launches may still use.

@@ -167,6 +167,14 @@ impl Registry {
         self.slots.insert(start, holder)
     }
 
+    /// Runs `change`, whose steps in the table of foreign objects kernels see as one. They may be
+    /// waiting for its end, so it must not block.
+    pub fn at_once(&mut self, change: impl FnOnce(&mut Self)) {
+        self.tables.begin_change();
+        change(self);
+        self.tables.end_change();
+    }
+
     /// Adds a live object that is not tagged, in place of whatever had its addresses.
     pub fn insert(&mut self, mut object: Object) {
         self.admit(&mut object);
@@ -206,8 +214,7 @@ impl Registry {
         }
     }
 
-    /// Adds a foreign object, or changes the size of the live one at its base. Running kernels
-    /// never see that one missing.
+    /// Adds a foreign object, or changes the size of the live one at its base.
     pub fn resize(&mut self, object: Object) {
         let Some(old) = self
             .at(object.base)

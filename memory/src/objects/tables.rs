@@ -32,6 +32,8 @@ pub struct TableWriter {
     /// Counts changes. Each part holds the count at its last change.
     clock: u64,
     changed: Vec<u64>,
+    /// How many changes of foreign entries, one within the other, are under way.
+    open_changes: u32,
     pub(super) places: Places,
     /// No pointer is taken for a biased one.
     pub(super) is_strict: bool,
@@ -65,6 +67,7 @@ impl TableWriter {
             header: TablesHeader::default(),
             clock: 0,
             changed,
+            open_changes: 0,
             places: Places::default(),
             is_strict: strict,
         };
@@ -260,7 +263,10 @@ impl TableWriter {
     }
 
     fn publish_foreign(&mut self, indexes: Range<usize>) {
-        self.step_foreign_version();
+        self.begin_change();
+        if self.header.foreign_version.is_multiple_of(2) {
+            self.step_foreign_version();
+        }
         for index in indexes {
             self.write_entry(
                 offset_of!(Tables, foreign) + index * size_of::<Entry>(),
@@ -269,7 +275,18 @@ impl TableWriter {
         }
         let count = u32::try_from(self.foreign.len()).expect("the table's length fits");
         self.write(offset_of!(Tables, header.foreign_count), count);
-        self.step_foreign_version();
+        self.end_change();
+    }
+
+    pub(super) fn begin_change(&mut self) {
+        self.open_changes += 1;
+    }
+
+    pub(super) fn end_change(&mut self) {
+        self.open_changes -= 1;
+        if self.open_changes == 0 && !self.header.foreign_version.is_multiple_of(2) {
+            self.step_foreign_version();
+        }
     }
 
     fn step_foreign_version(&mut self) {

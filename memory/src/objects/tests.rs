@@ -124,6 +124,23 @@ fn the_start_of_a_guarded_object_is_in_doubt_while_its_window_has_a_live_other()
 }
 
 #[test]
+fn kernels_see_a_node_that_joins_another_as_one_change() {
+    let (mut registry, tables) = registry();
+    // SAFETY: nothing writes the tables during the read.
+    let version = || unsafe { tables.as_ref() }.header.foreign_version;
+    registry.add_node(HOST..HOST + 400, None);
+    registry.add_node(HOST..HOST + 800, None);
+    registry.at_once(|_| {});
+    assert_eq!(version(), 4);
+    registry.at_once(|registry| {
+        registry.insert(foreign(HOST + 1024, 8, 0, Source::Registered));
+        registry.forget(HOST + 1024);
+        assert_eq!(version(), 5);
+    });
+    assert_eq!(published(tables), [(HOST | Entry::PARTS, 800)]);
+}
+
+#[test]
 fn queued_kernels_keep_an_object_until_it_is_withdrawn() {
     let (mut registry, _) = registry();
     let base = placed(1, 64).base;

@@ -17,6 +17,7 @@ use crate::cuda::{self, AccessDesc, AllocationProp, ContextHandle, Location, get
 use crate::interpose::{Out, hooks, slice};
 use gpusafe_memory::objects::{Object, Registry, Source, State};
 use gpusafe_mmu::{Handle, Piece};
+use gpusafe_stacks::StackId;
 
 #[derive(Default)]
 pub struct Ranges {
@@ -26,6 +27,8 @@ pub struct Ranges {
     /// By host address: where the GPU sees it, and the context that it dies with.
     registrations: BTreeMap<u64, (Range<u64>, ContextHandle)>,
     registered: RangeSet<u64>,
+    /// Where the change that is being made was asked for.
+    stack: StackId,
 }
 
 impl Ranges {
@@ -70,21 +73,26 @@ impl Ranges {
         )
     }
 
+    /// Objects merge and split in several steps, between which no kernel must miss one.
+    fn change(&mut self, memory: &Memory, change: impl FnOnce(&mut Self, &mut Registry)) {
+        self.stack = gpusafe_stacks::capture();
+        (memory.objects.write()).at_once(|objects| change(self, objects));
+    }
+
     /// Brings the registry in step after a change at `address`.
     fn publish(&self, objects: &mut Registry, address: u64) {
         let Some(reservation) = self.reservation(address) else {
             return;
         };
-        let stack = gpusafe_stacks::capture();
         match self.bounds(&reservation) {
             Some(bounds) => objects.resize(Object::new(
                 bounds.start,
                 bounds.end - bounds.start,
                 Source::Mapped,
-                stack,
+                self.stack,
             )),
             None => {
-                objects.end(reservation.start, State::Freed(stack));
+                objects.end(reservation.start, State::Freed(self.stack));
                 objects.withdraw(reservation.start);
             }
         }
@@ -117,7 +125,7 @@ impl Ranges {
             return;
         };
         if let Some(run) = self.registered.get(&range.start) {
-            objects.end(run.start, State::Freed(gpusafe_stacks::capture()));
+            objects.end(run.start, State::Freed(self.stack));
             objects.forget(run.start);
         }
         self.registered.remove(range.clone());
@@ -131,17 +139,14 @@ impl Ranges {
                 run.start,
                 run.end - run.start,
                 Source::Registered,
-                gpusafe_stacks::capture(),
+                self.stack,
             ));
         }
     }
 }
 
 fn change(memory: &Memory, change: impl FnOnce(&mut Ranges, &mut Registry)) {
-    change(
-        &mut memory.outside.lock().ranges,
-        &mut memory.objects.write(),
-    );
+    memory.outside.lock().ranges.change(memory, change);
 }
 
 /// Lets the heap tag blocks in a new mapping, if that is of PyTorch's `expandable_segments`. Those
@@ -184,16 +189,15 @@ hooks! {
         memory.with_heap(|heap| heap.unreserved(address));
         // Held across the call, or another thread could be given these addresses first.
         let ranges = &mut memory.outside.lock().ranges;
-        call.then(|| {
+        call.then(|| ranges.change(memory, |ranges, objects| {
             ranges.unreserve(&(address..address + size));
-            let mut objects = memory.objects.write();
             if let Some(base) = objects.owner(address).filter(|object| object.source == Source::Mapped).map(|object| object.base) {
                 objects.forget(base);
             }
             for rest in [address - 1, address + size] {
-                ranges.publish(&mut objects, rest);
+                ranges.publish(objects, rest);
             }
-        })
+        }))
     };
     fn cuMemMap(address: u64, size: u64, offset: u64, handle: u64, flags: u64) = |memory, call| call.then(|| {
         change(memory, |ranges, objects| {

@@ -327,6 +327,41 @@ fn a_verdict_waits_while_the_host_changes_the_foreign_table() {
 }
 
 #[test]
+fn the_first_byte_of_a_doubted_root_is_legal_though_the_tables_lack_it() {
+    let mut gpu = Gpu::default();
+    let base = gpu.alloc_untracked(4096);
+    for (address, expected) in [(base, None), (base + 400, overflow(base, 400))] {
+        let failed = Failed {
+            given: true,
+            in_zone: Some("%p0"),
+            ..failed(Root::Pointer)
+        };
+        let found = ask(&gpu, failed, [address, base + 1, 399], |_, out| {
+            out.push_str("mov.pred %p0, 1;");
+        });
+        assert_eq!(found, expected);
+    }
+}
+
+#[test]
+fn a_biased_pointer_in_an_object_that_has_grown_reaches_another_beside_pools() {
+    let mut gpu = Gpu::default();
+    gpu.announce_pools();
+    let [below, grown] = [4096, 4096].map(|size| gpu.alloc_foreign(size));
+    let untracked = gpu.alloc_untracked(512);
+    for root in [Root::Pointer, Root::Ambiguous] {
+        for address in [below, grown - 4] {
+            assert_eq!(given(&gpu, root, (grown, 1024), address), None);
+        }
+    }
+    let part = grown + 3072;
+    assert_eq!(
+        given(&gpu, Root::Pointer, (part, 1024), untracked),
+        overflow(part, 1024)
+    );
+}
+
+#[test]
 fn null_and_wild_addresses_are_findings() {
     let gpu = Gpu::default();
     for address in [
