@@ -35,6 +35,19 @@ pub struct Point {
     pub position: u64,
 }
 
+/// Whether some work waits for what the program does later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Waits {
+    /// It is known not to.
+    Never,
+    /// There is no telling, and nothing suggests it.
+    Unknown,
+    /// Something does.
+    Perhaps,
+    /// It is of a kind that does.
+    Likely,
+}
+
 /// The counts of a timeline, which need no lock.
 #[derive(Debug, Default)]
 pub struct Positions {
@@ -105,15 +118,17 @@ struct State {
     events: FxHashMap<Event, Point>,
     /// The first stream's later work comes after the second's work before this position.
     dependencies: FxHashMap<(StreamId, StreamId), u64>,
-    /// No work from this position on is known to wait for the program.
-    independent_from: u64,
-    /// Nor is any from this one on suspected of it.
-    unheld_from: u64,
-    /// All from this position on is known not to.
-    known_from: u64,
+    /// By [`Waits`], the position after the last such work.
+    ends: [u64; 4],
 }
 
 impl State {
+    /// The most that some work from the position `settled` on waits for the program.
+    fn waits(&self, settled: u64) -> Waits {
+        let mut kinds = [Waits::Likely, Waits::Perhaps, Waits::Unknown].into_iter();
+        (kinds.find(|&kind| self.ends[kind as usize] > settled)).unwrap_or(Waits::Never)
+    }
+
     fn has_passed(&self, point: Point) -> bool {
         (self.busy.get(&point.stream)).is_none_or(|busy| busy.first >= point.position)
     }
@@ -169,9 +184,7 @@ pub struct Queuing<'a> {
     position: u64,
     may_be_held: bool,
     mark: bool,
-    may_wait: bool,
-    may_hold: bool,
-    is_opaque: bool,
+    waits: Waits,
     is_checked: bool,
 }
 
@@ -199,19 +212,9 @@ impl Queuing<'_> {
         self.mark = true;
     }
 
-    /// Notes that the work is of a kind that waits for what the program does later.
-    pub fn may_wait(&mut self) {
-        self.may_wait = true;
-    }
-
-    /// Notes that it is suspected of that. This counts for [`Queuing::may_be_held`] alone.
-    pub fn may_hold(&mut self) {
-        self.may_hold = true;
-    }
-
-    /// Notes that there is no telling whether it does.
-    pub fn opaque(&mut self) {
-        self.is_opaque = true;
+    /// Notes whether the work, or a part of it, waits for the program.
+    pub fn waits(&mut self, waits: Waits) {
+        self.waits = self.waits.max(waits);
     }
 
     /// Notes that the work has checks, which may read the tables.
@@ -235,18 +238,11 @@ impl Drop for Queuing<'_> {
         if self.is_checked {
             state.checked(self.stream, self.position);
         }
-        if self.may_wait {
-            state.independent_from = state.independent_from.max(self.position + 1);
-        }
-        if self.may_wait || self.may_hold {
-            state.unheld_from = state.unheld_from.max(self.position + 1);
-        }
-        if self.may_wait || self.is_opaque {
-            state.known_from = state.known_from.max(self.position + 1);
-        }
+        let end = &mut state.ends[self.waits as usize];
+        *end = (self.position + 1).max(*end);
         if let Some(busy) = state.busy.get_mut(&self.stream) {
             busy.queuing.retain(|position| *position != self.position);
-            if self.may_wait {
+            if self.waits == Waits::Likely {
                 busy.waiting_end = busy.waiting_end.max(self.position + 1);
             }
             busy.unmarked += 1;
@@ -286,7 +282,7 @@ impl Timeline {
     pub fn queue(&self, stream: StreamInfo) -> Queuing<'_> {
         let mut state = self.state.lock();
         let position = self.positions.now();
-        let may_be_held = state.unheld_from > self.positions.settled();
+        let may_be_held = state.waits(self.positions.settled()) >= Waits::Perhaps;
         if state.busy.is_empty() {
             (self.positions.unfinished).store(position + 1, Ordering::Release);
         }
@@ -310,9 +306,7 @@ impl Timeline {
             position,
             may_be_held,
             mark: false,
-            may_wait: false,
-            may_hold: false,
-            is_opaque: false,
+            waits: Waits::Never,
             is_checked: false,
         }
     }
@@ -420,9 +414,15 @@ impl Timeline {
         }
     }
 
+    /// Whether all work so far is done, after asking the driver.
+    pub fn is_idle(&self) -> bool {
+        self.poll();
+        self.state.lock().busy.is_empty()
+    }
+
     /// Whether all work so far is known to end without more from the program.
     pub fn is_sure_to_end(&self) -> bool {
-        self.state.lock().known_from <= self.positions.settled()
+        self.state.lock().waits(self.positions.settled()) == Waits::Never
     }
 
     /// Waits until `is_done`, which the work so far must bring about, however much that is. False if that
@@ -445,7 +445,7 @@ impl Timeline {
             if settled.min(end) > reached {
                 (reached, since) = (settled.min(end), Instant::now());
             }
-            let may_wait = self.state.lock().independent_from > settled;
+            let may_wait = self.state.lock().waits(settled) == Waits::Likely;
             if since.elapsed() > if may_wait { short } else { long } {
                 return false;
             }

@@ -93,8 +93,8 @@ pub struct Launch<'a> {
     pub dynamic_shared: u32,
     /// The original parameters, each at its [`Param::offset`].
     pub params: &'a [u8],
-    /// It may find objects in the gaps of a window: later ones, as a graph's node or a launch that the
-    /// program holds back can, or those of a pool there.
+    /// It may find objects in the gaps of a window: those of a pool there, or later ones, whose
+    /// distance it loads from memory.
     pub meets_unknown: bool,
 }
 

@@ -155,6 +155,8 @@ pub struct KernelPlan {
     pub polls: bool,
     /// It may see what is written after its launch.
     pub reads_afresh: bool,
+    /// What it reads may be the distance from an argument to another object.
+    pub loads_offsets: bool,
     /// How its accesses, and those of the functions it can call, are checked.
     pub counts: Counts,
     /// The test that lets a launch use a proved variant.

@@ -169,11 +169,10 @@ impl Layout {
     }
 
     /// Writes the parameter, unless the host knows too little about a pointer. `is_unbiased` is asked
-    /// with a pointer's offset. See also [`Launch::meets_unknown`].
+    /// with a pointer's offset.
     fn fill(
         &self,
-        params: &[u8],
-        meets_unknown: bool,
+        launch: &Launch<'_>,
         is_unbiased: impl Fn(u32) -> bool,
         resolve: &mut dyn FnMut(u64) -> Resolved,
         extra: &mut Vec<u8>,
@@ -188,7 +187,8 @@ impl Layout {
             Some(())
         };
         for pointer in &self.pointers {
-            let value = u64::from_le_bytes(*params.get(pointer.param as usize..)?.first_chunk()?);
+            let value =
+                u64::from_le_bytes(*launch.params.get(pointer.param as usize..)?.first_chunk()?);
             let resolved = resolve(value);
             let (base, size) = match resolved {
                 Resolved::Live { base, size, .. } => (base, size),
@@ -230,7 +230,9 @@ impl Layout {
             }
             // A wide offset may be the distance to any object. Only in a window does the host know all.
             if let (Some(at), Neighbours::Chunks(gaps)) = (pointer.wide_zone, neighbours)
-                && let Some(slot) = class_of(base).filter(|_| !meets_unknown).map(slot_bytes)
+                && let Some(slot) = class_of(base)
+                    .filter(|_| !launch.meets_unknown)
+                    .map(slot_bytes)
             {
                 let zone = match gaps {
                     Gaps::ENDLESS => [base & !(slot - 1), slot],
@@ -324,12 +326,9 @@ impl KernelPlan {
             .as_ref()
             .and_then(|proof| proof.best(launch, resolve));
         let is_unbiased = |at| (self.proof.iter()).any(|proof| proof.is_unbiased(launch, at));
-        let meets_unknown = self.reads_afresh || launch.meets_unknown;
         let filled = self.variants.iter().rposition(|variant| {
-            let layout = &variant.layout;
-            let mut fill =
-                || layout.fill(launch.params, meets_unknown, is_unbiased, resolve, extra);
-            variant.tier <= tier && fill().is_some()
+            variant.tier <= tier
+                && (variant.layout.fill(launch, is_unbiased, resolve, extra)).is_some()
         });
         if filled.is_none() {
             extra.clear();

@@ -117,7 +117,8 @@ impl Captures {
         self.change(|unfinished| unfinished.origins.push(Capture { origin, context }));
     }
 
-    fn ended(&self, stream: Stream) {
+    /// Notes that the capture which was begun on `stream` is over, if there was one.
+    pub fn ended(&self, stream: Stream) {
         self.remove(|origins| {
             // Only once: a refused second begin must not end the first.
             if let Some(index) = origins
@@ -162,11 +163,6 @@ hooks! {
             captures.ended(call.stream(stream));
         }
         status
-    };
-    fn cuStreamDestroy | cuStreamDestroy_v2(stream: Stream) = |captures, call| {
-        captures.ended(stream);
-        captures.timeline.stream_ends(stream);
-        call.forward()
     };
     fn cuStreamIsCapturing | cuStreamIsCapturing_ptsz(stream: Stream, status: Out<u32>) = |_captures, call| {
         // After a stop it seems to succeed, even if the context is gone.

@@ -49,7 +49,12 @@ unsafe extern "C" fn call_boxed(function: *mut c_void) {
 /// Runs `call` in the context of `stream`, unless that is being captured.
 fn outside_capture<T>(stream: StreamInfo, call: impl FnOnce() -> cuda::Result<T>) -> Option<T> {
     let (_entered, _relaxed) = (Entered::new(stream.context).ok()?, Relaxed::new());
-    (!cuda::is_capturing(stream.handle)).then(call)?.ok()
+    // That handle means another stream in each thread.
+    let is_own =
+        stream.handle != Stream::PER_THREAD || cuda::stream_id(stream.handle) == Ok(stream.id);
+    (is_own && !cuda::is_capturing(stream.handle))
+        .then(call)?
+        .ok()
 }
 
 fn write(stream: Stream, runs: &[(u64, Vec<u8>)]) -> cuda::Result<()> {

@@ -93,7 +93,6 @@ pub struct Parameter {
     bank_start: u32,
     reserved_shared: u32,
     constants: u64,
-    reads_afresh: bool,
     limits: Vec<Limit>,
     /// The first word of each limit, and the end of the last.
     limit_words: Vec<u32>,
@@ -174,7 +173,6 @@ impl Parameter {
             })
             .min();
         let mut parameter = Self {
-            reads_afresh: sites.reads_afresh,
             place: Param {
                 offset: own_bytes.next_multiple_of(WORD),
                 size: 0,
@@ -346,7 +344,7 @@ impl Parameter {
         put(u64::from(shared_end) | u64::from(environment.cluster_blocks) << 32);
         put(environment.launch);
         put(self.constants);
-        put((self.reads_afresh || launch.meets_unknown).into());
+        put(launch.meets_unknown.into());
         for limit in &self.limits {
             match limit {
                 Limit::Roots {

@@ -45,7 +45,7 @@ pub fn rewrite(
         true => cubin::extend(&kernel, &changes)?,
         false => cubin::write(&kernel, &changes)?,
     };
-    let plan = Plan::new(cubin, &kernel, &links, &sites, parameter);
+    let plan = Plan::new(cubin, &kernel, &links, (&addresses, &sites), parameter);
     Ok(Rewritten {
         cubin: rewritten,
         plan,

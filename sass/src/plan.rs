@@ -2,8 +2,11 @@
 
 use gpusafe_container::Cubin;
 use gpusafe_plan::{Counts, Launch, Operation, Param, Resolved, Site, SourceLine};
+use smallvec::SmallVec;
 
+use crate::analysis::{Address, Addresses};
 use crate::cubin::{Kernel, VARIABLE_BANK, offset_of};
+use crate::isa::{Access, Space};
 use crate::links::Links;
 use crate::parameter::{Environment, Parameter};
 use crate::sites::Sites;
@@ -37,9 +40,15 @@ pub struct Plan {
     pub counts: Counts,
     /// Whether it looks up pointers that the host does not see.
     pub looks_up: bool,
+    /// Whether it may see what is written after its launch.
+    pub reads_afresh: bool,
+    /// Whether it may see what the host writes then.
+    pub sees_host: bool,
     /// Whether it looks like a kernel that waits for the program: it polls, and has no shared memory, as
     /// the scans and sorts do whose blocks only wait for each other.
     pub is_gate: bool,
+    /// Whether what it reads may be the distance from an argument to another object.
+    pub loads_offsets: bool,
     /// Whether it calls [`crate::HeapFunctions`].
     pub uses_heap: bool,
     /// Whether its stack is as deep as the context allows. Then checks need room beyond that.
@@ -57,7 +66,7 @@ impl Plan {
         cubin: &[u8],
         kernel: &Kernel<'_>,
         links: &Links,
-        sites: &Sites,
+        (addresses, sites): (&Addresses, &Sites),
         parameter: Parameter,
     ) -> Self {
         let lines = Cubin::parse(cubin)
@@ -94,11 +103,23 @@ impl Plan {
             .map(|(index, _)| (index, Operation::Free));
         let reads_constants = links.constants.is_some()
             || (kernel.code.iter()).any(|one| matches!(one.constant(), Some((VARIABLE_BANK, ..))));
+        let all = || addresses.accesses.values().flatten();
+        let global = || all().filter(|one| one.access.is_wide());
+        let polls =
+            |one: &Address| one.access.synchronises && one.access.operation == Operation::Read;
+        let is_fresh = |(&index, own): (&usize, &SmallVec<[Address; 2]>)| {
+            let has_result = kernel.code[index].result().is_some();
+            let mut global = own.iter().map(|one| one.access).filter(Access::is_wide);
+            global.any(|one| one.synchronises || one.operation == Operation::Atomic && has_result)
+        };
         Self {
             params: kernel.params.clone(),
             counts: sites.counts,
             looks_up: sites.look_up(),
-            is_gate: sites.is_gate,
+            reads_afresh: addresses.accesses.iter().any(is_fresh),
+            sees_host: global().any(|one| one.access.sees_host),
+            is_gate: all().any(polls) && all().all(|one| one.access.space != Space::Shared),
+            loads_offsets: global().any(|one| one.high.is_loaded && !one.high.narrow),
             uses_heap: links.heap_calls().next().is_some(),
             unbounded_stack: kernel.has_unbounded_stack,
             constants: kernel.constants().filter(|_| reads_constants).map(

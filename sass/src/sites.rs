@@ -124,10 +124,6 @@ pub struct Sites {
     /// The variables in shared memory, each up to the next. Empty unless there are several.
     pub arrays: Vec<Span>,
     pub counts: Counts,
-    /// The kernel may see what is written after its launch.
-    pub reads_afresh: bool,
-    /// See [`crate::Plan::is_gate`].
-    pub is_gate: bool,
     all_shared: Span,
 }
 
@@ -153,18 +149,6 @@ impl Sites {
         };
         // The device runtime, and the kernels that it launches, have no checks.
         sites.counts.unchecked = addresses.uncheckable + u32::from(kernel.in_module);
-        let all = || {
-            let instructions = addresses.accesses.iter();
-            instructions.flat_map(|(&index, own)| own.iter().map(move |one| (index, one.access)))
-        };
-        sites.reads_afresh = all().any(|(index, access)| {
-            let is_atomic = access.operation == Operation::Atomic;
-            let has_result = kernel.code[index].result().is_some();
-            access.is_wide() && (access.synchronises || is_atomic && has_result)
-        });
-        let polls = |access: Access| access.synchronises && access.operation == Operation::Read;
-        sites.is_gate = all().any(|(_, access)| polls(access))
-            && all().all(|(_, access)| access.space != Space::Shared);
         let widened: BTreeMap<_, _> = kernel.widened_loads().collect();
         let (listed, spills): (FxHashSet<_>, FxHashSet<_>) =
             (kernel.listed().collect(), kernel.spills().collect());

@@ -11,6 +11,9 @@ use crate::timeline::{Point, Queuing};
 /// queue, and a full queue would block the program.
 pub(super) const MAX_ANNOUNCED: usize = 256;
 
+const CONFUSED: &str =
+    "a kernel that loads pointers may take a freed object's bytes for a live one's";
+
 /// An offset in the kernels' tables, and what a stream is to store there.
 pub type Store = (u64, u64);
 
@@ -42,7 +45,12 @@ impl<V: Vmm> Heap<V> {
             Some((index, object.base, object.size))
         });
         let due = Vec::from_iter(due.take(MAX_ANNOUNCED + 1));
+        let has_widened = objects.has_widened();
         drop(objects);
+        self.lookups_end = self.lookups_end.max(launch.position);
+        if has_widened {
+            self.may_confuse();
+        }
         // Their entries move as others come and go, so no stream can be told where to write.
         if has_foreign {
             self.may_miss("the free of some managed or pinned memory could not wait for the GPU");
@@ -68,6 +76,30 @@ impl<V: Vmm> Heap<V> {
             queuing.watch();
         }
         stores
+    }
+
+    /// Tells the user if a new object has taken the addresses of a freed one while a launch with lookups is
+    /// queued, which cannot tell the two apart.
+    #[inline]
+    pub(super) fn mind_lookups(&mut self) {
+        let is_confused = |heap: &Self| {
+            let settled = heap.timeline.positions().settled();
+            heap.lookups_end > settled && heap.objects.read().succeeded_until > settled
+        };
+        if is_confused(self) && !self.shortfalls.contains(CONFUSED) {
+            self.timeline.poll();
+            if is_confused(self) {
+                self.may_confuse();
+            }
+        }
+    }
+
+    fn may_confuse(&mut self) {
+        self.shortfall(
+            CONFUSED,
+            "the program is so far ahead of the GPU that both have the same addresses",
+            "--blocking-launches tells them apart",
+        );
     }
 
     fn may_miss(&mut self, why: &str) {

@@ -7,11 +7,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use gpusafe_mmu::Vmm;
+use gpusafe_mmu::{Gpu, Vmm};
 
 use super::free::Freed;
 use super::{Heap, Notice};
-use crate::driver::{ContextHandle, Driver, StreamId};
+use crate::driver::{ContextHandle, Driver, StreamInfo};
 use crate::objects::Object;
 use crate::timeline::Point;
 
@@ -26,14 +26,14 @@ pub struct Canary {
     size: u64,
     pub sides: [Range<u64>; 2],
     pub device: i32,
-    /// The stream in whose order its bytes are reused, if that is known.
-    pub owner: Option<StreamId>,
+    /// Its GPU, and the stream in whose order its bytes are reused, if that is known.
+    pub owner: Option<(Gpu, StreamInfo)>,
     /// If it lies in a block, the work before this position may use its bytes for an earlier object.
-    born: Option<u64>,
-    /// The last launch around which a stream writes or reads it, and the context of that.
+    pub born: Option<u64>,
+    /// The last work with which a stream writes or reads it, and the context of that.
     pub queued: Option<(Point, ContextHandle)>,
     /// The position at which it was written.
-    written_at: u64,
+    pub written_at: u64,
     /// The launches before this position were done when it was last seen whole.
     since: u64,
 }
@@ -123,7 +123,7 @@ pub struct Canaries {
     /// Where the background scan goes on.
     cursor: u64,
     /// The position after the last launch without exact checks.
-    suspects_end: u64,
+    pub suspects_end: u64,
 }
 
 impl Canaries {
@@ -136,21 +136,13 @@ impl Canaries {
 }
 
 impl<V: Vmm> Heap<V> {
-    /// Gives `object` a canary. If it has a block, `owner` is the stream in which that is reused.
-    pub(super) fn add_canary(&mut self, object: &Object, has_block: bool, owner: Option<StreamId>) {
-        let now = self.timeline.positions().now();
-        let canary = Canary {
-            owner,
-            born: has_block.then_some(now),
-            ..Canary::of(object)
-        };
-        if self.settings.canary_key.is_some() && canary.sides.iter().any(|side| !side.is_empty()) {
-            if canary.born > Some(self.timeline.positions().settled()) {
-                self.timeline.poll();
-            }
-            self.canaries.told.remove(&object.base);
-            self.canaries.unwritten.insert(object.base, canary);
-        }
+    /// Gives `object` a canary, if it has slack.
+    pub(super) fn add_canary(&mut self, object: &Object) -> Option<&mut Canary> {
+        let canary = Canary::of(object);
+        (self.settings.canary_key).filter(|_| canary.sides.iter().any(|side| !side.is_empty()))?;
+        self.canaries.told.remove(&object.base);
+        self.canaries.unwritten.insert(object.base, canary);
+        self.canaries.unwritten.get_mut(&object.base)
     }
 
     /// For an unchecked launch at `position`, writes the missing canaries on `device` whose bytes no queued work uses.
@@ -240,6 +232,7 @@ impl<V: Vmm> Heap<V> {
 
     /// Forgets what the streams of `context` were to do with canaries, since after a fault they never did.
     pub(super) fn drop_canaries_of(&mut self, context: ContextHandle) {
+        self.disown_canaries(|owner| owner.parent == context || owner.context == context);
         let is_lost = |canary: &Canary| canary.queued.is_some_and(|(_, own)| own == context);
         self.canaries.written.retain(|_, canary| !is_lost(canary));
         for pending in std::mem::take(&mut self.pending) {

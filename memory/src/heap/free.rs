@@ -114,6 +114,7 @@ impl<V: Vmm> Heap<V> {
                 );
             }
         };
+        self.read_at_free(object.base, Some(stream));
         let timeline = self.timeline.clone();
         let mut queuing = timeline.queue(stream);
         let point = queuing.point();

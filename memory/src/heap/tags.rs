@@ -133,6 +133,7 @@ impl<V: Vmm> Heap<V> {
             placed: true,
             ..object
         })?;
+        self.mind_lookups();
         if merged {
             self.reserve_tag(base);
             self.shortfall(

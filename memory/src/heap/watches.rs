@@ -1,4 +1,4 @@
-//! Writes and reads canaries in a launch's own stream, right before and behind it.
+//! Has streams write and read the canaries in blocks.
 //!
 //! A block that is reused in stream order may have its last user queued when its object is made, and
 //! its next one when that is freed. The host alone then never finds a moment for the canary.
@@ -8,18 +8,18 @@ use gpusafe_stacks::StackId;
 use rustc_hash::FxHashMap;
 
 use super::Heap;
-use super::canaries::{Canary, SIDE_BYTES};
+use super::canaries::{Canaries, Canary, SIDE_BYTES};
 use super::first_seen::FirstSeen;
 use super::free::{After, Freed};
-use crate::driver::{StreamId, StreamInfo};
+use crate::driver::{Stream, StreamId, StreamInfo};
 use crate::objects::Object;
-use crate::timeline::Point;
+use crate::timeline::{Point, Timeline};
 
 const SLOT_BYTES: u64 = 2 * SIDE_BYTES;
 /// More than the copies that CUDA's queues hold.
 const SLOTS: u64 = 1024;
 
-/// An unchecked launch.
+/// An unchecked launch, or a copy behind one.
 #[derive(Clone, Copy, Debug)]
 pub struct Suspect {
     /// Its GPU.
@@ -58,9 +58,89 @@ impl Default for Watches {
     }
 }
 
+/// Whether all work before `position` is done, after asking the driver if need be.
+fn has_passed(timeline: &Timeline, position: u64) -> bool {
+    if position > timeline.positions().settled() {
+        timeline.poll();
+    }
+    position <= timeline.positions().settled()
+}
+
 impl<V: Vmm> Heap<V> {
-    /// Writes the missing canaries for `launch`. If it is among the first, or the first of its `kind`, its
-    /// stream writes those at `pointers` that the host cannot. Gives their bases then, for [`Heap::read_behind`].
+    /// Gives a canary to `object`, whose block is reused in the stream of `owner`. That writes it, if the
+    /// block's last user may still be queued.
+    pub(super) fn add_block_canary(&mut self, object: &Object, owner: Option<(Gpu, StreamInfo)>) {
+        let (timeline, key) = (self.timeline.clone(), self.settings.canary_key);
+        let now = timeline.positions().now();
+        let Some((canary, key)) = self.add_canary(object).zip(key) else {
+            return;
+        };
+        (canary.owner, canary.born) = (owner, Some(now));
+        if has_passed(&timeline, now) {
+            return;
+        }
+        let runs: Vec<_> = canary.contents(&key).collect();
+        let written = owner.and_then(|(_, stream)| {
+            let queuing = timeline.queue(stream);
+            (self.driver.write_in(stream, &runs)).then(|| (queuing.point(), stream.parent))
+        });
+        match (written, self.canaries.unwritten.get_mut(&object.base)) {
+            (Some(queued), Some(canary)) => {
+                canary.queued = Some(queued);
+                self.canaries.note_written(object.base, now);
+            }
+            _ if self.canaries.suspects_end > 0 => self.may_miss_canary(),
+            _ => {}
+        }
+    }
+
+    /// Has `stream`, or else its owner, copy away the canary of a block that is being freed, if queued
+    /// launches may yet change that.
+    pub(super) fn read_at_free(&mut self, base: u64, stream: Option<StreamInfo>) {
+        let (timeline, suspects_end) = (self.timeline.clone(), self.canaries.suspects_end);
+        let Some(canary) = (self.canaries.written.get(&base)).filter(|own| own.born.is_some())
+        else {
+            return;
+        };
+        if canary.written_at >= suspects_end || has_passed(&timeline, suspects_end) {
+            return;
+        }
+        let read = canary.owner.and_then(|(gpu, owner)| {
+            let stream = stream.unwrap_or(owner);
+            let queuing = timeline.queue(stream);
+            let point = queuing.point();
+            self.read_in(Suspect { gpu, stream, point }, base)
+        });
+        match read {
+            Some(()) => _ = self.canaries.written.remove(&base),
+            None => self.may_miss_canary(),
+        }
+    }
+
+    fn may_miss_canary(&mut self) {
+        self.shortfall(
+            "an unchecked kernel may write just beside an object unseen",
+            "the GPU is behind, and the object's stream cannot take a copy",
+            "--blocking-launches catches that",
+        );
+    }
+
+    /// Notes that the program is about to destroy `stream`.
+    pub fn stream_ends(&mut self, stream: Stream) {
+        self.disown_canaries(|owner| owner.handle == stream);
+    }
+
+    pub(super) fn disown_canaries(&mut self, has_ended: impl Fn(&StreamInfo) -> bool) {
+        let Canaries {
+            unwritten, written, ..
+        } = &mut self.canaries;
+        for canary in unwritten.values_mut().chain(written.values_mut()) {
+            canary.owner.take_if(|(_, owner)| has_ended(owner));
+        }
+    }
+
+    /// Writes the missing canaries for `launch`. If it is among the first, or the first of its `kind`, gives
+    /// the bases of those at `pointers`, for [`Heap::read_behind`].
     #[inline]
     pub fn before_unchecked_launch(
         &mut self,
@@ -70,13 +150,9 @@ impl<V: Vmm> Heap<V> {
     ) -> Vec<u64> {
         let position = launch.point.position - 1;
         self.write_canaries(launch.gpu.ordinal, position);
-        let Some(key) = self
-            .settings
-            .canary_key
-            .filter(|_| self.watches.first.pick(kind))
-        else {
+        if self.settings.canary_key.is_none() || !self.watches.first.pick(kind) {
             return Vec::new();
-        };
+        }
         let objects = self.objects.read();
         let owners = pointers.filter_map(|pointer| objects.owner(pointer));
         let live = owners.filter(|object| object.is_live());
@@ -85,18 +161,11 @@ impl<V: Vmm> Heap<V> {
         bases.dedup();
         // A word may be one that the kernel ignores. Only the block's own stream is sure to come
         // after its last user and before its next.
-        let is_own = |canary: &Canary| canary.owner == Some(launch.stream.id);
-        let canaries = &mut self.canaries;
-        bases.retain(|&base| {
-            let unwritten = canaries.unwritten.get(&base).filter(|own| is_own(own));
-            if let Some(canary) = unwritten {
-                let runs: Vec<_> = canary.contents(&key).collect();
-                if self.driver.write_in(launch.stream, &runs) {
-                    canaries.note_written(base, position);
-                }
-            }
-            let canary = canaries.written.get_mut(&base).filter(|own| is_own(own));
-            let queued = Some((launch.point, launch.stream.parent));
+        let is_own =
+            |canary: &&mut Canary| (canary.owner).is_some_and(|own| own.1.id == launch.stream.id);
+        let queued = Some((launch.point, launch.stream.parent));
+        bases.retain(|base| {
+            let canary = self.canaries.written.get_mut(base).filter(is_own);
             canary.map(|canary| canary.queued = queued).is_some()
         });
         bases
@@ -106,43 +175,40 @@ impl<V: Vmm> Heap<V> {
     #[cold]
     pub fn read_behind(&mut self, launch: Suspect, bases: Vec<u64>) {
         for base in bases {
-            let canary = self.canaries.written.get(&base).cloned();
-            let object = self.objects.read().at(base).cloned();
-            let Some((canary, object)) = canary.zip(object) else {
-                continue;
-            };
-            // Without memory for it, the canary is still read at its object's free.
-            let Some(slot) = self.take_slot(launch.gpu) else {
-                return;
-            };
-            let mut sides = canary.sides.iter().zip([slot, slot + SIDE_BYTES]);
-            let is_queued = sides.all(|(side, to)| {
-                side.is_empty() || self.driver.copy_in(launch.stream, to, side.clone())
-            });
-            let reading = Reading {
-                canary,
-                object,
-                slot,
-            };
-            if is_queued {
-                self.defer(After::Stream(launch.point), Freed::Reading(reading.into()));
-            } else {
-                self.return_slot(&reading);
-            }
+            // If this fails, the canary is still read at its object's free.
+            self.read_in(launch, base);
         }
     }
 
-    /// Forgets the canary at `base`, which the stream of `launch` is about to unmap. True if that stream
-    /// first copies it away.
-    pub(super) fn read_last(&mut self, launch: Suspect, base: u64) -> bool {
-        self.canaries.unwritten.remove(&base);
-        let Some(canary) = self.canaries.written.get_mut(&base) else {
-            return false;
+    fn read_in(&mut self, work: Suspect, base: u64) -> Option<()> {
+        let mut canary = self.canaries.written.get(&base)?.clone();
+        canary.queued = Some((work.point, work.stream.parent));
+        let object = self.objects.read().at(base)?.clone();
+        let slot = self.take_slot(work.gpu)?;
+        let mut sides = canary.sides.iter().zip([slot, slot + SIDE_BYTES]);
+        let is_queued = sides.all(|(side, to)| {
+            side.is_empty() || self.driver.copy_in(work.stream, to, side.clone())
+        });
+        let reading = Reading {
+            canary,
+            object,
+            slot,
         };
-        canary.queued = Some((launch.point, launch.stream.parent));
-        self.read_behind(launch, vec![base]);
+        if !is_queued {
+            self.return_slot(&reading);
+            return None;
+        }
+        self.defer(After::Stream(work.point), Freed::Reading(reading.into()));
+        Some(())
+    }
+
+    /// Forgets the canary at `base`, whose bytes are another's or unmapped after `work`. True if the stream
+    /// of that first copies it away.
+    pub(super) fn read_last(&mut self, work: Suspect, base: u64) -> bool {
+        let is_queued = self.read_in(work, base).is_some();
+        self.canaries.unwritten.remove(&base);
         self.canaries.written.remove(&base);
-        true
+        is_queued
     }
 
     /// Judges a copy that has been made.

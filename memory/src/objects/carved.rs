@@ -134,7 +134,7 @@ impl Registry {
             object.is_live() && object.id <= self.known_to_graphs && !self.is_kept(object)
         });
         if !unchanged {
-            return self.resolve_whole(pointer);
+            return self.with_growth(self.resolve_whole(pointer));
         }
         let resolved = self.resolve(pointer);
         // The gaps may hold released objects that the graph still uses.

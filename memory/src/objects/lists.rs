@@ -118,12 +118,13 @@ impl List {
         Ok(())
     }
 
-    /// Adds `range`, as one entry with those that it overlaps.
-    pub fn add(&mut self, tables: &mut TableWriter, range: Range<u64>) {
+    /// Adds `range`, as one entry with those that it overlaps. Gives that.
+    pub fn add(&mut self, tables: &mut TableWriter, range: Range<u64>) -> Range<u64> {
         let indexes = self.overlapping(&range);
         let others = self.entries[indexes.clone()].iter();
         let whole = others.map(|own| own.base..end_of(own)).fold(range, hull);
-        self.replace(tables, indexes, &[whole.into()]);
+        self.replace(tables, indexes, &[whole.clone().into()]);
+        whole
     }
 
     /// Replaces the entries that overlap `range` with what `live` gives for the bytes that they span.

@@ -48,7 +48,10 @@ pub enum Source {
     /// `cudaHostRegister`.
     Registered,
     /// A range that the program mapped itself.
-    Mapped,
+    Mapped {
+        /// The end of its reservation, up to which it can grow.
+        limit: u64,
+    },
     /// Another process's allocation.
     Imported,
     /// A part of another object, which the program's own pool handed out.
@@ -85,7 +88,7 @@ impl Source {
             Self::Managed => "cudaMallocManaged",
             Self::Pinned => "cudaMallocHost",
             Self::Registered => "cudaHostRegister",
-            Self::Mapped => "cuMemMap",
+            Self::Mapped { .. } => "cuMemMap",
             Self::Imported => "cudaIpcOpenMemHandle",
             Self::Pooled => "a pool",
             Self::Tensor(Framework::PyTorch) => "PyTorch",

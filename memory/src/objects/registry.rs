@@ -1,14 +1,15 @@
 //! Finds the object that an address belongs to, and keeps the kernels' tables in step.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::Range;
+use std::mem::discriminant;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use gpusafe_plan::{Gaps, Neighbours, Resolved};
 use gpusafe_report::MemoryStats;
 use gpusafe_uapi::address::{WINDOW_BYTES, class_of, slot_bytes};
 use gpusafe_uapi::device::{Entry, NULL_BYTES};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graphed::Cluster;
 use super::shadows::{Shadows, shadow_bytes};
@@ -63,6 +64,10 @@ pub struct Registry {
     unmapped_records: usize,
     /// An address in each window whose list has freed objects.
     pub(super) unpruned: Vec<u64>,
+    /// The bases of the objects with a slot whose entry is wider than they are.
+    pub(super) widened: FxHashSet<u64>,
+    /// Queued work before this position may use a freed object whose entry has gone to a later one.
+    pub(crate) succeeded_until: u64,
     /// A freed one stays while its addresses are held back.
     pub(super) foreign: Extents,
     /// By base.
@@ -101,6 +106,8 @@ impl Registry {
             unmapped: VecDeque::new(),
             unmapped_records: 0,
             unpruned: Vec::new(),
+            widened: FxHashSet::default(),
+            succeeded_until: 0,
             foreign: Extents::default(),
             former: Former::default(),
             carved: Extents::default(),
@@ -199,6 +206,10 @@ impl Registry {
         if position > self.positions.settled() {
             let old = self.tables.slot(base);
             (base, end) = (base.min(old.base), end.max(old.base + old.size));
+            self.succeeded_until = self.succeeded_until.max(position);
+            if (base, end) != (object.base, object.end()) {
+                self.widened.insert(object.base);
+            }
         }
         let entry = Entry {
             base,
@@ -216,10 +227,9 @@ impl Registry {
 
     /// Adds a foreign object, or changes the size of the live one at its base.
     pub fn resize(&mut self, object: Object) {
-        let Some(old) = self
-            .at(object.base)
-            .filter(|old| old.is_live() && old.source == object.source)
-        else {
+        let Some(old) = self.at(object.base).filter(|old| {
+            old.is_live() && discriminant(&old.source) == discriminant(&object.source)
+        }) else {
             return self.insert(object);
         };
         let object = Object {
@@ -228,7 +238,10 @@ impl Registry {
             allocated: old.allocated,
             ..object
         };
-        self.forget_range(old.extent.end..object.extent.end.max(old.extent.end));
+        let grown = old.extent.end..object.extent.end.max(old.extent.end);
+        self.forget_range(grown.clone());
+        // A running kernel would take its old bounds for those of a part.
+        self.uncarve(grown);
         self.drop_clusters(&object.extent);
         self.shadows.displace(object.base);
         self.tables.set_foreign(object.base, object.size);
@@ -266,6 +279,8 @@ impl Registry {
             }
         } else if is_node {
             self.prune_cluster(&(base..base + 1));
+        } else {
+            self.widened.remove(&base);
         }
     }
 
@@ -393,6 +408,15 @@ impl Registry {
             .max_by_key(|object| object.id)
     }
 
+    /// Whether one object held `address` for the launches at all of `positions`.
+    pub fn was_held(&self, address: u64, positions: RangeInclusive<u64>) -> bool {
+        self.innermost(address).is_some_and(|object| {
+            object.holds(address, 1)
+                && object.born <= *positions.start()
+                && (object.is_live() || object.died > *positions.end())
+        })
+    }
+
     /// The object that a stray access somewhere in `known` bytes at `address` most likely meant.
     /// Takes a walk over all.
     pub fn suspect(&self, address: u64, known: u64) -> Option<&Object> {
@@ -425,7 +449,24 @@ impl Registry {
         }
     }
 
-    /// Likewise, but blind to pooled objects.
+    /// What is `resolved`, with the bytes that the program may yet map behind it. Until then they fault.
+    #[inline]
+    pub fn with_growth(&self, resolved: Resolved) -> Resolved {
+        if let Resolved::Live { base, size, .. } = resolved
+            && !self.owns(base)
+            && let Some(object) = self.foreign.at(base).filter(|own| own.size == size)
+            && let Source::Mapped { limit } = object.source
+            && limit > object.end()
+        {
+            let neighbours = (resolved.neighbours().gaps()).map_or(Neighbours::Any, |gaps| {
+                Neighbours::Chunks(Gaps { above: 0, ..gaps })
+            });
+            return Resolved::live(base, limit - base).among(neighbours);
+        }
+        resolved
+    }
+
+    /// As [`Registry::resolve`], but blind to pooled objects.
     #[inline]
     pub(super) fn resolve_whole(&self, pointer: u64) -> Resolved {
         if pointer < NULL_BYTES {

@@ -184,7 +184,7 @@ fn the_foreign_table_stays_sorted_and_disjoint() {
         registry.insert(foreign(HOST + offset, 100, 0, Source::Pinned));
     }
     free(&mut registry, HOST);
-    registry.insert(foreign(HOST + 4100, 5000, 0, Source::Mapped));
+    registry.insert(foreign(HOST + 4100, 5000, 0, Source::Mapped { limit: 0 }));
     assert_eq!(
         published(tables),
         [(HOST, 100 | Entry::DEAD), (HOST + 4100, 5000)]
@@ -527,4 +527,17 @@ fn a_freed_node_is_dead_from_its_last_launch_to_its_graphs_next() {
     registry.revive_node(&node);
     registry.settle_nodes(9);
     assert_eq!(published(tables), [(HOST, 400)]);
+}
+
+#[test]
+fn a_queued_kernel_may_use_what_is_mapped_behind_its_range() {
+    let (mut registry, _) = registry();
+    let mapped = |size| foreign(HOST, size, 0, Source::Mapped { limit: HOST + 8192 });
+    registry.resize(mapped(4096));
+    let late = registry.with_growth(registry.resolve(HOST + 8));
+    assert_eq!(late, Resolved::live(HOST, 8192));
+    registry.shadows.is_read = true;
+    registry.resize(mapped(8192));
+    assert_eq!(registry.tables.arrivals(), 1);
+    assert!(registry.was_held(HOST + 5000, 0..=9));
 }

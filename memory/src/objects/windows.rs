@@ -26,6 +26,8 @@ pub(super) struct Window {
     freed: Option<(Range<u64>, u64)>,
     /// Spans those of them that have no stamp.
     unstamped: Option<Range<u64>>,
+    /// Some of them have made a later object's entry wider than that is.
+    is_widened: bool,
 }
 
 struct Live {
@@ -118,7 +120,7 @@ impl Window {
     /// frees is `settled`. True if none is left.
     fn prune(&mut self, tables: &mut TableWriter, settled: u64, kept: Option<u64>) -> bool {
         if let Some((range, _)) = self.freed.take_if(|(_, position)| *position <= settled) {
-            self.unstamped = None;
+            (self.unstamped, self.is_widened) = (None, false);
             self.list.prune(tables, &range, |span| {
                 let live = self
                     .records
@@ -178,6 +180,7 @@ impl Registry {
             list: List::new(is_whole),
             freed: None,
             unstamped: None,
+            is_widened: false,
         };
         self.occupy(slot, Slot::Window(Box::new(window)));
     }
@@ -216,6 +219,9 @@ impl Registry {
                 (object.base, object.size, object.permanent) = (base, end - base, true);
                 merged += 1;
             }
+            if other.base < extent.end && extent.start < other.extent.end {
+                self.succeeded_until = self.succeeded_until.max(other.died);
+            }
             displaced.push(other.base);
         }
         // A loop's tensors come back to the same places, and the map keeps its shape for those.
@@ -234,7 +240,8 @@ impl Registry {
             extent_end: object.extent.end,
         };
         window.live.insert(first, live);
-        window.list.add(&mut self.tables, object.base..object.end());
+        let bytes = object.base..object.end();
+        window.is_widened |= window.list.add(&mut self.tables, bytes.clone()) != bytes;
         if let Some(old) = window.records.replace(object) {
             self.former.remember(old);
         }
@@ -279,7 +286,13 @@ impl Registry {
         !self.unpruned.is_empty()
     }
 
-    /// Whether some of those have no stamp.
+    /// Whether a lookup may get bounds that take in the bytes of a freed object.
+    pub(crate) fn has_widened(&self) -> bool {
+        let mut windows = self.unpruned.iter().filter_map(|&at| self.window(at));
+        !self.widened.is_empty() || windows.any(|window| window.is_widened)
+    }
+
+    /// Whether some freed objects in a list have no stamp.
     pub(crate) fn has_unstamped(&self) -> bool {
         let mut windows = self.unpruned.iter().filter_map(|&at| self.window(at));
         windows.any(|window| window.unstamped.is_some())

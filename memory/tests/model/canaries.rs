@@ -39,6 +39,37 @@ fn an_overrun_is_found_once_however_far_the_host_is_ahead() {
 }
 
 #[test]
+fn so_it_is_for_any_launch_in_any_stream() {
+    for (is_tensor, other) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
+        let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
+        for _ in 0..300 {
+            rig.launch_unchecked(0, 0, &[], Work::Write(0, Vec::new()));
+        }
+        let (size, mut expected) = (2 * MIB + 1000, Vec::new());
+        for round in 0..4 {
+            let base = match is_tensor {
+                true => torch.allocate(&mut rig, size + 8 * round),
+                false => rig.allocate(size + 8 * round, Some(0)),
+            };
+            let end = base + size + 8 * round;
+            let last = if round == 2 { end } else { end - 1 };
+            expected.extend((last == end).then_some(end));
+            rig.order(0, other);
+            rig.launch_unchecked(other, 0, &[], Work::Write(last, vec![1]));
+            rig.order(other, 0);
+            match is_tensor {
+                true => torch.free(&mut rig, base),
+                false => rig.free(base, Some(0)),
+            }
+        }
+        rig.synchronize();
+        assert_eq!(rig.damages(), expected, "{is_tensor} {other}");
+        torch.empty(&mut rig);
+        rig.finish();
+    }
+}
+
+#[test]
 fn a_canary_that_a_failed_context_never_wrote_is_no_finding() {
     let mut rig = Rig::new(TAGS);
     let first = rig.allocate(1000, None);

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use gpusafe_memory::driver::Driver;
 
+use gpusafe_memory::timeline::Waits;
+
 use crate::gpu::{CONTEXT, Work, stream};
 use crate::{Rig, TAGS};
 
@@ -98,7 +100,7 @@ fn a_wait_gives_up_early_only_behind_work_that_may_wait_for_the_program() {
             },
         );
         if may_wait {
-            queuing.may_wait();
+            queuing.waits(Waits::Likely);
         }
         drop(queuing);
         let is_done = || {

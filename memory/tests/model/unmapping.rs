@@ -3,6 +3,8 @@
 use gpusafe_memory::heap::{Notice, When};
 use gpusafe_memory::objects::{Object, Source};
 
+use gpusafe_memory::timeline::Waits;
+
 use crate::framework::Framework;
 use crate::gpu::{Work, stream};
 use crate::page_tables::MIB;
@@ -95,7 +97,7 @@ fn no_host_function_is_added_beside_one_that_may_be_waiting_for_the_program() {
         rig.touch(0, base, 1000);
         rig.free(base, Some(0));
         let timeline = rig.timeline.clone();
-        timeline.queue(stream(waiting)).may_wait();
+        timeline.queue(stream(waiting)).waits(Waits::Likely);
         (rig.gpu.state()).push(stream(waiting), Work::Write(0, Vec::new()));
         assert!(timeline.queue(stream(0)).may_be_held());
         rig.launch_unchecked(0, 0, &[base], Work::Write(0, Vec::new()));
@@ -117,4 +119,35 @@ fn a_lookup_behind_a_queued_free_of_managed_memory_is_told_of() {
     rig.end(managed, |_| When::Settled);
     rig.launch_with_lookups(0, Work::Write(base, Vec::new()));
     assert_eq!(warnings(&mut rig), 1);
+}
+
+#[test]
+fn a_lookup_that_meets_reused_addresses_is_told_of_and_no_other() {
+    for (looks_up, waits) in [(true, false), (true, true), (false, false)] {
+        let mut rig = Rig::new(TAGS);
+        for round in 0..60 {
+            let size = 2 * MIB + round % 7 * 5000;
+            let base = rig.allocate(size, Some(0));
+            match looks_up {
+                true => rig.launch_with_lookups(0, Work::Write(base, Vec::new())),
+                false => rig.touch(0, base, size),
+            }
+            rig.free(base, Some(0));
+            (waits && round % 3 == 0).then(|| rig.synchronize());
+        }
+        assert_eq!(warnings(&mut rig), usize::from(looks_up && !waits));
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_destroyed_stream_is_given_no_copy_of_a_canary() {
+    let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
+    let base = torch.allocate(&mut rig, 1000);
+    rig.launch_unchecked(1, 0, &[], Work::Write(base, vec![1]));
+    rig.heap.stream_ends(stream(0).handle);
+    let before = rig.timeline.positions().now();
+    torch.free(&mut rig, base);
+    let after = rig.timeline.positions().now();
+    assert_eq!((after, warnings(&mut rig)), (before, 1));
 }

@@ -1,7 +1,9 @@
-//! Recognises code that may wait for another kernel or for the host.
+//! Recognises code that may wait for another kernel or for the host, or learn from them.
 
+use crate::access::AccessId;
 use crate::analysis::Analysis;
-use crate::ir::{InstId, StateSpace};
+use crate::flow::ValueId;
+use crate::ir::{InstId, Operand, StateSpace, SymbolKind};
 
 /// The qualifiers with which a load can see what another kernel has just written.
 const FRESH: [&str; 5] = ["volatile", "relaxed", "acquire", "mmio", "cv"];
@@ -28,5 +30,38 @@ impl Analysis<'_, '_> {
                     _ => false,
                 }
         })
+    }
+
+    /// Whether some address may be the distance between two objects away from its root, by what was
+    /// read from memory. Only so can it reach an object that was made after the launch.
+    pub fn loads_offsets(&self) -> bool {
+        let ssa = &self.flow.ssa;
+        let reads = (self.flow.cfg.instructions()).filter(|&inst| self.reads_memory(inst));
+        let mut pending: Vec<ValueId> = reads.flat_map(|inst| ssa.results(inst)).collect();
+        let mut is_loaded = vec![false; ssa.values.len()];
+        while let Some(value) = pending.pop() {
+            if !std::mem::replace(&mut is_loaded[value.index()], true) {
+                pending.extend(ssa.merged_into(value));
+                pending.extend(ssa.users(value).iter().flat_map(|&user| ssa.results(user)));
+            }
+        }
+        (self.accesses.list.iter().enumerate()).any(|(index, access)| {
+            let provenance = self.roots.of(AccessId::new(index));
+            provenance.is_some_and(|own| own.ambiguous)
+                && (ssa.operand(access.inst, &access.base)).is_some_and(|at| is_loaded[at.index()])
+        })
+    }
+
+    /// Whether it may give anything but the function's own parameters, and what is computed from registers.
+    fn reads_memory(&self, inst: InstId) -> bool {
+        let own = &self.body[inst];
+        own.opcode == "call"
+            || own.operands.iter().any(|operand| match operand {
+                Operand::Address(base, _) => !matches!(
+                    **base,
+                    Operand::Symbol(symbol, _) if matches!(symbol.kind, SymbolKind::Param(_))
+                ),
+                _ => matches!(operand, Operand::Indexed(_)),
+            })
     }
 }

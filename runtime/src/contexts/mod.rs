@@ -17,7 +17,8 @@ pub use device_heap::DeviceHeap;
 
 use crate::cuda::driver::*;
 use crate::cuda::{
-    self, ContextHandle, Entered, GreenContext, Relaxed, Result, Status, Stream, StreamInfo, get,
+    self, ContextHandle, Entered, Event, GreenContext, Relaxed, Result, Status, Stream, StreamInfo,
+    get,
 };
 use crate::interpose::{Out, hooks};
 use crate::metadata::SharedBlock;
@@ -46,6 +47,17 @@ pub struct Context {
     pub heap_functions: OnceLock<Option<gpusafe_sass::HeapFunctions>>,
     /// The stack limit as the program knows it, if gpusafe has raised the real one, and for what.
     stack_limit: Mutex<Option<(u64, stack::Frames)>>,
+    /// Written while gpusafe loads code, and read while work is queued that may wait for the program.
+    pub loads: RwLock<Drain>,
+}
+
+/// The last wait for all the work of a context.
+#[derive(Default)]
+pub struct Drain {
+    /// It follows that work, and dies with the context.
+    pub event: Option<Event>,
+    /// That work has stood still for too long.
+    pub has_stalled: bool,
 }
 
 impl Context {
@@ -313,6 +325,7 @@ impl Contexts {
             heap_address: AtomicU64::new(0),
             heap_functions: OnceLock::new(),
             stack_limit: Mutex::default(),
+            loads: RwLock::default(),
         });
         known.live.push(context.clone());
         Ok(context)

@@ -25,12 +25,13 @@ pub struct LogReader {
     pub tallies: FxHashMap<(u64, u32), crate::modules::Tally>,
 }
 
-/// Reports the records that have appeared. Costs one read if there are none.
+/// Reports the records that have appeared. Costs a few reads if there are none.
 #[inline]
 pub fn collect(findings: &Findings) {
     if !findings.shared.log_is_read() {
         take_records(findings);
     }
+    super::excused::look(findings);
 }
 
 #[cold]

@@ -2,13 +2,14 @@
 
 mod assertions;
 mod checks;
+mod excused;
 mod faults;
 pub mod host;
 mod repeats;
 mod span;
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use gpusafe_memory::heap::Heap;
@@ -58,6 +59,8 @@ pub struct Findings {
     /// Some site has written its one record since the counts were last set back.
     spent: AtomicBool,
     log: Mutex<checks::LogReader>,
+    /// The launches before this position were done when the log was last looked at.
+    looked_at: AtomicU64,
     listener: Option<FaultListener>,
     /// Whether a hardware fault or an assertion has been reported. The first ends its context, so it is the last.
     faulted: Mutex<bool>,
@@ -96,6 +99,7 @@ impl Findings {
             reporting: RwLock::default(),
             spent: AtomicBool::new(false),
             log: Mutex::default(),
+            looked_at: AtomicU64::new(0),
             listener: listener.ok(),
             faulted: Mutex::new(false),
         }

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 
+use gpusafe_memory::timeline::Waits;
 use gpusafe_plan::{Launch, Param, Resolved};
 use gpusafe_uapi::device::ADDRESS_LIMIT;
 use smallvec::SmallVec;
@@ -9,7 +10,7 @@ use smallvec::SmallVec;
 use crate::contexts::Context;
 use crate::cuda::Pointers;
 use crate::interpose::{read, slice};
-use crate::modules::{Choice, Details, Entry};
+use crate::modules::{Choice, Details, Entry, Kernel};
 
 /// Arguments up to this size need no allocation.
 const INLINE_BYTES: usize = 256;
@@ -22,6 +23,21 @@ pub struct Shape {
     pub shared: u32,
     /// Zero if the launch does not say.
     pub cluster_blocks: u32,
+}
+
+impl Shape {
+    /// Whether such a launch of `kernel` waits for the program. Where blocks wait for each other, there are several.
+    #[inline]
+    pub fn waits(self, kernel: &Kernel) -> Waits {
+        match kernel.reads_afresh && self.grid == [1; 3] {
+            true => kernel.waits.max(Waits::Perhaps),
+            false => kernel.waits,
+        }
+    }
+
+    pub fn is_one_warp(self) -> bool {
+        self.grid == [1; 3] && matches!(self.block, [..=32, 1, 1])
+    }
 }
 
 /// The arguments of one launch, copied.

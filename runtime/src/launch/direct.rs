@@ -3,6 +3,7 @@
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
 
+use gpusafe_memory::timeline::Waits;
 use gpusafe_plan::Resolved;
 
 use super::arguments::{Arguments, Shape};
@@ -12,7 +13,7 @@ use crate::cuda::{self, Function, LaunchAttribute, LaunchConfig, Pointers, Statu
 use crate::history::{self, Invocation, Work};
 use crate::interpose::{Call, hooks, read, slice};
 use crate::libraries::in_checked_call;
-use crate::modules::Plan;
+use crate::modules::{Plan, likely_kernels, pass, preloaded_kernels};
 use crate::pools::prepare_lookups;
 
 /// What the launch calls have in common.
@@ -60,7 +61,14 @@ fn launch<F: Copy>(
         }
         _ => gpusafe_stacks::capture_script(),
     };
+    let waits = request.shape.waits(kernel);
+    if waits >= Waits::Perhaps && request.shape.is_one_warp() {
+        likely_kernels(launches.modules, &context);
+    }
     let mut queuing = launches.timeline.queue(stream_info);
+    queuing.waits(waits);
+    // It may come to use what the program allocates or maps after this call.
+    let is_late = kernel.reads_afresh || queuing.may_be_held();
     let mut pointers = history::Pointers::new();
     // SAFETY: pointer arguments of the launch.
     let read = |layout| unsafe { Arguments::read(layout, request.params, request.extra) };
@@ -73,10 +81,13 @@ fn launch<F: Copy>(
             request.shape,
             (
                 queuing.position(),
-                queuing.may_be_held() || objects.has_tagged_pools,
+                is_late && kernel.loads_offsets || objects.has_tagged_pools,
             ),
             &mut |pointer| {
-                let resolved = objects.resolve(pointer);
+                let resolved = match objects.resolve(pointer) {
+                    resolved if is_late => objects.with_growth(resolved),
+                    resolved => resolved,
+                };
                 let is_object =
                     !matches!(resolved, Resolved::Unknown | Resolved::Dead { base: 0, .. });
                 if is_object
@@ -89,9 +100,10 @@ fn launch<F: Copy>(
             },
         )?;
         drop(objects);
-        let (choice, pass) =
-            entry.provide(launches.modules, &context, choice, queuing.position())?;
-        Some((arguments, choice, pass))
+        Some((
+            arguments,
+            entry.provide(launches.modules, &context, choice)?,
+        ))
     });
     if entry.params().is_none() && !request.is_preset {
         let layout = (kernel.plan.as_ref())
@@ -102,7 +114,10 @@ fn launch<F: Copy>(
             .map(|arguments| arguments.pointers())
             .unwrap_or_default();
     }
-    let proved = chosen.as_ref().is_some_and(|(_, choice, _)| choice.proved);
+    if waits == Waits::Likely {
+        preloaded_kernels(launches.modules, &context);
+    }
+    let proved = chosen.as_ref().is_some_and(|(_, choice)| choice.proved);
     let work = Work::Kernel(Invocation {
         kernel,
         pointers,
@@ -118,7 +133,7 @@ fn launch<F: Copy>(
         &mut queuing,
     );
 
-    let choice = chosen.and_then(|(arguments, choice, _pass)| {
+    let choice = chosen.and_then(|(arguments, choice)| {
         entry
             .copy
             .iter()
@@ -132,6 +147,7 @@ fn launch<F: Copy>(
             choice.reads,
         );
         let function = choice.function.unwrap_or(request.function);
+        let _pass = pass(&context, waits);
         let status =
             arguments.submit(|params| call.with(|driver| submit(driver, function, params)));
         // Whatever kept the variant from launching, the original decides what the program hears.
@@ -150,6 +166,7 @@ fn launch<F: Copy>(
                 &mut queuing,
                 own.reads(),
             );
+            let _pass = pass(&context, waits);
             let status = if request.is_preset {
                 call.with(|driver| submit(driver, request.function, null_mut()))
             } else {

@@ -21,10 +21,10 @@ use crate::cuda::{Graph, GraphExec, Node, Status, Stream};
 use crate::history::{Invocation, Work};
 use crate::interpose::{Call, Out, hooks};
 use crate::memory::{copies, fills};
-use crate::modules::Reads;
-use crate::modules::with_checked_nodes;
+use crate::modules::{Reads, pass, preloaded_kernels, with_checked_nodes};
 use crate::pools::prepare_lookups;
 use gpusafe_memory::objects::{Registry, Source, State};
+use gpusafe_memory::timeline::Waits;
 
 /// `CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH`: kernels may launch it, unseen.
 const DEVICE_LAUNCH: u64 = 4;
@@ -217,6 +217,11 @@ fn launch<F: Copy>(
         .iter()
         .map(KernelNode::reads)
         .fold(least, Reads::max);
+    let waits = kernels.iter().map(|one| one.kernel.waits);
+    let waits = waits.max().unwrap_or(Waits::Never);
+    if waits == Waits::Likely {
+        preloaded_kernels(launches.modules, &context);
+    }
     let stack = gpusafe_stacks::capture();
     let place = (context.gpu, stream_info);
     let watched = announce(
@@ -228,9 +233,11 @@ fn launch<F: Copy>(
         &mut queuing,
     );
     prepare_lookups(launches.pools, &context, stream_info, &mut queuing, reads);
+    let pass = pass(&context, waits);
     if let Err(status) = call.forward().result() {
         return status;
     }
+    drop(pass);
     super::read_canaries(launches, watched);
     drop(queuing);
     executable.launched(launches);

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use gpusafe_memory::heap::Suspect;
 use gpusafe_memory::objects::Registry;
-use gpusafe_memory::timeline::{Queuing, Timeline};
+use gpusafe_memory::timeline::{Queuing, Timeline, Waits};
 use gpusafe_mmu::Gpu;
 use gpusafe_stacks::StackId;
 use parking_lot::RwLock;
@@ -26,7 +26,7 @@ use crate::findings::Findings;
 use crate::history::{History, Work};
 use crate::interpose::Hooks;
 use crate::memory::{Memory, fills};
-use crate::modules::{Modules, Plan};
+use crate::modules::Modules;
 use crate::pools::Pools;
 use crate::process::{Part, Process};
 
@@ -92,15 +92,7 @@ fn announce(
         if one.kernel.plan.is_ok() {
             queuing.checked();
         }
-        match one.kernel.plan {
-            Ok(Plan::Ptx(plan)) if plan.polls => queuing.may_wait(),
-            Ok(Plan::MachineCode(plan)) if plan.is_gate => queuing.may_wait(),
-            Ok(Plan::Ptx(_)) => {}
-            _ => queuing.opaque(),
-        }
-        if one.kernel.may_be_gate {
-            queuing.may_hold();
-        }
+        queuing.waits(one.kernel.waits);
     }
     let point = queuing.point();
     let launch = Suspect { gpu, stream, point };
@@ -110,7 +102,7 @@ fn announce(
     }
     let mark = unchecked.then(|| mark_progress(launches, &work, stream));
     if unchecked {
-        queuing.opaque();
+        queuing.waits(Waits::Unknown);
         let all = work.invocations();
         let kernel = (all.first()).map_or(0, |one| std::ptr::from_ref(one.kernel).addr());
         let all = all.iter().filter(|one| one.kernel.is_unchecked());

@@ -221,7 +221,10 @@ impl KernelNode {
             &self.entry,
             &binding.context,
             binding.shape,
-            (position, true),
+            (
+                position,
+                self.entry.kernel.loads_offsets || objects.has_tagged_pools,
+            ),
             &mut |pointer| {
                 binding
                     .internal
@@ -243,11 +246,8 @@ impl KernelNode {
             },
         );
         drop(objects);
-        let provide = |choice| {
-            self.entry
-                .provide(launches.modules, &binding.context, choice, position)
-        };
-        let provided = chosen.and_then(provide).map(|(choice, _)| choice);
+        let provide = |choice| (self.entry).provide(launches.modules, &binding.context, choice);
+        let provided = chosen.and_then(provide);
         // What could not be loaded now is asked for again at the next launch.
         let variant = |choice: Option<Choice>| choice.map(|choice| choice.variant);
         binding.external = (variant(provided) == variant(chosen)).then_some(external);

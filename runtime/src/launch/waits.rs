@@ -4,7 +4,6 @@
 use std::ffi::c_void;
 
 use gpusafe_memory::driver::Event;
-use gpusafe_memory::timeline::Queuing;
 
 use super::{LAUNCHES, Launches};
 use crate::cuda::driver::cuStreamSynchronize;
@@ -28,6 +27,7 @@ fn waiting(
             .is_some()
     });
     if status.is_ok() {
+        findings::collect(launches.findings);
         launches.pools.catch_up();
         launches.memory.with_heap(|heap| heap.after_wait());
     }
@@ -88,9 +88,7 @@ fn record<F: Copy>(
 
 /// Passes on a call that gives `stream` work which touches memory, or waits, out of gpusafe's sight.
 fn queued<F: Copy>(launches: &Launches, call: &Call<'_, F>, stream: Stream) -> Status {
-    let mut queuing = launches.captures.queue(call.stream(stream));
-    queuing.iter_mut().for_each(Queuing::may_wait);
-    call.forward()
+    (launches.modules).with_waiting_stream(call.stream(stream), || call.forward())
 }
 
 hooks! {
@@ -121,6 +119,12 @@ hooks! {
         }
         let id = cuda::stream_id(call.stream(stream)).unwrap_or_default();
         tracking(|| call.forward(), |order| launches.timeline.order_after(id, event, order))
+    };
+    fn cuStreamDestroy | cuStreamDestroy_v2(stream: Stream) = |launches, call| {
+        launches.captures.ended(stream);
+        launches.memory.with_heap(|heap| heap.stream_ends(stream));
+        launches.timeline.stream_ends(stream);
+        call.forward()
     };
     fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Stream, function: usize, argument: *mut c_void) =
         |launches, call| queued(launches, call, stream);

@@ -39,7 +39,7 @@ pub fn place(objects: &Registry, operand: &Operand, capturing: bool) -> Place {
         // The rest of a partly registered buffer is ordinary host memory.
         Source::Registered => Place::Unknown,
         // By the time of the launch, a new allocation node or mapping may have these addresses.
-        Source::Graph | Source::Mapped if capturing => Place::Unknown,
+        Source::Graph | Source::Mapped { .. } if capturing => Place::Unknown,
         _ => Place::Outside(Some(object.clone())),
     }
 }

@@ -1,7 +1,6 @@
 //! Copies and memsets, checked against exact bounds before they run.
 
 use gpusafe_memory::objects::Registry;
-use gpusafe_memory::timeline::Queuing;
 use gpusafe_report::Verdict;
 use smallvec::SmallVec;
 
@@ -55,13 +54,13 @@ fn submit<F: Copy>(
         return Status::INVALID_VALUE;
     }
     super::fills::before_copy(memory, stream, &spans);
-    let mut queuing = memory.captures.queue(stream);
-    // The stream's own reads and writes of words may be waits.
-    if call.name().starts_with("cuStream") {
-        queuing.iter_mut().for_each(Queuing::may_wait);
-    }
-    let status = crossings::run(memory, call, stream, timing, &transfers);
-    drop(queuing);
+    let run = || crossings::run(memory, call, stream, timing, &transfers);
+    let status = if timing == Timing::Conditional {
+        memory.modules.with_waiting_stream(stream, run)
+    } else {
+        let _queuing = memory.captures.queue(stream);
+        run()
+    };
     if status.is_ok() {
         findings::after_wait(memory.findings);
         if timing != Timing::Blocking {
@@ -202,10 +201,10 @@ operations! {
     fn cuStreamWriteValue64 | cuStreamWriteValue64_ptsz | cuStreamWriteValue64_v2 | cuStreamWriteValue64_v2_ptsz(stream: Stream, to: u64, value: u64, flags: u32) =
         |memory, call| queued(memory, call, stream, [Transfer::write(to, 8)]);
     fn cuStreamWaitValue32 | cuStreamWaitValue32_ptsz | cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz(stream: Stream, at: u64, value: u32, flags: u32) =
-        |memory, call| queued(memory, call, stream, [Transfer::read(at, 4)]);
+        |memory, call| submit(memory, call, stream, Timing::Conditional, [Transfer::read(at, 4)]);
     fn cuStreamWaitValue64 | cuStreamWaitValue64_ptsz | cuStreamWaitValue64_v2 | cuStreamWaitValue64_v2_ptsz(stream: Stream, at: u64, value: u64, flags: u32) =
-        |memory, call| queued(memory, call, stream, [Transfer::read(at, 8)]);
+        |memory, call| submit(memory, call, stream, Timing::Conditional, [Transfer::read(at, 8)]);
     fn cuStreamBatchMemOp | cuStreamBatchMemOp_ptsz | cuStreamBatchMemOp_v2 | cuStreamBatchMemOp_v2_ptsz(stream: Stream, count: u32, words: *const BatchWord, flags: u32) =
         // SAFETY: a pointer argument.
-        |memory, call| queued(memory, call, stream, unsafe { slice(words, count as usize) }.iter().filter_map(Transfer::word));
+        |memory, call| submit(memory, call, stream, Timing::Conditional, unsafe { slice(words, count as usize) }.iter().filter_map(Transfer::word));
 }

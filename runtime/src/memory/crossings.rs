@@ -31,6 +31,8 @@ pub enum Timing {
     Blocking,
     /// At once.
     Queued,
+    /// Likewise, and the stream may wait for a word to change.
+    Conditional,
     /// Once it has read its sources.
     Awaited,
 }
@@ -225,7 +227,7 @@ pub fn run<F: Copy>(
     let has_host_side =
         |copy: &Copy3d| [copy.source.memory, copy.destination.memory].contains(&memory_type::HOST);
     match timing {
-        Timing::Queued => Status::SUCCESS,
+        Timing::Queued | Timing::Conditional => Status::SUCCESS,
         Timing::Blocking if !copies.iter().any(has_host_side) => Status::SUCCESS,
         Timing::Blocking | Timing::Awaited => cuStreamSynchronize(stream).into(),
     }

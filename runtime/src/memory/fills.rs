@@ -85,7 +85,7 @@ fn created(memory: &Memory, context: &Context, handle: u64, bytes: u64) {
         Ok(mapping) => allocated(
             memory,
             context,
-            &Source::Mapped,
+            &Source::Device,
             mapping.address()..mapping.address() + bytes,
         ),
         Err(status) => complain(memory, Err(status)),

@@ -27,8 +27,23 @@ pub struct Ranges {
     /// By host address: where the GPU sees it, and the context that it dies with.
     registrations: BTreeMap<u64, (Range<u64>, ContextHandle)>,
     registered: RangeSet<u64>,
-    /// Where the change that is being made was asked for.
+}
+
+/// What one call of the program's changes, and where it was made.
+struct Change<'a> {
+    objects: &'a mut Registry,
     stack: StackId,
+}
+
+impl Change<'_> {
+    fn set(&mut self, bytes: &Range<u64>, source: Source) {
+        let object = Object::new(bytes.start, bytes.end - bytes.start, source, self.stack);
+        self.objects.resize(object);
+    }
+
+    fn end(&mut self, base: u64) {
+        self.objects.end(base, State::Freed(self.stack));
+    }
 }
 
 impl Ranges {
@@ -74,78 +89,73 @@ impl Ranges {
     }
 
     /// Objects merge and split in several steps, between which no kernel must miss one.
-    fn change(&mut self, memory: &Memory, change: impl FnOnce(&mut Self, &mut Registry)) {
-        self.stack = gpusafe_stacks::capture();
-        (memory.objects.write()).at_once(|objects| change(self, objects));
+    fn change(&mut self, memory: &Memory, change: impl FnOnce(&mut Self, &mut Change<'_>)) {
+        let stack = gpusafe_stacks::capture();
+        (memory.objects.write()).at_once(|objects| change(self, &mut Change { objects, stack }));
     }
 
     /// Brings the registry in step after a change at `address`.
-    fn publish(&self, objects: &mut Registry, address: u64) {
+    fn publish(&self, change: &mut Change<'_>, address: u64) {
         let Some(reservation) = self.reservation(address) else {
             return;
         };
         match self.bounds(&reservation) {
-            Some(bounds) => objects.resize(Object::new(
-                bounds.start,
-                bounds.end - bounds.start,
-                Source::Mapped,
-                self.stack,
-            )),
+            Some(bounds) => change.set(
+                &bounds,
+                Source::Mapped {
+                    limit: reservation.end,
+                },
+            ),
             None => {
-                objects.end(reservation.start, State::Freed(self.stack));
-                objects.withdraw(reservation.start);
+                change.end(reservation.start);
+                change.objects.withdraw(reservation.start);
             }
         }
     }
 
     /// Likewise for each reservation that `range` touches.
-    fn publish_all(&self, objects: &mut Registry, range: Range<u64>) {
+    fn publish_all(&self, change: &mut Change<'_>, range: Range<u64>) {
         let first = self
             .reservation(range.start)
             .map_or(range.start, |first| first.start);
         for (&start, _) in self.reservations.range(first..range.end) {
-            self.publish(objects, start);
+            self.publish(change, start);
         }
     }
 
     fn register(
         &mut self,
-        objects: &mut Registry,
+        change: &mut Change<'_>,
         host: u64,
         range: Range<u64>,
         context: ContextHandle,
     ) {
         self.registered.insert(range.clone());
-        self.publish_registered(objects, range.start);
+        self.publish_registered(change, range.start);
         self.registrations.insert(host, (range, context));
     }
 
-    fn unregister(&mut self, objects: &mut Registry, host: u64) {
+    fn unregister(&mut self, change: &mut Change<'_>, host: u64) {
         let Some((range, _)) = self.registrations.remove(&host) else {
             return;
         };
         if let Some(run) = self.registered.get(&range.start) {
-            objects.end(run.start, State::Freed(self.stack));
-            objects.forget(run.start);
+            change.end(run.start);
+            change.objects.forget(run.start);
         }
         self.registered.remove(range.clone());
-        self.publish_registered(objects, range.start - 1);
-        self.publish_registered(objects, range.end);
+        self.publish_registered(change, range.start - 1);
+        self.publish_registered(change, range.end);
     }
 
-    fn publish_registered(&self, objects: &mut Registry, address: u64) {
+    fn publish_registered(&self, change: &mut Change<'_>, address: u64) {
         if let Some(run) = self.registered.get(&address) {
-            objects.resize(Object::new(
-                run.start,
-                run.end - run.start,
-                Source::Registered,
-                self.stack,
-            ));
+            change.set(run, Source::Registered);
         }
     }
 }
 
-fn change(memory: &Memory, change: impl FnOnce(&mut Ranges, &mut Registry)) {
+fn change(memory: &Memory, change: impl FnOnce(&mut Ranges, &mut Change<'_>)) {
     memory.outside.lock().ranges.change(memory, change);
 }
 
@@ -167,13 +177,13 @@ fn offer_to_heap(memory: &Memory, addresses: Range<u64>, handle: u64) -> Option<
 }
 
 pub fn context_ended(memory: &Memory, context: &Context) {
-    change(memory, |ranges, objects| {
+    change(memory, |ranges, change| {
         let owned = ranges
             .registrations
             .iter()
             .filter(|(_, (_, owner))| *owner == context.handle);
         for host in owned.map(|(&host, _)| host).collect::<Vec<_>>() {
-            ranges.unregister(objects, host);
+            ranges.unregister(change, host);
         }
     });
 }
@@ -189,28 +199,28 @@ hooks! {
         memory.with_heap(|heap| heap.unreserved(address));
         // Held across the call, or another thread could be given these addresses first.
         let ranges = &mut memory.outside.lock().ranges;
-        call.then(|| ranges.change(memory, |ranges, objects| {
+        call.then(|| ranges.change(memory, |ranges, change| {
             ranges.unreserve(&(address..address + size));
-            if let Some(base) = objects.owner(address).filter(|object| object.source == Source::Mapped).map(|object| object.base) {
-                objects.forget(base);
+            if let Some(base) = change.objects.owner(address).filter(|object| matches!(object.source, Source::Mapped { .. })).map(|object| object.base) {
+                change.objects.forget(base);
             }
             for rest in [address - 1, address + size] {
-                ranges.publish(objects, rest);
+                ranges.publish(change, rest);
             }
         }))
     };
     fn cuMemMap(address: u64, size: u64, offset: u64, handle: u64, flags: u64) = |memory, call| call.then(|| {
-        change(memory, |ranges, objects| {
+        change(memory, |ranges, change| {
             ranges.mapped.insert(address..address + size);
-            ranges.publish_all(objects, address..address + size);
+            ranges.publish_all(change, address..address + size);
         });
         offer_to_heap(memory, address..address + size, handle);
     });
     fn cuMemUnmap(address: u64, size: u64) = |memory, call| memory.findings.before_faults(|| call.then(|| {
         memory.with_heap(|heap| heap.unmapped(address..address + size, State::Freed(gpusafe_stacks::capture())));
-        change(memory, |ranges, objects| {
+        change(memory, |ranges, change| {
             ranges.mapped.remove(address..address + size);
-            ranges.publish_all(objects, address..address + size);
+            ranges.publish_all(change, address..address + size);
         });
     }));
     fn cuMemSetAccess(address: u64, size: u64, access: *const AccessDesc, count: usize) = |memory, call| call.then(|| {
@@ -222,11 +232,11 @@ hooks! {
     });
     fn cuMemHostRegister | cuMemHostRegister_v2(host: u64, size: u64, flags: u32) = |memory, call| call.then(|| {
         if let (Ok(context), Ok(device)) = (memory.contexts.current(), get(|device| cuMemHostGetDevicePointer_v2(device, host, 0))) {
-            change(memory, |ranges, objects| ranges.register(objects, host, device..device + size, context.handle));
+            change(memory, |ranges, change| ranges.register(change, host, device..device + size, context.handle));
         }
     });
     fn cuMemHostUnregister(host: u64) =
-        |memory, call| call.then(|| change(memory, |ranges, objects| ranges.unregister(objects, host)));
+        |memory, call| call.then(|| change(memory, |ranges, change| ranges.unregister(change, host)));
 }
 
 #[cfg(test)]

@@ -1,23 +1,36 @@
-//! Follows CUDA when it loads a kernel before that one's first launch.
+//! Loads checks before the launch that needs them.
 //!
-//! A load may wait for running kernels. Programs whose kernels wait for each other have them loaded
-//! ahead, and do not expect that of a launch. So a checked copy of machine code is loaded now too.
-//! Compiling takes too long for that, and waits until a kernel is launched that may wait for others.
+//! A load waits for running kernels. Programs whose kernels wait for each other have them loaded
+//! ahead, or keep them in one module. So a checked copy of machine code is loaded when CUDA loads its kernel.
+//! Compiling takes too long for that, and is left until some work is queued that may wait for others.
 
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
 
-use super::Loaded;
-use super::Modules;
 use super::functions::Finder;
+use super::lazy::KernelInstance;
+use super::{Loaded, MODULES, Modules, threads};
 use crate::contexts::Context;
 use crate::cuda::driver::cuModuleGetLoadingMode;
-use crate::cuda::{Function, Relaxed, get};
+use crate::cuda::{Entered, Function, Relaxed, get};
 
 /// With eager loading, PyTorch has ten times as many kernels loaded. Those wait for their launch.
 const MAX_AHEAD: u32 = 2000;
 static AHEAD: AtomicU32 = AtomicU32::new(0);
 
-pub(super) fn is_eager() -> bool {
+/// The most kernels that are compiled before work that may wait for them.
+const MAX_AWAITED: usize = 64;
+
+/// The kernels of a context that may be launched while none can be loaded. The latest come last.
+#[derive(Default)]
+pub(super) struct Awaited {
+    /// Those that the program has had loaded.
+    preloaded: Vec<Weak<KernelInstance>>,
+    /// The modules that it has launched from.
+    modules: Vec<Weak<Loaded>>,
+}
+
+fn is_eager() -> bool {
     const EAGER_LOADING: u32 = 1;
     get(cuModuleGetLoadingMode) == Ok(EAGER_LOADING)
 }
@@ -64,12 +77,7 @@ pub(super) fn module(modules: &Modules, loaded: &Loaded) {
             .current()
             .is_ok_and(|context| is_new_in(&context))
     {
-        let finder = if loaded.is_library {
-            Finder::Library
-        } else {
-            Finder::Module
-        };
-        let _relaxed = Relaxed::new();
+        let (finder, _relaxed) = (Finder::of(loaded), Relaxed::new());
         for (name, own) in finder.own(loaded.image).unwrap_or_default() {
             finder.register(modules, loaded.image, &name, own);
             function(modules, own);
@@ -84,4 +92,86 @@ pub(super) fn libraries(modules: &Modules) {
             module(modules, loaded);
         }
     }
+}
+
+/// Makes `item` the latest of `list`.
+fn note<T>(list: &mut Vec<Weak<T>>, item: &Arc<T>) {
+    list.retain(|other| other.as_ptr() != Arc::as_ptr(item));
+    if list.len() == MAX_AWAITED {
+        list.remove(0);
+    }
+    list.push(Arc::downgrade(item));
+}
+
+pub(super) fn note_preloaded(modules: &Modules, instance: &Arc<KernelInstance>) {
+    let all = &mut modules.handles.write().awaited;
+    let preloaded = &mut all.entry(instance.context_id).or_default().preloaded;
+    preloaded.retain(|other| other.upgrade().is_some_and(|other| other.is_awaited()));
+    note(preloaded, instance);
+}
+
+pub(super) fn note_launched(modules: &Modules, context: &Context, loaded: &Arc<Loaded>) {
+    if loaded.lazy.is_some() || loaded.machine.is_some() {
+        let all = &mut modules.handles.write().awaited;
+        note(&mut all.entry(context.id).or_default().modules, loaded);
+    }
+}
+
+/// Empties one of the lists of `context`, and gives what is left of its items.
+fn take<T>(
+    modules: &Modules,
+    context: &Context,
+    list: fn(&mut Awaited) -> &mut Vec<Weak<T>>,
+) -> Vec<Arc<T>> {
+    let taken = (modules.handles.write().awaited.get_mut(&context.id))
+        .map_or_else(Vec::new, |awaited| std::mem::take(list(awaited)));
+    taken.iter().filter_map(Weak::upgrade).collect()
+}
+
+/// Gives `instances` the entry that serves any launch.
+fn load_lookups(modules: &Modules, context: &Context, instances: Vec<Arc<KernelInstance>>) {
+    if instances.is_empty() {
+        return;
+    }
+    threads::map(instances.clone(), |instance| {
+        (MODULES.get()).inspect(|modules| instance.compile_lookup(modules));
+    });
+    for instance in instances {
+        instance.lookup(modules, context);
+    }
+}
+
+/// Before a kernel that may wait for others: readies those that the program has had loaded, and not launched.
+pub fn preloaded_kernels(modules: &Modules, context: &Context) {
+    let mut instances = take(modules, context, |awaited| &mut awaited.preloaded);
+    instances.retain(|instance| instance.is_awaited());
+    load_lookups(modules, context, instances);
+}
+
+/// Before work that does little but wait for the program: readies the kernels of the modules that were
+/// launched from last. That is left out unless the GPU is idle, since the program expects no wait.
+pub fn likely_kernels(modules: &Modules, context: &Context) {
+    let has_modules = |awaited: &Awaited| !awaited.modules.is_empty();
+    if !(modules.handles.read().awaited.get(&context.id)).is_some_and(has_modules)
+        || !modules.timeline.is_idle()
+    {
+        return;
+    }
+    let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
+    let (mut room, mut instances) = (MAX_AWAITED, Vec::new());
+    let launched = take(modules, context, |awaited| &mut awaited.modules);
+    for loaded in launched.iter().rev() {
+        let finder = Finder::of(loaded);
+        let kernels = finder.own(loaded.image).unwrap_or_default();
+        let Some(left) = room.checked_sub(kernels.len()) else {
+            continue;
+        };
+        room = left;
+        for (name, own) in kernels {
+            finder.register(modules, loaded.image, &name, own);
+            let entry = modules.entry(own).checked(modules, context, None, own);
+            instances.extend(entry.instance.clone());
+        }
+    }
+    load_lookups(modules, context, instances);
 }

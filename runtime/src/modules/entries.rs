@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use gpusafe_plan::{Launch, Param, Resolved};
 use gpusafe_ptx::KernelPlan;
 
-use super::lazy::{Gate, KernelInstance, LazyKernel, Pass};
+use super::lazy::{KernelInstance, LazyKernel};
 use super::machine::{CheckedCopy, Details, MachineKernel};
 use super::{GUARD_MODE, Kernel, Loaded, Modules, Plan, ahead};
 use crate::contexts::Context;
@@ -22,7 +22,7 @@ pub struct Entry {
     /// Set if it has variants.
     pub(super) lazy: Option<Arc<LazyKernel>>,
     /// Set if it stands for those variants in one context.
-    instance: Option<Arc<KernelInstance>>,
+    pub(super) instance: Option<Arc<KernelInstance>>,
     /// Set if it has no checks itself, but a copy of its machine code may.
     pub(super) machine: Option<Arc<MachineKernel>>,
     /// Set if it is such a copy.
@@ -229,23 +229,15 @@ impl Entry {
         }
     }
 
-    /// Compiles and loads what `choice` needs, for the launch at `position` on the timeline. It may
-    /// become a slower one. The launch is to be made while the pass lives.
+    /// Compiles and loads what `choice` needs. It may become a slower one.
     #[inline]
-    pub fn provide(
-        &self,
-        modules: &Modules,
-        context: &Context,
-        choice: Choice,
-        position: u64,
-    ) -> Option<(Choice, Option<Pass<'_>>)> {
+    pub fn provide(&self, modules: &Modules, context: &Context, choice: Choice) -> Option<Choice> {
         let (Some(instance), Ok(Plan::Ptx(plan))) = (&self.instance, &self.kernel.plan) else {
-            return Some((choice, None));
+            return Some(choice);
         };
-        let (variant, function, pass) =
-            instance.function(modules, context, choice.variant, position)?;
+        let (variant, function) = instance.function(modules, context, choice.variant)?;
         let function = Some(function).filter(|&function| function != instance.original);
-        Some((Choice::in_ptx(plan, variant, function), pass))
+        Some(Choice::in_ptx(plan, variant, function))
     }
 
     /// What a launch of the program's own function counts as.
@@ -290,16 +282,13 @@ impl Entry {
             self.prepare(modules, context);
             ready.store(context.id, Ordering::Release);
         }
-        // One that has no checks of its own sees to this when its code is chosen.
-        if matches!(self.kernel.plan, Ok(Plan::Ptx(plan)) if plan.polls) {
-            Gate::of(modules, context).load_awaited(modules, context);
-        }
     }
 
     #[cold]
     fn prepare(&self, modules: &Modules, context: &Context) {
         if let Some(loaded) = &self.loaded {
             loaded.set_up(modules, context);
+            ahead::note_launched(modules, context, loaded);
         }
         let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
         ahead::libraries(modules);

@@ -21,6 +21,14 @@ pub(super) enum Finder {
 }
 
 impl Finder {
+    pub(super) fn of(loaded: &Loaded) -> Self {
+        if loaded.is_library {
+            Self::Library
+        } else {
+            Self::Module
+        }
+    }
+
     pub(super) fn find(self, image: Image, name: &str) -> Result<Function> {
         let name = CString::new(name).map_err(|_| Status::INVALID_VALUE)?;
         let find = match self {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use gpusafe_memory::timeline::Waits;
 use gpusafe_plan::{Counts, Param};
 use gpusafe_ptx::KernelPlan;
 use gpusafe_report::{Accesses, KernelCoverage, holds_closed_reason};
@@ -46,8 +47,12 @@ pub struct Kernel {
     pub name: String,
     /// Its plan, or why it has no checks.
     pub plan: Result<Plan, Arc<str>>,
-    /// It is the program's own and has no plan, so nothing tells whether it waits for the program.
-    pub may_be_gate: bool,
+    /// Whether it waits for the program, whatever its launch.
+    pub waits: Waits,
+    /// It may see what is written after its launch.
+    pub reads_afresh: bool,
+    /// What it reads may be the distance from an argument to another object.
+    pub loads_offsets: bool,
     /// Launches, by [`Checking`].
     launches: [AtomicU64; 5],
     /// It was last captured within a library call whose operands were checked.
@@ -56,9 +61,24 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn new(name: &str, plan: Result<Plan, Arc<str>>) -> Self {
+        let waits = match &plan {
+            Ok(Plan::Ptx(plan)) if plan.polls => Waits::Likely,
+            Ok(Plan::Ptx(_)) => Waits::Never,
+            Ok(Plan::MachineCode(plan)) if plan.is_gate => Waits::Likely,
+            Ok(Plan::MachineCode(plan)) if plan.sees_host => Waits::Perhaps,
+            Err(why) if !holds_closed_reason(why) => Waits::Perhaps,
+            _ => Waits::Unknown,
+        };
+        let (reads_afresh, loads_offsets) = match plan {
+            Ok(Plan::Ptx(plan)) => (plan.reads_afresh, plan.loads_offsets),
+            Ok(Plan::MachineCode(plan)) => (plan.reads_afresh, plan.loads_offsets),
+            Err(_) => (false, false),
+        };
         Self {
             name: name.to_owned(),
-            may_be_gate: (plan.as_ref()).is_err_and(|why| !holds_closed_reason(why)),
+            waits,
+            reads_afresh,
+            loads_offsets,
             plan,
             launches: Default::default(),
             captured_in_checked_call: AtomicBool::new(false),

@@ -10,6 +10,7 @@ mod entries;
 mod frames;
 mod frees;
 mod functions;
+mod gate;
 mod image;
 mod instance;
 mod job;
@@ -35,9 +36,11 @@ use gpusafe_memory::timeline::Timeline;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub use ahead::{likely_kernels, preloaded_kernels};
 pub use build::halts;
 pub use catalog::Unit;
 pub use entries::{Choice, Entry, Reads};
+pub use gate::{Stake, pass};
 pub use instance::ModuleInstance;
 pub use kernel::{Kernel, Plan};
 pub use lazy::graphs::{check_node, is_device_updatable, node_added, with_checked_nodes};
@@ -100,7 +103,7 @@ struct Handles {
     /// The bodies of each conditional node, which CUDA tells only when the node is made.
     conditionals: FxHashMap<Node, Vec<Graph>>,
     /// By [`Context::id`].
-    gates: FxHashMap<u64, Arc<lazy::Gate>>,
+    awaited: FxHashMap<u64, ahead::Awaited>,
     /// The images that CUDA has loaded all of, each with the id of that context.
     eager: FxHashSet<(Image, u64)>,
 }
@@ -150,7 +153,7 @@ impl Modules {
 pub fn context_ended(modules: &Modules, context: &Context) {
     let mut handles = modules.handles.write();
     (handles.entries).retain(|_, entry| entry.context != Some(context.handle));
-    handles.gates.remove(&context.id);
+    handles.awaited.remove(&context.id);
     handles.eager.retain(|&(_, id)| id != context.id);
     drop(handles);
     for loaded in modules.loaded() {

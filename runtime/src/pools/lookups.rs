@@ -8,14 +8,14 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use gpusafe_memory::timeline::{Point, Queuing};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
 use super::Pools;
 use super::arena::Arena;
 use crate::contexts::Context;
 use crate::cuda::{Entered, Relaxed, Result, Status, StreamId, StreamInfo};
-use crate::modules::Reads;
+use crate::modules::{Reads, Stake};
 
 /// A stream whose launches may still be reading the shadow.
 struct Reader {
@@ -105,15 +105,15 @@ impl Home {
         let untracked = pools.shadow.untracked.load(Ordering::Relaxed);
         let may_place =
             idle && (untracked == 0 || pools.timeline.positions().settled() >= untracked);
-        let demand = pools.objects.read().shadow_demand().filter(|_| may_place);
-        if let Some(bytes) = demand {
+        let demand = pools.objects.read().shadow_demand();
+        if let Some(bytes) = demand.filter(|_| may_place) {
             pools.shadow.untracked.store(0, Ordering::Relaxed);
             arena.grow(bytes)?;
         }
         let mirror = context.mirror()?;
 
         let mut objects = pools.objects.write();
-        let all_fit = demand.is_none() || objects.place_shadows(arena.bytes());
+        let all_fit = demand.is_none() || !may_place || objects.place_shadows(arena.bytes());
         let stale = objects.shadows.is_stale();
         let conflicts =
             |(&other, reader): (&StreamId, &Reader)| other != id && (stale || reader.paints);
@@ -135,9 +135,12 @@ impl Home {
         drop(objects);
 
         if !all_fit {
-            pools.process.shortfall(format!(
-                "{UNSHADOWED}: there is no room for their shadow memory"
-            ));
+            warn(pools, "there is no room for their shadow memory");
+        } else if self.paused || demand.is_some() && !may_place {
+            warn(
+                pools,
+                "the pools have changed beside earlier kernels that are still queued; --blocking-launches avoids that",
+            );
         }
         // First, so that a stream which has painted has also brought the mirror up to date.
         context.refresh_mirror(stream, end.position - 1);
@@ -149,7 +152,7 @@ impl Home {
 
     /// Stops using the shadow for good.
     fn fail(&mut self, pools: &Pools, why: impl std::fmt::Display) {
-        pools.process.shortfall(format!("{UNSHADOWED}: {why}"));
+        warn(pools, why);
         self.readers.clear();
         let mut objects = pools.objects.write();
         objects.shadows.is_read = false;
@@ -160,7 +163,10 @@ impl Home {
     }
 }
 
-const UNSHADOWED: &str = "pointers that kernels load have only the bounds of some whole pools";
+fn warn(pools: &Pools, why: impl std::fmt::Display) {
+    let what = "pointers that kernels load have only the bounds of some whole pools";
+    pools.process.shortfall(format!("{what}: {why}"));
+}
 
 /// Brings what lookups read up to date, for the launch that is `queuing` in `stream`.
 #[inline]
@@ -200,14 +206,24 @@ pub fn prepare_lookups(
 fn enter(pools: &Pools, context: &Context, stream: StreamInfo, end: Point) -> Option<()> {
     let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
     let mut home = pools.shadow.home.lock();
-    let home = home.get_or_insert_with(|| Home {
-        context: context.id,
-        arena: Arena::new(context.gpu.ordinal)
-            .map_err(|status| pools.process.shortfall(format!("{UNSHADOWED}: {status}")))
-            .ok(),
-        readers: FxHashMap::default(),
-        paused: false,
-    });
+    if home.is_none() {
+        // The painter is code, whose load must not keep other launches from the shadow.
+        let load = || Arena::new(context.gpu.ordinal);
+        let modules = pools.memory.modules;
+        let admit = || modules.admit(context, Stake::Checks, load);
+        let Some(arena) = MutexGuard::unlocked(&mut home, admit) else {
+            warn(pools, "its code cannot be loaded while another kernel runs");
+            (pools.shadow.untracked).fetch_max(end.position, Ordering::Relaxed);
+            return None;
+        };
+        home.get_or_insert_with(|| Home {
+            context: context.id,
+            arena: arena.map_err(|status| warn(pools, status)).ok(),
+            readers: FxHashMap::default(),
+            paused: false,
+        });
+    }
+    let home = home.as_mut()?;
     if home.context != context.id || home.arena.is_none() {
         return None;
     }

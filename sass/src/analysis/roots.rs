@@ -179,6 +179,21 @@ struct View<'a> {
     guard: Predicate,
 }
 
+impl View<'_> {
+    /// See [`Value::is_loaded`].
+    fn gives_loaded(&self, instruction: &Instruction) -> bool {
+        let reads_memory = match instruction.constant() {
+            Some((bank, ..)) => bank != 0 && bank != ADDRESS_BANK,
+            None => {
+                (op::TEX..=op::SULD).contains(&instruction.opcode())
+                    || instruction.accesses().is_none_or(|all| !all.is_empty())
+            }
+        };
+        let is_loaded = |register| self.state.read(register, self.guard).is_loaded;
+        reads_memory || instruction.reads.iter().any(is_loaded)
+    }
+}
+
 impl Inputs for View<'_> {
     fn operand(&self, operand: Operand) -> Value {
         match operand {
@@ -434,6 +449,7 @@ impl<'a> Tracer<'a> {
         };
         let result = Value {
             is_async: true,
+            is_loaded: true,
             ..Value::from(source)
         };
         for register in clobbers
@@ -465,6 +481,7 @@ impl<'a> Tracer<'a> {
             _ if instruction.writes.is_empty() => SmallVec::new(),
             _ => transfer::evaluate(instruction, index.try_into().unwrap_or(u32::MAX), &view),
         };
+        let is_loaded = !instruction.writes.is_empty() && view.gives_loaded(instruction);
         match instruction.opcode() {
             op::STL => self.store(state, index),
             op::ST | op::ATOM | op::ATOM_CAS => state.stack.retain(|_, slot| slot.1),
@@ -484,6 +501,7 @@ impl<'a> Tracer<'a> {
                 guard,
                 Value {
                     is_async: instruction.is_async(),
+                    is_loaded,
                     ..value
                 },
             );

@@ -133,6 +133,8 @@ pub struct Value {
     pub rounding: Rounding,
     /// An instruction that a scoreboard tracks may have written it.
     pub is_async: bool,
+    /// It may depend on what was read from memory, other than the parameters.
+    pub is_loaded: bool,
 }
 
 /// Alignment beyond this many bits is of no use.
@@ -154,6 +156,7 @@ impl Value {
         narrow: false,
         rounding: Rounding::None,
         is_async: false,
+        is_loaded: false,
     };
     /// The high word of a 32-bit number, or of a product of two.
     pub const NARROW: Self = Self {
@@ -267,6 +270,7 @@ impl Value {
                 && (self.roots.is_empty() || other.roots.is_empty()),
             rounding,
             is_async: false,
+            is_loaded: self.is_loaded || other.is_loaded,
         }
     }
 
@@ -386,6 +390,7 @@ impl Value {
                 _ => Rounding::None,
             },
             is_async: self.is_async || other.is_async,
+            is_loaded: self.is_loaded || other.is_loaded,
         }
     }
 }

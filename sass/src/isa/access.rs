@@ -55,6 +55,8 @@ pub struct Access {
     pub is_awaited: bool,
     /// Threads may repeat it until another thread changes the result.
     pub synchronises: bool,
+    /// It is a load that sees what the host writes meanwhile, as a volatile one does.
+    pub sees_host: bool,
 }
 
 impl Access {
@@ -169,6 +171,7 @@ impl Instruction {
                 if operation == Read {
                     access.condition = self.load_condition();
                     access.synchronises = matches!(word.small(77, 4), 5 | 7 | 10);
+                    access.sees_host = word.small(77, 4) == 10;
                 }
             }
             Space::Shared if matches!(opcode, op::LDSM | op::STSM) => {
@@ -202,6 +205,7 @@ impl Instruction {
             is_pair_of_halves: false,
             is_awaited: false,
             synchronises: false,
+            sees_host: false,
         }
     }
 

@@ -270,7 +270,7 @@ rows! {
     0x15c BPT: CONTROL, 0, ONE, 1;
     0x15d NANOSLEEP: CONTROL, B | I87, ONE, 1;
 
-    0x160 TEX: ASYNC, TEXTURE, TWO, 4;
+    0x160 TEX as TEX: ASYNC, TEXTURE, TWO, 4;
     0x161 TEX: ASYNC, TEXTURE, TWO, 4;
     0x163 TLD4: ASYNC, TEXTURE, TWO, 4;
     0x164 TLD4: ASYNC, TEXTURE, TWO, 4;
@@ -283,7 +283,7 @@ rows! {
     0x197 SULD: ASYNC, D | A | U40 | O81, FOUR, 4;
     0x198 SULD: ASYNC, D | A | C | O81, FOUR, 4;
     0x199 SULD: ASYNC, D | A | U40 | O81, FOUR, 4;
-    0x19a SULD: ASYNC, D | A | C | O81, FOUR, 4;
+    0x19a SULD as SULD: ASYNC, D | A | C | O81, FOUR, 4;
     0x19b SUST: ASYNC, A | R32 | U40, ONE, 4;
     0x19c SUST: ASYNC, A | R32 | C, ONE, 4;
     0x19d SUST: ASYNC, A | R32 | U40, ONE, 4;

@@ -2,28 +2,25 @@
 //
 // nvcc: -g -gencode arch=compute_90,code=sm_90
 // flags: --machine-code off
+// each: early late
 // finding: canary-overwritten
 // at: made
 // says: after a 3000008-byte allocation
 // says: append(long*, int)
 // checked: none
 
+#include "../../gate.cuh"
 #include "../bug.cuh"
 
 __global__ void append(long *log, int length) { log[length] = 1; }
 
-// Runs until the host has queued all the rest.
-__global__ void hold(volatile int *go) {
-    while (!*go) {}
-}
-
 void run(bool bug) {
     cudaStream_t stream = new_stream();
-    int *go;
-    CHECK(cudaMallocHost(&go, sizeof *go));
-    *go = 0;
-    append<<<1, 1, 0, stream>>>(device_array<long>(1), 0);
-    hold<<<1, 1, 0, stream>>>(go);
+    volatile Signal *signal = new_signal();
+    long *first = device_array<long>(1);
+    append<<<1, 1, 0, stream>>>(first, 0);
+    for (int i = 0; i < 300 && strcmp(first_argument, "late") == 0; i++) append<<<1, 1, 0, stream>>>(first, 0);
+    hold<<<1, 1, 0, stream>>>(signal);
     for (int round = 0; round < 4; round++) {
         long *log;
         int length = 375'000 + round;
@@ -31,5 +28,5 @@ void run(bool bug) {
         append<<<1, 1, 0, stream>>>(log, bug && round == 1 ? length : length - 1);
         CHECK(cudaFreeAsync(log, stream));
     }
-    *(volatile int *)go = 1;
+    open_gate(signal);
 }

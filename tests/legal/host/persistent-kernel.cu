@@ -4,16 +4,7 @@
 // flags: --mode guard
 // checked: none
 
-#include "../../harness.cuh"
-
-enum Signal { WAIT, GO, GAVE_UP };
-
-__global__ void serve(volatile Signal *signal) {
-    for (int milliseconds = 0; *signal == WAIT; milliseconds++) {
-        __nanosleep(1'000'000);
-        if (milliseconds == 8000) *signal = GAVE_UP;
-    }
-}
+#include "../../gate.cuh"
 
 __global__ void touch(char *const *slot) { **slot = 1; }
 
@@ -25,8 +16,7 @@ void use(char *buffer, char **slot, cudaStream_t stream) {
 int main() {
     cudaStream_t background = new_stream(), stream = new_stream();
     char **slot = device_array<char *>(1), *buffer;
-    Signal *signal;
-    CHECK(cudaMallocHost(&signal, sizeof *signal));
+    volatile Signal *signal = new_signal();
     // The pool keeps its memory, and the kernel is loaded, before the wait begins.
     cudaMemPool_t pool;
     uint64_t keep_all = ~0ul;
@@ -37,15 +27,14 @@ int main() {
     CHECK(cudaFreeAsync(buffer, stream));
     finish();
 
-    *signal = WAIT;
-    serve<<<1, 1, 0, background>>>(signal);
+    hold<<<1, 1, 0, background>>>(signal);
     for (size_t size : {100, 70'000, 5 << 20, 300 << 20, 500 << 20, 200}) {
         CHECK(cudaMallocAsync(&buffer, size, stream));
         use(buffer, slot, stream);
         CHECK(cudaFreeAsync(buffer, stream));
         CHECK(cudaStreamSynchronize(stream));
-        REQUIRE(*(volatile Signal *)signal == WAIT);
+        REQUIRE(*signal == WAIT);
     }
-    *signal = GO;
+    open_gate(signal);
     finish();
 }

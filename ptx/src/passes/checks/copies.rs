@@ -230,6 +230,7 @@ impl<'r, 'm, 'a> Rewriter<'r, 'm, 'a> {
             params: function.param_layout(),
             uses_table: is_linked || reached.iter().any(|summary| summary.uses_table),
             polls: reached.iter().any(|summary| summary.polls),
+            loads_offsets: subject.analysis.loads_offsets(),
             reads_afresh: is_linked || reached.iter().any(|summary| summary.reads_afresh),
             counts: reached.iter().map(|summary| summary.counts).sum(),
             ..KernelPlan::default()

@@ -15,7 +15,7 @@ use super::abi::{Deleter, PoolId, This, TorchStream};
 use super::methods::{self, Native};
 use super::statistics::Ledger;
 use super::{Symbols, pinned};
-use crate::cuda::{self, Stream};
+use crate::cuda::Stream;
 use crate::frameworks::with_memory;
 use crate::memory::{MEMORY, fills};
 
@@ -128,8 +128,8 @@ impl Torch {
             ))
         })?;
         let stream = || stream.unwrap_or_else(|| (self.cuda_stream)(&current));
-        if plan.wants_stream && MEMORY.get().is_some_and(|memory| !memory.captures.any()) {
-            borrower.stream = cuda::stream_id(stream()).ok();
+        if let Some(memory) = MEMORY.get().filter(|_| plan.wants_stream) {
+            borrower.stream = memory.contexts.stream(stream()).ok().map(|(_, own)| own);
         }
         let start = cut(plan.bytes);
         let lent = with_memory(|memory| {

@@ -7,7 +7,6 @@ use gpusafe_ptx::KernelPlan;
 use parking_lot::Mutex;
 
 use super::Common;
-use super::gate::{Gate, Pass, Stake};
 use crate::contexts::Context;
 use crate::contexts::stack::Frames;
 use crate::cuda::driver::*;
@@ -18,7 +17,7 @@ use crate::modules::Modules;
 use crate::modules::build::Built;
 use crate::modules::entries::enter;
 use crate::modules::functions::Finder;
-use crate::modules::{Entry, Kernel, Loaded, Plan, ahead, load, not_loaded, settings};
+use crate::modules::{Entry, Kernel, Loaded, Plan, Stake, ahead, load, not_loaded, settings};
 
 /// An index into [`KernelPlan::variants`], or none for the entry that looks all bounds up.
 type Index = Option<usize>;
@@ -27,17 +26,14 @@ pub struct KernelInstance {
     common: Arc<Common>,
     module: Weak<Loaded>,
     /// [`Context::id`].
-    pub(super) context_id: u64,
+    pub context_id: u64,
     pub context: ContextHandle,
     /// The program's own function.
     pub original: Function,
     /// What a launch of that counts as.
     pub own_kernel: &'static Kernel,
-    gate: Arc<Gate>,
-    /// The timeline's position when CUDA loaded the original, if that is known.
-    loaded_at: Option<u64>,
     was_launched: AtomicBool,
-    /// The gate has been told that it is preloaded.
+    /// It has been noted as preloaded.
     is_listed: AtomicBool,
     planned: OnceLock<std::result::Result<Planned, String>>,
     /// Why a variant could not be had. Later launches do without PTX.
@@ -111,7 +107,6 @@ impl KernelInstance {
     /// `own` is what the program's handle `function` stands for.
     #[cold]
     pub(super) fn new(
-        modules: &Modules,
         context: &Context,
         common: Arc<Common>,
         own: &Entry,
@@ -130,8 +125,6 @@ impl KernelInstance {
             context: context.handle,
             original,
             own_kernel: own.kernel,
-            gate: Gate::of(modules, context),
-            loaded_at: (!ahead::is_eager()).then(|| modules.timeline.positions().now()),
             was_launched: AtomicBool::new(false),
             is_listed: AtomicBool::new(false),
             planned: planned.map_or_else(OnceLock::new, OnceLock::from),
@@ -140,9 +133,9 @@ impl KernelInstance {
     }
 
     /// Notes that its first launch may come when nothing can be loaded.
-    pub(super) fn preloaded(self: &Arc<Self>) {
+    pub(super) fn preloaded(self: &Arc<Self>, modules: &Modules) {
         if self.common.has_original && !self.is_listed.swap(true, Ordering::Relaxed) {
-            self.gate.add_preloaded(self);
+            ahead::note_preloaded(modules, self);
         }
     }
 
@@ -173,7 +166,7 @@ impl KernelInstance {
         Ok(Planned::new(kernel, plan, recursion))
     }
 
-    /// The function for a launch at `position` on the timeline that has chosen `index`. It is the
+    /// The function for a launch that has chosen `index`. It is the
     /// lookup entry if that one cannot be had now. None if the launch must go to the program's own.
     #[inline]
     pub fn function(
@@ -181,25 +174,21 @@ impl KernelInstance {
         modules: &Modules,
         context: &Context,
         index: Index,
-        position: u64,
-    ) -> Option<(Index, Function, Option<Pass<'_>>)> {
+    ) -> Option<(Index, Function)> {
         let planned = self.planned.get()?.as_ref().ok()?;
-        let (index, function) = match self.ready(planned, index) {
-            Some(function) => (index, function),
-            None => self.obtain(modules, context, planned, index, Some(position))?,
+        let ready = self.ready(planned, index).map(|function| (index, function));
+        let Some(found) = ready.or_else(|| self.obtain(modules, context, planned, index)) else {
+            self.failure.get().is_none().then(|| modules.not_admitted());
+            return None;
         };
         self.was_launched.store(true, Ordering::Relaxed);
-        let pass = planned.plan.polls.then(|| {
-            self.gate.load_awaited(modules, context);
-            self.gate.pass()
-        });
-        Some((index, function, pass))
+        Some(found)
     }
 
-    /// The entry with the original's signature, for a graph that is about to be instantiated.
-    pub(super) fn lookup(&self, modules: &Modules, context: &Context) -> Option<Function> {
+    /// The entry with the original's signature, which serves any launch.
+    pub fn lookup(&self, modules: &Modules, context: &Context) -> Option<Function> {
         let planned = self.planned(modules).ok()?;
-        let obtain = || Some(self.obtain(modules, context, planned, None, None)?.1);
+        let obtain = || Some(self.obtain(modules, context, planned, None)?.1);
         self.ready(planned, None).or_else(obtain)
     }
 
@@ -259,7 +248,7 @@ impl KernelInstance {
         let _ = self.failure.set(why);
     }
 
-    /// Compiles and loads the code for `index`, for the launch at `position` if there is one.
+    /// Compiles and loads the code for `index`.
     #[cold]
     fn obtain(
         &self,
@@ -267,29 +256,20 @@ impl KernelInstance {
         context: &Context,
         planned: &Planned,
         index: Index,
-        position: Option<u64>,
     ) -> Option<(Index, Function)> {
         if self.failure.get().is_none() {
             self.compile(modules, planned, index);
         }
         let (_entered, _relaxed) = (Entered::new(self.context).ok()?, Relaxed::new());
         let lookup = self.ready(planned, None);
-        // CUDA has just loaded the original, and nothing but this launch has been entered since.
-        let is_expected = || {
-            let now = modules.timeline.positions().now();
-            let own = u64::from(position == self.loaded_at);
-            self.loaded_at.is_some_and(|at| now <= at + own)
-        };
         let stake = match lookup {
-            Some(_) if !modules.timeline.is_sure_to_end() => Stake::Variant,
+            Some(_) if !modules.timeline.is_sure_to_end() => Stake::Speed,
             _ => Stake::Checks,
         };
-        let load = || self.load(modules, context, planned, index);
         if self.failure.get().is_none() {
-            let admitted = (self.gate).admit(modules, self.context, is_expected, stake, load);
-            if admitted.is_none() && lookup.is_none() && position.is_some() {
-                modules.process.shortfall("a launch runs unchecked, since its checks cannot be loaded while another kernel runs; CUDA_MODULE_LOADING=EAGER loads them ahead".into());
-            }
+            modules.admit(context, stake, || {
+                self.load(modules, context, planned, index)
+            });
         }
         let own = self.ready(planned, index).map(|function| (index, function));
         own.or(lookup.map(|function| (None, function)))
@@ -333,12 +313,12 @@ impl KernelInstance {
     }
 
     /// Whether its first launch is yet to come.
-    pub(super) fn is_awaited(&self) -> bool {
+    pub fn is_awaited(&self) -> bool {
         !self.was_launched.load(Ordering::Relaxed)
     }
 
     /// Does the slow part of [`KernelInstance::lookup`], on any thread.
-    pub(super) fn compile_lookup(&self, modules: &Modules) {
+    pub fn compile_lookup(&self, modules: &Modules) {
         if let Ok(planned) = self.planned(modules) {
             self.compile(modules, planned, None);
         }

@@ -4,7 +4,6 @@
 //! module of its own, under the kernel's own name. A launch that needs no check runs the original.
 //! Only a kernel that cannot leave its module finds its variants there, compiled already.
 
-mod gate;
 pub(super) mod graphs;
 mod instance;
 mod source;
@@ -17,7 +16,6 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-pub use gate::{Gate, Pass};
 pub use instance::KernelInstance;
 use source::Source;
 
@@ -156,7 +154,7 @@ impl LazyKernel {
         own: &Entry,
         function: Function,
     ) -> Option<Function> {
-        let instance = self.in_context(modules, context, own, function)?.instance;
+        let instance = self.in_context(context, own, function)?.instance;
         let lookup = self
             .has_original()
             .then(|| instance.lookup(modules, context))?;
@@ -171,20 +169,14 @@ impl LazyKernel {
         own: &Entry,
         function: Function,
     ) {
-        if let Some(state) = self.in_context(modules, context, own, function) {
-            state.instance.preloaded();
+        if let Some(state) = self.in_context(context, own, function) {
+            state.instance.preloaded(modules);
         }
     }
 
     /// `own` is what its handle `function` stands for. None if CUDA cannot load it.
     #[inline]
-    fn in_context(
-        &self,
-        modules: &Modules,
-        context: &Context,
-        own: &Entry,
-        function: Function,
-    ) -> Option<PerContext> {
+    fn in_context(&self, context: &Context, own: &Entry, function: Function) -> Option<PerContext> {
         let find = |all: &[PerContext]| {
             let found = all.iter().find(|one| one.instance.context_id == context.id);
             found.cloned()
@@ -192,7 +184,7 @@ impl LazyKernel {
         if let Some(known) = find(&self.contexts.lock()) {
             return Some(known);
         }
-        let instance = KernelInstance::new(modules, context, self.common.clone(), own, function)?;
+        let instance = KernelInstance::new(context, self.common.clone(), own, function)?;
         let mut contexts = self.contexts.lock();
         if find(&contexts).is_none() {
             contexts.push(PerContext {
@@ -231,7 +223,7 @@ impl LazyKernel {
         function: Function,
         by_machine_code: impl Fn(&Arc<Entry>, Function) -> Arc<Entry>,
     ) -> Arc<Entry> {
-        let Some(state) = self.in_context(modules, context, own, function) else {
+        let Some(state) = self.in_context(context, own, function) else {
             return own.clone();
         };
         let instance = &state.instance;

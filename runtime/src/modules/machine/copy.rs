@@ -9,7 +9,7 @@ use std::time::Instant;
 use gpusafe_plan::{Launch, Resolved};
 use gpusafe_sass::{self as sass, Environment, HeapFunctions, Rewritten};
 
-use super::{MachineKernel, Source, heap, known};
+use super::{MachineKernel, NOT_COPIED, Source, heap, known};
 use crate::contexts::Context;
 use crate::contexts::stack::{self, Frames};
 use crate::cuda::driver::*;
@@ -18,7 +18,7 @@ use crate::cuda::{
     function_attribute as attribute, get,
 };
 use crate::modules::Modules;
-use crate::modules::{Entry, Kernel, Loaded, Plan, build, frees, not_loaded, settings};
+use crate::modules::{Entry, Kernel, Loaded, Stake, build, frees, not_loaded, settings};
 
 /// What only checks in machine code need to know of a launch.
 #[derive(Clone, Copy, Debug)]
@@ -80,23 +80,25 @@ impl sass::Program for Program<'_> {
     }
 }
 
-/// The entry of the checked copy of `original`, or else one that tells why there is none.
+/// What a launch of `original` counts as that has no checks in its machine code either, and `why`.
+pub(super) fn unchecked(modules: &Modules, original: &Entry, why: &str) -> &'static Kernel {
+    let Kernel { name, plan, .. } = original.kernel;
+    let without_ptx = plan.as_ref().err().map_or("", |why| why);
+    (modules.catalog).add_kernel(name, Err(format!("{why} ({without_ptx})").into()))
+}
+
+/// The entry of the checked copy of `original`, or else one that tells why there is none. None if the
+/// copy cannot be loaded now.
 #[cold]
 pub(super) fn make(
     modules: &Modules,
     context: &Context,
     original: &Entry,
     function: Function,
-) -> Arc<Entry> {
-    let (_entered, _relaxed, start) =
-        (Entered::new(context.handle), Relaxed::new(), Instant::now());
-    let name = &original.kernel.name;
-    let unchecked = |why: &str| {
-        let without_ptx = original.kernel.plan.as_ref().err().map_or("", |why| why);
-        modules
-            .catalog
-            .add_kernel(name, Err(format!("{why} ({without_ptx})").into()))
-    };
+) -> Option<Arc<Entry>> {
+    let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
+    let (name, start) = (&original.kernel.name, Instant::now());
+    let unchecked = |why: &str| unchecked(modules, original, why);
     let made = original
         .loaded
         .as_deref()
@@ -134,25 +136,24 @@ pub(super) fn make(
                     (name, (!in_module).then_some(&cubin), plan),
                     function?,
                     variables,
-                    unchecked("some launches could not go to its checked copy"),
+                    unchecked(NOT_COPIED),
                 )
             };
-            Ok((
-                kernel,
-                plan.has_checks()
-                    .then(load)
-                    .transpose()
-                    .map_err(not_loaded)?,
-            ))
+            let copy = match (plan.has_checks(), in_module) {
+                (false, _) => return Ok(Some((kernel, None))),
+                (true, true) => Some(load()),
+                (true, false) => modules.admit(context, Stake::Checks, load),
+            };
+            let copy = copy.transpose().map_err(not_loaded)?;
+            Ok(copy.map(|copy| (kernel, Some(copy))))
         });
+    let (kernel, copy) = made.unwrap_or_else(|why: String| Some((unchecked(&why), None)))?;
     tracing::debug!(
         "looked at the machine code of {name} in {:?}: {:?}",
         start.elapsed(),
-        made.as_ref()
-            .map(|made| made.0.plan.as_ref().ok().map(|plan| Plan::counts(*plan)))
+        kernel.plan.as_ref().map(|plan| plan.counts())
     );
-    let (kernel, copy) = made.unwrap_or_else(|why: String| (unchecked(&why), None));
-    Entry::of_copy(kernel, context.handle, copy)
+    Some(Entry::of_copy(kernel, context.handle, copy))
 }
 
 pub(super) fn options(

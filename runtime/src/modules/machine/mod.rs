@@ -31,6 +31,7 @@ use crate::modules::Modules;
 
 /// The most copies of one kernel.
 const MAX_COPIES: usize = 32;
+const NOT_COPIED: &str = "some launches could not go to its checked copy";
 
 /// The code that CUDA runs of one module.
 pub struct MachineCode {
@@ -200,32 +201,36 @@ impl MachineKernel {
     ) -> Arc<Entry> {
         let mut entries = self.entries.lock();
         let make = |entries: &mut SmallVec<[Replacement; 1]>| {
+            let Some(entry) = copy::make(modules, context, original, function) else {
+                modules.not_admitted();
+                return None;
+            };
             entries.push(Replacement {
                 context: context.id,
                 stream: None,
-                entry: copy::make(modules, context, original, function),
+                entry,
             });
-            entries.len() - 1
+            Some(entries.len() - 1)
         };
-        let mut index = entries
-            .iter()
-            .position(|one| one.context == context.id)
-            .unwrap_or_else(|| make(&mut entries));
-        if let Some((stream, copy)) = stream.zip(
-            entries[index]
-                .entry
-                .copy
-                .as_ref()
-                .filter(|copy| copy.has_constants()),
-        ) {
+        let known = entries.iter().position(|one| one.context == context.id);
+        let Some(mut index) = known.or_else(|| make(&mut entries)) else {
+            return Entry::of_copy(
+                copy::unchecked(modules, original, NOT_COPIED),
+                context.handle,
+                None,
+            );
+        };
+        let copy = entries[index].entry.copy.as_ref();
+        if let Some((stream, copy)) = stream.zip(copy.filter(|copy| copy.has_constants())) {
             let (id, unchecked) = (cuda::stream_id(stream).ok(), copy.unchecked);
-            index = match entries.iter().position(|one| {
+            let known = entries.iter().position(|one| {
                 one.context == context.id && one.stream.is_none_or(|own| Some(own) == id)
-            }) {
-                Some(index) => index,
-                None if entries.len() < MAX_COPIES => make(&mut entries),
-                None => return Entry::of_copy(unchecked, context.handle, None),
+            });
+            let further = || (entries.len() < MAX_COPIES).then(|| make(&mut entries))?;
+            let Some(own) = known.or_else(further) else {
+                return Entry::of_copy(unchecked, context.handle, None);
             };
+            index = own;
             entries[index].stream = id;
         }
         let entry = entries[index].entry.clone();

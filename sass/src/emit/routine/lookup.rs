@@ -204,6 +204,11 @@ fn slot(reader: &Reader<'_>, before_list: impl FnOnce(&mut Assembler), asm: &mut
     asm.when(Q, |asm| set_target(asm, pair(X), pair(Y)));
     // If it is not the root's, it is that of a later object in the root's slot, or of a pool.
     keep_if_in_slot(ROOT, asm);
+    asm.has_flag(CARRY, flag::DOUBTFUL);
+    asm.set(CARRY, !CARRY);
+    asm.clear_if(CARRY, !Q);
+    asm.clear_if(CARRY, !LISTED);
+    asm.add(verdict::excusable().when(CARRY));
     // A list's entry around the root may stand for other objects too.
     asm.add(encode::and(FLAGS, FLAGS, imm(!flag::NOT_AROUND)).when(LISTED));
     asm.has_flag(CARRY, flag::NARROW);

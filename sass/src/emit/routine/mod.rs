@@ -105,6 +105,8 @@ pub mod frame {
     pub(super) const SHADOW: i32 = -116;
     pub const VERDICT: i32 = -120;
     pub(super) const FLAGS: i32 = -124;
+    /// Not zero if tables that are not exact in time may acquit the access.
+    pub(super) const EXCUSABLE: i32 = -128;
     pub const BYTES: u32 = 128;
 }
 

@@ -10,7 +10,7 @@ use gpusafe_uapi::device::{ARRIVALS, Entry, Tables, TablesHeader, shadow};
 use super::pairs::{number, pair, single, wide_param};
 use super::{
     ADDRESS, BAD, DEAD, LENGTH, OPEN, P, Q, ROOT, ROOT_END, TARGET, TARGET_END, UNTRACKED, V, W, X,
-    Y, Z, frame,
+    Y, Z, frame, verdict,
 };
 use crate::emit::Job;
 use crate::emit::assembler::Assembler;
@@ -62,6 +62,7 @@ pub fn narrow(job: &Job<'_>, asm: &mut Assembler) {
         ));
         search(asm);
         bounds(asm);
+        asm.add(verdict::excusable().when(SUSPECT));
         asm.if_any(SUSPECT, |asm| excuse(job, asm));
         asm.add(encode::set_predicate(BAD, Predicate::TRUE).when(SUSPECT));
     });

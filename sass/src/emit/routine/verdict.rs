@@ -2,18 +2,18 @@
 
 use std::mem::offset_of;
 
-use gpusafe_uapi::device::{ADDRESS_LIMIT, NEAR_BYTES, Space, TablesHeader, WRAPPING_BYTES};
+use gpusafe_uapi::device::{ADDRESS_LIMIT, Log, NEAR_BYTES, Space, TablesHeader, WRAPPING_BYTES};
 
 use super::lookup::{self, Tables};
 use super::pairs::{number, pair, single};
 use super::{
     ADDRESS, BAD, CARRY, DEAD, FLAGS, LENGTH, OPEN, P, Q, ROOT, ROOT_END, TARGET, TARGET_END,
-    UNTRACKED, V, W, X, Y, Z, flag, frame, parts,
+    UNTRACKED, V, W, X, Y, Z, flag, frame, parts, record,
 };
 use crate::emit::Job;
 use crate::emit::assembler::Assembler;
 use crate::isa::encode::{self, Combine, Compare, imm, param, reg};
-use crate::isa::{Predicate, RZ, STACK_POINTER, STACK_TOP, halves};
+use crate::isa::{Predicate, RZ, STACK_POINTER, STACK_TOP, Word, halves};
 use crate::parameter::{NOTHING, RANK_SHIFT, header};
 
 /// The bits of a generic address that are an offset in shared or local memory.
@@ -31,6 +31,7 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
     asm.set(OPEN, BAD);
     asm.clear_if(OPEN, P);
     asm.if_any(OPEN, |asm| {
+        asm.add(encode::store_local(STACK_POINTER, frame::EXCUSABLE, RZ, 4));
         weigh_root(job, asm);
         windows(job, asm);
         lookup::heap(job, asm);
@@ -52,6 +53,7 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
         if job.sites.look_up() {
             parts::narrow(job, asm);
         }
+        tell_excused(job, asm);
     });
     asm.add(encode::and(FLAGS, FLAGS, imm(!flag::MISALIGNED)).when(BAD));
     asm.has_flag(P, flag::MISALIGNED);
@@ -66,6 +68,28 @@ pub fn emit(job: &Job<'_>, asm: &mut Assembler) {
     asm.has_flag(Q, flag::space(Space::Shared) | flag::space(Space::Local));
     asm.clear_if(P, Q);
     asm.when(P, name_target);
+}
+
+/// Sets [`frame::EXCUSABLE`].
+pub fn excusable() -> Word {
+    encode::store_local(STACK_POINTER, frame::EXCUSABLE, ADDRESS + 1, 4)
+}
+
+/// Writes [`Log::excused`]. The cached load keeps all but the first few warps off the bus.
+fn tell_excused(job: &Job<'_>, asm: &mut Assembler) {
+    let offset = offset_of!(Log, excused);
+    asm.add_all([
+        encode::load_local(V, 4, STACK_POINTER, frame::EXCUSABLE),
+        encode::compare(P, V, Compare::Unequal, reg(RZ), Combine::And(!BAD)),
+    ]);
+    asm.if_any(P, |asm| {
+        asm.mov_pair(W, record::log(job));
+        asm.add_all([
+            encode::load_global(X, 8, W, offset),
+            encode::compare(P, X + 1, Compare::Equal, reg(RZ), Combine::And(P)),
+            encode::store_global(W, offset, ADDRESS, 8).when(P),
+        ]);
+    });
 }
 
 pub fn name_target(asm: &mut Assembler) {

@@ -151,14 +151,15 @@ fn a_pointer_to_the_first_of_a_pools_chunks_is_held_to_it_only_if_it_is_surely_n
 #[test]
 fn a_wide_offset_is_held_to_the_gaps_of_a_window_unless_later_objects_can_be_meant() {
     const BLOCK: u64 = (5 << 41) + (1 << 20);
-    let zones = |load: &str, meets_unknown| {
+    let zones = |offset: &str, meets_unknown| {
         let ptx = format!(
             ".version 8.0\n.target sm_90\n.address_size 64
-            .entry k(.param .u64 out, .param .u64 offsets) {{
-                .reg .b64 %out, %at, %offset; .reg .pred %p;
+            .entry k(.param .u64 out, .param .u64 offsets, .param .u64 index) {{
+                .reg .b64 %out, %at, %offset; .reg .b32 %wanted; .reg .pred %p;
                 ld.param.u64 %out, [out]; cvta.to.global.u64 %out, %out;
                 ld.param.u64 %at, [offsets];
-            AGAIN: {load}.global.u64 %offset, [%at]; setp.eq.u64 %p, %offset, 0; @%p bra AGAIN;
+                ld.global.u32 %wanted, [%at]; setp.eq.u32 %p, %wanted, 0; @%p ret;
+                ld.{offset};
                 shl.b64 %offset, %offset, 2; add.s64 %at, %out, %offset; st.global.u32 [%at], 0; }}"
         );
         let options = Options {
@@ -171,15 +172,19 @@ fn a_wide_offset_is_held_to_the_gaps_of_a_window_unless_later_objects_can_be_mea
             grid: [1; 3],
             block: [1; 3],
             dynamic_shared: 0,
-            params: &[BLOCK; 2].map(u64::to_le_bytes).concat(),
+            params: &[BLOCK, BLOCK, 1 << 20].map(u64::to_le_bytes).concat(),
             meets_unknown,
         };
         let gaps = Neighbours::Chunks(gpusafe_plan::Gaps::both(9000));
         let (block, mut extra) = (Resolved::live(BLOCK, 1024).among(gaps), Vec::new());
         plan.prepare(&launch, &mut |_| block, &mut extra).unwrap();
         let zone = [BLOCK - 9000, 19_024].map(u64::to_le_bytes).concat();
-        extra.windows(16).filter(|bytes| *bytes == zone).count()
+        let zones = extra.windows(16).filter(|bytes| *bytes == zone);
+        (zones.count(), plan.loads_offsets)
     };
-    assert_eq!(zones("ld", false), zones("ld", true) + 1);
-    assert_eq!(zones("ld.volatile", false), zones("ld", true));
+    let (loaded, passed) = ("global.u64 %offset, [%at]", "param.u64 %offset, [index]");
+    let (without, loads_offsets) = zones(loaded, true);
+    assert!(loads_offsets);
+    assert_eq!(zones(loaded, false), (without + 1, true));
+    assert!(!zones(passed, false).1);
 }

@@ -92,3 +92,13 @@ KERNEL larger(unsigned *out, unsigned a, unsigned b) {
 }
 
 KERNEL aligned(char *bytes) { ((uint4 *)(((size_t)bytes + 15) & ~15ul))[threadIdx.x] = {}; }
+
+KERNEL far(float *to, const float *from, long index) { to[index] = *from; }
+KERNEL scattered(float *to, const long *index) { to[*index] = 1; }
+KERNEL awaits(volatile int *flag, int *sum) {
+    __shared__ int parts[32];
+    while (!*flag) {}
+    parts[threadIdx.x] = *sum;
+    __syncthreads();
+    *sum = parts[31 - threadIdx.x];
+}

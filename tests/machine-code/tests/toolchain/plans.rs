@@ -30,6 +30,16 @@ fn only_pointers_from_memory_are_looked_up() {
 }
 
 #[test]
+fn only_an_offset_from_memory_can_lead_to_a_later_object() {
+    for sm in GPUS {
+        let plans = ["copy", "far", "scattered", "awaits"].map(|name| rewrite(sm, name).plan);
+        let facts = plans.map(|plan| (plan.loads_offsets, plan.sees_host));
+        let expected = [(false, false), (false, false), (true, false), (false, true)];
+        assert_eq!(facts, expected, "sm_{sm}");
+    }
+}
+
+#[test]
 fn fixed_addresses_need_no_check() {
     for sm in GPUS {
         assert!(!rewrite(sm, "nothing").plan.has_checks());

@@ -7,11 +7,11 @@ use gpusafe_uapi::device::canvas::{Canvas, Reach};
 use gpusafe_uapi::device::shadow::{BIAS_BYTES, GRANULE_BYTES, STROKES, UNIT_BYTES};
 use gpusafe_uapi::device::{ARRIVALS, Entry, Tables};
 
-use super::verdict::{given, looked_up, overflow};
+use super::verdict::{failed, given, looked_up, overflow};
 use super::*;
 use gpusafe_evaluator::{Call, Program};
-use gpusafe_ptx::device::Root;
 use gpusafe_ptx::device::shadow::{PAINT, painter};
+use gpusafe_ptx::device::{Failed, Root};
 
 macro_rules! table {
     ($($field:ident).+) => {
@@ -233,6 +233,25 @@ fn a_shadow_that_may_be_out_of_date_never_reports() {
         gpu.write_words(shadow, &[painted]);
         assert_eq!(verdicts(&gpu), expected, "{count} {painted} {settled}");
     }
+}
+
+#[test]
+fn a_biased_pointer_reaches_another_part_though_a_torn_copy_lacks_the_pool() {
+    let objects = [(0..400, Reach::Object), (4096..4496, Reach::Object)];
+    let (mut gpu, base) = pool(false, &objects);
+    let copy = gpu.alloc_untracked(4096);
+    gpu.write(copy, &[0; 4096]);
+    let failed = Failed {
+        looked_up: true,
+        ..failed(Root::Pointer)
+    };
+    let ptx = module(|library, out| library.verdict(out, &failed, "%p0"));
+    let program = Program::load(&mut gpu, &ptx).unwrap();
+    let env = gpu.symbol("__gpusafe_env_7").unwrap();
+    gpu.write(env + offset_of!(Env, tables) as u64, &copy.to_le_bytes());
+    let call = Call::new("k", 1, 1, &[base + 4096, base, 400, 0]);
+    program.run(&mut gpu, &call).unwrap();
+    assert_eq!(only_finding(&gpu), None);
 }
 
 #[test]

@@ -1,13 +1,13 @@
 //! Lookups and verdicts in global and shared memory.
 
-use gpusafe_uapi::address::{CLASS_SHIFT, WINDOW_BYTES, table_index};
-use gpusafe_uapi::device::{Entry, Tables};
+use gpusafe_uapi::address::{CLASS_SHIFT, WINDOW_BYTES, slot_bytes, table_index};
+use gpusafe_uapi::device::{Entry, Metadata, Tables};
 
 use super::*;
 use gpusafe_evaluator::{Call, Program};
 use gpusafe_ptx::device::{Failed, Root};
 
-fn failed<'a>(root: Root) -> Failed<'a> {
+pub(super) fn failed<'a>(root: Root) -> Failed<'a> {
     Failed {
         site: 0,
         address: "%a0",
@@ -359,6 +359,34 @@ fn a_biased_pointer_in_an_object_that_has_grown_reaches_another_beside_pools() {
         given(&gpu, Root::Pointer, (part, 1024), untracked),
         overflow(part, 1024)
     );
+}
+
+#[test]
+fn the_host_hears_of_an_access_that_only_its_roots_list_excuses() {
+    let mut gpu = Gpu::default();
+    let [own, other] = [0, 8].map(|step| (10 << CLASS_SHIFT) + step * slot_bytes(10));
+    for window in [own, other] {
+        gpu.open_window(window);
+        gpu.alloc_at(window + 4096, 400);
+        gpu.alloc_at(window + 8192, 400);
+    }
+    let failed = Failed {
+        given: true,
+        ..failed(Root::Ambiguous)
+    };
+    let ptx = module(|library, out| library.verdict(out, &failed, "%p0"));
+    let program = Program::load(&mut gpu, &ptx).unwrap();
+    point_at_heap(&mut gpu);
+    for (address, told) in [
+        (other + 8192, 0),
+        (own + 8192, own + 8192),
+        (own + 8200, own + 8192),
+    ] {
+        let call = Call::new("k", 1, 1, &[address, own + 4096, 400, 0]);
+        program.run(&mut gpu, &call).unwrap();
+        let excused = gpu.read_u64(Gpu::METADATA + offset_of!(Metadata, log.excused) as u64);
+        assert_eq!((only_finding(&gpu), excused), (None, told));
+    }
 }
 
 #[test]
