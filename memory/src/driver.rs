@@ -60,9 +60,9 @@ pub trait Driver: Send + Sync {
     fn store_in_tables(&self, stream: StreamInfo, offset: u64, value: u64);
     /// Lets kernels read the first `bytes` of the tables, and of each copy of them.
     fn grow_tables(&self, bytes: u64) -> bool;
-    /// Copies each run of bytes to its address on `device`, outside the program's streams.
-    fn write(&self, device: i32, runs: &[(u64, Vec<u8>)]) -> bool;
-    /// Likewise, from `address`.
+    /// A stream on `device` that is not the program's.
+    fn own_stream(&self, device: i32) -> Option<StreamInfo>;
+    /// Copies `bytes` from `address` through that stream, and waits for it.
     fn read(&self, device: i32, address: u64, bytes: &mut [u8]) -> bool;
     /// Has `stream` copy each run of bytes to its address.
     fn write_in(&self, stream: StreamInfo, runs: &[(u64, Vec<u8>)]) -> bool;

@@ -414,15 +414,11 @@ impl Timeline {
         }
     }
 
-    /// Whether all work so far is done, after asking the driver.
-    pub fn is_idle(&self) -> bool {
+    /// The most that the unfinished work waits for the program, after asking the driver. None if there is none.
+    pub fn unfinished(&self) -> Option<Waits> {
         self.poll();
-        self.state.lock().busy.is_empty()
-    }
-
-    /// Whether all work so far is known to end without more from the program.
-    pub fn is_sure_to_end(&self) -> bool {
-        self.state.lock().waits(self.positions.settled()) == Waits::Never
+        let state = self.state.lock();
+        (!state.busy.is_empty()).then(|| state.waits(self.positions.settled()))
     }
 
     /// Waits until `is_done`, which the work so far must bring about, however much that is. False if that

@@ -321,14 +321,25 @@ impl KernelPlan {
         resolve: &mut dyn FnMut(u64) -> Resolved,
         extra: &mut Vec<u8>,
     ) -> Option<usize> {
+        self.prepare_among(|_| true, launch, resolve, extra)
+    }
+
+    /// Likewise, among the variants that are `usable`. The first serves the most launches.
+    pub fn prepare_among(
+        &self,
+        usable: impl Fn(usize) -> bool,
+        launch: &Launch<'_>,
+        resolve: &mut dyn FnMut(u64) -> Resolved,
+        extra: &mut Vec<u8>,
+    ) -> Option<usize> {
         let tier = self
             .proof
             .as_ref()
             .and_then(|proof| proof.best(launch, resolve));
         let is_unbiased = |at| (self.proof.iter()).any(|proof| proof.is_unbiased(launch, at));
-        let filled = self.variants.iter().rposition(|variant| {
-            variant.tier <= tier
-                && (variant.layout.fill(launch, is_unbiased, resolve, extra)).is_some()
+        let filled = (self.variants.iter().enumerate()).rposition(|(index, variant)| {
+            let mut fill = || variant.layout.fill(launch, is_unbiased, resolve, extra);
+            variant.tier <= tier && usable(index) && fill().is_some()
         });
         if filled.is_none() {
             extra.clear();

@@ -57,13 +57,6 @@ fn outside_capture<T>(stream: StreamInfo, call: impl FnOnce() -> cuda::Result<T>
         .ok()
 }
 
-fn write(stream: Stream, runs: &[(u64, Vec<u8>)]) -> cuda::Result<()> {
-    // SAFETY: each run has this length. CUDA takes so few pageable bytes at once, and does not wait.
-    runs.iter().try_for_each(|(address, bytes)| unsafe {
-        cuMemcpyHtoDAsync_v2(*address, bytes.as_ptr(), bytes.len(), stream)
-    })
-}
-
 impl Driver for Gpus {
     fn is_idle(&self, stream: StreamInfo) -> bool {
         outside_capture(stream, || cuStreamQuery(stream.handle)).is_some()
@@ -97,13 +90,17 @@ impl Driver for Gpus {
             && (self.contexts.all().iter()).all(|context| context.grow_mirror(bytes).is_ok())
     }
 
-    fn write(&self, device: i32, runs: &[(u64, Vec<u8>)]) -> bool {
-        (self.contexts.on(device))
-            .is_some_and(|context| context.aside(|stream| write(stream, runs)).is_ok())
+    fn own_stream(&self, device: i32) -> Option<StreamInfo> {
+        let stream = self.contexts.on(device)?.own_stream().ok()?;
+        Some(self.contexts.stream(stream).ok()?.1)
     }
 
     fn write_in(&self, stream: StreamInfo, runs: &[(u64, Vec<u8>)]) -> bool {
-        outside_capture(stream, || write(stream.handle, runs)).is_some()
+        // SAFETY: each run has this length. CUDA takes so few pageable bytes at once, and does not wait.
+        let write = |(address, bytes): &(u64, Vec<u8>)| unsafe {
+            cuMemcpyHtoDAsync_v2(*address, bytes.as_ptr(), bytes.len(), stream.handle)
+        };
+        outside_capture(stream, || runs.iter().try_for_each(write)).is_some()
     }
 
     fn copy_in(&self, stream: StreamInfo, to: u64, from: Range<u64>) -> bool {

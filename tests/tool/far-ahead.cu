@@ -15,20 +15,20 @@
 #include "../bugs/tags/tagged.cuh"
 #include "../gate.cuh"
 
-__global__ void by_offset(char *buffer, const long *index) { buffer[*index] = 1; }
+__global__ void by_offset(short *buffer, const long *index) { buffer[*index] = 1; }
 
-__global__ void by_pointer(char *const *buffer, const long *index) { (*buffer)[*index] = 1; }
+__global__ void by_pointer(short *const *buffer, const long *index) { (*buffer)[*index] = 1; }
 
 void run(bool) {
     const long size = 3'000'000;
-    long wanted[] = {0, strcmp(first_argument, "within") == 0 ? size - 1 : size + 1000};
+    long wanted[] = {0, strcmp(first_argument, "within") == 0 ? size / 2 - 1 : size / 2 + 500};
     long *indexes = device_copy(wanted, 2);
-    char **slot = device_array<char *>(1);
+    short **slot = device_array<short *>(1);
     volatile Signal *signal = new_signal();
     // The first round loads the kernel's checks.
     for (int round : {0, 1}) {
         if (round == 1) hold<<<1, 1>>>(signal);
-        char *buffer = busy_buffer(size);
+        short *buffer = (short *)busy_buffer(size);
         CHECK(cudaMemcpyAsync(slot, &buffer, sizeof buffer, cudaMemcpyHostToDevice, 0));
         if (strcmp(first_argument, "pointer") == 0) by_pointer<<<1, 1>>>(slot, indexes + round);
         else by_offset<<<1, 1>>>(buffer, indexes + round);

@@ -2,14 +2,16 @@
 //!
 //! Exact checks protect the slack already, so canaries are written only when a kernel without
 //! them is about to run. They are read while kernels run, at free, and when a context ends.
-//! [`super::watches`] has streams do so where the host cannot.
+//! [`super::watches`] has those in blocks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use gpusafe_mmu::{Gpu, Vmm};
+use rustc_hash::FxHashMap;
 
 use super::free::Freed;
+use super::watches::Suspect;
 use super::{Heap, Notice};
 use crate::driver::{ContextHandle, Driver, StreamInfo};
 use crate::objects::Object;
@@ -28,8 +30,7 @@ pub struct Canary {
     pub device: i32,
     /// Its GPU, and the stream in whose order its bytes are reused, if that is known.
     pub owner: Option<(Gpu, StreamInfo)>,
-    /// If it lies in a block, the work before this position may use its bytes for an earlier object.
-    pub born: Option<u64>,
+    pub is_in_block: bool,
     /// The last work with which a stream writes or reads it, and the context of that.
     pub queued: Option<(Point, ContextHandle)>,
     /// The position at which it was written.
@@ -39,13 +40,14 @@ pub struct Canary {
 }
 
 impl Canary {
-    fn of(object: &Object) -> Self {
+    /// None if `object` has no slack.
+    pub fn of(object: &Object) -> Option<Self> {
         let head = object
             .base
             .saturating_sub(SIDE_BYTES)
             .max(object.extent.start)..object.base;
         let tail = object.end()..(object.end() + SIDE_BYTES).min(object.extent.end);
-        Self {
+        (!head.is_empty() || !tail.is_empty()).then_some(Self {
             base: object.base,
             size: object.size,
             sides: [head, tail],
@@ -53,9 +55,9 @@ impl Canary {
             written_at: 0,
             since: 0,
             owner: None,
-            born: None,
+            is_in_block: false,
             queued: None,
-        }
+        })
     }
 
     /// Each side's first address and bytes. None is 0x00 or 0xff, the likeliest stray values.
@@ -120,6 +122,8 @@ pub struct Canaries {
     pub written: BTreeMap<u64, Canary>,
     /// The bases of those whose damage has been told.
     told: BTreeSet<u64>,
+    /// By device, the last writes in gpusafe's own stream, until they are known to be done.
+    writes: FxHashMap<i32, Point>,
     /// Where the background scan goes on.
     cursor: u64,
     /// The position after the last launch without exact checks.
@@ -127,45 +131,85 @@ pub struct Canaries {
 }
 
 impl Canaries {
-    pub fn note_written(&mut self, base: u64, position: u64) {
-        if let Some(mut canary) = self.unwritten.remove(&base) {
-            (canary.written_at, canary.since) = (position, position);
-            self.written.insert(base, canary);
-        }
+    /// Notes that `stream` writes `canary` by `point`, before the launches from `position` on.
+    pub fn note_written(
+        &mut self,
+        mut canary: Canary,
+        (point, stream): (Point, StreamInfo),
+        position: u64,
+    ) {
+        canary.queued = Some((point, stream.parent));
+        (canary.written_at, canary.since) = (position, position);
+        self.told.remove(&canary.base);
+        self.written.insert(canary.base, canary);
     }
 }
 
 impl<V: Vmm> Heap<V> {
-    /// Gives `object` a canary, if it has slack.
-    pub(super) fn add_canary(&mut self, object: &Object) -> Option<&mut Canary> {
-        let canary = Canary::of(object);
-        (self.settings.canary_key).filter(|_| canary.sides.iter().any(|side| !side.is_empty()))?;
-        self.canaries.told.remove(&object.base);
-        self.canaries.unwritten.insert(object.base, canary);
-        self.canaries.unwritten.get_mut(&object.base)
+    /// Gives a canary to `object`, which has pages of its own.
+    pub(super) fn add_canary(&mut self, object: &Object) {
+        if let Some(canary) = self.settings.canary_key.and_then(|_| Canary::of(object)) {
+            self.canaries.unwritten.insert(object.base, canary);
+        }
     }
 
-    /// For an unchecked launch at `position`, writes the missing canaries on `device` whose bytes no queued work uses.
+    /// Has `stream` write `canaries`. Gives what it has passed then.
+    pub(super) fn write_in<'a>(
+        &self,
+        stream: StreamInfo,
+        canaries: impl Iterator<Item = &'a Canary>,
+    ) -> Option<(Point, StreamInfo)> {
+        let key = self.settings.canary_key?;
+        let runs = Vec::from_iter(canaries.flat_map(|canary| canary.contents(&key)));
+        let queuing = self.timeline.queue(stream);
+        (self.driver.write_in(stream, &runs)).then(|| (queuing.point(), stream))
+    }
+
+    /// Has the missing canaries on its GPU written before `launch`. The host does not wait for that, since
+    /// gpusafe's stream may share its hardware queue with the program's.
     #[inline]
-    pub(super) fn write_canaries(&mut self, device: i32, position: u64) {
-        let canaries = &mut self.canaries;
-        canaries.suspects_end = canaries.suspects_end.max(position + 1);
-        let Some(key) = self
-            .settings
-            .canary_key
-            .filter(|_| !canaries.unwritten.is_empty())
-        else {
-            return;
-        };
-        let settled = self.timeline.positions().settled();
-        let here = (canaries.unwritten.values())
-            .filter(|canary| canary.device == device && canary.born <= Some(settled));
-        let runs: Vec<_> = here.clone().flat_map(|own| own.contents(&key)).collect();
-        if !runs.is_empty() && self.driver.write(device, &runs) {
-            for base in here.map(|canary| canary.base).collect::<Vec<_>>() {
-                canaries.note_written(base, position);
+    pub(super) fn write_canaries(&mut self, launch: Suspect) {
+        let (device, position) = (launch.gpu.ordinal, launch.point.position - 1);
+        self.canaries.suspects_end = self.canaries.suspects_end.max(position + 1);
+        let is_here = |canary: &Canary| canary.device == device;
+        let here = self.canaries.unwritten.values().filter(|own| is_here(own));
+        if here.clone().next().is_some()
+            && let Some(written) =
+                (self.driver.own_stream(device)).and_then(|own| self.write_in(own, here))
+        {
+            self.canaries.writes.insert(device, written.0);
+            let all = std::mem::take(&mut self.canaries.unwritten).into_iter();
+            let here: BTreeMap<_, _>;
+            (here, self.canaries.unwritten) = all.partition(|(_, own)| is_here(own));
+            for canary in here.into_values() {
+                self.canaries.note_written(canary, written, position);
             }
         }
+        if self.has_queued_writes()
+            && let Some(&point) = self.canaries.writes.get(&device)
+            && !self.timeline.precedes(point, launch.stream.id)
+        {
+            self.timeline.insert_dependency(point, launch.stream);
+        }
+    }
+
+    /// Whether gpusafe's own stream may have canaries yet to write, after asking the driver.
+    #[inline]
+    pub(super) fn has_queued_writes(&mut self) -> bool {
+        if !self.canaries.writes.is_empty() {
+            self.timeline.poll();
+            (self.canaries.writes).retain(|_, point| !self.timeline.has_passed(*point));
+        }
+        !self.canaries.writes.is_empty()
+    }
+
+    /// Whether that of the object at `base` is among those.
+    #[inline]
+    pub(super) fn is_being_written(&self, base: u64) -> bool {
+        let is_queued = |(point, _): (Point, _)| !self.timeline.has_passed(point);
+        !self.canaries.writes.is_empty()
+            && (self.canaries.written.get(&base))
+                .is_some_and(|own| own.queued.is_some_and(is_queued))
     }
 
     /// Tells that the byte at `address` of `canary` has changed, unless another has been told of.
@@ -221,6 +265,7 @@ impl<V: Vmm> Heap<V> {
 
     /// Verifies all canaries on `device`.
     pub fn verify_canaries(&mut self, device: i32) {
+        self.has_queued_writes();
         self.poll();
         let here = self
             .canaries
@@ -245,8 +290,12 @@ impl<V: Vmm> Heap<V> {
 
     /// Verifies the next few canaries, in the background. Those in blocks are too many for that.
     pub fn scan_canaries(&mut self) {
+        // A read would wait for those.
+        if self.has_queued_writes() {
+            return;
+        }
         let rest = self.canaries.written.range(self.canaries.cursor..);
-        let scanned = rest.filter(|(_, canary)| canary.born.is_none());
+        let scanned = rest.filter(|(_, canary)| !canary.is_in_block);
         let next: Vec<u64> = scanned.map(|(&base, _)| base).take(SCAN_STEP).collect();
         self.canaries.cursor = next.get(SCAN_STEP - 1).map_or(0, |last| last + 1);
         self.verify(next, false);
@@ -264,6 +313,7 @@ mod tests {
             extent: 4096..8192,
             ..object
         })
+        .unwrap()
     }
 
     #[test]

@@ -100,14 +100,16 @@ impl<V: Vmm> Heap<V> {
         if object.placed {
             self.credit(&object.source, object.size);
         }
+        self.canaries.unwritten.remove(&object.base);
         let stream = match when {
-            When::Now => {
+            // Its canary may be written through another context than the one that was waited for.
+            When::Now if !self.is_being_written(object.base) => {
                 self.retire(object, None);
                 return self.advance();
             }
             // Another stream may yet have to write its canary, for a launch that only seemed to use it.
             When::InStream(stream) if self.follows_canary(object.base, stream.id) => stream,
-            When::InStream(_) | When::Settled => {
+            When::Now | When::InStream(_) | When::Settled => {
                 return self.defer(
                     After::All(self.timeline.positions().now()),
                     Freed::Object(object),
@@ -180,6 +182,8 @@ impl<V: Vmm> Heap<V> {
 
     /// As [`Heap::advance`], for a program that has just waited. Pools give memory back then.
     pub fn after_wait(&mut self) {
+        // The program's waits say nothing of gpusafe's own stream.
+        self.has_queued_writes();
         if self.objects.read().has_unsettled() {
             self.objects.write().settle();
         }

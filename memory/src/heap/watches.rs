@@ -8,7 +8,7 @@ use gpusafe_stacks::StackId;
 use rustc_hash::FxHashMap;
 
 use super::Heap;
-use super::canaries::{Canaries, Canary, SIDE_BYTES};
+use super::canaries::{Canary, SIDE_BYTES};
 use super::first_seen::FirstSeen;
 use super::free::{After, Freed};
 use crate::driver::{Stream, StreamId, StreamInfo};
@@ -67,30 +67,16 @@ fn has_passed(timeline: &Timeline, position: u64) -> bool {
 }
 
 impl<V: Vmm> Heap<V> {
-    /// Gives a canary to `object`, whose block is reused in the stream of `owner`. That writes it, if the
-    /// block's last user may still be queued.
+    /// Gives a canary to `object`, whose block is reused in the stream of `owner`. That writes it at once.
     pub(super) fn add_block_canary(&mut self, object: &Object, owner: Option<(Gpu, StreamInfo)>) {
-        let (timeline, key) = (self.timeline.clone(), self.settings.canary_key);
-        let now = timeline.positions().now();
-        let Some((canary, key)) = self.add_canary(object).zip(key) else {
+        let Some(mut canary) = self.settings.canary_key.and_then(|_| Canary::of(object)) else {
             return;
         };
-        (canary.owner, canary.born) = (owner, Some(now));
-        if has_passed(&timeline, now) {
-            return;
-        }
-        let runs: Vec<_> = canary.contents(&key).collect();
-        let written = owner.and_then(|(_, stream)| {
-            let queuing = timeline.queue(stream);
-            (self.driver.write_in(stream, &runs)).then(|| (queuing.point(), stream.parent))
-        });
-        match (written, self.canaries.unwritten.get_mut(&object.base)) {
-            (Some(queued), Some(canary)) => {
-                canary.queued = Some(queued);
-                self.canaries.note_written(object.base, now);
-            }
-            _ if self.canaries.suspects_end > 0 => self.may_miss_canary(),
-            _ => {}
+        (canary.owner, canary.is_in_block) = (owner, true);
+        match owner.and_then(|(_, stream)| self.write_in(stream, [&canary].into_iter())) {
+            Some(written) => (self.canaries).note_written(canary, written, written.0.position),
+            None if self.canaries.suspects_end > 0 => self.may_miss_canary(),
+            None => {}
         }
     }
 
@@ -98,8 +84,7 @@ impl<V: Vmm> Heap<V> {
     /// launches may yet change that.
     pub(super) fn read_at_free(&mut self, base: u64, stream: Option<StreamInfo>) {
         let (timeline, suspects_end) = (self.timeline.clone(), self.canaries.suspects_end);
-        let Some(canary) = (self.canaries.written.get(&base)).filter(|own| own.born.is_some())
-        else {
+        let Some(canary) = (self.canaries.written.get(&base)).filter(|own| own.is_in_block) else {
             return;
         };
         if canary.written_at >= suspects_end || has_passed(&timeline, suspects_end) {
@@ -120,8 +105,8 @@ impl<V: Vmm> Heap<V> {
     fn may_miss_canary(&mut self) {
         self.shortfall(
             "an unchecked kernel may write just beside an object unseen",
-            "the GPU is behind, and the object's stream cannot take a copy",
-            "--blocking-launches catches that",
+            "its stream has been destroyed, is being captured, or has too many copies queued",
+            "--alignment 16 leaves less slack",
         );
     }
 
@@ -131,10 +116,7 @@ impl<V: Vmm> Heap<V> {
     }
 
     pub(super) fn disown_canaries(&mut self, has_ended: impl Fn(&StreamInfo) -> bool) {
-        let Canaries {
-            unwritten, written, ..
-        } = &mut self.canaries;
-        for canary in unwritten.values_mut().chain(written.values_mut()) {
+        for canary in self.canaries.written.values_mut() {
             canary.owner.take_if(|(_, owner)| has_ended(owner));
         }
     }
@@ -148,8 +130,7 @@ impl<V: Vmm> Heap<V> {
         kind: (StackId, usize),
         pointers: impl Iterator<Item = u64>,
     ) -> Vec<u64> {
-        let position = launch.point.position - 1;
-        self.write_canaries(launch.gpu.ordinal, position);
+        self.write_canaries(launch);
         if self.settings.canary_key.is_none() || !self.watches.first.pick(kind) {
             return Vec::new();
         }

@@ -70,6 +70,18 @@ fn so_it_is_for_any_launch_in_any_stream() {
 }
 
 #[test]
+fn launches_in_all_streams_come_after_the_canaries_that_the_first_had_written() {
+    let mut rig = Rig::new(TAGS);
+    let base = rig.allocate(1000, None);
+    rig.launch_unchecked(0, 0, &[], Work::Write(base, vec![1]));
+    rig.launch_unchecked(1, 0, &[], Work::Write(base + 1000, vec![1]));
+    while rig.step(1) {}
+    rig.free(base, None);
+    assert_eq!(rig.damages(), [base + 1000]);
+    rig.finish();
+}
+
+#[test]
 fn a_canary_that_a_failed_context_never_wrote_is_no_finding() {
     let mut rig = Rig::new(TAGS);
     let first = rig.allocate(1000, None);

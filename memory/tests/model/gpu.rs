@@ -153,13 +153,8 @@ impl Driver for Gpu {
         true
     }
 
-    fn write(&self, _device: i32, runs: &[(u64, Vec<u8>)]) -> bool {
-        for (start, bytes) in runs {
-            (*start..)
-                .zip(bytes)
-                .for_each(|(at, &byte)| _ = self.swap(at, byte.into()));
-        }
-        true
+    fn own_stream(&self, _device: i32) -> Option<StreamInfo> {
+        Some(stream(crate::STREAMS))
     }
 
     fn read(&self, _device: i32, address: u64, bytes: &mut [u8]) -> bool {

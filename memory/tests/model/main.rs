@@ -232,7 +232,9 @@ impl Rig {
     /// Runs the next work of a stream, if it can. A correct kernel must be neither stopped nor misled.
     fn step(&mut self, number: usize) -> bool {
         let Some(work) = self.gpu.state().pop(stream(number)) else {
-            return false;
+            // gpusafe's own stream runs as late as it can.
+            let is_held = number != STREAMS && self.gpu.state().queued(stream(number)) > 0;
+            return is_held && self.step(STREAMS);
         };
         match work {
             Work::Kernel(used) | Work::Unchecked(used) => {
@@ -254,7 +256,11 @@ impl Rig {
             Work::Store { offset, value } => unsafe {
                 self.tables.add(offset as usize).cast().write(value)
             },
-            Work::Write(start, bytes) => _ = self.gpu.write(0, &[(start, bytes)]),
+            Work::Write(start, bytes) => {
+                (start..)
+                    .zip(bytes)
+                    .for_each(|(at, byte)| _ = self.gpu.swap(at, byte.into()));
+            }
             Work::Copy(to, from) => {
                 (to..)
                     .zip(from)
@@ -275,7 +281,7 @@ impl Rig {
 
     fn synchronize(&mut self) {
         self.timeline.clone().wait_for_context(CONTEXT, || {
-            while (0..STREAMS).filter(|&number| self.step(number)).count() > 0 {}
+            while (0..=STREAMS).filter(|&number| self.step(number)).count() > 0 {}
             true
         });
         self.heap.after_wait();

@@ -61,18 +61,23 @@ pub struct Drain {
 }
 
 impl Context {
-    /// Runs `work` on a stream of gpusafe's own, and waits for it. Neither the program's streams
-    /// nor its captures notice.
-    pub fn aside<T>(&self, work: impl FnOnce(Stream) -> Result<T>) -> Result<T> {
+    /// A stream of gpusafe's own, which neither the program's streams nor its captures notice.
+    pub fn own_stream(&self) -> Result<Stream> {
         const NON_BLOCKING: u32 = 1;
-        let (_entered, _relaxed) = (Entered::new(self.handle)?, Relaxed::new());
         if self.stream.get().is_none() {
-            // CUDA clamps the priority. The highest has hardware queues of its own, so this
-            // stream does not wait behind the program's. One that loses a race dies with the context.
+            let (_entered, _relaxed) = (Entered::new(self.handle)?, Relaxed::new());
+            // CUDA clamps the priority. The highest has hardware queues of its own, unless the user
+            // allows only one. A stream that loses a race dies with the context.
             let made = get(|stream| cuStreamCreateWithPriority(stream, NON_BLOCKING, -100))?;
             let _ = self.stream.set(made);
         }
-        let stream = *self.stream.get().ok_or(Status::INVALID_CONTEXT)?;
+        self.stream.get().copied().ok_or(Status::INVALID_CONTEXT)
+    }
+
+    /// Runs `work` on that stream, and waits for it.
+    pub fn aside<T>(&self, work: impl FnOnce(Stream) -> Result<T>) -> Result<T> {
+        let stream = self.own_stream()?;
+        let (_entered, _relaxed) = (Entered::new(self.handle)?, Relaxed::new());
         let result = work(stream);
         cuStreamSynchronize(stream).and(result)
     }

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use crate::contexts::Context;
 use crate::cuda::Pointers;
 use crate::interpose::{read, slice};
-use crate::modules::{Choice, Details, Entry, Kernel};
+use crate::modules::{Among, Choice, Details, Entry, Kernel};
 
 /// Arguments up to this size need no allocation.
 const INLINE_BYTES: usize = 256;
@@ -29,9 +29,9 @@ impl Shape {
     /// Whether such a launch of `kernel` waits for the program. Where blocks wait for each other, there are several.
     #[inline]
     pub fn waits(self, kernel: &Kernel) -> Waits {
-        match kernel.reads_afresh && self.grid == [1; 3] {
-            true => kernel.waits.max(Waits::Perhaps),
-            false => kernel.waits,
+        match kernel.waits {
+            Waits::Unknown if kernel.reads_afresh && self.grid == [1; 3] => Waits::Perhaps,
+            waits => waits,
         }
     }
 
@@ -131,7 +131,7 @@ impl<'a> Arguments<'a> {
         entry: &Entry,
         context: &Context,
         shape: Shape,
-        (position, meets_unknown): (u64, bool),
+        (position, meets_unknown, among): (u64, bool, Among),
         resolve: &mut dyn FnMut(u64) -> Resolved,
     ) -> Option<Choice> {
         let launch = Launch {
@@ -141,16 +141,11 @@ impl<'a> Arguments<'a> {
             params: &self.packed,
             meets_unknown,
         };
-        entry.choose(
-            context,
-            &launch,
-            Details {
-                cluster_blocks: shape.cluster_blocks,
-                position,
-            },
-            resolve,
-            &mut self.extra,
-        )
+        let details = Details {
+            cluster_blocks: shape.cluster_blocks,
+            position,
+        };
+        entry.choose(context, &launch, (details, among), resolve, &mut self.extra)
     }
 
     /// Gives `submit` the `kernelParams` of the variant that was picked last. CUDA reads only as

@@ -63,7 +63,8 @@ fn launch<F: Copy>(
     };
     let waits = request.shape.waits(kernel);
     if waits >= Waits::Perhaps && request.shape.is_one_warp() {
-        likely_kernels(launches.modules, &context);
+        let allowed = (waits == Waits::Likely).then_some(Waits::Unknown);
+        likely_kernels(launches.modules, &context, allowed);
     }
     let mut queuing = launches.timeline.queue(stream_info);
     queuing.waits(waits);
@@ -74,16 +75,10 @@ fn launch<F: Copy>(
     let read = |layout| unsafe { Arguments::read(layout, request.params, request.extra) };
     let params = entry.params().filter(|_| !request.is_preset);
     let chosen = params.and_then(read).and_then(|mut arguments| {
-        let objects = launches.objects.read();
-        let choice = arguments.choose(
-            &entry,
-            &context,
-            request.shape,
-            (
-                queuing.position(),
-                is_late && kernel.loads_offsets || objects.has_tagged_pools,
-            ),
-            &mut |pointer| {
+        let choice = entry.provide(launches.modules, &context, |among| {
+            let objects = launches.objects.read();
+            let meets_unknown = is_late && kernel.loads_offsets || objects.has_tagged_pools;
+            let mut resolve = |pointer| {
                 let resolved = match objects.resolve(pointer) {
                     resolved if is_late => objects.with_growth(resolved),
                     resolved => resolved,
@@ -97,13 +92,11 @@ fn launch<F: Copy>(
                     pointers.push(pointer);
                 }
                 resolved
-            },
-        )?;
-        drop(objects);
-        Some((
-            arguments,
-            entry.provide(launches.modules, &context, choice)?,
-        ))
+            };
+            let occasion = (queuing.position(), meets_unknown, among);
+            arguments.choose(&entry, &context, request.shape, occasion, &mut resolve)
+        })?;
+        Some((arguments, choice))
     });
     if entry.params().is_none() && !request.is_preset {
         let layout = (kernel.plan.as_ref())

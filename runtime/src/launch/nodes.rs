@@ -1,5 +1,6 @@
 //! The kernel nodes of an executable graph, and the variants that they are given.
 
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -15,7 +16,7 @@ use crate::cuda::{
 };
 use crate::history::{Invocation, PADDING, Pointers};
 use crate::modules::Reads;
-use crate::modules::{Choice, Entry, Kernel, is_device_updatable};
+use crate::modules::{Among, Choice, Entry, Kernel, is_device_updatable};
 use gpusafe_memory::objects::Extents;
 
 /// A kernel node.
@@ -134,11 +135,18 @@ impl KernelNode {
                 // Other graphs' nodes may lie around these, but have padding too.
                 let known =
                     || (allocations.span()).map_or(0..0, |all| all.start - PADDING..all.end);
-                arguments.choose(&entry, &context, shape, (0, true), &mut |pointer| {
-                    let resolved = allocations.resolve(pointer, known);
-                    internal.extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
-                    resolved
-                });
+                arguments.choose(
+                    &entry,
+                    &context,
+                    shape,
+                    (0, true, Among::All),
+                    &mut |pointer| {
+                        let resolved = allocations.resolve(pointer, known);
+                        internal
+                            .extend((resolved != Resolved::Unknown).then_some((pointer, resolved)));
+                        resolved
+                    },
+                );
                 let live = if internal.is_empty() {
                     Vec::new()
                 } else {
@@ -216,41 +224,35 @@ impl KernelNode {
         {
             return;
         }
-        let mut external = Vec::new();
-        let chosen = binding.arguments.choose(
-            &self.entry,
-            &binding.context,
-            binding.shape,
-            (
-                position,
-                self.entry.kernel.loads_offsets || objects.has_tagged_pools,
-            ),
-            &mut |pointer| {
-                binding
-                    .internal
-                    .iter()
-                    .find(|(own, _)| *own == pointer)
-                    .map_or_else(
-                        || {
-                            let resolved = objects.resolve_for_graph(pointer);
-                            external.push((pointer, resolved));
-                            resolved
-                        },
-                        |&(_, resolved)| {
-                            objects.among_nodes(pointer, resolved, |range, own| {
-                                (binding.live.iter())
-                                    .any(|base| *base != own && range.contains(base))
-                            })
-                        },
-                    )
-            },
-        );
         drop(objects);
-        let provide = |choice| (self.entry).provide(launches.modules, &binding.context, choice);
-        let provided = chosen.and_then(provide);
-        // What could not be loaded now is asked for again at the next launch.
-        let variant = |choice: Option<Choice>| choice.map(|choice| choice.variant);
-        binding.external = (variant(provided) == variant(chosen)).then_some(external);
+        let mut external = None;
+        let provided = (self.entry).provide(launches.modules, &binding.context, |among| {
+            let (objects, mut resolutions) = (launches.objects.read(), Vec::new());
+            let is_live = |range: Range<u64>, own| {
+                (binding.live.iter()).any(|base| *base != own && range.contains(base))
+            };
+            let mut resolve = |pointer| {
+                if let Some(&(_, resolved)) = binding.internal.iter().find(|own| own.0 == pointer) {
+                    return objects.among_nodes(pointer, resolved, is_live);
+                }
+                let resolved = objects.resolve_for_graph(pointer);
+                resolutions.push((pointer, resolved));
+                resolved
+            };
+            let meets_unknown = self.entry.kernel.loads_offsets || objects.has_tagged_pools;
+            let (context, occasion) = (&binding.context, (position, meets_unknown, among));
+            let choice = (binding.arguments).choose(
+                &self.entry,
+                context,
+                binding.shape,
+                occasion,
+                &mut resolve,
+            );
+            // What could not be loaded now is asked for again at the next launch.
+            external = (among == Among::All).then_some(resolutions);
+            choice
+        });
+        binding.external = external;
         let context_of = |entry: &Entry| entry.context.is_none().then_some(context.handle);
         let holds_own = self.variant.is_none_or(|choice| choice.function.is_none());
         let set = |function| binding.set(exec, function, context_of(&self.entry));

@@ -7,9 +7,11 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
+use gpusafe_memory::timeline::Waits;
+
 use super::functions::Finder;
-use super::lazy::KernelInstance;
-use super::{Loaded, MODULES, Modules, threads};
+use super::lazy::{Index, KernelInstance};
+use super::{Loaded, MODULES, Modules, Plan, threads};
 use crate::contexts::Context;
 use crate::cuda::driver::cuModuleGetLoadingMode;
 use crate::cuda::{Entered, Function, Relaxed, get};
@@ -128,37 +130,38 @@ fn take<T>(
     taken.iter().filter_map(Weak::upgrade).collect()
 }
 
-/// Gives `instances` the entry that serves any launch.
-fn load_lookups(modules: &Modules, context: &Context, instances: Vec<Arc<KernelInstance>>) {
-    if instances.is_empty() {
+/// Loads each of `entries`, which are compiled side by side.
+fn load(modules: &Modules, context: &Context, entries: Vec<(Arc<KernelInstance>, Index)>) {
+    if entries.is_empty() {
         return;
     }
-    threads::map(instances.clone(), |instance| {
-        (MODULES.get()).inspect(|modules| instance.compile_lookup(modules));
+    threads::map(entries.clone(), |(instance, index)| {
+        (MODULES.get()).inspect(|modules| instance.compile(modules, index));
     });
-    for instance in instances {
-        instance.lookup(modules, context);
+    for (instance, index) in entries {
+        instance.obtain(modules, context, index);
     }
 }
 
-/// Before a kernel that may wait for others: readies those that the program has had loaded, and not launched.
+/// Before a kernel that may wait for others: gives the lookup entry to those that the program has had loaded,
+/// and not launched.
 pub fn preloaded_kernels(modules: &Modules, context: &Context) {
-    let mut instances = take(modules, context, |awaited| &mut awaited.preloaded);
-    instances.retain(|instance| instance.is_awaited());
-    load_lookups(modules, context, instances);
+    let instances = take(modules, context, |awaited| &mut awaited.preloaded).into_iter();
+    let awaited = instances.filter(|instance| instance.is_awaited());
+    load(modules, context, awaited.map(|own| (own, None)).collect());
 }
 
 /// Before work that does little but wait for the program: readies the kernels of the modules that were
-/// launched from last. That is left out unless the GPU is idle, since the program expects no wait.
-pub fn likely_kernels(modules: &Modules, context: &Context) {
+/// launched from last. That is left out behind work that waits more than is `allowed`; without that, behind any.
+pub fn likely_kernels(modules: &Modules, context: &Context, allowed: Option<Waits>) {
     let has_modules = |awaited: &Awaited| !awaited.modules.is_empty();
     if !(modules.handles.read().awaited.get(&context.id)).is_some_and(has_modules)
-        || !modules.timeline.is_idle()
+        || modules.timeline.unfinished() > allowed
     {
         return;
     }
     let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
-    let (mut room, mut instances) = (MAX_AWAITED, Vec::new());
+    let (mut room, mut entries) = (MAX_AWAITED, Vec::new());
     let launched = take(modules, context, |awaited| &mut awaited.modules);
     for loaded in launched.iter().rev() {
         let finder = Finder::of(loaded);
@@ -170,8 +173,12 @@ pub fn likely_kernels(modules: &Modules, context: &Context) {
         for (name, own) in kernels {
             finder.register(modules, loaded.image, &name, own);
             let entry = modules.entry(own).checked(modules, context, None, own);
-            instances.extend(entry.instance.clone());
+            if let (Some(instance), Ok(Plan::Ptx(plan))) = (&entry.instance, &entry.kernel.plan) {
+                // Lookups are less exact while the GPU is behind, as it will be.
+                entries.push((instance.clone(), None));
+                entries.extend((!plan.variants.is_empty()).then(|| (instance.clone(), Some(0))));
+            }
         }
     }
-    load_lookups(modules, context, instances);
+    load(modules, context, entries);
 }

@@ -41,6 +41,13 @@ pub enum Reads {
     Shadow,
 }
 
+/// The variants that a launch chooses among.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Among {
+    All,
+    Loaded,
+}
+
 /// The code that a launch goes to.
 #[derive(Clone, Copy)]
 pub struct Choice {
@@ -49,15 +56,15 @@ pub struct Choice {
     pub proved: bool,
     pub reads: Reads,
     /// Its index among the variants of a plan for PTX.
-    pub variant: Option<usize>,
+    variant: Option<usize>,
 }
 
 impl Choice {
-    fn in_ptx(plan: &KernelPlan, variant: Option<usize>, function: Option<Function>) -> Self {
+    fn in_ptx(plan: &KernelPlan, variant: Option<usize>) -> Self {
         let chosen = variant.map(|index| &plan.variants[index]);
         let uses_table = chosen.map_or(plan.uses_table, |own| own.uses_table);
         Self {
-            function,
+            function: None,
             proved: chosen.is_some_and(|own| own.proved),
             reads: if uses_table {
                 Reads::Shadow
@@ -192,24 +199,27 @@ impl Entry {
         })
     }
 
-    /// Picks the fastest code that is safe for a launch, and fills its appended parameter. It makes no
+    /// Picks the fastest code `among` some that is safe for a launch, and fills its appended parameter. It makes no
     /// call to CUDA, so the choice has its function only after [`Entry::provide`].
     #[inline]
     pub fn choose(
         &self,
         context: &Context,
         launch: &Launch<'_>,
-        details: Details,
+        (details, among): (Details, Among),
         resolve: &mut dyn FnMut(u64) -> Resolved,
         extra: &mut Vec<u8>,
     ) -> Option<Choice> {
         match *self.kernel.plan.as_ref().ok()? {
             Plan::Ptx(plan) => {
-                let variant = plan.prepare(launch, resolve, extra);
+                let is_loaded =
+                    |index| (self.instance.iter()).any(|own| own.is_loaded(Some(index)));
+                let usable = |index| among == Among::All || is_loaded(index);
+                let variant = plan.prepare_among(usable, launch, resolve, extra);
                 if let Some(variant) = variant {
                     plan.number_launch(variant, details.position, extra);
                 }
-                Some(Choice::in_ptx(plan, variant, None))
+                Some(Choice::in_ptx(plan, variant))
             }
             Plan::MachineCode(plan) => {
                 let copy = self.copy.as_ref()?;
@@ -229,15 +239,30 @@ impl Entry {
         }
     }
 
-    /// Compiles and loads what `choice` needs. It may become a slower one.
+    /// Compiles and loads what `choose` picks. If that cannot be done now, it picks again.
     #[inline]
-    pub fn provide(&self, modules: &Modules, context: &Context, choice: Choice) -> Option<Choice> {
-        let (Some(instance), Ok(Plan::Ptx(plan))) = (&self.instance, &self.kernel.plan) else {
-            return Some(choice);
+    pub fn provide(
+        &self,
+        modules: &Modules,
+        context: &Context,
+        mut choose: impl FnMut(Among) -> Option<Choice>,
+    ) -> Option<Choice> {
+        let Some(instance) = &self.instance else {
+            return choose(Among::All);
         };
-        let (variant, function) = instance.function(modules, context, choice.variant)?;
-        let function = Some(function).filter(|&function| function != instance.original);
-        Some(Choice::in_ptx(plan, variant, function))
+        for among in [Among::All, Among::Loaded] {
+            let choice = choose(among)?;
+            if (among == Among::All || instance.is_loaded(choice.variant))
+                && let Some(function) = instance.function(modules, context, choice.variant)
+            {
+                let function = Some(function).filter(|&function| function != instance.original);
+                return Some(Choice { function, ..choice });
+            }
+        }
+        if !instance.has_failed() {
+            modules.not_admitted();
+        }
+        None
     }
 
     /// What a launch of the program's own function counts as.

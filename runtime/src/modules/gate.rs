@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_millis(100);
 /// What a launch waits for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stake {
-    /// It has the lookup entry anyway, and the work before it may be waiting for it.
+    /// It has slower code anyway, and the work before it may be waiting for it.
     Speed,
     /// The checks that it would get on an idle GPU.
     Checks,
@@ -88,7 +88,8 @@ impl Modules {
         let Ok((context, stream)) = self.contexts.stream(stream) else {
             return submit();
         };
-        ahead::likely_kernels(self, &context);
+        // Most host functions wait for nothing, and their call must not.
+        ahead::likely_kernels(self, &context, None);
         let _pass = pass(&context, Waits::Likely);
         let mut queuing = self.timeline.queue(stream);
         queuing.waits(Waits::Likely);

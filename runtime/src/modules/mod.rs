@@ -39,7 +39,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use ahead::{likely_kernels, preloaded_kernels};
 pub use build::halts;
 pub use catalog::Unit;
-pub use entries::{Choice, Entry, Reads};
+pub use entries::{Among, Choice, Entry, Reads};
 pub use gate::{Stake, pass};
 pub use instance::ModuleInstance;
 pub use kernel::{Kernel, Plan};

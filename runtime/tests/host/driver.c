@@ -13,6 +13,7 @@
 #define TEXTURE_ALIGNMENT 14
 #define HOST_POINTERS 91
 #define MPS_ENABLED 133
+#define OWN_STREAM 0x77
 #define CAPACITY (1ull << 30)
 #define SUCCEEDS(name) int name() { return 0; }
 #define GIVES(name, type, value) int name(type *out) { *out = value; return 0; }
@@ -22,7 +23,7 @@ SUCCEEDS(cuDeviceGetUuid_v2) SUCCEEDS(cuThreadExchangeStreamCaptureMode) SUCCEED
 SUCCEEDS(cuMemHostRegister_v2) SUCCEEDS(cuMemHostUnregister) SUCCEEDS(cuMemMap) SUCCEEDS(cuMemUnmap)
 SUCCEEDS(cuMemSetAccess) SUCCEEDS(cuMemRelease) SUCCEEDS(cuCtxDestroy_v2) SUCCEEDS(cuCtxDetach)
 SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuDevicePrimaryCtxReset_v2) SUCCEEDS(cuStreamBeginCapture_v2)
-SUCCEEDS(cuStreamCreateWithPriority) SUCCEEDS(cuStreamSynchronize) SUCCEEDS(cuGraphLaunch)
+GIVES(cuStreamCreateWithPriority, uint64_t, OWN_STREAM) SUCCEEDS(cuStreamSynchronize) SUCCEEDS(cuGraphLaunch)
 SUCCEEDS(cuGraphGetEdges_v2) SUCCEEDS(cuGraphNodeGetType) SUCCEEDS(cuGraphKernelNodeGetParams_v2)
 SUCCEEDS(cuGraphExecKernelNodeSetParams_v2) SUCCEEDS(cuGraphExecChildGraphNodeSetParams) SUCCEEDS(cuGraphExecNodeSetParams)
 GIVES(cuGraphInstantiateWithFlags, uint64_t, 1)
@@ -38,8 +39,9 @@ static int failure(void) { return getenv("FAILED") ? 710 : 0; }
 
 int cuCtxSynchronize(void) { return __atomic_add_fetch(&waits, 1, __ATOMIC_RELAXED), failure(); }
 
-// Any stream seems to be captured.
-int cuStreamIsCapturing(uint64_t stream, int *out) { return failure() ?: (*out = 1, 0); }
+// Any stream of the program's seems to be captured.
+int cuStreamIsCapturing(uint64_t stream, int *out) { return failure() ?: (*out = stream != OWN_STREAM, 0); }
+SUCCEEDS(cuStreamQuery)
 
 int cuDeviceGetAttribute(int *out, int attribute) {
     *out = attribute == TEXTURE_ALIGNMENT ? 512 : attribute == HOST_POINTERS || attribute == MPS_ENABLED && getenv("UNDER_MPS");
@@ -53,7 +55,7 @@ int cuMemAddressReserve(uint64_t *out, uint64_t size, uint64_t alignment, uint64
 }
 
 // A stream's handle is that of its context.
-int cuStreamGetCtx(uint64_t stream, uint64_t *out) { return stream ? *out = stream, 0 : cuCtxGetCurrent(out); }
+int cuStreamGetCtx(uint64_t stream, uint64_t *out) { return stream && stream != OWN_STREAM ? *out = stream, 0 : cuCtxGetCurrent(out); }
 
 int cuStreamGetId(uint64_t stream, uint64_t *out) { return *out = stream + 1, 0; }
 

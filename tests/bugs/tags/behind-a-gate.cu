@@ -15,7 +15,7 @@ void run(bool bug) {
     const long size = 3'000'000;
     int one = 1, *is_wanted = device_copy(&one, 1);
     volatile Signal *signal = new_signal();
-    // The first round loads the kernel's checks.
+    // The first round loads the kernel.
     for (int round : {0, 1}) {
         if (round == 1) hold<<<1, 1>>>(signal);
         char *buffer = busy_buffer(size);

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
+use gpusafe_memory::timeline::Waits;
 use gpusafe_ptx::KernelPlan;
 use parking_lot::Mutex;
 
@@ -20,7 +21,7 @@ use crate::modules::functions::Finder;
 use crate::modules::{Entry, Kernel, Loaded, Plan, Stake, ahead, load, not_loaded, settings};
 
 /// An index into [`KernelPlan::variants`], or none for the entry that looks all bounds up.
-type Index = Option<usize>;
+pub type Index = Option<usize>;
 
 pub struct KernelInstance {
     common: Arc<Common>,
@@ -166,41 +167,49 @@ impl KernelInstance {
         Ok(Planned::new(kernel, plan, recursion))
     }
 
-    /// The function for a launch that has chosen `index`. It is the
-    /// lookup entry if that one cannot be had now. None if the launch must go to the program's own.
+    /// The function for a launch that has chosen `index`, unless that cannot be had now.
     #[inline]
-    pub fn function(
-        &self,
-        modules: &Modules,
-        context: &Context,
-        index: Index,
-    ) -> Option<(Index, Function)> {
-        let planned = self.planned.get()?.as_ref().ok()?;
-        let ready = self.ready(planned, index).map(|function| (index, function));
-        let Some(found) = ready.or_else(|| self.obtain(modules, context, planned, index)) else {
-            self.failure.get().is_none().then(|| modules.not_admitted());
-            return None;
-        };
+    pub fn function(&self, modules: &Modules, context: &Context, index: Index) -> Option<Function> {
+        let function = self.obtain(modules, context, index)?;
         self.was_launched.store(true, Ordering::Relaxed);
-        Some(found)
+        Some(function)
     }
 
-    /// The entry with the original's signature, which serves any launch.
-    pub fn lookup(&self, modules: &Modules, context: &Context) -> Option<Function> {
-        let planned = self.planned(modules).ok()?;
-        let obtain = || Some(self.obtain(modules, context, planned, None)?.1);
-        self.ready(planned, None).or_else(obtain)
+    /// Likewise, for a launch that is yet to come.
+    #[inline]
+    pub fn obtain(&self, modules: &Modules, context: &Context, index: Index) -> Option<Function> {
+        let planned = self.planned.get()?.as_ref().ok()?;
+        self.ready(planned, index).or_else(|| {
+            self.compile_and_load(modules, context, planned, index);
+            self.ready(planned, index)
+        })
+    }
+
+    /// Whether some variant could not be had, for good.
+    pub fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
+    }
+
+    /// Whether the code for `index` needs no loading.
+    pub fn is_loaded(&self, index: Index) -> bool {
+        let planned = self.planned.get().and_then(|planned| planned.as_ref().ok());
+        planned.is_some_and(|planned| {
+            self.is_original(planned, index) || planned.slot(index).loaded.get().is_some()
+        })
+    }
+
+    #[inline]
+    fn is_original(&self, Planned { plan, .. }: &Planned, index: Index) -> bool {
+        match index {
+            Some(index) => self.common.has_original && plan.variants[index].is_original,
+            None => !self.common.has_original || plan.is_original,
+        }
     }
 
     /// The function for `index`, if it needs no loading.
     #[inline]
     fn ready(&self, planned: &Planned, index: Index) -> Option<Function> {
-        let plan = planned.plan;
-        let is_original = match index {
-            Some(index) => self.common.has_original && plan.variants[index].is_original,
-            None => !self.common.has_original || plan.is_original,
-        };
-        if is_original {
+        if self.is_original(planned, index) {
             return Some(self.original);
         }
         let variant = planned.slot(index).loaded.get()?;
@@ -216,10 +225,13 @@ impl KernelInstance {
         Some(variant.function)
     }
 
-    /// Compiles the code for `index`, unless that is loaded or waits to be.
-    fn compile(&self, modules: &Modules, planned: &Planned, index: Index) {
+    /// Compiles the code for `index`, unless that is loaded or waits to be. Any thread may.
+    pub fn compile(&self, modules: &Modules, index: Index) {
+        let Ok(planned) = self.planned(modules) else {
+            return;
+        };
         let slot = planned.slot(index);
-        if self.ready(planned, index).is_some() || slot.waiting.lock().is_some() {
+        if self.is_loaded(index) || slot.waiting.lock().is_some() {
             return;
         }
         let entry = index.map_or(gpusafe_ptx::Entry::Lookup, |index| {
@@ -248,31 +260,25 @@ impl KernelInstance {
         let _ = self.failure.set(why);
     }
 
-    /// Compiles and loads the code for `index`.
     #[cold]
-    fn obtain(
+    fn compile_and_load(
         &self,
         modules: &Modules,
         context: &Context,
         planned: &Planned,
         index: Index,
-    ) -> Option<(Index, Function)> {
-        if self.failure.get().is_none() {
-            self.compile(modules, planned, index);
-        }
-        let (_entered, _relaxed) = (Entered::new(self.context).ok()?, Relaxed::new());
-        let lookup = self.ready(planned, None);
-        let stake = match lookup {
-            Some(_) if !modules.timeline.is_sure_to_end() => Stake::Speed,
-            _ => Stake::Checks,
+    ) {
+        self.compile(modules, index);
+        let has_other = self.is_loaded(None) || index.is_some() && self.is_loaded(Some(0));
+        let stake = match has_other && modules.timeline.unfinished() > Some(Waits::Never) {
+            true => Stake::Speed,
+            false => Stake::Checks,
         };
-        if self.failure.get().is_none() {
+        if !self.has_failed() {
             modules.admit(context, stake, || {
                 self.load(modules, context, planned, index)
             });
         }
-        let own = self.ready(planned, index).map(|function| (index, function));
-        own.or(lookup.map(|function| (None, function)))
     }
 
     /// Loads the code that waits in the slot for `index`. The context is current.
@@ -315,13 +321,6 @@ impl KernelInstance {
     /// Whether its first launch is yet to come.
     pub fn is_awaited(&self) -> bool {
         !self.was_launched.load(Ordering::Relaxed)
-    }
-
-    /// Does the slow part of [`KernelInstance::lookup`], on any thread.
-    pub fn compile_lookup(&self, modules: &Modules) {
-        if let Ok(planned) = self.planned(modules) {
-            self.compile(modules, planned, None);
-        }
     }
 
     fn modules(&self) -> impl Iterator<Item = Image> {

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-pub use instance::KernelInstance;
+pub use instance::{Index, KernelInstance};
 use source::Source;
 
 use super::Entry;
@@ -155,9 +155,8 @@ impl LazyKernel {
         function: Function,
     ) -> Option<Function> {
         let instance = self.in_context(context, own, function)?.instance;
-        let lookup = self
-            .has_original()
-            .then(|| instance.lookup(modules, context))?;
+        (self.has_original() && instance.planned(modules).is_ok()).then_some(())?;
+        let lookup = instance.obtain(modules, context, None);
         lookup.filter(|&lookup| lookup != instance.original)
     }
 
