@@ -117,8 +117,7 @@ impl Captures {
         self.change(|unfinished| unfinished.origins.push(Capture { origin, context }));
     }
 
-    /// Notes that the capture which was begun on `stream` is over, if there was one.
-    pub fn ended(&self, stream: Stream) {
+    fn ended(&self, stream: Stream) {
         self.remove(|origins| {
             // Only once: a refused second begin must not end the first.
             if let Some(index) = origins
@@ -163,6 +162,11 @@ hooks! {
             captures.ended(call.stream(stream));
         }
         status
+    };
+    fn cuStreamDestroy | cuStreamDestroy_v2(stream: Stream) = |captures, call| {
+        captures.ended(stream);
+        captures.timeline.stream_ends(stream);
+        call.forward()
     };
     fn cuStreamIsCapturing | cuStreamIsCapturing_ptsz(stream: Stream, status: Out<u32>) = |_captures, call| {
         // After a stop it seems to succeed, even if the context is gone.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 
-use gpusafe_memory::driver::{Driver, Event, Stream, StreamInfo};
+use gpusafe_memory::driver::{Driver, Event, StreamInfo};
 use gpusafe_mmu::{AddressSpace, DriverError, Gpu};
 
 use crate::contexts::Contexts;
@@ -49,12 +49,7 @@ unsafe extern "C" fn call_boxed(function: *mut c_void) {
 /// Runs `call` in the context of `stream`, unless that is being captured.
 fn outside_capture<T>(stream: StreamInfo, call: impl FnOnce() -> cuda::Result<T>) -> Option<T> {
     let (_entered, _relaxed) = (Entered::new(stream.context).ok()?, Relaxed::new());
-    // That handle means another stream in each thread.
-    let is_own =
-        stream.handle != Stream::PER_THREAD || cuda::stream_id(stream.handle) == Ok(stream.id);
-    (is_own && !cuda::is_capturing(stream.handle))
-        .then(call)?
-        .ok()
+    (!cuda::is_capturing(stream.handle)).then(call)?.ok()
 }
 
 impl Driver for Gpus {

@@ -83,10 +83,12 @@ impl<V: Vmm> Heap<V> {
         };
         let block = self.take_block(gpu, kind, size.next_multiple_of(step), stream)?;
         let guarded = !small && guarded && self.allocator.granularity() == Granularity::Page;
-        (self.place_block(&block, guarded, object, stream)).inspect_err(|_| {
-            let point = stream.map(|stream| self.timeline.queue(stream).point());
-            self.return_block(block.clone(), point);
-        })
+        (self.place_block(&block, guarded, object, stream.map(|stream| stream.id))).inspect_err(
+            |_| {
+                let point = stream.map(|stream| self.timeline.queue(stream).point());
+                self.return_block(block.clone(), point);
+            },
+        )
     }
 
     /// Whether an arena may have room for `request`, which got no pages of its own.
@@ -112,7 +114,7 @@ impl<V: Vmm> Heap<V> {
             placed: true,
             ..object
         };
-        self.add_canary(&object);
+        self.add_canary(&object, false, None);
         let held = self.allocator.statistics().physical_bytes;
         let mut objects = self.objects.write();
         objects.insert(object);

@@ -33,7 +33,8 @@ impl<V: Vmm> Heap<V> {
                 at.stream == launch.stream || self.timeline.precedes(at, launch.stream)
             })
         };
-        let objects = self.objects.read();
+        let mut objects = self.objects.write();
+        objects.lookups_end = objects.lookups_end.max(launch.position);
         let has_unstamped = objects.has_unstamped();
         let lacks_stamp = has_unstamped || (objects.has_listed_frees() && !is_told(self.stamped));
         let mut has_foreign = false;
@@ -47,7 +48,6 @@ impl<V: Vmm> Heap<V> {
         let due = Vec::from_iter(due.take(MAX_ANNOUNCED + 1));
         let has_widened = objects.has_widened();
         drop(objects);
-        self.lookups_end = self.lookups_end.max(launch.position);
         if has_widened {
             self.may_confuse();
         }
@@ -84,7 +84,8 @@ impl<V: Vmm> Heap<V> {
     pub(super) fn mind_lookups(&mut self) {
         let is_confused = |heap: &Self| {
             let settled = heap.timeline.positions().settled();
-            heap.lookups_end > settled && heap.objects.read().succeeded_until > settled
+            let objects = heap.objects.read();
+            objects.lookups_end.min(objects.succeeded_until) > settled
         };
         if is_confused(self) && !self.shortfalls.contains(CONFUSED) {
             self.timeline.poll();

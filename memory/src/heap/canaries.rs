@@ -2,18 +2,18 @@
 //!
 //! Exact checks protect the slack already, so canaries are written only when a kernel without
 //! them is about to run. They are read while kernels run, at free, and when a context ends.
-//! [`super::watches`] has those in blocks.
+//! [`super::watches`] has streams do so where the host cannot.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use gpusafe_mmu::{Gpu, Vmm};
+use gpusafe_mmu::Vmm;
 use rustc_hash::FxHashMap;
 
 use super::free::Freed;
 use super::watches::Suspect;
 use super::{Heap, Notice};
-use crate::driver::{ContextHandle, Driver, StreamInfo};
+use crate::driver::{ContextHandle, Driver, StreamId};
 use crate::objects::Object;
 use crate::timeline::Point;
 
@@ -28,20 +28,27 @@ pub struct Canary {
     size: u64,
     pub sides: [Range<u64>; 2],
     pub device: i32,
-    /// Its GPU, and the stream in whose order its bytes are reused, if that is known.
-    pub owner: Option<(Gpu, StreamInfo)>,
-    pub is_in_block: bool,
+    /// The stream in whose order its bytes are reused, if that is known.
+    pub owner: Option<StreamId>,
+    /// If it lies in a block, the work before this position may use its bytes for an earlier object.
+    pub born: Option<u64>,
     /// The last work with which a stream writes or reads it, and the context of that.
     pub queued: Option<(Point, ContextHandle)>,
+    /// Its write, if that is in gpusafe's own stream.
+    write: Option<Point>,
+    /// Around how many launches its owner has read it.
+    pub watched: u32,
+    /// The last that was given its object, and behind which none did.
+    pub unwatched: Option<Point>,
     /// The position at which it was written.
-    pub written_at: u64,
+    written_at: u64,
     /// The launches before this position were done when it was last seen whole.
     since: u64,
 }
 
 impl Canary {
     /// None if `object` has no slack.
-    pub fn of(object: &Object) -> Option<Self> {
+    fn of(object: &Object) -> Option<Self> {
         let head = object
             .base
             .saturating_sub(SIDE_BYTES)
@@ -55,7 +62,10 @@ impl Canary {
             written_at: 0,
             since: 0,
             owner: None,
-            is_in_block: false,
+            born: None,
+            write: None,
+            watched: 0,
+            unwatched: None,
             queued: None,
         })
     }
@@ -124,65 +134,61 @@ pub struct Canaries {
     told: BTreeSet<u64>,
     /// By device, the last writes in gpusafe's own stream, until they are known to be done.
     writes: FxHashMap<i32, Point>,
+    /// Some have lain in blocks.
+    pub has_blocks: bool,
     /// Where the background scan goes on.
     cursor: u64,
     /// The position after the last launch without exact checks.
-    pub suspects_end: u64,
+    suspects_end: u64,
 }
 
 impl Canaries {
-    /// Notes that `stream` writes `canary` by `point`, before the launches from `position` on.
-    pub fn note_written(
-        &mut self,
-        mut canary: Canary,
-        (point, stream): (Point, StreamInfo),
-        position: u64,
-    ) {
-        canary.queued = Some((point, stream.parent));
+    pub fn note_written(&mut self, base: u64, position: u64) -> Option<&mut Canary> {
+        let mut canary = self.unwritten.remove(&base)?;
         (canary.written_at, canary.since) = (position, position);
-        self.told.remove(&canary.base);
-        self.written.insert(canary.base, canary);
+        self.written.insert(base, canary);
+        self.written.get_mut(&base)
     }
 }
 
 impl<V: Vmm> Heap<V> {
-    /// Gives a canary to `object`, which has pages of its own.
-    pub(super) fn add_canary(&mut self, object: &Object) {
-        if let Some(canary) = self.settings.canary_key.and_then(|_| Canary::of(object)) {
-            self.canaries.unwritten.insert(object.base, canary);
+    /// Gives `object` a canary. If it has a block, `owner` is the stream in which that is reused.
+    pub(super) fn add_canary(&mut self, object: &Object, has_block: bool, owner: Option<StreamId>) {
+        let Some(mut canary) = self.settings.canary_key.and_then(|_| Canary::of(object)) else {
+            return;
+        };
+        let positions = self.timeline.positions();
+        (canary.owner, canary.born) = (owner, has_block.then(|| positions.now()));
+        if canary.born > Some(positions.settled()) {
+            self.timeline.poll();
         }
+        self.canaries.has_blocks |= has_block;
+        self.canaries.told.remove(&object.base);
+        self.canaries.unwritten.insert(object.base, canary);
     }
 
-    /// Has `stream` write `canaries`. Gives what it has passed then.
-    pub(super) fn write_in<'a>(
-        &self,
-        stream: StreamInfo,
-        canaries: impl Iterator<Item = &'a Canary>,
-    ) -> Option<(Point, StreamInfo)> {
-        let key = self.settings.canary_key?;
-        let runs = Vec::from_iter(canaries.flat_map(|canary| canary.contents(&key)));
-        let queuing = self.timeline.queue(stream);
-        (self.driver.write_in(stream, &runs)).then(|| (queuing.point(), stream))
-    }
-
-    /// Has the missing canaries on its GPU written before `launch`. The host does not wait for that, since
-    /// gpusafe's stream may share its hardware queue with the program's.
+    /// Has the missing canaries on its GPU written before `launch`, if no queued work uses their bytes. The host
+    /// does not wait for that, since gpusafe's stream may share its hardware queue with the program's.
     #[inline]
     pub(super) fn write_canaries(&mut self, launch: Suspect) {
         let (device, position) = (launch.gpu.ordinal, launch.point.position - 1);
         self.canaries.suspects_end = self.canaries.suspects_end.max(position + 1);
-        let is_here = |canary: &Canary| canary.device == device;
-        let here = self.canaries.unwritten.values().filter(|own| is_here(own));
-        if here.clone().next().is_some()
-            && let Some(written) =
-                (self.driver.own_stream(device)).and_then(|own| self.write_in(own, here))
+        let settled = self.timeline.positions().settled();
+        let here = (self.canaries.unwritten.values())
+            .filter(|canary| canary.device == device && canary.born <= Some(settled));
+        if let Some(key) = here.clone().next().and(self.settings.canary_key)
+            && let Some(stream) = self.driver.own_stream(device)
         {
-            self.canaries.writes.insert(device, written.0);
-            let all = std::mem::take(&mut self.canaries.unwritten).into_iter();
-            let here: BTreeMap<_, _>;
-            (here, self.canaries.unwritten) = all.partition(|(_, own)| is_here(own));
-            for canary in here.into_values() {
-                self.canaries.note_written(canary, written, position);
+            let runs = Vec::from_iter(here.clone().flat_map(|own| own.contents(&key)));
+            let queuing = self.timeline.queue(stream);
+            if self.driver.write_in(stream, &runs) {
+                self.canaries.writes.insert(device, queuing.point());
+                for base in Vec::from_iter(here.map(|canary| canary.base)) {
+                    if let Some(canary) = self.canaries.note_written(base, position) {
+                        canary.write = Some(queuing.point());
+                        canary.queued = Some((queuing.point(), stream.parent));
+                    }
+                }
             }
         }
         if self.has_queued_writes()
@@ -203,13 +209,17 @@ impl<V: Vmm> Heap<V> {
         !self.canaries.writes.is_empty()
     }
 
-    /// Whether that of the object at `base` is among those.
+    /// Whether a read would not stand behind those.
+    pub(super) fn can_read(&self) -> bool {
+        (self.canaries.writes.values()).all(|&write| self.timeline.has_passed(write))
+    }
+
+    /// Whether that of the object at `base` may be among those.
     #[inline]
     pub(super) fn is_being_written(&self, base: u64) -> bool {
-        let is_queued = |(point, _): (Point, _)| !self.timeline.has_passed(point);
         !self.canaries.writes.is_empty()
-            && (self.canaries.written.get(&base))
-                .is_some_and(|own| own.queued.is_some_and(is_queued))
+            && (self.canaries.written.get(&base).and_then(|own| own.write))
+                .is_some_and(|write| !self.timeline.has_passed(write))
     }
 
     /// Tells that the byte at `address` of `canary` has changed, unless another has been told of.
@@ -227,6 +237,9 @@ impl<V: Vmm> Heap<V> {
     /// Reads the written canaries at `bases` that some launch may have changed.
     /// The `last` reading does not rely on the earlier ones.
     fn verify(&mut self, bases: impl IntoIterator<Item = u64>, last: bool) {
+        if self.has_queued_writes() && !self.timeline.await_work(|| self.can_read()) {
+            return;
+        }
         let settled = self.timeline.positions().settled();
         for base in bases {
             let canary = self.canaries.written.get_mut(&base);
@@ -258,6 +271,7 @@ impl<V: Vmm> Heap<V> {
         if self.canaries.unwritten.remove(&base).is_none()
             && self.canaries.written.contains_key(&base)
         {
+            self.mind_unwatched(base);
             self.verify([base], true);
             self.canaries.written.remove(&base);
         }
@@ -265,8 +279,12 @@ impl<V: Vmm> Heap<V> {
 
     /// Verifies all canaries on `device`.
     pub fn verify_canaries(&mut self, device: i32) {
-        self.has_queued_writes();
+        self.timeline.poll();
         self.poll();
+        // Those that are done outlast the context that they were made in.
+        for canary in self.canaries.written.values_mut() {
+            (canary.queued).take_if(|(point, _)| self.timeline.has_passed(*point));
+        }
         let here = self
             .canaries
             .written
@@ -277,7 +295,6 @@ impl<V: Vmm> Heap<V> {
 
     /// Forgets what the streams of `context` were to do with canaries, since after a fault they never did.
     pub(super) fn drop_canaries_of(&mut self, context: ContextHandle) {
-        self.disown_canaries(|owner| owner.parent == context || owner.context == context);
         let is_lost = |canary: &Canary| canary.queued.is_some_and(|(_, own)| own == context);
         self.canaries.written.retain(|_, canary| !is_lost(canary));
         for pending in std::mem::take(&mut self.pending) {
@@ -290,12 +307,11 @@ impl<V: Vmm> Heap<V> {
 
     /// Verifies the next few canaries, in the background. Those in blocks are too many for that.
     pub fn scan_canaries(&mut self) {
-        // A read would wait for those.
         if self.has_queued_writes() {
             return;
         }
         let rest = self.canaries.written.range(self.canaries.cursor..);
-        let scanned = rest.filter(|(_, canary)| !canary.is_in_block);
+        let scanned = rest.filter(|(_, canary)| canary.born.is_none());
         let next: Vec<u64> = scanned.map(|(&base, _)| base).take(SCAN_STEP).collect();
         self.canaries.cursor = next.get(SCAN_STEP - 1).map_or(0, |last| last + 1);
         self.verify(next, false);

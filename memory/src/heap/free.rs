@@ -116,7 +116,6 @@ impl<V: Vmm> Heap<V> {
                 );
             }
         };
-        self.read_at_free(object.base, Some(stream));
         let timeline = self.timeline.clone();
         let mut queuing = timeline.queue(stream);
         let point = queuing.point();
@@ -159,7 +158,9 @@ impl<V: Vmm> Heap<V> {
             After::Stream(point) => self.timeline.has_passed(point),
             After::All(position) => position <= self.timeline.positions().settled(),
         };
-        is_unused && (pending.announced).is_none_or(|launch| self.timeline.has_passed(launch))
+        is_unused
+            && (!matches!(pending.freed, Freed::Reading(_)) || self.can_read())
+            && (pending.announced).is_none_or(|launch| self.timeline.has_passed(launch))
     }
 
     /// Finishes the frees that the timeline is known to have passed.

@@ -8,7 +8,7 @@ use gpusafe_uapi::address::PAGE_BYTES;
 
 use super::free::{After, Freed};
 use super::{BLOCK_BYTES, Heap, LARGEST_SMALL};
-use crate::driver::StreamInfo;
+use crate::driver::StreamId;
 use crate::objects::{Object, State};
 
 /// A view is not used again until so many more have become idle.
@@ -104,7 +104,7 @@ impl<V: Vmm> Heap<V> {
         &mut self,
         block: &Range<u64>,
         object: Object,
-        stream: Option<StreamInfo>,
+        stream: Option<StreamId>,
     ) -> Result<(View, u64), Error> {
         let key = (block.start, object.size);
         if let Some(known) = self
@@ -155,8 +155,7 @@ impl<V: Vmm> Heap<V> {
         if object.permanent {
             self.idle_views.permanent.insert(key, placed.clone());
         } else {
-            let gpu = self.pieces_of(&pages).first().map(|(_, piece)| piece.gpu);
-            self.add_block_canary(&object, gpu.zip(stream));
+            self.add_canary(&object, true, stream);
         }
         self.objects.write().insert(object);
         Ok(placed)

@@ -12,7 +12,7 @@ use super::arena::is_in_arena;
 use super::free::{After, Freed};
 use super::guards::View;
 use super::{BLOCK_BYTES, Heap};
-use crate::driver::StreamInfo;
+use crate::driver::StreamId;
 use crate::objects::{Framework, Object, Source, State};
 use crate::timeline::Point;
 
@@ -39,7 +39,7 @@ pub struct Borrower {
     /// It may belong to a graph's pool, and so be used by replays long after its free.
     pub permanent: bool,
     /// The stream in whose order the framework reuses the block.
-    pub stream: Option<StreamInfo>,
+    pub stream: Option<StreamId>,
 }
 
 /// The block of a live object.
@@ -118,7 +118,7 @@ impl<V: Vmm> Heap<V> {
             self.end_graphed(&block);
         }
         if let Some(stream) = stream {
-            let (stream, position) = (stream.id, self.timeline.positions().now());
+            let position = self.timeline.positions().now();
             self.hasten_views(&block, || After::Stream(Point { stream, position }));
             self.advance();
         }
@@ -163,7 +163,7 @@ impl<V: Vmm> Heap<V> {
         block: &Range<u64>,
         guarded: bool,
         object: Object,
-        stream: Option<StreamInfo>,
+        stream: Option<StreamId>,
     ) -> Result<u64, Error> {
         let home = (self.segment_of(block)).or_else(|| self.adopt_segment(block));
         let home = home.ok_or(Error::Unplaceable("their memory is from another allocator"))?;
@@ -254,7 +254,10 @@ impl<V: Vmm> Heap<V> {
     }
 
     fn free_guarded(&mut self, address: u64, view: View, stack: StackId) {
-        self.read_at_free(address, None);
+        // The framework may hand the block to any stream. Only with one hardware queue is this more than a moment.
+        if self.is_being_written(address) {
+            self.timeline.await_work(|| !self.is_being_written(address));
+        }
         self.remove_canary(address);
         let mut objects = self.objects.write();
         objects.end(address, State::Freed(stack));

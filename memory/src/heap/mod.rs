@@ -96,8 +96,6 @@ pub struct Heap<V> {
     pending: VecDeque<free::Pending>,
     /// The last launch before which a stream passes a stamp.
     stamped: Option<Point>,
-    /// The position after the last launch with lookups.
-    lookups_end: u64,
     quarantine: free::Quarantine,
     /// Objects of CUDA's that have left the quarantine.
     releases: Vec<Object>,
@@ -139,7 +137,6 @@ impl<V: Vmm> Heap<V> {
             idle_views: guards::IdleViews::default(),
             pending: VecDeque::new(),
             stamped: None,
-            lookups_end: 0,
             quarantine: free::Quarantine::default(),
             releases: Vec::new(),
             pools: FxHashMap::default(),

@@ -1,4 +1,4 @@
-//! Has streams write and read the canaries in blocks.
+//! Writes and reads canaries in a launch's own stream, right before and behind it.
 //!
 //! A block that is reused in stream order may have its last user queued when its object is made, and
 //! its next one when that is freed. The host alone then never finds a moment for the canary.
@@ -11,15 +11,19 @@ use super::Heap;
 use super::canaries::{Canary, SIDE_BYTES};
 use super::first_seen::FirstSeen;
 use super::free::{After, Freed};
-use crate::driver::{Stream, StreamId, StreamInfo};
+use crate::driver::{StreamId, StreamInfo};
 use crate::objects::Object;
-use crate::timeline::{Point, Timeline};
+use crate::timeline::Point;
 
 const SLOT_BYTES: u64 = 2 * SIDE_BYTES;
 /// More than the copies that CUDA's queues hold.
 const SLOTS: u64 = 1024;
+/// Where few objects have canaries, each is read behind so many launches. One that is given to more lives
+/// long, and is seldom freed while they are queued.
+const MAX_WATCHED: u32 = 16;
+const UNSEEN: &str = "an unchecked kernel may write just beside an object unseen";
 
-/// An unchecked launch, or a copy behind one.
+/// An unchecked launch.
 #[derive(Clone, Copy, Debug)]
 pub struct Suspect {
     /// Its GPU.
@@ -58,138 +62,146 @@ impl Default for Watches {
     }
 }
 
-/// Whether all work before `position` is done, after asking the driver if need be.
-fn has_passed(timeline: &Timeline, position: u64) -> bool {
-    if position > timeline.positions().settled() {
-        timeline.poll();
-    }
-    position <= timeline.positions().settled()
-}
-
 impl<V: Vmm> Heap<V> {
-    /// Gives a canary to `object`, whose block is reused in the stream of `owner`. That writes it at once.
-    pub(super) fn add_block_canary(&mut self, object: &Object, owner: Option<(Gpu, StreamInfo)>) {
-        let Some(mut canary) = self.settings.canary_key.and_then(|_| Canary::of(object)) else {
-            return;
-        };
-        (canary.owner, canary.is_in_block) = (owner, true);
-        match owner.and_then(|(_, stream)| self.write_in(stream, [&canary].into_iter())) {
-            Some(written) => (self.canaries).note_written(canary, written, written.0.position),
-            None if self.canaries.suspects_end > 0 => self.may_miss_canary(),
-            None => {}
-        }
-    }
-
-    /// Has `stream`, or else its owner, copy away the canary of a block that is being freed, if queued
-    /// launches may yet change that.
-    pub(super) fn read_at_free(&mut self, base: u64, stream: Option<StreamInfo>) {
-        let (timeline, suspects_end) = (self.timeline.clone(), self.canaries.suspects_end);
-        let Some(canary) = (self.canaries.written.get(&base)).filter(|own| own.is_in_block) else {
-            return;
-        };
-        if canary.written_at >= suspects_end || has_passed(&timeline, suspects_end) {
-            return;
-        }
-        let read = canary.owner.and_then(|(gpu, owner)| {
-            let stream = stream.unwrap_or(owner);
-            let queuing = timeline.queue(stream);
-            let point = queuing.point();
-            self.read_in(Suspect { gpu, stream, point }, base)
-        });
-        match read {
-            Some(()) => _ = self.canaries.written.remove(&base),
-            None => self.may_miss_canary(),
-        }
-    }
-
-    fn may_miss_canary(&mut self) {
-        self.shortfall(
-            "an unchecked kernel may write just beside an object unseen",
-            "its stream has been destroyed, is being captured, or has too many copies queued",
-            "--alignment 16 leaves less slack",
-        );
-    }
-
-    /// Notes that the program is about to destroy `stream`.
-    pub fn stream_ends(&mut self, stream: Stream) {
-        self.disown_canaries(|owner| owner.handle == stream);
-    }
-
-    pub(super) fn disown_canaries(&mut self, has_ended: impl Fn(&StreamInfo) -> bool) {
-        for canary in self.canaries.written.values_mut() {
-            canary.owner.take_if(|(_, owner)| has_ended(owner));
-        }
-    }
-
-    /// Writes the missing canaries for `launch`. If it is among the first, or the first of its `kind`, gives
-    /// the bases of those at `pointers`, for [`Heap::read_behind`].
+    /// Has the missing canaries written for `launch`, by its own stream where gpusafe's cannot. Gives the bases of those at
+    /// `pointers` for [`Heap::read_behind`], if it is among the first, or the first of its `kind`. Unless its `operands_fit`,
+    /// it also gives those that few launches have had.
     #[inline]
     pub fn before_unchecked_launch(
         &mut self,
         launch: Suspect,
         kind: (StackId, usize),
-        pointers: impl Iterator<Item = u64>,
+        (pointers, operands_fit): (impl Iterator<Item = u64>, bool),
     ) -> Vec<u64> {
         self.write_canaries(launch);
-        if self.settings.canary_key.is_none() || !self.watches.first.pick(kind) {
+        let Some(key) = self.settings.canary_key else {
+            return Vec::new();
+        };
+        let is_picked = self.watches.first.pick(kind);
+        let most = if self.settings.tags { MAX_WATCHED } else { 0 };
+        let is_moot = operands_fit || most == 0 && self.shortfalls.contains(UNSEEN);
+        if !self.canaries.has_blocks || !is_picked && is_moot {
             return Vec::new();
         }
         let objects = self.objects.read();
-        let owners = pointers.filter_map(|pointer| objects.owner(pointer));
+        let owners = pointers
+            .filter(|&at| !objects.is_tagged(at))
+            .filter_map(|at| objects.owner(at));
         let live = owners.filter(|object| object.is_live());
         let mut bases = Vec::from_iter(live.map(|object| object.base));
+        drop(objects);
         bases.sort_unstable();
         bases.dedup();
         // A word may be one that the kernel ignores. Only the block's own stream is sure to come
         // after its last user and before its next.
-        let is_own =
-            |canary: &&mut Canary| (canary.owner).is_some_and(|own| own.1.id == launch.stream.id);
-        let queued = Some((launch.point, launch.stream.parent));
-        bases.retain(|base| {
-            let canary = self.canaries.written.get_mut(base).filter(is_own);
-            canary.map(|canary| canary.queued = queued).is_some()
+        let is_watched = |canary: &Canary| {
+            canary.owner == Some(launch.stream.id) && (is_picked || canary.watched < most)
+        };
+        let (canaries, mut lacks_one) = (&mut self.canaries, false);
+        bases.retain(|&base| {
+            if let Some(canary) = canaries
+                .unwritten
+                .get(&base)
+                .filter(|own| own.born.is_some())
+            {
+                let runs: Vec<_> = canary.contents(&key).collect();
+                if is_watched(canary) && self.driver.write_in(launch.stream, &runs) {
+                    canaries.note_written(base, launch.point.position - 1);
+                } else {
+                    lacks_one = true;
+                }
+            }
+            let Some(canary) = canaries
+                .written
+                .get_mut(&base)
+                .filter(|own| own.born.is_some())
+            else {
+                return false;
+            };
+            let is_watched = is_watched(canary);
+            if is_watched {
+                canary.queued = Some((launch.point, launch.stream.parent));
+                canary.watched += 1;
+            } else if !operands_fit {
+                canary.unwatched = Some(launch.point);
+            }
+            is_watched
         });
+        if lacks_one && !operands_fit {
+            self.may_miss_write();
+        }
         bases
+    }
+
+    /// Tells the user if the canary at `base` is about to go before a launch that may change it has run.
+    pub(super) fn mind_unwatched(&mut self, base: u64) {
+        if let Some(launch) = self
+            .canaries
+            .written
+            .get(&base)
+            .and_then(|own| own.unwatched)
+            && !self.timeline.has_passed(launch)
+        {
+            self.timeline.poll();
+            if !self.timeline.has_passed(launch) {
+                self.may_miss_write();
+            }
+        }
+    }
+
+    fn may_miss_write(&mut self) {
+        self.shortfall(
+            UNSEEN,
+            "its memory is reused before the GPU catches up",
+            "--blocking-launches catches that",
+        );
     }
 
     /// Has the stream of `launch` copy the canaries at `bases`. They are judged when the launch is done.
     #[cold]
     pub fn read_behind(&mut self, launch: Suspect, bases: Vec<u64>) {
         for base in bases {
-            // If this fails, the canary is still read at its object's free.
-            self.read_in(launch, base);
+            let canary = self.canaries.written.get(&base).cloned();
+            let object = self.objects.read().at(base).cloned();
+            let Some((canary, object)) = canary.zip(object) else {
+                continue;
+            };
+            // Without memory for it, the canary is still read at its object's free.
+            let Some(slot) = self.take_slot(launch.gpu) else {
+                let canary = self.canaries.written.get_mut(&base);
+                canary
+                    .into_iter()
+                    .for_each(|own| own.unwatched = Some(launch.point));
+                continue;
+            };
+            let mut sides = canary.sides.iter().zip([slot, slot + SIDE_BYTES]);
+            let is_queued = sides.all(|(side, to)| {
+                side.is_empty() || self.driver.copy_in(launch.stream, to, side.clone())
+            });
+            let reading = Reading {
+                canary,
+                object,
+                slot,
+            };
+            if is_queued {
+                self.defer(After::Stream(launch.point), Freed::Reading(reading.into()));
+            } else {
+                self.return_slot(&reading);
+            }
         }
     }
 
-    fn read_in(&mut self, work: Suspect, base: u64) -> Option<()> {
-        let mut canary = self.canaries.written.get(&base)?.clone();
-        canary.queued = Some((work.point, work.stream.parent));
-        let object = self.objects.read().at(base)?.clone();
-        let slot = self.take_slot(work.gpu)?;
-        let mut sides = canary.sides.iter().zip([slot, slot + SIDE_BYTES]);
-        let is_queued = sides.all(|(side, to)| {
-            side.is_empty() || self.driver.copy_in(work.stream, to, side.clone())
-        });
-        let reading = Reading {
-            canary,
-            object,
-            slot,
-        };
-        if !is_queued {
-            self.return_slot(&reading);
-            return None;
-        }
-        self.defer(After::Stream(work.point), Freed::Reading(reading.into()));
-        Some(())
-    }
-
-    /// Forgets the canary at `base`, whose bytes are another's or unmapped after `work`. True if the stream
-    /// of that first copies it away.
-    pub(super) fn read_last(&mut self, work: Suspect, base: u64) -> bool {
-        let is_queued = self.read_in(work, base).is_some();
+    /// Forgets the canary at `base`, which the stream of `launch` is about to unmap. True if that stream
+    /// first copies it away.
+    pub(super) fn read_last(&mut self, launch: Suspect, base: u64) -> bool {
         self.canaries.unwritten.remove(&base);
+        let Some(canary) = self.canaries.written.get_mut(&base) else {
+            return false;
+        };
+        canary.queued = Some((launch.point, launch.stream.parent));
+        self.read_behind(launch, vec![base]);
         self.canaries.written.remove(&base);
-        is_queued
+        true
     }
 
     /// Judges a copy that has been made.

@@ -66,7 +66,9 @@ pub struct Registry {
     pub(super) unpruned: Vec<u64>,
     /// The bases of the objects with a slot whose entry is wider than they are.
     pub(super) widened: FxHashSet<u64>,
-    /// Queued work before this position may use a freed object whose entry has gone to a later one.
+    /// The position after the last launch with lookups.
+    pub(crate) lookups_end: u64,
+    /// Such a launch before this position may use a freed object whose entry has gone to a later one.
     pub(crate) succeeded_until: u64,
     /// A freed one stays while its addresses are held back.
     pub(super) foreign: Extents,
@@ -107,6 +109,7 @@ impl Registry {
             unmapped_records: 0,
             unpruned: Vec::new(),
             widened: FxHashSet::default(),
+            lookups_end: 0,
             succeeded_until: 0,
             foreign: Extents::default(),
             former: Former::default(),
@@ -206,7 +209,6 @@ impl Registry {
         if position > self.positions.settled() {
             let old = self.tables.slot(base);
             (base, end) = (base.min(old.base), end.max(old.base + old.size));
-            self.succeeded_until = self.succeeded_until.max(position);
             if (base, end) != (object.base, object.end()) {
                 self.widened.insert(object.base);
             }
@@ -221,6 +223,9 @@ impl Registry {
         if let Some(slot) = self.slot(base)
             && let Some(Slot::Object(old)) = self.occupy(slot, Slot::Object(object))
         {
+            if old.born < self.lookups_end {
+                self.succeeded_until = self.succeeded_until.max(old.died);
+            }
             self.former.remember(old);
         }
     }

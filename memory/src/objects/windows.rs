@@ -219,7 +219,10 @@ impl Registry {
                 (object.base, object.size, object.permanent) = (base, end - base, true);
                 merged += 1;
             }
-            if other.base < extent.end && extent.start < other.extent.end {
+            if other.born < self.lookups_end
+                && other.base < extent.end
+                && extent.start < other.extent.end
+            {
                 self.succeeded_until = self.succeeded_until.max(other.died);
             }
             displaced.push(other.base);

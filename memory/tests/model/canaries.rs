@@ -3,6 +3,7 @@
 use crate::framework::Framework;
 use crate::gpu::{CONTEXT, Work};
 use crate::page_tables::MIB;
+use crate::unmapping::warnings;
 use crate::{GUARDS, Rig, TAGS};
 use gpusafe_memory::objects::State;
 
@@ -39,7 +40,7 @@ fn an_overrun_is_found_once_however_far_the_host_is_ahead() {
 }
 
 #[test]
-fn so_it_is_for_any_launch_in_any_stream() {
+fn so_it_is_after_many_launches_or_else_the_user_is_told() {
     for (is_tensor, other) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
         let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
         for _ in 0..300 {
@@ -55,7 +56,7 @@ fn so_it_is_for_any_launch_in_any_stream() {
             let last = if round == 2 { end } else { end - 1 };
             expected.extend((last == end).then_some(end));
             rig.order(0, other);
-            rig.launch_unchecked(other, 0, &[], Work::Write(last, vec![1]));
+            rig.launch_unchecked(other, 0, &[base], Work::Write(last, vec![1]));
             rig.order(other, 0);
             match is_tensor {
                 true => torch.free(&mut rig, base),
@@ -63,7 +64,11 @@ fn so_it_is_for_any_launch_in_any_stream() {
             }
         }
         rig.synchronize();
-        assert_eq!(rig.damages(), expected, "{is_tensor} {other}");
+        if other == 0 {
+            assert_eq!(rig.damages(), expected, "{is_tensor}");
+        } else {
+            assert_eq!(warnings(&mut rig), 1, "{is_tensor}");
+        }
         torch.empty(&mut rig);
         rig.finish();
     }
@@ -93,4 +98,36 @@ fn a_canary_that_a_failed_context_never_wrote_is_no_finding() {
         .context_ended(CONTEXT, State::Destroyed(Default::default()));
     rig.heap.verify_canaries(0);
     assert!(rig.damages().is_empty());
+}
+
+#[test]
+fn one_that_was_written_outlasts_the_context() {
+    let mut rig = Rig::new(TAGS);
+    let base = rig.allocate(1000, Some(0));
+    rig.launch_unchecked(0, 0, &[], Work::Write(base, vec![1]));
+    rig.synchronize();
+    rig.heap.verify_canaries(0);
+    rig.timeline.context_ended(CONTEXT);
+    (rig.heap).context_ended(CONTEXT, State::Destroyed(Default::default()));
+    rig.launch_unchecked(0, 0, &[], Work::Write(base + 1000, vec![1]));
+    rig.free(base, None);
+    assert_eq!(rig.damages(), [base + 1000]);
+}
+
+#[test]
+fn a_stream_that_was_not_given_a_tensor_leaves_its_block_alone() {
+    for is_behind in [true, false] {
+        let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
+        let other = rig.allocate(4096, None);
+        is_behind.then(|| rig.touch(0, other, 4096));
+        let first = torch.allocate(&mut rig, 1000);
+        rig.launch_unchecked(0, 0, &[other], Work::Write(other, vec![1]));
+        torch.free(&mut rig, first);
+        let next = torch.allocate(&mut rig, 16384);
+        rig.launch_unchecked(1, 0, &[], Work::Write(next, vec![1; 16384]));
+        while rig.step(1) {}
+        rig.synchronize();
+        assert!((next..next + 16384).all(|at| rig.gpu.load(at) == 1));
+        assert!(rig.damages().is_empty());
+    }
 }

@@ -63,6 +63,8 @@ pub struct State {
     stamps: HashMap<(u64, u64), u64>,
     pub functions: Vec<Option<Box<dyn FnOnce() + Send>>>,
     pub table_bytes: u64,
+    /// How often gpusafe has asked about its own stream.
+    questions: u32,
     /// Streams are being captured, and so take no events.
     pub is_capturing: bool,
 }
@@ -102,6 +104,12 @@ impl Gpu {
         self.state().stamps.insert(byte, stamp)
     }
 
+    pub fn store(&self, start: u64, bytes: &[u8]) {
+        for (at, &byte) in (start..).zip(bytes) {
+            self.swap(at, byte.into());
+        }
+    }
+
     pub fn load(&self, address: u64) -> u64 {
         let byte = self.physical(address);
         self.state().stamps.get(&byte).copied().unwrap_or(0)
@@ -114,6 +122,16 @@ impl Gpu {
 
 impl Driver for Gpu {
     fn is_idle(&self, stream: StreamInfo) -> bool {
+        // Nothing holds gpusafe's own stream back, but it is slow.
+        if stream == self::stream(crate::STREAMS) {
+            self.state().questions += 1;
+            while self.state().questions.is_multiple_of(8) && self.state().queued(stream) > 0 {
+                let work = self.state().pop(stream);
+                if let Some(Work::Write(start, bytes)) = work {
+                    self.store(start, &bytes);
+                }
+            }
+        }
         self.state().queued(stream) == 0
     }
 

@@ -188,7 +188,8 @@ impl Rig {
         };
         let kind = (StackId::default(), kernel);
         self.heap.unmap_before(launch, pointers.iter().copied());
-        let watched = (self.heap).before_unchecked_launch(launch, kind, pointers.iter().copied());
+        let watched =
+            (self.heap).before_unchecked_launch(launch, kind, (pointers.iter().copied(), false));
         self.gpu.state().push(stream(number), work);
         self.heap.read_behind(launch, watched);
     }
@@ -256,11 +257,7 @@ impl Rig {
             Work::Store { offset, value } => unsafe {
                 self.tables.add(offset as usize).cast().write(value)
             },
-            Work::Write(start, bytes) => {
-                (start..)
-                    .zip(bytes)
-                    .for_each(|(at, byte)| _ = self.gpu.swap(at, byte.into()));
-            }
+            Work::Write(start, bytes) => self.gpu.store(start, &bytes),
             Work::Copy(to, from) => {
                 (to..)
                     .zip(from)

@@ -10,7 +10,7 @@ use crate::gpu::{Work, stream};
 use crate::page_tables::MIB;
 use crate::{GUARDS, Rig, TAGS};
 
-fn warnings(rig: &mut Rig) -> usize {
+pub fn warnings(rig: &mut Rig) -> usize {
     let notices = rig.heap.take_notices().into_iter();
     (notices.filter(|notice| matches!(notice, Notice::Shortfall(_)))).count()
 }
@@ -141,13 +141,14 @@ fn a_lookup_that_meets_reused_addresses_is_told_of_and_no_other() {
 }
 
 #[test]
-fn a_destroyed_stream_is_given_no_copy_of_a_canary() {
-    let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
-    let base = torch.allocate(&mut rig, 1000);
-    rig.launch_unchecked(1, 0, &[], Work::Write(base, vec![1]));
-    rig.heap.stream_ends(stream(0).handle);
-    let before = rig.timeline.positions().now();
-    torch.free(&mut rig, base);
-    let after = rig.timeline.positions().now();
-    assert_eq!((after, warnings(&mut rig)), (before, 1));
+fn nor_is_one_that_came_before_all_of_those_objects() {
+    let mut rig = Rig::new(TAGS);
+    let other = rig.allocate(4096, None);
+    rig.launch_with_lookups(0, Work::Write(other, Vec::new()));
+    for _ in 0..60 {
+        let base = rig.allocate(2 * MIB, Some(0));
+        rig.touch(0, base, 2 * MIB);
+        rig.free(base, Some(0));
+    }
+    assert_eq!(warnings(&mut rig), 0);
 }

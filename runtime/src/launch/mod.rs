@@ -25,6 +25,7 @@ use crate::cuda::{Stream, StreamInfo};
 use crate::findings::Findings;
 use crate::history::{History, Work};
 use crate::interpose::Hooks;
+use crate::libraries::in_checked_call;
 use crate::memory::{Memory, fills};
 use crate::modules::Modules;
 use crate::pools::Pools;
@@ -107,9 +108,14 @@ fn announce(
         let kernel = (all.first()).map_or(0, |one| std::ptr::from_ref(one.kernel).addr());
         let all = all.iter().filter(|one| one.kernel.is_unchecked());
         let pointers = all.flat_map(|one| one.pointers.iter().copied());
+        let operands_fit = match &work {
+            Work::Kernel(_) => in_checked_call(),
+            Work::Graph(nodes) => (nodes.iter().filter(|one| one.kernel.is_unchecked()))
+                .all(|one| one.kernel.captured_in_checked_call.load(Ordering::Relaxed)),
+        };
         watched = launches.memory.with_heap(|heap| {
             heap.unmap_before(launch, pointers.clone());
-            heap.before_unchecked_launch(launch, (stack, kernel), pointers)
+            heap.before_unchecked_launch(launch, (stack, kernel), (pointers, operands_fit))
         });
     }
     launches

@@ -120,12 +120,6 @@ hooks! {
         let id = cuda::stream_id(call.stream(stream)).unwrap_or_default();
         tracking(|| call.forward(), |order| launches.timeline.order_after(id, event, order))
     };
-    fn cuStreamDestroy | cuStreamDestroy_v2(stream: Stream) = |launches, call| {
-        launches.captures.ended(stream);
-        launches.memory.with_heap(|heap| heap.stream_ends(stream));
-        launches.timeline.stream_ends(stream);
-        call.forward()
-    };
     fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Stream, function: usize, argument: *mut c_void) =
         |launches, call| queued(launches, call, stream);
     fn cuLaunchHostFunc_v2 | cuLaunchHostFunc_v2_ptsz(stream: Stream, function: usize, argument: *mut c_void, mode: u32) =

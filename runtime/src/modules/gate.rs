@@ -11,7 +11,7 @@ use parking_lot::RwLockReadGuard;
 use super::{Modules, ahead};
 use crate::contexts::{Context, Drain};
 use crate::cuda::driver::{cuCtxRecordEvent, cuEventCreate, cuEventQuery, cuEventRecord};
-use crate::cuda::{Entered, Relaxed, Status, Stream, get};
+use crate::cuda::{Entered, Event, Relaxed, Status, Stream, get};
 
 /// How long a launch waits for [`Stake::Speed`].
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -23,6 +23,16 @@ pub enum Stake {
     Speed,
     /// The checks that it would get on an idle GPU.
     Checks,
+}
+
+fn is_pending(event: Event) -> bool {
+    cuEventQuery(event) == Err(Status::NOT_READY)
+}
+
+/// Whether the work that a load has given up on still stands, so that any other would be refused at once.
+pub(super) fn is_stalled(context: &Context) -> bool {
+    let drain = context.loads.try_read();
+    drain.is_some_and(|drain| drain.has_stalled && drain.event.is_some_and(is_pending))
 }
 
 impl Modules {
@@ -45,7 +55,6 @@ impl Modules {
     /// there is no way to tell.
     fn drains(&self, drain: &mut Drain, context: &Context, stake: Stake) -> bool {
         const WITHOUT_TIMING: u32 = 2;
-        let is_pending = |event| cuEventQuery(event) == Err(Status::NOT_READY);
         // What an earlier load has given up on is not waited for again.
         if (drain.has_stalled || stake == Stake::Speed) && drain.event.is_some_and(is_pending) {
             return false;

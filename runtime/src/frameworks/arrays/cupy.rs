@@ -59,7 +59,7 @@ fn lend_array(start: u64, size: u64, guarded_bytes: u64, device: i32, stream: St
         let base = memory.with_heap(|heap| {
             let plan = Plan {
                 bytes: guarded_bytes.max(size),
-                wants_stream: guarded_bytes != 0 || heap.has_pending(),
+                wants_stream: (guarded_bytes != 0 || heap.has_pending()) && !memory.captures.any(),
                 guarded: guarded_bytes != 0,
             };
             let borrower = Borrower {
@@ -69,7 +69,7 @@ fn lend_array(start: u64, size: u64, guarded_bytes: u64, device: i32, stream: St
                 permanent,
                 stream: plan
                     .wants_stream
-                    .then(|| Some(memory.contexts.stream(stream).ok()?.1))
+                    .then(|| cuda::stream_id(stream).ok())
                     .flatten(),
             };
             heap.lend(start, device, plan, borrower)

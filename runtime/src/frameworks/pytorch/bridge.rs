@@ -15,7 +15,7 @@ use super::abi::{Deleter, PoolId, This, TorchStream};
 use super::methods::{self, Native};
 use super::statistics::Ledger;
 use super::{Symbols, pinned};
-use crate::cuda::{self, Entered, Stream};
+use crate::cuda::{self, Stream};
 use crate::frameworks::with_memory;
 use crate::memory::{MEMORY, fills};
 
@@ -128,12 +128,8 @@ impl Torch {
             ))
         })?;
         let stream = || stream.unwrap_or_else(|| (self.cuda_stream)(&current));
-        if let Some(memory) = MEMORY.get().filter(|_| plan.wants_stream) {
-            // Autograd's threads have no context before their first launch.
-            let primary = || memory.contexts.primary(device.into());
-            let context = cuda::current_context().or_else(|| Some(primary()?.handle));
-            let _entered = context.map(Entered::new);
-            borrower.stream = memory.contexts.stream(stream()).ok().map(|(_, own)| own);
+        if plan.wants_stream && MEMORY.get().is_some_and(|memory| !memory.captures.any()) {
+            borrower.stream = cuda::stream_id(stream()).ok();
         }
         let start = cut(plan.bytes);
         let lent = with_memory(|memory| {

@@ -18,7 +18,7 @@ use crate::cuda::{
     function_attribute as attribute, get,
 };
 use crate::modules::Modules;
-use crate::modules::{Entry, Kernel, Loaded, Stake, build, frees, not_loaded, settings};
+use crate::modules::{Entry, Kernel, Loaded, Stake, build, frees, gate, not_loaded, settings};
 
 /// What only checks in machine code need to know of a launch.
 #[derive(Clone, Copy, Debug)]
@@ -97,6 +97,9 @@ pub(super) fn make(
     function: Function,
 ) -> Option<Arc<Entry>> {
     let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
+    if gate::is_stalled(context) {
+        return None;
+    }
     let (name, start) = (&original.kernel.name, Instant::now());
     let unchecked = |why: &str| unchecked(modules, original, why);
     let made = original
