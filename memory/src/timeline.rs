@@ -22,9 +22,13 @@ const MARK_EVERY: u32 = 128;
 const MAX_MARKS: usize = 8;
 /// Dependencies between streams are pruned when there are this many.
 const MAX_DEPENDENCIES: usize = 4096;
-/// For so long the oldest work may stand still before it counts as waiting for the program: if some
-/// is of a kind that does, and otherwise. A GPU that is shared can leave any work waiting for seconds.
-const STALLS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(60)];
+/// For so long the oldest work may stand still before it counts as waiting for the program: if some is
+/// [`Waits::Likely`], if none is, and if all is [`Waits::Never`]. A GPU that is shared can leave any work waiting for seconds.
+const STALLS: [Duration; 3] = [
+    Duration::from_secs(5),
+    Duration::from_secs(60),
+    Duration::from_secs(600),
+];
 
 /// The work of a stream that came before a position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -414,7 +418,12 @@ impl Timeline {
         }
     }
 
-    /// The most that the unfinished work waits for the program, after asking the driver. None if there is none.
+    /// The most that the unfinished work waits for the program.
+    pub fn waits(&self) -> Waits {
+        self.state.lock().waits(self.positions.settled())
+    }
+
+    /// Likewise, after asking the driver. None if there is no such work.
     pub fn unfinished(&self) -> Option<Waits> {
         self.poll();
         let state = self.state.lock();
@@ -430,7 +439,7 @@ impl Timeline {
     /// [`Timeline::await_work`], with other limits for a stall.
     pub fn await_unless_stalled(
         &self,
-        [short, long]: [Duration; 2],
+        [short, long, longest]: [Duration; 3],
         mut is_done: impl FnMut() -> bool,
     ) -> bool {
         let end = self.positions.now();
@@ -441,8 +450,21 @@ impl Timeline {
             if settled.min(end) > reached {
                 (reached, since) = (settled.min(end), Instant::now());
             }
-            let may_wait = self.state.lock().waits(settled) == Waits::Likely;
-            if since.elapsed() > if may_wait { short } else { long } {
+            let state = self.state.lock();
+            let limit = match state.waits(settled) {
+                // If the timeline knows of none, it is work that gpusafe does not see.
+                Waits::Never if state.busy.values().any(|own| own.first < own.submitted()) => {
+                    longest
+                }
+                Waits::Never | Waits::Unknown | Waits::Perhaps => long,
+                // Each piece of work before it may take its time, with no event to show that it ends.
+                Waits::Likely => {
+                    let pieces = state.ends[Waits::Likely as usize] - settled;
+                    long.min(short.saturating_mul(pieces.try_into().unwrap_or(u32::MAX)))
+                }
+            };
+            drop(state);
+            if since.elapsed() > limit {
                 return false;
             }
             std::thread::sleep(Duration::from_micros(50));

@@ -86,8 +86,12 @@ impl Driver for Gpus {
     }
 
     fn own_stream(&self, device: i32) -> Option<StreamInfo> {
-        let stream = self.contexts.on(device)?.own_stream().ok()?;
+        let stream = self.contexts.on(device)?.background().ok()?;
         Some(self.contexts.stream(stream).ok()?.1)
+    }
+
+    fn synchronize(&self, own: StreamInfo) -> bool {
+        outside_capture(own, || cuStreamSynchronize(own.handle)).is_some()
     }
 
     fn write_in(&self, stream: StreamInfo, runs: &[(u64, Vec<u8>)]) -> bool {

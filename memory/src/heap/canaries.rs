@@ -15,7 +15,7 @@ use super::watches::Suspect;
 use super::{Heap, Notice};
 use crate::driver::{ContextHandle, Driver, StreamId};
 use crate::objects::Object;
-use crate::timeline::Point;
+use crate::timeline::{Point, Waits};
 
 /// The most bytes on each side.
 pub const SIDE_BYTES: u64 = 512;
@@ -173,9 +173,15 @@ impl<V: Vmm> Heap<V> {
     pub(super) fn write_canaries(&mut self, launch: Suspect) {
         let (device, position) = (launch.gpu.ordinal, launch.point.position - 1);
         self.canaries.suspects_end = self.canaries.suspects_end.max(position + 1);
+        if self.canaries.unwritten.is_empty() && self.canaries.writes.is_empty() {
+            return;
+        }
         let settled = self.timeline.positions().settled();
+        // A tensor's free waits for the write, and so would for what holds that up.
+        let is_held = self.timeline.waits() == Waits::Likely;
+        let is_due = |born: Option<u64>| born.is_none_or(|born| born <= settled && !is_held);
         let here = (self.canaries.unwritten.values())
-            .filter(|canary| canary.device == device && canary.born <= Some(settled));
+            .filter(|canary| canary.device == device && is_due(canary.born));
         if let Some(key) = here.clone().next().and(self.settings.canary_key)
             && let Some(stream) = self.driver.own_stream(device)
         {
@@ -209,17 +215,30 @@ impl<V: Vmm> Heap<V> {
         !self.canaries.writes.is_empty()
     }
 
-    /// Whether a read would not stand behind those.
-    pub(super) fn can_read(&self) -> bool {
-        (self.canaries.writes.values()).all(|&write| self.timeline.has_passed(write))
-    }
-
     /// Whether that of the object at `base` may be among those.
     #[inline]
     pub(super) fn is_being_written(&self, base: u64) -> bool {
         !self.canaries.writes.is_empty()
             && (self.canaries.written.get(&base).and_then(|own| own.write))
                 .is_some_and(|write| !self.timeline.has_passed(write))
+    }
+
+    /// Waits until it is not. That takes a moment, or with one hardware queue as long as the earlier kernels.
+    pub(super) fn await_write(&self, base: u64) {
+        if self.is_being_written(base)
+            && let Some(stream) = self.driver.own_stream(self.canaries.written[&base].device)
+        {
+            (self.timeline).wait_for_stream(stream.id, || self.driver.synchronize(stream));
+        }
+    }
+
+    /// Before a free: asks whether the streams are done with the canary at `base`.
+    #[inline]
+    pub(super) fn poll_canary(&self, base: u64) {
+        let queued = self.canaries.written.get(&base).and_then(|own| own.queued);
+        if queued.is_some_and(|(point, _)| !self.timeline.has_passed(point)) {
+            self.timeline.poll();
+        }
     }
 
     /// Tells that the byte at `address` of `canary` has changed, unless another has been told of.
@@ -237,9 +256,6 @@ impl<V: Vmm> Heap<V> {
     /// Reads the written canaries at `bases` that some launch may have changed.
     /// The `last` reading does not rely on the earlier ones.
     fn verify(&mut self, bases: impl IntoIterator<Item = u64>, last: bool) {
-        if self.has_queued_writes() && !self.timeline.await_work(|| self.can_read()) {
-            return;
-        }
         let settled = self.timeline.positions().settled();
         for base in bases {
             let canary = self.canaries.written.get_mut(&base);
@@ -307,9 +323,7 @@ impl<V: Vmm> Heap<V> {
 
     /// Verifies the next few canaries, in the background. Those in blocks are too many for that.
     pub fn scan_canaries(&mut self) {
-        if self.has_queued_writes() {
-            return;
-        }
+        self.has_queued_writes();
         let rest = self.canaries.written.range(self.canaries.cursor..);
         let scanned = rest.filter(|(_, canary)| canary.born.is_none());
         let next: Vec<u64> = scanned.map(|(&base, _)| base).take(SCAN_STEP).collect();

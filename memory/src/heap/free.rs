@@ -101,6 +101,7 @@ impl<V: Vmm> Heap<V> {
             self.credit(&object.source, object.size);
         }
         self.canaries.unwritten.remove(&object.base);
+        self.poll_canary(object.base);
         let stream = match when {
             // Its canary may be written through another context than the one that was waited for.
             When::Now if !self.is_being_written(object.base) => {
@@ -158,9 +159,7 @@ impl<V: Vmm> Heap<V> {
             After::Stream(point) => self.timeline.has_passed(point),
             After::All(position) => position <= self.timeline.positions().settled(),
         };
-        is_unused
-            && (!matches!(pending.freed, Freed::Reading(_)) || self.can_read())
-            && (pending.announced).is_none_or(|launch| self.timeline.has_passed(launch))
+        is_unused && (pending.announced).is_none_or(|launch| self.timeline.has_passed(launch))
     }
 
     /// Finishes the frees that the timeline is known to have passed.

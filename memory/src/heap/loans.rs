@@ -254,10 +254,9 @@ impl<V: Vmm> Heap<V> {
     }
 
     fn free_guarded(&mut self, address: u64, view: View, stack: StackId) {
-        // The framework may hand the block to any stream. Only with one hardware queue is this more than a moment.
-        if self.is_being_written(address) {
-            self.timeline.await_work(|| !self.is_being_written(address));
-        }
+        self.poll_canary(address);
+        // The framework may hand the block to any stream.
+        self.await_write(address);
         self.remove_canary(address);
         let mut objects = self.objects.write();
         objects.end(address, State::Freed(stack));

@@ -21,6 +21,9 @@ const SLOTS: u64 = 1024;
 /// Where few objects have canaries, each is read behind so many launches. One that is given to more lives
 /// long, and is seldom freed while they are queued.
 const MAX_WATCHED: u32 = 16;
+/// Such reads are left out while so many are queued. Each takes room in its stream's queue, and a full queue would
+/// block the program.
+const MAX_QUEUED: u64 = 96;
 const UNSEEN: &str = "an unchecked kernel may write just beside an object unseen";
 
 /// An unchecked launch.
@@ -83,6 +86,10 @@ impl<V: Vmm> Heap<V> {
         if !self.canaries.has_blocks || !is_picked && is_moot {
             return Vec::new();
         }
+        if self.is_crowded(launch.gpu) {
+            self.poll();
+        }
+        let most = if self.is_crowded(launch.gpu) { 0 } else { most };
         let objects = self.objects.read();
         let owners = pointers
             .filter(|&at| !objects.is_tagged(at))
@@ -122,6 +129,8 @@ impl<V: Vmm> Heap<V> {
             if is_watched {
                 canary.queued = Some((launch.point, launch.stream.parent));
                 canary.watched += 1;
+                (canary.unwatched)
+                    .take_if(|earlier| self.timeline.precedes(*earlier, launch.stream.id));
             } else if !operands_fit {
                 canary.unwatched = Some(launch.point);
             }
@@ -131,6 +140,11 @@ impl<V: Vmm> Heap<V> {
             self.may_miss_write();
         }
         bases
+    }
+
+    fn is_crowded(&self, gpu: Gpu) -> bool {
+        let scratch = self.watches.scratch.get(&gpu.ordinal);
+        scratch.is_some_and(|scratch| SLOTS - scratch.free.len() as u64 >= MAX_QUEUED)
     }
 
     /// Tells the user if the canary at `base` is about to go before a launch that may change it has run.

@@ -1,7 +1,7 @@
 //! Canaries in blocks that are reused while the GPU is behind.
 
 use crate::framework::Framework;
-use crate::gpu::{CONTEXT, Work};
+use crate::gpu::{CONTEXT, Work, stream};
 use crate::page_tables::MIB;
 use crate::unmapping::warnings;
 use crate::{GUARDS, Rig, TAGS};
@@ -130,4 +130,29 @@ fn a_stream_that_was_not_given_a_tensor_leaves_its_block_alone() {
         assert!((next..next + 16384).all(|at| rig.gpu.load(at) == 1));
         assert!(rig.damages().is_empty());
     }
+}
+
+#[test]
+fn a_free_reads_a_canary_whose_watched_launch_has_ended_unseen() {
+    let (mut rig, size) = (Rig::new(TAGS), 2 * MIB + 1000);
+    let base = rig.allocate(size, Some(0));
+    rig.launch_unchecked(0, 0, &[base], Work::Write(base, vec![1]));
+    rig.launch_unchecked(0, 0, &[], Work::Write(base + size, vec![1]));
+    while rig.step(0) {}
+    rig.free(base, Some(0));
+    assert_eq!(rig.damages(), [base + size]);
+}
+
+#[test]
+fn watches_do_not_fill_the_queue_of_a_stream_that_is_held() {
+    let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
+    for _ in 0..300 {
+        rig.launch_unchecked(0, 0, &[], Work::Write(0, Vec::new()));
+    }
+    rig.synchronize();
+    let tensors = Vec::from_iter((0..60).map(|_| torch.allocate(&mut rig, 1000)));
+    for given in tensors.chunks(3).cycle().take(320) {
+        rig.launch_unchecked(0, 0, given, Work::Write(0, Vec::new()));
+    }
+    assert!(rig.gpu.state().queued(stream(0)) < 320 + 256);
 }

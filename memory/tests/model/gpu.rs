@@ -175,6 +175,11 @@ impl Driver for Gpu {
         Some(stream(crate::STREAMS))
     }
 
+    fn synchronize(&self, own: StreamInfo) -> bool {
+        while !self.is_idle(own) {}
+        true
+    }
+
     fn read(&self, _device: i32, address: u64, bytes: &mut [u8]) -> bool {
         (address..)
             .zip(bytes)

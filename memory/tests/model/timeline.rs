@@ -107,7 +107,7 @@ fn a_wait_gives_up_early_only_behind_work_that_may_wait_for_the_program() {
             rounds += 1;
             rounds == 20
         };
-        let limits = [Duration::ZERO, Duration::MAX];
+        let limits = [Duration::ZERO, Duration::MAX, Duration::MAX];
         assert_eq!(
             rig.timeline.await_unless_stalled(limits, is_done),
             !may_wait

@@ -38,7 +38,8 @@ pub struct Context {
     pub total_bytes: u64,
     /// A kernel has failed in it, for good.
     pub failed: AtomicBool,
-    stream: OnceLock<Stream>,
+    aside: OnceLock<Stream>,
+    background: OnceLock<Stream>,
     mirror: Mutex<Option<Mirror>>,
     pub heap: Mutex<Option<DeviceHeap>>,
     /// The address of `heap`, or zero.
@@ -62,21 +63,26 @@ pub struct Drain {
 
 impl Context {
     /// A stream of gpusafe's own, which neither the program's streams nor its captures notice.
-    pub fn own_stream(&self) -> Result<Stream> {
+    fn own_stream(&self, stream: &OnceLock<Stream>) -> Result<Stream> {
         const NON_BLOCKING: u32 = 1;
-        if self.stream.get().is_none() {
+        if stream.get().is_none() {
             let (_entered, _relaxed) = (Entered::new(self.handle)?, Relaxed::new());
             // CUDA clamps the priority. The highest has hardware queues of its own, unless the user
             // allows only one. A stream that loses a race dies with the context.
             let made = get(|stream| cuStreamCreateWithPriority(stream, NON_BLOCKING, -100))?;
-            let _ = self.stream.set(made);
+            let _ = stream.set(made);
         }
-        self.stream.get().copied().ok_or(Status::INVALID_CONTEXT)
+        stream.get().copied().ok_or(Status::INVALID_CONTEXT)
     }
 
-    /// Runs `work` on that stream, and waits for it.
+    /// One for work that nobody waits for.
+    pub fn background(&self) -> Result<Stream> {
+        self.own_stream(&self.background)
+    }
+
+    /// Runs `work` on another, and waits for it.
     pub fn aside<T>(&self, work: impl FnOnce(Stream) -> Result<T>) -> Result<T> {
-        let stream = self.own_stream()?;
+        let stream = self.own_stream(&self.aside)?;
         let (_entered, _relaxed) = (Entered::new(self.handle)?, Relaxed::new());
         let result = work(stream);
         cuStreamSynchronize(stream).and(result)
@@ -324,7 +330,8 @@ impl Contexts {
             gpu,
             total_bytes,
             failed: AtomicBool::new(false),
-            stream: OnceLock::new(),
+            aside: OnceLock::new(),
+            background: OnceLock::new(),
             mirror: Mutex::default(),
             heap: Mutex::default(),
             heap_address: AtomicU64::new(0),

@@ -63,7 +63,7 @@ fn launch<F: Copy>(
     };
     let waits = request.shape.waits(kernel);
     if waits >= Waits::Perhaps && request.shape.is_one_warp() {
-        let allowed = (waits == Waits::Likely).then_some(Waits::Unknown);
+        let allowed = (waits == Waits::Likely).then_some(Waits::Never);
         likely_kernels(launches.modules, &context, allowed);
     }
     let mut queuing = launches.timeline.queue(stream_info);

@@ -66,6 +66,7 @@ impl Kernel {
             Ok(Plan::Ptx(_)) => Waits::Never,
             Ok(Plan::MachineCode(plan)) if plan.is_gate => Waits::Likely,
             Ok(Plan::MachineCode(plan)) if plan.sees_host => Waits::Perhaps,
+            Ok(Plan::MachineCode(plan)) if !plan.reads_afresh => Waits::Never,
             Err(why) if !holds_closed_reason(why) => Waits::Perhaps,
             _ => Waits::Unknown,
         };

@@ -97,7 +97,10 @@ pub(super) fn make(
     function: Function,
 ) -> Option<Arc<Entry>> {
     let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
-    if gate::is_stalled(context) {
+    let code = (original.loaded.as_ref()).and_then(|loaded| loaded.machine.as_ref());
+    let is_in_module = code.is_some_and(|code| code.holds_copy_of(&original.kernel.name));
+    // Else each launch would rewrite it in vain.
+    if !is_in_module && gate::is_stalled(context) {
         return None;
     }
     let (name, start) = (&original.kernel.name, Instant::now());
