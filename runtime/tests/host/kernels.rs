@@ -120,10 +120,13 @@ fn a_preloaded_kernel_has_checks_before_one_that_may_wait_for_it_runs() {
 
 #[test]
 fn a_launch_runs_unchecked_and_says_so_rather_than_load_behind_an_endless_kernel() {
-    let run = run(&mut program("fits fill busy overruns fill", &scratch()));
+    let run = run(&mut program(
+        "fits fill fits await busy overruns fill",
+        &scratch(),
+    ));
     assert_eq!(
         events(&run),
-        "launch original fill, compile, launch original fill"
+        "launch original fill, launch original await, compile, launch original fill"
     );
     assert!(
         run.err
