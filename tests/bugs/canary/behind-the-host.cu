@@ -2,11 +2,26 @@
 //
 // nvcc: -g -gencode arch=compute_90,code=sm_90
 // flags: --machine-code off
-// each: early late
 // finding: canary-overwritten
 // at: made
 // says: after a 3000008-byte allocation
 // says: append(long*, int)
+// checked: none
+//
+// case: after-many-launches
+// args: late
+// flags: --kernel-exclude append
+// finding: canary-overwritten
+// at: made
+// says: after a 3000008-byte allocation
+// says: append(long*, int)
+// checked: some
+//
+// case: where-all-have-guard-pages
+// args: late
+// flags: --machine-code off
+// missed: where every object has a canary, only the first launches are watched
+// says: an unchecked kernel may write just beside an object unseen
 // checked: none
 
 #include "../../gate.cuh"
