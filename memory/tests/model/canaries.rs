@@ -1,5 +1,7 @@
 //! Canaries in blocks that are reused while the GPU is behind.
 
+use std::ops::Range;
+
 use crate::framework::Framework;
 use crate::gpu::{CONTEXT, Work, stream};
 use crate::page_tables::MIB;
@@ -7,32 +9,52 @@ use crate::unmapping::warnings;
 use crate::{GUARDS, Rig, TAGS};
 use gpusafe_memory::objects::State;
 
+/// Makes and frees four objects in turn, and then waits. `launch` gets the round, the object's bytes and the
+/// one to write, which in one round lies behind them. Gives that.
+fn overrun_one(
+    rig: &mut Rig,
+    torch: &mut Framework,
+    is_tensor: bool,
+    launch: impl Fn(&mut Rig, u64, Range<u64>, u64),
+) -> Vec<u64> {
+    let mut overrun = Vec::new();
+    for round in 0..4 {
+        let size = 2 * MIB + 1000 + 8 * round;
+        let base = match is_tensor {
+            true => torch.allocate(rig, size),
+            false => rig.allocate(size, Some(0)),
+        };
+        let end = base + size;
+        let last = if round == 2 { end } else { end - 1 };
+        overrun.extend((last == end).then_some(end));
+        launch(rig, round, base..end, last);
+        match is_tensor {
+            true => torch.free(rig, base),
+            false => rig.free(base, Some(0)),
+        }
+    }
+    rig.synchronize();
+    overrun
+}
+
 #[test]
 fn an_overrun_is_found_once_however_far_the_host_is_ahead() {
     for (settings, is_tensor, waits) in [TAGS, GUARDS].into_iter().flat_map(|settings| {
         [(false, false), (false, true), (true, false), (true, true)].map(|(a, b)| (settings, a, b))
     }) {
         let (mut rig, mut torch) = (Rig::new(settings), Framework::new(false, false));
-        let (size, mut expected) = (2 * MIB + 1000, Vec::new());
-        for round in 0..4 {
-            let base = match is_tensor {
-                true => torch.allocate(&mut rig, size + 8 * round),
-                false => rig.allocate(size + 8 * round, Some(0)),
-            };
-            let end = base + size + 8 * round;
-            rig.write_and_read(0, base, end - base, round);
-            let last = if round == 2 { end } else { end - 1 };
-            expected.extend((last == end).then_some(end));
-            for _ in 0..2 {
-                rig.launch_unchecked(0, 0, &[base], Work::Write(last, vec![1]));
-                waits.then(|| rig.synchronize());
-            }
-            match is_tensor {
-                true => torch.free(&mut rig, base),
-                false => rig.free(base, Some(0)),
-            }
-        }
-        rig.synchronize();
+        let expected = overrun_one(
+            &mut rig,
+            &mut torch,
+            is_tensor,
+            |rig, round, bytes, last| {
+                rig.write_and_read(0, bytes.start, bytes.end - bytes.start, round);
+                for _ in 0..2 {
+                    rig.launch_unchecked(0, 0, &[bytes.start], Work::Write(last, vec![1]));
+                    waits.then(|| rig.synchronize());
+                }
+            },
+        );
         assert_eq!(rig.damages(), expected, "{settings:?} {is_tensor} {waits}");
         torch.empty(&mut rig);
         rig.finish();
@@ -46,24 +68,11 @@ fn so_it_is_after_many_launches_or_else_the_user_is_told() {
         for _ in 0..300 {
             rig.launch_unchecked(0, 0, &[], Work::Write(0, Vec::new()));
         }
-        let (size, mut expected) = (2 * MIB + 1000, Vec::new());
-        for round in 0..4 {
-            let base = match is_tensor {
-                true => torch.allocate(&mut rig, size + 8 * round),
-                false => rig.allocate(size + 8 * round, Some(0)),
-            };
-            let end = base + size + 8 * round;
-            let last = if round == 2 { end } else { end - 1 };
-            expected.extend((last == end).then_some(end));
+        let expected = overrun_one(&mut rig, &mut torch, is_tensor, |rig, _, bytes, last| {
             rig.order(0, other);
-            rig.launch_unchecked(other, 0, &[base], Work::Write(last, vec![1]));
+            rig.launch_unchecked(other, 0, &[bytes.start], Work::Write(last, vec![1]));
             rig.order(other, 0);
-            match is_tensor {
-                true => torch.free(&mut rig, base),
-                false => rig.free(base, Some(0)),
-            }
-        }
-        rig.synchronize();
+        });
         if other == 0 {
             assert_eq!(rig.damages(), expected, "{is_tensor}");
         } else {
