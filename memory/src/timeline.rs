@@ -320,6 +320,14 @@ impl Timeline {
         self.state.lock().has_passed(point)
     }
 
+    /// Likewise, after asking the driver if it is not.
+    pub fn has_passed_now(&self, point: Point) -> bool {
+        self.has_passed(point) || {
+            self.poll();
+            self.has_passed(point)
+        }
+    }
+
     /// Whether whatever `stream` is given from now on runs after the work before `point`.
     pub fn precedes(&self, point: Point, stream: StreamId) -> bool {
         self.state.lock().precedes(point, stream)
@@ -418,12 +426,12 @@ impl Timeline {
         }
     }
 
-    /// The most that the unfinished work waits for the program.
-    pub fn waits(&self) -> Waits {
-        self.state.lock().waits(self.positions.settled())
+    /// The most that the work from `position` on waits for the program.
+    pub fn waits(&self, position: u64) -> Waits {
+        self.state.lock().waits(position)
     }
 
-    /// Likewise, after asking the driver. None if there is no such work.
+    /// Likewise for the unfinished work, after asking the driver. None if there is none.
     pub fn unfinished(&self) -> Option<Waits> {
         self.poll();
         let state = self.state.lock();

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::offset_of;
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
@@ -94,14 +94,65 @@ fn alias(block: NonNull<c_void>) -> Option<u64> {
     (alias != libc::MAP_FAILED).then_some(alias as u64)
 }
 
-/// Makes a part of the block visible to all contexts.
+/// Makes some of our host memory visible to all contexts.
 fn register(address: u64, bytes: u64, flags: u32) -> cuda::Result<()> {
     const PORTABLE_AND_MAPPED: u32 = 0x3;
-    // SAFETY: the range is part of our mappings, which are never unmapped. A failed attempt may have
-    // left it registered.
+    // SAFETY: the range stays mapped while it is registered. A failed attempt may have left it so.
     unsafe {
         let _ = cuMemHostUnregister(address);
         cuMemHostRegister_v2(address, bytes, PORTABLE_AND_MAPPED | flags)
+    }
+}
+
+/// Likewise, so that kernels cannot write it, where the device allows that.
+fn register_read_only(address: u64, bytes: u64) -> cuda::Result<()> {
+    const READ_ONLY: u32 = 0x8;
+    register(address, bytes, READ_ONLY).or_else(|status| {
+        tracing::debug!("the tables cannot be read-only on this device: {status}");
+        register(address, bytes, 0)
+    })
+}
+
+/// Host memory that streams can read, at a random address that no kernel is told.
+pub struct Pinned(NonNull<[u8]>);
+
+// SAFETY: it owns its bytes.
+unsafe impl Send for Pinned {}
+
+impl Pinned {
+    /// It must be dropped by the end of the current context.
+    pub fn new(bytes: usize) -> Option<Self> {
+        let address = secret_address();
+        let start = map_at(address, bytes as u64).ok()?.cast();
+        let pinned = Self(NonNull::slice_from_raw_parts(start, bytes));
+        register_read_only(address, bytes as u64).ok()?;
+        Some(pinned)
+    }
+}
+
+impl Deref for Pinned {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the mapping is its own, and GPUs only read it.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl DerefMut for Pinned {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above.
+        unsafe { self.0.as_mut() }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is its own. The first call fails without harm if its context has ended.
+        unsafe {
+            let _ = cuMemHostUnregister(self.0.addr().get() as u64);
+            let _ = munmap(self.0.cast(), self.0.len());
+        }
     }
 }
 
@@ -179,11 +230,6 @@ impl SharedBlock {
         self.readable.load(Ordering::Acquire)
     }
 
-    /// Whether [`SharedBlock::store`] has any effect.
-    pub fn takes_stores(&self) -> bool {
-        self.alias.is_some()
-    }
-
     /// Has `stream` store `value` at `offset` in the tables.
     pub fn store(&self, stream: Stream, offset: u64, value: u64) {
         if let Some(tables) = self.alias {
@@ -227,12 +273,7 @@ impl SharedBlock {
     }
 
     fn register_tables(&self, offsets: Range<u64>) -> cuda::Result<()> {
-        const READ_ONLY: u32 = 0x8;
-        let (address, bytes) = (self.address + offsets.start, offsets.end - offsets.start);
-        register(address, bytes, READ_ONLY).or_else(|status| {
-            tracing::debug!("the tables cannot be read-only on this device: {status}");
-            register(address, bytes, 0)
-        })
+        register_read_only(self.address + offsets.start, offsets.end - offsets.start)
     }
 
     /// Notes that `context` is gone. True if the block must be registered anew.

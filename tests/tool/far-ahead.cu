@@ -1,15 +1,23 @@
-// Where the tables cannot tell the objects of queued launches apart, a warning says so. The kernel's
-// access leaves its buffer, for bytes that earlier ones had.
+// A kernel's access leaves its buffer, for bytes that earlier ones had while those are still in use.
+// A warning says so, and only then.
 //
-// args: offset
-// says: an access that left its object was let through
+// args: offset-beyond
+// says: an access was let through
 //
 // case: pointer
-// args: pointer
-// says: may take a freed object's bytes for a live one's
+// args: pointer-beyond
+// says: an access was let through
 //
-// case: within
-// args: within
+// case: offset-within
+// args: offset-within
+// never: WARNING
+//
+// case: pointer-within
+// args: pointer-within
+// never: WARNING
+//
+// case: many
+// args: pointer-many
 // never: WARNING
 
 #include "../bugs/tags/tagged.cuh"
@@ -21,16 +29,20 @@ __global__ void by_pointer(short *const *buffer, const long *index) { (*buffer)[
 
 void run(bool) {
     const long size = 3'000'000;
-    long wanted[] = {0, strcmp(first_argument, "within") == 0 ? size / 2 - 1 : size / 2 + 500};
+    long wanted[] = {0, strstr(first_argument, "beyond") ? size / 2 + 500 : size / 2 - 1};
     long *indexes = device_copy(wanted, 2);
     short **slot = device_array<short *>(1);
     volatile Signal *signal = new_signal();
     // The first round loads the kernel's checks.
     for (int round : {0, 1}) {
         if (round == 1) hold<<<1, 1>>>(signal);
+        // Their entries take several of the buffers that snapshots wait in.
+        void *block;
+        for (int i = 0; round == 1 && strstr(first_argument, "many") && i < 150'000; i++)
+            CHECK(cudaMallocAsync(&block, 256, 0));
         short *buffer = (short *)busy_buffer(size);
         CHECK(cudaMemcpyAsync(slot, &buffer, sizeof buffer, cudaMemcpyHostToDevice, 0));
-        if (strcmp(first_argument, "pointer") == 0) by_pointer<<<1, 1>>>(slot, indexes + round);
+        if (strstr(first_argument, "pointer")) by_pointer<<<1, 1>>>(slot, indexes + round);
         else by_offset<<<1, 1>>>(buffer, indexes + round);
         CHECK(cudaFreeAsync(buffer, 0));
     }

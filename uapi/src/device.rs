@@ -206,9 +206,9 @@ pub struct Log {
     pub traps: u32,
     /// Non-zero if in-kernel `malloc` is left to CUDA, since its blocks might come to CUDA's own `free`.
     pub native_malloc: u32,
-    /// An access that left its object, and was let through for what a window's list or a pool's arrivals
-    /// said. Those also tell of other times than its launch's. Kernels write it if it is zero.
-    pub excused: u64,
+    /// Non-zero if an access was let through for what only the host's tables said, of an object that the
+    /// launch's copy lacks or of another in its pointer's window. They also tell of other launches' objects.
+    pub excused: u32,
     /// The ring.
     pub records: [Record; LOG_RECORDS],
     /// Failures at the sites in machine code, by [`hit_counter`].

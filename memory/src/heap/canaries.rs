@@ -178,7 +178,7 @@ impl<V: Vmm> Heap<V> {
         }
         let settled = self.timeline.positions().settled();
         // A tensor's free waits for the write, and so would for what holds that up.
-        let is_held = self.timeline.waits() == Waits::Likely;
+        let is_held = self.timeline.waits(settled) == Waits::Likely;
         let is_due = |born: Option<u64>| born.is_none_or(|born| born <= settled && !is_held);
         let here = (self.canaries.unwritten.values())
             .filter(|canary| canary.device == device && is_due(canary.born));
@@ -209,8 +209,7 @@ impl<V: Vmm> Heap<V> {
     #[inline]
     pub(super) fn has_queued_writes(&mut self) -> bool {
         if !self.canaries.writes.is_empty() {
-            self.timeline.poll();
-            (self.canaries.writes).retain(|_, point| !self.timeline.has_passed(*point));
+            (self.canaries.writes).retain(|_, point| !self.timeline.has_passed_now(*point));
         }
         !self.canaries.writes.is_empty()
     }
@@ -236,8 +235,8 @@ impl<V: Vmm> Heap<V> {
     #[inline]
     pub(super) fn poll_canary(&self, base: u64) {
         let queued = self.canaries.written.get(&base).and_then(|own| own.queued);
-        if queued.is_some_and(|(point, _)| !self.timeline.has_passed(point)) {
-            self.timeline.poll();
+        if let Some((point, _)) = queued {
+            self.timeline.has_passed_now(point);
         }
     }
 

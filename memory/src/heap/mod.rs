@@ -39,7 +39,7 @@ pub use watches::Suspect;
 
 use crate::driver::{Driver, Pool};
 use crate::objects::{Object, Registry};
-use crate::timeline::{Point, Timeline};
+use crate::timeline::Timeline;
 use first_seen::FirstSeen;
 
 /// Blocks start at multiples of this, as linear textures need.
@@ -94,8 +94,6 @@ pub struct Heap<V> {
     graphed: BTreeMap<u64, arrays::Graphed>,
     idle_views: guards::IdleViews,
     pending: VecDeque<free::Pending>,
-    /// The last launch before which a stream passes a stamp.
-    stamped: Option<Point>,
     quarantine: free::Quarantine,
     /// Objects of CUDA's that have left the quarantine.
     releases: Vec<Object>,
@@ -136,7 +134,6 @@ impl<V: Vmm> Heap<V> {
             graphed: BTreeMap::new(),
             idle_views: guards::IdleViews::default(),
             pending: VecDeque::new(),
-            stamped: None,
             quarantine: free::Quarantine::default(),
             releases: Vec::new(),
             pools: FxHashMap::default(),

@@ -111,8 +111,8 @@ impl<V: Vmm> Heap<V> {
                 .get(&base)
                 .filter(|own| own.born.is_some())
             {
-                let runs: Vec<_> = canary.contents(&key).collect();
-                if is_watched(canary) && self.driver.write_in(launch.stream, &runs) {
+                let runs = || Vec::from_iter(canary.contents(&key));
+                if is_watched(canary) && self.driver.write_in(launch.stream, &runs()) {
                     canaries.note_written(base, launch.point.position - 1);
                 } else {
                     lacks_one = true;
@@ -149,17 +149,9 @@ impl<V: Vmm> Heap<V> {
 
     /// Tells the user if the canary at `base` is about to go before a launch that may change it has run.
     pub(super) fn mind_unwatched(&mut self, base: u64) {
-        if let Some(launch) = self
-            .canaries
-            .written
-            .get(&base)
-            .and_then(|own| own.unwatched)
-            && !self.timeline.has_passed(launch)
-        {
-            self.timeline.poll();
-            if !self.timeline.has_passed(launch) {
-                self.may_miss_write();
-            }
+        let unwatched = (self.canaries.written.get(&base)).and_then(|own| own.unwatched);
+        if unwatched.is_some_and(|launch| !self.timeline.has_passed_now(launch)) {
+            self.may_miss_write();
         }
     }
 

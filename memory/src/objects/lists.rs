@@ -8,9 +8,6 @@ use smallvec::SmallVec;
 
 use super::TableWriter;
 
-const ENTRY_BYTES: u64 = size_of::<Entry>() as u64;
-const HEADER_BYTES: u64 = size_of::<ListHeader>() as u64;
-
 /// Some bytes of the tables: a header, and room for entries.
 #[derive(Clone, Copy, Debug)]
 struct Place {
@@ -21,12 +18,16 @@ struct Place {
 
 impl Place {
     fn capacity(self) -> usize {
-        let entries = ((UNIT_BYTES << self.order) - HEADER_BYTES) / ENTRY_BYTES;
-        entries.try_into().unwrap_or(usize::MAX)
+        (self.bytes().len() - size_of::<ListHeader>()) / size_of::<Entry>()
     }
 
-    fn entry(self, index: usize) -> u64 {
-        self.offset + HEADER_BYTES + index as u64 * ENTRY_BYTES
+    #[expect(clippy::cast_possible_truncation, reason = "it lies in the tables")]
+    fn bytes(self) -> Range<usize> {
+        self.offset as usize..(self.offset + (UNIT_BYTES << self.order)) as usize
+    }
+
+    fn entry(self, index: usize) -> usize {
+        self.bytes().start + size_of::<ListHeader>() + index * size_of::<Entry>()
     }
 }
 
@@ -118,13 +119,14 @@ impl List {
         Ok(())
     }
 
-    /// Adds `range`, as one entry with those that it overlaps. Gives that.
-    pub fn add(&mut self, tables: &mut TableWriter, range: Range<u64>) -> Range<u64> {
+    /// Adds `range`, as one entry with those that it overlaps.
+    pub fn add(&mut self, tables: &mut TableWriter, range: Range<u64>) {
         let indexes = self.overlapping(&range);
         let others = self.entries[indexes.clone()].iter();
         let whole = others.map(|own| own.base..end_of(own)).fold(range, hull);
-        self.replace(tables, indexes, &[whole.clone().into()]);
-        whole
+        self.replace(tables, indexes, &[whole.into()]);
+        // The entry may be the same, but a snapshot lacks it.
+        self.touch(tables);
     }
 
     /// Replaces the entries that overlap `range` with what `live` gives for the bytes that they span.
@@ -207,6 +209,19 @@ impl List {
             count,
             is_whole: self.is_whole.into(),
         };
-        tables.write_list(place.offset, header, place.entry(indexes.start), entries);
+        let first = place.entry(indexes.start);
+        tables.store_list(place.bytes().start, header, first, entries);
+        self.touch(tables);
+    }
+
+    /// Its place in the tables.
+    pub fn bytes(&self) -> Range<usize> {
+        self.places.last().map_or(0..0, |place| place.bytes())
+    }
+
+    /// Has all of it copied again, since a snapshot's entries need not lie where its own do.
+    #[inline]
+    pub fn touch(&self, tables: &mut TableWriter) {
+        tables.touch_all(self.bytes());
     }
 }

@@ -6,6 +6,7 @@ mod graphed;
 mod lists;
 mod registry;
 mod shadows;
+mod snapshots;
 mod tables;
 #[cfg(test)]
 mod tests;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem::discriminant;
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 use std::sync::Arc;
 
 use gpusafe_plan::{Gaps, Neighbours, Resolved};
@@ -13,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graphed::Cluster;
 use super::shadows::{Shadows, shadow_bytes};
+use super::snapshots::Changes;
 use super::windows::Window;
 use super::{Extents, INDEX_REACH, Object, Source, State, TableWriter};
 use crate::timeline::Positions;
@@ -64,12 +65,9 @@ pub struct Registry {
     unmapped_records: usize,
     /// An address in each window whose list has freed objects.
     pub(super) unpruned: Vec<u64>,
-    /// The bases of the objects with a slot whose entry is wider than they are.
-    pub(super) widened: FxHashSet<u64>,
-    /// The position after the last launch with lookups.
-    pub(crate) lookups_end: u64,
-    /// Such a launch before this position may use a freed object whose entry has gone to a later one.
-    pub(crate) succeeded_until: u64,
+    /// The bases of the objects with a slot whose entry allows more than a new launch may use.
+    pub(super) outdated: FxHashSet<u64>,
+    pub(super) changes: Changes,
     /// A freed one stays while its addresses are held back.
     pub(super) foreign: Extents,
     /// By base.
@@ -108,9 +106,8 @@ impl Registry {
             unmapped: VecDeque::new(),
             unmapped_records: 0,
             unpruned: Vec::new(),
-            widened: FxHashSet::default(),
-            lookups_end: 0,
-            succeeded_until: 0,
+            outdated: FxHashSet::default(),
+            changes: Changes::default(),
             foreign: Extents::default(),
             former: Former::default(),
             carved: Extents::default(),
@@ -155,6 +152,7 @@ impl Registry {
     #[inline]
     pub(super) fn admit(&mut self, object: &mut Object) {
         (object.id, object.born) = (self.new_id(), self.positions.now());
+        self.changes.born = object.born;
         if object.source.is_allocation() {
             self.live_bytes += object.size;
             self.placed_bytes += if object.placed { object.size } else { 0 };
@@ -210,7 +208,7 @@ impl Registry {
             let old = self.tables.slot(base);
             (base, end) = (base.min(old.base), end.max(old.base + old.size));
             if (base, end) != (object.base, object.end()) {
-                self.widened.insert(object.base);
+                self.outdate(object.base);
             }
         }
         let entry = Entry {
@@ -223,9 +221,6 @@ impl Registry {
         if let Some(slot) = self.slot(base)
             && let Some(Slot::Object(old)) = self.occupy(slot, Slot::Object(object))
         {
-            if old.born < self.lookups_end {
-                self.succeeded_until = self.succeeded_until.max(old.died);
-            }
             self.former.remember(old);
         }
     }
@@ -285,7 +280,7 @@ impl Registry {
         } else if is_node {
             self.prune_cluster(&(base..base + 1));
         } else {
-            self.widened.remove(&base);
+            self.update(base);
         }
     }
 
@@ -297,6 +292,7 @@ impl Registry {
         let (size, id) = (object.size | Entry::DEAD, object.id);
         if self.owns(base) {
             self.tables.set_entry(base, Entry { base, size });
+            self.update(base);
             self.remember(base, id, 1);
         } else if !object.is_node() {
             self.tables.set_foreign(base, size);
@@ -411,15 +407,6 @@ impl Registry {
             .chain(self.former.iter());
         all.filter(|object| object.born <= position && object.holds(address, 1))
             .max_by_key(|object| object.id)
-    }
-
-    /// Whether one object held `address` for the launches at all of `positions`.
-    pub fn was_held(&self, address: u64, positions: RangeInclusive<u64>) -> bool {
-        self.innermost(address).is_some_and(|object| {
-            object.holds(address, 1)
-                && object.born <= *positions.start()
-                && (object.is_live() || object.died > *positions.end())
-        })
     }
 
     /// The object that a stray access somewhere in `known` bytes at `address` most likely meant.

@@ -22,6 +22,10 @@ const MAX_RUNS: usize = 32;
 #[expect(clippy::cast_possible_truncation, reason = "it is 256 MiB")]
 const ALL_BYTES: usize = LISTS.end as usize;
 
+fn parts_of(bytes: Range<usize>) -> Range<usize> {
+    bytes.start / PART_BYTES..bytes.end.div_ceil(PART_BYTES)
+}
+
 /// The only writer of a [`Tables`], which GPUs read at any time.
 pub struct TableWriter {
     tables: NonNull<Tables>,
@@ -95,41 +99,60 @@ impl TableWriter {
     }
 
     /// Writes an entry with one store, so that a GPU never sees half of it.
-    fn write_entry(&mut self, offset: usize, entry: Entry) {
+    fn store_entry(&mut self, offset: usize, entry: Entry) {
         // SAFETY: both types are 16 plain bytes with the same alignment.
-        self.write(offset, unsafe { transmute::<Entry, __m128i>(entry) });
+        self.store(offset, unsafe { transmute::<Entry, __m128i>(entry) });
     }
 
-    /// Writes `entries` from the offset `first`, in the list whose `header` lies at `offset`.
-    pub(super) fn write_list(
+    fn write_entry(&mut self, offset: usize, entry: Entry) {
+        self.store_entry(offset, entry);
+        self.touch(offset);
+    }
+
+    /// Fills `bytes` with those of the tables from `offset` on.
+    pub(crate) fn read(&self, offset: usize, bytes: &mut [u8]) {
+        assert!(offset + bytes.len() <= ALL_BYTES);
+        let from = self.tables.cast::<u8>().as_ptr();
+        // SAFETY: in bounds as asserted. A stream may write a word meanwhile, of which either value will do.
+        unsafe { std::ptr::copy_nonoverlapping(from.add(offset), bytes.as_mut_ptr(), bytes.len()) };
+    }
+
+    /// Writes `entries` from the offset `first`, in the list whose `header` lies at `offset`. The caller
+    /// touches those bytes.
+    pub(super) fn store_list(
         &mut self,
-        offset: u64,
+        offset: usize,
         header: ListHeader,
-        first: u64,
+        first: usize,
         entries: impl Iterator<Item = Entry>,
     ) {
-        let [offset, first] = [offset, first].map(|at| usize::try_from(at).unwrap_or(ALL_BYTES));
         self.store(offset + offset_of!(ListHeader, version), header.version | 1);
         fence(Ordering::Release);
         for (at, entry) in (first..).step_by(size_of::<Entry>()).zip(entries) {
-            self.write_entry(at, entry);
+            self.store_entry(at, entry);
         }
         self.store(offset + offset_of!(ListHeader, count), header.count);
         self.store(offset + offset_of!(ListHeader, is_whole), header.is_whole);
         fence(Ordering::Release);
-        self.write(offset + offset_of!(ListHeader, version), header.version);
+        self.store(offset + offset_of!(ListHeader, version), header.version);
     }
 
-    fn touch(&mut self, offset: usize) {
-        let part = offset / PART_BYTES;
-        if part >= self.changed.len() {
-            self.changed.resize(part + 1, 0);
+    pub(super) fn touch(&mut self, offset: usize) {
+        self.touch_all(offset..offset + 1);
+    }
+
+    /// Has `bytes` copied to the GPU again.
+    #[inline]
+    pub(crate) fn touch_all(&mut self, bytes: Range<usize>) {
+        let parts = parts_of(bytes);
+        if parts.end > self.changed.len() {
+            self.changed.resize(parts.end, 0);
         }
         self.clock += 1;
-        self.changed[part] = self.clock;
+        self.changed[parts].fill(self.clock);
     }
 
-    fn slot_offset(base: u64) -> usize {
+    pub(super) fn slot_offset(base: u64) -> usize {
         let index = table_index(base).and_then(|index| usize::try_from(index).ok());
         offset_of!(Tables, slots)
             + index.expect("a placed object lies in a class region") * size_of::<Entry>()
@@ -302,6 +325,11 @@ impl TableWriter {
     /// Grows with every change.
     pub fn clock(&self) -> u64 {
         self.clock
+    }
+
+    /// Whether some of `bytes` may have changed since it read `then`.
+    pub(crate) fn has_changed(&self, bytes: Range<usize>, then: u64) -> bool {
+        self.changed[parts_of(bytes)].iter().any(|&at| at > then)
     }
 
     /// Byte ranges that cover all changes since the clock read `then`.

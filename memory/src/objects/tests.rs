@@ -539,5 +539,4 @@ fn a_queued_kernel_may_use_what_is_mapped_behind_its_range() {
     registry.shadows.is_read = true;
     registry.resize(mapped(8192));
     assert_eq!(registry.tables.arrivals(), 1);
-    assert!(registry.was_held(HOST + 5000, 0..=9));
 }

@@ -21,13 +21,11 @@ pub(super) struct Window {
     pub records: Extents,
     /// The live ones again, in order and close together, for launches.
     live: Vec<Live>,
-    list: List,
+    pub list: List,
     /// Spans the freed objects that are still in the list. No work from this position on may use one.
     freed: Option<(Range<u64>, u64)>,
     /// Spans those of them that have no stamp.
     unstamped: Option<Range<u64>>,
-    /// Some of them have made a later object's entry wider than that is.
-    is_widened: bool,
 }
 
 struct Live {
@@ -89,6 +87,11 @@ impl Window {
         }))
     }
 
+    /// The entries of its live objects.
+    pub fn entries(&self) -> impl ExactSizeIterator<Item = Entry> {
+        self.live.iter().map(|own| Entry::from(own.base..own.end))
+    }
+
     /// Notes that the object at `extent` has just ended. True if the list had no other freed one.
     #[inline]
     pub fn ended(
@@ -100,6 +103,7 @@ impl Window {
         if let Ok(index) = (self.live).binary_search_by_key(&extent.start, |own| own.base) {
             self.live.remove(index);
         }
+        self.list.touch(tables);
         let is_first = self.freed.is_none();
         let now = positions.now();
         // Earlier frees need not wait for this one, whose entry must stay.
@@ -120,7 +124,7 @@ impl Window {
     /// frees is `settled`. True if none is left.
     fn prune(&mut self, tables: &mut TableWriter, settled: u64, kept: Option<u64>) -> bool {
         if let Some((range, _)) = self.freed.take_if(|(_, position)| *position <= settled) {
-            (self.unstamped, self.is_widened) = (None, false);
+            self.unstamped = None;
             self.list.prune(tables, &range, |span| {
                 let live = self
                     .records
@@ -180,7 +184,6 @@ impl Registry {
             list: List::new(is_whole),
             freed: None,
             unstamped: None,
-            is_widened: false,
         };
         self.occupy(slot, Slot::Window(Box::new(window)));
     }
@@ -211,19 +214,13 @@ impl Registry {
             return false;
         };
         let mut displaced = smallvec::SmallVec::<[u64; 4]>::new();
-        let (extent, mut merged) = (object.extent.clone(), 0);
-        for other in window.records.overlapping_from_last(surroundings(&extent)) {
+        let (near, mut merged) = (surroundings(&object.extent), 0);
+        for other in window.records.overlapping_from_last(near) {
             if other.is_live() {
                 let (base, end) = (object.base.min(other.base), object.end().max(other.end()));
                 object.extent = base..object.extent.end.max(other.extent.end);
                 (object.base, object.size, object.permanent) = (base, end - base, true);
                 merged += 1;
-            }
-            if other.born < self.lookups_end
-                && other.base < extent.end
-                && extent.start < other.extent.end
-            {
-                self.succeeded_until = self.succeeded_until.max(other.died);
             }
             displaced.push(other.base);
         }
@@ -243,8 +240,7 @@ impl Registry {
             extent_end: object.extent.end,
         };
         window.live.insert(first, live);
-        let bytes = object.base..object.end();
-        window.is_widened |= window.list.add(&mut self.tables, bytes.clone()) != bytes;
+        window.list.add(&mut self.tables, object.base..object.end());
         if let Some(old) = window.records.replace(object) {
             self.former.remember(old);
         }
@@ -284,21 +280,14 @@ impl Registry {
         self.remember(start, id, 1 + records);
     }
 
-    /// Whether some freed objects are still in a list.
-    pub(crate) fn has_listed_frees(&self) -> bool {
-        !self.unpruned.is_empty()
-    }
-
-    /// Whether a lookup may get bounds that take in the bytes of a freed object.
-    pub(crate) fn has_widened(&self) -> bool {
-        let mut windows = self.unpruned.iter().filter_map(|&at| self.window(at));
-        !self.widened.is_empty() || windows.any(|window| window.is_widened)
+    /// The windows whose lists still have freed objects.
+    pub(super) fn unpruned(&self) -> impl Iterator<Item = &Window> {
+        self.unpruned.iter().filter_map(|&at| self.window(at))
     }
 
     /// Whether some freed objects in a list have no stamp.
     pub(crate) fn has_unstamped(&self) -> bool {
-        let mut windows = self.unpruned.iter().filter_map(|&at| self.window(at));
-        windows.any(|window| window.unstamped.is_some())
+        self.unpruned().any(|window| window.unstamped.is_some())
     }
 
     /// Gives `stamp` to the listed objects that were freed before the work at `position` was queued.
@@ -317,12 +306,13 @@ impl Registry {
     /// Whether kernels may still be allowed objects that the program has freed.
     #[inline]
     pub fn has_unsettled(&self) -> bool {
-        self.has_listed_frees() || !self.freed_nodes.is_empty()
+        !self.unpruned.is_empty() || !self.freed_nodes.is_empty()
     }
 
     /// Takes from kernels the freed objects that no queued work may use any more.
     pub fn settle(&mut self) {
         let settled = self.positions.settled();
+        self.note_pruning();
         let mut unpruned = std::mem::take(&mut self.unpruned);
         unpruned.retain(|&address| {
             (self.window_mut(address))

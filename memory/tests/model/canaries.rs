@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::framework::Framework;
 use crate::gpu::{CONTEXT, Work, stream};
 use crate::page_tables::MIB;
-use crate::unmapping::warnings;
+
 use crate::{GUARDS, Rig, TAGS};
 use gpusafe_memory::objects::State;
 
@@ -76,7 +76,7 @@ fn so_it_is_after_many_launches_or_else_the_user_is_told() {
         if other == 0 {
             assert_eq!(rig.damages(), expected, "{is_tensor}");
         } else {
-            assert_eq!(warnings(&mut rig), 1, "{is_tensor}");
+            assert_eq!(rig.warnings(), 1, "{is_tensor}");
         }
         torch.empty(&mut rig);
         rig.finish();

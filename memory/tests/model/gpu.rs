@@ -40,6 +40,16 @@ pub enum Work {
     Unchecked(Use),
     /// A kernel that looks this address up, and must not be allowed it.
     Dangling(u64),
+    /// One that must find some addresses in the copy of the tables, and not others.
+    Lookups {
+        present: Vec<u64>,
+        absent: Vec<u64>,
+    },
+    /// Fills part of that copy, from some address or else from the host's tables.
+    Refresh {
+        offsets: Range<usize>,
+        from: Option<usize>,
+    },
     /// Each recording of an event has a number.
     Fire(u64),
     Await(u64),

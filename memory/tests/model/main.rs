@@ -6,6 +6,7 @@ mod allocations;
 mod canaries;
 mod framework;
 mod gpu;
+mod lookups;
 #[allow(dead_code)]
 #[path = "../../../mmu/tests/allocator/model.rs"]
 mod page_tables;
@@ -15,12 +16,15 @@ mod timeline;
 mod unmapping;
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::cell::Cell;
 use std::mem::offset_of;
 use std::ptr::NonNull;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use gpusafe_memory::driver::{Driver, Pool};
 use gpusafe_memory::heap::{Heap, Notice, Request, Settings, Suspect, When};
+use gpusafe_memory::mirror::Mirror;
 use gpusafe_memory::objects::{INITIAL_TABLE_BYTES, Registry, Source, State, TableWriter};
 use gpusafe_memory::timeline::Timeline;
 use gpusafe_mmu::{Allocator, Error, Guard, Policy};
@@ -34,6 +38,7 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 
 use gpu::{CONTEXT, Gpu, Use, Work, stream};
+use lookups::Copier;
 use page_tables::Model;
 
 const GPU: gpusafe_mmu::Gpu = gpusafe_mmu::Gpu {
@@ -62,6 +67,10 @@ struct Rig {
     gpu: Arc<Gpu>,
     pages: Model,
     tables: NonNull<u8>,
+    /// The GPU's copy of those.
+    copy: NonNull<u8>,
+    mirror: Option<Mirror<Copier>>,
+    buffers: Rc<Cell<usize>>,
 }
 
 /// With no more alignment than `calloc` gives, its pages stay untouched.
@@ -71,8 +80,10 @@ fn tables_layout() -> Layout {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        // SAFETY: it was allocated so, and nothing writes it any more.
-        unsafe { dealloc(self.tables.as_ptr(), tables_layout()) }
+        for tables in [self.tables, self.copy] {
+            // SAFETY: it was allocated so, and nothing writes it any more.
+            unsafe { dealloc(tables.as_ptr(), tables_layout()) }
+        }
     }
 }
 
@@ -89,9 +100,10 @@ impl Rig {
             allocator.owned_classes(),
         );
         // SAFETY: the layout has a size, and the tables last as long as anything uses them.
-        let (tables, writer) = unsafe {
-            let tables = NonNull::new(alloc_zeroed(tables_layout())).unwrap();
-            (tables, TableWriter::new(tables.cast(), owned, false))
+        let (tables, copy, writer) = unsafe {
+            let [tables, copy] =
+                [(); 2].map(|()| NonNull::new(alloc_zeroed(tables_layout())).unwrap());
+            (tables, copy, TableWriter::new(tables.cast(), owned, false))
         };
         let objects = Arc::new(RwLock::new(Registry::new(
             writer,
@@ -112,6 +124,9 @@ impl Rig {
             gpu,
             pages,
             tables,
+            copy,
+            mirror: None,
+            buffers: Rc::new(Cell::new(usize::MAX)),
         }
     }
 
@@ -168,6 +183,12 @@ impl Rig {
 
     /// Launches `work` as a kernel that looks pointers up.
     fn launch_with_lookups(&mut self, number: usize, work: Work) {
+        if self.mirror.is_none() {
+            let (gpu, buffers) = (self.gpu.clone(), self.buffers.clone());
+            let own = stream(STREAMS).handle;
+            self.mirror = Some(Mirror::new(Copier { gpu, buffers }, &self.objects, own));
+            while self.step(STREAMS) {}
+        }
         let timeline = self.timeline.clone();
         let mut queuing = timeline.queue(stream(number));
         queuing.checked();
@@ -175,6 +196,9 @@ impl Rig {
         for (offset, value) in self.heap.announce_frees(&mut queuing) {
             self.gpu.store_in_tables(stream(number), offset, value);
         }
+        let (mirror, position) = (self.mirror.as_mut().unwrap(), queuing.position());
+        mirror.refresh((&self.objects, &timeline), stream(number), position);
+        self.heap.mind_lookups();
         self.gpu.state().push(stream(number), work);
     }
 
@@ -252,7 +276,22 @@ impl Rig {
                     );
                 }
             }
-            Work::Dangling(address) => assert!(!self.is_allowed(address), "{address:#x} is missed"),
+            Work::Dangling(address) => {
+                let finds = |tables| self.finds(tables, address);
+                let is_allowed = finds(self.copy) || finds(self.tables);
+                assert!(!is_allowed, "{address:#x} is missed");
+            }
+            Work::Lookups { present, absent } => {
+                let finds = |&address: &u64| self.finds(self.copy, address);
+                assert_eq!(present.iter().find(|own| !finds(own)), None);
+                assert_eq!(absent.into_iter().find(finds), None);
+            }
+            // SAFETY: the offsets lie in the tables, and the mirror keeps its buffers.
+            Work::Refresh { offsets, from } => unsafe {
+                let own = self.tables.add(offsets.start).as_ptr().cast_const();
+                let from = from.map_or(own, std::ptr::with_exposed_provenance);
+                from.copy_to(self.copy.add(offsets.start).as_ptr(), offsets.len());
+            },
             // SAFETY: the heap gave the offset of a field.
             Work::Store { offset, value } => unsafe {
                 self.tables.add(offset as usize).cast().write(value)
@@ -284,29 +323,35 @@ impl Rig {
         self.heap.after_wait();
     }
 
-    fn read<T>(&self, offset: u64) -> T {
+    fn read<T>(&self, tables: NonNull<u8>, offset: u64) -> T {
         assert!(offset < self.gpu.state().table_bytes);
         // SAFETY: the offset is within the tables.
-        unsafe { self.tables.add(offset as usize).cast().read() }
+        unsafe { tables.add(offset as usize).cast().read() }
     }
 
-    /// What a kernel that looks `address` up finds.
+    /// Whether the host's tables have `address`.
     fn is_allowed(&self, address: u64) -> bool {
+        self.finds(self.tables, address)
+    }
+
+    fn finds(&self, tables: NonNull<u8>, address: u64) -> bool {
         const BYTES: u64 = size_of::<Entry>() as u64;
         let holds = |entry: Entry| {
             entry.size & Entry::DEAD == 0
                 && (entry.base..entry.base + entry.size).contains(&address)
         };
-        let entry: Entry =
-            self.read(offset_of!(Tables, slots) as u64 + table_index(address).unwrap() * BYTES);
+        let entry: Entry = self.read(
+            tables,
+            offset_of!(Tables, slots) as u64 + table_index(address).unwrap() * BYTES,
+        );
         if entry.base & Entry::LIST == 0 {
             return holds(entry);
         }
         let list = (entry.size >> Entry::SHADOW_SHIFT) * UNIT_BYTES;
-        let header: ListHeader = self.read(list);
+        let header: ListHeader = self.read(tables, list);
         assert_eq!(header.version % 2, 0);
         let entries: Vec<Entry> = (1..=header.count.into())
-            .map(|index: u64| self.read(list + index * BYTES))
+            .map(|index: u64| self.read(tables, list + index * BYTES))
             .collect();
         let plain = |entry: Entry| Entry {
             size: entry.size & Entry::UNSTAMPED,
@@ -315,7 +360,7 @@ impl Rig {
         assert!(
             (entries.windows(2)).all(|pair| pair[0].base + plain(pair[0]).size <= pair[1].base)
         );
-        let passed: u64 = self.read(offset_of!(Tables, header.passed) as u64);
+        let passed: u64 = self.read(tables, offset_of!(Tables, header.passed) as u64);
         let counts = |entry: &Entry| {
             entry.size <= Entry::UNSTAMPED || passed.wrapping_sub(entry.size).cast_signed() < 0
         };
@@ -337,6 +382,11 @@ impl Rig {
             .into_iter()
             .filter_map(address)
             .collect()
+    }
+
+    fn warnings(&mut self) -> usize {
+        let notices = self.heap.take_notices().into_iter();
+        (notices.filter(|notice| matches!(notice, Notice::Shortfall(_)))).count()
     }
 
     /// All has been freed, and nothing may be left.

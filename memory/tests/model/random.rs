@@ -37,6 +37,8 @@ struct Program {
     graph: Vec<Use>,
     /// Since the last wait.
     freed: Vec<Use>,
+    /// Each launch with lookups follows all earlier work.
+    orders_lookups: bool,
 }
 
 impl Program {
@@ -117,7 +119,16 @@ impl Program {
                 // Only a launch that follows all checked ones can tell of frees.
                 let others = (0..STREAMS).filter(|_| self.random.random_ratio(3, 4));
                 others.for_each(|other| self.rig.order(other, stream));
-                return self.rig.launch_with_lookups(stream, Work::Kernel(used));
+                let live = self.live.iter().map(|live| live.used);
+                let present = vec![base, base + size - 1];
+                // A snapshot has no more than the live objects.
+                let absent = live.map(|own| own.base + own.size);
+                let absent = absent.filter(|_| self.orders_lookups).collect();
+                (0..STREAMS)
+                    .filter(|_| self.orders_lookups)
+                    .for_each(|other| self.rig.order(other, stream));
+                (self.rig).launch_with_lookups(stream, Work::Lookups { present, absent });
+                return self.rig.launch(stream, used);
             }
             _ => return self.rig.launch(stream, used),
         }
@@ -232,6 +243,7 @@ fn no_correct_kernel_is_stopped_or_loses_its_data_and_nothing_is_left_behind() {
             live: Vec::new(),
             graph: Vec::new(),
             freed: Vec::new(),
+            orders_lookups: seed % 4 < 2,
         };
         (0..15_000).for_each(|_| program.step());
         while !program.live.is_empty() {

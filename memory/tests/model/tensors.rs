@@ -62,7 +62,7 @@ fn a_lookup_finds_a_freed_tensor_dead_however_far_behind_the_gpu_is() {
 }
 
 #[test]
-fn only_a_checked_kernel_in_another_stream_hides_a_free_and_that_is_said_once() {
+fn a_checked_kernel_in_another_stream_keeps_a_freed_tensor_only_in_the_hosts_tables() {
     for is_checked in [false, true] {
         let fresh = (Rig::new(TAGS), Framework::new(false, false));
         for (mut rig, mut torch) in [fresh, warmed(false), warmed(true)] {
@@ -80,7 +80,10 @@ fn only_a_checked_kernel_in_another_stream_hides_a_free_and_that_is_said_once() 
                 }
                 torch.free(&mut rig, stale);
                 let later = match is_checked {
-                    true => Work::Write(0, Vec::new()),
+                    true => Work::Lookups {
+                        present: Vec::new(),
+                        absent: vec![stale],
+                    },
                     false => Work::Dangling(stale),
                 };
                 rig.launch_with_lookups(0, later);
@@ -89,7 +92,7 @@ fn only_a_checked_kernel_in_another_stream_hides_a_free_and_that_is_said_once() 
                 rig.heap.poll();
                 rig.synchronize();
             }
-            assert_eq!(rig.heap.take_notices().len(), usize::from(is_checked));
+            assert!(rig.heap.take_notices().is_empty());
         }
     }
 }

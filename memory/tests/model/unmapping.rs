@@ -1,6 +1,6 @@
 //! Kernels that no table can tell of a free while the GPU is behind.
 
-use gpusafe_memory::heap::{Notice, When};
+use gpusafe_memory::heap::When;
 use gpusafe_memory::objects::{Object, Source};
 
 use gpusafe_memory::timeline::Waits;
@@ -9,11 +9,6 @@ use crate::framework::Framework;
 use crate::gpu::{Work, stream};
 use crate::page_tables::MIB;
 use crate::{GUARDS, Rig, TAGS};
-
-pub fn warnings(rig: &mut Rig) -> usize {
-    let notices = rig.heap.take_notices().into_iter();
-    (notices.filter(|notice| matches!(notice, Notice::Shortfall(_)))).count()
-}
 
 #[test]
 fn it_faults_and_the_earlier_kernels_do_not() {
@@ -36,7 +31,7 @@ fn it_faults_and_the_earlier_kernels_do_not() {
                 }
             }
             assert_eq!(rig.gpu.state().functions.len(), 3);
-            assert_eq!(warnings(&mut rig), 0);
+            assert_eq!(rig.warnings(), 0);
             rig.synchronize();
             torch.empty(&mut rig);
             rig.finish();
@@ -85,7 +80,7 @@ fn beside_another_stream_that_may_use_it_the_user_is_told_once() {
         rig.launch_unchecked(stream, 0, &[base], Work::Write(0, Vec::new()));
         while rig.step(stream) {}
     }
-    assert_eq!(warnings(&mut rig), 1);
+    assert_eq!(rig.warnings(), 1);
     rig.finish();
 }
 
@@ -102,7 +97,7 @@ fn no_host_function_is_added_beside_one_that_may_be_waiting_for_the_program() {
         assert!(timeline.queue(stream(0)).may_be_held());
         rig.launch_unchecked(0, 0, &[base], Work::Write(0, Vec::new()));
         let functions = rig.gpu.state().functions.len();
-        assert_eq!((functions, warnings(&mut rig)), expected);
+        assert_eq!((functions, rig.warnings()), expected);
         rig.synchronize();
         assert!(!timeline.queue(stream(0)).may_be_held());
         rig.finish();
@@ -118,37 +113,5 @@ fn a_lookup_behind_a_queued_free_of_managed_memory_is_told_of() {
     rig.touch(0, base, 1000);
     rig.end(managed, |_| When::Settled);
     rig.launch_with_lookups(0, Work::Write(base, Vec::new()));
-    assert_eq!(warnings(&mut rig), 1);
-}
-
-#[test]
-fn a_lookup_that_meets_reused_addresses_is_told_of_and_no_other() {
-    for (looks_up, waits) in [(true, false), (true, true), (false, false)] {
-        let mut rig = Rig::new(TAGS);
-        for round in 0..60 {
-            let size = 2 * MIB + round % 7 * 5000;
-            let base = rig.allocate(size, Some(0));
-            match looks_up {
-                true => rig.launch_with_lookups(0, Work::Write(base, Vec::new())),
-                false => rig.touch(0, base, size),
-            }
-            rig.free(base, Some(0));
-            (waits && round % 3 == 0).then(|| rig.synchronize());
-        }
-        assert_eq!(warnings(&mut rig), usize::from(looks_up && !waits));
-        rig.finish();
-    }
-}
-
-#[test]
-fn nor_is_one_that_came_before_all_of_those_objects() {
-    let mut rig = Rig::new(TAGS);
-    let other = rig.allocate(4096, None);
-    rig.launch_with_lookups(0, Work::Write(other, Vec::new()));
-    for _ in 0..60 {
-        let base = rig.allocate(2 * MIB, Some(0));
-        rig.touch(0, base, 2 * MIB);
-        rig.free(base, Some(0));
-    }
-    assert_eq!(warnings(&mut rig), 0);
+    assert_eq!(rig.warnings(), 1);
 }

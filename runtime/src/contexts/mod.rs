@@ -6,8 +6,9 @@ pub mod stack;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
+use gpusafe_memory::mirror::Mirror;
 use gpusafe_memory::objects::Registry;
-use gpusafe_memory::timeline::Positions;
+use gpusafe_memory::timeline::Timeline;
 use gpusafe_mmu::Gpu;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
@@ -22,7 +23,7 @@ use crate::cuda::{
 };
 use crate::interpose::{Out, hooks};
 use crate::metadata::SharedBlock;
-use crate::mirror::Mirror;
+use crate::mirror::MirrorMemory;
 use crate::process::Part;
 
 pub static CONTEXTS: Part<Contexts> = Part::new();
@@ -40,7 +41,7 @@ pub struct Context {
     pub failed: AtomicBool,
     aside: OnceLock<Stream>,
     background: OnceLock<Stream>,
-    mirror: Mutex<Option<Mirror>>,
+    mirror: Mutex<Option<Mirror<MirrorMemory>>>,
     pub heap: Mutex<Option<DeviceHeap>>,
     /// The address of `heap`, or zero.
     pub heap_address: AtomicU64,
@@ -92,12 +93,13 @@ impl Context {
     pub fn mirror(&self) -> Result<u64> {
         let mut mirror = self.mirror.lock();
         if let Some(mirror) = &*mirror {
-            return Ok(mirror.address());
+            return Ok(mirror.target.address());
         }
         let made = self.aside(|stream| {
-            Mirror::new(self.all.shared, self.all.objects, self.gpu.ordinal, stream)
+            let memory = MirrorMemory::new(self.all.shared, self.gpu.ordinal, stream)?;
+            Ok(Mirror::new(memory, self.all.objects, stream))
         })?;
-        Ok(mirror.insert(made).address())
+        Ok(mirror.insert(made).target.address())
     }
 
     pub fn drop_mirror(&self) {
@@ -114,22 +116,14 @@ impl Context {
 
     pub fn grow_mirror(&self, bytes: u64) -> Result<()> {
         (self.mirror.lock().as_mut()).map_or(Ok(()), |mirror| {
-            self.aside(|stream| mirror.grow(bytes, stream))
+            self.aside(|stream| mirror.target.grow(bytes, stream))
         })
     }
 
     /// Brings the copy up to date for the launch at `position`, which is queued in `stream` next.
-    pub fn refresh_mirror(&self, stream: StreamInfo, position: u64) {
-        let positions = [position, self.all.positions.settled()];
-        if let Some(mirror) = &mut *self.mirror.lock()
-            && let Err(status) = mirror.refresh(
-                self.all.shared,
-                self.all.objects,
-                (stream.id, stream.handle),
-                positions,
-            )
-        {
-            tracing::debug!("cannot refresh the device tables: {status}");
+    pub fn refresh_mirror(&self, timeline: &Timeline, stream: StreamInfo, position: u64) {
+        if let Some(mirror) = &mut *self.mirror.lock() {
+            mirror.refresh((self.all.objects, timeline), stream, position);
         }
     }
 }
@@ -138,7 +132,6 @@ impl Context {
 pub struct Contexts {
     pub shared: &'static SharedBlock,
     pub objects: &'static RwLock<Registry>,
-    positions: Arc<Positions>,
     known: RwLock<Known>,
 }
 
@@ -176,15 +169,10 @@ struct Green {
 }
 
 impl Contexts {
-    pub fn new(
-        shared: &'static SharedBlock,
-        objects: &'static RwLock<Registry>,
-        positions: Arc<Positions>,
-    ) -> Self {
+    pub fn new(shared: &'static SharedBlock, objects: &'static RwLock<Registry>) -> Self {
         Self {
             shared,
             objects,
-            positions,
             known: RwLock::default(),
         }
     }

@@ -219,6 +219,7 @@ fn launch<F: Copy>(
         .fold(least, Reads::max);
     let waits = kernels.iter().map(|one| one.kernel.waits);
     let waits = waits.max().unwrap_or(Waits::Never);
+    queuing.waits(waits);
     if waits == Waits::Likely {
         preloaded_kernels(launches.modules, &context);
     }

@@ -89,11 +89,8 @@ fn announce(
     (gpu, stream): (Gpu, StreamInfo),
     queuing: &mut Queuing<'_>,
 ) -> (Suspect, Vec<u64>) {
-    for one in work.invocations() {
-        if one.kernel.plan.is_ok() {
-            queuing.checked();
-        }
-        queuing.waits(one.kernel.waits);
+    if work.invocations().iter().any(|one| one.kernel.plan.is_ok()) {
+        queuing.checked();
     }
     let point = queuing.point();
     let launch = Suspect { gpu, stream, point };

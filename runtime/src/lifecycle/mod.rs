@@ -112,7 +112,7 @@ fn start_with(mut options: Options) {
     let positions = Arc::<Positions>::default();
     let registry = Registry::new(tables, owned, positions.clone());
     let objects = leak(Arc::new(RwLock::new(registry)));
-    let contexts = CONTEXTS.set(Contexts::new(shared, objects, positions.clone()));
+    let contexts = CONTEXTS.set(Contexts::new(shared, objects));
     let gpus = Arc::new(Gpus::new(shared, contexts));
     let timeline = leak(Arc::new(Timeline::new(gpus.clone(), positions)));
     let settings = heap_settings(&options);

@@ -143,7 +143,7 @@ impl Home {
             );
         }
         // First, so that a stream which has painted has also brought the mirror up to date.
-        context.refresh_mirror(stream, end.position - 1);
+        context.refresh_mirror(pools.timeline, stream, end.position - 1);
         self.readers
             .entry(id)
             .and_modify(|reader| reader.paints |= !strokes.is_empty());
@@ -184,21 +184,25 @@ pub fn prepare_lookups(
     let shared = pools.findings.shared;
     let stores = pools.memory.with_heap(|heap| {
         heap.poll();
-        (shared.takes_stores()).then(|| heap.announce_frees(queuing))
+        heap.announce_frees(queuing)
     });
     // With the heap unlocked, since a full queue blocks.
-    for (offset, value) in stores.into_iter().flatten() {
+    for (offset, value) in stores {
         shared.store(stream.handle, offset, value);
     }
     let shadow = &pools.shadow;
-    if !shadow.wanted.load(Ordering::Relaxed) {
-        shadow
-            .untracked
-            .fetch_max(queuing.point().position, Ordering::Relaxed);
-    } else if enter(pools, context, stream, queuing.point()).is_some() {
-        return queuing.watch();
+    let is_wanted = shadow.wanted.load(Ordering::Relaxed);
+    if !is_wanted {
+        (shadow.untracked).fetch_max(queuing.point().position, Ordering::Relaxed);
     }
-    context.refresh_mirror(stream, queuing.position());
+    if is_wanted && enter(pools, context, stream, queuing.point()).is_some() {
+        queuing.watch();
+    } else {
+        context.refresh_mirror(pools.timeline, stream, queuing.position());
+    }
+    if pools.objects.read().misleads_lookups() {
+        pools.memory.with_heap(|heap| heap.mind_lookups());
+    }
 }
 
 /// Makes `stream` a reader until `end`.

@@ -251,7 +251,7 @@ impl Gpu {
     }
 
     /// Tables that list nothing, as a copy that lags may.
-    pub(crate) fn empty_tables(&mut self) -> u64 {
+    pub fn empty_tables(&mut self) -> u64 {
         let tables = self.reserve(StateSpace::Global, size_of::<Tables>() as u64, WINDOW_BYTES);
         let owned = offset_of!(Tables, header.owned_classes) as u64;
         self.write(tables + owned, &self.read(metadata!(tables) + owned, 8));

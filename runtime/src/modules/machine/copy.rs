@@ -98,9 +98,9 @@ pub(super) fn make(
 ) -> Option<Arc<Entry>> {
     let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
     let code = (original.loaded.as_ref()).and_then(|loaded| loaded.machine.as_ref());
-    let is_in_module = code.is_some_and(|code| code.holds_copy_of(&original.kernel.name));
+    let in_module = code.is_some_and(|code| code.holds_copy_of(&original.kernel.name));
     // Else each launch would rewrite it in vain.
-    if !is_in_module && gate::is_stalled(context) {
+    if !in_module && gate::is_stalled(context) {
         return None;
     }
     let (name, start) = (&original.kernel.name, Instant::now());
@@ -110,8 +110,7 @@ pub(super) fn make(
         .as_deref()
         .ok_or_else(String::new)
         .and_then(|loaded| {
-            let code = loaded.machine.as_ref().ok_or_else(String::new)?;
-            let (source, in_module) = (code.source()?, code.holds_copy_of(name));
+            let source = code.ok_or_else(String::new)?.source()?;
             let mut program = Program {
                 modules,
                 context,

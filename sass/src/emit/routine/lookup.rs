@@ -202,6 +202,9 @@ fn slot(reader: &Reader<'_>, before_list: impl FnOnce(&mut Assembler), asm: &mut
     keep_if_in_slot(X, asm);
     asm.clear_if(LISTED, !Q);
     asm.when(Q, |asm| set_target(asm, pair(X), pair(Y)));
+    if reader.1 == Tables::Current {
+        asm.add(verdict::excusable().when(Q));
+    }
     // If it is not the root's, it is that of a later object in the root's slot, or of a pool.
     keep_if_in_slot(ROOT, asm);
     asm.has_flag(CARRY, flag::DOUBTFUL);

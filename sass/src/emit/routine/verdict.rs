@@ -85,9 +85,9 @@ fn tell_excused(job: &Job<'_>, asm: &mut Assembler) {
     asm.if_any(P, |asm| {
         asm.mov_pair(W, record::log(job));
         asm.add_all([
-            encode::load_global(X, 8, W, offset),
-            encode::compare(P, X + 1, Compare::Equal, reg(RZ), Combine::And(P)),
-            encode::store_global(W, offset, ADDRESS, 8).when(P),
+            encode::load_global(X, 4, W, offset),
+            encode::compare(P, X, Compare::Equal, reg(RZ), Combine::And(P)),
+            encode::store_global(W, offset, V, 4).when(P),
         ]);
     });
 }

@@ -361,8 +361,29 @@ fn a_biased_pointer_in_an_object_that_has_grown_reaches_another_beside_pools() {
     );
 }
 
+/// Whether the host hears of a legal access at `address`, from the `root` that it `gives` or not. The copy of the
+/// tables is empty, unless it `is_current`.
+fn is_excused(gpu: &Gpu, [gives, is_current]: [bool; 2], root: [u64; 2], address: u64) -> bool {
+    let failed = Failed {
+        given: gives,
+        ..failed(Root::Ambiguous)
+    };
+    let ptx = module(|library, out| library.verdict(out, &failed, "%p0"));
+    let mut gpu = gpu.clone();
+    let program = Program::load(&mut gpu, &ptx).unwrap();
+    point_at_heap(&mut gpu);
+    if !is_current {
+        let (env, copy) = (gpu.symbol("__gpusafe_env_7").unwrap(), gpu.empty_tables());
+        gpu.write(env + offset_of!(Env, tables) as u64, &copy.to_le_bytes());
+    }
+    let call = Call::new("k", 1, 1, &[address, root[0], root[1], 0]);
+    program.run(&mut gpu, &call).unwrap();
+    assert_eq!(only_finding(&gpu), None);
+    gpu.read_u32(Gpu::METADATA + offset_of!(Metadata, log.excused) as u64) != 0
+}
+
 #[test]
-fn the_host_hears_of_an_access_that_only_its_roots_list_excuses() {
+fn the_host_hears_of_an_access_that_only_its_own_tables_excuse() {
     let mut gpu = Gpu::default();
     let [own, other] = [0, 8].map(|step| (10 << CLASS_SHIFT) + step * slot_bytes(10));
     for window in [own, other] {
@@ -370,22 +391,15 @@ fn the_host_hears_of_an_access_that_only_its_roots_list_excuses() {
         gpu.alloc_at(window + 4096, 400);
         gpu.alloc_at(window + 8192, 400);
     }
-    let failed = Failed {
-        given: true,
-        ..failed(Root::Ambiguous)
-    };
-    let ptx = module(|library, out| library.verdict(out, &failed, "%p0"));
-    let program = Program::load(&mut gpu, &ptx).unwrap();
-    point_at_heap(&mut gpu);
-    for (address, told) in [
-        (other + 8192, 0),
-        (own + 8192, own + 8192),
-        (own + 8200, own + 8192),
-    ] {
-        let call = Call::new("k", 1, 1, &[address, own + 4096, 400, 0]);
-        program.run(&mut gpu, &call).unwrap();
-        let excused = gpu.read_u64(Gpu::METADATA + offset_of!(Metadata, log.excused) as u64);
-        assert_eq!((only_finding(&gpu), excused), (None, told));
+    let (root, guarded) = ([own + 4096, 400], gpu.alloc(400));
+    for gives in [false, true] {
+        for is_current in [false, true] {
+            let excused = |root, address| is_excused(&gpu, [gives, is_current], root, address);
+            assert!(excused(root, own + 8192));
+            for (root, address) in [(root, other + 8192), (root, guarded), ([0, 0], own + 8192)] {
+                assert_eq!(excused(root, address), !gives && !is_current);
+            }
+        }
     }
 }
 

@@ -1,0 +1,142 @@
+//! What a launch with lookups finds in its context's copy of the tables.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use gpusafe_memory::driver::{Stream, StreamInfo};
+use gpusafe_memory::heap::When;
+use gpusafe_memory::mirror::{BUFFER_BYTES, Target};
+
+use crate::framework::Framework;
+use crate::gpu::{Gpu, Work, stream};
+use crate::page_tables::MIB;
+use crate::{GUARDS, Rig, STREAMS, TAGS};
+
+/// Queues the copies. [`Rig::step`] makes them.
+pub struct Copier {
+    pub gpu: Arc<Gpu>,
+    /// How many more buffers there are.
+    pub buffers: Rc<Cell<usize>>,
+}
+
+impl Copier {
+    fn push(&self, handle: Stream, work: Work) {
+        let own = (0..=STREAMS).map(stream).find(|own| own.handle == handle);
+        self.gpu.state().push(own.unwrap(), work);
+    }
+}
+
+impl Target for Copier {
+    type Buffer = Vec<u8>;
+
+    fn new_buffer(&self, _: StreamInfo) -> Option<Vec<u8>> {
+        self.buffers.set(self.buffers.get().checked_sub(1)?);
+        Some(vec![0; BUFFER_BYTES])
+    }
+
+    fn copy_bytes(&self, stream: Stream, offset: usize, bytes: &[u8]) {
+        let (offsets, from) = (offset..offset + bytes.len(), bytes.as_ptr());
+        let from = Some(from.expose_provenance());
+        self.push(stream, Work::Refresh { offsets, from });
+    }
+
+    fn copy_tables(&self, stream: Stream, offsets: Range<usize>) {
+        let from = None;
+        self.push(stream, Work::Refresh { offsets, from });
+    }
+}
+
+fn finding(present: &[u64], absent: &[u64]) -> Work {
+    let (present, absent) = (present.to_vec(), absent.to_vec());
+    Work::Lookups { present, absent }
+}
+
+#[test]
+fn a_launch_has_its_own_objects_however_often_their_addresses_are_reused() {
+    for settings in [TAGS, GUARDS] {
+        let (mut rig, mut torch) = (Rig::new(settings), Framework::new(false, false));
+        for round in 0..1500 {
+            let size = 60_000 + round * 37 % 11 * 100;
+            let base = torch.allocate(&mut rig, size);
+            let last = base + size - 1;
+            rig.launch_with_lookups(0, finding(&[base, last], &[base - 1, last + 1]));
+            torch.free(&mut rig, base);
+            // CUDA's queues are only so long.
+            while rig.gpu.state().queued(stream(0)) > 400 && rig.step(0) {}
+        }
+        rig.synchronize();
+        assert_eq!(rig.warnings(), 0);
+    }
+}
+
+#[test]
+fn it_lacks_what_is_made_later_or_freed_beside_a_kernel_without_lookups() {
+    let mut rig = Rig::new(TAGS);
+    let blocks = Vec::from_iter((0..600).map(|_| rig.allocate(256, Some(0))));
+    let (guarded, tagged, own) = (blocks[0], blocks[500], blocks[599]);
+    rig.launch_with_lookups(0, finding(&[guarded, tagged], &[]));
+    rig.touch(1, own, 256);
+    for base in [guarded, tagged] {
+        rig.end(base, |_| When::Settled);
+    }
+    let neighbours = Vec::from_iter((0..64).map(|step| own + (step + 1) * 512));
+    let absent = [&neighbours[..], &[guarded, tagged]].concat();
+    rig.launch_with_lookups(0, finding(&[own], &absent));
+    let later = Vec::from_iter((0..64).map(|_| rig.allocate(256, Some(0))));
+    assert!(later.iter().any(|base| neighbours.contains(base)));
+    while rig.step(0) {}
+    assert!(rig.objects.read().was_lenient(0, true));
+    assert_eq!(rig.warnings(), 0);
+}
+
+#[test]
+fn a_queued_snapshot_does_not_undo_what_another_stream_has_copied() {
+    let mut rig = Rig::new(TAGS);
+    let first = (0..600).map(|_| rig.allocate(256, None)).last().unwrap();
+    rig.launch_with_lookups(0, finding(&[first], &[]));
+    let later = Vec::from_iter((0..64).map(|_| rig.allocate(256, None)));
+    rig.launch_with_lookups(1, finding(&later, &[]));
+    while rig.gpu.state().queued(stream(1)) > 1 && rig.step(1) {}
+    while rig.step(0) {}
+    rig.synchronize();
+    assert_eq!(rig.warnings(), 0);
+    // Those objects were the program's while both ran.
+    assert!(!rig.objects.read().was_lenient(0, false));
+}
+
+#[test]
+fn a_launch_without_a_snapshot_is_told_of_once_if_frees_are_queued() {
+    for (other, buffers, waits) in [(1, 64, false), (0, 0, false), (1, 64, true), (0, 0, true)] {
+        let mut rig = Rig::new(TAGS);
+        rig.buffers.set(buffers);
+        for round in 0..60 {
+            let number = round % 2 * other;
+            let base = rig.allocate(2 * MIB, Some(number));
+            rig.launch_with_lookups(number, finding(&[base], &[]));
+            rig.free(base, Some(number));
+            waits.then(|| rig.synchronize());
+        }
+        assert_eq!(rig.warnings(), usize::from(!waits));
+        rig.finish();
+    }
+}
+
+#[test]
+fn only_objects_that_a_launch_cannot_know_make_the_hosts_tables_lenient() {
+    let mut rig = Rig::new(TAGS);
+    let base = (0..600).map(|_| rig.allocate(256, None)).last().unwrap();
+    rig.touch(0, base, 256);
+    let lenient = |rig: &Rig, position| {
+        [false, true].map(|is_held| rig.objects.read().was_lenient(position, is_held))
+    };
+    assert_eq!(lenient(&rig, 0), [false, false]);
+    let later = rig.allocate(256, None);
+    assert_eq!(lenient(&rig, 0), [true, false]);
+    rig.free(later, None);
+    assert_eq!(
+        (lenient(&rig, 0), lenient(&rig, 1)),
+        ([true; 2], [false; 2])
+    );
+}
