@@ -99,6 +99,7 @@ impl<T: Target> Mirror<T> {
     }
 
     /// Brings it up to date for the launch at `position`, which `stream` is given next. The host never waits.
+    /// The registry is told if the launch gets no snapshot.
     pub fn refresh(
         &mut self,
         (objects, timeline): (&RwLock<Registry>, &Timeline),
@@ -152,8 +153,12 @@ impl<T: Target> Mirror<T> {
     ) -> bool {
         let (objects, runs) = loop {
             let mut objects = objects.write();
-            (self.inexact.iter()).for_each(|run| objects.tables.touch_all(run.clone()));
-            let runs = objects.tables.changes_since(self.latest);
+            // Each list must come whole, or not at all.
+            if !self.inexact.is_empty() {
+                objects.touch_differences();
+            }
+            let mut runs = self.inexact.clone();
+            runs.extend(objects.tables.changes_since(self.latest));
             let bytes = runs.iter().map(Range::len).sum();
             if bytes <= self.room() {
                 break (objects, runs);

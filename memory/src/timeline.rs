@@ -124,6 +124,8 @@ struct State {
     dependencies: FxHashMap<(StreamId, StreamId), u64>,
     /// By [`Waits`], the position after the last such work.
     ends: [u64; 4],
+    /// Likewise for the kernels with checks that are not [held](Timeline::are_held).
+    unheld_end: u64,
 }
 
 impl State {
@@ -186,7 +188,8 @@ pub struct Queuing<'a> {
     timeline: &'a Timeline,
     stream: StreamId,
     position: u64,
-    may_be_held: bool,
+    /// The most that the work before it waits for the program.
+    behind: Waits,
     mark: bool,
     waits: Waits,
     is_checked: bool,
@@ -208,7 +211,7 @@ impl Queuing<'_> {
 
     /// Whether some earlier work may be waiting for the program, and so keep this from starting.
     pub fn may_be_held(&self) -> bool {
-        self.may_be_held
+        self.behind >= Waits::Perhaps
     }
 
     /// Has an event follow the work, so that its end can be seen while the stream stays busy.
@@ -241,6 +244,9 @@ impl Drop for Queuing<'_> {
         let state = &mut *self.timeline.state.lock();
         if self.is_checked {
             state.checked(self.stream, self.position);
+            if self.behind.max(self.waits) != Waits::Likely {
+                state.unheld_end = state.unheld_end.max(self.position + 1);
+            }
         }
         let end = &mut state.ends[self.waits as usize];
         *end = (self.position + 1).max(*end);
@@ -286,7 +292,7 @@ impl Timeline {
     pub fn queue(&self, stream: StreamInfo) -> Queuing<'_> {
         let mut state = self.state.lock();
         let position = self.positions.now();
-        let may_be_held = state.waits(self.positions.settled()) >= Waits::Perhaps;
+        let behind = state.waits(self.positions.settled());
         if state.busy.is_empty() {
             (self.positions.unfinished).store(position + 1, Ordering::Release);
         }
@@ -308,7 +314,7 @@ impl Timeline {
             timeline: self,
             stream: stream.id,
             position,
-            may_be_held,
+            behind,
             mark: false,
             waits: Waits::Never,
             is_checked: false,
@@ -426,12 +432,17 @@ impl Timeline {
         }
     }
 
-    /// The most that the work from `position` on waits for the program.
-    pub fn waits(&self, position: u64) -> Waits {
-        self.state.lock().waits(position)
+    /// Whether each kernel with checks from `position` on is likely to wait for the program, or came behind such work.
+    pub fn are_held(&self, position: u64) -> bool {
+        self.state.lock().unheld_end <= position
     }
 
-    /// Likewise for the unfinished work, after asking the driver. None if there is none.
+    /// The most that the unfinished work waits for the program.
+    pub fn waits(&self) -> Waits {
+        self.state.lock().waits(self.positions.settled())
+    }
+
+    /// Likewise, after asking the driver. None if there is no such work.
     pub fn unfinished(&self) -> Option<Waits> {
         self.poll();
         let state = self.state.lock();

@@ -148,6 +148,7 @@ impl DerefMut for Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
+        let _relaxed = cuda::Relaxed::new();
         // SAFETY: the mapping is its own. The first call fails without harm if its context has ended.
         unsafe {
             let _ = cuMemHostUnregister(self.0.addr().get() as u64);

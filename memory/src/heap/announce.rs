@@ -11,9 +11,6 @@ use crate::timeline::{Point, Queuing};
 /// queue, and a full queue would block the program.
 pub(super) const MAX_ANNOUNCED: usize = 256;
 
-const UNSEEN: &str =
-    "a kernel that loads a pointer to memory that was just freed may use it unseen";
-
 /// An offset in the kernels' tables, and what a stream is to store there.
 pub type Store = (u64, u64);
 
@@ -48,7 +45,9 @@ impl<V: Vmm> Heap<V> {
         drop(objects);
         // Their entries move as others come and go, so no stream can be told where to write.
         if has_foreign {
-            self.may_miss("the free of some managed or pinned memory could not wait for the GPU");
+            self.may_miss_free(
+                "the free of some managed or pinned memory could not wait for the GPU",
+            );
         }
         if !has_unstamped && due.is_empty() || !queuing.follows_checked() {
             return stores;
@@ -67,21 +66,12 @@ impl<V: Vmm> Heap<V> {
         stores
     }
 
-    /// Tells the user if a launch with lookups is queued that has no snapshot, and so may be allowed a freed object.
-    #[inline]
-    pub fn mind_lookups(&mut self) {
-        if self.objects.read().misleads_lookups() && !self.shortfalls.contains(UNSEEN) {
-            self.timeline.poll();
-            self.objects.write().settle();
-            if self.objects.read().misleads_lookups() {
-                self.may_miss(
-                    "another stream's such kernel may run beside it, or too many changes are queued",
-                );
-            }
-        }
-    }
-
-    fn may_miss(&mut self, why: &str) {
-        self.shortfall(UNSEEN, why, "--blocking-launches catches that");
+    /// Tells the user that a launch with lookups may be allowed a freed object, and `why`.
+    pub fn may_miss_free(&mut self, why: &str) {
+        self.shortfall(
+            "a kernel that loads a pointer to memory that was just freed may use it unseen",
+            why,
+            "--blocking-launches catches that",
+        );
     }
 }

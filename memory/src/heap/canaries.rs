@@ -178,7 +178,7 @@ impl<V: Vmm> Heap<V> {
         }
         let settled = self.timeline.positions().settled();
         // A tensor's free waits for the write, and so would for what holds that up.
-        let is_held = self.timeline.waits(settled) == Waits::Likely;
+        let is_held = self.timeline.waits() == Waits::Likely;
         let is_due = |born: Option<u64>| born.is_none_or(|born| born <= settled && !is_held);
         let here = (self.canaries.unwritten.values())
             .filter(|canary| canary.device == device && is_due(canary.born));

@@ -149,7 +149,6 @@ impl<V: Vmm> Heap<V> {
         let placed = (view, object.base);
         if let Some(idle) = idle {
             self.objects.write().succeed(object, idle.position);
-            self.mind_lookups();
             return Ok(placed);
         }
         if object.permanent {

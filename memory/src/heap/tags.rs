@@ -133,7 +133,6 @@ impl<V: Vmm> Heap<V> {
             placed: true,
             ..object
         })?;
-        self.mind_lookups();
         if merged {
             self.reserve_tag(base);
             self.shortfall(

@@ -91,6 +91,23 @@ impl Registry {
         }
     }
 
+    /// Adds `range` to an object. A queued kernel would take the old bounds of that for those of a part.
+    pub(super) fn grow_into(&mut self, range: Range<u64>) {
+        self.uncarve(range.clone());
+        if !self.shadows.is_read && !range.is_empty() {
+            self.settle_arrivals();
+            self.tables.add_arrival(range);
+            self.grown_at = self.positions.now();
+        }
+    }
+
+    /// Forgets the arrivals, unless a queued kernel may need them. None may be reading the shadow.
+    pub fn settle_arrivals(&mut self) {
+        if self.grown_at <= self.positions.settled() {
+            self.tables.settle_arrivals();
+        }
+    }
+
     /// Notes that the chosen objects in `range` are about to end or to be forgotten.
     fn give_up(&mut self, range: &Range<u64>, chosen: impl Fn(&Object) -> bool) {
         let mut shadows = std::mem::take(&mut self.shadows);

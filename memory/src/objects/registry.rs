@@ -78,6 +78,8 @@ pub struct Registry {
     /// Each lies inside a live object of the other kinds.
     pub(super) carved: Extents,
     pub(super) former_parts: Former,
+    /// The position at which a range last grew while no kernel read the shadow.
+    pub(super) grown_at: u64,
     /// Some pool has lain in a window, so the gaps around its objects need not be vacant.
     pub has_tagged_pools: bool,
     /// The pools' shadow memory.
@@ -112,6 +114,7 @@ impl Registry {
             former: Former::default(),
             carved: Extents::default(),
             former_parts: Former::default(),
+            grown_at: 0,
             has_tagged_pools: false,
             clusters: BTreeMap::new(),
             freed_nodes: FxHashMap::default(),
@@ -240,8 +243,7 @@ impl Registry {
         };
         let grown = old.extent.end..object.extent.end.max(old.extent.end);
         self.forget_range(grown.clone());
-        // A running kernel would take its old bounds for those of a part.
-        self.uncarve(grown);
+        self.grow_into(grown);
         self.drop_clusters(&object.extent);
         self.shadows.displace(object.base);
         self.tables.set_foreign(object.base, object.size);

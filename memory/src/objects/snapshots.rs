@@ -103,16 +103,16 @@ impl Registry {
         self.changes.inexact_end = self.changes.inexact_end.max(position + 1);
     }
 
-    /// Whether such a launch is queued, while the host's tables allow the bytes of freed objects.
+    /// Whether the launch at `position` is such, and so may be allowed the bytes of freed objects.
     #[inline]
-    pub fn misleads_lookups(&self) -> bool {
-        self.changes.inexact_end > self.positions.settled() && self.has_freed()
+    pub fn misleads(&self, position: u64) -> bool {
+        self.changes.inexact_end > position && self.has_freed()
     }
 
     /// Whether the host's tables may have allowed a launch from `position` on what was not meant for it. Later
-    /// objects may be, if the launch `is_held` until the program lets it go, or runs beside others with lookups.
-    pub fn was_lenient(&self, position: u64, is_held: bool) -> bool {
-        let knows_later = is_held || self.changes.inexact_end > position;
+    /// objects may be, if all these launches `are_held` until the program lets them go, or overlap.
+    pub fn was_lenient(&self, position: u64, are_held: bool) -> bool {
+        let knows_later = are_held || self.changes.inexact_end > position;
         self.has_freed()
             || self.changes.freed > position
             || self.changes.born > position && !knows_later

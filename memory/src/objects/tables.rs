@@ -143,7 +143,7 @@ impl TableWriter {
 
     /// Has `bytes` copied to the GPU again.
     #[inline]
-    pub(crate) fn touch_all(&mut self, bytes: Range<usize>) {
+    pub(super) fn touch_all(&mut self, bytes: Range<usize>) {
         let parts = parts_of(bytes);
         if parts.end > self.changed.len() {
             self.changed.resize(parts.end, 0);
@@ -208,7 +208,7 @@ impl TableWriter {
     }
 
     /// Tells kernels that no launch which came before any arrival is still running.
-    pub fn settle_arrivals(&mut self) {
+    pub(super) fn settle_arrivals(&mut self) {
         set_uncopied!(self.arrivals_settled = self.header.arrivals);
     }
 

@@ -536,7 +536,9 @@ fn a_queued_kernel_may_use_what_is_mapped_behind_its_range() {
     registry.resize(mapped(4096));
     let late = registry.with_growth(registry.resolve(HOST + 8));
     assert_eq!(late, Resolved::live(HOST, 8192));
-    registry.shadows.is_read = true;
-    registry.resize(mapped(8192));
-    assert_eq!(registry.tables.arrivals(), 1);
+    for (arrivals, size) in [(1, 6144), (2, 8192)] {
+        registry.resize(mapped(size));
+        assert_eq!(registry.tables.arrivals(), arrivals);
+        registry.shadows.is_read = true;
+    }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use gpusafe_memory::driver::{Stream, StreamInfo};
 use gpusafe_memory::heap::When;
 use gpusafe_memory::mirror::{BUFFER_BYTES, Target};
+use gpusafe_memory::timeline::Waits;
 
 use crate::framework::Framework;
 use crate::gpu::{Gpu, Work, stream};
@@ -138,5 +139,45 @@ fn only_objects_that_a_launch_cannot_know_make_the_hosts_tables_lenient() {
     assert_eq!(
         (lenient(&rig, 0), lenient(&rig, 1)),
         ([true; 2], [false; 2])
+    );
+}
+
+#[test]
+fn streams_that_overlap_copy_nothing_while_nothing_changes() {
+    let mut rig = Rig::new(TAGS);
+    let all = Vec::from_iter((0..100).map(|_| rig.allocate(2 * MIB, None)));
+    for round in 0..3 {
+        for number in [0, 1] {
+            rig.launch_with_lookups(number, finding(&all, &[]));
+            assert!(round == 0 || rig.gpu.state().queued(stream(number)) == 1);
+        }
+        rig.synchronize();
+    }
+}
+
+#[test]
+fn a_free_after_launches_that_overlap_is_not_told_of() {
+    let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
+    let own = [0, 1].map(|number| {
+        let base = torch.allocate(&mut rig, 1000);
+        rig.launch_with_lookups(number, finding(&[base], &[]));
+        base
+    });
+    torch.free(&mut rig, own[0]);
+    torch.allocate(&mut rig, 5000);
+    rig.synchronize();
+    assert_eq!(rig.warnings(), 0);
+}
+
+#[test]
+fn work_that_waits_for_the_program_holds_only_the_launches_behind_it() {
+    let mut rig = Rig::new(TAGS);
+    let base = rig.allocate(256, None);
+    rig.touch(0, base, 256);
+    rig.timeline.queue(stream(1)).waits(Waits::Likely);
+    rig.touch(0, base, 256);
+    assert_eq!(
+        [0, 1].map(|from| rig.timeline.are_held(from)),
+        [false, true]
     );
 }

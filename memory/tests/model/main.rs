@@ -198,7 +198,9 @@ impl Rig {
         }
         let (mirror, position) = (self.mirror.as_mut().unwrap(), queuing.position());
         mirror.refresh((&self.objects, &timeline), stream(number), position);
-        self.heap.mind_lookups();
+        if self.objects.read().misleads(position) {
+            self.heap.may_miss_free("it has no snapshot");
+        }
         self.gpu.state().push(stream(number), work);
     }
 

@@ -4,8 +4,6 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use gpusafe_memory::timeline::Waits;
-
 use super::Findings;
 
 /// Warns if some queued launch may have gone unchecked so. Costs a few reads if none was excused.
@@ -29,9 +27,9 @@ fn judge(findings: &Findings, since: u64) {
     let launches = (findings.history.launches.lock()).select(|end| end.position > since);
     let checked =
         (launches.iter()).filter(|one| one.kernel().plan.is_ok() && !one.invocation.proved);
-    let is_held = findings.timeline.waits(since) == Waits::Likely;
     if let Some(first) = checked.map(|one| one.position()).min()
-        && findings.objects.read().was_lenient(first, is_held)
+        && let are_held = findings.timeline.are_held(first)
+        && findings.objects.read().was_lenient(first, are_held)
     {
         findings.process.shortfall(
             "an access was let through, into an object that may be only an earlier or a later \

@@ -80,7 +80,7 @@ impl Home {
         if self.readers.is_empty() {
             let mut objects = pools.objects.write();
             objects.shadows.is_read = false;
-            objects.tables.settle_arrivals();
+            objects.settle_arrivals();
             objects.tables.pause_shadow(false);
         }
     }
@@ -200,8 +200,9 @@ pub fn prepare_lookups(
     } else {
         context.refresh_mirror(pools.timeline, stream, queuing.position());
     }
-    if pools.objects.read().misleads_lookups() {
-        pools.memory.with_heap(|heap| heap.mind_lookups());
+    if pools.objects.read().misleads(queuing.position()) {
+        let why = "another stream's such kernel may run beside it, or too many changes are queued";
+        pools.memory.with_heap(|heap| heap.may_miss_free(why));
     }
 }
 
