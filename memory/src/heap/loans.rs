@@ -12,9 +12,8 @@ use super::arena::is_in_arena;
 use super::free::{After, Freed};
 use super::guards::View;
 use super::{BLOCK_BYTES, Heap};
-use crate::driver::StreamId;
+use crate::driver::{StreamId, StreamInfo};
 use crate::objects::{Framework, Object, Source, State};
-use crate::timeline::Point;
 
 /// How a tensor will be protected, which decides the size of its block.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +38,7 @@ pub struct Borrower {
     /// It may belong to a graph's pool, and so be used by replays long after its free.
     pub permanent: bool,
     /// The stream in whose order the framework reuses the block.
-    pub stream: Option<StreamId>,
+    pub stream: Option<StreamInfo>,
 }
 
 /// The block of a live object.
@@ -118,16 +117,14 @@ impl<V: Vmm> Heap<V> {
             self.end_graphed(&block);
         }
         if let Some(stream) = stream {
-            let position = self.timeline.positions().now();
-            self.hasten_views(&block, || After::Stream(Point { stream, position }));
-            self.advance();
+            self.hasten_views(&block, stream);
         }
         let object = Object {
             device,
             permanent,
             ..Object::new(start, size, Source::Tensor(framework), stack)
         };
-        let why = match self.place_block(&block, plan.guarded, object, stream) {
+        let why = match self.place_block(&block, plan.guarded, object, stream.map(|own| own.id)) {
             Ok(base) => return Some(base),
             Err(_) if is_in_arena(start) => return None,
             Err(why) => why,

@@ -89,7 +89,7 @@ impl Framework {
         self.free.remove(&start);
         self.free
             .extend((start + bytes < end).then_some((start + bytes, end)));
-        let stream = plan.wants_stream.then_some(stream(0).id);
+        let stream = plan.wants_stream.then_some(stream(0));
         let address = rig
             .heap
             .lend(

@@ -44,6 +44,20 @@ fn the_first_tensors_end_at_a_guard_page_and_are_unmapped_when_the_gpu_has_passe
 }
 
 #[test]
+fn a_reused_tensor_stays_mapped_for_a_stream_that_its_own_waits_for() {
+    for waits in [false, true] {
+        let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
+        let base = torch.allocate(&mut rig, 4096);
+        rig.touch(1, base, 4096);
+        waits.then(|| rig.order(1, 0));
+        torch.free(&mut rig, base);
+        torch.allocate(&mut rig, 4096);
+        rig.heap.reclaim();
+        assert_eq!(rig.pages.state().translate(base).is_some(), waits);
+    }
+}
+
+#[test]
 fn a_lookup_finds_a_freed_tensor_dead_however_far_behind_the_gpu_is() {
     let fresh = (Rig::new(TAGS), Framework::new(false, false));
     for (mut rig, mut torch) in [fresh, warmed(false), warmed(true)] {

@@ -1,10 +1,10 @@
 # Uses all that PyTorch's caching allocator offers.
 #
-# each: statistics+out_of_memory+pools streams+graphs+never_waits+biased workers+sharing nccl
+# each: statistics+out_of_memory+pools awaited+streams+graphs+never_waits+biased workers+sharing nccl
 # checked: any
 #
 # case: expandable-segments
-# args: streams+graphs+biased+pools
+# args: awaited+streams+graphs+biased+pools
 # shell: PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True $CTL run -- python3 $APP "$@"
 # checked: any
 #
@@ -65,6 +65,21 @@ def streams():
         else:
             torch.cuda.current_stream().wait_stream(side)
     side.synchronize()
+    print(digest(*totals))
+
+
+def awaited():
+    # The tensor's own stream is idle, and only waits for the one that uses it.
+    side, totals = torch.cuda.Stream(), []
+    for _ in range(3):
+        tensor = torch.ones(1 << 20, device="cuda")
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            sleep(200)
+            totals.append(tensor.sum())
+        torch.cuda.current_stream().wait_stream(side)
+        del tensor
+        totals.append(torch.zeros(1 << 20, device="cuda").sum())
     print(digest(*totals))
 
 

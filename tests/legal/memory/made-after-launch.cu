@@ -1,7 +1,7 @@
 // A queued kernel is told of memory that the host maps or allocates only after the launch.
 //
 // nvcc: -lcuda
-// each: mapped mapped-and-loaded mapped-beside-a-pool allocated
+// each: mapped mapped-and-loaded mapped-beside-a-pool mapped-beside-a-later-pool allocated
 
 #include "../../driver.cuh"
 #include "../../gate.cuh"
@@ -30,7 +30,8 @@ int main(int, char **argv) {
     if (is_mapped) map_granule(first);
     // Past the first, these lie at fixed distances.
     for (int i = 0; i < 400 && !is_mapped; i++) CHECK(cudaMallocAsync(&first, size, 0));
-    if (strstr(argv[1], "pool")) gpusafe_register(device_array<char>(1 << 16) + 512, 400);
+    char *pool = device_array<char>(1 << 16);
+    if (strstr(argv[1], "a-pool")) gpusafe_register(pool + 512, 400);
     char **slot = device_copy(&first, 1), *target = first + GRANULE;
     auto launch = [&] {
         if (is_loaded) mark_loaded<<<1, 1>>>(slot, (int *)index);
@@ -45,6 +46,7 @@ int main(int, char **argv) {
         hold_with_shared_memory<<<2, 2>>>(signal, sum);
         launch();
     }
+    if (strstr(argv[1], "later-pool")) gpusafe_register(pool + 512, 400);
     if (is_mapped) map_granule(target);
     cudaStream_t other = new_stream();
     for (int i = 0; i < 800 && !is_mapped; i++) {

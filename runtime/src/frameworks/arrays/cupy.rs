@@ -5,7 +5,7 @@ use gpusafe_memory::objects::Framework;
 
 use super::builtins::{Method, Object, call};
 use crate::cuda::{self, Stream};
-use crate::frameworks::with_memory;
+use crate::frameworks::{reusing_stream, with_memory};
 use crate::memory::{MEMORY, Memory, fills};
 
 /// Gives what `work` does, or zero.
@@ -59,7 +59,7 @@ fn lend_array(start: u64, size: u64, guarded_bytes: u64, device: i32, stream: St
         let base = memory.with_heap(|heap| {
             let plan = Plan {
                 bytes: guarded_bytes.max(size),
-                wants_stream: (guarded_bytes != 0 || heap.has_pending()) && !memory.captures.any(),
+                wants_stream: guarded_bytes != 0 || heap.has_pending(),
                 guarded: guarded_bytes != 0,
             };
             let borrower = Borrower {
@@ -69,7 +69,7 @@ fn lend_array(start: u64, size: u64, guarded_bytes: u64, device: i32, stream: St
                 permanent,
                 stream: plan
                     .wants_stream
-                    .then(|| cuda::stream_id(stream).ok())
+                    .then(|| reusing_stream(memory, stream))
                     .flatten(),
             };
             heap.lend(start, device, plan, borrower)

@@ -15,8 +15,8 @@ use super::abi::{Deleter, PoolId, This, TorchStream};
 use super::methods::{self, Native};
 use super::statistics::Ledger;
 use super::{Symbols, pinned};
-use crate::cuda::{self, Stream};
-use crate::frameworks::with_memory;
+use crate::cuda::Stream;
+use crate::frameworks::{reusing_stream, with_memory};
 use crate::memory::{MEMORY, fills};
 
 pub struct Torch {
@@ -128,8 +128,9 @@ impl Torch {
             ))
         })?;
         let stream = || stream.unwrap_or_else(|| (self.cuda_stream)(&current));
-        if plan.wants_stream && MEMORY.get().is_some_and(|memory| !memory.captures.any()) {
-            borrower.stream = cuda::stream_id(stream()).ok();
+        if plan.wants_stream {
+            let stream = stream();
+            borrower.stream = with_memory(|memory| reusing_stream(memory, stream));
         }
         let start = cut(plan.bytes);
         let lent = with_memory(|memory| {
