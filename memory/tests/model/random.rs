@@ -115,20 +115,18 @@ impl Program {
         }
         match self.random.random_range(0..4) {
             0 => {}
-            1 => {
-                // Only a launch that follows all checked ones can tell of frees.
-                let others = (0..STREAMS).filter(|_| self.random.random_ratio(3, 4));
-                others.for_each(|other| self.rig.order(other, stream));
-                let live = self.live.iter().map(|live| live.used);
-                let present = vec![base, base + size - 1];
-                // A snapshot has no more than the live objects.
-                let absent = live.map(|own| own.base + own.size);
-                let absent = absent.filter(|_| self.orders_lookups).collect();
-                (0..STREAMS)
-                    .filter(|_| self.orders_lookups)
-                    .for_each(|other| self.rig.order(other, stream));
+            // It gets a snapshot, with the live objects and no more.
+            1 if self.orders_lookups => {
+                (0..STREAMS).for_each(|other| self.rig.order(other, stream));
+                let all = self.live.iter().map(|live| live.used);
+                let (present, absent) = all.map(|own| (own.base, own.base + own.size)).unzip();
                 (self.rig).launch_with_lookups(stream, Work::Lookups { present, absent });
                 return self.rig.launch(stream, used);
+            }
+            1 => {
+                let others = (0..STREAMS).filter(|_| self.random.random_ratio(3, 4));
+                others.for_each(|other| self.rig.order(other, stream));
+                return self.rig.launch_with_lookups(stream, Work::Kernel(used));
             }
             _ => return self.rig.launch(stream, used),
         }
