@@ -25,7 +25,7 @@ pub trait Target {
     type Buffer: DerefMut<Target = [u8]>;
 
     /// [`BUFFER_BYTES`] of that, for the context of `stream`.
-    fn new_buffer(&self, stream: StreamInfo) -> Option<Self::Buffer>;
+    fn new_buffer(&mut self, stream: StreamInfo) -> Option<Self::Buffer>;
 
     /// Has `stream` copy `bytes` of a buffer to `offset`. It reads them when it gets there.
     fn copy_bytes(&self, stream: Stream, offset: usize, bytes: &[u8]);

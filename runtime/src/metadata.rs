@@ -113,7 +113,7 @@ fn register_read_only(address: u64, bytes: u64) -> cuda::Result<()> {
     })
 }
 
-/// Host memory that streams can read, at a random address that no kernel is told.
+/// Host memory that streams can read.
 pub struct Pinned(NonNull<[u8]>);
 
 // SAFETY: it owns its bytes.
@@ -121,8 +121,7 @@ unsafe impl Send for Pinned {}
 
 impl Pinned {
     /// It must be dropped by the end of the current context.
-    pub fn new(bytes: usize) -> Option<Self> {
-        let address = secret_address();
+    pub fn new(address: u64, bytes: usize) -> Option<Self> {
         let start = map_at(address, bytes as u64).ok()?.cast();
         let pinned = Self(NonNull::slice_from_raw_parts(start, bytes));
         register_read_only(address, bytes as u64).ok()?;

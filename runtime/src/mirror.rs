@@ -14,13 +14,19 @@ use crate::metadata::{Pinned, SharedBlock, secret_address};
 pub struct MirrorMemory {
     shared: &'static SharedBlock,
     memory: ReadOnlyMemory,
+    /// Where the next buffer goes. They lie side by side, and so share page tables.
+    next_buffer: u64,
 }
 
 impl MirrorMemory {
     /// As much on `device` as kernels can read of the tables. It is zero when `stream` is done.
     pub fn new(shared: &'static SharedBlock, device: i32, stream: Stream) -> Result<Self> {
         let memory = ReadOnlyMemory::new(device, LISTS.end, secret_address())?;
-        let mut made = Self { shared, memory };
+        let mut made = Self {
+            shared,
+            memory,
+            next_buffer: secret_address(),
+        };
         made.grow(shared.readable_bytes(), stream)?;
         Ok(made)
     }
@@ -67,9 +73,10 @@ impl MirrorMemory {
 impl Target for MirrorMemory {
     type Buffer = Pinned;
 
-    fn new_buffer(&self, stream: StreamInfo) -> Option<Pinned> {
+    fn new_buffer(&mut self, stream: StreamInfo) -> Option<Pinned> {
         let (_entered, _relaxed) = (Entered::new(stream.parent).ok()?, Relaxed::new());
-        Pinned::new(BUFFER_BYTES)
+        self.next_buffer += BUFFER_BYTES as u64;
+        Pinned::new(self.next_buffer, BUFFER_BYTES)
     }
 
     fn copy_bytes(&self, stream: Stream, offset: usize, bytes: &[u8]) {

@@ -32,7 +32,7 @@ impl Copier {
 impl Target for Copier {
     type Buffer = Vec<u8>;
 
-    fn new_buffer(&self, _: StreamInfo) -> Option<Vec<u8>> {
+    fn new_buffer(&mut self, _: StreamInfo) -> Option<Vec<u8>> {
         self.buffers.set(self.buffers.get().checked_sub(1)?);
         Some(vec![0; BUFFER_BYTES])
     }
