@@ -86,8 +86,6 @@ fn end_of(entry: &Entry) -> u64 {
 #[derive(Default)]
 pub(super) struct List {
     entries: Vec<Entry>,
-    /// Neither it nor a snapshot of it has more.
-    most: usize,
     version: u32,
     is_whole: bool,
     /// The last is in use. Running kernels may still read the others.
@@ -113,11 +111,9 @@ impl List {
         let old = self.places.last().copied();
         let most = self.entries.len().max(live) + 1;
         if old.is_some_and(|old| old.capacity() >= most) {
-            self.most = most;
             return Ok(());
         }
         let place = tables.places.take(old.map_or(0, |old| old.order + 2))?;
-        self.most = most;
         self.places.push(place);
         self.publish(tables, 0..self.entries.len());
         tables.set_entry(window.base, window.with_list(place.offset));
@@ -221,7 +217,7 @@ impl List {
 
     /// The part of the tables that it or a snapshot of it takes.
     pub fn bytes(&self) -> Range<usize> {
-        (self.places.last()).map_or(0..0, |place| place.bytes().start..place.entry(self.most))
+        (self.places.last()).map_or(0..0, |place| place.bytes())
     }
 
     /// Has all of it copied again, since a snapshot's entries need not lie where its own do.

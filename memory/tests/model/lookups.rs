@@ -181,3 +181,20 @@ fn work_that_waits_for_the_program_holds_only_the_launches_behind_it() {
         [false, true]
     );
 }
+
+#[test]
+fn a_list_that_grows_behind_a_snapshot_is_never_copied_in_part() {
+    let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
+    let mut allocate =
+        |rig: &mut Rig, count| Vec::from_iter((0..count).map(|_| torch.allocate(rig, 512)));
+    let [_, low, high] = [80, 2500, 16].map(|count| allocate(&mut rig, count));
+    low.into_iter().for_each(|base| torch.free(&mut rig, base));
+    for (number, more) in [(0, 0), (0, 16), (1, 2000)] {
+        (number == 0).then(|| rig.synchronize());
+        (0..more).for_each(|_| _ = torch.allocate(&mut rig, 512));
+        let (present, absent) = (high.clone(), Vec::new());
+        rig.launch_with_lookups(number, Work::Lookups { present, absent });
+    }
+    while rig.step(0) {}
+    rig.synchronize();
+}
