@@ -17,6 +17,11 @@ pub struct Stream(pub usize);
 impl Stream {
     /// What stream zero means to the `_ptsz` and `_ptds` entry points.
     pub const PER_THREAD: Self = Self(2);
+
+    /// Whether it is the one that CUDA orders with all streams that are not made non-blocking.
+    pub fn is_legacy(self) -> bool {
+        self.0 <= 1
+    }
 }
 
 /// A `CUevent`.

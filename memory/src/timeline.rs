@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use crate::driver::{ContextHandle, Driver, Event, Stream, StreamId, StreamInfo};
@@ -101,6 +101,8 @@ struct Busy {
     queuing: SmallVec<[u64; 2]>,
     marks: VecDeque<(u64, Event)>,
     unmarked: u32,
+    /// What [`State::given`] was for the other kind of stream, when it was last given work or an event.
+    follows: u64,
 }
 
 impl Busy {
@@ -120,6 +122,10 @@ struct State {
     spare_events: FxHashMap<ContextHandle, Vec<Event>>,
     /// What the program's events stand for.
     events: FxHashMap<Event, Point>,
+    /// Those that another process may record.
+    shared_events: FxHashSet<Event>,
+    /// How often the other streams, and the legacy ones, have been given work or a wait.
+    given: [u64; 2],
     /// The first stream's later work comes after the second's work before this position.
     dependencies: FxHashMap<(StreamId, StreamId), u64>,
     /// By [`Waits`], the position after the last such work.
@@ -190,6 +196,8 @@ pub struct Queuing<'a> {
     position: u64,
     /// The most that the work before it waits for the program.
     behind: Waits,
+    /// Of the stream, as an index of [`State::given`]. None if CUDA is given no work.
+    kind: Option<usize>,
     mark: bool,
     waits: Waits,
     is_checked: bool,
@@ -248,6 +256,9 @@ impl Drop for Queuing<'_> {
                 state.unheld_end = state.unheld_end.max(self.position + 1);
             }
         }
+        if let Some(kind) = self.kind {
+            state.given[kind] += 1;
+        }
         let end = &mut state.ends[self.waits as usize];
         *end = (self.position + 1).max(*end);
         if let Some(busy) = state.busy.get_mut(&self.stream) {
@@ -290,8 +301,26 @@ impl Timeline {
     /// Gives a position to work that the caller is about to queue.
     #[inline]
     pub fn queue(&self, stream: StreamInfo) -> Queuing<'_> {
-        let mut state = self.state.lock();
-        let position = self.positions.now();
+        self.queue_in(&mut self.state.lock(), stream)
+    }
+
+    /// Likewise for a step that CUDA is not told of, such as a free.
+    ///
+    /// The legacy stream and the others wait for each other, but only when they are given work. So an event
+    /// stands in for the step, if the stream may otherwise seem to have passed it too early.
+    #[inline]
+    pub fn queue_unseen(&self, stream: StreamInfo) -> Queuing<'_> {
+        let state = &mut *self.state.lock();
+        let follows = state.busy.get(&stream.id).map_or(0, |busy| busy.follows);
+        let mut queuing = self.queue_in(state, stream);
+        let others = state.given[usize::from(!stream.handle.is_legacy())];
+        (queuing.kind, queuing.mark) = (None, follows != others && state.busy.len() > 1);
+        queuing
+    }
+
+    #[inline]
+    fn queue_in(&self, state: &mut State, stream: StreamInfo) -> Queuing<'_> {
+        let (position, kind) = (self.positions.now(), usize::from(stream.handle.is_legacy()));
         let behind = state.waits(self.positions.settled());
         if state.busy.is_empty() {
             (self.positions.unfinished).store(position + 1, Ordering::Release);
@@ -307,14 +336,16 @@ impl Timeline {
             queuing: SmallVec::new(),
             marks: VecDeque::new(),
             unmarked: 0,
+            follows: 0,
         });
-        busy.end = position + 1;
+        (busy.end, busy.follows) = (position + 1, state.given[1 - kind]);
         busy.queuing.push(position);
         Queuing {
             timeline: self,
             stream: stream.id,
             position,
             behind,
+            kind: Some(kind),
             mark: false,
             waits: Waits::Never,
             is_checked: false,
@@ -385,6 +416,8 @@ impl Timeline {
     /// Runs `order`, which says whether the program has made `stream` wait for its `event`.
     pub fn order_after(&self, stream: StreamId, event: Event, order: impl FnOnce() -> bool) {
         self.with_event(event, order, |state, point| state.depend(stream, point));
+        let mut state = self.state.lock();
+        state.given = state.given.map(|count| count + 1);
     }
 
     fn with_event(
@@ -408,6 +441,7 @@ impl Timeline {
     pub fn record(&self, event: Event, stream: Option<StreamId>, record: impl FnOnce() -> bool) {
         let mut state = self.state.lock();
         state.events.remove(&event);
+        let stream = stream.filter(|_| !state.shared_events.contains(&event));
         let point = stream.and_then(|stream| {
             let position = state.busy.get(&stream)?.submitted();
             Some(Point { stream, position })
@@ -415,6 +449,22 @@ impl Timeline {
         drop(state);
         if let (true, Some(point)) = (record(), point) {
             self.state.lock().events.insert(event, point);
+        }
+    }
+
+    /// Notes that some work may record any of the program's events anew.
+    pub fn forget_events(&self) {
+        self.state.lock().events.clear();
+    }
+
+    /// Notes whether `event` is one that another process may record.
+    pub fn share_event(&self, event: Event, is_shared: bool) {
+        let mut state = self.state.lock();
+        state.events.remove(&event);
+        if is_shared {
+            state.shared_events.insert(event);
+        } else {
+            state.shared_events.remove(&event);
         }
     }
 

@@ -54,7 +54,7 @@ impl<V: Vmm> Heap<V> {
             return;
         };
         // A graph's own tensors may have these bytes meanwhile.
-        self.remove_canary(address);
+        self.end_canary(address);
         self.reserve_tag(address);
         (self.graphed).insert(
             block.start,

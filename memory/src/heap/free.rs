@@ -14,7 +14,7 @@ use super::guards::View;
 use super::unmapping::Unmapping;
 use super::watches::Reading;
 use super::{Heap, LARGEST_SMALL, Notice};
-use crate::driver::{ContextHandle, StreamInfo};
+use crate::driver::{ContextHandle, StreamId, StreamInfo};
 use crate::objects::{Object, Registry, Source, State};
 use crate::timeline::Point;
 
@@ -69,6 +69,8 @@ pub struct Pending {
     pub announced: Option<Point>,
     /// Set if a stream unmaps the object before the host has seen it pass the free.
     pub unmapping: Option<Unmapping>,
+    /// The stream of a later tensor in its block, until that is used.
+    pub reused_in: Option<StreamId>,
 }
 
 enum Held {
@@ -118,7 +120,7 @@ impl<V: Vmm> Heap<V> {
             }
         };
         let timeline = self.timeline.clone();
-        let mut queuing = timeline.queue(stream);
+        let mut queuing = timeline.queue_unseen(stream);
         let point = queuing.point();
         let is_announced =
             !self.objects.read().is_tagged(object.base) && self.pending.len() < MAX_ANNOUNCED;
@@ -136,6 +138,7 @@ impl<V: Vmm> Heap<V> {
                 freed: Freed::Object(object),
                 announced: is_announced.then_some(point),
                 unmapping: None,
+                reused_in: None,
             });
         }
     }
@@ -146,6 +149,7 @@ impl<V: Vmm> Heap<V> {
             freed,
             announced: None,
             unmapping: None,
+            reused_in: None,
         };
         if self.has_passed(&pending) {
             self.finish(pending.freed);

@@ -8,7 +8,7 @@ use gpusafe_uapi::address::PAGE_BYTES;
 
 use super::free::{After, Freed};
 use super::{BLOCK_BYTES, Heap, LARGEST_SMALL};
-use crate::driver::{StreamId, StreamInfo};
+use crate::driver::StreamId;
 use crate::objects::{Object, State};
 
 /// A view is not used again until so many more have become idle.
@@ -76,7 +76,7 @@ impl IdleViews {
     }
 }
 
-fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
+pub(super) fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
@@ -245,24 +245,6 @@ impl<V: Vmm> Heap<V> {
         }
         for view in views {
             self.close_view(&view, state);
-        }
-    }
-
-    /// Has the views of freed tensors in `block` go once `stream` has done what it has been given, since from
-    /// then on its bytes are another tensor's, whatever other streams do.
-    pub(super) fn hasten_views(&mut self, block: &Range<u64>, stream: StreamInfo) {
-        let mut point = None;
-        for pending in &mut self.pending {
-            if matches!((&pending.freed, pending.after), (Freed::View(view), After::All(_)) if overlap(&view.block, block))
-            {
-                // It takes a position, since the stream may have been given only a wait for another.
-                let here = || self.timeline.queue(stream).point();
-                pending.after = After::Stream(*point.get_or_insert_with(here));
-            }
-        }
-        match point {
-            Some(_) => self.poll(),
-            None => self.advance(),
         }
     }
 }

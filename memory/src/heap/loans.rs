@@ -117,7 +117,8 @@ impl<V: Vmm> Heap<V> {
             self.end_graphed(&block);
         }
         if let Some(stream) = stream {
-            self.hasten_views(&block, stream);
+            self.advance();
+            self.note_reuse(&block, stream.id);
         }
         let object = Object {
             device,
@@ -250,11 +251,15 @@ impl<V: Vmm> Heap<V> {
         Some(loan)
     }
 
-    fn free_guarded(&mut self, address: u64, view: View, stack: StackId) {
+    /// Before the framework has the block of the tensor at `address` back, and may hand it to any stream.
+    pub(super) fn end_canary(&mut self, address: u64) {
         self.poll_canary(address);
-        // The framework may hand the block to any stream.
         self.await_write(address);
         self.remove_canary(address);
+    }
+
+    fn free_guarded(&mut self, address: u64, view: View, stack: StackId) {
+        self.end_canary(address);
         let mut objects = self.objects.write();
         objects.end(address, State::Freed(stack));
         let object = objects.at(address);

@@ -94,6 +94,8 @@ pub struct Heap<V> {
     graphed: BTreeMap<u64, arrays::Graphed>,
     idle_views: guards::IdleViews,
     pending: VecDeque<free::Pending>,
+    /// The block of one of those may have gone to a tensor that has not been used yet.
+    has_reuses: bool,
     quarantine: free::Quarantine,
     /// Objects of CUDA's that have left the quarantine.
     releases: Vec<Object>,
@@ -134,6 +136,7 @@ impl<V: Vmm> Heap<V> {
             graphed: BTreeMap::new(),
             idle_views: guards::IdleViews::default(),
             pending: VecDeque::new(),
+            has_reuses: false,
             quarantine: free::Quarantine::default(),
             releases: Vec::new(),
             pools: FxHashMap::default(),

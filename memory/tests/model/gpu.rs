@@ -11,10 +11,13 @@ use crate::page_tables::Model;
 
 pub const CONTEXT: ContextHandle = ContextHandle(1);
 
+/// The number of the legacy stream.
+pub const LEGACY: usize = 2;
+
 pub fn stream(number: usize) -> StreamInfo {
     StreamInfo {
         id: StreamId(number as u64 + 1),
-        handle: Stream(0x100 + number),
+        handle: Stream(if number == LEGACY { 0 } else { 0x100 + number }),
         context: CONTEXT,
         parent: CONTEXT,
     }
@@ -77,10 +80,25 @@ pub struct State {
     questions: u32,
     /// Streams are being captured, and so take no events.
     pub is_capturing: bool,
+    /// Stream zero and the legacy stream wait for each other's earlier work.
+    pub is_blocking: bool,
 }
 
 impl State {
     pub fn push(&mut self, stream: StreamInfo, work: Work) {
+        for pair in [[0, LEGACY], [LEGACY, 0]] {
+            let [own, other] = pair.map(|number| self::stream(number).id);
+            if self.is_blocking && stream.id == own {
+                let recording = self.fired.len() as u64;
+                self.fired.push(false);
+                for (id, work) in [
+                    (other, Work::Fire(recording)),
+                    (own, Work::Await(recording)),
+                ] {
+                    self.queues.entry(id).or_default().push_back(work);
+                }
+            }
+        }
         self.queues.entry(stream.id).or_default().push_back(work);
     }
 

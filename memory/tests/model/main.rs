@@ -176,8 +176,17 @@ impl Rig {
     }
 
     fn launch(&mut self, number: usize, used: Use) {
-        let mut queuing = self.timeline.queue(stream(number));
+        let timeline = self.timeline.clone();
+        let mut queuing = timeline.queue(stream(number));
         queuing.checked();
+        if self.heap.has_reuses() {
+            let launch = Suspect {
+                gpu: GPU,
+                stream: stream(number),
+                point: queuing.point(),
+            };
+            self.heap.unmap_replaced(launch, [used.base].into_iter());
+        }
         self.gpu.state().push(stream(number), Work::Kernel(used));
     }
 

@@ -8,9 +8,9 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::framework::Framework;
-use crate::gpu::{Use, Work, stream};
+use crate::gpu::{LEGACY, Use, Work, stream};
 use crate::page_tables::MIB;
-use crate::{GPU, GUARDS, Rig, TAGS};
+use crate::{GPU, GUARDS, Rig, STREAMS, TAGS};
 
 /// A process whose first tensors, which have guard pages, are behind it.
 fn warmed(expands: bool) -> (Rig, Framework) {
@@ -44,16 +44,24 @@ fn the_first_tensors_end_at_a_guard_page_and_are_unmapped_when_the_gpu_has_passe
 }
 
 #[test]
-fn a_reused_tensor_stays_mapped_for_a_stream_that_its_own_waits_for() {
-    for waits in [false, true] {
+fn a_tensor_of_another_stream_stays_mapped_only_if_the_next_ones_first_use_waits_for_that() {
+    for order in ["none", "before the free", "before the use", "legacy"] {
         let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
-        let base = torch.allocate(&mut rig, 4096);
-        rig.touch(1, base, 4096);
-        waits.then(|| rig.order(1, 0));
+        rig.gpu.state().is_blocking = order == "legacy";
+        let [other, base] = [(); 2].map(|()| torch.allocate(&mut rig, 4096));
+        rig.touch(LEGACY, base, 4096);
+        (order == "before the free").then(|| rig.order(LEGACY, 0));
         torch.free(&mut rig, base);
-        torch.allocate(&mut rig, 4096);
-        rig.heap.reclaim();
-        assert_eq!(rig.pages.state().translate(base).is_some(), waits);
+        let next = torch.allocate(&mut rig, 4096);
+        rig.touch(0, other, 4096);
+        (order == "before the use").then(|| rig.order(LEGACY, 0));
+        rig.heap.poll();
+        rig.touch(0, next, 4096);
+        assert!(!rig.heap.has_reuses());
+        while rig.step(0) {}
+        let is_mapped = rig.pages.state().translate(base).is_some();
+        assert_eq!(is_mapped, order != "none");
+        is_mapped.then(|| rig.synchronize());
     }
 }
 
@@ -319,4 +327,21 @@ fn an_array_that_a_graph_may_hold_lasts_until_its_bytes_go_to_another() {
         rig.heap.return_from_framework(start, 4096);
         rig.finish();
     }
+}
+
+#[test]
+fn the_canary_of_an_array_that_a_graph_may_hold_is_written_before_its_block_goes_back() {
+    let (mut rig, mut cupy) = (Rig::new(TAGS), Framework::new(false, false));
+    let (base, held) = (rig.allocate(4096, None), cupy.allocate(&mut rig, 1000));
+    rig.objects.write().show_to_graphs(false);
+    let used = Use {
+        base,
+        size: 4096,
+        stamp: 0,
+        reads: false,
+    };
+    rig.launch_unchecked(1, 1, &[base], Work::Unchecked(used));
+    assert!(rig.gpu.state().queued(stream(STREAMS)) > 0);
+    rig.heap.take_back_unless_graphed(held, StackId::default());
+    assert_eq!(rig.gpu.state().queued(stream(STREAMS)), 0);
 }

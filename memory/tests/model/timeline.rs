@@ -6,7 +6,7 @@ use gpusafe_memory::driver::Driver;
 
 use gpusafe_memory::timeline::Waits;
 
-use crate::gpu::{CONTEXT, Work, stream};
+use crate::gpu::{CONTEXT, LEGACY, Work, stream};
 use crate::{Rig, TAGS};
 
 #[test]
@@ -56,6 +56,37 @@ fn an_event_stands_for_its_last_recording() {
         points.map(|point| timeline.has_passed(point)),
         [false, true]
     );
+}
+
+#[test]
+fn an_event_that_a_graph_or_another_process_may_record_stands_for_nothing() {
+    for is_shared in [false, true] {
+        let rig = Rig::new(TAGS);
+        let (timeline, event) = (&rig.timeline, rig.gpu.record(stream(0), None).unwrap());
+        let point = timeline.queue(stream(0)).point();
+        timeline.share_event(event, is_shared);
+        timeline.record(event, Some(stream(0).id), || true);
+        (!is_shared).then(|| timeline.forget_events());
+        timeline.wait_for_event(event, || true);
+        assert!(!timeline.has_passed(point));
+    }
+}
+
+#[test]
+fn frees_follow_what_the_legacy_stream_orders_them_after_and_share_one_event() {
+    for [user, freer] in [[0, LEGACY], [LEGACY, 0]] {
+        let mut rig = Rig::new(TAGS);
+        rig.gpu.state().is_blocking = true;
+        let base = rig.allocate(8, None);
+        rig.touch(user, base, 8);
+        let free = |rig: &Rig| rig.timeline.queue_unseen(stream(freer)).point();
+        let (first, queued) = (free(&rig), rig.gpu.state().queued(stream(freer)));
+        assert!(!rig.timeline.has_passed_now(first));
+        let last = (0..100).map(|_| free(&rig)).last().unwrap();
+        assert_eq!(rig.gpu.state().queued(stream(freer)), queued);
+        while rig.step(user) | rig.step(freer) {}
+        assert!(rig.timeline.has_passed_now(last));
+    }
 }
 
 #[test]

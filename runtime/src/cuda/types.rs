@@ -184,6 +184,15 @@ pub struct LaunchConfig {
     pub attribute_count: u32,
 }
 
+/// `CUDA_LAUNCH_PARAMS`.
+#[repr(C)]
+pub struct LaunchParams {
+    function: Function,
+    shape: [u32; 7],
+    pub stream: Stream,
+    params: Pointers,
+}
+
 /// `CUlaunchAttribute`.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -195,6 +204,13 @@ pub struct LaunchAttribute {
 impl LaunchAttribute {
     /// `CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION`.
     pub const CLUSTER: u32 = 4;
+
+    /// The event that it has its launch record, if it is `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT` or
+    /// `CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT`.
+    pub fn event(&self) -> Option<Event> {
+        let handle = matches!(self.id, 7 | 12).then(|| self.value[0])?;
+        handle.try_into().ok().map(Event)
+    }
 
     /// The blocks in a cluster, from the value of that attribute.
     pub fn cluster_blocks(value: [u64; 8]) -> u32 {
@@ -290,6 +306,7 @@ pub mod node_type {
     pub const MEMCPY: u32 = 1;
     pub const MEMSET: u32 = 2;
     pub const GRAPH: u32 = 4;
+    pub const EVENT_RECORD: u32 = 7;
     pub const ALLOC: u32 = 10;
     pub const FREE: u32 = 11;
     pub const CONDITIONAL: u32 = 13;

@@ -9,7 +9,9 @@ use gpusafe_plan::Resolved;
 use super::arguments::{Arguments, Shape};
 use super::{LAUNCHES, Launches};
 use super::{announce, waits};
-use crate::cuda::{self, Function, LaunchAttribute, LaunchConfig, Pointers, Status, Stream};
+use crate::cuda::{
+    self, Function, LaunchAttribute, LaunchConfig, LaunchParams, Pointers, Status, Stream,
+};
 use crate::history::{self, Invocation, Work};
 use crate::interpose::{Call, hooks, read, slice};
 use crate::libraries::in_checked_call;
@@ -230,13 +232,28 @@ hooks! {
         // SAFETY: the program's own launch, of a variant with its arguments.
         launch(launches, call, &request, |driver, variant, params| unsafe { driver(variant, gx, gy, gz, bx, by, bz, shared, stream, params) })
     };
+    fn cuLaunchCooperativeKernelMultiDevice(all: *const LaunchParams, count: u32, flags: u32) = |launches, call| {
+        launches.process.note("the kernels of cuLaunchCooperativeKernelMultiDevice are checked only if they have PTX, and are not counted here".into());
+        // SAFETY: a pointer argument.
+        let streams = unsafe { slice(all, count as usize) }.iter().map(|one| one.stream);
+        let mut all = Vec::from_iter(streams.filter_map(|stream| launches.captures.queue(stream)));
+        for queuing in &mut all {
+            queuing.checked();
+            queuing.waits(Waits::Unknown);
+        }
+        call.forward()
+    };
     fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(config: *const LaunchConfig, function: Function, params: Pointers, extra: Pointers) = |launches, call| {
         // SAFETY: a pointer argument.
         let Some(LaunchConfig { grid, block, shared, stream, attributes, attribute_count }) = (unsafe { read(config) }) else {
             return call.forward();
         };
         // SAFETY: a pointer argument.
-        let cluster = unsafe { slice(attributes, attribute_count as usize) }.iter().rfind(|one| one.id == LaunchAttribute::CLUSTER);
+        let attributes = unsafe { slice(attributes, attribute_count as usize) };
+        for event in attributes.iter().filter_map(LaunchAttribute::event) {
+            launches.timeline.record(event, None, || true);
+        }
+        let cluster = attributes.iter().rfind(|one| one.id == LaunchAttribute::CLUSTER);
         let cluster_blocks = cluster.map_or(0, |cluster| LaunchAttribute::cluster_blocks(cluster.value));
         let request = Request { function, shape: Shape { grid, block, shared, cluster_blocks }, stream, params, extra, is_preset: false };
         // SAFETY: the program's own launch, of a variant with its arguments.

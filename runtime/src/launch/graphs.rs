@@ -204,6 +204,9 @@ fn launch<F: Copy>(
     }
     let kernels = executable.kernels();
     let survey = &executable.survey;
+    if survey.records_events || survey.opaque {
+        launches.timeline.forget_events();
+    }
     let unchecked = survey.opaque || kernels.iter().any(|one| one.kernel.is_unchecked());
     let is_unknown =
         survey.opaque || survey.outdated || launches.graphs.launched_unseen.load(Ordering::Relaxed);

@@ -56,6 +56,8 @@ pub struct Survey {
     pub frees: Vec<u64>,
     /// It has conditional nodes, whose bodies cannot be read.
     pub opaque: bool,
+    /// It records some of the program's events.
+    pub records_events: bool,
     /// Some nodes may have been given other kernels than those listed.
     pub outdated: bool,
     /// The kernels that those nodes were last given.
@@ -277,6 +279,7 @@ impl Survey {
                             .map(|&node| (node, first..self.kernels.len())),
                     );
                 }
+                node_type::EVENT_RECORD => self.records_events = true,
                 node_type::CONDITIONAL => self.opaque = true,
                 _ => {}
             }

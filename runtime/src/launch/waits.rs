@@ -7,7 +7,7 @@ use gpusafe_memory::driver::Event;
 
 use super::{LAUNCHES, Launches};
 use crate::cuda::driver::cuStreamSynchronize;
-use crate::cuda::{self, ContextHandle, Status, Stream};
+use crate::cuda::{self, ContextHandle, IpcHandle, Status, Stream};
 use crate::findings;
 use crate::interpose::{Call, Out, hooks};
 
@@ -110,8 +110,16 @@ hooks! {
     fn cuEventRecord | cuEventRecord_ptsz(event: Event, stream: Stream) = |launches, call| record(launches, call, event, stream);
     fn cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(event: Event, stream: Stream, flags: u32) =
         |launches, call| record(launches, call, event, stream);
-    fn cuEventDestroy | cuEventDestroy_v2(event: Event) =
-        |launches, call| tracking(|| call.forward(), |destroy| launches.timeline.record(event, None, destroy));
+    fn cuCtxRecordEvent | cuGreenCtxRecordEvent(context: *mut c_void, event: Event) =
+        |launches, call| tracking(|| call.forward(), |record| launches.timeline.record(event, None, record));
+    fn cuIpcGetEventHandle(handle: *mut IpcHandle, event: Event) =
+        |launches, call| call.then(|| launches.timeline.share_event(event, true));
+    fn cuIpcOpenEventHandle(event: Out<Event>, handle: IpcHandle) =
+        |launches, call| call.then(|| launches.timeline.share_event(event.get().unwrap_or_default(), true));
+    fn cuEventDestroy | cuEventDestroy_v2(event: Event) = |launches, call| {
+        launches.timeline.share_event(event, false);
+        call.forward()
+    };
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Stream, event: Event, flags: u32) = |launches, call| {
         // The stream may be joining a capture.
         if launches.captures.any() {

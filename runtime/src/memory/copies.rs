@@ -1,5 +1,6 @@
 //! Copies and memsets, checked against exact bounds before they run.
 
+use gpusafe_memory::heap::Suspect;
 use gpusafe_memory::objects::Registry;
 use gpusafe_report::Verdict;
 use smallvec::SmallVec;
@@ -58,7 +59,15 @@ fn submit<F: Copy>(
     let status = if timing == Timing::Conditional {
         memory.modules.with_waiting_stream(stream, run)
     } else {
-        let _queuing = memory.captures.queue(stream);
+        let queuing = memory.captures.queue(stream);
+        if memory.has_reuses()
+            && let (Some(queuing), Ok((context, stream))) =
+                (&queuing, memory.contexts.stream(stream))
+        {
+            let (gpu, point) = (context.gpu, queuing.point());
+            let addresses = spans.iter().map(|span| span.address);
+            memory.with_heap(|heap| heap.unmap_replaced(Suspect { gpu, stream, point }, addresses));
+        }
         run()
     };
     if status.is_ok() {
@@ -196,6 +205,9 @@ operations! {
     fn cuMemcpy3DWithAttributesAsync | cuMemcpy3DWithAttributesAsync_ptsz(copy: *const BatchCopy3d, flags: u64, stream: Stream) =
         // SAFETY: a pointer argument.
         |memory, call| batch_3d(memory, call, stream, unsafe { read(copy) }.as_slice());
+    fn cuMemBatchDecompressAsync | cuMemBatchDecompressAsync_ptsz(parts: *mut u8, count: usize, flags: u32, failed: *mut usize, stream: Stream) =
+        // Its operands are not checked, but no free may overtake it.
+        |memory, call| queued(memory, call, stream, []);
     fn cuStreamWriteValue32 | cuStreamWriteValue32_ptsz | cuStreamWriteValue32_v2 | cuStreamWriteValue32_v2_ptsz(stream: Stream, to: u64, value: u32, flags: u32) =
         |memory, call| queued(memory, call, stream, [Transfer::write(to, 4)]);
     fn cuStreamWriteValue64 | cuStreamWriteValue64_ptsz | cuStreamWriteValue64_v2 | cuStreamWriteValue64_v2_ptsz(stream: Stream, to: u64, value: u64, flags: u32) =

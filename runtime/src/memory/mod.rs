@@ -16,6 +16,8 @@ mod staging;
 mod tensor_maps;
 pub mod transfers;
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use gpusafe_memory::heap::{Heap, Notice};
 use gpusafe_memory::objects::Registry;
 use gpusafe_memory::timeline::Timeline;
@@ -61,6 +63,8 @@ pub struct Memory {
     pub history: &'static History,
     pub findings: &'static Findings,
     heap: &'static Mutex<Heap<DriverVmm>>,
+    /// [`Heap::has_reuses`], which each launch asks without the lock.
+    has_reuses: AtomicBool,
     /// Lets a framework that was loaded late be noticed.
     before_allocation: fn(&Process),
     outside: Mutex<OutsideHeap>,
@@ -93,6 +97,7 @@ impl Memory {
             history: findings.history,
             findings,
             heap,
+            has_reuses: AtomicBool::new(false),
             before_allocation,
             outside: Mutex::default(),
             fills: Default::default(),
@@ -106,6 +111,9 @@ impl Memory {
     pub fn with_heap<T>(&self, work: impl FnOnce(&mut Heap<DriverVmm>) -> T) -> T {
         let mut heap = self.heap.lock();
         let result = work(&mut heap);
+        if heap.has_reuses() != self.has_reuses() {
+            self.has_reuses.store(heap.has_reuses(), Ordering::Relaxed);
+        }
         let notices = heap.take_notices();
         if !notices.is_empty() {
             let _reporting = self.findings.reporting();
@@ -113,6 +121,11 @@ impl Memory {
             self.heed(notices);
         }
         result
+    }
+
+    #[inline]
+    pub fn has_reuses(&self) -> bool {
+        self.has_reuses.load(Ordering::Relaxed)
     }
 
     #[cold]

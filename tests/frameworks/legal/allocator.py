@@ -71,15 +71,19 @@ def streams():
 def awaited():
     # The tensor's own stream is idle, and only waits for the one that uses it.
     side, totals = torch.cuda.Stream(), []
-    for _ in range(3):
+    for is_late in (False, False, True, True):
         tensor = torch.ones(1 << 20, device="cuda")
         torch.cuda.synchronize()
         with torch.cuda.stream(side):
             sleep(200)
             totals.append(tensor.sum())
-        torch.cuda.current_stream().wait_stream(side)
+        if not is_late:
+            torch.cuda.current_stream().wait_stream(side)
         del tensor
-        totals.append(torch.zeros(1 << 20, device="cuda").sum())
+        successor = torch.empty(1 << 20, device="cuda")
+        torch.cuda.current_stream().wait_stream(side)
+        totals.append(successor.zero_().sum())
+        del successor
     print(digest(*totals))
 
 
