@@ -20,6 +20,8 @@ const MARK_EVERY: u32 = 128;
 /// It gets no more while so many have not fired. They take room in its queue, and a full queue would
 /// block the program.
 const MAX_MARKS: usize = 8;
+/// An event in a stream that waits for nothing fires before it has been asked about this often.
+const PROBES: u32 = 100;
 /// Dependencies between streams are pruned when there are this many.
 const MAX_DEPENDENCIES: usize = 4096;
 /// For so long the oldest work may stand still before it counts as waiting for the program: if some is
@@ -101,7 +103,7 @@ struct Busy {
     queuing: SmallVec<[u64; 2]>,
     marks: VecDeque<(u64, Event)>,
     unmarked: u32,
-    /// What [`State::given`] was for the other kind of stream, when it was last given work or an event.
+    /// What [`State::given`] was for the other kind of stream, at its last [unseen step](Timeline::queue_unseen).
     follows: u64,
 }
 
@@ -124,7 +126,7 @@ struct State {
     events: FxHashMap<Event, Point>,
     /// Those that another process may record.
     shared_events: FxHashSet<Event>,
-    /// How often the other streams, and the legacy ones, have been given work or a wait.
+    /// How often the other streams, and the legacy ones, may have been given work, an event or a wait.
     given: [u64; 2],
     /// The first stream's later work comes after the second's work before this position.
     dependencies: FxHashMap<(StreamId, StreamId), u64>,
@@ -237,6 +239,16 @@ impl Queuing<'_> {
         self.is_checked = true;
     }
 
+    /// Whether nothing holds the work back, which CUDA has yet to be given. An event goes before it to find out,
+    /// since a stream may be idle and still wait for the legacy stream.
+    pub fn is_next(&self) -> bool {
+        let (state, driver) = (&mut *self.timeline.state.lock(), &self.timeline.driver);
+        let is_idle =
+            (state.busy.get(&self.stream)).is_some_and(|busy| driver.is_idle(busy.stream));
+        let event = is_idle.then(|| self.timeline.mark(state, self.stream));
+        (event.flatten()).is_some_and(|event| (0..PROBES).any(|_| driver.has_fired(event)))
+    }
+
     /// Whether this launch is known to run after all kernels with checks whose calls have returned, or
     /// that have asked the same.
     pub fn follows_checked(&self) -> bool {
@@ -311,16 +323,18 @@ impl Timeline {
     #[inline]
     pub fn queue_unseen(&self, stream: StreamInfo) -> Queuing<'_> {
         let state = &mut *self.state.lock();
-        let follows = state.busy.get(&stream.id).map_or(0, |busy| busy.follows);
         let mut queuing = self.queue_in(state, stream);
         let others = state.given[usize::from(!stream.handle.is_legacy())];
-        (queuing.kind, queuing.mark) = (None, follows != others && state.busy.len() > 1);
+        let own = state.busy.get_mut(&stream.id);
+        let is_behind =
+            own.is_some_and(|own| std::mem::replace(&mut own.follows, others) != others);
+        (queuing.kind, queuing.mark) = (None, is_behind && state.busy.len() > 1);
         queuing
     }
 
     #[inline]
     fn queue_in(&self, state: &mut State, stream: StreamInfo) -> Queuing<'_> {
-        let (position, kind) = (self.positions.now(), usize::from(stream.handle.is_legacy()));
+        let position = self.positions.now();
         let behind = state.waits(self.positions.settled());
         if state.busy.is_empty() {
             (self.positions.unfinished).store(position + 1, Ordering::Release);
@@ -338,14 +352,14 @@ impl Timeline {
             unmarked: 0,
             follows: 0,
         });
-        (busy.end, busy.follows) = (position + 1, state.given[1 - kind]);
+        busy.end = position + 1;
         busy.queuing.push(position);
         Queuing {
             timeline: self,
             stream: stream.id,
             position,
             behind,
-            kind: Some(kind),
+            kind: Some(stream.handle.is_legacy().into()),
             mark: false,
             waits: Waits::Never,
             is_checked: false,
@@ -416,6 +430,11 @@ impl Timeline {
     /// Runs `order`, which says whether the program has made `stream` wait for its `event`.
     pub fn order_after(&self, stream: StreamId, event: Event, order: impl FnOnce() -> bool) {
         self.with_event(event, order, |state, point| state.depend(stream, point));
+        self.may_be_ordered();
+    }
+
+    /// Notes a call that may have put some stream behind another, without giving it work.
+    pub fn may_be_ordered(&self) {
         let mut state = self.state.lock();
         state.given = state.given.map(|count| count + 1);
     }
@@ -450,6 +469,7 @@ impl Timeline {
         if let (true, Some(point)) = (record(), point) {
             self.state.lock().events.insert(event, point);
         }
+        self.may_be_ordered();
     }
 
     /// Notes that some work may record any of the program's events anew.
@@ -597,16 +617,15 @@ impl Timeline {
         self.pass(state, []);
     }
 
-    fn mark(&self, state: &mut State, stream: StreamId) {
-        let Some(busy) = state.busy.get_mut(&stream) else {
-            return;
-        };
+    fn mark(&self, state: &mut State, stream: StreamId) -> Option<Event> {
+        let busy = state.busy.get_mut(&stream)?;
         let position = busy.submitted();
         let newest = (busy.marks.len() == MAX_MARKS).then(|| busy.marks.pop_back());
         let spare = || state.spare_events.get_mut(&busy.stream.context)?.pop();
         let event = newest.flatten().map(|(_, event)| event).or_else(spare);
         let recorded = self.driver.record(busy.stream, event);
         busy.marks.extend(recorded.map(|event| (position, event)));
+        recorded
     }
 
     fn read_marks(&self, state: &mut State, stream: StreamId) {

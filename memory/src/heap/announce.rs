@@ -28,8 +28,12 @@ impl<V: Vmm> Heap<V> {
         let is_told = |at: Point| self.timeline.precedes(at, launch.stream);
         let (mut due, mut freed, mut has_foreign) = (Vec::new(), Vec::new(), false);
         for (index, one) in self.pending.iter().enumerate() {
-            let (After::All(position) | After::Stream(Point { position, .. })) = one.after;
-            if position >= launch.position {
+            let is_later = match one.after {
+                After::All(position) => position >= launch.position,
+                // The launch itself may have become the point of an earlier free.
+                After::Stream(point) => point.position > launch.position,
+            };
+            if is_later {
                 continue;
             }
             let guarded = (one.freed.guarded(&self.objects.read())).map(|own| (own.base, own.size));

@@ -82,6 +82,8 @@ pub struct State {
     pub is_capturing: bool,
     /// Stream zero and the legacy stream wait for each other's earlier work.
     pub is_blocking: bool,
+    /// An event fires as it is recorded, unless its stream waits for something.
+    pub is_prompt: bool,
 }
 
 impl State {
@@ -171,6 +173,9 @@ impl Driver for Gpu {
         let recording = state.fired.len() as u64;
         state.fired.push(false);
         state.push(stream, Work::Fire(recording));
+        if state.is_prompt && state.queued(stream) == 1 {
+            state.pop(stream);
+        }
         let event = event.unwrap_or(Event(state.events.len()));
         let count = state.events.len().max(event.0 + 1);
         state.events.resize(count, 0);

@@ -180,12 +180,8 @@ impl Rig {
         let mut queuing = timeline.queue(stream(number));
         queuing.checked();
         if self.heap.has_reuses() {
-            let launch = Suspect {
-                gpu: GPU,
-                stream: stream(number),
-                point: queuing.point(),
-            };
-            self.heap.unmap_replaced(launch, [used.base].into_iter());
+            self.heap
+                .hasten_views(&mut queuing, [used.base].into_iter());
         }
         self.gpu.state().push(stream(number), Work::Kernel(used));
     }

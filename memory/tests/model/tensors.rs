@@ -45,23 +45,37 @@ fn the_first_tensors_end_at_a_guard_page_and_are_unmapped_when_the_gpu_has_passe
 
 #[test]
 fn a_tensor_of_another_stream_stays_mapped_only_if_the_next_ones_first_use_waits_for_that() {
-    for order in ["none", "before the free", "before the use", "legacy"] {
+    let orders = [
+        "none",
+        "idle",
+        "third",
+        "before the free",
+        "before the use",
+        "legacy",
+    ];
+    for order in orders {
         let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
         rig.gpu.state().is_blocking = order == "legacy";
+        rig.gpu.state().is_prompt = true;
         let [other, base] = [(); 2].map(|()| torch.allocate(&mut rig, 4096));
+        let is_mapped = |rig: &Rig| rig.pages.state().translate(base).is_some();
         rig.touch(LEGACY, base, 4096);
         (order == "before the free").then(|| rig.order(LEGACY, 0));
         torch.free(&mut rig, base);
-        let next = torch.allocate(&mut rig, 4096);
-        rig.touch(0, other, 4096);
+        let (next, user) = (
+            torch.allocate(&mut rig, 4096),
+            usize::from(order == "third"),
+        );
+        (!["idle", "legacy"].contains(&order)).then(|| rig.touch(user, other, 4096));
         (order == "before the use").then(|| rig.order(LEGACY, 0));
         rig.heap.poll();
-        rig.touch(0, next, 4096);
+        rig.touch(user, next, 4096);
         assert!(!rig.heap.has_reuses());
-        while rig.step(0) {}
-        let is_mapped = rig.pages.state().translate(base).is_some();
-        assert_eq!(is_mapped, order != "none");
-        is_mapped.then(|| rig.synchronize());
+        assert_eq!(is_mapped(&rig), order != "idle");
+        while rig.step(user) {}
+        rig.heap.poll();
+        assert_eq!(is_mapped(&rig), !orders[..3].contains(&order));
+        is_mapped(&rig).then(|| rig.synchronize());
     }
 }
 

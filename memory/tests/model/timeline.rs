@@ -82,10 +82,10 @@ fn frees_follow_what_the_legacy_stream_orders_them_after_and_share_one_event() {
         let free = |rig: &Rig| rig.timeline.queue_unseen(stream(freer)).point();
         let (first, queued) = (free(&rig), rig.gpu.state().queued(stream(freer)));
         assert!(!rig.timeline.has_passed_now(first));
-        let last = (0..100).map(|_| free(&rig)).last().unwrap();
+        let later = [(); 100].map(|()| free(&rig));
         assert_eq!(rig.gpu.state().queued(stream(freer)), queued);
         while rig.step(user) | rig.step(freer) {}
-        assert!(rig.timeline.has_passed_now(last));
+        assert!(rig.timeline.has_passed_now(later[99]));
     }
 }
 

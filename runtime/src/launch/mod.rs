@@ -95,10 +95,8 @@ fn announce(
     let point = queuing.point();
     let launch = Suspect { gpu, stream, point };
     let (stream, mut watched) = (stream.handle, Vec::new());
-    if launches.memory.has_reuses() {
-        let pointers = work.invocations().iter().flat_map(|one| &one.pointers);
-        (launches.memory).with_heap(|heap| heap.unmap_replaced(launch, pointers.copied()));
-    }
+    let pointers = work.invocations().iter().flat_map(|one| &one.pointers);
+    launches.memory.before_use(queuing, pointers.copied());
     if launches.process.options.uninitialised {
         prepare_contents(launches, &work, stream);
     }

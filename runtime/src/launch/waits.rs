@@ -123,11 +123,15 @@ hooks! {
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Stream, event: Event, flags: u32) = |launches, call| {
         // The stream may be joining a capture.
         if launches.captures.any() {
-            return launches.timeline.may_capture(call.stream(stream), || call.forward());
+            let status = launches.timeline.may_capture(call.stream(stream), || call.forward());
+            launches.timeline.may_be_ordered();
+            return status;
         }
         let id = cuda::stream_id(call.stream(stream)).unwrap_or_default();
         tracking(|| call.forward(), |order| launches.timeline.order_after(id, event, order))
     };
+    fn cuCtxWaitEvent | cuGreenCtxWaitEvent(context: *mut c_void, event: Event) =
+        |launches, call| call.then(|| launches.timeline.may_be_ordered());
     fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Stream, function: usize, argument: *mut c_void) =
         |launches, call| queued(launches, call, stream);
     fn cuLaunchHostFunc_v2 | cuLaunchHostFunc_v2_ptsz(stream: Stream, function: usize, argument: *mut c_void, mode: u32) =

@@ -1,6 +1,5 @@
 //! Copies and memsets, checked against exact bounds before they run.
 
-use gpusafe_memory::heap::Suspect;
 use gpusafe_memory::objects::Registry;
 use gpusafe_report::Verdict;
 use smallvec::SmallVec;
@@ -59,14 +58,9 @@ fn submit<F: Copy>(
     let status = if timing == Timing::Conditional {
         memory.modules.with_waiting_stream(stream, run)
     } else {
-        let queuing = memory.captures.queue(stream);
-        if memory.has_reuses()
-            && let (Some(queuing), Ok((context, stream))) =
-                (&queuing, memory.contexts.stream(stream))
-        {
-            let (gpu, point) = (context.gpu, queuing.point());
-            let addresses = spans.iter().map(|span| span.address);
-            memory.with_heap(|heap| heap.unmap_replaced(Suspect { gpu, stream, point }, addresses));
+        let mut queuing = memory.captures.queue(stream);
+        if let Some(queuing) = &mut queuing {
+            memory.before_use(queuing, spans.iter().map(|span| span.address));
         }
         run()
     };

@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpusafe_memory::heap::{Heap, Notice};
 use gpusafe_memory::objects::Registry;
-use gpusafe_memory::timeline::Timeline;
+use gpusafe_memory::timeline::{Queuing, Timeline};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
@@ -111,7 +111,7 @@ impl Memory {
     pub fn with_heap<T>(&self, work: impl FnOnce(&mut Heap<DriverVmm>) -> T) -> T {
         let mut heap = self.heap.lock();
         let result = work(&mut heap);
-        if heap.has_reuses() != self.has_reuses() {
+        if heap.has_reuses() != self.has_reuses.load(Ordering::Relaxed) {
             self.has_reuses.store(heap.has_reuses(), Ordering::Relaxed);
         }
         let notices = heap.take_notices();
@@ -123,9 +123,12 @@ impl Memory {
         result
     }
 
+    /// Before CUDA gets work that is given `pointers`.
     #[inline]
-    pub fn has_reuses(&self) -> bool {
-        self.has_reuses.load(Ordering::Relaxed)
+    pub fn before_use(&self, queuing: &mut Queuing<'_>, pointers: impl Iterator<Item = u64>) {
+        if self.has_reuses.load(Ordering::Relaxed) {
+            self.with_heap(|heap| heap.hasten_views(queuing, pointers));
+        }
     }
 
     #[cold]
