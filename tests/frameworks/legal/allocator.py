@@ -1,10 +1,10 @@
 # Uses all that PyTorch's caching allocator offers.
 #
-# each: statistics+out_of_memory+pools awaited+streams+graphs+never_waits+biased workers+sharing nccl
+# each: statistics+out_of_memory+pools waited+streams+graphs+never_waits+biased workers+sharing nccl
 # checked: any
 #
 # case: expandable-segments
-# args: awaited+streams+graphs+biased+pools
+# args: waited+streams+graphs+biased+pools
 # shell: PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True $CTL run -- python3 $APP "$@"
 # checked: any
 #
@@ -68,7 +68,7 @@ def streams():
     print(digest(*totals))
 
 
-def awaited():
+def waited():
     # The tensor's own stream is idle, and only waits for the one that uses it.
     side, totals = torch.cuda.Stream(), []
     for is_late in (False, False, True, True):
