@@ -223,12 +223,19 @@ impl<V: Vmm> Heap<V> {
     }
 
     /// Waits until it is not. That takes a moment, or with one hardware queue as long as the earlier kernels.
-    pub(super) fn await_write(&self, base: u64) {
+    fn await_write(&self, base: u64) {
         if self.is_being_written(base)
             && let Some(stream) = self.driver.own_stream(self.canaries.written[&base].device)
         {
             (self.timeline).wait_for_stream(stream.id, || self.driver.synchronize(stream));
         }
+    }
+
+    /// Before the framework has the block of the tensor at `address` back, and may hand it to any stream.
+    pub(super) fn end_canary(&mut self, address: u64) {
+        self.poll_canary(address);
+        self.await_write(address);
+        self.remove_canary(address);
     }
 
     /// Before a free: asks whether the streams are done with the canary at `base`.

@@ -251,13 +251,6 @@ impl<V: Vmm> Heap<V> {
         Some(loan)
     }
 
-    /// Before the framework has the block of the tensor at `address` back, and may hand it to any stream.
-    pub(super) fn end_canary(&mut self, address: u64) {
-        self.poll_canary(address);
-        self.await_write(address);
-        self.remove_canary(address);
-    }
-
     fn free_guarded(&mut self, address: u64, view: View, stack: StackId) {
         self.end_canary(address);
         let mut objects = self.objects.write();

@@ -4,10 +4,15 @@
 //! timeline learns what is done from the program's own waits, from events that it records now and
 //! then, and by asking. It may be late, but never early.
 
+mod events;
+mod queuing;
+mod stalls;
+
+pub use queuing::Queuing;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -15,23 +20,11 @@ use smallvec::SmallVec;
 
 use crate::driver::{ContextHandle, Driver, Event, Stream, StreamId, StreamInfo};
 
-/// A stream gets an event after so much work, so that one which is never idle is seen to move.
-const MARK_EVERY: u32 = 128;
-/// It gets no more while so many have not fired. They take room in its queue, and a full queue would
+/// A stream gets no more events while so many have not fired. They take room in its queue, and a full queue would
 /// block the program.
 const MAX_MARKS: usize = 8;
-/// An event in a stream that waits for nothing fires before it has been asked about this often.
-const PROBES: u32 = 100;
 /// Dependencies between streams are pruned when there are this many.
 const MAX_DEPENDENCIES: usize = 4096;
-/// For so long the oldest work may stand still before it counts as waiting for the program: if some is
-/// [`Waits::Likely`], if none is, and if all is [`Waits::Never`]. A GPU that is shared can leave any work waiting for seconds.
-const STALLS: [Duration; 3] = [
-    Duration::from_secs(5),
-    Duration::from_secs(60),
-    Duration::from_secs(600),
-];
-
 /// The work of a stream that came before a position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Point {
@@ -191,109 +184,6 @@ pub struct Timeline {
     state: Mutex<State>,
 }
 
-/// Lives across the call that gives a stream some work.
-pub struct Queuing<'a> {
-    timeline: &'a Timeline,
-    stream: StreamId,
-    position: u64,
-    /// The most that the work before it waits for the program.
-    behind: Waits,
-    /// Of the stream, as an index of [`State::given`]. None if CUDA is given no work.
-    kind: Option<usize>,
-    mark: bool,
-    waits: Waits,
-    is_checked: bool,
-}
-
-impl Queuing<'_> {
-    /// The position of the work.
-    pub fn position(&self) -> u64 {
-        self.position
-    }
-
-    /// What its stream has passed once the work is done.
-    pub fn point(&self) -> Point {
-        Point {
-            stream: self.stream,
-            position: self.position + 1,
-        }
-    }
-
-    /// Whether some earlier work may be waiting for the program, and so keep this from starting.
-    pub fn may_be_held(&self) -> bool {
-        self.behind >= Waits::Perhaps
-    }
-
-    /// Has an event follow the work, so that its end can be seen while the stream stays busy.
-    pub fn watch(&mut self) {
-        self.mark = true;
-    }
-
-    /// Notes whether the work, or a part of it, waits for the program.
-    pub fn waits(&mut self, waits: Waits) {
-        self.waits = self.waits.max(waits);
-    }
-
-    /// Notes that the work has checks, which may read the tables.
-    pub fn checked(&mut self) {
-        self.is_checked = true;
-    }
-
-    /// Whether nothing holds the work back, which CUDA has yet to be given. An event goes before it to find out,
-    /// since a stream may be idle and still wait for the legacy stream.
-    pub fn is_next(&self) -> bool {
-        let (state, driver) = (&mut *self.timeline.state.lock(), &self.timeline.driver);
-        let is_idle =
-            (state.busy.get(&self.stream)).is_some_and(|busy| driver.is_idle(busy.stream));
-        let event = is_idle.then(|| self.timeline.mark(state, self.stream));
-        (event.flatten()).is_some_and(|event| (0..PROBES).any(|_| driver.has_fired(event)))
-    }
-
-    /// Whether this launch is known to run after all kernels with checks whose calls have returned, or
-    /// that have asked the same.
-    pub fn follows_checked(&self) -> bool {
-        let mut state = self.timeline.state.lock();
-        state.checked(self.stream, self.position);
-        state.follows(self.stream, |busy| busy.checked_end)
-    }
-}
-
-impl Drop for Queuing<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        let state = &mut *self.timeline.state.lock();
-        if self.is_checked {
-            state.checked(self.stream, self.position);
-            if self.behind.max(self.waits) != Waits::Likely {
-                state.unheld_end = state.unheld_end.max(self.position + 1);
-            }
-        }
-        if let Some(kind) = self.kind {
-            state.given[kind] += 1;
-        }
-        let end = &mut state.ends[self.waits as usize];
-        *end = (self.position + 1).max(*end);
-        if let Some(busy) = state.busy.get_mut(&self.stream) {
-            busy.queuing.retain(|position| *position != self.position);
-            if self.waits == Waits::Likely {
-                busy.waiting_end = busy.waiting_end.max(self.position + 1);
-            }
-            busy.unmarked += 1;
-            if self.mark || busy.unmarked >= MARK_EVERY {
-                self.timeline.read_marks(state, self.stream);
-                let busy = state.busy.get_mut(&self.stream);
-                let is_crowded = busy.is_some_and(|busy| {
-                    busy.unmarked = 0;
-                    busy.marks.len() == MAX_MARKS
-                });
-                if self.mark || !is_crowded {
-                    self.timeline.mark(state, self.stream);
-                }
-            }
-        }
-    }
-}
-
 impl Timeline {
     /// A timeline without any work, which counts in the fresh `positions`.
     pub fn new(driver: Arc<dyn Driver>, positions: Arc<Positions>) -> Self {
@@ -308,62 +198,6 @@ impl Timeline {
     #[inline]
     pub fn positions(&self) -> &Arc<Positions> {
         &self.positions
-    }
-
-    /// Gives a position to work that the caller is about to queue.
-    #[inline]
-    pub fn queue(&self, stream: StreamInfo) -> Queuing<'_> {
-        self.queue_in(&mut self.state.lock(), stream)
-    }
-
-    /// Likewise for a step that CUDA is not told of, such as a free.
-    ///
-    /// The legacy stream and the others wait for each other, but only when they are given work. So an event
-    /// stands in for the step, if the stream may otherwise seem to have passed it too early.
-    #[inline]
-    pub fn queue_unseen(&self, stream: StreamInfo) -> Queuing<'_> {
-        let state = &mut *self.state.lock();
-        let mut queuing = self.queue_in(state, stream);
-        let others = state.given[usize::from(!stream.handle.is_legacy())];
-        let own = state.busy.get_mut(&stream.id);
-        let is_behind =
-            own.is_some_and(|own| std::mem::replace(&mut own.follows, others) != others);
-        (queuing.kind, queuing.mark) = (None, is_behind && state.busy.len() > 1);
-        queuing
-    }
-
-    #[inline]
-    fn queue_in(&self, state: &mut State, stream: StreamInfo) -> Queuing<'_> {
-        let position = self.positions.now();
-        let behind = state.waits(self.positions.settled());
-        if state.busy.is_empty() {
-            (self.positions.unfinished).store(position + 1, Ordering::Release);
-        }
-        self.positions.next.store(position + 1, Ordering::Release);
-        let busy = state.busy.entry(stream.id).or_insert_with(|| Busy {
-            stream,
-            anonymous: stream.handle == Stream::PER_THREAD,
-            first: position,
-            end: position,
-            checked_end: 0,
-            waiting_end: 0,
-            queuing: SmallVec::new(),
-            marks: VecDeque::new(),
-            unmarked: 0,
-            follows: 0,
-        });
-        busy.end = position + 1;
-        busy.queuing.push(position);
-        Queuing {
-            timeline: self,
-            stream: stream.id,
-            position,
-            behind,
-            kind: Some(stream.handle.is_legacy().into()),
-            mark: false,
-            waits: Waits::Never,
-            is_checked: false,
-        }
     }
 
     /// Whether the work before `point` is known to be done.
@@ -422,72 +256,6 @@ impl Timeline {
         }
     }
 
-    /// Likewise for the work before one of the program's events.
-    pub fn wait_for_event(&self, event: Event, wait: impl FnOnce() -> bool) {
-        self.with_event(event, wait, |state, point| self.pass(state, [point]));
-    }
-
-    /// Runs `order`, which says whether the program has made `stream` wait for its `event`.
-    pub fn order_after(&self, stream: StreamId, event: Event, order: impl FnOnce() -> bool) {
-        self.with_event(event, order, |state, point| state.depend(stream, point));
-        self.may_be_ordered();
-    }
-
-    /// Notes a call that may have put some stream behind another, without giving it work.
-    pub fn may_be_ordered(&self) {
-        let mut state = self.state.lock();
-        state.given = state.given.map(|count| count + 1);
-    }
-
-    fn with_event(
-        &self,
-        event: Event,
-        call: impl FnOnce() -> bool,
-        then: impl FnOnce(&mut State, Point),
-    ) {
-        let before = self.state.lock().events.get(&event).copied();
-        if let (true, Some(point)) = (call(), before) {
-            let state = &mut *self.state.lock();
-            // Another thread may have recorded it anew.
-            if state.events.get(&event) == Some(&point) {
-                then(state, point);
-            }
-        }
-    }
-
-    /// Runs `record`, which says whether the program has recorded its `event` in `stream`. Without a
-    /// stream, the event stands for nothing that the timeline knows.
-    pub fn record(&self, event: Event, stream: Option<StreamId>, record: impl FnOnce() -> bool) {
-        let mut state = self.state.lock();
-        state.events.remove(&event);
-        let stream = stream.filter(|_| !state.shared_events.contains(&event));
-        let point = stream.and_then(|stream| {
-            let position = state.busy.get(&stream)?.submitted();
-            Some(Point { stream, position })
-        });
-        drop(state);
-        if let (true, Some(point)) = (record(), point) {
-            self.state.lock().events.insert(event, point);
-        }
-        self.may_be_ordered();
-    }
-
-    /// Notes that some work may record any of the program's events anew.
-    pub fn forget_events(&self) {
-        self.state.lock().events.clear();
-    }
-
-    /// Notes whether `event` is one that another process may record.
-    pub fn share_event(&self, event: Event, is_shared: bool) {
-        let mut state = self.state.lock();
-        state.events.remove(&event);
-        if is_shared {
-            state.shared_events.insert(event);
-        } else {
-            state.shared_events.remove(&event);
-        }
-    }
-
     /// Asks the driver what is done. Never waits.
     pub fn poll(&self) {
         let state = &mut *self.state.lock();
@@ -517,48 +285,6 @@ impl Timeline {
         self.poll();
         let state = self.state.lock();
         (!state.busy.is_empty()).then(|| state.waits(self.positions.settled()))
-    }
-
-    /// Waits until `is_done`, which the work so far must bring about, however much that is. False if that
-    /// work seems to wait for the program in turn.
-    pub fn await_work(&self, is_done: impl FnMut() -> bool) -> bool {
-        self.await_unless_stalled(STALLS, is_done)
-    }
-
-    /// [`Timeline::await_work`], with other limits for a stall.
-    pub fn await_unless_stalled(
-        &self,
-        [short, long, longest]: [Duration; 3],
-        mut is_done: impl FnMut() -> bool,
-    ) -> bool {
-        let end = self.positions.now();
-        let (mut reached, mut since) = (0, Instant::now());
-        while !is_done() {
-            self.poll();
-            let settled = self.positions.settled();
-            if settled.min(end) > reached {
-                (reached, since) = (settled.min(end), Instant::now());
-            }
-            let state = self.state.lock();
-            let limit = match state.waits(settled) {
-                // If the timeline knows of none, it is work that gpusafe does not see.
-                Waits::Never if state.busy.values().any(|own| own.first < own.submitted()) => {
-                    longest
-                }
-                Waits::Never | Waits::Unknown | Waits::Perhaps => long,
-                // Each piece of work before it may take its time, with no event to show that it ends.
-                Waits::Likely => {
-                    let pieces = state.ends[Waits::Likely as usize] - settled;
-                    long.min(short.saturating_mul(pieces.try_into().unwrap_or(u32::MAX)))
-                }
-            };
-            drop(state);
-            if since.elapsed() > limit {
-                return false;
-            }
-            std::thread::sleep(Duration::from_micros(50));
-        }
-        true
     }
 
     /// Runs `call`, by which `stream` may begin or join a capture. It must not be asked about meanwhile or
