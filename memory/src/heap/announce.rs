@@ -25,6 +25,7 @@ impl<V: Vmm> Heap<V> {
     /// store before it, so that the host's tables agree however far behind the GPU is.
     pub fn announce_frees(&mut self, queuing: &mut Queuing<'_>) -> Vec<Store> {
         let (launch, mut stores) = (queuing.point(), Vec::new());
+        self.mind_reuses(launch.stream);
         let is_told = |at: Point| self.timeline.precedes(at, launch.stream);
         let (mut due, mut freed, mut has_foreign) = (Vec::new(), Vec::new(), false);
         for (index, one) in self.pending.iter().enumerate() {

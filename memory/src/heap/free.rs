@@ -14,7 +14,7 @@ use super::guards::View;
 use super::unmapping::Unmapping;
 use super::watches::Reading;
 use super::{Heap, LARGEST_SMALL, Notice};
-use crate::driver::{ContextHandle, StreamInfo};
+use crate::driver::{ContextHandle, StreamId, StreamInfo};
 use crate::objects::{Object, Registry, Source, State};
 use crate::timeline::Point;
 
@@ -69,8 +69,8 @@ pub struct Pending {
     pub announced: Option<Point>,
     /// Set if a stream unmaps the object before the host has seen it pass the free.
     pub unmapping: Option<Unmapping>,
-    /// A later tensor has its block, and has not been used yet.
-    pub is_reused: bool,
+    /// The stream of a later tensor that has its block, and has not been used yet.
+    pub reused_in: Option<StreamId>,
 }
 
 enum Held {
@@ -138,7 +138,7 @@ impl<V: Vmm> Heap<V> {
                 freed: Freed::Object(object),
                 announced: is_announced.then_some(point),
                 unmapping: None,
-                is_reused: false,
+                reused_in: None,
             });
         }
     }
@@ -149,7 +149,7 @@ impl<V: Vmm> Heap<V> {
             freed,
             announced: None,
             unmapping: None,
-            is_reused: false,
+            reused_in: None,
         };
         if self.has_passed(&pending) {
             self.finish(pending.freed);

@@ -6,11 +6,10 @@ use std::ops::Range;
 use gpusafe_mmu::{Error, Guard, Vmm};
 use gpusafe_uapi::address::PAGE_BYTES;
 
-use super::free::{After, Freed, Pending};
+use super::free::{After, Freed};
 use super::{BLOCK_BYTES, Heap, LARGEST_SMALL};
 use crate::driver::StreamId;
 use crate::objects::{Object, State};
-use crate::timeline::Queuing;
 
 /// A view is not used again until so many more have become idle.
 const REST: u64 = 16;
@@ -77,7 +76,7 @@ impl IdleViews {
     }
 }
 
-fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
+pub(super) fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
@@ -247,56 +246,5 @@ impl<V: Vmm> Heap<V> {
         for view in views {
             self.close_view(&view, state);
         }
-    }
-
-    /// Notes that a tensor of `stream` has `block`, where other streams may yet use freed ones.
-    #[inline]
-    pub(super) fn note_reuse(&mut self, block: &Range<u64>, stream: StreamId) {
-        for pending in &mut self.pending {
-            if let (Freed::View(view), After::All(position)) = (&pending.freed, pending.after)
-                && overlap(&view.block, block)
-                && !self.timeline.all_precede(position, stream)
-            {
-                (pending.is_reused, self.has_reuses) = (true, true);
-            }
-        }
-    }
-
-    /// Whether [`Heap::hasten_views`] may have something to do.
-    pub fn has_reuses(&self) -> bool {
-        self.has_reuses
-    }
-
-    /// Before work that is given `pointers`: has the views of the freed tensors that were in their blocks go once its
-    /// stream gets there, whatever other streams do. Until now it could still be made to wait for those.
-    #[cold]
-    pub fn hasten_views(&mut self, queuing: &mut Queuing<'_>, pointers: impl Iterator<Item = u64>) {
-        let (point, mut is_next) = (queuing.point(), None);
-        for pointer in pointers {
-            let live = |own: &Object| own.is_live().then_some(own.base);
-            let base = self.objects.read().owner(pointer).and_then(live);
-            let Some(loan) = base.and_then(|base| self.loan(base)) else {
-                continue;
-            };
-            for pending in &mut self.pending {
-                if let (Freed::View(view), After::All(position)) = (&pending.freed, pending.after)
-                    && overlap(&view.block, &loan.block)
-                    && std::mem::take(&mut pending.is_reused)
-                    && !self.timeline.all_precede(position, point.stream)
-                {
-                    pending.after = match is_next.get_or_insert_with(|| queuing.is_next()) {
-                        true => After::All(0),
-                        false => After::Stream(point),
-                    };
-                }
-            }
-        }
-        match is_next {
-            Some(true) => self.poll(),
-            Some(false) => queuing.watch(),
-            None => {}
-        }
-        let is_open = |own: &Pending| own.is_reused && matches!(own.after, After::All(_));
-        self.has_reuses = self.pending.iter().any(is_open);
     }
 }

@@ -16,6 +16,7 @@ mod guards;
 mod loans;
 mod moves;
 mod pools;
+mod reuse;
 mod segments;
 mod tag_map;
 mod tags;

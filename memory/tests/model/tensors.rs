@@ -80,6 +80,27 @@ fn a_tensor_of_another_stream_stays_mapped_only_if_the_next_ones_first_use_waits
 }
 
 #[test]
+fn a_lookup_that_may_be_the_next_tensors_first_use_warns_and_stops_nothing() {
+    for order in ["none", "before the lookup", "used", "elsewhere"] {
+        let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
+        let base = torch.allocate(&mut rig, 4096);
+        rig.touch(1, base, 4096);
+        torch.free(&mut rig, base);
+        let next = torch.allocate(&mut rig, 4096);
+        (order == "before the lookup").then(|| rig.order(1, 0));
+        (order == "used").then(|| rig.touch(0, next, 4096));
+        let lookups = Work::Lookups {
+            present: vec![next],
+            absent: Vec::new(),
+        };
+        rig.launch_with_lookups(usize::from(order == "elsewhere"), lookups);
+        let is_told = |notice: &Notice| matches!(notice, Notice::Shortfall(text) if text.contains("record_stream"));
+        assert_eq!(rig.heap.take_notices().iter().any(is_told), order == "none");
+        (order != "used").then(|| rig.synchronize());
+    }
+}
+
+#[test]
 fn a_lookup_finds_a_freed_tensor_dead_however_far_behind_the_gpu_is() {
     let fresh = (Rig::new(TAGS), Framework::new(false, false));
     for (mut rig, mut torch) in [fresh, warmed(false), warmed(true)] {

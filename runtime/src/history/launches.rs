@@ -17,9 +17,6 @@ use crate::modules::Kernel;
 /// About as many launches as CUDA queues before it makes the host wait.
 const RING: usize = PROGRESS_MARKS;
 
-/// So many of a kernel's pointer arguments are remembered.
-pub const MAX_POINTERS: usize = 32;
-
 /// The words among a kernel's arguments that may point to objects.
 pub type Pointers = SmallVec<[u64; 8]>;
 

@@ -7,7 +7,7 @@ mod writes;
 use parking_lot::Mutex;
 
 pub use allocation_nodes::{PADDING, padded, unpadded};
-pub use launches::{Invocation, Launched, MAX_POINTERS, Pointers, Work};
+pub use launches::{Invocation, Launched, Pointers, Work};
 pub use writes::Read;
 
 #[derive(Default)]

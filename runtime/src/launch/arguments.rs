@@ -109,7 +109,7 @@ impl<'a> Arguments<'a> {
         })
     }
 
-    /// Its first few words that could be pointers.
+    /// Its words that could be pointers.
     pub fn pointers(&self) -> crate::history::Pointers {
         let words = self
             .packed
@@ -119,7 +119,6 @@ impl<'a> Arguments<'a> {
             .map(|&word| u64::from_le_bytes(word));
         words
             .filter(|word| (1 << 32..ADDRESS_LIMIT).contains(word))
-            .take(crate::history::MAX_POINTERS)
             .collect()
     }
 

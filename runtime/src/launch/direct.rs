@@ -87,10 +87,9 @@ fn launch<F: Copy>(
                 };
                 let is_object =
                     !matches!(resolved, Resolved::Unknown | Resolved::Dead { base: 0, .. });
-                if is_object
-                    && !pointers.contains(&pointer)
-                    && pointers.len() < history::MAX_POINTERS
-                {
+                // A repeat does no harm, and a kernel may have hundreds.
+                let mut recent = pointers.iter().rev().take(pointers.inline_size());
+                if is_object && recent.all(|&known| known != pointer) {
                     pointers.push(pointer);
                 }
                 resolved

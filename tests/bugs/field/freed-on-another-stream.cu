@@ -5,11 +5,8 @@
 // at: freed
 // says: 4000-byte allocation
 
+#include "../../hold_up.cuh"
 #include "../bug.cuh"
-
-__global__ void hold_up(int milliseconds) {
-    for (int i = 0; i < milliseconds; i++) __nanosleep(1'000'000);
-}
 
 __global__ void consume(const int *in, int *out) { *out = *in; }
 

@@ -2,11 +2,8 @@
 
 #pragma once
 
+#include "../../hold_up.cuh"
 #include "../bug.cuh"
-
-static __global__ void hold_up(int milliseconds) {
-    for (int i = 0; i < milliseconds; i++) __nanosleep(1'000'000);
-}
 
 // The middle one of the last buffers of a long series. All of them stay live.
 inline char *late_buffer(size_t size, int count = 600) {

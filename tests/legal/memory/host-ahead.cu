@@ -9,12 +9,9 @@
 // checked: none
 
 #include "../../harness.cuh"
+#include "../../hold_up.cuh"
 
 constexpr size_t MIB = 1 << 20;
-
-__global__ void hold_up(int milliseconds) {
-    for (int i = 0; i < milliseconds; i++) __nanosleep(1'000'000);
-}
 
 __global__ void await_gate(volatile int *gate) {
     for (int i = 0; !gate[0] && i < 20'000; i++) __nanosleep(1'000'000);

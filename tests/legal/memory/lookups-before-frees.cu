@@ -4,10 +4,7 @@
 // each: one two
 
 #include "../../harness.cuh"
-
-__global__ void hold_up() {
-    for (int i = 0; i < 100; i++) __nanosleep(1'000'000);
-}
+#include "../../hold_up.cuh"
 
 __global__ void remember(int **slot, int *buffer, int count) {
     *slot = buffer;
@@ -26,7 +23,7 @@ int main(int, char **arguments) {
     CHECK(cudaEventCreate(&event));
     for (int round = 0; round < 700; round++) {
         int own = round % streams, count = 1 + round * 37 % 900, *buffer;
-        if (round % 300 == 1) hold_up<<<1, 1, 0, stream[own]>>>();
+        if (round % 300 == 1) hold_up<<<1, 1, 0, stream[own]>>>(100);
         if (round % 3 == 0) {
             CHECK(cudaEventRecord(event, stream[1 - own]));
             CHECK(cudaStreamWaitEvent(stream[own], event));

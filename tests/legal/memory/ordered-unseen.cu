@@ -3,12 +3,9 @@
 // each: after-legacy in-legacy graph
 
 #include "../../harness.cuh"
+#include "../../hold_up.cuh"
 
 constexpr size_t COUNT = 8 << 20;
-
-__global__ void hold_up(int milliseconds) {
-    for (int i = 0; i < milliseconds; i++) __nanosleep(1'000'000);
-}
 
 __global__ void fill(int *buffer, int value) { buffer[thread_index()] = value; }
 
