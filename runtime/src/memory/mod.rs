@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use gpusafe_memory::heap::{Heap, Notice};
 use gpusafe_memory::objects::Registry;
 use gpusafe_memory::timeline::{Queuing, Timeline};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use rustc_hash::FxHashMap;
 
 pub use release::context_ended;
@@ -109,7 +109,7 @@ impl Memory {
     /// Runs `work` on the heap, and then does what that has left to do.
     #[inline]
     pub fn with_heap<T>(&self, work: impl FnOnce(&mut Heap<DriverVmm>) -> T) -> T {
-        let mut heap = self.heap.lock();
+        let mut heap = self.heap.try_lock().unwrap_or_else(|| self.await_heap());
         let result = work(&mut heap);
         if heap.has_reuses() != self.has_reuses.load(Ordering::Relaxed) {
             self.has_reuses.store(heap.has_reuses(), Ordering::Relaxed);
@@ -129,6 +129,18 @@ impl Memory {
         if self.has_reuses.load(Ordering::Relaxed) {
             self.with_heap(|heap| heap.hasten_views(queuing, pointers));
         }
+    }
+
+    /// The heap is held for a few microseconds. That is longer than its lock spins, but shorter than a thread
+    /// takes to wake, so with many threads it would stand idle half of the time.
+    #[cold]
+    fn await_heap(&self) -> MutexGuard<'_, Heap<DriverVmm>> {
+        const SPINS: u32 = 1000;
+        let spun = (0..SPINS).find_map(|_| {
+            std::hint::spin_loop();
+            self.heap.try_lock()
+        });
+        spun.unwrap_or_else(|| self.heap.lock())
     }
 
     #[cold]
