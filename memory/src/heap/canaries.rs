@@ -4,6 +4,7 @@
 //! them is about to run. They are read while kernels run, at free, and when a context ends.
 //! [`super::watches`] has streams do so where the host cannot.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
@@ -28,6 +29,8 @@ pub struct Canary {
     size: u64,
     pub sides: [Range<u64>; 2],
     pub device: i32,
+    /// Its block goes back to a framework at its free.
+    is_of_tensor: bool,
     /// The stream in whose order its bytes are reused, if that is known.
     pub owner: Option<StreamId>,
     /// If it lies in a block, the work before this position may use its bytes for an earlier object.
@@ -40,6 +43,8 @@ pub struct Canary {
     pub watched: u32,
     /// The last that was given its object, and behind which none did.
     pub unwatched: Option<Point>,
+    /// That of the launch for which it was written.
+    context: ContextHandle,
     /// The position at which it was written.
     written_at: u64,
     /// The launches before this position were done when it was last seen whole.
@@ -59,6 +64,8 @@ impl Canary {
             size: object.size,
             sides: [head, tail],
             device: object.device,
+            is_of_tensor: object.source.is_tensor(),
+            context: ContextHandle::default(),
             written_at: 0,
             since: 0,
             owner: None,
@@ -143,8 +150,9 @@ pub struct Canaries {
 }
 
 impl Canaries {
-    pub fn note_written(&mut self, base: u64, position: u64) -> Option<&mut Canary> {
-        let mut canary = self.unwritten.remove(&base)?;
+    pub fn note_written(&mut self, base: u64, launch: Suspect) -> Option<&mut Canary> {
+        let (mut canary, position) = (self.unwritten.remove(&base)?, launch.point.position - 1);
+        canary.context = launch.stream.parent;
         (canary.written_at, canary.since) = (position, position);
         self.written.insert(base, canary);
         self.written.get_mut(&base)
@@ -179,9 +187,16 @@ impl<V: Vmm> Heap<V> {
         let settled = self.timeline.positions().settled();
         // A tensor's free waits for the write, and so would for what holds that up.
         let is_held = self.timeline.waits() == Waits::Likely;
-        let is_due = |born: Option<u64>| born.is_none_or(|born| born <= settled && !is_held);
+        let is_full =
+            || (self.timeline).has_busy_streams(self.settings.queues.kernels, launch.stream.parent);
+        let may_wait = LazyCell::new(|| self.timeline.still(is_full));
+        let is_due = |canary: &Canary| {
+            (canary.born).is_none_or(|born| {
+                born <= settled && !is_held && !(canary.is_of_tensor && *may_wait)
+            })
+        };
         let here = (self.canaries.unwritten.values())
-            .filter(|canary| canary.device == device && is_due(canary.born));
+            .filter(|canary| canary.device == device && is_due(canary));
         if let Some(key) = here.clone().next().and(self.settings.canary_key)
             && let Some(stream) = self.driver.own_stream(device)
         {
@@ -190,7 +205,7 @@ impl<V: Vmm> Heap<V> {
             if self.driver.write_in(stream, &runs) {
                 self.canaries.writes.insert(device, queuing.point());
                 for base in Vec::from_iter(here.map(|canary| canary.base)) {
-                    if let Some(canary) = self.canaries.note_written(base, position) {
+                    if let Some(canary) = self.canaries.note_written(base, launch) {
                         canary.write = Some(queuing.point());
                         canary.queued = Some((queuing.point(), stream.parent));
                     }
@@ -203,6 +218,11 @@ impl<V: Vmm> Heap<V> {
         {
             self.timeline.insert_dependency(point, launch.stream);
         }
+    }
+
+    /// Whether the host's read of `canary` may stand behind the program's copies.
+    pub(super) fn read_may_wait(&self, canary: &Canary) -> bool {
+        (self.timeline).has_copying_streams(self.settings.queues.copies, canary.context)
     }
 
     /// Whether gpusafe's own stream may have canaries yet to write, after asking the driver.
@@ -222,7 +242,7 @@ impl<V: Vmm> Heap<V> {
                 .is_some_and(|write| !self.timeline.has_passed(write))
     }
 
-    /// Waits until it is not. That takes a moment, or with one hardware queue as long as the earlier kernels.
+    /// Waits until it is not. That takes a moment, since the write had a hardware queue to itself.
     fn await_write(&self, base: u64) {
         if self.is_being_written(base)
             && let Some(stream) = self.driver.own_stream(self.canaries.written[&base].device)
@@ -291,10 +311,13 @@ impl<V: Vmm> Heap<V> {
     /// Verifies and forgets the canary of an object whose slack is about to be another's, or unmapped.
     pub(super) fn remove_canary(&mut self, base: u64) {
         if self.canaries.unwritten.remove(&base).is_none()
-            && self.canaries.written.contains_key(&base)
+            && let Some(canary) = self.canaries.written.get(&base)
         {
-            self.mind_unwatched(base);
-            self.verify([base], true);
+            // Any other's free has been put off until it can be read, or is a call that waits.
+            let is_unreadable =
+                canary.born.is_some() && self.timeline.still(|| self.read_may_wait(canary));
+            self.mind_unwatched(base, is_unreadable);
+            self.verify((!is_unreadable).then_some(base), true);
             self.canaries.written.remove(&base);
         }
     }
@@ -332,8 +355,9 @@ impl<V: Vmm> Heap<V> {
         self.has_queued_writes();
         let rest = self.canaries.written.range(self.canaries.cursor..);
         let scanned = rest.filter(|(_, canary)| canary.born.is_none());
-        let next: Vec<u64> = scanned.map(|(&base, _)| base).take(SCAN_STEP).collect();
+        let mut next: Vec<u64> = scanned.map(|(&base, _)| base).take(SCAN_STEP).collect();
         self.canaries.cursor = next.get(SCAN_STEP - 1).map_or(0, |last| last + 1);
+        next.retain(|base| !self.read_may_wait(&self.canaries.written[base]));
         self.verify(next, false);
     }
 }

@@ -163,7 +163,14 @@ impl<V: Vmm> Heap<V> {
             After::Stream(point) => self.timeline.has_passed(point),
             After::All(position) => position <= self.timeline.positions().settled(),
         };
-        is_unused && (pending.announced).is_none_or(|launch| self.timeline.has_passed(launch))
+        let canary = || match &pending.freed {
+            Freed::Object(object) => self.canaries.written.get(&object.base),
+            Freed::Reading(reading) => Some(&reading.canary),
+            Freed::View(_) | Freed::Block(_) => None,
+        };
+        is_unused
+            && (pending.announced).is_none_or(|launch| self.timeline.has_passed(launch))
+            && canary().is_none_or(|canary| !self.read_may_wait(canary))
     }
 
     /// Finishes the frees that the timeline is known to have passed.

@@ -113,7 +113,7 @@ impl<V: Vmm> Heap<V> {
             {
                 let runs = || Vec::from_iter(canary.contents(&key));
                 if is_watched(canary) && self.driver.write_in(launch.stream, &runs()) {
-                    canaries.note_written(base, launch.point.position - 1);
+                    canaries.note_written(base, launch);
                 } else {
                     lacks_one = true;
                 }
@@ -147,10 +147,10 @@ impl<V: Vmm> Heap<V> {
         scratch.is_some_and(|scratch| SLOTS - scratch.free.len() as u64 >= MAX_QUEUED)
     }
 
-    /// Tells the user if the canary at `base` is about to go before a launch that may change it has run.
-    pub(super) fn mind_unwatched(&mut self, base: u64) {
+    /// Tells the user if the canary at `base` is about to go before a launch that may change it has run, or `unread`.
+    pub(super) fn mind_unwatched(&mut self, base: u64, unread: bool) {
         let unwatched = (self.canaries.written.get(&base)).and_then(|own| own.unwatched);
-        if unwatched.is_some_and(|launch| !self.timeline.has_passed_now(launch)) {
+        if unwatched.is_some_and(|launch| unread || !self.timeline.has_passed_now(launch)) {
             self.may_miss_write();
         }
     }

@@ -6,7 +6,7 @@ use crate::framework::Framework;
 use crate::gpu::{CONTEXT, Work, stream};
 use crate::page_tables::MIB;
 
-use crate::{GUARDS, Rig, TAGS};
+use crate::{GUARDS, ONE_QUEUE, Rig, STREAMS, TAGS};
 use gpusafe_memory::objects::State;
 
 /// Makes and frees four objects in turn, and then waits. `launch` gets the round, the object's bytes and the
@@ -164,4 +164,38 @@ fn watches_do_not_fill_the_queue_of_a_stream_that_is_held() {
         rig.launch_unchecked(0, 0, given, Work::Write(0, Vec::new()));
     }
     assert!(rig.gpu.state().queued(stream(0)) < 320 + 256);
+}
+
+#[test]
+fn a_read_is_put_off_while_the_programs_copies_hold_the_queue() {
+    for size in [1000, 2 * MIB + 1000] {
+        let mut rig = Rig::new(ONE_QUEUE);
+        let base = rig.allocate(size, Some(0));
+        rig.launch_unchecked(0, 0, &[base], Work::Write(base + size, vec![1]));
+        rig.copy(1);
+        while rig.step(STREAMS) | rig.step(0) {}
+        rig.heap.scan_canaries();
+        rig.free(base, Some(0));
+        while rig.step(0) {}
+        rig.heap.poll();
+        assert!(rig.damages().is_empty());
+        rig.synchronize();
+        assert_eq!(rig.damages(), [base + size]);
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_tensors_canary_that_cannot_be_written_or_read_at_once_gives_a_warning() {
+    for is_written in [false, true] {
+        let (mut rig, mut torch) = (Rig::new(ONE_QUEUE), Framework::new(false, false));
+        let base = torch.allocate(&mut rig, 1000);
+        (!is_written).then(|| rig.copy(2));
+        rig.launch_unchecked(1, 0, &[base], Work::Write(base, vec![1]));
+        assert_eq!(rig.gpu.state().queued(stream(STREAMS)) > 0, is_written);
+        while rig.step(STREAMS) | rig.step(1) {}
+        rig.copy(2);
+        torch.free(&mut rig, base);
+        assert_eq!(rig.warnings(), 1);
+    }
 }

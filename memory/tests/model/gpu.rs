@@ -38,6 +38,8 @@ pub struct Use {
 pub enum Work {
     Write(u64, Vec<u8>),
     Copy(u64, Range<u64>),
+    /// One of the program's, which holds a hardware queue.
+    Transfer,
     Kernel(Use),
     /// One that never reads the tables.
     Unchecked(Use),
@@ -76,6 +78,8 @@ pub struct State {
     stamps: HashMap<(u64, u64), u64>,
     pub functions: Vec<Option<Box<dyn FnOnce() + Send>>>,
     pub table_bytes: u64,
+    /// The host's reads wait while so many streams have transfers.
+    pub copy_queues: usize,
     /// How often gpusafe has asked about its own stream.
     questions: u32,
     /// Streams are being captured, and so take no events.
@@ -214,6 +218,14 @@ impl Driver for Gpu {
     }
 
     fn read(&self, _device: i32, address: u64, bytes: &mut [u8]) -> bool {
+        let state = self.state();
+        let is_copying =
+            |queue: &&VecDeque<Work>| queue.iter().any(|work| matches!(work, Work::Transfer));
+        assert!(
+            state.queues.values().filter(is_copying).count() < state.copy_queues,
+            "it waits"
+        );
+        drop(state);
         (address..)
             .zip(bytes)
             .for_each(|(at, byte)| *byte = self.load(at) as u8);

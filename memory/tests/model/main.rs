@@ -26,7 +26,7 @@ use gpusafe_memory::driver::{Driver, Pool};
 use gpusafe_memory::heap::{Heap, Notice, Request, Settings, Suspect, When};
 use gpusafe_memory::mirror::Mirror;
 use gpusafe_memory::objects::{INITIAL_TABLE_BYTES, Registry, Source, State, TableWriter};
-use gpusafe_memory::timeline::Timeline;
+use gpusafe_memory::timeline::{Queues, Timeline};
 use gpusafe_mmu::{Allocator, Error, Guard, Policy};
 use gpusafe_plan::{Gaps, Neighbours, Resolved};
 use gpusafe_stacks::StackId;
@@ -53,6 +53,17 @@ const TAGS: Settings = Settings {
     guard: Guard::End,
     canary_key: Some([7; 32]),
     quarantine_bytes: 64 << 10,
+    queues: Queues {
+        kernels: 8,
+        copies: 4,
+    },
+};
+const ONE_QUEUE: Settings = Settings {
+    queues: Queues {
+        kernels: 1,
+        copies: 1,
+    },
+    ..TAGS
 };
 const GUARDS: Settings = Settings {
     tags: false,
@@ -92,6 +103,7 @@ impl Rig {
         let gpu = Arc::new(Gpu::default());
         let pages = gpu.1.clone();
         gpu.state().table_bytes = INITIAL_TABLE_BYTES;
+        gpu.state().copy_queues = settings.queues.copies;
         let (page_tables, rng) = (Box::new(pages.clone()), StdRng::seed_from_u64(1));
         let allocator =
             Allocator::with_page_tables(pages.clone(), Policy::default(), Ok(page_tables), rng);
@@ -184,6 +196,13 @@ impl Rig {
                 .hasten_views(&mut queuing, [used.base].into_iter());
         }
         self.gpu.state().push(stream(number), Work::Kernel(used));
+    }
+
+    /// Queues a copy of the program's, which changes nothing.
+    fn copy(&mut self, number: usize) {
+        let mut queuing = self.timeline.queue(stream(number));
+        queuing.copies();
+        (self.gpu.state()).push(stream(number), Work::Transfer);
     }
 
     /// Launches `work` as a kernel that looks pointers up.
@@ -317,7 +336,7 @@ impl Rig {
                 let byte = self.pages.state().translate(address);
                 assert!(byte.is_none(), "{address:#x} is still mapped");
             }
-            Work::Fire(_) | Work::Await(_) => {}
+            Work::Fire(_) | Work::Await(_) | Work::Transfer => {}
         }
         true
     }

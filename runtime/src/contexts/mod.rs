@@ -68,8 +68,7 @@ impl Context {
         const NON_BLOCKING: u32 = 1;
         if stream.get().is_none() {
             let (_entered, _relaxed) = (Entered::new(self.handle)?, Relaxed::new());
-            // CUDA clamps the priority. The highest has hardware queues of its own, unless the user
-            // allows only one. A stream that loses a race dies with the context.
+            // CUDA clamps the priority. A stream that loses a race dies with the context.
             let made = get(|stream| cuStreamCreateWithPriority(stream, NON_BLOCKING, -100))?;
             let _ = stream.set(made);
         }

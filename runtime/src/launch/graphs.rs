@@ -207,6 +207,9 @@ fn launch<F: Copy>(
     if survey.records_events || survey.opaque {
         launches.timeline.forget_events();
     }
+    if !survey.spans.is_empty() {
+        queuing.copies();
+    }
     let unchecked = survey.opaque || kernels.iter().any(|one| one.kernel.is_unchecked());
     let is_unknown =
         survey.opaque || survey.outdated || launches.graphs.launched_unseen.load(Ordering::Relaxed);

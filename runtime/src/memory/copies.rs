@@ -60,6 +60,9 @@ fn submit<F: Copy>(
     } else {
         let mut queuing = memory.captures.queue(stream);
         if let Some(queuing) = &mut queuing {
+            if transfers.iter().any(|one| matches!(one, Transfer::Copy(_))) {
+                queuing.copies();
+            }
             memory.before_use(queuing, spans.iter().map(|span| span.address));
         }
         run()
