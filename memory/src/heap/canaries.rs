@@ -220,9 +220,10 @@ impl<V: Vmm> Heap<V> {
         }
     }
 
-    /// Whether the host's read of `canary` may stand behind the program's copies.
-    pub(super) fn read_may_wait(&self, canary: &Canary) -> bool {
-        (self.timeline).has_copying_streams(self.settings.queues.copies, canary.context)
+    /// Whether the host's read of `canary` may stand behind copies that wait for the program.
+    pub(super) fn read_may_hang(&self, canary: &Canary) -> bool {
+        self.timeline.waits() >= Waits::Perhaps
+            && (self.timeline).has_copying_streams(self.settings.queues.copies, canary.context)
     }
 
     /// Whether gpusafe's own stream may have canaries yet to write, after asking the driver.
@@ -242,7 +243,7 @@ impl<V: Vmm> Heap<V> {
                 .is_some_and(|write| !self.timeline.has_passed(write))
     }
 
-    /// Waits until it is not. That takes a moment, since the write had a hardware queue to itself.
+    /// Waits until it is not. That takes a moment, if the write had a hardware queue to itself.
     fn await_write(&self, base: u64) {
         if self.is_being_written(base)
             && let Some(stream) = self.driver.own_stream(self.canaries.written[&base].device)
@@ -313,10 +314,8 @@ impl<V: Vmm> Heap<V> {
         if self.canaries.unwritten.remove(&base).is_none()
             && let Some(canary) = self.canaries.written.get(&base)
         {
-            // Any other's free has been put off until it can be read, or is a call that waits.
-            let is_unreadable =
-                canary.born.is_some() && self.timeline.still(|| self.read_may_wait(canary));
-            self.mind_unwatched(base, is_unreadable);
+            let is_unreadable = self.timeline.still(|| self.read_may_hang(canary));
+            self.mind_end(base, is_unreadable);
             self.verify((!is_unreadable).then_some(base), true);
             self.canaries.written.remove(&base);
         }
@@ -353,12 +352,20 @@ impl<V: Vmm> Heap<V> {
     /// Verifies the next few canaries, in the background. Those in blocks are too many for that.
     pub fn scan_canaries(&mut self) {
         self.has_queued_writes();
+        let first = self.canaries.written.values().next();
+        if first.is_some_and(|canary| self.read_may_hang(canary)) {
+            self.timeline.poll();
+        }
         let rest = self.canaries.written.range(self.canaries.cursor..);
         let scanned = rest.filter(|(_, canary)| canary.born.is_none());
-        let mut next: Vec<u64> = scanned.map(|(&base, _)| base).take(SCAN_STEP).collect();
+        let next: Vec<u64> = scanned.map(|(&base, _)| base).take(SCAN_STEP).collect();
         self.canaries.cursor = next.get(SCAN_STEP - 1).map_or(0, |last| last + 1);
-        next.retain(|base| !self.read_may_wait(&self.canaries.written[base]));
-        self.verify(next, false);
+        for base in next {
+            // For each, since the program may be queuing copies meanwhile.
+            if !self.read_may_hang(&self.canaries.written[&base]) {
+                self.verify([base], false);
+            }
+        }
     }
 }
 

@@ -163,14 +163,9 @@ impl<V: Vmm> Heap<V> {
             After::Stream(point) => self.timeline.has_passed(point),
             After::All(position) => position <= self.timeline.positions().settled(),
         };
-        let canary = || match &pending.freed {
-            Freed::Object(object) => self.canaries.written.get(&object.base),
-            Freed::Reading(reading) => Some(&reading.canary),
-            Freed::View(_) | Freed::Block(_) => None,
-        };
         is_unused
             && (pending.announced).is_none_or(|launch| self.timeline.has_passed(launch))
-            && canary().is_none_or(|canary| !self.read_may_wait(canary))
+            && !matches!(&pending.freed, Freed::Reading(own) if self.read_may_hang(&own.canary))
     }
 
     /// Finishes the frees that the timeline is known to have passed.

@@ -148,9 +148,13 @@ impl<V: Vmm> Heap<V> {
     }
 
     /// Tells the user if the canary at `base` is about to go before a launch that may change it has run, or `unread`.
-    pub(super) fn mind_unwatched(&mut self, base: u64, unread: bool) {
-        let unwatched = (self.canaries.written.get(&base)).and_then(|own| own.unwatched);
-        if unwatched.is_some_and(|launch| unread || !self.timeline.has_passed_now(launch)) {
+    pub(super) fn mind_end(&mut self, base: u64, unread: bool) {
+        let is_lost = |canary: &Canary| match canary.unwatched {
+            Some(launch) => unread || !self.timeline.has_passed_now(launch),
+            // A block's has been read behind the launches that count.
+            None => unread && canary.born.is_none(),
+        };
+        if self.canaries.written.get(&base).is_some_and(is_lost) {
             self.may_miss_write();
         }
     }

@@ -167,7 +167,7 @@ fn watches_do_not_fill_the_queue_of_a_stream_that_is_held() {
 }
 
 #[test]
-fn a_read_is_put_off_while_the_programs_copies_hold_the_queue() {
+fn while_copies_hold_the_queue_a_read_is_put_off_or_the_user_is_told() {
     for size in [1000, 2 * MIB + 1000] {
         let mut rig = Rig::new(ONE_QUEUE);
         let base = rig.allocate(size, Some(0));
@@ -178,9 +178,13 @@ fn a_read_is_put_off_while_the_programs_copies_hold_the_queue() {
         rig.free(base, Some(0));
         while rig.step(0) {}
         rig.heap.poll();
-        assert!(rig.damages().is_empty());
+        assert!(rig.pages.state().translate(base).is_none());
+        assert_eq!(rig.warnings(), usize::from(size < MIB));
         rig.synchronize();
-        assert_eq!(rig.damages(), [base + size]);
+        assert_eq!(
+            rig.damages(),
+            Vec::from_iter((size > MIB).then_some(base + size))
+        );
         rig.finish();
     }
 }

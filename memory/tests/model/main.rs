@@ -26,7 +26,7 @@ use gpusafe_memory::driver::{Driver, Pool};
 use gpusafe_memory::heap::{Heap, Notice, Request, Settings, Suspect, When};
 use gpusafe_memory::mirror::Mirror;
 use gpusafe_memory::objects::{INITIAL_TABLE_BYTES, Registry, Source, State, TableWriter};
-use gpusafe_memory::timeline::{Queues, Timeline};
+use gpusafe_memory::timeline::{Queues, Timeline, Waits};
 use gpusafe_mmu::{Allocator, Error, Guard, Policy};
 use gpusafe_plan::{Gaps, Neighbours, Resolved};
 use gpusafe_stacks::StackId;
@@ -198,10 +198,11 @@ impl Rig {
         self.gpu.state().push(stream(number), Work::Kernel(used));
     }
 
-    /// Queues a copy of the program's, which changes nothing.
+    /// Queues a copy of the program's that waits for it, and changes nothing.
     fn copy(&mut self, number: usize) {
         let mut queuing = self.timeline.queue(stream(number));
         queuing.copies();
+        queuing.waits(Waits::Perhaps);
         (self.gpu.state()).push(stream(number), Work::Transfer);
     }
 

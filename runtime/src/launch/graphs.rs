@@ -207,7 +207,7 @@ fn launch<F: Copy>(
     if survey.records_events || survey.opaque {
         launches.timeline.forget_events();
     }
-    if !survey.spans.is_empty() {
+    if survey.opaque || !survey.spans.is_empty() {
         queuing.copies();
     }
     let unchecked = survey.opaque || kernels.iter().any(|one| one.kernel.is_unchecked());

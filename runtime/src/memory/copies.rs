@@ -60,7 +60,7 @@ fn submit<F: Copy>(
     } else {
         let mut queuing = memory.captures.queue(stream);
         if let Some(queuing) = &mut queuing {
-            if transfers.iter().any(|one| matches!(one, Transfer::Copy(_))) {
+            if timing != Timing::Blocking && call.name().starts_with("cuMemcpy") {
                 queuing.copies();
             }
             memory.before_use(queuing, spans.iter().map(|span| span.address));
