@@ -1,5 +1,6 @@
 //! The allocator: keeps objects, windows and physical memory in step.
 
+mod contents;
 mod views;
 
 use crate::mapper::{Block, Mapper};
@@ -14,6 +15,7 @@ use crate::{
 use gpusafe_uapi::address::{CLASS_SHIFT, CLASSES, REGION_BYTES};
 use rand::rngs::StdRng;
 use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// Empty slabs kept per device, since a new one costs an export and an import.
@@ -47,8 +49,8 @@ pub struct Allocator<V> {
     policy: Policy,
     space: Space,
     pools: FxHashMap<i32, Pool>,
-    windows: FxHashMap<u64, Window>,
-    views: FxHashMap<u64, views::View>,
+    windows: BTreeMap<u64, Window>,
+    views: BTreeMap<u64, views::View>,
     objects: FxHashMap<u64, Object>,
     link: Option<Link>,
     requested_bytes: u64,
@@ -78,8 +80,8 @@ impl<V: Vmm> Allocator<V> {
             policy,
             space,
             pools: FxHashMap::default(),
-            windows: FxHashMap::default(),
-            views: FxHashMap::default(),
+            windows: BTreeMap::new(),
+            views: BTreeMap::new(),
             objects: FxHashMap::default(),
             link: None,
             requested_bytes: 0,

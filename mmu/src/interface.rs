@@ -1,4 +1,4 @@
-//! The two ways in which the allocator acts on a GPU: CUDA's mapping calls, and page tables.
+//! The ways in which the allocator acts on a GPU: CUDA's mapping calls, page tables, and the host's aperture.
 
 use crate::{CudaError, DriverError};
 use std::ops::Range;
@@ -17,7 +17,7 @@ pub struct Gpu {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Handle(pub u64);
 
-/// Physical memory that [`PageTables`] has taken in.
+/// Physical memory that [`PageTables`] or an [`Aperture`] has taken in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MemoryId(pub u32);
 
@@ -74,4 +74,30 @@ pub trait PageTables: Send {
     }
     /// Unmaps `pages`, which must not cut through a page in use.
     fn unmap(&mut self, gpu: Gpu, pages: Range<u64>) -> Result<(), DriverError>;
+}
+
+/// No read or write of an [`Aperture`] crosses a multiple of this.
+pub const APERTURE_BYTES: u64 = 2 << 20;
+
+/// Lets the host reach GPU memory by itself. A copy of CUDA's would need one of the hardware's queues, where it
+/// may stand behind the program's work.
+pub trait Aperture: Send {
+    /// Takes in memory that [`Vmm::export`] gave.
+    fn import(&mut self, gpu: Gpu, exported: BorrowedFd<'_>) -> Result<MemoryId, DriverError>;
+    /// Lets go of imported memory.
+    fn forget(&mut self, memory: MemoryId) -> Result<(), DriverError>;
+    /// Fills `bytes` with those of `memory` from `offset` on.
+    fn read(
+        &mut self,
+        memory: (Gpu, MemoryId),
+        offset: u64,
+        bytes: &mut [u8],
+    ) -> Result<(), DriverError>;
+    /// Puts `bytes` there. They have arrived when it returns.
+    fn write(
+        &mut self,
+        memory: (Gpu, MemoryId),
+        offset: u64,
+        bytes: &[u8],
+    ) -> Result<(), DriverError>;
 }

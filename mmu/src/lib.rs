@@ -19,9 +19,9 @@ mod slab;
 mod space;
 
 pub use allocator::Allocator;
-pub use driver::{Access, AddressSpace, Driver, Fault, FaultKind, FaultListener};
+pub use driver::{Access, AddressSpace, Bar, Driver, Fault, FaultKind, FaultListener};
 pub use error::{CudaError, DriverError, Error};
-pub use interface::{Gpu, Handle, Mapping, MemoryId, PageTables, Vmm};
+pub use interface::{APERTURE_BYTES, Aperture, Gpu, Handle, Mapping, MemoryId, PageTables, Vmm};
 pub use request::{
     Backing, Granularity, Guard, PagePolicy, Piece, Placement, Policy, Request, Statistics,
 };

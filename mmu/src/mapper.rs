@@ -2,11 +2,13 @@
 
 use crate::request::{BIG_PAGE_BYTES, HUGE_PAGE_BYTES};
 use crate::{
-    DriverError, Error, Gpu, Granularity, Handle, Mapping, MemoryId, PageTables, Piece, Vmm,
+    Aperture, DriverError, Error, Gpu, Granularity, Handle, Mapping, MemoryId, PageTables, Piece,
+    Vmm,
 };
 use gpusafe_uapi::address::PAGE_BYTES;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::os::fd::AsFd;
 
@@ -35,6 +37,9 @@ pub(crate) struct Mapper<V> {
     vmm: V,
     tables: Option<Box<dyn PageTables>>,
     imports: FxHashMap<Handle, MemoryId>,
+    aperture: Option<Box<dyn Aperture>>,
+    /// What that has imported.
+    exposed: FxHashMap<Handle, MemoryId>,
     granularity: Granularity,
     /// Pairs of a device and a peer that may reach its memory.
     peers: BTreeSet<(i32, i32)>,
@@ -51,6 +56,8 @@ impl<V: Vmm> Mapper<V> {
             vmm,
             tables: tables.ok(),
             imports: FxHashMap::default(),
+            aperture: None,
+            exposed: FxHashMap::default(),
             granularity,
             peers: BTreeSet::new(),
             physical_bytes: 0,
@@ -121,10 +128,41 @@ impl<V: Vmm> Mapper<V> {
         let exported = self.vmm.export(block.handle)?;
         let memory = tables.import(block.gpu, exported.as_fd())?;
         self.imports.insert(block.handle, memory);
+        // An export takes a millisecond, so a process that uses the aperture shares each with that.
+        if let Some(aperture) = self.aperture.as_mut().filter(|_| !self.exposed.is_empty())
+            && let Entry::Vacant(entry) = self.exposed.entry(block.handle)
+            && let Ok(memory) = aperture.import(block.gpu, exported.as_fd())
+        {
+            entry.insert(memory);
+        }
         Ok(Some(memory))
     }
 
+    pub fn use_aperture(&mut self, aperture: Box<dyn Aperture>) {
+        self.aperture = Some(aperture);
+    }
+
+    /// The aperture and its name for `block`, which is imported if need be.
+    pub fn expose(&mut self, block: Block) -> Result<(&mut dyn Aperture, MemoryId), Error> {
+        const NONE: Error = Error::Unplaceable("this driver does not let the host map GPU memory");
+        let aperture = self.aperture.as_deref_mut().ok_or(NONE)?;
+        let memory = match self.exposed.entry(block.handle) {
+            Entry::Occupied(entry) => *entry.get(),
+            Entry::Vacant(_) if self.granularity != Granularity::Page => return Err(NONE),
+            Entry::Vacant(entry) => {
+                let exported = self.vmm.export(block.handle)?;
+                *entry.insert(aperture.import(block.gpu, exported.as_fd())?)
+            }
+        };
+        Ok((aperture, memory))
+    }
+
     pub fn forget(&mut self, block: Block) {
+        if let Some((aperture, memory)) =
+            (self.aperture.as_mut()).zip(self.exposed.remove(&block.handle))
+        {
+            log_failure("forget memory", aperture.forget(memory));
+        }
         if let (Some(tables), Some(memory)) = (&mut self.tables, self.imports.remove(&block.handle))
         {
             log_failure("forget memory", tables.forget(memory));

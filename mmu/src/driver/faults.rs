@@ -3,9 +3,9 @@
 use super::device::{AddressSpace, Device, check_status, failed};
 use crate::DriverError;
 use gpusafe_uapi::nvidia::{self as nv, Ioctl};
-use memoffset::offset_of;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use std::ffi::c_void;
+use std::mem::offset_of;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::NonNull;

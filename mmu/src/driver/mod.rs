@@ -1,10 +1,12 @@
-//! Page-table programming and fault events, through the ioctls of NVIDIA's kernel driver.
+//! Page-table programming, the host's mappings and fault events, through the ioctls of NVIDIA's kernel driver.
 
+mod bar;
 mod device;
 mod faults;
 mod fence;
 mod rm;
 
+pub use bar::Bar;
 pub use device::AddressSpace;
 pub use faults::{Access, Fault, FaultKind, FaultListener};
 

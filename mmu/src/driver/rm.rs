@@ -1,9 +1,10 @@
-//! A client of the driver's resource manager, which gives UVM a name for exported memory.
+//! A client of the driver's resource manager, which names exported memory for UVM, and maps it for the host.
 
 use super::device::Device;
 use crate::DriverError;
 use gpusafe_uapi::nvidia as nv;
 use rustc_hash::FxHashMap;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 /// The client names its own objects. These numbers lie clear of those that the driver makes up.
@@ -13,7 +14,13 @@ struct OpenGpu {
     handle: nv::NvHandle,
     /// The driver lets a process use a GPU only while it holds that GPU's device file.
     _file: Device,
+    /// Of that file.
+    path: String,
 }
+
+/// What the driver calls one of the host's mappings.
+#[derive(Clone, Copy)]
+pub(super) struct HostAddress(usize);
 
 /// Closing the control device frees the client and all of its objects.
 pub(super) struct Client {
@@ -56,7 +63,7 @@ impl Client {
     ) -> Result<nv::NvHandle, DriverError> {
         let mut parameters = nv::NV0000_CTRL_OS_UNIX_IMPORT_OBJECTS_FROM_FD_PARAMS {
             fd: exported.as_raw_fd(),
-            hParent: self.gpu(uuid)?,
+            hParent: self.gpu(uuid)?.handle,
             numObjects: 1,
             ..Default::default()
         };
@@ -83,6 +90,49 @@ impl Client {
         Ok(())
     }
 
+    /// Opens the GPU's device file anew, such that an `mmap` of it shows `memory` at `offsets`.
+    pub fn map(
+        &mut self,
+        uuid: [u8; 16],
+        memory: nv::NvHandle,
+        offsets: Range<u64>,
+    ) -> Result<(Device, HostAddress), DriverError> {
+        let (root, gpu) = (self.root, self.gpu(uuid)?);
+        let file = Device::open(&gpu.path)?;
+        let mut call = nv::nv_ioctl_nvos33_parameters_with_fd {
+            params: nv::NVOS33_PARAMETERS {
+                hClient: root,
+                hDevice: gpu.handle,
+                hMemory: memory,
+                offset: offsets.start,
+                length: offsets.end - offsets.start,
+                ..Default::default()
+            },
+            fd: file.as_fd().as_raw_fd(),
+        };
+        // SAFETY: the only pointer is null.
+        unsafe { self.control.call(&mut call) }?;
+        Ok((file, HostAddress(call.params.pLinearAddress.addr())))
+    }
+
+    /// Undoes [`Self::map`]. The file must be mapped no more.
+    pub fn unmap(
+        &mut self,
+        uuid: [u8; 16],
+        memory: nv::NvHandle,
+        address: HostAddress,
+    ) -> Result<(), DriverError> {
+        let mut parameters = nv::NVOS34_PARAMETERS {
+            hClient: self.root,
+            hDevice: self.gpu(uuid)?.handle,
+            hMemory: memory,
+            pLinearAddress: std::ptr::without_provenance_mut(address.0),
+            ..Default::default()
+        };
+        // SAFETY: the driver only compares the pointer with those that it gave.
+        unsafe { self.control.call(&mut parameters) }
+    }
+
     fn new_handle(&mut self) -> nv::NvHandle {
         self.freed_handles.pop().unwrap_or_else(|| {
             self.last_handle += 1;
@@ -91,12 +141,12 @@ impl Client {
     }
 
     /// The device object of a GPU, made on first use.
-    fn gpu(&mut self, uuid: [u8; 16]) -> Result<nv::NvHandle, DriverError> {
-        if let Some(gpu) = self.gpus.get(&uuid) {
-            return Ok(gpu.handle);
+    fn gpu(&mut self, uuid: [u8; 16]) -> Result<&OpenGpu, DriverError> {
+        if self.gpus.contains_key(&uuid) {
+            return Ok(&self.gpus[&uuid]);
         }
         let identity = self.identify(uuid)?;
-        let file = self.open_device_file(identity.gpuId)?;
+        let (file, path) = self.open_device_file(identity.gpuId)?;
         let mut device = nv::NV0080_ALLOC_PARAMETERS {
             deviceId: identity.deviceInstance,
             hClientShare: self.root,
@@ -109,14 +159,11 @@ impl Client {
         let handle = unsafe { self.allocate(self.root, nv::NV01_DEVICE_0, &mut device) }?;
         // SAFETY: likewise.
         unsafe { self.allocate(handle, nv::NV20_SUBDEVICE_0, &mut subdevice) }?;
-        self.gpus.insert(
-            uuid,
-            OpenGpu {
-                handle,
-                _file: file,
-            },
-        );
-        Ok(handle)
+        Ok(self.gpus.entry(uuid).or_insert(OpenGpu {
+            handle,
+            _file: file,
+            path,
+        }))
     }
 
     fn identify(
@@ -138,7 +185,7 @@ impl Client {
         }
     }
 
-    fn open_device_file(&self, gpu_id: u32) -> Result<Device, DriverError> {
+    fn open_device_file(&self, gpu_id: u32) -> Result<(Device, String), DriverError> {
         let mut cards = nv::CardList::default();
         // SAFETY: the parameters hold no pointer.
         unsafe { self.control.call(&mut cards) }?;
@@ -146,14 +193,15 @@ impl Client {
             .iter()
             .find(|card| card.valid != 0 && card.gpu_id == gpu_id);
         let minor = card.ok_or(DriverError::UnknownGpu)?.minor_number;
-        let file = Device::open(&format!("/dev/nvidia{minor}"))?;
+        let path = format!("/dev/nvidia{minor}");
+        let file = Device::open(&path)?;
         // SAFETY: the parameters hold no pointer.
         unsafe {
             file.call(&mut nv::nv_ioctl_register_fd_t {
                 ctl_fd: self.control_fd(),
             })
         }?;
-        Ok(file)
+        Ok((file, path))
     }
 
     /// # Safety

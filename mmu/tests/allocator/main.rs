@@ -1,5 +1,6 @@
 //! The allocator's promises, checked against a model of the page tables.
 
+mod contents;
 mod cost;
 mod failure;
 mod model;

@@ -1,10 +1,13 @@
 //! A stand-in for CUDA and the driver. It models the page tables, and panics at any call that the
 //! real ones would refuse or that would redirect a page.
 
-use gpusafe_mmu::{CudaError, DriverError, Gpu, Handle, Mapping, MemoryId, PageTables, Vmm};
+use gpusafe_mmu::{
+    APERTURE_BYTES, Aperture, CudaError, DriverError, Gpu, Handle, Mapping, MemoryId, PageTables,
+    Vmm,
+};
 use gpusafe_uapi::address::CLASS_SHIFT;
 use gpusafe_uapi::nvidia::STATUS_NO_MEMORY;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -46,6 +49,8 @@ pub struct State {
     imported: BTreeMap<u32, Handle>,
     exported: Option<Handle>,
     mappings: BTreeMap<u64, Entry>,
+    /// What has been written, by physical byte.
+    pub contents: HashMap<(u64, u64), u64>,
 }
 
 impl State {
@@ -117,6 +122,20 @@ impl State {
         } else {
             Ok(())
         }
+    }
+
+    /// The physical bytes that the host reaches through the aperture.
+    fn reach(
+        &mut self,
+        memory: MemoryId,
+        offset: u64,
+        length: usize,
+    ) -> Result<impl Iterator<Item = (u64, u64)> + use<>, DriverError> {
+        self.driver_call("map for the host")?;
+        let (handle, end) = (self.imported[&memory.0].0, offset + length as u64);
+        assert!(end <= self.handles[&handle].1);
+        assert_eq!(offset / APERTURE_BYTES, (end - 1) / APERTURE_BYTES);
+        Ok((offset..end).map(move |offset| (handle, offset)))
     }
 
     /// Unmaps a range. Like the driver, it refuses to cut through a page.
@@ -253,10 +272,7 @@ impl PageTables for Model {
     fn import(&mut self, _gpu: Gpu, _exported: BorrowedFd<'_>) -> Result<MemoryId, DriverError> {
         let mut state = self.state();
         state.driver_call("import")?;
-        let (id, handle) = (
-            u32::try_from(state.calls).unwrap(),
-            state.exported.take().unwrap(),
-        );
+        let (id, handle) = (u32::try_from(state.calls).unwrap(), state.exported.unwrap());
         state.imported.insert(id, handle);
         Ok(MemoryId(id))
     }
@@ -306,5 +322,46 @@ impl PageTables for Model {
         }
         assert!(pages.end <= state.window(pages.start).1.end);
         state.clear(&pages)
+    }
+}
+
+/// The aperture of a [`Model`].
+pub struct Host(pub Model);
+
+impl Aperture for Host {
+    fn import(&mut self, gpu: Gpu, exported: BorrowedFd<'_>) -> Result<MemoryId, DriverError> {
+        self.0.import(gpu, exported)
+    }
+
+    fn forget(&mut self, memory: MemoryId) -> Result<(), DriverError> {
+        self.0.forget(memory)
+    }
+
+    fn read(
+        &mut self,
+        (_, memory): (Gpu, MemoryId),
+        offset: u64,
+        bytes: &mut [u8],
+    ) -> Result<(), DriverError> {
+        let mut state = self.0.state();
+        for (at, byte) in state.reach(memory, offset, bytes.len())?.zip(bytes) {
+            *byte = state
+                .contents
+                .get(&at)
+                .map_or(0, |own| own.to_le_bytes()[0]);
+        }
+        Ok(())
+    }
+
+    fn write(
+        &mut self,
+        (_, memory): (Gpu, MemoryId),
+        offset: u64,
+        bytes: &[u8],
+    ) -> Result<(), DriverError> {
+        let mut state = self.0.state();
+        let places = state.reach(memory, offset, bytes.len())?;
+        (state.contents).extend(places.zip(bytes.iter().map(|&byte| byte.into())));
+        Ok(())
     }
 }

@@ -18,6 +18,7 @@ const HEADERS: &[&str] = &[
     "nvos.h",
     "nv-ioctl.h",
     "nv_escape.h",
+    "nv-unix-nvos-params-wrappers.h",
     "class/cl0080.h",
     "class/cl2080.h",
     "ctrl/ctrl0000/ctrl0000gpu.h",
@@ -29,8 +30,9 @@ const HEADERS: &[&str] = &[
 const ITEMS: &[&str] = &[
     "NV_IOCTL_MAGIC|NV_MAX_DEVICES|NV_RM_API_VERSION_CMD_QUERY",
     "NV_ESC_(CARD_INFO|CHECK_VERSION_STR|REGISTER_FD|RM_ALLOC|RM_CONTROL|RM_FREE)",
+    "NV_ESC_RM_(UN)?MAP_MEMORY|nv_ioctl_nvos33_parameters_with_fd",
     "nv_ioctl_(card_info|register_fd|rm_api_version)_t",
-    "NVOS(00|21|54)_PARAMETERS",
+    "NVOS(00|21|34|54)_PARAMETERS",
     "NV01_ROOT_CLIENT|NV01_DEVICE_0|NV20_SUBDEVICE_0|NV(00|20)80_ALLOC_PARAMETERS",
     "NV0000_CTRL_(CMD_)?(GPU_GET_UUID_INFO|OS_UNIX_IMPORT_OBJECTS_FROM_FD)(_PARAMS)?",
     "UVM_(MAP_EXTERNAL_ALLOCATION|UNMAP_EXTERNAL|PAGEABLE_MEM_ACCESS)(_PARAMS)?",

@@ -12,6 +12,8 @@ pub const NV_RM_API_VERSION_CMD_QUERY: u8 = 50u8;
 pub const NV_ESC_RM_FREE: u32 = 41;
 pub const NV_ESC_RM_CONTROL: u32 = 42;
 pub const NV_ESC_RM_ALLOC: u32 = 43;
+pub const NV_ESC_RM_MAP_MEMORY: u32 = 78;
+pub const NV_ESC_RM_UNMAP_MEMORY: u32 = 79;
 pub const NV01_DEVICE_0: u32 = 128;
 pub const NV20_SUBDEVICE_0: u32 = 8320;
 pub const NV0000_CTRL_CMD_GPU_GET_UUID_INFO: u32 = 628;
@@ -53,6 +55,46 @@ pub struct NVOS21_PARAMETERS {
     pub status: NvV32,
 }
 impl Default for NVOS21_PARAMETERS {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct NVOS33_PARAMETERS {
+    pub hClient: NvHandle,
+    pub hDevice: NvHandle,
+    pub hMemory: NvHandle,
+    pub offset: NvU64,
+    pub length: NvU64,
+    pub pLinearAddress: NvP64,
+    pub status: NvU32,
+    pub flags: NvU32,
+}
+impl Default for NVOS33_PARAMETERS {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct NVOS34_PARAMETERS {
+    pub hClient: NvHandle,
+    pub hDevice: NvHandle,
+    pub hMemory: NvHandle,
+    pub pLinearAddress: NvP64,
+    pub status: NvU32,
+    pub flags: NvU32,
+}
+impl Default for NVOS34_PARAMETERS {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -129,6 +171,21 @@ pub struct nv_ioctl_register_fd {
     pub ctl_fd: ::std::os::raw::c_int,
 }
 pub type nv_ioctl_register_fd_t = nv_ioctl_register_fd;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct nv_ioctl_nvos33_parameters_with_fd {
+    pub params: NVOS33_PARAMETERS,
+    pub fd: ::std::os::raw::c_int,
+}
+impl Default for nv_ioctl_nvos33_parameters_with_fd {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct NV0080_ALLOC_PARAMETERS {

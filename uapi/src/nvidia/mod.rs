@@ -8,7 +8,7 @@ mod versions;
 pub use generated::*;
 pub use versions::{DriverAbi, ShortMapParameters, TrackerAbi};
 
-use memoffset::offset_of;
+use std::mem::offset_of;
 
 /// The resource manager's device. Every CUDA program opens it well before it can fault.
 pub const CONTROL_DEVICE: &str = "/dev/nvidiactl";
@@ -46,9 +46,9 @@ macro_rules! request {
 }
 
 macro_rules! ioctls {
-    ($($module:ident $number:ident: $parameters:ty, $bytes:literal $(, $status:ident at $at:literal)?;)*) => {$(
+    ($($module:ident $number:ident: $parameters:ty, $bytes:literal $(, $($status:ident).+ at $at:literal)?;)*) => {$(
         const _: () = assert!(size_of::<$parameters>() == $bytes);
-        $(const _: () = assert!(offset_of!($parameters, $status) == $at);)?
+        $(const _: () = assert!(offset_of!($parameters, $($status).+) == $at);)?
 
         // SAFETY: the type is plain integers and pointers.
         unsafe impl Ioctl for $parameters {
@@ -56,7 +56,7 @@ macro_rules! ioctls {
             #[allow(clippy::cast_possible_truncation, reason = "the sizes are small")]
             const REQUEST: u32 = request!($module $number $parameters);
             fn status(&mut self) -> Option<&mut u32> {
-                None $(.or(Some(&mut self.$status)))?
+                None $(.or(Some(&mut self$(.$status)+)))?
             }
         }
     )*};
@@ -69,6 +69,8 @@ ioctls! {
     rm NV_ESC_RM_ALLOC: NVOS21_PARAMETERS, 32, status at 28;
     rm NV_ESC_RM_CONTROL: NVOS54_PARAMETERS, 32, status at 28;
     rm NV_ESC_RM_FREE: NVOS00_PARAMETERS, 16, status at 12;
+    rm NV_ESC_RM_MAP_MEMORY: nv_ioctl_nvos33_parameters_with_fd, 56, params.status at 40;
+    rm NV_ESC_RM_UNMAP_MEMORY: NVOS34_PARAMETERS, 32, status at 24;
     uvm UVM_MAP_EXTERNAL_ALLOCATION: UVM_MAP_EXTERNAL_ALLOCATION_PARAMS, 9264, rmStatus at 9260;
     uvm UVM_MAP_EXTERNAL_ALLOCATION: ShortMapParameters, 1200, status at 1196;
     uvm UVM_UNMAP_EXTERNAL: UVM_UNMAP_EXTERNAL_PARAMS, 40, rmStatus at 32;
