@@ -67,9 +67,8 @@ pub trait Driver: Send + Sync {
     fn grow_tables(&self, bytes: u64) -> bool;
     /// A stream on `device` that is not the program's.
     fn own_stream(&self, device: i32) -> Option<StreamInfo>;
-    /// Waits for that stream. Only with one hardware queue does that mean waiting for the program's work.
-    fn synchronize(&self, own: StreamInfo) -> bool;
-    /// Copies `bytes` from `address` on `device`, through yet another stream.
+    /// Copies `bytes` from `address` on `device`, through yet another stream. Unlike the other calls, it may wait for the
+    /// program's work, once streams share the hardware's queues.
     fn read(&self, device: i32, address: u64, bytes: &mut [u8]) -> bool;
     /// Has `stream` copy each run of bytes to its address.
     fn write_in(&self, stream: StreamInfo, runs: &[(u64, Vec<u8>)]) -> bool;

@@ -35,8 +35,10 @@ pub trait Target {
 }
 
 /// A stream with launches that may still read the copy.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Reader {
+    /// The position of the first.
+    first: u64,
     /// The position after the last.
     end: u64,
     /// The tables' clock as of its copies.
@@ -82,7 +84,7 @@ pub struct Mirror<T: Target> {
 }
 
 impl<T: Target> Mirror<T> {
-    /// Fills `target`, which is all zeros. The caller must wait for `stream`.
+    /// Fills `target`, which is all zeros. Launches must be ordered after `stream`.
     pub fn new(target: T, objects: &RwLock<Registry>, stream: Stream) -> Self {
         let mut mirror = Self {
             target,
@@ -119,7 +121,11 @@ impl<T: Target> Mirror<T> {
             is_ordered &= is_done || timeline.precedes(end, stream.id);
             !is_done
         });
-        let own = self.readers.get(&stream.id).copied().unwrap_or_default();
+        let own = self.readers.get(&stream.id).copied().unwrap_or(Reader {
+            first: position,
+            end: 0,
+            clock: 0,
+        });
         let since = match is_ordered {
             true => self.latest,
             false => own.clock.max(self.complete),
@@ -130,7 +136,9 @@ impl<T: Target> Mirror<T> {
         };
         let is_current = self.inexact.is_empty() && objects.read().tables.clock() == since;
         if !(is_current || is_ordered && self.copy_snapshot((objects, timeline), stream, launch)) {
-            objects.write().note_inexact(position);
+            let spoiled = self.readers.values().filter(|_| !is_ordered);
+            let first = spoiled.map(|reader| reader.first).min().unwrap_or(position);
+            objects.write().note_inexact(first..=position);
             // No list may be half a snapshot's.
             if self.inexact.is_empty() {
                 objects.write().touch_differences();
@@ -141,7 +149,7 @@ impl<T: Target> Mirror<T> {
             self.copy_tables(objects, stream.handle, since);
         }
         let (end, clock) = (launch.position, self.latest);
-        self.readers.insert(stream.id, Reader { end, clock });
+        self.readers.insert(stream.id, Reader { end, clock, ..own });
     }
 
     /// False if there is no room to set it aside.

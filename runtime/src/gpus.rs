@@ -10,7 +10,7 @@ use gpusafe_mmu::{AddressSpace, DriverError, Gpu};
 
 use crate::contexts::Contexts;
 use crate::cuda::driver::*;
-use crate::cuda::{self, Entered, Relaxed, get};
+use crate::cuda::{self, Entered, Relaxed};
 use crate::metadata::SharedBlock;
 
 pub struct Gpus {
@@ -59,10 +59,8 @@ impl Driver for Gpus {
     }
 
     fn record(&self, stream: StreamInfo, event: Option<Event>) -> Option<Event> {
-        const WITHOUT_TIMING: u32 = 2;
         outside_capture(stream, || {
-            let event =
-                event.map_or_else(|| get(|event| cuEventCreate(event, WITHOUT_TIMING)), Ok)?;
+            let event = event.map_or_else(cuda::new_event, Ok)?;
             cuEventRecord(event, stream.handle).map(|()| event)
         })
     }
@@ -88,10 +86,6 @@ impl Driver for Gpus {
     fn own_stream(&self, device: i32) -> Option<StreamInfo> {
         let stream = self.contexts.on(device)?.background().ok()?;
         Some(self.contexts.stream(stream).ok()?.1)
-    }
-
-    fn synchronize(&self, own: StreamInfo) -> bool {
-        outside_capture(own, || cuStreamSynchronize(own.handle)).is_some()
     }
 
     fn write_in(&self, stream: StreamInfo, runs: &[(u64, Vec<u8>)]) -> bool {

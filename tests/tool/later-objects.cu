@@ -6,6 +6,8 @@
 //
 // case: held
 // args: held
+// flags: --stats
+// says: may have used an object that was made after its launch
 // never: WARNING
 
 #include "../bugs/tags/tagged.cuh"

@@ -8,7 +8,7 @@
 //
 // case: both-load
 // args: loads fixed
-// says: memory that was just freed may use it unseen
+// says: memory that was just freed, or is allocated later, may use it unseen
 //
 // case: blocking
 // flags: --blocking-launches

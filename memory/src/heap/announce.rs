@@ -50,7 +50,7 @@ impl<V: Vmm> Heap<V> {
         drop(objects);
         // Their entries move as others come and go, so no stream can be told where to write.
         if has_foreign {
-            self.may_miss_free(
+            self.may_miss_lookup(
                 "the free of some managed or pinned memory could not wait for the GPU",
             );
         }
@@ -71,10 +71,19 @@ impl<V: Vmm> Heap<V> {
         stores
     }
 
-    /// Tells the user that a launch with lookups may be allowed a freed object, and `why`.
-    pub fn may_miss_free(&mut self, why: &str) {
+    /// Tells the user if the launch with lookups at `position`, or an earlier one, lacks the snapshot that it needs.
+    #[inline]
+    pub fn mind_snapshots(&mut self, position: u64) {
+        if self.objects.read().misleads(position) {
+            self.may_miss_lookup(
+                "another stream's such kernel may run beside it, or too many changes are queued",
+            );
+        }
+    }
+
+    fn may_miss_lookup(&mut self, why: &str) {
         self.shortfall(
-            "a kernel that loads a pointer to memory that was just freed may use it unseen",
+            "a kernel that loads a pointer to memory that was just freed, or is allocated later, may use it unseen",
             why,
             "--blocking-launches catches that",
         );

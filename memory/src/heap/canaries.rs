@@ -4,7 +4,6 @@
 //! them is about to run. They are read while kernels run, at free, and when a context ends.
 //! [`super::watches`] has streams do so where the host cannot.
 
-use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
@@ -14,14 +13,21 @@ use rustc_hash::FxHashMap;
 use super::free::Freed;
 use super::watches::Suspect;
 use super::{Heap, Notice};
-use crate::driver::{ContextHandle, Driver, StreamId};
+use crate::driver::{ContextHandle, StreamId};
 use crate::objects::Object;
-use crate::timeline::{Point, Waits};
+use crate::timeline::Point;
 
 /// The most bytes on each side.
 pub const SIDE_BYTES: u64 = 512;
-/// Objects that one round of the background scan reads.
-const SCAN_STEP: usize = 32;
+/// Objects that one round of the background scan reads. The first read of a large one takes a millisecond.
+const SCAN_STEP: usize = 4;
+
+/// Whether the call in which a canary is read would wait for the GPU without gpusafe.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Caller {
+    Waits,
+    GoesOn,
+}
 
 #[derive(Clone)]
 pub struct Canary {
@@ -29,8 +35,6 @@ pub struct Canary {
     size: u64,
     pub sides: [Range<u64>; 2],
     pub device: i32,
-    /// Its block goes back to a framework at its free.
-    is_of_tensor: bool,
     /// The stream in whose order its bytes are reused, if that is known.
     pub owner: Option<StreamId>,
     /// If it lies in a block, the work before this position may use its bytes for an earlier object.
@@ -43,8 +47,6 @@ pub struct Canary {
     pub watched: u32,
     /// The last that was given its object, and behind which none did.
     pub unwatched: Option<Point>,
-    /// That of the launch for which it was written.
-    context: ContextHandle,
     /// The position at which it was written.
     written_at: u64,
     /// The launches before this position were done when it was last seen whole.
@@ -64,8 +66,6 @@ impl Canary {
             size: object.size,
             sides: [head, tail],
             device: object.device,
-            is_of_tensor: object.source.is_tensor(),
-            context: ContextHandle::default(),
             written_at: 0,
             since: 0,
             owner: None,
@@ -95,30 +95,6 @@ impl Canary {
                     .for_each(|byte| *byte = (*byte | 0x80) & 0xfe);
                 (side.start, bytes)
             })
-    }
-
-    /// The changed byte nearest to the object, if its sides lie at `places`. None if it cannot be read.
-    pub fn damage(
-        &self,
-        key: &[u8; 32],
-        driver: &dyn Driver,
-        places: [u64; 2],
-    ) -> Option<Option<u64>> {
-        for (address, expected) in self.contents(key) {
-            let mut found = vec![0; expected.len()];
-            let place = places[usize::from(address >= self.base)];
-            driver.read(self.device, place, &mut found).then_some(())?;
-            let changed = (address..)
-                .zip(found.iter().zip(&expected))
-                .filter(|(_, (found, expected))| found != expected);
-            if let Some(nearest) = changed
-                .map(|(address, _)| address)
-                .min_by_key(|address| address.abs_diff(self.base))
-            {
-                return Some(Some(nearest));
-            }
-        }
-        Some(None)
     }
 }
 
@@ -152,7 +128,6 @@ pub struct Canaries {
 impl Canaries {
     pub fn note_written(&mut self, base: u64, launch: Suspect) -> Option<&mut Canary> {
         let (mut canary, position) = (self.unwritten.remove(&base)?, launch.point.position - 1);
-        canary.context = launch.stream.parent;
         (canary.written_at, canary.since) = (position, position);
         self.written.insert(base, canary);
         self.written.get_mut(&base)
@@ -175,42 +150,16 @@ impl<V: Vmm> Heap<V> {
         self.canaries.unwritten.insert(object.base, canary);
     }
 
-    /// Has the missing canaries on its GPU written before `launch`, if no queued work uses their bytes. The host
-    /// does not wait for that, since gpusafe's stream may share its hardware queue with the program's.
+    /// Has the missing canaries on its GPU written before `launch`, if no queued work uses their bytes.
     #[inline]
     pub(super) fn write_canaries(&mut self, launch: Suspect) {
         let (device, position) = (launch.gpu.ordinal, launch.point.position - 1);
         self.canaries.suspects_end = self.canaries.suspects_end.max(position + 1);
-        if self.canaries.unwritten.is_empty() && self.canaries.writes.is_empty() {
-            return;
-        }
-        let settled = self.timeline.positions().settled();
-        // A tensor's free waits for the write, and so would for what holds that up.
-        let is_held = self.timeline.waits() == Waits::Likely;
-        let is_full =
-            || (self.timeline).has_busy_streams(self.settings.queues.kernels, launch.stream.parent);
-        let may_wait = LazyCell::new(|| self.timeline.still(is_full));
-        let is_due = |canary: &Canary| {
-            (canary.born).is_none_or(|born| {
-                born <= settled && !is_held && !(canary.is_of_tensor && *may_wait)
-            })
-        };
-        let here = (self.canaries.unwritten.values())
-            .filter(|canary| canary.device == device && is_due(canary));
-        if let Some(key) = here.clone().next().and(self.settings.canary_key)
-            && let Some(stream) = self.driver.own_stream(device)
+        if let Some(key) = self.settings.canary_key
+            && !self.canaries.unwritten.is_empty()
         {
-            let runs = Vec::from_iter(here.clone().flat_map(|own| own.contents(&key)));
-            let queuing = self.timeline.queue(stream);
-            if self.driver.write_in(stream, &runs) {
-                self.canaries.writes.insert(device, queuing.point());
-                for base in Vec::from_iter(here.map(|canary| canary.base)) {
-                    if let Some(canary) = self.canaries.note_written(base, launch) {
-                        canary.write = Some(queuing.point());
-                        canary.queued = Some((queuing.point(), stream.parent));
-                    }
-                }
-            }
+            self.write_in_blocks(launch, &key);
+            self.queue_writes(launch, &key);
         }
         if self.has_queued_writes()
             && let Some(&point) = self.canaries.writes.get(&device)
@@ -220,10 +169,38 @@ impl<V: Vmm> Heap<V> {
         }
     }
 
-    /// Whether the host's read of `canary` may stand behind copies that wait for the program.
-    pub(super) fn read_may_hang(&self, canary: &Canary) -> bool {
-        self.timeline.waits() >= Waits::Perhaps
-            && (self.timeline).has_copying_streams(self.settings.queues.copies, canary.context)
+    /// The host writes these itself, since a block may go to any stream right after its free.
+    fn write_in_blocks(&mut self, launch: Suspect, key: &[u8; 32]) -> Option<()> {
+        let settled = self.timeline.positions().settled();
+        let due = (self.canaries.unwritten.values()).filter(|canary| {
+            canary.device == launch.gpu.ordinal && canary.born.is_some_and(|born| born <= settled)
+        });
+        for base in Vec::from_iter(due.map(|canary| canary.base)) {
+            for (address, bytes) in self.canaries.unwritten[&base].contents(key) {
+                self.allocator.write(address, &bytes).ok()?;
+            }
+            self.canaries.note_written(base, launch);
+        }
+        Some(())
+    }
+
+    /// Has gpusafe's own stream write the others, which spares their memory an export. Their frees can wait for that.
+    fn queue_writes(&mut self, launch: Suspect, key: &[u8; 32]) -> Option<()> {
+        let device = launch.gpu.ordinal;
+        let due = (self.canaries.unwritten.values())
+            .filter(|canary| canary.device == device && canary.born.is_none());
+        due.clone().next()?;
+        let stream = self.driver.own_stream(device)?;
+        let runs = Vec::from_iter(due.clone().flat_map(|own| own.contents(key)));
+        let queuing = self.timeline.queue(stream);
+        self.driver.write_in(stream, &runs).then_some(())?;
+        self.canaries.writes.insert(device, queuing.point());
+        for base in Vec::from_iter(due.map(|canary| canary.base)) {
+            let canary = self.canaries.note_written(base, launch)?;
+            canary.write = Some(queuing.point());
+            canary.queued = Some((queuing.point(), stream.parent));
+        }
+        Some(())
     }
 
     /// Whether gpusafe's own stream may have canaries yet to write, after asking the driver.
@@ -243,20 +220,10 @@ impl<V: Vmm> Heap<V> {
                 .is_some_and(|write| !self.timeline.has_passed(write))
     }
 
-    /// Waits until it is not. That takes a moment, if the write had a hardware queue to itself.
-    fn await_write(&self, base: u64) {
-        if self.is_being_written(base)
-            && let Some(stream) = self.driver.own_stream(self.canaries.written[&base].device)
-        {
-            (self.timeline).wait_for_stream(stream.id, || self.driver.synchronize(stream));
-        }
-    }
-
     /// Before the framework has the block of the tensor at `address` back, and may hand it to any stream.
     pub(super) fn end_canary(&mut self, address: u64) {
         self.poll_canary(address);
-        self.await_write(address);
-        self.remove_canary(address);
+        self.remove_canary(address, Caller::GoesOn);
     }
 
     /// Before a free: asks whether the streams are done with the canary at `base`.
@@ -280,48 +247,78 @@ impl<V: Vmm> Heap<V> {
         }
     }
 
-    /// Reads the written canaries at `bases` that some launch may have changed.
-    /// The `last` reading does not rely on the earlier ones.
-    fn verify(&mut self, bases: impl IntoIterator<Item = u64>, last: bool) {
-        let settled = self.timeline.positions().settled();
-        for base in bases {
-            let canary = self.canaries.written.get_mut(&base);
-            let suspect = canary.filter(|canary| {
-                (if last {
-                    canary.written_at
-                } else {
-                    canary.since
-                }) < self.canaries.suspects_end
-                    && (canary.queued).is_none_or(|(point, _)| self.timeline.has_passed(point))
-            });
-            let Some((canary, key)) = suspect.zip(self.settings.canary_key) else {
-                continue;
-            };
-            let places = canary.sides.clone().map(|side| side.start);
-            match canary.damage(&key, &*self.driver, places) {
-                Some(Some(address)) => {
-                    let (canary, object) = (canary.clone(), self.objects.read().at(base).cloned());
-                    self.tell_damage(&canary, object, address);
-                }
-                Some(None) => canary.since = canary.since.max(settled),
-                None => {}
+    /// The changed byte nearest to the object of `canary`, whose sides lie at `places`. None if it cannot be read.
+    pub(super) fn damage(
+        &mut self,
+        canary: &Canary,
+        places: [u64; 2],
+        caller: Caller,
+    ) -> Option<Option<u64>> {
+        for (address, expected) in canary.contents(&self.settings.canary_key?) {
+            let mut found = vec![0; expected.len()];
+            let start = places[usize::from(address >= canary.base)];
+            // CUDA's copy may stand behind the program's work, in a hardware queue that they share.
+            if caller == Caller::Waits || self.allocator.read(start, &mut found).is_err() {
+                (caller == Caller::Waits || self.timeline.unfinished().is_none()).then_some(())?;
+                (self.driver.read(canary.device, start, &mut found)).then_some(())?;
+            }
+            let changed = (address..)
+                .zip(found.iter().zip(&expected))
+                .filter(|(_, (found, expected))| found != expected);
+            if let Some(nearest) = changed
+                .map(|(address, _)| address)
+                .min_by_key(|address| address.abs_diff(canary.base))
+            {
+                return Some(Some(nearest));
             }
         }
+        Some(None)
+    }
+
+    /// Reads the written canary at `base`, if some launch may have changed it. The `last` reading does not rely
+    /// on the earlier ones. False if it cannot be read.
+    fn verify(&mut self, base: u64, last: bool, caller: Caller) -> bool {
+        let settled = self.timeline.positions().settled();
+        let suspect = self.canaries.written.get(&base).filter(|canary| {
+            let since = if last {
+                canary.written_at
+            } else {
+                canary.since
+            };
+            since < self.canaries.suspects_end
+                && (canary.queued).is_none_or(|(point, _)| self.timeline.has_passed(point))
+        });
+        let Some(canary) = suspect.cloned() else {
+            return true;
+        };
+        let places = canary.sides.clone().map(|side| side.start);
+        match self.damage(&canary, places, caller) {
+            Some(Some(address)) => {
+                let object = self.objects.read().at(base).cloned();
+                self.tell_damage(&canary, object, address);
+            }
+            Some(None) => {
+                let own = self.canaries.written.entry(base);
+                own.and_modify(|own| own.since = own.since.max(settled));
+            }
+            None => return false,
+        }
+        true
     }
 
     /// Verifies and forgets the canary of an object whose slack is about to be another's, or unmapped.
-    pub(super) fn remove_canary(&mut self, base: u64) {
-        if self.canaries.unwritten.remove(&base).is_none()
-            && let Some(canary) = self.canaries.written.get(&base)
-        {
-            let is_unreadable = self.timeline.still(|| self.read_may_hang(canary));
-            self.mind_end(base, is_unreadable);
-            self.verify((!is_unreadable).then_some(base), true);
+    pub(super) fn remove_canary(&mut self, base: u64, caller: Caller) {
+        if self.canaries.unwritten.remove(&base).is_none() {
+            self.mind_end(base);
+            // A caller that has waited fails to read only if its context has failed.
+            if !self.verify(base, true, caller) && caller == Caller::GoesOn {
+                self.cannot_read();
+            }
             self.canaries.written.remove(&base);
         }
     }
 
-    /// Verifies all canaries on `device`.
+    /// Verifies all canaries on `device`, which the caller has waited for.
     pub fn verify_canaries(&mut self, device: i32) {
         self.timeline.poll();
         self.poll();
@@ -334,7 +331,9 @@ impl<V: Vmm> Heap<V> {
             .written
             .values()
             .filter(|canary| canary.device == device);
-        self.verify(here.map(|canary| canary.base).collect::<Vec<_>>(), true);
+        for base in Vec::from_iter(here.map(|canary| canary.base)) {
+            self.verify(base, true, Caller::Waits);
+        }
     }
 
     /// Forgets what the streams of `context` were to do with canaries, since after a fault they never did.
@@ -352,19 +351,12 @@ impl<V: Vmm> Heap<V> {
     /// Verifies the next few canaries, in the background. Those in blocks are too many for that.
     pub fn scan_canaries(&mut self) {
         self.has_queued_writes();
-        let first = self.canaries.written.values().next();
-        if first.is_some_and(|canary| self.read_may_hang(canary)) {
-            self.timeline.poll();
-        }
         let rest = self.canaries.written.range(self.canaries.cursor..);
         let scanned = rest.filter(|(_, canary)| canary.born.is_none());
         let next: Vec<u64> = scanned.map(|(&base, _)| base).take(SCAN_STEP).collect();
         self.canaries.cursor = next.get(SCAN_STEP - 1).map_or(0, |last| last + 1);
         for base in next {
-            // For each, since the program may be queuing copies meanwhile.
-            if !self.read_may_hang(&self.canaries.written[&base]) {
-                self.verify([base], false);
-            }
+            self.verify(base, false, Caller::GoesOn);
         }
     }
 }

@@ -10,6 +10,7 @@ use gpusafe_mmu::Vmm;
 
 use super::announce::MAX_ANNOUNCED;
 use super::arena::is_in_arena;
+use super::canaries::Caller;
 use super::guards::View;
 use super::unmapping::Unmapping;
 use super::watches::Reading;
@@ -107,6 +108,7 @@ impl<V: Vmm> Heap<V> {
         let stream = match when {
             // Its canary may be written through another context than the one that was waited for.
             When::Now if !self.is_being_written(object.base) => {
+                self.remove_canary(object.base, Caller::Waits);
                 self.retire(object, None);
                 return self.advance();
             }
@@ -163,9 +165,7 @@ impl<V: Vmm> Heap<V> {
             After::Stream(point) => self.timeline.has_passed(point),
             After::All(position) => position <= self.timeline.positions().settled(),
         };
-        is_unused
-            && (pending.announced).is_none_or(|launch| self.timeline.has_passed(launch))
-            && !matches!(&pending.freed, Freed::Reading(own) if self.read_may_hang(&own.canary))
+        is_unused && (pending.announced).is_none_or(|launch| self.timeline.has_passed(launch))
     }
 
     /// Finishes the frees that the timeline is known to have passed.
@@ -193,6 +193,7 @@ impl<V: Vmm> Heap<V> {
         if self.objects.read().has_unsettled() {
             self.objects.write().settle();
         }
+        self.mind_snapshots(self.timeline.positions().now());
         self.advance();
         self.trim_to_thresholds(true);
     }
@@ -252,7 +253,7 @@ impl<V: Vmm> Heap<V> {
 
     /// Lets an object's memory go. Only a block of an arena may be in use until a `point`.
     fn retire(&mut self, object: Object, point: Option<Point>) {
-        self.remove_canary(object.base);
+        self.remove_canary(object.base, Caller::GoesOn);
         let loan = self
             .loans
             .remove(&object.base)
@@ -393,6 +394,7 @@ impl<V: Vmm> Heap<V> {
         for object in dying {
             self.objects.write().end(object.base, state);
             if object.placed {
+                self.remove_canary(object.base, Caller::Waits);
                 self.retire(object, None);
             } else {
                 self.notices.push(Notice::Refund(object.base));

@@ -6,6 +6,7 @@ use std::ops::Range;
 use gpusafe_mmu::{Error, Guard, Vmm};
 use gpusafe_uapi::address::PAGE_BYTES;
 
+use super::canaries::Caller;
 use super::free::{After, Freed};
 use super::{BLOCK_BYTES, Heap, LARGEST_SMALL};
 use crate::driver::StreamId;
@@ -210,7 +211,7 @@ impl<V: Vmm> Heap<V> {
             objects.withdraw(base);
         }
         drop(objects);
-        base.inspect(|&base| self.remove_canary(base));
+        base.inspect(|&base| self.remove_canary(base, Caller::GoesOn));
         self.allocator.close_view(view.start);
     }
 

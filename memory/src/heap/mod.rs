@@ -40,7 +40,7 @@ pub use watches::Suspect;
 
 use crate::driver::{Driver, Pool};
 use crate::objects::{Object, Registry};
-use crate::timeline::{Queues, Timeline};
+use crate::timeline::Timeline;
 use first_seen::FirstSeen;
 
 /// Blocks start at multiples of this, as linear textures need.
@@ -61,8 +61,6 @@ pub struct Settings {
     pub canary_key: Option<[u8; 32]>,
     /// Freed memory to hold back from reuse, where it stays mapped.
     pub quarantine_bytes: u64,
-    /// What the program's streams and gpusafe's own share.
-    pub queues: Queues,
 }
 
 /// What the heap leaves to its caller, for when it is no longer locked.

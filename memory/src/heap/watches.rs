@@ -8,7 +8,7 @@ use gpusafe_stacks::StackId;
 use rustc_hash::FxHashMap;
 
 use super::Heap;
-use super::canaries::{Canary, SIDE_BYTES};
+use super::canaries::{Caller, Canary, SIDE_BYTES};
 use super::first_seen::FirstSeen;
 use super::free::{After, Freed};
 use crate::driver::{StreamId, StreamInfo};
@@ -147,16 +147,25 @@ impl<V: Vmm> Heap<V> {
         scratch.is_some_and(|scratch| SLOTS - scratch.free.len() as u64 >= MAX_QUEUED)
     }
 
-    /// Tells the user if the canary at `base` is about to go before a launch that may change it has run, or `unread`.
-    pub(super) fn mind_end(&mut self, base: u64, unread: bool) {
-        let is_lost = |canary: &Canary| match canary.unwatched {
-            Some(launch) => unread || !self.timeline.has_passed_now(launch),
-            // A block's has been read behind the launches that count.
-            None => unread && canary.born.is_none(),
-        };
-        if self.canaries.written.get(&base).is_some_and(is_lost) {
+    /// Tells the user if the canary at `base` is about to go before a launch that may change it has run.
+    pub(super) fn mind_end(&mut self, base: u64) {
+        let unwatched = self
+            .canaries
+            .written
+            .get(&base)
+            .and_then(|own| own.unwatched);
+        if unwatched.is_some_and(|launch| !self.timeline.has_passed_now(launch)) {
             self.may_miss_write();
         }
+    }
+
+    /// Tells the user that a canary is lost, since the host could have read it only by waiting.
+    pub(super) fn cannot_read(&mut self) {
+        self.shortfall(
+            UNSEEN,
+            "the driver does not let the host map its memory, and the GPU is busy",
+            "--blocking-launches catches that",
+        );
     }
 
     fn may_miss_write(&mut self) {
@@ -217,10 +226,12 @@ impl<V: Vmm> Heap<V> {
     /// Judges a copy that has been made.
     pub(super) fn finish_reading(&mut self, reading: &Reading) {
         let places = [reading.slot, reading.slot + SIDE_BYTES];
-        let damage = (self.settings.canary_key)
-            .and_then(|key| reading.canary.damage(&key, &*self.driver, places));
-        if let Some(Some(address)) = damage {
-            self.tell_damage(&reading.canary, Some(reading.object.clone()), address);
+        match self.damage(&reading.canary, places, Caller::GoesOn) {
+            Some(Some(address)) => {
+                self.tell_damage(&reading.canary, Some(reading.object.clone()), address)
+            }
+            Some(None) => {}
+            None => self.cannot_read(),
         }
         self.return_slot(reading);
     }

@@ -155,7 +155,7 @@ impl Registry {
     #[inline]
     pub(super) fn admit(&mut self, object: &mut Object) {
         (object.id, object.born) = (self.new_id(), self.positions.now());
-        self.changes.born = object.born;
+        self.note_birth(object.born);
         if object.source.is_allocation() {
             self.live_bytes += object.size;
             self.placed_bytes += if object.placed { object.size } else { 0 };

@@ -4,7 +4,7 @@
 //! done, and gain later ones before a launch runs. A *snapshot* has the objects that are live now.
 
 use std::mem::offset_of;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use gpusafe_uapi::device::{Entry, ListHeader};
 
@@ -14,11 +14,13 @@ use super::{Registry, TableWriter};
 #[derive(Default)]
 pub(super) struct Changes {
     /// An object was made.
-    pub born: u64,
+    born: u64,
     /// They had a freed one.
     freed: u64,
     /// The launches with lookups before this one may read them in place of a snapshot.
     inexact_end: u64,
+    /// One of those may have found an object there that was made after it.
+    has_shown_later: bool,
 }
 
 /// Puts `value` at `offset` of the tables, if that is in the `bytes` that stand for them from `start` on.
@@ -98,23 +100,39 @@ impl Registry {
         !self.unpruned.is_empty() || !self.outdated.is_empty()
     }
 
-    /// Notes that the launch at `position` got no snapshot, and may spoil those of earlier ones.
-    pub(crate) fn note_inexact(&mut self, position: u64) {
-        self.changes.inexact_end = self.changes.inexact_end.max(position + 1);
+    /// Notes that an object is made at the position `now`.
+    #[inline]
+    pub(super) fn note_birth(&mut self, now: u64) {
+        let changes = &mut self.changes;
+        changes.born = now;
+        changes.has_shown_later |= changes.inexact_end > self.positions.settled();
     }
 
-    /// Whether the launch at `position` is such, and so may be allowed the bytes of freed objects.
+    /// Notes that the last of these `launches` got no snapshot, and may spoil those of the others.
+    pub(crate) fn note_inexact(&mut self, launches: RangeInclusive<u64>) {
+        let changes = &mut self.changes;
+        changes.inexact_end = changes.inexact_end.max(launches.end() + 1);
+        changes.has_shown_later |= changes.born > *launches.start();
+    }
+
+    /// Whether such a launch may have been allowed an object that was made after it.
+    pub fn has_shown_later(&self) -> bool {
+        self.changes.has_shown_later
+    }
+
+    /// Likewise, or whether the one at `position` is such and may be allowed the bytes of freed objects.
     #[inline]
     pub fn misleads(&self, position: u64) -> bool {
-        self.changes.inexact_end > position && self.has_freed()
+        self.changes.has_shown_later || self.changes.inexact_end > position && self.has_freed()
     }
 
-    /// Whether the host's tables may have allowed a launch from `position` on what was not meant for it. Later
-    /// objects may be, if all these launches `are_held` until the program lets them go, or overlap.
-    pub fn was_lenient(&self, position: u64, are_held: bool) -> bool {
-        let knows_later = are_held || self.changes.inexact_end > position;
-        self.has_freed()
-            || self.changes.freed > position
-            || self.changes.born > position && !knows_later
+    /// Whether the host's tables may have allowed a launch from `position` on an object that was freed before it.
+    pub fn has_kept_freed(&self, position: u64) -> bool {
+        self.has_freed() || self.changes.freed > position
+    }
+
+    /// Likewise one that was made after it.
+    pub fn has_gained_later(&self, position: u64) -> bool {
+        self.changes.born > position
     }
 }

@@ -5,11 +5,9 @@
 //! then, and by asking. It may be late, but never early.
 
 mod events;
-mod hardware_queues;
 mod queuing;
 mod stalls;
 
-pub use hardware_queues::Queues;
 pub use queuing::Queuing;
 
 use std::collections::VecDeque;
@@ -94,8 +92,6 @@ struct Busy {
     checked_end: u64,
     /// Likewise for its last work that may wait for the program.
     waiting_end: u64,
-    /// Likewise for its last copy.
-    copies_end: u64,
     /// Positions whose calls have not returned. CUDA may not have that work yet.
     queuing: SmallVec<[u64; 2]>,
     marks: VecDeque<(u64, Event)>,
@@ -211,14 +207,9 @@ impl Timeline {
 
     /// Likewise, after asking the driver if it is not.
     pub fn has_passed_now(&self, point: Point) -> bool {
-        !self.still(|| !self.has_passed(point))
-    }
-
-    /// Whether some work `may_remain`, also after asking the driver.
-    pub(crate) fn still(&self, may_remain: impl Fn() -> bool) -> bool {
-        may_remain() && {
+        self.has_passed(point) || {
             self.poll();
-            may_remain()
+            self.has_passed(point)
         }
     }
 

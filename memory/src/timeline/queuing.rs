@@ -61,13 +61,6 @@ impl Queuing<'_> {
         self.is_checked = true;
     }
 
-    /// Notes that the work may take one of the hardware's queues for copies.
-    pub fn copies(&mut self) {
-        if let Some(busy) = self.timeline.state.lock().busy.get_mut(&self.stream) {
-            busy.copies_end = busy.copies_end.max(self.position + 1);
-        }
-    }
-
     /// Whether nothing holds the work back, which CUDA has yet to be given. An event goes before it to find out,
     /// since a stream may be idle and still wait for the legacy stream.
     pub fn is_next(&self) -> bool {
@@ -161,7 +154,6 @@ impl Timeline {
             end: position,
             checked_end: 0,
             waiting_end: 0,
-            copies_end: 0,
             queuing: SmallVec::new(),
             marks: VecDeque::new(),
             unmarked: 0,

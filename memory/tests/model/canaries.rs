@@ -6,7 +6,7 @@ use crate::framework::Framework;
 use crate::gpu::{CONTEXT, Work, stream};
 use crate::page_tables::MIB;
 
-use crate::{GUARDS, ONE_QUEUE, Rig, STREAMS, TAGS};
+use crate::{GUARDS, Rig, STREAMS, TAGS};
 use gpusafe_memory::objects::State;
 
 /// Makes and frees four objects in turn, and then waits. `launch` gets the round, the object's bytes and the
@@ -166,40 +166,46 @@ fn watches_do_not_fill_the_queue_of_a_stream_that_is_held() {
     assert!(rig.gpu.state().queued(stream(0)) < 320 + 256);
 }
 
-#[test]
-fn while_copies_hold_the_queue_a_read_is_put_off_or_the_user_is_told() {
-    for size in [1000, 2 * MIB + 1000] {
-        let mut rig = Rig::new(ONE_QUEUE);
-        let base = rig.allocate(size, Some(0));
-        rig.launch_unchecked(0, 0, &[base], Work::Write(base + size, vec![1]));
-        rig.copy(1);
-        while rig.step(STREAMS) | rig.step(0) {}
-        rig.heap.scan_canaries();
-        rig.free(base, Some(0));
-        while rig.step(0) {}
-        rig.heap.poll();
-        assert!(rig.pages.state().translate(base).is_none());
-        assert_eq!(rig.warnings(), usize::from(size < MIB));
-        rig.synchronize();
-        assert_eq!(
-            rig.damages(),
-            Vec::from_iter((size > MIB).then_some(base + size))
-        );
-        rig.finish();
+/// An object of each kind is overrun and then freed, while another stream stays busy. Gives the bytes behind them.
+fn overrun_beside_work(rig: &mut Rig) -> Vec<u64> {
+    let (mut torch, other) = (Framework::new(false, false), rig.allocate(4096, None));
+    let objects = [
+        (rig.allocate(1000, Some(0)), 1000),
+        (rig.allocate(2 * MIB + 1000, Some(0)), 2 * MIB + 1000),
+        (rig.allocate(2 * MIB + 1000, None), 2 * MIB + 1000),
+        (torch.allocate(rig, 1000), 1000),
+    ];
+    rig.touch(1, other, 4096);
+    let ends = Vec::from_iter(objects.map(|(base, size)| base + size));
+    for &end in &ends {
+        rig.launch_unchecked(0, 0, &[], Work::Write(end, vec![1]));
     }
+    while rig.step(STREAMS) | rig.step(0) {}
+    (objects[..3].iter()).for_each(|&(base, _)| rig.free(base, Some(0)));
+    torch.free(rig, objects[3].0);
+    while rig.step(0) {}
+    rig.heap.poll();
+    ends
 }
 
 #[test]
-fn a_tensors_canary_that_cannot_be_written_or_read_at_once_gives_a_warning() {
-    for is_written in [false, true] {
-        let (mut rig, mut torch) = (Rig::new(ONE_QUEUE), Framework::new(false, false));
-        let base = torch.allocate(&mut rig, 1000);
-        (!is_written).then(|| rig.copy(2));
-        rig.launch_unchecked(1, 0, &[base], Work::Write(base, vec![1]));
-        assert_eq!(rig.gpu.state().queued(stream(STREAMS)) > 0, is_written);
-        while rig.step(STREAMS) | rig.step(1) {}
-        rig.copy(2);
-        torch.free(&mut rig, base);
-        assert_eq!(rig.warnings(), 1);
-    }
+fn the_host_reads_and_writes_them_beside_queued_work() {
+    let mut rig = Rig::new(TAGS);
+    let (mut expected, mut found) = (overrun_beside_work(&mut rig), rig.damages());
+    expected.sort_unstable();
+    found.sort_unstable();
+    assert_eq!(found, expected);
+}
+
+#[test]
+fn without_an_aperture_it_reads_them_on_an_idle_gpu_or_else_the_user_is_told() {
+    let mut rig = Rig::new(TAGS);
+    rig.pages.state().refused = Some("map for the host");
+    overrun_beside_work(&mut rig);
+    assert_eq!(rig.warnings(), 1);
+    let base = rig.allocate(1000, Some(0));
+    rig.launch_unchecked(0, 0, &[], Work::Write(base + 1000, vec![1]));
+    rig.free(base, Some(0));
+    rig.synchronize();
+    assert_eq!(rig.damages(), [base + 1000]);
 }

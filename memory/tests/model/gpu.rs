@@ -38,8 +38,6 @@ pub struct Use {
 pub enum Work {
     Write(u64, Vec<u8>),
     Copy(u64, Range<u64>),
-    /// One of the program's, which holds a hardware queue.
-    Transfer,
     Kernel(Use),
     /// One that never reads the tables.
     Unchecked(Use),
@@ -74,12 +72,8 @@ pub struct State {
     /// The last recording of each event.
     events: Vec<u64>,
     fired: Vec<bool>,
-    /// What has been written, by physical byte.
-    stamps: HashMap<(u64, u64), u64>,
     pub functions: Vec<Option<Box<dyn FnOnce() + Send>>>,
     pub table_bytes: u64,
-    /// The host's reads wait while so many streams have transfers.
-    pub copy_queues: usize,
     /// How often gpusafe has asked about its own stream.
     questions: u32,
     /// Streams are being captured, and so take no events.
@@ -135,7 +129,7 @@ impl Gpu {
     /// Stores `stamp` in one byte, and gives what that held.
     pub fn swap(&self, address: u64, stamp: u64) -> Option<u64> {
         let byte = self.physical(address);
-        self.state().stamps.insert(byte, stamp)
+        self.1.state().contents.insert(byte, stamp)
     }
 
     pub fn store(&self, start: u64, bytes: &[u8]) {
@@ -146,7 +140,7 @@ impl Gpu {
 
     pub fn load(&self, address: u64) -> u64 {
         let byte = self.physical(address);
-        self.state().stamps.get(&byte).copied().unwrap_or(0)
+        self.1.state().contents.get(&byte).copied().unwrap_or(0)
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -212,20 +206,9 @@ impl Driver for Gpu {
         Some(stream(crate::STREAMS))
     }
 
-    fn synchronize(&self, own: StreamInfo) -> bool {
-        while !self.is_idle(own) {}
-        true
-    }
-
     fn read(&self, _device: i32, address: u64, bytes: &mut [u8]) -> bool {
-        let state = self.state();
-        let is_copying =
-            |queue: &&VecDeque<Work>| queue.iter().any(|work| matches!(work, Work::Transfer));
-        assert!(
-            state.queues.values().filter(is_copying).count() < state.copy_queues,
-            "it waits"
-        );
-        drop(state);
+        let is_idle = (0..crate::STREAMS).all(|number| self.state().queued(stream(number)) == 0);
+        assert!(is_idle, "with one hardware queue, it waits");
         (address..)
             .zip(bytes)
             .for_each(|(at, byte)| *byte = self.load(at) as u8);

@@ -88,7 +88,7 @@ fn it_lacks_what_is_made_later_or_freed_beside_a_kernel_without_lookups() {
     let later = Vec::from_iter((0..64).map(|_| rig.allocate(256, Some(0))));
     assert!(later.iter().any(|base| neighbours.contains(base)));
     while rig.step(0) {}
-    assert!(rig.objects.read().was_lenient(0, true));
+    assert!(rig.objects.read().has_kept_freed(0));
     assert_eq!(rig.warnings(), 0);
 }
 
@@ -102,9 +102,8 @@ fn a_queued_snapshot_does_not_undo_what_another_stream_has_copied() {
     while rig.gpu.state().queued(stream(1)) > 1 && rig.step(1) {}
     while rig.step(0) {}
     rig.synchronize();
-    assert_eq!(rig.warnings(), 0);
-    // Those objects were the program's while both ran.
-    assert!(!rig.objects.read().was_lenient(0, false));
+    // The first launch could have strayed into those.
+    assert_eq!(rig.warnings(), 1);
 }
 
 #[test]
@@ -124,14 +123,20 @@ fn a_launch_without_a_snapshot_is_told_of_once_if_frees_are_queued() {
     }
 }
 
+/// Whether the host's tables have had later objects for the launches from `position` on, and freed ones.
+fn lenient(rig: &Rig, position: u64) -> [bool; 2] {
+    let objects = rig.objects.read();
+    [
+        objects.has_gained_later(position),
+        objects.has_kept_freed(position),
+    ]
+}
+
 #[test]
 fn only_objects_that_a_launch_cannot_know_make_the_hosts_tables_lenient() {
     let mut rig = Rig::new(TAGS);
     let base = (0..600).map(|_| rig.allocate(256, None)).last().unwrap();
     rig.touch(0, base, 256);
-    let lenient = |rig: &Rig, position| {
-        [false, true].map(|is_held| rig.objects.read().was_lenient(position, is_held))
-    };
     assert_eq!(lenient(&rig, 0), [false, false]);
     let later = rig.allocate(256, None);
     assert_eq!(lenient(&rig, 0), [true, false]);
@@ -156,17 +161,23 @@ fn streams_that_overlap_copy_nothing_while_nothing_changes() {
 }
 
 #[test]
-fn a_free_after_launches_that_overlap_is_not_told_of() {
-    let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
-    let own = [0, 1].map(|number| {
-        let base = torch.allocate(&mut rig, 1000);
-        rig.launch_with_lookups(number, finding(&[base], &[]));
-        base
-    });
-    torch.free(&mut rig, own[0]);
-    torch.allocate(&mut rig, 5000);
-    rig.synchronize();
-    assert_eq!(rig.warnings(), 0);
+fn of_launches_that_overlap_the_user_is_told_only_if_an_object_is_made_behind_one() {
+    for made_after in [0, 1, 2, 3] {
+        let (mut rig, mut torch) = (Rig::new(TAGS), Framework::new(false, false));
+        rig.launch_with_lookups(0, finding(&[], &[]));
+        rig.synchronize();
+        let own = [0, 1].map(|_| torch.allocate(&mut rig, 1000));
+        for step in 0..4 {
+            (step == made_after).then(|| torch.allocate(&mut rig, 5000));
+            match step {
+                0 | 1 => rig.launch_with_lookups(step, finding(&[own[step]], &[])),
+                2 => torch.free(&mut rig, own[0]),
+                _ => {}
+            }
+            (step >= 2).then(|| rig.synchronize());
+        }
+        assert_eq!(rig.warnings(), usize::from(matches!(made_after, 1 | 2)));
+    }
 }
 
 #[test]

@@ -26,7 +26,7 @@ use gpusafe_memory::driver::{Driver, Pool};
 use gpusafe_memory::heap::{Heap, Notice, Request, Settings, Suspect, When};
 use gpusafe_memory::mirror::Mirror;
 use gpusafe_memory::objects::{INITIAL_TABLE_BYTES, Registry, Source, State, TableWriter};
-use gpusafe_memory::timeline::{Queues, Timeline, Waits};
+use gpusafe_memory::timeline::Timeline;
 use gpusafe_mmu::{Allocator, Error, Guard, Policy};
 use gpusafe_plan::{Gaps, Neighbours, Resolved};
 use gpusafe_stacks::StackId;
@@ -39,7 +39,7 @@ use rand::rngs::StdRng;
 
 use gpu::{CONTEXT, Gpu, Use, Work, stream};
 use lookups::Copier;
-use page_tables::Model;
+use page_tables::{Host, Model};
 
 const GPU: gpusafe_mmu::Gpu = gpusafe_mmu::Gpu {
     ordinal: 0,
@@ -53,17 +53,6 @@ const TAGS: Settings = Settings {
     guard: Guard::End,
     canary_key: Some([7; 32]),
     quarantine_bytes: 64 << 10,
-    queues: Queues {
-        kernels: 8,
-        copies: 4,
-    },
-};
-const ONE_QUEUE: Settings = Settings {
-    queues: Queues {
-        kernels: 1,
-        copies: 1,
-    },
-    ..TAGS
 };
 const GUARDS: Settings = Settings {
     tags: false,
@@ -103,10 +92,10 @@ impl Rig {
         let gpu = Arc::new(Gpu::default());
         let pages = gpu.1.clone();
         gpu.state().table_bytes = INITIAL_TABLE_BYTES;
-        gpu.state().copy_queues = settings.queues.copies;
         let (page_tables, rng) = (Box::new(pages.clone()), StdRng::seed_from_u64(1));
-        let allocator =
+        let mut allocator =
             Allocator::with_page_tables(pages.clone(), Policy::default(), Ok(page_tables), rng);
+        allocator.use_aperture(Box::new(Host(pages.clone())));
         let (timeline, owned) = (
             Arc::new(Timeline::new(gpu.clone(), Arc::default())),
             allocator.owned_classes(),
@@ -198,14 +187,6 @@ impl Rig {
         self.gpu.state().push(stream(number), Work::Kernel(used));
     }
 
-    /// Queues a copy of the program's that waits for it, and changes nothing.
-    fn copy(&mut self, number: usize) {
-        let mut queuing = self.timeline.queue(stream(number));
-        queuing.copies();
-        queuing.waits(Waits::Perhaps);
-        (self.gpu.state()).push(stream(number), Work::Transfer);
-    }
-
     /// Launches `work` as a kernel that looks pointers up.
     fn launch_with_lookups(&mut self, number: usize, work: Work) {
         if self.mirror.is_none() {
@@ -223,9 +204,7 @@ impl Rig {
         }
         let (mirror, position) = (self.mirror.as_mut().unwrap(), queuing.position());
         mirror.refresh((&self.objects, &timeline), stream(number), position);
-        if self.objects.read().misleads(position) {
-            self.heap.may_miss_free("it has no snapshot");
-        }
+        self.heap.mind_snapshots(position);
         self.gpu.state().push(stream(number), work);
     }
 
@@ -337,7 +316,7 @@ impl Rig {
                 let byte = self.pages.state().translate(address);
                 assert!(byte.is_none(), "{address:#x} is still mapped");
             }
-            Work::Fire(_) | Work::Await(_) | Work::Transfer => {}
+            Work::Fire(_) | Work::Await(_) => {}
         }
         true
     }

@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::framework::Framework;
 use crate::gpu::{Use, Work};
-use crate::{GUARDS, ONE_QUEUE, Rig, STREAMS, TAGS};
+use crate::{GUARDS, Rig, STREAMS, TAGS};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -220,8 +220,7 @@ impl Program {
             (708..711, _) => self.wait(),
             (711..725, _) => self.rig.heap.poll(),
             (725..728, _) => _ = self.rig.heap.reclaim(),
-            (728..740, _) => self.rig.copy(self.random.random_range(0..STREAMS)),
-            (740..743, _) => self.rig.heap.scan_canaries(),
+            (728..731, _) => self.rig.heap.scan_canaries(),
             _ => {
                 let stream = self.random.random_range(0..STREAMS);
                 (0..self.random.random_range(0..6)).for_each(|_| _ = self.rig.step(stream));
@@ -236,7 +235,7 @@ fn no_correct_kernel_is_stopped_or_loses_its_data_and_nothing_is_left_behind() {
     for seed in 0..rounds {
         println!("seed {seed}");
         let mut program = Program {
-            rig: Rig::new([TAGS, ONE_QUEUE, GUARDS][(seed % 3) as usize]),
+            rig: Rig::new([TAGS, TAGS, GUARDS][(seed % 3) as usize]),
             random: StdRng::seed_from_u64(seed),
             torch: Framework::new(seed % 2 == 1, false),
             pool: Framework::new(false, true),

@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use crate::framework::Framework;
 use crate::gpu::{LEGACY, Use, Work, stream};
 use crate::page_tables::MIB;
-use crate::{GPU, GUARDS, Rig, STREAMS, TAGS};
+use crate::{GPU, GUARDS, Rig, TAGS};
 
 /// A process whose first tensors, which have guard pages, are behind it.
 fn warmed(expands: bool) -> (Rig, Framework) {
@@ -365,18 +365,12 @@ fn an_array_that_a_graph_may_hold_lasts_until_its_bytes_go_to_another() {
 }
 
 #[test]
-fn the_canary_of_an_array_that_a_graph_may_hold_is_written_before_its_block_goes_back() {
+fn the_canary_of_an_array_that_a_graph_may_hold_is_read_before_its_block_goes_back() {
     let (mut rig, mut cupy) = (Rig::new(TAGS), Framework::new(false, false));
     let (base, held) = (rig.allocate(4096, None), cupy.allocate(&mut rig, 1000));
     rig.objects.write().show_to_graphs(false);
-    let used = Use {
-        base,
-        size: 4096,
-        stamp: 0,
-        reads: false,
-    };
-    rig.launch_unchecked(1, 1, &[base], Work::Unchecked(used));
-    assert!(rig.gpu.state().queued(stream(STREAMS)) > 0);
+    rig.launch_unchecked(1, 1, &[base], Work::Write(held + 1000, vec![1]));
+    while rig.step(1) {}
     rig.heap.take_back_unless_graphed(held, StackId::default());
-    assert_eq!(rig.gpu.state().queued(stream(STREAMS)), 0);
+    assert_eq!(rig.damages(), [held + 1000]);
 }

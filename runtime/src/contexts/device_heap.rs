@@ -21,13 +21,13 @@ impl DeviceHeap {
         let bytes = Heap::bytes_for(limit);
         let address = get(|address| cuMemAlloc_v2(address, bytes))?;
         // SAFETY: the range was just allocated.
-        context.aside(|stream| unsafe { cuMemsetD8Async(address, 0, bytes, stream) })?;
+        context.set_up(|stream| unsafe { cuMemsetD8Async(address, 0, bytes, stream) })?;
         let fresh = Heap::new(address, bytes, limit, random().random()).to_bytes();
         context.upload(address, &fresh)?;
         Ok(Self { address, fresh })
     }
 
-    /// Whether a kernel has allocated from it.
+    /// Whether a kernel has allocated from it. The caller has waited for the context.
     pub fn is_used(&self, context: &Context) -> bool {
         let mut header = vec![0; self.fresh.len()];
         // SAFETY: `header` has this length, and outlives the wait for the stream.

@@ -1,6 +1,7 @@
 //! What the runtime keeps for each CUDA context.
 
 mod device_heap;
+mod set_up;
 pub mod stack;
 
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -41,6 +42,7 @@ pub struct Context {
     pub failed: AtomicBool,
     aside: OnceLock<Stream>,
     background: OnceLock<Stream>,
+    set_up: set_up::SetUp,
     mirror: Mutex<Option<Mirror<MirrorMemory>>>,
     pub heap: Mutex<Option<DeviceHeap>>,
     /// The address of `heap`, or zero.
@@ -80,7 +82,8 @@ impl Context {
         self.own_stream(&self.background)
     }
 
-    /// Runs `work` on another, and waits for it.
+    /// Runs `work` on another, and waits for it. Once streams share the hardware's queues, that can mean waiting for
+    /// the program's work. So none of that may be waiting for the caller.
     pub fn aside<T>(&self, work: impl FnOnce(Stream) -> Result<T>) -> Result<T> {
         let stream = self.own_stream(&self.aside)?;
         let (_entered, _relaxed) = (Entered::new(self.handle)?, Relaxed::new());
@@ -94,7 +97,7 @@ impl Context {
         if let Some(mirror) = &*mirror {
             return Ok(mirror.target.address());
         }
-        let made = self.aside(|stream| {
+        let made = self.set_up(|stream| {
             let memory = MirrorMemory::new(self.all.shared, self.gpu.ordinal, stream)?;
             Ok(Mirror::new(memory, self.all.objects, stream))
         })?;
@@ -105,23 +108,17 @@ impl Context {
         self.mirror.lock().take();
     }
 
-    /// Copies `bytes` to memory of gpusafe's own, which holds them.
-    pub fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        // SAFETY: `bytes` has this length.
-        self.aside(|stream| unsafe {
-            cuMemcpyHtoDAsync_v2(address, bytes.as_ptr(), bytes.len(), stream)
-        })
-    }
-
     pub fn grow_mirror(&self, bytes: u64) -> Result<()> {
         (self.mirror.lock().as_mut()).map_or(Ok(()), |mirror| {
-            self.aside(|stream| mirror.target.grow(bytes, stream))
+            self.set_up(|stream| mirror.target.grow(bytes, stream))
         })
     }
 
     /// Brings the copy up to date for the launch at `position`, which is queued in `stream` next.
     pub fn refresh_mirror(&self, timeline: &Timeline, stream: StreamInfo, position: u64) {
         if let Some(mirror) = &mut *self.mirror.lock() {
+            // Under the lock, since growth clears what this copies to.
+            self.follow_set_up(stream.handle);
             mirror.refresh((self.all.objects, timeline), stream, position);
         }
     }
@@ -319,6 +316,7 @@ impl Contexts {
             failed: AtomicBool::new(false),
             aside: OnceLock::new(),
             background: OnceLock::new(),
+            set_up: Default::default(),
             mirror: Mutex::default(),
             heap: Mutex::default(),
             heap_address: AtomicU64::new(0),

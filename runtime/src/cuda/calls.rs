@@ -110,6 +110,16 @@ impl Drop for Relaxed {
     }
 }
 
+/// An event of the current context that records no time.
+pub fn new_event() -> Result<Event> {
+    const WITHOUT_TIMING: u32 = 2;
+    get(|event| cuEventCreate(event, WITHOUT_TIMING))
+}
+
+pub fn is_pending(event: Event) -> bool {
+    cuEventQuery(event) == Err(Status::NOT_READY)
+}
+
 /// The ordinals of the visible devices.
 pub fn devices() -> std::ops::Range<i32> {
     0..get(cuDeviceGetCount).unwrap_or(0)

@@ -1,5 +1,7 @@
 //! Findings that the host makes itself: bad calls, changed canaries and leaks.
 
+use std::sync::atomic::Ordering;
+
 use gpusafe_memory::heap::Damage;
 use gpusafe_report::{Detector, Finding, Kind, Operation, Origin, Verdict};
 use gpusafe_stacks::{StackId, capture, resolve};
@@ -109,6 +111,11 @@ pub fn bad_tensor_map(findings: &Findings, name: &str, span: Span, object: Optio
 }
 
 pub fn bad_canary(findings: &Findings, damage: &Damage) {
+    // An overrun that has reached a guard page has been reported as that.
+    let context = (damage.object.as_ref()).and_then(|object| findings.contexts.on(object.device));
+    if context.is_some_and(|context| context.failed.load(Ordering::Relaxed)) {
+        return;
+    }
     let mut finding = Finding::new(Kind::CanaryOverwritten, Detector::Canary);
     (finding.operation, finding.address) = (Some(Operation::Write), Some(damage.address));
     attach(&mut finding, damage.object.as_ref());

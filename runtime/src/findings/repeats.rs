@@ -5,6 +5,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use gpusafe_memory::timeline::Waits;
 use gpusafe_uapi::device::hit_counter;
 
 use super::Findings;
@@ -111,7 +112,11 @@ pub fn count_all_repeats(findings: &Findings) {
 pub fn after_wait(findings: &Findings) {
     super::collect(findings);
     let spent = &findings.spent;
-    if spent.load(Ordering::Relaxed) && spent.swap(false, Ordering::Relaxed) {
+    // The counts can wait for a later call, and their copies could stand behind work that waits for this thread.
+    if spent.load(Ordering::Relaxed)
+        && findings.timeline.unfinished() < Some(Waits::Perhaps)
+        && spent.swap(false, Ordering::Relaxed)
+    {
         count_all_repeats(findings);
     }
 }

@@ -117,6 +117,7 @@ fn launch<F: Copy>(
         pointers,
         proved,
     });
+    context.follow_set_up(stream);
     let place = (context.gpu, stream_info);
     let watched = announce(
         launches,

@@ -207,9 +207,6 @@ fn launch<F: Copy>(
     if survey.records_events || survey.opaque {
         launches.timeline.forget_events();
     }
-    if survey.opaque || !survey.spans.is_empty() {
-        queuing.copies();
-    }
     let unchecked = survey.opaque || kernels.iter().any(|one| one.kernel.is_unchecked());
     let is_unknown =
         survey.opaque || survey.outdated || launches.graphs.launched_unseen.load(Ordering::Relaxed);
@@ -230,6 +227,8 @@ fn launch<F: Copy>(
         preloaded_kernels(launches.modules, &context);
     }
     let stack = gpusafe_stacks::capture();
+    // Its nodes may be of any context.
+    (launches.contexts.all().iter()).for_each(|own| own.follow_set_up(stream));
     let place = (context.gpu, stream_info);
     let watched = announce(
         launches,

@@ -19,7 +19,10 @@ pub fn settle(memory: &Memory, context: &Context) {
         memory.findings.explain(status);
         return;
     }
-    memory.with_heap(|heap| heap.verify_canaries(context.gpu.ordinal));
+    memory.with_heap(|heap| {
+        heap.verify_canaries(context.gpu.ordinal);
+        heap.mind_snapshots(memory.timeline.positions().now());
+    });
     memory.findings.await_reports();
     findings::count_repeats(memory.findings, context);
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Once};
 
 use gpusafe_memory::heap::{Heap, Settings};
 use gpusafe_memory::objects::{Registry, TableWriter};
-use gpusafe_memory::timeline::{Positions, Queues, Timeline};
+use gpusafe_memory::timeline::{Positions, Timeline};
 use gpusafe_mmu::Guard;
 use gpusafe_options::{GuardSide, Mode, Options, Provenance};
 use gpusafe_report::{Reporter, Stderr, without_sigpipe};
@@ -70,7 +70,6 @@ fn heap_settings(options: &Options) -> Settings {
         },
         canary_key: options.canaries.then(|| random().random()),
         quarantine_bytes: options.quarantine_size,
-        queues: Queues::from_variables(|name| std::env::var(name).ok()),
     }
 }
 

@@ -60,9 +60,6 @@ fn submit<F: Copy>(
     } else {
         let mut queuing = memory.captures.queue(stream);
         if let Some(queuing) = &mut queuing {
-            if timing != Timing::Blocking && call.name().starts_with("cuMemcpy") {
-                queuing.copies();
-            }
             memory.before_use(queuing, spans.iter().map(|span| span.address));
         }
         run()

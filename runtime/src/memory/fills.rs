@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use gpusafe_memory::objects::Source;
-use gpusafe_memory::timeline::Point;
+use gpusafe_memory::timeline::{Point, Waits};
 use gpusafe_report::Operation;
 use gpusafe_uapi::device::unwritten::PATTERN;
 use rangemap::RangeMap;
@@ -45,6 +45,26 @@ fn fill(range: &Range<u64>, stream: Stream) -> Result<()> {
     unsafe { cuMemsetD32Async(start, PATTERN, count, stream) }
 }
 
+fn fill_by_host(memory: &Memory, range: &Range<u64>) {
+    const STEP_WORDS: u16 = 1 << 14;
+    let ((start, count), pattern) = (
+        words(range),
+        PATTERN.to_le_bytes().repeat(STEP_WORDS.into()),
+    );
+    let end = start + 4 * count;
+    let filled = (start..end).step_by(pattern.len()).try_for_each(|at| {
+        let bytes = &pattern[..(at..end).count().min(pattern.len())];
+        memory.with_heap(|heap| heap.allocator().write(at, bytes))
+    });
+    if filled.is_err() {
+        memory.process.shortfall(
+            "some memory is not checked for uninitialised reads, since it is made while work may be waiting for the \
+             program; allocating it earlier avoids that"
+                .into(),
+        );
+    }
+}
+
 fn complain(memory: &Memory, outcome: Result<()>) {
     if let Err(status) = outcome {
         memory.process.note(format!(
@@ -75,6 +95,8 @@ pub fn allocated(memory: &Memory, context: &Context, source: &Source, range: Ran
             };
             all.fill(PATTERN);
         }
+        // A memset could stand behind that work, in a hardware queue that they share.
+        _ if memory.timeline.unfinished() >= Some(Waits::Perhaps) => fill_by_host(memory, &range),
         _ => complain(memory, context.aside(|stream| fill(&range, stream))),
     }
 }

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::Memory;
-use crate::cuda::driver::{cuEventCreate, cuEventQuery, cuEventRecord, cuStreamGetCtx};
-use crate::cuda::{ContextHandle, Entered, Event, Relaxed, Status, Stream, get};
+use crate::cuda::driver::{cuEventRecord, cuStreamGetCtx};
+use crate::cuda::{self, ContextHandle, Entered, Event, Relaxed, Stream, get};
 use crate::findings::Span;
 use crate::findings::host;
 
@@ -99,14 +99,10 @@ impl PinnedCache {
 
 /// Records an event in `stream`: the `old` one, if that is of its context.
 fn follow(stream: Stream, old: Option<(ContextHandle, Event)>) -> Option<(ContextHandle, Event)> {
-    const WITHOUT_TIMING: u32 = 2;
     let context = get(|context| cuStreamGetCtx(stream, context)).ok()?;
     let new = || {
         let _entered = Entered::new(context).ok()?;
-        Some((
-            context,
-            get(|event| cuEventCreate(event, WITHOUT_TIMING)).ok()?,
-        ))
+        Some((context, cuda::new_event().ok()?))
     };
     let (context, event) = old.filter(|old| old.0 == context).or_else(new)?;
     cuEventRecord(event, stream).ok().map(|()| (context, event))
@@ -115,9 +111,8 @@ fn follow(stream: Stream, old: Option<(ContextHandle, Event)>) -> Option<(Contex
 /// A program may see a copy's last bytes arrive a moment before its event fires, so it is asked twice.
 fn is_pending(event: Event) -> bool {
     let _relaxed = Relaxed::new();
-    let is_pending = || cuEventQuery(event) == Err(Status::NOT_READY);
-    is_pending() && {
+    cuda::is_pending(event) && {
         std::thread::sleep(Duration::from_micros(200));
-        is_pending()
+        cuda::is_pending(event)
     }
 }

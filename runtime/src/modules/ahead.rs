@@ -12,7 +12,7 @@ use gpusafe_memory::timeline::Waits;
 use super::functions::Finder;
 use super::lazy::{Index, KernelInstance};
 use super::{Loaded, MODULES, Modules, Plan, threads};
-use crate::contexts::Context;
+use crate::contexts::{Context, stack};
 use crate::cuda::driver::cuModuleGetLoadingMode;
 use crate::cuda::{Entered, Function, Relaxed, get};
 
@@ -41,11 +41,24 @@ fn has_room() -> bool {
     AHEAD.load(Ordering::Relaxed) < MAX_AHEAD
 }
 
+/// Raises the stack limit for `loaded`, which CUDA has just loaded in `context`. That waits as a load does.
+fn raise_stack(loaded: &Loaded, context: impl FnOnce() -> Option<Arc<Context>>) {
+    if let Some(frames) = loaded.frames
+        && let Some(context) = context()
+    {
+        let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
+        stack::raise(&context, frames);
+    }
+}
+
 /// For `function`, which the program has just asked for. A `CUkernel` is not loaded by that.
 pub(super) fn function(modules: &Modules, function: Function) {
     let Some(entry) = modules.known(function) else {
         return;
     };
+    if let Some(loaded) = &entry.loaded {
+        raise_stack(loaded, || modules.contexts.get(entry.context?).ok());
+    }
     let context = match entry.context {
         _ if entry.lazy.is_none() && entry.machine.is_none() => return,
         Some(context) => modules.contexts.get(context),
@@ -68,6 +81,8 @@ pub(super) fn function(modules: &Modules, function: Function) {
 
 /// For all kernels of `loaded` in the current context, if CUDA loads eagerly.
 pub(super) fn module(modules: &Modules, loaded: &Loaded) {
+    let is_loaded = |_: &_| !loaded.is_library || is_eager();
+    raise_stack(loaded, || modules.contexts.current().ok().filter(is_loaded));
     let has_copies = || loaded.machine.is_some() && loaded.units.is_err() && has_room();
     let is_new_in = |context: &Context| {
         (loaded.lazy.is_some() || has_copies())

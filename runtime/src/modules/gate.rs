@@ -10,8 +10,8 @@ use parking_lot::RwLockReadGuard;
 
 use super::{Modules, ahead};
 use crate::contexts::{Context, Drain};
-use crate::cuda::driver::{cuCtxRecordEvent, cuEventCreate, cuEventQuery, cuEventRecord};
-use crate::cuda::{Entered, Event, Relaxed, Status, Stream, get};
+use crate::cuda::driver::{cuCtxRecordEvent, cuEventRecord};
+use crate::cuda::{Entered, Relaxed, Stream, is_pending, new_event};
 
 /// How long a launch waits for [`Stake::Speed`].
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -23,10 +23,6 @@ pub enum Stake {
     Speed,
     /// The checks that it would get on an idle GPU.
     Checks,
-}
-
-fn is_pending(event: Event) -> bool {
-    cuEventQuery(event) == Err(Status::NOT_READY)
 }
 
 /// Whether the work that a load has given up on still stands, so that any other would be refused at once.
@@ -54,13 +50,11 @@ impl Modules {
     /// Whether the work that `context` has now ends while a load with that `stake` waits. It is also true where
     /// there is no way to tell.
     fn drains(&self, drain: &mut Drain, context: &Context, stake: Stake) -> bool {
-        const WITHOUT_TIMING: u32 = 2;
         // What an earlier load has given up on is not waited for again.
         if (drain.has_stalled || stake == Stake::Speed) && drain.event.is_some_and(is_pending) {
             return false;
         }
-        let new = || get(|event| cuEventCreate(event, WITHOUT_TIMING)).ok();
-        drain.event = drain.event.or_else(new);
+        drain.event = drain.event.or_else(|| new_event().ok());
         let Some(event) = drain.event else {
             return true;
         };

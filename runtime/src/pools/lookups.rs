@@ -200,10 +200,7 @@ pub fn prepare_lookups(
     } else {
         context.refresh_mirror(pools.timeline, stream, queuing.position());
     }
-    if pools.objects.read().misleads(queuing.position()) {
-        let why = "another stream's such kernel may run beside it, or too many changes are queued";
-        pools.memory.with_heap(|heap| heap.may_miss_free(why));
-    }
+    (pools.memory).with_heap(|heap| heap.mind_snapshots(queuing.position()));
 }
 
 /// Makes `stream` a reader until `end`.

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use gpusafe_mmu::{AddressSpace, Allocator, Driver, DriverError, Link, Policy};
+use gpusafe_mmu::{AddressSpace, Allocator, Bar, Driver, DriverError, Link, Policy};
 use gpusafe_options::Options;
 use gpusafe_report::{Finding, KernelCoverage, Origin};
 use gpusafe_uapi::protocol::{self, Activity, Client, Hello, MAX_MESSAGE_BYTES, Op};
@@ -45,6 +45,7 @@ pub fn start(options: &mut Options) -> (Allocator<DriverVmm>, Option<Service>) {
             Ok(Box::new(Driver::for_this_process()?))
         }),
     };
+    allocator.use_aperture(Box::<Bar>::default());
     if mps {
         allocator.fall_back(DriverError::Mps);
     }

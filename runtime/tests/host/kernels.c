@@ -9,7 +9,7 @@ int cuInit(unsigned), cuMemAlloc_v2(uint64_t *, size_t), cuModuleLoadData(void *
 int cuModuleGetFunction(void **, void *, const char *), cuFuncSetAttribute(void *, int, int);
 int cuLaunchKernel(void *, int, int, int, int, int, int, int, void *, void **, void **);
 int cuDevicePrimaryCtxRetain(void **, int), cuDevicePrimaryCtxReset_v2(int);
-extern int driver_is_busy, driver_tells_copies;
+extern int driver_is_busy, driver_holds_queues, driver_tells_copies;
 
 static void *module, *stream;
 
@@ -40,6 +40,7 @@ int main(int argc, char **argv) {
         ON("share") cuFuncSetAttribute(function(*++argv), 8, 100000);
         ON("busy") driver_is_busy = 1;
         ON("idle") driver_is_busy = 0;
+        ON("held") driver_holds_queues = 1;
         ON("allocate") cuMemAlloc_v2(&(uint64_t){0}, 4 << 20);
         ON("stream") stream = (void *)atol(*++argv);
         ON("copies") driver_tells_copies = 1;

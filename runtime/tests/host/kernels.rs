@@ -199,6 +199,17 @@ fn each_stream_brings_the_gpus_tables_up_to_date_since_anothers_copy_may_not_hav
 }
 
 #[test]
+fn launches_follow_the_set_up_of_the_tables_and_the_host_does_not_wait_for_it() {
+    let events = cold("held untracked fill idle untracked fill");
+    let launch = "launch lookup fill";
+    assert!(
+        events.ends_with(&format!("follow, {launch}, {launch}")),
+        "{events}"
+    );
+    assert!(!events.contains("wait"), "{events}");
+}
+
+#[test]
 fn handles_of_a_dead_context_stand_for_nothing_when_cuda_uses_them_again() {
     assert_eq!(
         cold("retain fits scatter reset retain fits scatter overruns fill unload"),

@@ -31,6 +31,13 @@ int driver_is_busy;
 
 int cuEventQuery(void) { return driver_is_busy ? NOT_READY : 0; }
 
+// Whether work in a stream of gpusafe's own would stand behind such a kernel.
+int driver_holds_queues;
+
+int cuEventRecord(void) { return driver_is_busy |= driver_holds_queues, 0; }
+int cuStreamWaitEvent(void) { return driver_holds_queues && puts("follow"), 0; }
+int cuStreamSynchronize(void) { return driver_holds_queues && puts("wait, which never returns"), 0; }
+
 int cuModuleLoadData(Module **out, const char *image) {
     *out = malloc(sizeof **out);
     (*out)->kind = strstr(image, "__gpusafe_bounds") ? "variant" : strstr(image, "__gpusafe_") ? "lookup" : "original";

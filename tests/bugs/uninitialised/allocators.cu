@@ -1,7 +1,7 @@
 // A sum takes in the last element of a buffer, which the kernel before it has left out.
 //
 // nvcc: -lcuda
-// each: device pitched mapped reused async pool limited-pool graph pinned managed
+// each: device pitched mapped reused held async pool limited-pool graph pinned managed
 // flags: --uninitialised
 // finding: uninitialised-read of 4 bytes
 // at: bug
@@ -9,6 +9,7 @@
 // says: thread (249,0,0)
 
 #include "../../driver.cuh"
+#include "../../queues.cuh"
 #include "../allocators.cuh"
 
 __global__ void count_up(int *out, int count) {
@@ -28,6 +29,11 @@ int *allocate(size_t size) {
     }
     if (is("device") || is("reused")) {
         CHECK(cudaMalloc(&buffer, size));
+    } else if (is("held")) {
+        volatile Signal *signal = hold_all_queues();
+        CHECK(cudaMalloc(&buffer, 5'000'000));
+        open_gate(signal);
+        buffer += 1'248'000;
     } else if (size_t pitch; is("pitched")) {
         CHECK(cudaMallocPitch(&buffer, &pitch, size, 1));
     } else if (is("mapped")) {

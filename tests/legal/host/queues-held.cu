@@ -1,37 +1,35 @@
-// A buffer that an unchecked kernel has used is freed while copies that wait for the host hold all
-// the hardware's queues. A read of its canary then would never end.
+// Work that waits for the host holds all the hardware's queues. Meanwhile a module has its first launch, which
+// needs more stack and a heap, or the kernels' tables grow. Neither may wait.
 //
-// flags: --kernel-exclude append
-// checked: some
+// each: launch blocks
+// never: WARNING
 
-#include <unistd.h>
+#include "../../queues.cuh"
 
-#include "../../gate.cuh"
+__device__ __noinline__ int sum(int *const *values, int count) {
+    return count == 0 ? 0 : (*values[count - 1] ^ sum(values, count - 1)) + 1;
+}
 
-__global__ void append(long *log, int length) { log[length] = 1; }
+__global__ void sum_up(int *const *values, int count, int *total) {
+    int *own = (int *)malloc(sizeof(int));
+    *own = sum(values, count);
+    *total = *(volatile int *)own;
+    free(own);
+}
 
-int main() {
-    const size_t bytes = 1 << 20;
-    cudaStream_t own = new_stream(), others[8];
-    for (cudaStream_t &stream : others) stream = new_stream();
-    char *results = device_array<char>(bytes), *host;
-    CHECK(cudaMallocHost(&host, bytes));
-    volatile Signal *signal = new_signal();
-    // The first round loads the kernels.
-    for (Signal first : {GO, WAIT}) {
-        long *log;
-        CHECK(cudaMallocAsync(&log, 101 * sizeof(long), own));
-        append<<<1, 1, 0, own>>>(log, 100);
-        finish();
-        *signal = first;
-        for (cudaStream_t stream : others) {
-            hold<<<1, 1, 0, stream>>>(signal);
-            CHECK(cudaMemcpyAsync(host, results, bytes, cudaMemcpyDeviceToHost, stream));
-        }
-        // Long enough for the canaries to be scanned.
-        usleep(300'000);
-        CHECK(cudaFreeAsync(log, own));
-        if (first == WAIT) open_gate(signal);
-        finish();
-    }
+int main(int, char **argv) {
+    const bool has_blocks = strcmp(argv[1], "blocks") == 0;
+    int **values, *total = device_array<int>(1);
+    CHECK(cudaMallocHost(&values, 3 * sizeof *values));
+    for (int i = 0; i < 3; i++) values[i] = device_array<int>(1);
+    cudaFuncAttributes attributes;
+    CHECK(cudaFuncGetAttributes(&attributes, sum_up));
+    if (has_blocks) sum_up<<<1, 1>>>(values, 3, total);
+    volatile Signal *signal = hold_all_queues();
+    for (int i = 0; i < 100'000 && has_blocks; i++) CHECK(cudaMalloc(&values[i % 3], 256));
+    for (int i = 0; i < 3; i++) CHECK(cudaMemsetAsync(values[i], 0, sizeof(int)));
+    sum_up<<<1, 1>>>(values, 3, total);
+    open_gate(signal);
+    finish();
+    REQUIRE(read_back(total) == 3);
 }

@@ -8,9 +8,9 @@ use super::copy::{attribute_of, function_in, rewrite, variable_in};
 use crate::contexts::Context;
 use crate::cuda::driver::{cuMemcpyDtoHAsync_v2, cuModuleLoadData};
 use crate::cuda::{self, function_attribute as attribute, get};
-use crate::modules::Modules;
 use crate::modules::compiler;
 use crate::modules::instance::renew_heap;
+use crate::modules::{Modules, Stake};
 
 /// Whether every `free` in a module is replaced wherever its kernel is launched. CUDA's own would not
 /// know a block of gpusafe's heap.
@@ -30,8 +30,10 @@ pub fn replaces_every_free(modules: &Modules, cubin: &[u8], sm: u32, kernels: &[
 /// Those of `context`, which is current. The first call loads them, and gives it a heap.
 pub fn functions(modules: &Modules, context: &Context) -> Option<HeapFunctions> {
     *context.heap_functions.get_or_init(|| {
-        let functions = load(modules, context).map_err(|why| {
-            modules.process.note(format!(
+        let admitted = modules.admit(context, Stake::Checks, || load(modules, context));
+        let stalled = || Err("its code cannot be loaded while another kernel runs".into());
+        let functions = admitted.unwrap_or_else(stalled).map_err(|why| {
+            modules.process.shortfall(format!(
                 "in-kernel malloc is not checked in machine code: {why}"
             ))
         });
