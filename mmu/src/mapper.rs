@@ -145,16 +145,17 @@ impl<V: Vmm> Mapper<V> {
     /// The aperture and its name for `block`, which is imported if need be.
     pub fn expose(&mut self, block: Block) -> Result<(&mut dyn Aperture, MemoryId), Error> {
         const NONE: Error = Error::Unplaceable("this driver does not let the host map GPU memory");
+        if !self.exposed.contains_key(&block.handle) {
+            let is_fine = self.granularity == Granularity::Page;
+            let aperture = self.aperture.as_mut().filter(|_| is_fine).ok_or(NONE)?;
+            let exported = self.vmm.export(block.handle)?;
+            // One that takes nothing in is given up, since each try costs an export.
+            let memory = (aperture.import(block.gpu, exported.as_fd()))
+                .inspect_err(|_| _ = self.aperture.take_if(|_| self.exposed.is_empty()))?;
+            self.exposed.insert(block.handle, memory);
+        }
         let aperture = self.aperture.as_deref_mut().ok_or(NONE)?;
-        let memory = match self.exposed.entry(block.handle) {
-            Entry::Occupied(entry) => *entry.get(),
-            Entry::Vacant(_) if self.granularity != Granularity::Page => return Err(NONE),
-            Entry::Vacant(entry) => {
-                let exported = self.vmm.export(block.handle)?;
-                *entry.insert(aperture.import(block.gpu, exported.as_fd())?)
-            }
-        };
-        Ok((aperture, memory))
+        Ok((aperture, self.exposed[&block.handle]))
     }
 
     pub fn forget(&mut self, block: Block) {

@@ -15,7 +15,7 @@ use super::watches::Suspect;
 use super::{Heap, Notice};
 use crate::driver::{ContextHandle, StreamId};
 use crate::objects::Object;
-use crate::timeline::Point;
+use crate::timeline::{Point, Waits};
 
 /// The most bytes on each side.
 pub const SIDE_BYTES: u64 = 512;
@@ -247,6 +247,20 @@ impl<V: Vmm> Heap<V> {
         }
     }
 
+    /// Fills `bytes` from `address` on `device`. False if that could only be done by waiting for the program's work.
+    ///
+    /// CUDA's copy may stand behind that work, in a hardware queue that they share. But it needs no export.
+    fn read(&mut self, device: i32, address: u64, bytes: &mut [u8], caller: Caller) -> bool {
+        let bearable = (caller == Caller::Waits).then_some(Waits::Unknown);
+        let copy = |bytes: &mut [u8]| {
+            self.timeline.unfinished() <= bearable && self.driver.read(device, address, bytes)
+        };
+        match caller {
+            Caller::Waits => copy(bytes) || self.allocator.read(address, bytes).is_ok(),
+            Caller::GoesOn => self.allocator.read(address, bytes).is_ok() || copy(bytes),
+        }
+    }
+
     /// The changed byte nearest to the object of `canary`, whose sides lie at `places`. None if it cannot be read.
     pub(super) fn damage(
         &mut self,
@@ -257,11 +271,7 @@ impl<V: Vmm> Heap<V> {
         for (address, expected) in canary.contents(&self.settings.canary_key?) {
             let mut found = vec![0; expected.len()];
             let start = places[usize::from(address >= canary.base)];
-            // CUDA's copy may stand behind the program's work, in a hardware queue that they share.
-            if caller == Caller::Waits || self.allocator.read(start, &mut found).is_err() {
-                (caller == Caller::Waits || self.timeline.unfinished().is_none()).then_some(())?;
-                (self.driver.read(canary.device, start, &mut found)).then_some(())?;
-            }
+            (self.read(canary.device, start, &mut found, caller)).then_some(())?;
             let changed = (address..)
                 .zip(found.iter().zip(&expected))
                 .filter(|(_, (found, expected))| found != expected);
@@ -310,8 +320,7 @@ impl<V: Vmm> Heap<V> {
     pub(super) fn remove_canary(&mut self, base: u64, caller: Caller) {
         if self.canaries.unwritten.remove(&base).is_none() {
             self.mind_end(base);
-            // A caller that has waited fails to read only if its context has failed.
-            if !self.verify(base, true, caller) && caller == Caller::GoesOn {
+            if !self.verify(base, true, caller) {
                 self.cannot_read();
             }
             self.canaries.written.remove(&base);
@@ -336,8 +345,9 @@ impl<V: Vmm> Heap<V> {
         }
     }
 
-    /// Forgets what the streams of `context` were to do with canaries, since after a fault they never did.
-    pub(super) fn drop_canaries_of(&mut self, context: ContextHandle) {
+    /// Ends the work of `context` on the timeline. What its streams were to do with canaries is forgotten first,
+    /// since after a fault they never did.
+    pub fn end_work(&mut self, context: ContextHandle) {
         let is_lost = |canary: &Canary| canary.queued.is_some_and(|(_, own)| own == context);
         self.canaries.written.retain(|_, canary| !is_lost(canary));
         for pending in std::mem::take(&mut self.pending) {
@@ -346,6 +356,7 @@ impl<V: Vmm> Heap<V> {
                 _ => self.pending.push_back(pending),
             }
         }
+        self.timeline.context_ended(context);
     }
 
     /// Verifies the next few canaries, in the background. Those in blocks are too many for that.

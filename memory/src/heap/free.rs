@@ -359,10 +359,9 @@ impl<V: Vmm> Heap<V> {
         before != (held(self), self.pending.len(), 0)
     }
 
-    /// Frees what dies with `context`, whose work is done. Its live objects end in `state`.
+    /// Frees what dies with `context`, after [`Heap::verify_canaries`] and [`Heap::end_work`]. Its live objects end in `state`.
     pub fn context_ended(&mut self, context: ContextHandle, state: State) {
         let is_owned = |object: &Object| object.context == Some(context);
-        self.drop_canaries_of(context);
         self.finish_passed();
         let mut dying: Vec<_> = self
             .objects
@@ -394,7 +393,7 @@ impl<V: Vmm> Heap<V> {
         for object in dying {
             self.objects.write().end(object.base, state);
             if object.placed {
-                self.remove_canary(object.base, Caller::Waits);
+                self.canaries.written.remove(&object.base);
                 self.retire(object, None);
             } else {
                 self.notices.push(Notice::Refund(object.base));

@@ -112,7 +112,7 @@ impl Registry {
     pub(crate) fn note_inexact(&mut self, launches: RangeInclusive<u64>) {
         let changes = &mut self.changes;
         changes.inexact_end = changes.inexact_end.max(launches.end() + 1);
-        changes.has_shown_later |= changes.born > *launches.start();
+        changes.has_shown_later |= changes.born > self.positions.settled().max(*launches.start());
     }
 
     /// Whether such a launch may have been allowed an object that was made after it.

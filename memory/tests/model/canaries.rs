@@ -102,7 +102,9 @@ fn a_canary_that_a_failed_context_never_wrote_is_no_finding() {
     rig.touch(0, first, 1000);
     let base = rig.allocate(2 * MIB + 1000, Some(0));
     rig.launch_unchecked(0, 0, &[base], Work::Write(base, vec![1]));
-    rig.timeline.context_ended(CONTEXT);
+    rig.heap.end_work(CONTEXT);
+    // Another thread may come in between.
+    rig.heap.poll();
     rig.heap
         .context_ended(CONTEXT, State::Destroyed(Default::default()));
     rig.heap.verify_canaries(0);
@@ -116,7 +118,7 @@ fn one_that_was_written_outlasts_the_context() {
     rig.launch_unchecked(0, 0, &[], Work::Write(base, vec![1]));
     rig.synchronize();
     rig.heap.verify_canaries(0);
-    rig.timeline.context_ended(CONTEXT);
+    rig.heap.end_work(CONTEXT);
     (rig.heap).context_ended(CONTEXT, State::Destroyed(Default::default()));
     rig.launch_unchecked(0, 0, &[], Work::Write(base + 1000, vec![1]));
     rig.free(base, None);

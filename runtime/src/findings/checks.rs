@@ -279,7 +279,7 @@ fn launches_of(findings: &Findings, reaching: &[&str], record: &Record) -> Vec<L
         Cause::from_wire(record.cause),
         Some(Cause::Unwritten | Cause::UnwrittenWord)
     );
-    let may_fail = |one: &Launched| reaches(one) && (is_unwritten || !one.invocation.proved);
+    let may_fail = |one: &Launched| reaches(one) && (is_unwritten || !one.invocation.has_no_checks);
     let select = |from: &[Launched], wanted: &dyn Fn(&Launched) -> bool| {
         Some(Vec::from_iter(
             from.iter().filter(|one| wanted(one)).cloned(),

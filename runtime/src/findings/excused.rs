@@ -26,7 +26,7 @@ pub fn look(findings: &Findings) {
 fn judge(findings: &Findings, since: u64) {
     let launches = (findings.history.launches.lock()).select(|end| end.position > since);
     let checked =
-        (launches.iter()).filter(|one| one.kernel().plan.is_ok() && !one.invocation.proved);
+        (launches.iter()).filter(|one| one.kernel().plan.is_ok() && !one.invocation.has_no_checks);
     let Some(first) = checked.map(|one| one.position()).min() else {
         return;
     };

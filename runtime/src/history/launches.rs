@@ -25,8 +25,8 @@ pub type Pointers = SmallVec<[u64; 8]>;
 pub struct Invocation {
     pub kernel: &'static Kernel,
     pub pointers: Pointers,
-    /// It runs without checks, since none could fail.
-    pub proved: bool,
+    /// A proof has removed them all.
+    pub has_no_checks: bool,
 }
 
 /// What one call launched.
@@ -145,7 +145,7 @@ mod tests {
         Invocation {
             kernel,
             pointers: [name.len() as u64].into_iter().collect(),
-            proved: false,
+            has_no_checks: false,
         }
     }
 

@@ -111,11 +111,13 @@ fn launch<F: Copy>(
     if waits == Waits::Likely {
         preloaded_kernels(launches.modules, &context);
     }
-    let proved = chosen.as_ref().is_some_and(|(_, choice)| choice.proved);
+    let has_no_checks = chosen
+        .as_ref()
+        .is_some_and(|(_, choice)| choice.has_no_checks);
     let work = Work::Kernel(Invocation {
         kernel,
         pointers,
-        proved,
+        has_no_checks,
     });
     context.follow_set_up(stream);
     let place = (context.gpu, stream_info);

@@ -108,7 +108,7 @@ impl Executable {
         &mut self,
         launches: &Launches,
         exec: GraphExec,
-        context: &Context,
+        (context, stream): (&Context, Stream),
         position: u64,
     ) -> bool {
         let epoch = launches.objects.read().bounds_epoch();
@@ -124,15 +124,12 @@ impl Executable {
             return false;
         }
         for node in &mut self.survey.kernels {
+            let other = (node.own.context.filter(|&own| own != context.handle))
+                .and_then(|own| launches.contexts.get(own).ok());
             if changed {
-                let own = node
-                    .own
-                    .context
-                    .filter(|&own| own != context.handle)
-                    .and_then(|own| launches.contexts.get(own).ok());
-                node.own
-                    .make_ready(launches.modules, own.as_deref().unwrap_or(context));
+                (node.own).make_ready(launches.modules, other.as_deref().unwrap_or(context));
             }
+            other.inspect(|other| other.follow_set_up(stream));
             node.bind(launches, exec, context, changed, position);
         }
         if !self.survey.ranges.is_empty() {
@@ -199,7 +196,7 @@ fn launch<F: Copy>(
         fills::before_copy(launches.memory, stream, &[*span]);
     }
     let mut queuing = launches.timeline.queue(stream_info);
-    if !executable.prepare(launches, exec, &context, queuing.position()) {
+    if !executable.prepare(launches, exec, (&context, stream), queuing.position()) {
         return Status::INVALID_VALUE;
     }
     let kernels = executable.kernels();
@@ -227,8 +224,7 @@ fn launch<F: Copy>(
         preloaded_kernels(launches.modules, &context);
     }
     let stack = gpusafe_stacks::capture();
-    // Its nodes may be of any context.
-    (launches.contexts.all().iter()).for_each(|own| own.follow_set_up(stream));
+    context.follow_set_up(stream);
     let place = (context.gpu, stream_info);
     let watched = announce(
         launches,

@@ -193,7 +193,7 @@ impl KernelNode {
         Invocation {
             kernel: self.kernel(),
             pointers: self.pointers.clone(),
-            proved: false,
+            has_no_checks: false,
         }
     }
 

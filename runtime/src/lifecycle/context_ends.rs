@@ -30,7 +30,7 @@ pub fn settle(memory: &Memory, context: &Context) {
 /// Lets go of everything that dies with a context.
 fn dissolve(memory: &Memory, context: &Context) {
     memory.contexts.remove(context);
-    memory.timeline.context_ended(context.handle);
+    memory.with_heap(|heap| heap.end_work(context.handle));
     context.drop_mirror();
     modules::context_ended(memory.modules, context);
     memory::context_ended(memory, context);
@@ -85,7 +85,7 @@ fn release(memory: &Memory, device: i32, release: impl FnOnce() -> Status) -> St
     let ended = get(|active| cuDevicePrimaryCtxGetState(device, &mut 0, active)) == Ok(0);
     if ended {
         memory.contexts.remove(&context);
-        memory.timeline.context_ended(context.handle);
+        memory.with_heap(|heap| heap.end_work(context.handle));
     }
     drop(paused);
     if ended {

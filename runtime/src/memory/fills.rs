@@ -45,24 +45,27 @@ fn fill(range: &Range<u64>, stream: Stream) -> Result<()> {
     unsafe { cuMemsetD32Async(start, PATTERN, count, stream) }
 }
 
-fn fill_by_host(memory: &Memory, range: &Range<u64>) {
-    const STEP_WORDS: u16 = 1 << 14;
-    let ((start, count), pattern) = (
-        words(range),
-        PATTERN.to_le_bytes().repeat(STEP_WORDS.into()),
-    );
-    let end = start + 4 * count;
-    let filled = (start..end).step_by(pattern.len()).try_for_each(|at| {
-        let bytes = &pattern[..(at..end).count().min(pattern.len())];
-        memory.with_heap(|heap| heap.allocator().write(at, bytes))
-    });
-    if filled.is_err() {
-        memory.process.shortfall(
-            "some memory is not checked for uninitialised reads, since it is made while work may be waiting for the \
+/// A memset may stand behind work that waits for the program, in a hardware queue that they share.
+fn fill_now(memory: &Memory, context: &Context, range: &Range<u64>) {
+    match memory.timeline.unfinished() {
+        Some(Waits::Perhaps | Waits::Likely) if fill_by_host(memory, range) => {}
+        Some(Waits::Likely) => memory.process.shortfall(
+            "some memory is not checked for uninitialised reads, since it is made behind work that waits for the \
              program; allocating it earlier avoids that"
                 .into(),
-        );
+        ),
+        _ => complain(memory, context.aside(|stream| fill(range, stream))),
     }
+}
+
+/// False if the host cannot reach that memory.
+fn fill_by_host(memory: &Memory, range: &Range<u64>) -> bool {
+    let ((start, count), pattern) = (words(range), PATTERN.to_le_bytes().repeat(1 << 14));
+    let end = start + 4 * count;
+    (start..end).step_by(pattern.len()).all(|at| {
+        let bytes = &pattern[..(at..end).count().min(pattern.len())];
+        memory.with_heap(|heap| heap.allocator().write(at, bytes).is_ok())
+    })
 }
 
 fn complain(memory: &Memory, outcome: Result<()>) {
@@ -95,9 +98,7 @@ pub fn allocated(memory: &Memory, context: &Context, source: &Source, range: Ran
             };
             all.fill(PATTERN);
         }
-        // A memset could stand behind that work, in a hardware queue that they share.
-        _ if memory.timeline.unfinished() >= Some(Waits::Perhaps) => fill_by_host(memory, &range),
-        _ => complain(memory, context.aside(|stream| fill(&range, stream))),
+        _ => fill_now(memory, context, &range),
     }
 }
 

@@ -42,12 +42,16 @@ fn has_room() -> bool {
 }
 
 /// Raises the stack limit for `loaded`, which CUDA has just loaded in `context`. That waits as a load does.
-fn raise_stack(loaded: &Loaded, context: impl FnOnce() -> Option<Arc<Context>>) {
+/// During a capture it is left to the first launch.
+fn raise_stack(modules: &Modules, loaded: &Loaded, context: impl FnOnce() -> Option<Arc<Context>>) {
     if let Some(frames) = loaded.frames
         && let Some(context) = context()
     {
-        let (_entered, _relaxed) = (Entered::new(context.handle), Relaxed::new());
-        stack::raise(&context, frames);
+        let _ = modules.captures.exclude(|| {
+            let _entered = Entered::new(context.handle)?;
+            stack::raise(&context, frames);
+            Ok(())
+        });
     }
 }
 
@@ -57,7 +61,9 @@ pub(super) fn function(modules: &Modules, function: Function) {
         return;
     };
     if let Some(loaded) = &entry.loaded {
-        raise_stack(loaded, || modules.contexts.get(entry.context?).ok());
+        raise_stack(modules, loaded, || {
+            modules.contexts.get(entry.context?).ok()
+        });
     }
     let context = match entry.context {
         _ if entry.lazy.is_none() && entry.machine.is_none() => return,
@@ -82,7 +88,9 @@ pub(super) fn function(modules: &Modules, function: Function) {
 /// For all kernels of `loaded` in the current context, if CUDA loads eagerly.
 pub(super) fn module(modules: &Modules, loaded: &Loaded) {
     let is_loaded = |_: &_| !loaded.is_library || is_eager();
-    raise_stack(loaded, || modules.contexts.current().ok().filter(is_loaded));
+    raise_stack(modules, loaded, || {
+        modules.contexts.current().ok().filter(is_loaded)
+    });
     let has_copies = || loaded.machine.is_some() && loaded.units.is_err() && has_room();
     let is_new_in = |context: &Context| {
         (loaded.lazy.is_some() || has_copies())

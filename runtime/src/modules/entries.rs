@@ -53,7 +53,9 @@ pub enum Among {
 pub struct Choice {
     /// None if the program's own will do.
     pub function: Option<Function>,
+    /// It relies on a proof, which may leave some of its checks.
     pub proved: bool,
+    pub has_no_checks: bool,
     pub reads: Reads,
     /// Its index among the variants of a plan for PTX.
     variant: Option<usize>,
@@ -66,6 +68,7 @@ impl Choice {
         Self {
             function: None,
             proved: chosen.is_some_and(|own| own.proved),
+            has_no_checks: chosen.is_some_and(|own| own.is_original),
             reads: if uses_table {
                 Reads::Shadow
             } else {
@@ -232,6 +235,7 @@ impl Entry {
                 Some(Choice {
                     function: Some(copy.function),
                     proved: false,
+                    has_no_checks: false,
                     reads,
                     variant: None,
                 })

@@ -20,6 +20,8 @@ fn set(modules: &Modules, context: &Context, which: u32, set: impl FnOnce() -> S
     let status = set();
     if status.is_ok() && resizes_heap {
         renew_heap(modules, context, &mut heap);
+        // Also a launch that gpusafe only forwards must find the new one.
+        let _ = modules.captures.exclude(cuCtxSynchronize);
     }
     if status.is_ok() && which == limit::STACK_SIZE {
         stack::limit_set(context);

@@ -76,7 +76,11 @@ impl sass::Program for Program<'_> {
                 frees::leave_to_cuda(self.modules, kernels);
             }
         });
-        heap::functions(self.modules, self.context)
+        let functions = heap::functions(self.modules, self.context);
+        if functions.is_none() {
+            frees::leave_to_cuda(self.modules, kernels);
+        }
+        functions
     }
 }
 

@@ -27,13 +27,11 @@ pub fn replaces_every_free(modules: &Modules, cubin: &[u8], sm: u32, kernels: &[
     })
 }
 
-/// Those of `context`, which is current. The first call loads them, and gives it a heap.
+/// Those of `context`, which is current. The first call that can loads them, and gives it a heap.
 pub fn functions(modules: &Modules, context: &Context) -> Option<HeapFunctions> {
-    *context.heap_functions.get_or_init(|| {
-        let admitted = modules.admit(context, Stake::Checks, || load(modules, context));
-        let stalled = || Err("its code cannot be loaded while another kernel runs".into());
-        let functions = admitted.unwrap_or_else(stalled).map_err(|why| {
-            modules.process.shortfall(format!(
+    let make = || {
+        let functions = load(modules, context).map_err(|why| {
+            modules.process.note(format!(
                 "in-kernel malloc is not checked in machine code: {why}"
             ))
         });
@@ -42,7 +40,10 @@ pub fn functions(modules: &Modules, context: &Context) -> Option<HeapFunctions> 
             renew_heap(modules, context, &mut heap);
         }
         functions.ok()
-    })
+    };
+    let known = &context.heap_functions;
+    let load = || modules.admit(context, Stake::Checks, || *known.get_or_init(make));
+    known.get().copied().or_else(load)?
 }
 
 fn load(modules: &Modules, context: &Context) -> Result<HeapFunctions, Box<dyn std::error::Error>> {
