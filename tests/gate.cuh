@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <unistd.h>
+
 #include "harness.cuh"
 
 enum Signal { WAIT, GO, GAVE_UP };
@@ -14,6 +16,13 @@ __device__ inline void await_signal(volatile Signal *signal) {
 }
 
 static __global__ void hold(volatile Signal *signal) { await_signal(signal); }
+
+inline void await_on_host(void *signal) {
+    for (int milliseconds = 0; *(volatile Signal *)signal == WAIT; milliseconds++) {
+        usleep(1000);
+        if (milliseconds == 8000) *(Signal *)signal = GAVE_UP;
+    }
+}
 
 inline volatile Signal *new_signal() {
     Signal *signal;

@@ -2,8 +2,6 @@
 
 #pragma once
 
-#include <unistd.h>
-
 #include "gate.cuh"
 
 // Until the signal that it gives is opened.
@@ -17,14 +15,7 @@ inline volatile Signal *hold_all_queues() {
     cudaEvent_t opened;
     CHECK(cudaEventCreate(&opened));
     finish();
-    auto await = [](void *argument) {
-        volatile Signal *signal = (Signal *)argument;
-        for (int milliseconds = 0; *signal == WAIT; milliseconds++) {
-            usleep(1000);
-            if (milliseconds == 8000) *signal = GAVE_UP;
-        }
-    };
-    CHECK(cudaLaunchHostFunc(streams[0], await, (void *)signal));
+    CHECK(cudaLaunchHostFunc(streams[0], await_on_host, (void *)signal));
     CHECK(cudaEventRecord(opened, streams[0]));
     for (cudaStream_t stream : streams) {
         CHECK(cudaStreamWaitEvent(stream, opened));

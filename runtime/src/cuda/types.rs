@@ -305,10 +305,13 @@ pub mod node_type {
     pub const KERNEL: u32 = 0;
     pub const MEMCPY: u32 = 1;
     pub const MEMSET: u32 = 2;
+    pub const HOST: u32 = 3;
     pub const GRAPH: u32 = 4;
     pub const EVENT_RECORD: u32 = 7;
+    pub const SEMAPHORE_WAIT: u32 = 9;
     pub const ALLOC: u32 = 10;
     pub const FREE: u32 = 11;
+    pub const BATCH_OF_WORDS: u32 = 12;
     pub const CONDITIONAL: u32 = 13;
 }
 

@@ -21,7 +21,7 @@ use crate::cuda::{Graph, GraphExec, Node, Status, Stream};
 use crate::history::{Invocation, Work};
 use crate::interpose::{Call, Out, hooks};
 use crate::memory::{copies, fills};
-use crate::modules::{Reads, pass, preloaded_kernels, with_checked_nodes};
+use crate::modules::{Reads, likely_kernels, pass, preloaded_kernels, with_checked_nodes};
 use crate::pools::prepare_lookups;
 use gpusafe_memory::objects::{Registry, Source, State};
 use gpusafe_memory::timeline::Waits;
@@ -195,6 +195,11 @@ fn launch<F: Copy>(
     for (_, span) in &executable.survey.spans {
         fills::before_copy(launches.memory, stream, &[*span]);
     }
+    let mut waits = Waits::Never;
+    if executable.survey.waits {
+        likely_kernels(launches.modules, &context, None);
+        waits = Waits::Likely;
+    }
     let mut queuing = launches.timeline.queue(stream_info);
     if !executable.prepare(launches, exec, (&context, stream), queuing.position()) {
         return Status::INVALID_VALUE;
@@ -217,8 +222,7 @@ fn launch<F: Copy>(
         .iter()
         .map(KernelNode::reads)
         .fold(least, Reads::max);
-    let waits = kernels.iter().map(|one| one.kernel.waits);
-    let waits = waits.max().unwrap_or(Waits::Never);
+    let waits = (kernels.iter().map(|one| one.kernel.waits)).fold(waits, Waits::max);
     queuing.waits(waits);
     if waits == Waits::Likely {
         preloaded_kernels(launches.modules, &context);

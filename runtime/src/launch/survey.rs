@@ -58,6 +58,8 @@ pub struct Survey {
     pub opaque: bool,
     /// It records some of the program's events.
     pub records_events: bool,
+    /// It has a host function, or may wait for a word or semaphore.
+    pub waits: bool,
     /// Some nodes may have been given other kernels than those listed.
     pub outdated: bool,
     /// The kernels that those nodes were last given.
@@ -280,6 +282,9 @@ impl Survey {
                     );
                 }
                 node_type::EVENT_RECORD => self.records_events = true,
+                node_type::HOST | node_type::SEMAPHORE_WAIT | node_type::BATCH_OF_WORDS => {
+                    self.waits = true
+                }
                 node_type::CONDITIONAL => self.opaque = true,
                 _ => {}
             }

@@ -1,14 +1,12 @@
 // Kernels have their first launch, and one that needs other checks, while earlier work waits for the
 // host. CUDA has their module loaded, and so neither launch waits.
 //
-// each: kernel host-function
+// each: kernel host-function host-node
 //
 // case: many-threads
 // args: many-threads
 // says: a launch runs unchecked
 // checked: some
-
-#include <unistd.h>
 
 #include "../../gate.cuh"
 
@@ -19,11 +17,15 @@ __global__ void fill(int *values, const int *count) {
 
 __global__ void add(int *values, const int *index) { values[*index] += 2; }
 
-void await_on_host(void *signal) {
-    for (int milliseconds = 0; *(volatile Signal *)signal == WAIT; milliseconds++) {
-        usleep(1000);
-        if (milliseconds == 8000) *(Signal *)signal = GAVE_UP;
-    }
+void launch_host_node(void *signal) {
+    const cudaHostNodeParams params = {await_on_host, signal};
+    cudaGraph_t graph;
+    cudaGraphNode_t node;
+    cudaGraphExec_t executable;
+    CHECK(cudaGraphCreate(&graph, 0));
+    CHECK(cudaGraphAddHostNode(&node, graph, nullptr, 0, &params));
+    CHECK(cudaGraphInstantiate(&executable, graph));
+    CHECK(cudaGraphLaunch(executable, 0));
 }
 
 int main(int, char **argv) {
@@ -32,6 +34,7 @@ int main(int, char **argv) {
     fill<<<1, 1>>>(values, count);
     finish();
     if (strcmp(argv[1], "host-function") == 0) CHECK(cudaLaunchHostFunc(0, await_on_host, (void *)signal));
+    else if (strcmp(argv[1], "host-node") == 0) launch_host_node((void *)signal);
     else hold<<<1, strcmp(argv[1], "kernel") == 0 ? 1 : 64>>>(signal);
     fill<<<1, 32>>>(values, count);
     add<<<1, 1>>>(values, count);
