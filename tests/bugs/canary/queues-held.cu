@@ -1,9 +1,11 @@
 // An unchecked kernel writes into a buffer's slack. That is freed while work that waits for the host holds all
 // the hardware's queues, so no copy could read its canary.
 //
+// nvcc: -g
 // each: small block
 // flags: --kernel-exclude append
 // finding: canary-overwritten
+// at: made
 // says: append(long**, int)
 // never: WARNING
 // checked: any
@@ -17,7 +19,7 @@ void run(bool bug) {
     const int length = strcmp(first_argument, "small") == 0 ? 101 : 375'001;
     cudaStream_t own = new_stream();
     long *log;
-    CHECK(cudaMallocAsync(&log, length * sizeof(long), own));
+    CHECK(cudaMallocAsync(&log, length * sizeof(long), own)); // <- made
     long **slot = device_copy(&log, 1);
     finish();
     append<<<1, 1, 0, own>>>(slot, bug ? length : length - 1);
