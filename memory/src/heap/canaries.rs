@@ -126,8 +126,8 @@ pub struct Canaries {
 }
 
 impl Canaries {
-    pub fn note_written(&mut self, base: u64, launch: Suspect) -> Option<&mut Canary> {
-        let (mut canary, position) = (self.unwritten.remove(&base)?, launch.point.position - 1);
+    pub fn note_written(&mut self, base: u64, position: u64) -> Option<&mut Canary> {
+        let mut canary = self.unwritten.remove(&base)?;
         (canary.written_at, canary.since) = (position, position);
         self.written.insert(base, canary);
         self.written.get_mut(&base)
@@ -158,8 +158,8 @@ impl<V: Vmm> Heap<V> {
         if let Some(key) = self.settings.canary_key
             && !self.canaries.unwritten.is_empty()
         {
-            self.write_in_blocks(launch, &key);
-            self.queue_writes(launch, &key);
+            self.write_in_blocks(device, position, &key);
+            self.queue_writes(device, position, &key);
         }
         if self.has_queued_writes()
             && let Some(&point) = self.canaries.writes.get(&device)
@@ -170,23 +170,22 @@ impl<V: Vmm> Heap<V> {
     }
 
     /// The host writes these itself, since a block may go to any stream right after its free.
-    fn write_in_blocks(&mut self, launch: Suspect, key: &[u8; 32]) -> Option<()> {
+    fn write_in_blocks(&mut self, device: i32, position: u64, key: &[u8; 32]) -> Option<()> {
         let settled = self.timeline.positions().settled();
         let due = (self.canaries.unwritten.values()).filter(|canary| {
-            canary.device == launch.gpu.ordinal && canary.born.is_some_and(|born| born <= settled)
+            canary.device == device && canary.born.is_some_and(|born| born <= settled)
         });
         for base in Vec::from_iter(due.map(|canary| canary.base)) {
             for (address, bytes) in self.canaries.unwritten[&base].contents(key) {
                 self.allocator.write(address, &bytes).ok()?;
             }
-            self.canaries.note_written(base, launch);
+            self.canaries.note_written(base, position);
         }
         Some(())
     }
 
     /// Has gpusafe's own stream write the others, which spares their memory an export. Their frees can wait for that.
-    fn queue_writes(&mut self, launch: Suspect, key: &[u8; 32]) -> Option<()> {
-        let device = launch.gpu.ordinal;
+    fn queue_writes(&mut self, device: i32, position: u64, key: &[u8; 32]) -> Option<()> {
         let due = (self.canaries.unwritten.values())
             .filter(|canary| canary.device == device && canary.born.is_none());
         due.clone().next()?;
@@ -196,7 +195,7 @@ impl<V: Vmm> Heap<V> {
         self.driver.write_in(stream, &runs).then_some(())?;
         self.canaries.writes.insert(device, queuing.point());
         for base in Vec::from_iter(due.map(|canary| canary.base)) {
-            let canary = self.canaries.note_written(base, launch)?;
+            let canary = self.canaries.note_written(base, position)?;
             canary.write = Some(queuing.point());
             canary.queued = Some((queuing.point(), stream.parent));
         }

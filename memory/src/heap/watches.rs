@@ -113,7 +113,7 @@ impl<V: Vmm> Heap<V> {
             {
                 let runs = || Vec::from_iter(canary.contents(&key));
                 if is_watched(canary) && self.driver.write_in(launch.stream, &runs()) {
-                    canaries.note_written(base, launch);
+                    canaries.note_written(base, launch.point.position - 1);
                 } else {
                     lacks_one = true;
                 }

@@ -200,7 +200,9 @@ pub fn prepare_lookups(
     } else {
         context.refresh_mirror(pools.timeline, stream, queuing.position());
     }
-    (pools.memory).with_heap(|heap| heap.mind_snapshots(queuing.position()));
+    if pools.objects.read().misleads(queuing.position()) {
+        (pools.memory).with_heap(|heap| heap.mind_snapshots(queuing.position()));
+    }
 }
 
 /// Makes `stream` a reader until `end`.
