@@ -59,8 +59,9 @@ inline char *reserve_granules(int granules) {
 }
 
 // Maps fresh memory at `start`. It lives until it is unmapped.
-inline void map_granule(char *start) {
+inline void map_granule(char *start, bool exportable = false) {
     CUmemAllocationProp properties = {};
+    if (exportable) properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};

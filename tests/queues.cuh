@@ -1,11 +1,15 @@
-// Work that waits for the host, in all of the hardware's queues. It launches no kernel.
+// Work that waits for the host, in all of the hardware's queues.
 
 #pragma once
 
 #include "gate.cuh"
 
-// Until the signal that it gives is opened.
-inline volatile Signal *hold_all_queues() {
+inline void hold_by_host_function(cudaStream_t stream, volatile Signal *signal) {
+    CHECK(cudaLaunchHostFunc(stream, await_on_host, (void *)signal));
+}
+
+// Until the signal that it gives is opened. It launches no kernel, unless `hold_one` does.
+inline volatile Signal *hold_all_queues(void hold_one(cudaStream_t, volatile Signal *) = hold_by_host_function) {
     const size_t bytes = 1 << 20;
     cudaStream_t streams[32];
     for (cudaStream_t &stream : streams) stream = new_stream();
@@ -15,7 +19,7 @@ inline volatile Signal *hold_all_queues() {
     cudaEvent_t opened;
     CHECK(cudaEventCreate(&opened));
     finish();
-    CHECK(cudaLaunchHostFunc(streams[0], await_on_host, (void *)signal));
+    hold_one(streams[0], signal);
     CHECK(cudaEventRecord(opened, streams[0]));
     for (cudaStream_t stream : streams) {
         CHECK(cudaStreamWaitEvent(stream, opened));

@@ -2,7 +2,7 @@
 
 use super::Allocator;
 use crate::mapper::Block;
-use crate::{APERTURE_BYTES, Aperture, Error, Vmm};
+use crate::{APERTURE_BYTES, Aperture, Error, Piece, Vmm};
 use std::ops::Range;
 
 impl<V: Vmm> Allocator<V> {
@@ -27,6 +27,16 @@ impl<V: Vmm> Allocator<V> {
             aperture.write((block.gpu, memory), offset, &bytes[part])?;
         }
         Ok(())
+    }
+
+    /// Repeats `pattern`, whose length divides [`APERTURE_BYTES`], all over a piece of the program's that no view shows.
+    pub fn fill(&mut self, piece: Piece, pattern: &[u8]) -> Result<(), Error> {
+        self.check_process()?;
+        let (aperture, memory) = self.mapper.expose(piece.into())?;
+        let filled = ((0..piece.bytes).step_by(pattern.len()))
+            .try_for_each(|offset| aperture.write((piece.gpu, memory), offset, pattern));
+        self.mapper.forget(piece.into());
+        Ok(filled?)
     }
 
     /// Cuts `length` bytes at `address` into what one call can reach: the memory, the offset in it, and which bytes.

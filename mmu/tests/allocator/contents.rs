@@ -63,6 +63,23 @@ fn they_cross_the_pieces_of_a_view_which_are_exported_once() {
 }
 
 #[test]
+fn a_fill_reaches_all_of_a_piece_that_nothing_shows_yet() {
+    let mut rig = with_aperture();
+    let piece = rig.allocator.create(GPU, 4 * MIB).unwrap();
+    rig.allocator.fill(piece, &[1, 2].repeat(1 << 10)).unwrap();
+    let view = rig.allocator.open_view(4 * MIB).unwrap();
+    rig.allocator.map_in_view(view, view, piece, None).unwrap();
+    for offset in [0, 2 * MIB - 2, 4 * MIB - 4] {
+        let mut found = [0; 4];
+        rig.allocator.read(view + offset, &mut found).unwrap();
+        assert_eq!(found, [1, 2, 1, 2]);
+    }
+    rig.allocator.close_view(view);
+    rig.allocator.release(piece);
+    rig.finish([]);
+}
+
+#[test]
 fn they_call_no_driver_whose_page_tables_are_out_of_reach() {
     let mut rig = with_aperture();
     rig.allocator.fall_back(DriverError::Mps);

@@ -114,7 +114,7 @@ pub fn after_wait(findings: &Findings) {
     let spent = &findings.spent;
     // The counts can wait for a later call, and their copies could stand behind work that waits for this thread.
     if spent.load(Ordering::Relaxed)
-        && findings.timeline.unfinished() < Some(Waits::Perhaps)
+        && findings.timeline.unfinished() <= Some(Waits::Never)
         && spent.swap(false, Ordering::Relaxed)
     {
         count_all_repeats(findings);

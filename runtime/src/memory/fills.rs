@@ -1,9 +1,11 @@
 //! Fills new memory with the pattern that checks know unwritten memory by, for `--uninitialised`.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use gpusafe_memory::objects::Source;
 use gpusafe_memory::timeline::{Point, Waits};
+use gpusafe_mmu::{Handle, Piece};
 use gpusafe_report::Operation;
 use gpusafe_uapi::device::unwritten::PATTERN;
 use rangemap::RangeMap;
@@ -13,13 +15,18 @@ use crate::contexts::Context;
 use crate::cuda::driver::{cuMemsetD32Async, cuPointerGetAttribute};
 use crate::cuda::vmm::Mapping;
 use crate::cuda::{
-    self, AllocationProp, Location, Protection, Result, Stream, device_attribute, get,
+    self, AllocationProp, HANDLE_POSIX_FD, Location, Protection, Result, Stream, device_attribute,
+    get,
 };
 use crate::findings::Span;
 use crate::interpose::{Out, hooks};
 
 /// Filling commits memory, and a program may leave most of a huge managed allocation untouched.
 const MAX_MANAGED_BYTES: u64 = 4 << 30;
+/// How many the host writes at once.
+const HOST_WORDS: usize = 1 << 14;
+/// For so long work of an unknown kind may stand still before a memset is given up.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Fills {
@@ -45,22 +52,29 @@ fn fill(range: &Range<u64>, stream: Stream) -> Result<()> {
     unsafe { cuMemsetD32Async(start, PATTERN, count, stream) }
 }
 
-/// A memset may stand behind work that waits for the program, in a hardware queue that they share.
-fn fill_now(memory: &Memory, context: &Context, range: &Range<u64>) {
-    match memory.timeline.unfinished() {
-        Some(Waits::Perhaps | Waits::Likely) if fill_by_host(memory, range) => {}
-        Some(Waits::Likely) => memory.process.shortfall(
-            "some memory is not checked for uninitialised reads, since it is made behind work that waits for the \
+/// Fills memory that the program may use as soon as its call returns. On a busy GPU a memset may stand behind the
+/// program's work, in a hardware queue that they share, and that work may be waiting for this thread.
+fn fill_now(
+    memory: &Memory,
+    by_host: impl FnOnce(&[u8]) -> bool,
+    by_memset: impl FnOnce() -> Result<()>,
+) {
+    let timeline = &memory.timeline;
+    let ends = || timeline.await_unless_stalled([PATIENCE; 3], || timeline.waits() == Waits::Never);
+    match timeline.unfinished() {
+        Some(_) if by_host(&PATTERN.to_le_bytes().repeat(HOST_WORDS)) => {}
+        Some(waits) if waits >= Waits::Perhaps || !ends() => memory.process.shortfall(
+            "some memory is not checked for uninitialised reads, since it is made behind work that may wait for the \
              program; allocating it earlier avoids that"
                 .into(),
         ),
-        _ => complain(memory, context.aside(|stream| fill(range, stream))),
+        _ => complain(memory, by_memset()),
     }
 }
 
-/// False if the host cannot reach that memory.
-fn fill_by_host(memory: &Memory, range: &Range<u64>) -> bool {
-    let ((start, count), pattern) = (words(range), PATTERN.to_le_bytes().repeat(1 << 14));
+/// Repeats `pattern` over `range`. False if the host cannot reach that memory.
+fn write_all(memory: &Memory, range: &Range<u64>, pattern: &[u8]) -> bool {
+    let (start, count) = words(range);
     let end = start + 4 * count;
     (start..end).step_by(pattern.len()).all(|at| {
         let bytes = &pattern[..(at..end).count().min(pattern.len())];
@@ -98,21 +112,26 @@ pub fn allocated(memory: &Memory, context: &Context, source: &Source, range: Ran
             };
             all.fill(PATTERN);
         }
-        _ => fill_now(memory, context, &range),
+        _ => fill_now(
+            memory,
+            |pattern| write_all(memory, &range, pattern),
+            || context.aside(|stream| fill(&range, stream)),
+        ),
     }
 }
 
-/// Fills the physical memory `handle`, which has just been made on the device of `context`.
-fn created(memory: &Memory, context: &Context, handle: u64, bytes: u64) {
-    match Mapping::new(handle, bytes, 0, context.gpu.ordinal, Protection::ReadWrite) {
-        Ok(mapping) => allocated(
-            memory,
-            context,
-            &Source::Device,
-            mapping.address()..mapping.address() + bytes,
-        ),
-        Err(status) => complain(memory, Err(status)),
-    }
+/// Fills `piece`, which has just been made with `prop` on the device of `context`.
+fn created(memory: &Memory, context: &Context, piece: Piece, prop: &AllocationProp) {
+    let is_reachable = prop.handle_types & HANDLE_POSIX_FD != 0 && prop.compression == 0;
+    let by_host = |pattern: &[u8]| {
+        is_reachable && memory.with_heap(|heap| heap.allocator().fill(piece, pattern).is_ok())
+    };
+    fill_now(memory, by_host, || {
+        let (Handle(handle), device) = (piece.handle, piece.gpu.ordinal);
+        let mapping = Mapping::new(handle, piece.bytes, 0, device, Protection::ReadWrite)?;
+        let start = mapping.address();
+        context.aside(|stream| fill(&(start..start + piece.bytes), stream))
+    });
 }
 
 /// False if `address` is on another GPU than `stream`, which may have no access to it.
@@ -221,12 +240,12 @@ hooks! {
     for MEMORY;
     fn cuMemCreate(out: Out<u64>, bytes: u64, prop: *const AllocationProp, flags: u64) = |memory, call| call.then(|| {
         // SAFETY: a pointer argument.
-        let location = unsafe { prop.as_ref() }.map(|prop| prop.location).filter(|_| memory.process.options.uninitialised);
-        if let Some(Location { kind: Location::DEVICE, id }) = location
+        if let Some(prop) = unsafe { prop.as_ref() }.filter(|_| memory.process.options.uninitialised)
+            && let Location { kind: Location::DEVICE, id } = prop.location
             && let (Some(handle), Ok(context)) = (out.get(), memory.contexts.current())
             && context.gpu.ordinal == id
         {
-            created(memory, &context, handle, bytes);
+            created(memory, &context, Piece { gpu: context.gpu, handle: Handle(handle), bytes }, prop);
         }
     });
 }

@@ -1,7 +1,7 @@
 // A sum takes in the last element of a buffer, which the kernel before it has left out.
 //
 // nvcc: -lcuda
-// each: device pitched mapped reused held async pool limited-pool graph pinned managed
+// each: device pitched mapped reused held held-mapped async pool limited-pool graph pinned managed
 // flags: --uninitialised
 // finding: uninitialised-read of 4 bytes
 // at: bug
@@ -34,6 +34,12 @@ int *allocate(size_t size) {
         CHECK(cudaMalloc(&buffer, 5'000'000));
         open_gate(signal);
         buffer += 1'248'000;
+    } else if (is("held-mapped")) {
+        char *start = reserve_granules(1);
+        volatile Signal *signal = hold_all_queues();
+        map_granule(start, true);
+        open_gate(signal);
+        buffer = (int *)(start + GRANULE - size);
     } else if (size_t pitch; is("pitched")) {
         CHECK(cudaMallocPitch(&buffer, &pitch, size, 1));
     } else if (is("mapped")) {
